@@ -1,0 +1,129 @@
+"""What the command line does, for Python. Failed checks are in the result; anything else raises a `QpipeError`."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from qpipe import jobs
+from qpipe.cache import lock as lock_file
+from qpipe.checks import Evidence, judge
+from qpipe.errors import QpipeError, StageError, UsageError
+from qpipe.facts.numerics import ExpectationFacts
+from qpipe.pipeline import audit, locking, project
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.session import Progress, Session
+from qpipe.report import publish
+from qpipe.report.folder import Folder
+from qpipe.report.model import REPORT, Audit, PteFile, Report
+from qpipe.spec import layers, reader
+from qpipe.spec.target import TargetSpec
+from qpipe.spec.validate import validate
+from qpipe.sweep.results import SweepResult
+
+__all__ = ["Audit", "Report", "SweepResult", "build", "check", "sweep"]
+
+StrPath = str | os.PathLike[str]
+Settings = Mapping[str, Any] | Iterable[str]
+"""Values by dotted key, or `KEY=VALUE` texts as `--set` takes them."""
+
+
+def _texts(settings: Settings) -> list[str]:
+    if isinstance(settings, Mapping):
+        return [f"{key}={json.dumps(value, default=os.fspath, ensure_ascii=False)}" for key, value in settings.items()]
+    return [settings] if isinstance(settings, str) else list(settings)
+
+
+def build(
+    spec: StrPath,
+    *,
+    out: StrPath | None = None,
+    set: Settings = (),
+    strict: bool = False,
+    cache: bool = True,
+    lock: bool = False,
+    locked: bool = False,
+) -> Report:
+    """Compile and verify a spec, into `out` or else `build/<name>`."""
+    loaded = project.load(spec, _texts(set))
+    with Session(cache=cache) as session:
+        return finish(Build(loaded, session, strict=strict), Path(out or Path("build", loaded.spec.name)), lock, locked)
+
+
+def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> Report:
+    """Run a build and write its files. Whatever can refuse it cheaply does so first."""
+    if lock and locked:
+        raise UsageError("--lock and --locked exclude each other", hint="--lock writes the lock file; --locked checks it")
+    out, lock_path = project.absolute(out), lock_file.path_for(work.project.path)
+    Folder(out).require_free([REPORT, publish.LOG])
+    if expected := lock_file.read(lock_path) if locked else None:
+        expected.require(locking.describe(work), lock_path)
+    if lock:
+        lock_file.require_replaceable(lock_path)
+    try:
+        verdict = work.run()
+        if expected:
+            expected.require(locking.describe(work), lock_path)
+        report, files = publish.render(work, verdict, out)
+    except StageError as error:
+        with suppress(QpipeError):
+            publish.write(out, publish.crash_files(work, error))
+            error.hint = (error.hint or "").replace("build.log", reader.display(out / publish.REJECTED / publish.LOG)) or None
+        raise
+    publish.write(out, files)
+    if lock and report.passed:
+        lock_file.write(lock_path, locking.describe(work))
+    return report
+
+
+def check(
+    pte: StrPath,
+    target: str,
+    *,
+    data: StrPath | None = None,
+    set: Settings = (),
+    strict: bool = False,
+    progress: Progress | None = None,
+) -> Audit:
+    """Audit a .pte from any source. `set` takes keys under `target` and `checks`."""
+    name = reader.parse(json.dumps(target, ensure_ascii=False), "--target", Path.cwd())
+    tree = layers.apply_settings(name.holding({"target": {"name": name}}), _texts(set))
+    if others := [node for key, node in tree.items() if key not in ("target", "checks")]:
+        raise UsageError("a file has only a target and checks to set", location=others[0].location)
+    evidence = Evidence(validate(TargetSpec, tree.value["target"], ("target",)))
+    checks, path = project.configure_checks(tree), project.absolute(pte)
+    with Session(progress=progress) as session:
+        evidence.add(program := audit.read(path, session))
+        if data is not None:
+            job = jobs.Expect(data=project.absolute(data), **audit.execution(path, program, session))
+            evidence.add(session.run(job, "verify").artifact.facts(ExpectationFacts))
+    verdict = judge(checks, evidence, strict)
+    return Audit(
+        status="passed" if verdict.passed else "failed",
+        checks=verdict.checks,
+        findings=verdict.findings,
+        pte=PteFile(path=str(path), sha256=program.sha256, bytes=program.bytes),
+        target=evidence.target.name,
+    )
+
+
+def sweep(
+    spec: StrPath,
+    *,
+    out: StrPath | None = None,
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    shard: str | None = None,
+    strict: bool = False,
+    cache: bool = True,
+    progress: Progress | None = None,
+) -> SweepResult:
+    """Build the variants that a sweep spec describes, into `out` or else `build/<name>`."""
+    from qpipe.sweep import runner, space
+
+    loaded = space.load(project.absolute(spec))
+    folder = project.absolute(out or Path("build", loaded.name))
+    with Session(cache=cache, jobs=jobs, progress=progress) as session:
+        return runner.run(loaded, folder, session, scheduler=scheduler, shard=shard, strict=strict)

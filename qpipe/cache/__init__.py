@@ -1,0 +1,1 @@
+"""The content-addressed cache: keys, the store, and the lock file."""

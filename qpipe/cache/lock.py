@@ -1,0 +1,74 @@
+"""The lock file: what a build was made from, and what came out."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ValidationError
+
+from qpipe.cache.keys import installed
+from qpipe.errors import ToolError, UsageError
+from qpipe.facts import Facts
+
+_TOOLS = ("qpipe", "executorch", "torch", "torchao", "ethos_u_vela", "tosa_tools", "ai_ml_sdk_model_converter")
+
+
+def versions() -> dict[str, str]:
+    """Of the packages that decide a program's bytes."""
+    found = dict(package.lower().partition("-")[::2] for package in installed())
+    return {tool.replace("_", "-"): found[tool] for tool in _TOOLS if tool in found}
+
+
+class Lock(Facts):
+    format: Literal[1] = 1
+    tools: dict[str, str]
+    settings: dict[str, str]
+    inputs: dict[str, str]
+    """Digests of files and folders, by their paths from the spec."""
+    pte: str | None
+
+    def differences(self, now: "Lock") -> Iterator[str]:
+        """Whatever `now` does not know yet is not compared."""
+        for name in sorted(self.tools):
+            if self.tools[name] != now.tools.get(name):
+                yield f"{name} is {now.tools.get(name, 'not installed')}, locked at {self.tools[name]}"
+        for name in sorted(self.settings.keys() | now.settings.keys()):
+            if self.settings.get(name) != now.settings.get(name):
+                yield f"{name} is {now.settings.get(name, 'unset')}, locked at {self.settings.get(name, 'unset')}"
+        for name in sorted(self.inputs.keys() | now.inputs.keys() if now.pte else now.inputs):
+            if self.inputs.get(name) != now.inputs.get(name):
+                yield f"{name} " + ("is new" if name not in self.inputs else "has changed" if name in now.inputs else "is gone")
+        if now.pte and now.pte != self.pte:
+            yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
+
+    def require(self, now: "Lock", path: Path) -> None:
+        if found := list(self.differences(now)):
+            raise ToolError(f"{path.name} does not match: {'; '.join(found)}", hint="if that is intended, build with --lock")
+
+
+def path_for(spec: Path) -> Path:
+    return spec.with_suffix(".lock")
+
+
+def read(path: Path) -> Lock:
+    try:
+        return Lock.model_validate_json(path.read_bytes().removeprefix(b"\xef\xbb\xbf"))
+    except OSError:
+        raise ToolError(f"there is no lock file {path.name}", hint="write one with --lock") from None
+    except ValidationError as error:
+        raise ToolError(f"{path.name} is not a lock file that this qpipe reads: {error.errors()[0]['msg']}") from None
+
+
+def require_replaceable(path: Path) -> None:
+    if path.exists() and not all(key in path.read_bytes() for key in (b'"tools"', b'"inputs"', b'"pte"')):
+        raise UsageError(f"{path} exists, and is not a qpipe lock file", hint="move it away, or rename the spec")
+
+
+def write(path: Path, lock: Lock) -> None:
+    partial = path.with_name(f".{path.name}.qpipe-partial")
+    try:
+        partial.write_text(json.dumps(lock.model_dump(), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

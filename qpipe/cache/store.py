@@ -1,0 +1,151 @@
+"""The cache on disk: `entries/<key>/<identity>/` holds one step's files.
+
+An entry never changes, appears in one rename, and is named by the digest of its contents. A key has several entries
+when the user's code read different files on different runs. Whatever goes wrong here is a miss, never an error.
+"""
+
+import errno
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import platformdirs
+
+from qpipe.cache.keys import Observation, digest, file_digest
+from qpipe.jobs import LOG, READS, Artifact
+
+DEFAULT_LIMIT = 10 << 30
+IN_USE_SECONDS = 3600
+"""Automatic pruning spares what was used this recently, since another build may be reading it."""
+
+
+def default_folder() -> Path:
+    chosen = os.environ.get("QPIPE_CACHE_DIR")
+    return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("qpipe")
+
+
+def identity(folder: Path) -> str:
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / LOG)
+    return digest([(path.relative_to(folder).as_posix(), file_digest(path)) for path in files])
+
+
+def observations(artifact: Artifact) -> list[Observation]:
+    path = artifact.folder / READS
+    return [Observation(**fields) for fields in json.loads(path.read_bytes())] if path.exists() else []
+
+
+def _size(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    return 0
+
+
+def _last_used(path: Path) -> float:
+    with suppress(OSError):
+        return path.stat().st_mtime
+    return 0
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        # Everything is one level down, so that clearing a folder chosen by mistake spares what else is there.
+        self.root = root
+        self.home = root / "qpipe-store"
+
+    def candidates(self, key: str) -> Iterator[Artifact]:
+        """The intact entries under a key, last used first."""
+        for folder in sorted((self.home / "entries" / key).glob("*"), key=_last_used, reverse=True):
+            try:
+                intact = identity(folder) == folder.name
+            except OSError:
+                intact = False
+            if intact:
+                yield Artifact(folder, folder.name)
+            else:
+                self._remove(folder)
+
+    def find(self, key: str, code_folders: list[Path]) -> Artifact | None:
+        with suppress(OSError):
+            for entry in self.candidates(key):
+                if all(seen.holds(code_folders) for seen in observations(entry)):
+                    with suppress(OSError):
+                        os.utime(entry.folder)
+                    return entry
+        return None
+
+    def add(self, key: str, folder: Path) -> Artifact:
+        """Move a finished folder in. If the cache cannot take it, it serves from where it is."""
+        name = identity(folder)
+        entry = self.home / "entries" / key / name
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            self._move(folder, entry)
+        except OSError:
+            return Artifact(folder, name)
+        return Artifact(entry, name)
+
+    def _move(self, folder: Path, entry: Path) -> None:
+        try:
+            folder.rename(entry)
+        except OSError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            with self._aside() as aside:
+                Path(shutil.copytree(folder, aside / "entry")).rename(entry)
+
+    @contextmanager
+    def _aside(self) -> Iterator[Path]:
+        """A scratch folder on the cache's own file system, from which a rename is atomic."""
+        (self.home / "partial").mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=self.home / "partial", ignore_cleanup_errors=True) as folder:
+            yield Path(folder)
+
+    def _remove(self, folder: Path) -> None:
+        with suppress(OSError), self._aside() as aside:
+            folder.rename(aside / "entry")
+            folder.parent.rmdir()
+
+    @contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Saves doing one step twice. Correctness does not depend on it, so a read-only cache goes without."""
+        from filelock import FileLock  # slow to import, and only a miss needs it
+
+        with ExitStack() as held:
+            with suppress(OSError):
+                held.enter_context(FileLock(self.home / "locks" / key))
+            yield
+
+    def recall(self, name: str) -> dict[str, dict[str, str]]:
+        """The inputs of each step in the last build of a spec, for `qpipe plan` to compare with."""
+        with suppress(OSError, ValueError):
+            steps = json.loads((self.home / "history" / digest(name)).read_bytes())
+            return {step: dict(inputs) for step, inputs in dict(steps).items()}
+        return {}
+
+    def remember(self, name: str, steps: dict[str, dict[str, str]]) -> None:
+        with suppress(OSError):
+            (self.home / "history").mkdir(parents=True, exist_ok=True)
+            (self.home / "history" / digest(name)).write_text(json.dumps(steps))
+
+    def usage(self) -> dict[Path, int]:
+        """The size of each entry, least recently used first."""
+        return {folder: _size(folder) for folder in sorted(self.home.glob("entries/*/*"), key=_last_used)}
+
+    def prune(self, limit: int, spare_seconds: float = 0) -> None:
+        sizes = self.usage()
+        total = sum(sizes.values())
+        for folder, size in sizes.items():
+            if total > limit and time.time() - _last_used(folder) >= spare_seconds:
+                self._remove(folder)
+                total -= size
+        for abandoned in self.home.glob("partial/*"):
+            if time.time() - _last_used(abandoned) > IN_USE_SECONDS:
+                shutil.rmtree(abandoned, ignore_errors=True)
+
+    def clear(self) -> None:
+        shutil.rmtree(self.home, ignore_errors=True)

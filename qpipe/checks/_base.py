@@ -1,0 +1,91 @@
+"""What a check is given, and what it gives back."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Annotated, ClassVar, Literal, TypeVar, cast
+
+from qpipe.facts import Facts, Origin
+from qpipe.facts.model import LowerFacts, Placement
+from qpipe.facts.program import Instruction
+from qpipe.spec.fields import Lower, Section
+from qpipe.spec.model import Spec
+from qpipe.spec.target import TargetSpec
+
+F = TypeVar("F", bound=Facts)
+Severity = Literal["warning", "error"]
+
+
+class Finding(Facts):
+    check: str = ""
+    """Filled in for the check."""
+    severity: Severity = "error"
+    message: str
+    why: str | None = None
+    """What it means on the device."""
+    hint: str
+    origin: Origin | None = None
+
+
+class Skip(Exception):
+    """A check cannot look, or cannot look further. Findings that it has yielded still count."""
+
+
+class Evidence:
+    """The facts gathered so far. Asking for ones that are not there skips the check."""
+
+    def __init__(self, target: TargetSpec, spec: Spec | None = None) -> None:
+        self.target = target
+        self._spec = spec
+        self._facts: dict[type[Facts], Facts] = {}
+        self.why_missing = "it needs the source model"
+
+    def add(self, facts: Facts) -> None:
+        self._facts[type(facts)] = facts
+
+    def get(self, kind: type[F]) -> F | None:
+        return cast(F | None, self._facts.get(kind))
+
+    def __getitem__(self, kind: type[F]) -> F:
+        if (facts := self.get(kind)) is None:
+            raise Skip(self.why_missing)
+        return facts
+
+    @property
+    def is_audit(self) -> bool:
+        """Whether there is only a .pte, with no spec behind it."""
+        return self._spec is None
+
+    @property
+    def spec(self) -> Spec:
+        if self._spec is None:
+            raise Skip(self.why_missing)
+        return self._spec
+
+    def fix_hint(self, fix: str | None = None) -> str | None:
+        """How to turn on a fix, or all of them, if the spec has turned it off."""
+        if self._spec is None:
+            return None
+        fixes = self._spec.fixes
+        if fix and (fix in fixes.disable or not (fixes.auto or fix in fixes.enable)):
+            return f'enable the fix "{fix}" with `fixes: auto`'
+        return "let qpipe repair known faults with `fixes: auto`" if not fix and (fixes.disable or not fixes.auto) else None
+
+    def placement(self, instruction: Instruction) -> Placement:
+        lowered = self.get(LowerFacts)
+        return (lowered.placements.get(instruction.index) if lowered else None) or Placement(origins=[])
+
+    def origin(self, instruction: Instruction) -> Origin | None:
+        return next(iter(self.placement(instruction).origins), None)
+
+
+class Check(Section):
+    """An invariant. A subclass's docstring is its page in the manual, and its fields are its options."""
+
+    name: ClassVar[str]
+
+    severity: Annotated[Literal["off", "warning", "error"], Lower] | None = None
+    """For all of the check's findings, in place of the check's own choice."""
+
+    @abstractmethod
+    def run(self, evidence: Evidence) -> Iterable[Finding]:
+        """Yield a finding for each violation."""

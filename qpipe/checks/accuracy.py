@@ -1,0 +1,55 @@
+"""Does the program still classify as well as the model?"""
+
+from collections.abc import Iterator
+from typing import Self
+
+from pydantic import Field
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
+from qpipe.spec.model import Spec
+
+
+class Accuracy(Check):
+    """Top-1, or your own metric, of the serialized program is close to the float model's.
+
+    It needs `labels` in the evaluation data, or a function under `verify.metric`.
+
+    `qpipe trace` finds the layers that lose the most, and `qpipe sweep` compares quantizer settings.
+    """
+
+    name = "accuracy"
+
+    max_drop: float | None = Field(None, ge=0)
+    """How far the score may fall. By default 0.01, or for top-1 one sample if that is more."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        given = spec.checks.get(cls.name)
+        return cls.model_validate(given.model_dump() if given else {})
+
+    def _limit(self, metric: str | None, samples: int) -> float:
+        return max(0.01, 1 / samples if metric == "top1" else 0) if self.max_drop is None else self.max_drop
+
+    def holds(self, measured: MeasureFacts, score: float | None) -> bool:
+        if measured.float_score is None or score is None:
+            return False
+        return round(measured.float_score - score, 9) <= self._limit(measured.metric, measured.samples)
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        measured = evidence[MeasureFacts]
+        if measured.float_score is None:
+            raise Skip("the evaluation data has no labels")
+        if (run := evidence[RunFacts]).score is None:
+            raise Skip("the program does not run")
+        runs: list[tuple[str, MeasureFacts, RunFacts]] = [("the program", measured, run)]
+        if board := evidence.get(RunnerFacts):
+            subset = measured.model_copy(update={"float_score": board.float_score, "samples": board.samples})
+            runs.append((f"the program under {board.engines[0]}", subset, board))
+        for subject, baseline, run in runs:
+            if not self.holds(baseline, run.score):
+                yield Finding(
+                    message=f"{baseline.metric} of {subject} is {run.score:.4f}, against {baseline.float_score:.4f} in float",
+                    why=f"on {run.samples} samples it may drop by {self._limit(baseline.metric, run.samples):.4g}",
+                    hint="find the worst layers with `qpipe trace`, or allow more with checks: {accuracy: {max_drop: 0.02}}",
+                )

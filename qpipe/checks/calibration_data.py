@@ -1,0 +1,82 @@
+"""Are the samples fit to calibrate on?"""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, Spread
+
+
+class CalibrationData(Check):
+    """Samples are finite, vary, and span a range like the evaluation data's.
+
+    Every scale in the program comes from the calibration samples. Samples that are constant, random, or preprocessed
+    otherwise than the real inputs give a program that clips or rounds those inputs away, however well it builds.
+
+    Calibrate on a hundred or so real samples, preprocessed exactly as the device will. A value that is not finite is
+    an error; everything else is a warning.
+    """
+
+    name = "calibration-data"
+
+    max_ratio: float = Field(4, gt=1)
+    """How many times wider or narrower than the calibration data the evaluation data may be."""
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        calibration, evaluation = evidence[CalibrationFacts], evidence.get(EvaluationFacts)
+        model, spec = evidence[ExportFacts], evidence.spec
+        for role, samples in (("calibration", calibration), ("evaluation", evaluation)):
+            for spread in samples.inputs if samples else ():
+                if spread.first_not_finite is not None:
+                    yield Finding(
+                        message=f'{role} sample {spread.first_not_finite} has NaN or infinity in input "{spread.name}"',
+                        why="one such value leaves every later tensor without a range",
+                        hint="remove the sample, or mend the preprocessing that made it",
+                    )
+        if not spec.quantization or model.quantized:
+            raise Skip("nothing is calibrated")
+        if calibration.random:
+            yield _warning(
+                "the calibration samples are random, so the scales do not fit real inputs and accuracy means nothing",
+                "before you ship, give real samples: data: {calibration: samples.npz}",
+            )
+        for index, spread in enumerate(calibration.inputs):
+            if spread.first_not_finite is None and model.inputs[index].dtype == "float32":
+                peak = model.example_peaks[index] if model.example_peaks else None
+                yield from self._judge(spread, calibration.count, evaluation and evaluation.inputs[index], peak)
+
+    def _judge(self, own: Spread, count: int, held_out: Spread | None, example_peak: float | None) -> Iterator[Finding]:
+        subject = f'input "{own.name}"'
+        if own.low == own.high or not own.varies:
+            what = f"is {own.low:g} throughout the" if own.low == own.high else f"is the same in all {count}"
+            what = "has only one of the needed" if count == 1 and own.low != own.high else what
+            yield _warning(f"{subject} {what} calibration samples", "give samples that vary as real inputs do")
+        elif held_out and held_out.first_not_finite is None and self._differ(own, held_out):
+            bytes_and_not = _is_bytes(own) != _is_bytes(held_out)
+            yield _warning(
+                f"{subject} spans {_span(own)} in the calibration data, and {_span(held_out)} in the evaluation data",
+                "one set looks like 0-255 and the other like 0-1: divide by 255" if bytes_and_not else "preprocess both alike",
+            )
+        elif _is_bytes(own) and (0 < example_peak < 8 if example_peak else own.stored_dtype == "uint8"):
+            yield _warning(
+                f"{subject} spans {_span(own)}, like raw 0-255 pixels, and the model seems to take 0-1 or normalized values",
+                "divide by 255 and normalize as in training; if 0-255 is meant, set checks: {calibration-data: off}",
+            )
+
+    def _differ(self, own: Spread, held_out: Spread) -> bool:
+        width = own.high - own.low
+        overhang = max(own.high, held_out.high) - min(own.low, held_out.low)
+        return overhang > self.max_ratio * width or own.std > self.max_ratio * held_out.std > 0 or held_out.std > self.max_ratio * own.std
+
+
+def _is_bytes(spread: Spread) -> bool:
+    return spread.low >= 0 and 64 < spread.high <= 255
+
+
+def _span(spread: Spread) -> str:
+    return f"{spread.low:.3g} to {spread.high:.3g}"
+
+
+def _warning(message: str, hint: str) -> Finding:
+    return Finding(severity="warning", message=message, why="the program's scales come from these samples", hint=hint)

@@ -1,0 +1,91 @@
+"""What runs in float, or beside the accelerator?"""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts import Origin
+from qpipe.facts.operators import MATRIX_PRODUCTS, plain_name, same_operator
+from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.spec.fields import Listed
+
+
+class CpuFallback(Check):
+    """On an integer target nothing runs in float or outside the delegate, unless the spec asks for it.
+
+    What a quantizer or partitioner cannot take falls back to a portable kernel without a word. That can be a hundred
+    times slower, needs float kernels in the firmware, and splits the NPU's work. Conversions at the program's inputs
+    and outputs do not count. A convolution, a matrix product, an operator without any kernel, and an accelerator with
+    nothing to do are errors; the rest are warnings.
+
+    Change the operator to one that the target has, or accept it under `allow`.
+    """
+
+    name = "cpu-fallback"
+
+    allow: Annotated[list[str], Listed] = []
+    """Operators that may fall back, as the model or the edge graph names them."""
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        target, program = evidence.target.kind, evidence[ProgramFacts]
+        if not target.delegates and not (target.schemes and (evidence.is_audit or evidence.spec.quantization)):
+            raise Skip("a float build for the CPU has nothing to fall back from")
+        calls: dict[Origin | str, list[Instruction]] = {}
+        for method in program.methods:
+            for step in _fallbacks(method, target.delegates):
+                origin = evidence.origin(step)
+                names = [step.name, *([origin.op] if origin else [])]
+                allowed = any(same_operator(name, entry) for name in names for entry in self.allow)
+                if not (allowed or evidence.placement(step).requested):
+                    calls.setdefault(origin or step.op, []).append(step)
+        if calls and target.delegates and not program.delegates:
+            yield Finding(
+                message=f"nothing is delegated, so {evidence.target.name} has nothing to do",
+                why="the whole model runs on the CPU",
+                hint="see the other cpu-fallback findings for what was refused",
+            )
+        for steps in calls.values():
+            yield _finding(steps, evidence)
+
+
+def _is_conversion(step: Instruction) -> bool:
+    return "quantize_per" in step.name
+
+
+def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
+    edges = {tensor.base for tensor in (*method.inputs, *method.outputs, *method.state)}
+    writers = {tensor.base: step for step in method.instructions for tensor in step.writes}
+    for step in method.instructions:
+        tensors = [*step.reads, *step.writes]
+        at_edge = any(tensor.base in edges for tensor in tensors)
+        if step.namespace in ("", "executorch_prim"):
+            continue
+        if _is_conversion(step):
+            # One beside a float operator is that operator's fault. Two in a row are a requantization in float.
+            source = writers.get(step.reads[0].base) if step.reads else None
+            if source and source.name.startswith("dequantize") and step.reads[0].base not in edges:
+                yield step
+        elif plain_name(step.name) in ("copy", "to_dim_order") and at_edge:
+            continue  # writes state back, or narrows an int64 input
+        elif delegates or any(tensor.is_float for tensor in tensors):
+            yield step
+
+
+def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
+    program, origin = evidence[ProgramFacts], evidence.origin(steps[0])
+    kernels = list(dict.fromkeys(plain_name(step.name) for step in steps))
+    op = origin.op if origin and origin.op != "input" else kernels[0]
+    subject = op if kernels == [op] else f"{op} (as {', '.join(kernels)})"
+    in_float = any(tensor.is_float for step in steps for tensor in (*step.reads, *step.writes))
+    calls = [step.index for step in program.main.instructions if step.delegate is not None]
+    splits = ", splitting the delegated work in two" if calls and calls[0] < steps[0].index < calls[-1] else ""
+    refusal = next(filter(None, (evidence.placement(step).refusal for step in steps)), None)
+    heavy = MATRIX_PRODUCTS.intersection(kernels) or any(step.op in program.without_kernel for step in steps)
+    accept = f"accept it with checks: {{cpu-fallback: {{allow: [{op}]}}}}"
+    return Finding(
+        severity="error" if heavy else "warning",
+        message=f"{subject} runs {'in float ' * in_float}on the CPU{splits}",
+        why=" ".join(refusal.split()) if refusal else f"{evidence.target.name} has no integer form of it, as it is used here",
+        hint=f"{evidence.fix_hint() or 'replace it in the model'}, or {accept}",
+        origin=origin,
+    )

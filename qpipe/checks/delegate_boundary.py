@@ -1,0 +1,66 @@
+"""Do the program and its blobs agree on what passes between them?"""
+
+from collections.abc import Iterator
+import math
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.program import Delegate, Instruction, ProgramFacts, Slot, Tensor, element_bytes
+
+_SCRATCH_REGION = 1
+
+
+class DelegateBoundary(Check):
+    """Each delegate argument's count, type, size and offset match the blob's own table of inputs and outputs.
+
+    Arguments pass as raw memory, by position, and the runtime checks little. When a partition ends on a view, the
+    program can declare float32 where the NPU writes int8; the next kernel then reads four codes as one float.
+
+    The fix `float-boundary` moves such nodes out of the partition. For a file from elsewhere, build it again.
+    """
+
+    name = "delegate-boundary"
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        program = evidence[ProgramFacts]
+        if not program.delegates:
+            raise Skip("the program has no delegate")
+        for method in program.methods:
+            for step in method.instructions:
+                for message, why in _faults(step, method.delegates[step.delegate]) if step.delegate is not None else ():
+                    yield Finding(
+                        message=f"delegate {step.delegate}: {message}",
+                        why=why,
+                        hint=evidence.fix_hint("float-boundary") or "keep the operators at that boundary on the CPU, and build again",
+                        origin=next(reversed(evidence.placement(step).origins), None),
+                    )
+        if unknown := [x.backend for x in program.delegates if x.inputs is None and not x.unreadable]:
+            raise Skip(f"qpipe cannot read {unknown[0]} blobs")
+
+
+def _faults(step: Instruction, delegate: Delegate) -> Iterator[tuple[str, str]]:
+    if delegate.unreadable:
+        yield f"its blob is damaged ({delegate.unreadable})", "the backend cannot load it"
+    if delegate.inputs is None or delegate.outputs is None:
+        return
+    given, expected = len(step.reads) + len(step.writes), len(delegate.inputs) + len(delegate.outputs)
+    if given != expected:
+        yield f"it gets {given} arguments, and its blob has {expected}", "arguments bind by position, so it takes the wrong ones"
+        return
+    for side, tensors, slots in (("input", step.reads, delegate.inputs), ("output", step.writes, delegate.outputs)):
+        for index, (tensor, slot) in enumerate(zip(tensors, slots, strict=True)):
+            for problem, why in _mismatches(tensor, slot, delegate):
+                yield f"{side} {index} {problem}", why
+
+
+def _mismatches(tensor: Tensor, slot: Slot, delegate: Delegate) -> Iterator[tuple[str, str]]:
+    if (element_bytes(tensor.dtype), tensor.is_float) != (slot.element_bytes, slot.is_float):
+        actual = f"{'float' if slot.is_float else 'int'}{8 * slot.element_bytes}"
+        yield f"is declared {tensor.dtype}, and the blob has {actual}", "the bytes are passed on as they are, and misread"
+    elif tensor.elements != math.prod(slot.shape):
+        yield f"is declared {tensor}, and the blob has shape {slot.shape}", "the copy overruns or falls short"
+    if slot.offset is None or "--separate-io-regions" in delegate.options.get("compile_flags", ""):
+        return
+    if slot.region != _SCRATCH_REGION:
+        yield f"is in memory region {slot.region}", "the runtime copies it to the scratch region regardless"
+    elif not 0 <= slot.offset <= delegate.scratch_bytes - math.prod(slot.shape) * slot.element_bytes:
+        yield f"at offset {slot.offset} leaves the scratch memory of {delegate.scratch_bytes} bytes", "the copy overruns it"

@@ -1,0 +1,43 @@
+"""Is the float graph still the model?"""
+
+from collections.abc import Iterator
+
+from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.facts.model import ExportFacts, QuantizeFacts
+
+
+class ExportMismatch(Check):
+    """The exported and the fixed float graph compute what the module does.
+
+    `torch.export` records one call. Whatever Python decides outside tensors, such as a counter, a random number or
+    dropout that is left on, is frozen at that call's value. The graph is therefore compared with the module over
+    several calls, and again after each fix that rewrites it.
+
+    Keep state in registered buffers, and take randomness out of `forward`.
+    """
+
+    name = "export-mismatch"
+
+    min_db: float = 80
+    """The least SQNR for the exported graph, and for a fix that claims to be exact."""
+    min_approximate_db: float = 40
+    """The least SQNR for a fix that says that it approximates."""
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        model = evidence[ExportFacts]
+        for port, sqnr in zip(model.outputs, model.sqnr_db, strict=True):
+            if sqnr < self.min_db:
+                yield Finding(
+                    message=f'the exported graph does not compute "{port.name}" as the module does ({sqnr:.1f} dB)',
+                    why="the device would run the graph, not the module",
+                    hint="look for randomness, or for state kept outside registered buffers, in forward",
+                )
+        quantized = evidence[QuantizeFacts]
+        for drift in quantized.drifts:
+            if drift.sqnr_db < (self.min_db if drift.exact else self.min_approximate_db):
+                yield Finding(
+                    message=f'the fix "{drift.fix}" changed what the model computes ({drift.sqnr_db:.1f} dB)',
+                    why="the device would run the changed graph",
+                    hint=f"mend the fix, or leave it out; for a built-in one, fixes: {{disable: [{drift.fix}]}}",
+                    origin=next((repair.origin for repair in quantized.repairs if repair.fix == drift.fix), None),
+                )

@@ -1,0 +1,31 @@
+"""Did data movement stay in float?"""
+
+from collections.abc import Iterator
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.model import QuantizeFacts
+
+
+class FloatIsland(Check):
+    """No data-movement operator stays in float between quantized tensors, or at quantized inputs and outputs.
+
+    The quantizers know `slice` but not `narrow`, and `cat` but not `hstack`. What they do not know stays in float,
+    which costs two conversions on the CPU and can split the NPU's work in two, although it computes nothing.
+
+    The fix `canonical-op` rewrites such operators. Otherwise, spell the operation with `view`, `permute`, slices and
+    `cat`.
+    """
+
+    name = "float-island"
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        if not evidence.spec.quantization:
+            raise Skip("nothing is quantized")
+        for island in evidence[QuantizeFacts].islands:
+            yield Finding(
+                severity="warning",
+                message=f"{island.op} only moves data, yet stays in float between quantized tensors",
+                why="the device converts the tensor to float and back for it, on the CPU",
+                hint=evidence.fix_hint("canonical-op") or "write it with view, permute, slices and cat",
+                origin=island.origin,
+            )

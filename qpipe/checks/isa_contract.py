@@ -1,0 +1,128 @@
+"""Was the program built for this core and this NPU?"""
+
+from collections.abc import Iterator
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.cmsis import row_convolution_is_unsafe
+from qpipe.facts.numerics import MeasureFacts
+from qpipe.facts.program import Instruction, ProgramFacts
+from qpipe.spec.targets import NPUS
+
+_MVE_QUANTIZE_LIMIT = 32767
+_WIDE_ARGUMENTS = ("bias", "kernel_sum", "requantize_multipliers", "requantize_shifts")
+Fault = tuple[str, str]
+
+
+class IsaContract(Check):
+    """Kernel arguments, scratch sizes and the NPU configuration suit the declared core.
+
+    CMSIS-NN has three implementations of most kernels, for MVE, DSP and scalar cores, and they want different
+    arguments. The Python references accept all of them, so no run on the host shows these faults:
+
+    - Linear on MVE reads its bias from `kernel_sum`; elsewhere it reads `bias`, and silently ignores `kernel_sum`.
+    - Scratch buffers differ in size, and the runtime does not check them by default.
+    - On MVE, a strided convolution over one row is wrong unless its windows fit the row exactly.
+    - On MVE, quantizing wraps round for values beyond 32,767 steps.
+    - The C kernels refuse types, shapes, shifts and options that the references take.
+    - An Ethos-U runs only a command stream for its own product and number of MACs.
+
+    Build for the core that the firmware is compiled for. The header from `outputs: [c-array]` enforces that.
+    """
+
+    name = "isa-contract"
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        program, isa = evidence[ProgramFacts], evidence.target.instruction_set
+        yield from _npu_findings(evidence)
+        kernels = [step for step in program.instructions() if step.namespace == "cortex_m"]
+        if not kernels and not any(delegate.backend == "EthosUBackend" for delegate in program.delegates):
+            raise Skip("the program has neither CMSIS-NN kernels nor an Ethos-U delegate")
+        if kernels and not isa:
+            raise Skip(f"{evidence.target.name} has no Cortex-M core")
+        rebuild = f"build it for this core: target: {{name: {evidence.target.name}, isa: {isa}}}"
+        for step in filter(lambda step: step.tensors, kernels):
+            faults = [(fault, rebuild) for fault in _isa_faults(step, isa or "")]
+            faults += [(fault, "change the operator, or keep it in float with an override") for fault in _refusals(step)]
+            if isa == "mve" and row_convolution_is_unsafe(step.name, {k: x.shape for k, x in step.tensors.items()}, step.options):
+                fault = "is strided or padded over a single row", "the MVE kernel for one row fails or miscomputes its ends"
+                faults.append((fault, evidence.fix_hint("row-convolution") or "pad and trim the row to fit the windows"))
+            for (problem, why), hint in faults:
+                yield Finding(message=f"{step.name} {problem}", why=why, hint=hint, origin=evidence.origin(step))
+        measured = evidence.get(MeasureFacts)
+        quantizes = any(step.name == "quantize_per_tensor" and step.writes[0].dtype == "int8" for step in kernels)
+        if isa == "mve" and quantizes and measured and measured.input_overshoot > _MVE_QUANTIZE_LIMIT:
+            yield Finding(
+                message=f"an input reaches {measured.input_overshoot:,.0f} steps of its scale",
+                why="on MVE, quantize_per_tensor wraps round past 32,767 steps instead of clamping",
+                hint="clamp the input, or calibrate on samples that include such values",
+            )
+        if unknown := [step.op for step in kernels if not step.tensors]:
+            raise Skip(f"qpipe does not know this signature of {unknown[0]}")
+
+
+def _npu_findings(evidence: Evidence) -> Iterator[Finding]:
+    products = {npu.product: name for name, npu in NPUS.items()}
+    for index, delegate in enumerate(evidence[ProgramFacts].delegates):
+        if delegate.backend == "EthosUBackend" and evidence.target.kind.npu and not delegate.unreadable:
+            if delegate.npu_product is None:
+                raise Skip("the command stream is outside the file, or not in the COP1 format")
+            built_for = f"ethos-{products.get(delegate.npu_product, 'unknown')}-{delegate.npu_macs}"
+            if built_for != evidence.target.name:
+                yield Finding(
+                    message=f"delegate {index} is compiled for {built_for}",
+                    why=f"the driver of an {evidence.target.name} refuses its command stream",
+                    hint=f"build it with target: {evidence.target.name}",
+                )
+
+
+def _isa_faults(step: Instruction, isa: str) -> Iterator[Fault]:
+    if step.name == "quantized_linear":
+        if isa == "mve" and "kernel_sum" not in step.tensors:
+            yield "has no kernel_sum", "the MVE kernel needs it, and fails without"
+        elif isa == "mve" and "bias" in step.tensors and step.bias_in_kernel_sum:
+            yield "has a bias that its kernel_sum does not hold", "the MVE kernel ignores bias, so it is lost"
+        elif isa != "mve" and step.bias_in_kernel_sum:
+            yield "has its bias folded into kernel_sum, as for MVE", f"the {isa} kernel ignores kernel_sum, so the bias is lost"
+    for argument, needed in step.scratch_needed.get(isa, {}).items():
+        if (given := step.tensors[argument].bytes if argument in step.tensors else 0) < needed:
+            yield f"has {given} bytes of {argument}, and needs {needed} on {isa}", "it writes past the buffer, into other tensors"
+
+
+def _refusals(step: Instruction) -> Iterator[Fault]:
+    """What the C code of every instruction set cannot do."""
+    name, tensors, options = step.name.removesuffix("_nhwc"), step.tensors, step.options
+    fails, first = "the C kernel fails or aborts", step.reads[0]
+    narrow = ("int8", "int16") if name in ("quantize_per_tensor", "dequantize_per_tensor", "quantized_div") else ("int8",)
+    for argument, tensor in tensors.items():
+        is_real = (name, argument) in (("quantize_per_tensor", "input"), ("dequantize_per_tensor", "out"))
+        allowed = ("float32",) if is_real else ("int32",) if argument in _WIDE_ARGUMENTS else narrow
+        if tensor.dtype not in allowed and not argument.endswith("scratch"):
+            yield f"gets {tensor.dtype} for {argument}", f"the C kernel takes {' or '.join(allowed)}"
+    if step.shifts and not -31 <= step.shifts[0] <= step.shifts[1] <= 31:
+        yield "has a requantization shift outside -31 to 31", "the C kernel aborts, or shifts by an undefined amount"
+    if name == "quantized_depthwise_conv2d" and first.shape[0] != 1:
+        yield f"has a batch of {first.shape[0]}", "the C kernel takes a batch of one"
+    if name == "quantized_max_pool2d" and (options.get("ceil_mode") or set(options["dilation"]) != {1}):
+        yield "uses dilation or ceil mode", fails
+    if name == "quantized_max_pool2d" and options["input_zero_point"] != options["output_zero_point"]:
+        yield "changes the zero point", fails
+    if name.endswith("pool2d") and any(len(options[key]) != 2 for key in ("kernel_size", "stride", "padding")):
+        yield "does not give its window, stride and padding as pairs", fails
+    if name.endswith("conv2d") and any(len(options[key]) != 2 for key in ("stride", "dilation")):
+        yield "does not give its stride and dilation as pairs", fails
+    if name == "quantized_transpose_conv2d" and set(options["dilation"]) != {1}:
+        yield "is dilated", "the C kernel ignores dilation"
+    if name == "quantized_linear" and len(set(options["requantize_multipliers"])) > 1:
+        yield "has a scale for each channel", "the C kernel uses the first for all"
+    if name == "softmax" and (options["dim"] % len(first.shape) != len(first.shape) - 1 or options["output_zero_point"] != -128):
+        yield "is not over the last axis with an output zero point of -128", fails
+    if name in ("pad", "transpose", "minimum", "maximum") and any(len(x.shape) > 4 for x in step.reads):
+        yield "has more than four axes", "the C kernel handles four"
+    if name == "pad" and min(options["pre_pad"] + options["post_pad"]) < 0:
+        yield "has negative padding", "the C kernel takes it as a huge size"
+    if name == "quantized_activation" and tensors["lut"].elements != 256:
+        yield "has a table of other than 256 entries", fails
+    if name in ("quantized_add", "quantized_mul", "quantized_div") and (other := tensors["other"]).shape != first.shape:
+        by_channel = len(first.shape) == len(other.shape) == 4 and first.shape[1] == other.shape[1] == min(first.elements, other.elements)
+        if name == "quantized_div" or not by_channel:
+            yield f"broadcasts {first.shape} with {other.shape}", fails

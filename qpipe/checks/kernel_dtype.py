@@ -1,0 +1,67 @@
+"""Is a float kernel given integer codes?"""
+
+from collections.abc import Iterator
+
+from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.facts.operators import DATA_MOVEMENT, plain_name
+from qpipe.facts.program import Instruction, Method, ProgramFacts
+
+_CODES = ("int8", "uint8", "int16")
+_ORDER_ONLY = frozenset(
+    {"amax", "amin", "argmax", "argmin", "max", "maximum", "min", "minimum", "max_pool2d_with_indices", "topk", "where"}
+    | {"index_put", "upsample_nearest2d", "full_like", "to_dim_order"}
+)
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+class KernelDtype(Check):
+    """No ATen kernel with float semantics is applied to raw quantized codes.
+
+    When a Cortex-M pass removes an operator's Q and DQ and then finds no CMSIS-NN kernel for it, the portable kernel
+    stays and gets the codes. `relu` then clamps at code 0 instead of at the zero point, and `convolution` overflows
+    8 bits. Kernels that only move, compare or select codes are right, as is a clamp to integer bounds.
+
+    The fixes `requantize-activation` and `integer-clamp` repair the known cases. Otherwise keep the operator in float.
+    """
+
+    name = "kernel-dtype"
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        for method in evidence[ProgramFacts].methods:
+            codes = _codes(method)
+            for step in method.instructions:
+                given = [tensor for tensor in step.reads if tensor.base in codes]
+                if given and step.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(step):
+                    origin = evidence.origin(step)
+                    override = f"quantizer: {{overrides: [{{op: {origin.op if origin else step.name}, scheme: float}}]}}"
+                    yield Finding(
+                        message=f"{step.op} is applied to raw {given[0].dtype} codes",
+                        why="the kernel knows neither their scale nor their zero point",
+                        hint=evidence.fix_hint() or f"keep it in float, with {override}",
+                        origin=origin,
+                    )
+
+
+def _is_right_on_codes(step: Instruction) -> bool:
+    name = plain_name(step.name)
+    if name == "clamp":
+        return not any(isinstance(bound, float) for bound in step.options.values())
+    if name == "to_dim_order":
+        return step.reads[0].dtype == step.writes[0].dtype
+    return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in _COMPARISONS and len(step.reads) == 2)
+
+
+def _codes(method: Method) -> set[int]:
+    """Narrow integers that are joined, through other narrow integers, to something that quantizes."""
+
+    def narrow(step: Instruction) -> set[int]:
+        return {tensor.base for tensor in (*step.reads, *step.writes) if tensor.dtype in _CODES}
+
+    sources = [step for step in method.instructions if step.namespace in ("cortex_m", "quantized_decomposed")]
+    codes = set[int]().union(*map(narrow, sources))
+    # A delegate's narrow result is a code, but its input may be the model's own integer.
+    codes |= {x.base for step in method.instructions if step.delegate is not None for x in step.writes if x.dtype in _CODES}
+    for step in (*method.instructions, *reversed(method.instructions), *method.instructions):
+        if step.delegate is None and narrow(step) & codes:
+            codes |= narrow(step)
+    return codes

@@ -1,0 +1,50 @@
+"""Will the firmware have a kernel for everything?"""
+
+from collections.abc import Iterator
+import re
+from typing import Annotated
+
+from pydantic import BeforeValidator
+
+from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.facts.program import ProgramFacts
+
+_BACKENDS = {"ethos-u": "EthosUBackend", "tosa": "TOSABackend", "vgf": "VgfBackend", "xnnpack": "XnnpackBackend"}
+_Operators = BeforeValidator(lambda given: re.findall(r"[^\s,;]+", given) if isinstance(given, str) else given)
+
+
+class MissingKernels(Check):
+    """Every operator has a kernel, and is in the firmware's list if one is given.
+
+    Firmware links only the kernels that it selects, and a program that needs another fails to load. What a program
+    needs is hard to tell from the model: quantizing turns softmax into `exp`, `sum` and `reciprocal`, and adds
+    conversions.
+
+    `outputs: [c-array]` writes a CMake file with the program's own list.
+    """
+
+    name = "missing-kernels"
+
+    available: Annotated[list[str] | None, _Operators] = None
+    """The firmware's operators, such as `aten::add.out`: a list, or the text of its EXECUTORCH_SELECT_OPS_LIST.
+    Name a whole library as `cortex_m::*`."""
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        program, why = evidence[ProgramFacts], "the program fails to load on the device"
+        for op in program.operators:
+            origin = next(evidence.origin(step) for step in program.instructions() if step.op == op)
+            if op in program.without_kernel:
+                hint = "replace it in the model; if your firmware registers its own, list it under `available`"
+                if not self._lists(op):
+                    yield Finding(message=f"ExecuTorch has no portable kernel for {op}", why=why, hint=hint, origin=origin)
+            elif self.available is not None and not self._lists(op):
+                hint = f"set EXECUTORCH_SELECT_OPS_LIST to {','.join(program.operators)}"
+                yield Finding(message=f"{op} is not among the firmware's operators", why=why, hint=hint, origin=origin)
+        family = evidence.target.kind.family
+        if family in (*_BACKENDS, "cortex-m", "portable"):
+            for backend in sorted({delegate.backend for delegate in program.delegates} - {_BACKENDS.get(family)}):
+                message = f"the program delegates to {backend}, which {evidence.target.name} does not have"
+                yield Finding(message=message, why=why, hint=f"build it with target: {evidence.target.name}")
+
+    def _lists(self, op: str) -> bool:
+        return bool({op, op.partition(".")[0], op.partition("::")[0] + "::*"}.intersection(self.available or ()))

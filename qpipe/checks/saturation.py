@@ -1,0 +1,41 @@
+"""Do the calibrated ranges hold on other samples?"""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.numerics import MeasureFacts
+
+
+class Saturation(Check):
+    """No quantized tensor clips a large share of its values on held-out samples.
+
+    A value outside a tensor's calibrated range becomes the nearest end of the range, with no error on the device. A
+    few trimmed outliers are intended; many mean that calibration saw other data than the model will. Clipping that
+    the next operator would do anyway is not counted.
+
+    Calibrate on more representative samples, or use the `minmax` observer.
+    """
+
+    name = "saturation"
+
+    max_share: float = Field(0.05, ge=0, le=1)
+    """The largest share of a tensor's values that may lie well outside its range."""
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        if not evidence.spec.quantization:
+            raise Skip("nothing is quantized")
+        measured = evidence[MeasureFacts]
+        for tensor in measured.clipping:
+            if tensor.share > self.max_share:
+                ranges = "its range is {:.3g} to {:.3g}, and it reaches {:.3g} to {:.3g}".format(*tensor.range, *tensor.seen)
+                yield Finding(
+                    severity="warning",
+                    message=f"{tensor.tensor} clips {tensor.share:.0%} of its values",
+                    why=ranges,
+                    hint="calibrate on samples like the real inputs, or try quantizer: {observer: minmax}",
+                    origin=tensor.origin,
+                )
+        if not measured.held_out:
+            raise Skip("there are no held-out samples; add data.evaluation")

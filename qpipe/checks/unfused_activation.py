@@ -1,0 +1,45 @@
+"""Did lowering drop an activation?"""
+
+from collections.abc import Iterator
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.model import LowerFacts, QuantizeFacts
+from qpipe.facts.program import ProgramFacts
+
+
+class UnfusedActivation(Check):
+    """Where an activation has no Q before it, its output range really does the clamp.
+
+    A quantized convolution has no ReLU: the ReLU's output range starts at zero, and saturation does the rest. When
+    that range is shared with a signed tensor, through `cat`, `pad` or a skip connection, it no longer starts at zero.
+    The TOSA backends then delete the ReLU all the same, and Cortex-M leaves a float kernel on integer codes. It is
+    decided after lowering, because an activation that ends up in float or in XNNPACK is unharmed.
+
+    The fix `requantize-activation` gives such an activation a Q before it.
+    """
+
+    name = "unfused-activation"
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        if not evidence.spec.quantization:
+            raise Skip("nothing is quantized")
+        suspects, placements = evidence[QuantizeFacts].unfused, evidence[LowerFacts].placements
+        instructions = evidence[ProgramFacts].main.instructions if suspects else []
+        unharmed = {
+            origin
+            for step in instructions
+            if step.op == "XnnpackBackend" or (step.delegate is None and step.reads and step.reads[0].is_float)
+            for origin in (placements[step.index].origins if step.index in placements else ())
+            if not step.name.endswith("quantize_per_tensor")
+        }
+        for suspect in suspects:
+            if suspect.origin not in unharmed:
+                producer = suspect.producer.op if suspect.producer else "the operator before it"
+                yield Finding(
+                    message=f"{suspect.op} is folded into {producer}, whose output range does not do its clamping",
+                    why="it should give {:g} to {:g}, and on the device it gives {:.3g} to {:.3g}".format(
+                        *suspect.clamp, *suspect.output_range
+                    ),
+                    hint=evidence.fix_hint("requantize-activation") or "give the activation an output range of its own",
+                    origin=suspect.origin,
+                )

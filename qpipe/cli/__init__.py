@@ -1,0 +1,59 @@
+"""The command line: one file for each command. Each imports what it needs when it runs, so that start-up is quick."""
+
+from typing import Annotated
+
+import typer
+
+from qpipe.cli import (
+    build,
+    cache,
+    check,
+    diff,
+    doctor,
+    explain,
+    init,
+    inspect,
+    merge,
+    plan,
+    run,
+    schema,
+    sweep,
+    targets,
+    trace,
+    validate,
+)
+
+app = typer.Typer(
+    name="qpipe",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+for _panel, _commands in {
+    "Build": (init.init, validate.validate, plan.plan, build.build, sweep.sweep, merge.merge),
+    "Examine": (check.check, inspect.inspect, run.run, trace.trace, diff.diff),
+    "Look up": (explain.explain, targets.targets, schema.schema, doctor.doctor),
+}.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+app.add_typer(cache.app, name="cache", rich_help_panel="Look up")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"qpipe {version('qpipe')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Build a PyTorch model into a verified, quantized ExecuTorch program."""
+
+
+def main() -> None:
+    app(prog_name="qpipe")

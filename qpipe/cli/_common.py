@@ -1,0 +1,89 @@
+"""What the commands share: options, printing, and turning errors into exit statuses."""
+
+import json
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from qpipe.errors import QpipeError, StageError
+
+if TYPE_CHECKING:
+    from qpipe.pipeline.session import Progress
+
+INTERRUPTED = 130
+
+SpecArgument = Annotated[Path, typer.Argument(metavar="SPEC", help="A spec file.", show_default=False)]
+SpecArguments = Annotated[list[Path], typer.Argument(metavar="SPEC...", help="Spec files.", show_default=False)]
+PteArgument = Annotated[Path, typer.Argument(metavar="FILE.pte", help="An ExecuTorch program.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a dotted key; may be repeated.")]
+Out = Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="By default build/NAME.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Make warnings errors.")]
+NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the toolchain's own output.")]
+
+
+def show(text: Any, *, stderr: bool = False) -> None:
+    from rich.console import Console
+
+    Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True).print(text)
+
+
+def show_json(document: Any) -> None:
+    print(json.dumps(document, indent=2, default=lambda model: json.loads(model.model_dump_json())))
+
+
+def progress(verbose: bool = False) -> "Progress":
+    from qpipe.pipeline.session import Progress
+
+    class OnStderr(Progress):
+        def step(self, name: str, stage: str) -> None:
+            self.say(f"{stage}..." if name == stage else f"{stage}: {name}...")
+
+        def say(self, text: str) -> None:
+            sys.stderr.write(f"{text}\n")
+
+        def log(self, text: str) -> None:
+            sys.stderr.write(text if verbose else "")
+
+    return OnStderr()
+
+
+def report_error(error: QpipeError) -> dict[str, Any]:
+    """Show an error, and give its JSON form."""
+    from qpipe.report import terminal
+
+    show(terminal.error(error), stderr=True)
+    details = {"message": error.message, "hint": error.hint, "stage": error.stage, "exit_status": error.exit_status}
+    return {"format": 1, "status": "error", "error": details | {"location": error.location and asdict(error.location)}}
+
+
+@contextmanager
+def exit_statuses(as_json: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except KeyboardInterrupt:
+        show("interrupted", stderr=True)
+        if as_json:
+            show_json({"format": 1, "status": "interrupted"})
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as failure:
+        if isinstance(failure, QpipeError):
+            error = failure
+        elif isinstance(failure, OSError):
+            error = StageError(str(failure))
+        else:  # never status 1, which would say that a check failed
+            traceback.print_exc()
+            error = StageError(f"internal error: {failure!r}", hint="this is a bug in qpipe")
+        document = report_error(error)
+        if as_json:
+            show_json(document)
+        raise typer.Exit(error.exit_status) from None

@@ -1,0 +1,66 @@
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from qpipe.cli import _common as cli
+from qpipe.errors import QpipeError, UsageError
+
+
+def build(
+    specs: cli.SpecArguments,
+    out: cli.Out = None,
+    settings: cli.Set = None,
+    strict: cli.Strict = False,
+    no_cache: cli.NoCache = False,
+    lock: Annotated[bool, typer.Option("--lock", help="Write a lock file beside the spec.")] = False,
+    locked: Annotated[bool, typer.Option("--locked", help="Exit 3 unless the build matches its lock file.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Build again whenever an input changes.")] = False,
+    verbose: cli.Verbose = False,
+    as_json: cli.Json = False,
+) -> None:
+    """Compile a spec to a .pte, and verify it. With several specs, each goes to its own folder under --out."""
+    from qpipe import api
+    from qpipe.pipeline import project
+    from qpipe.pipeline.builder import Build
+    from qpipe.pipeline.session import Session
+    from qpipe.pipeline.watch import Watcher
+    from qpipe.report import terminal
+
+    watcher = Watcher(specs)
+
+    def build_one(work: Build) -> tuple[Any, int]:
+        try:
+            report = api.finish(work, out if out and len(specs) == 1 else Path(out or "build", work.spec.name), lock, locked)
+        except QpipeError as error:
+            return cli.report_error(error), error.exit_status
+        finally:
+            watcher.add(work if watch else None)
+        if not as_json:
+            cli.show(terminal.summary(report))
+        return report, int(not report.passed)
+
+    def build_all() -> int:
+        projects = [project.load(spec, settings or ()) for spec in specs]
+        names = [loaded.spec.name for loaded in projects]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise UsageError(f'two specs are named "{repeated}", so they would share a folder', hint="give each its own `name:`")
+        with Session(cache=not no_cache, progress=cli.progress(verbose)) as session:
+            documents, statuses = zip(*(build_one(Build(loaded, session, strict=strict)) for loaded in projects), strict=True)
+        if as_json:
+            overall = ("passed", "failed", "error")[min(max(statuses), 2)]
+            cli.show_json(documents[0] if len(specs) == 1 else {"format": 1, "status": overall, "builds": documents})
+        return int(max(statuses))
+
+    with cli.exit_statuses(as_json):
+        if watch and as_json:
+            raise UsageError("--watch prints many results, and --json promises one")
+        while watch:
+            try:
+                build_all()
+            except QpipeError as error:
+                cli.report_error(error)
+                watcher.add_error(error)
+            cli.show("watching for changes; Ctrl-C stops", stderr=True)
+            watcher.wait()
+        raise typer.Exit(build_all())

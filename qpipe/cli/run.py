@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qpipe.cli import _common as cli
+from qpipe.errors import UsageError
+
+
+def run(
+    build: Annotated[Path, typer.Argument(metavar="BUILD", help="A build's folder, .pte or spec.", show_default=False)],
+    data: Annotated[Path | None, typer.Argument(metavar="INPUT", help="Samples, in any form that `data:` takes.")] = None,
+    data_option: Annotated[Path | None, typer.Option("--input", "-i", metavar="INPUT", help="The same, as an option.")] = None,
+    out: Annotated[Path | None, typer.Option("--out", "--output", "-o", metavar="F.npz", help="Save the outputs.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Give quantized outputs as their integer codes.")] = False,
+    verbose: cli.Verbose = False,
+    as_json: cli.Json = False,
+) -> None:
+    """Run a finished build on the host."""
+    from qpipe.pipeline.session import Session
+    from qpipe.report import inference
+
+    with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
+        if not (inputs := data or data_option):
+            raise UsageError("there is no input to run it on", hint="qpipe run BUILD INPUT")
+        result = inference.infer(build, inputs, out, raw, session)
+        if as_json:
+            cli.show_json(result.document())
+        else:
+            cli.show(result.render())

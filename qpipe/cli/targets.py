@@ -1,0 +1,2 @@
+def targets() -> None:
+    pass

@@ -1,0 +1,43 @@
+"""Plain records of what the worker saw. Checks and reports read these, and never torch."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Facts(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
+
+
+class Origin(Facts):
+    """The place in the user's model that an operator came from."""
+
+    node: str
+    """Names one call in the exported graph, which may become several operators."""
+    op: str
+    module: str = ""
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else self.op
+        return f'{place}, in module "{self.module}"' if self.module else place
+
+
+class Port(Facts):
+    """An input or output. With a scale, it holds the codes of `(code - zero_point) * scale`."""
+
+    name: str
+    shape: list[int]
+    dtype: str
+    dim_order: list[int] | None = None
+    scale: float | None = None
+    zero_point: int | None = None
+
+
+class Repair(Facts):
+    """One place where a fix changed the graph."""
+
+    fix: str
+    node: str
+    origin: Origin | None = None
+    note: str | None = None
+    """What the repair costs or approximates."""

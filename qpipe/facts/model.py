@@ -1,0 +1,103 @@
+"""Facts about the model, its data, and its quantized and lowered graphs."""
+
+from qpipe.facts import Facts, Origin, Port, Repair
+from qpipe.spec.model import Preprocess
+
+
+class ExportFacts(Facts):
+    inputs: list[Port]
+    outputs: list[Port]
+    sqnr_db: list[float]
+    """For each output: the exported graph against the module, over several calls."""
+    state: list[str]
+    """The buffers that one call writes and the next one reads."""
+    modules: dict[str, str]
+    """Each module's class, by its name."""
+    quantized: bool
+    """Whether the source was quantized already."""
+    example_peaks: list[float] | None
+    """The largest magnitude in each example input, if the source gave any."""
+    preprocess: Preprocess | None
+
+
+class Spread(Facts):
+    """The values of one input, over all samples."""
+
+    name: str
+    low: float
+    high: float
+    std: float
+    first_not_finite: int | None
+    varies: bool
+    whole_numbers: bool
+    stored_dtype: str
+
+
+class SampleFacts(Facts):
+    count: int
+    inputs: list[Spread]
+    labelled: bool
+    random: bool
+
+
+class CalibrationFacts(SampleFacts):
+    pass
+
+
+class EvaluationFacts(SampleFacts):
+    pass
+
+
+class Drift(Facts):
+    """The float graph after a fix, against the graph before it."""
+
+    fix: str
+    exact: bool
+    sqnr_db: float
+
+
+class Unfused(Facts):
+    """An activation with no Q before it, whose output range is wider than its clamp."""
+
+    origin: Origin | None
+    op: str
+    producer: Origin | None
+    clamp: tuple[float, float]
+    output_range: tuple[float, float]
+
+
+class Island(Facts):
+    """A data-movement operator in float, with nothing but quantized tensors around it."""
+
+    origin: Origin | None
+    op: str
+
+
+class QuantizeFacts(Facts):
+    quantized: bool
+    repairs: list[Repair]
+    drifts: list[Drift]
+    unfused: list[Unfused]
+    islands: list[Island]
+    kept_float: list[str]
+    """The calls that the spec keeps out of quantization, by `Origin.node`."""
+    live_state: list[str]
+    """The buffers that the quantized graph still reads."""
+
+
+class Placement(Facts):
+    """One instruction of `forward`, in the model's terms."""
+
+    origins: list[Origin]
+    requested: bool = False
+    """Whether the spec asked for it to be in float or on the CPU."""
+    refusal: str | None = None
+    """Why the partitioner left it out."""
+
+
+class LowerFacts(Facts):
+    inputs: list[Port]
+    outputs: list[Port]
+    repairs: list[Repair]
+    placements: dict[int, Placement]
+    """By instruction."""

@@ -1,0 +1,117 @@
+"""Facts that come from running something."""
+
+from qpipe.facts import Facts, Origin
+
+
+class Part(Facts):
+    """One of the tensors that are concatenated into an output."""
+
+    where: str
+    origin: Origin | None
+    sqnr_db: float
+
+
+class OutputError(Facts):
+    name: str
+    sqnr_db: float
+    parts: list[Part] = []
+
+
+class Clipping(Facts):
+    origin: Origin | None
+    tensor: str
+    share: float
+    """Of the tensor's values, those well outside its range."""
+    range: tuple[float, float]
+    seen: tuple[float, float]
+
+
+class MeasureFacts(Facts):
+    """The quantized graph against the float one, both run by PyTorch."""
+
+    samples: int
+    held_out: bool
+    outputs: list[OutputError]
+    clipping: list[Clipping]
+    input_overshoot: float
+    """The largest magnitude of any input, in steps of its scale."""
+    metric: str | None
+    float_score: float | None
+    quantized_score: float | None
+
+
+class Deviation(Facts):
+    """How far part of an output is from the quantized graph's, beside how far rounding alone could take it."""
+
+    where: str
+    steps: float
+    rounding: float
+
+
+class ShippedOutput(Facts):
+    name: str
+    float_sqnr_db: float
+    quantized_sqnr_db: float
+    worst: Deviation
+
+
+class RunFacts(Facts):
+    """The serialized program against the quantized graph."""
+
+    engines: list[str]
+    """What really computed the outputs."""
+    failure: str | None = None
+    samples: int = 0
+    outputs: list[ShippedOutput] = []
+    score: float | None = None
+
+
+class RunnerFacts(RunFacts):
+    """The same, from the user's own runner."""
+
+    float_score: float | None = None
+    """On the samples that the runner got."""
+
+
+class ConfirmFacts(Facts):
+    """Whether the shipped bytes are the program that `RunFacts` describes."""
+
+    failure: str | None = None
+
+
+class ExpectationFacts(Facts):
+    """A foreign program against the outputs that its owner expects."""
+
+    engines: list[str] = []
+    cannot_run: str | None = None
+    failure: str | None = None
+    outputs: list[OutputError] = []
+
+
+class InferenceFacts(Facts):
+    engines: list[str]
+    samples: int
+
+
+class Layer(Facts):
+    origin: Origin
+    inputs: list[str]
+    """The layers that feed it, by `Origin.node`."""
+    accumulated_db: float | None
+    """Its output in the quantized graph, against the float graph."""
+    alone_db: float | None
+    """The model's outputs when only this layer is quantized, against the float graph."""
+    saturation: float | None
+    runs_on: str
+    cycles: int | None
+
+
+class TraceFacts(Facts):
+    samples: int
+    layers: list[Layer]
+    first_divergence: str | None = None
+    diverging_origins: list[Origin] = []
+
+
+class Written(Facts):
+    """For a step whose result is its files."""

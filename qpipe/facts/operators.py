@@ -1,0 +1,40 @@
+"""Kinds of operator, by name, for graphs and for serialized programs alike."""
+
+import re
+
+DATA_MOVEMENT = frozenset(
+    """
+    adjoint alias as_strided atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to cat channel_shuffle chunk
+    clone clone_dim_order column_stack concat concatenate constant_pad_nd contiguous copy detach diag diagonal dropout
+    dsplit dstack et_view expand expand_as feature_dropout flatten flip fliplr flipud gather getitem hsplit hstack index
+    index_select linalg_diagonal mH mT matrix_H moveaxis movedim narrow native_channel_shuffle numpy_T pad permute
+    pixel_shuffle pixel_unshuffle ravel reflection_pad1d reflection_pad2d repeat repeat_interleave replication_pad1d
+    replication_pad2d reshape reshape_as roll rot90 row_stack select select_scatter slice slice_scatter split
+    split_with_sizes squeeze stack swapaxes swapdims t take_along_dim tensor_split tile transpose unbind unflatten unfold
+    unsafe_chunk unsafe_split unsafe_view unsqueeze view view_as vsplit vstack
+    """.split()  # noqa: SIM905 (a list would take a line a name)
+)
+
+_SAME_WORK = (
+    {"convolution", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"},
+    {"linear", "addmm"},
+    {"matmul", "bmm", "mm"},
+    {"max_pool2d", "max_pool2d_with_indices"},
+    {"layer_norm", "native_layer_norm"},
+    {"group_norm", "native_group_norm"},
+    {"batch_norm", "native_batch_norm_legit_no_training"},
+)
+MATRIX_PRODUCTS = frozenset().union(*_SAME_WORK[:3])
+
+
+def plain_name(op: str) -> str:
+    """`aten::_softmax.out`, `aten.softmax.int` and `softmax` are one operator, as are `view_copy` and `view`."""
+    name = re.sub(r"^(torch\.ops\.)?(\w+::|aten\.)", "", op).partition(".")[0].strip("_")
+    return name if name == "index_copy" else name.removesuffix("_copy")
+
+
+def same_operator(first: str, second: str) -> bool:
+    """Whether two names mean one operator, as the model or the edge graph has it."""
+    names = {plain_name(first).lower(), plain_name(second).lower()}
+    generic = names & {"convolution", "conv"} or not names & _SAME_WORK[0]  # conv1d is not conv2d
+    return len(names) == 1 or (bool(generic) and any(names <= group for group in _SAME_WORK))

@@ -1,0 +1,193 @@
+"""Facts read from the bytes of a .pte."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from qpipe.facts import Facts, Port
+
+_ELEMENT_BYTES = {"bool": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
+
+
+def element_bytes(dtype: str) -> int:
+    digits = "".join(filter(str.isdigit, dtype.partition("_")[0]))
+    return _ELEMENT_BYTES.get(dtype) or max(1, int(digits or 8) // 8)
+
+
+class Tensor(Facts):
+    id: int
+    dtype: str
+    shape: list[int]
+    dim_order: list[int]
+    arena: int | None
+    offset: int
+    has_data: bool
+    """A constant, or planned memory with an initial value."""
+    view_of: int | None = None
+
+    @property
+    def base(self) -> int:
+        return self.id if self.view_of is None else self.view_of
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bytes(self) -> int:
+        return self.elements * element_bytes(self.dtype)
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.dtype
+
+    def is_stored_as(self, dim_order: list[int]) -> bool:
+        """Axes of size one do not affect the order in memory."""
+        return len(dim_order) == len(self.shape) and [axis for axis in self.dim_order if self.shape[axis] != 1] == [
+            axis for axis in dim_order if self.shape[axis] != 1
+        ]
+
+    @property
+    def is_contiguous(self) -> bool:
+        return self.is_stored_as(list(range(len(self.shape))))
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{self.shape}"
+
+
+class Slot(Facts):
+    """An input or output as a delegate's blob declares it. Formats differ in how much they say."""
+
+    shape: list[int]
+    element_bytes: int
+    is_float: bool
+    offset: int | None = None
+    region: int | None = None
+
+
+class Estimate(Facts):
+    """Vela's, for one partition."""
+
+    cycles: int
+    macs: int
+    sram_bytes: int
+    flash_bytes: int
+    dram_bytes: int
+    fast_scratch_bytes: int
+
+
+class Delegate(Facts):
+    backend: str
+    bytes: int
+    options: dict[str, str]
+    inputs: list[Slot] | None = None
+    outputs: list[Slot] | None = None
+    unreadable: str | None = None
+    """What is wrong with the blob, if it is of a format that qpipe knows."""
+    scratch_bytes: int = 0
+    npu_product: int | None = None
+    npu_macs: int | None = None
+    estimate: Estimate | None = None
+
+
+class Instruction(Facts):
+    index: int
+    op: str
+    """A kernel such as `aten::add.out`, or a delegate's backend."""
+    delegate: int | None = None
+    reads: list[Tensor]
+    writes: list[Tensor]
+    """Results and scratch buffers."""
+    tensors: dict[str, Tensor] = {}
+    """Tensor arguments by name. Empty, like `options`, if the signature is not one that qpipe knows."""
+    options: dict[str, Any] = {}
+    scratch_needed: dict[str, dict[str, int]] = {}
+    """What CMSIS-NN asks for, by instruction set and argument."""
+    bias_in_kernel_sum: bool = False
+    shifts: tuple[int, int] | None = None
+    """The smallest and the largest requantization shift."""
+
+    @property
+    def namespace(self) -> str:
+        return self.op.rpartition("::")[0]
+
+    @property
+    def name(self) -> str:
+        """Without namespace and overload."""
+        return self.op.rpartition("::")[2].partition(".")[0]
+
+
+class Method(Facts):
+    name: str
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    state: list[Tensor]
+    """Planned tensors that are read before anything in the call writes them."""
+    instructions: list[Instruction]
+    delegates: list[Delegate]
+    arenas: list[int]
+    """Sizes in bytes; `Tensor.arena` indexes this. The first is never used."""
+    branches: bool
+
+
+class ProgramFacts(Facts):
+    sha256: str
+    bytes: int
+    methods: list[Method]
+    constants: dict[str, Any]
+    """The values of methods that only return a number."""
+    without_kernel: list[str]
+    """Operators that no kernel library of ExecuTorch has."""
+
+    @property
+    def main(self) -> Method:
+        return next((method for method in self.methods if method.name == "forward"), self.methods[0])
+
+    def ports(self, method: Method, side: str) -> list[Port]:
+        """A method's `input`s or `output`s, with the scales that the program's constant methods give."""
+
+        def constant(index: int, key: str) -> Any:
+            return self.constants.get(name := f"{side}{index}_{key}", self.constants.get(f"{method.name}_{name}"))
+
+        return [
+            Port(name=f"{side}_{at}", shape=x.shape, dtype=x.dtype, dim_order=x.dim_order, scale=constant(at, "scale"), zero_point=constant(at, "zp"))
+            for at, x in enumerate(method.inputs if side == "input" else method.outputs)
+        ]
+
+    def instructions(self) -> Iterator[Instruction]:
+        for method in self.methods:
+            yield from method.instructions
+
+    @property
+    def delegates(self) -> list[Delegate]:
+        return [delegate for method in self.methods for delegate in method.delegates]
+
+    @property
+    def operators(self) -> list[str]:
+        """Every kernel that firmware has to select. The runtime always has the primitives."""
+        return sorted({step.op for step in self.instructions() if step.namespace not in ("", "executorch_prim")})
+
+    @property
+    def arena_bytes(self) -> int:
+        return sum(size for method in self.methods for size in method.arenas)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Partitions run one at a time and share their scratch memory."""
+        return max((delegate.scratch_bytes for delegate in self.delegates), default=0)
+
+    @property
+    def estimates(self) -> list[Estimate]:
+        return [delegate.estimate for delegate in self.delegates if delegate.estimate]
+
+    @property
+    def fast_scratch_bytes(self) -> int:
+        return max((estimate.fast_scratch_bytes for estimate in self.estimates), default=0)
+
+    @property
+    def ram_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes + self.fast_scratch_bytes
+
+    @property
+    def npu_cycles(self) -> int | None:
+        return sum(estimate.cycles for estimate in self.estimates) if self.estimates else None

@@ -1,0 +1,59 @@
+"""The interface of a fix. The built-in ones are in `worker/fixes`; a user's own subclass `Fix` in the same way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.fx import GraphModule, Node
+
+__all__ = ["Context", "Fix", "Point", "Repaired"]
+
+Point = Literal["float", "prepared", "converted", "edge", "partitioned"]
+"""In the order of a build: the exported float graph; the graph with its observers, before calibration; the graph with
+Q and DQ; the edge graph after the backend's own rewrites; and that graph with the partitioner's tags."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a fix may know besides the graph."""
+
+    family: str
+    """The target's family, such as `ethos-u`."""
+    annotated: frozenset[Any]
+    """The ATen operators that the target's quantizer knows."""
+    samples: "Callable[[], Iterator[tuple[Tensor, ...]]]"
+    """The calibration samples, up to the `converted` point."""
+    stays_float: "Callable[[Node], bool]"
+    """Whether the spec keeps a node out of quantization."""
+
+
+@dataclass(frozen=True)
+class Repaired:
+    """A changed node, with what the change costs or approximates."""
+
+    node: "Node"
+    note: str
+
+
+class Fix(ABC):
+    """A rewrite of the graph at one point of the build."""
+
+    name: ClassVar[str]
+    point: ClassVar[Point] = "float"
+    targets: ClassVar[tuple[str, ...]] = ()
+    """Families, `u55` (the U55 and U65) or instruction sets. Empty for all."""
+    satisfies: ClassVar[str | None] = None
+    """The check that would fire without it."""
+    exact: ClassVar[bool] = True
+    """Whether it keeps the float function. `export-mismatch` holds it to that."""
+    float_builds: ClassVar[bool] = False
+    """Whether a build without a quantizer needs it too."""
+    after: ClassVar[tuple[str, ...]] = ()
+    """The fixes that must run first."""
+
+    @abstractmethod
+    def apply(self, module: "GraphModule", context: Context) -> "Iterable[Node | Repaired]":
+        """Rewrite the graph in place, and yield each node that was repaired."""

@@ -1,0 +1,197 @@
+"""What the driver asks of the worker.
+
+A job is all that the worker gets, and all of it goes into the cache key, so a step cannot read an unkeyed setting.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, InstanceOf
+
+from qpipe.facts import Facts, Port
+from qpipe.spec.fields import Reference
+from qpipe.spec.model import DataSpec, ModelSpec, Preprocess, QuantizerSpec, Rule
+
+F = TypeVar("F", bound=Facts)
+
+FACTS = "facts.json"
+LOG = "log.txt"
+READS = "reads.json"
+GRAPH = "graph.pt2"
+PROGRAM = "program.pte"
+DELEGATES = "delegates"
+ETRECORD = "etrecord.bin"
+BUNDLE = "program.bpte"
+OUTPUTS = "outputs.npz"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """The files that a step wrote. A key holds their identity, never their place."""
+
+    folder: Path
+    identity: str
+
+    def facts(self, kind: type[F]) -> F:
+        return kind.model_validate_json((self.folder / FACTS).read_bytes())
+
+
+Input = InstanceOf[Artifact]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+
+class Profile(Settings):
+    """As much of a target as decides the graph. Targets that share a profile share the work."""
+
+    family: str
+    backend: str
+    tosa: str | None = None
+    isa: str | None = None
+
+    @property
+    def traits(self) -> set[str]:
+        """The words by which a fix can name this target."""
+        return {self.family, *(self.tosa or "").split("+")[1:], *filter(None, [self.isa])}
+
+
+class VelaSettings(Settings):
+    accelerator: str
+    system_config: str
+    memory_mode: str
+    flags: list[str]
+    config: Path | None
+
+
+class Job(Settings):
+    step: ClassVar[str]
+    """The module under `worker/stages` that runs it."""
+
+
+class Export(Job):
+    step = "export"
+    model: ModelSpec
+    seed: int
+
+
+class Samples(Job):
+    step = "samples"
+    role: str
+    data: DataSpec
+    export: Input
+    seed: int
+
+
+class Quantize(Job):
+    step = "quantize"
+    export: Input
+    calibration: Input
+    profile: Profile
+    quantizer: QuantizerSpec | None
+    keep_on_cpu: list[Rule]
+    fixes: list[Reference]
+
+
+class Measure(Job):
+    step = "measure"
+    export: Input
+    quantize: Input
+    samples: Input
+    held_out: bool
+    metric: Reference | None
+
+
+class Lower(Job):
+    step = "lower"
+    export: Input
+    quantize: Input
+    profile: Profile
+    io: str
+    keep_on_cpu: list[Rule]
+    fixes: list[Reference]
+    etrecord: bool
+
+
+class Serialize(Job):
+    step = "serialize"
+    lower: Input
+    profile: Profile
+    vela: VelaSettings | None
+
+
+class Execution(Job):
+    """A job that runs a built program."""
+
+    program: Input
+    lower: Input
+    shim: Input | None
+    vulkan: bool
+
+
+class Evaluate(Execution):
+    step = "evaluate"
+    samples: Input
+    measure: Input
+    metric: Reference | None
+
+
+class Confirm(Execution):
+    step = "confirm"
+    samples: Input
+    evaluate: Input
+
+
+class Runner(Job):
+    step = "runner"
+    program: Input
+    lower: Input
+    samples: Input
+    measure: Input
+    metric: Reference | None
+    command: list[str]
+    folder: str
+    timeout: float
+    count: int
+
+
+class Bundle(Execution):
+    step = "bundle"
+    samples: Input
+
+
+class Trace(Execution):
+    step = "trace"
+    export: Input
+    quantize: Input
+    samples: Input
+    diverges: bool
+
+
+class Read(Job):
+    step = "read"
+    pte: Path
+
+
+class Expect(Job):
+    step = "expect"
+    pte: Path
+    graphs: Path | None
+    data: Path
+    shim: Input | None
+    vulkan: bool
+
+
+class Infer(Job):
+    step = "infer"
+    pte: Path
+    graphs: Path | None
+    data: DataSpec
+    inputs: list[Port]
+    outputs: list[Port]
+    preprocess: Preprocess | None
+    raw: bool
+    shim: Input | None
+    vulkan: bool

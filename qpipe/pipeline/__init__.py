@@ -1,0 +1,1 @@
+"""The builder: a spec becomes jobs, which run through the cache and past the checks."""

@@ -1,0 +1,58 @@
+"""Read and run a .pte that may have come from anywhere."""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+from qpipe import jobs
+from qpipe.errors import StageError, UsageError
+from qpipe.facts.program import ProgramFacts
+from qpipe.pipeline import vulkan
+from qpipe.pipeline.session import Session
+
+_READ_SECONDS = 60
+
+
+def read(path: Path, session: Session) -> ProgramFacts:
+    _require_header(path)
+
+    def watch(seconds: float) -> None:
+        if seconds > _READ_SECONDS:
+            raise StageError("reading it does not end")
+
+    try:
+        return session.run(jobs.Read(pte=path), "read", watch=watch).artifact.facts(ProgramFacts)
+    except StageError as error:
+        raise UsageError(f"{path.name} is a damaged ExecuTorch program ({error.message})") from None
+
+
+def _require_header(path: Path) -> None:
+    """The common mistakes need no toolchain."""
+    try:
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path.name} is not a file")
+        with path.open("rb") as file:
+            header, size = file.read(40), path.stat().st_size
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if not header:
+        raise UsageError(f"{path.name} is empty")
+    if header[4:6] != b"ET":
+        kinds = {b"TFL3": "a TFLite model", b"BP08": "a bundled program", b"TOSA": "a TOSA graph"}
+        raise UsageError(f"{path.name} is {kinds[header[4:8]] + ', ' if header[4:8] in kinds else ''}not an ExecuTorch program")
+    needed = 40
+    if header[8:10] == b"eh" and len(header) == 40:
+        length, program, segments_start, segments = struct.unpack_from("<I3Q", header, 12)
+        needed = max(program, segments_start + segments if length >= 32 else 0)
+    if size < needed:
+        raise UsageError(f"{path.name} is truncated: it has {size:,} bytes of at least {needed:,}")
+
+
+def execution(path: Path, program: ProgramFacts, session: Session) -> dict[str, Any]:
+    """The fields of a job that runs the file. A build leaves its delegates' TOSA graphs beside it."""
+    backends = {delegate.backend for delegate in program.delegates}
+    native_vgf = "VgfBackend" in backends and vulkan.available()
+    graphs = path.with_name(jobs.DELEGATES)
+    has_graphs = graphs.is_dir() and ("EthosUBackend" in backends or ("VgfBackend" in backends and not native_vgf))
+    called_back = backends - {"XnnpackBackend"} or any(op.startswith("cortex_m::") for op in program.operators)
+    return {"pte": path, "graphs": graphs if has_graphs else None, "shim": session.shim() if called_back else None, "vulkan": native_vgf}

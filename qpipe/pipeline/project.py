@@ -1,0 +1,63 @@
+"""A validated spec, with its checks configured and the positions of its text."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from qpipe import checks
+from qpipe.checks import Check
+from qpipe.errors import QpipeError, UsageError, suggest
+from qpipe.fixes.catalog import catalog
+from qpipe.spec import layers
+from qpipe.spec.model import Spec
+from qpipe.spec.tree import Node
+from qpipe.spec.validate import UnknownKeyError, validate
+
+
+@dataclass(frozen=True)
+class Project:
+    path: Path
+    tree: Node
+    spec: Spec
+    checks: list[Check]
+
+    def locate(self, error: QpipeError) -> None:
+        """Point an error that names a key at the text of that key."""
+        if error.key and not error.location:
+            error.location = self.tree.nearest(error.key).location
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(path))  # noqa: PTH100 (resolve() would follow links)
+
+
+def load(path: str | os.PathLike[str], settings: Iterable[str] = ()) -> Project:
+    file = absolute(path)
+    return from_tree(file, layers.apply_settings(layers.load(file), settings))
+
+
+def from_tree(path: Path, tree: Node) -> Project:
+    if tree.child("axes") and tree.child("base"):
+        raise UsageError("this is a sweep spec", hint="run it with `qpipe sweep`", location=tree.location)
+    if (name := tree.child("name")) is None or name.value is None:
+        tree = tree.holding(tree.value | {"name": path.stem})
+    spec = validate(Spec, tree)
+    for key in ("enable", "disable"):
+        for index, fix in enumerate(getattr(spec.fixes, key)):
+            if isinstance(fix, str) and fix not in catalog():
+                where = tree.nearest(("fixes", key, index)).location
+                raise UsageError(f'unknown fix "{fix}"', hint=suggest(fix, catalog()), location=where)
+    return Project(path, tree, spec, configure_checks(tree))
+
+
+def configure_checks(tree: Node) -> list[Check]:
+    known = checks.registry()
+    given = dict((tree.child("checks") or tree.holding({})).items())
+    for name, node in given.items():
+        if name not in known:
+            raise UnknownKeyError(f'unknown check "{name}"', hint=suggest(name, known), location=node.key_location)
+    return [
+        validate(check, given[name], ("checks", name)) if name in given and given[name].value else check()
+        for name, check in known.items()
+    ]

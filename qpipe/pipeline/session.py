@@ -1,0 +1,159 @@
+"""Run jobs through the cache."""
+
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from pydantic import TypeAdapter, ValidationError
+
+from qpipe.cache import keys, store
+from qpipe.cache.store import Store
+from qpipe.errors import QpipeError, StageError, UsageError
+from qpipe.jobs import LOG, Artifact, Job
+from qpipe.pipeline import shim
+from qpipe.pipeline.workers import SERVER
+from qpipe.spec.fields import Size
+
+
+class Cancelled(Exception):
+    """Nobody wants the job's result any more."""
+
+
+class Progress:
+    """What a front end hears of a build, from any thread."""
+
+    def step(self, name: str, stage: str) -> None:
+        """A step missed the cache and has started."""
+
+    def log(self, text: str) -> None:
+        """The toolchain printed something."""
+
+
+@dataclass(frozen=True)
+class Step:
+    artifact: Artifact
+    inputs: dict[str, str]
+    cached: bool
+    seconds: float
+
+
+def parse_size(text: str, what: str) -> int:
+    try:
+        return TypeAdapter[int](Size).validate_python(text)
+    except ValidationError:
+        raise UsageError(f'{what} is "{text}", which is not a size', hint="write it like 500MiB or 2GiB") from None
+
+
+def cache_limit() -> int:
+    chosen = os.environ.get("QPIPE_CACHE_SIZE")
+    return parse_size(chosen, "QPIPE_CACHE_SIZE") if chosen else store.DEFAULT_LIMIT
+
+
+class Session:
+    """One command's cache, scratch space and share of the cores. Threads may share it."""
+
+    def __init__(self, *, cache: bool = True, jobs: int | None = None, progress: Progress | None = None) -> None:
+        self.limit = cache_limit()
+        self.progress = progress or Progress()
+        self.cancelled = threading.Event()
+        self._scratch = tempfile.TemporaryDirectory(prefix="qpipe-", ignore_cleanup_errors=True)
+        self.store = Store(store.default_folder() if cache else Path(self._scratch.name))
+        self._cores = threading.Semaphore(jobs or max(2, os.cpu_count() or 1))
+        self._grew = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancelled.set()
+        if self._grew:
+            self.store.prune(self.limit, store.IN_USE_SECONDS)
+        self._scratch.cleanup()
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch.name))
+
+    def run(self, job: Job, stage: str, *, keep: bool = True, watch: Callable[[float], None] | None = None) -> Step:
+        """`watch` is told how long the job has been running, and stops it by raising."""
+        started = time.perf_counter()
+        inputs = keys.describe(job)
+
+        def produce(folder: Path) -> None:
+            self._work(job, stage, folder, watch)
+            if changed := [name for name, text in keys.describe(job).items() if text != inputs[name]]:
+                raise UsageError(f"{changed[0]} changed while it was being read", hint="run the command again")
+
+        if keep:
+            artifact, cached = self._through_cache(key_of(job, inputs), keys.code_folders(job), produce)
+        else:
+            produce(folder := self.new_folder())
+            artifact, cached = Artifact(folder, store.identity(folder)), False
+        return Step(artifact, inputs, cached, time.perf_counter() - started)
+
+    def shim(self) -> Artifact:
+        def produce(folder: Path) -> None:
+            if shim.compiler():
+                SERVER.start()  # its import and the compiler each take a core
+            shim.compile_into(folder)
+
+        return Artifact(self._through_cache(shim_key(), [], produce)[0].folder, shim_key())
+
+    def _through_cache(self, key: str, folders: list[Path], produce: Callable[[Path], None]) -> tuple[Artifact, bool]:
+        if found := self.store.find(key, folders):
+            return found, True
+        with self.store.lock(key):
+            if found := self.store.find(key, folders):
+                return found, True
+            produce(folder := self.new_folder())
+            self._grew = True
+            return self.store.add(key, folder), False
+
+    def _work(self, job: Job, stage: str, folder: Path, watch: Callable[[float], None] | None) -> None:
+        shown = 0
+
+        def forward_log() -> None:
+            nonlocal shown
+            with suppress(FileNotFoundError), (folder / LOG).open("rb") as log:
+                log.seek(shown)
+                if text := log.read():
+                    shown += len(text)
+                    self.progress.log(text.decode(errors="replace"))
+
+        def waiting() -> None:
+            nonlocal started
+            forward_log()
+            if self.cancelled.is_set():
+                raise Cancelled
+            if not (folder / LOG).exists():  # the toolchain is still being imported
+                started = time.monotonic()
+            if watch:
+                watch(time.monotonic() - started)
+
+        with self._cores:
+            started = time.monotonic()
+            waiting()
+            self.progress.step(job.step, stage)
+            try:
+                SERVER.run(job, folder, waiting)
+            except QpipeError as error:
+                error.log = (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""
+                if isinstance(error, StageError):
+                    error.stage, error.message = stage, f"the {stage} stage failed: {error.message}"
+                raise
+            finally:
+                forward_log()
+
+
+def key_of(job: Job, inputs: dict[str, str]) -> str:
+    return keys.digest([job.step, inputs])
+
+
+def shim_key() -> str:
+    """Also its identity: what it does depends on its source alone, whichever compiler built it."""
+    return keys.digest(["shim", keys.toolchain()])

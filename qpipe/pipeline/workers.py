@@ -1,0 +1,98 @@
+"""The driver's side of the worker: one server process that has imported the toolchain, and a fork of it per job."""
+
+import atexit
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from qpipe.cache.keys import PACKAGE
+from qpipe.errors import QpipeError, StageError, ToolError
+from qpipe.jobs import LOG, Job
+from qpipe.pipeline import vulkan
+
+_ENVIRONMENT = {
+    # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+}
+_POLL_SECONDS = 0.1
+
+
+class Server:
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        atexit.register(self.stop)
+
+    def start(self) -> None:
+        """Returns at once; the import goes on in the background."""
+        with self._guard:
+            if self._process and self._process.poll() is None:
+                return
+            self._control, theirs = socket.socketpair()
+            self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
+            boot = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.server import main; main(sys.argv[2:])"
+            with theirs:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", boot, str(PACKAGE.parent), "serve", str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._output,
+                    stderr=self._output,
+                    env=os.environ | _ENVIRONMENT | vulkan.library_path(),
+                    start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
+                )
+
+    def stop(self) -> None:
+        with self._guard:
+            if self._process:
+                self._process.kill()
+                self._process.wait()
+                self._control.close()
+                self._output.close()
+                self._process = None
+
+    def run(self, job: Job, folder: Path, waiting: Callable[[], None]) -> None:
+        """Have the job write into `folder`. If `waiting` raises, the connection closes, which kills the job."""
+        self.start()
+        ours, theirs = socket.socketpair()
+        with Connection(ours.detach()) as connection:
+            try:
+                with self._guard, theirs:
+                    socket.send_fds(self._control, [b"j"], [theirs.fileno()])
+                connection.send((job, folder, dict(os.environ) | _ENVIRONMENT))
+                while not connection.poll(_POLL_SECONDS):
+                    waiting()
+                result = connection.recv()
+            except (EOFError, OSError):
+                raise self._lost() from None
+        if isinstance(result, QpipeError):
+            raise result
+        if result is not None:
+            cause = signal.Signals(-result).name if result < 0 else f"exit status {result}"
+            log = (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""
+            hint = "it may have run out of memory" if cause == "SIGKILL" else _last_line(log)
+            raise StageError(f"the worker died ({cause})", hint=hint)
+
+    def _lost(self) -> QpipeError:
+        self._output.seek(0)
+        output = self._output.read().decode(errors="replace")
+        if "Traceback" in output:
+            return ToolError(f"the toolchain does not load: {_last_line(output)}", hint="run `qpipe doctor`")
+        return StageError("the worker was killed")
+
+
+def _last_line(text: str) -> str | None:
+    return text.strip().rpartition("\n")[2] or None
+
+
+SERVER = Server()

@@ -1,0 +1,122 @@
+"""Gather a build's facts into its report."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from qpipe.cache.lock import versions
+from qpipe.checks import Evidence, Verdict
+from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts.program import ProgramFacts
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.steps import STAGES, STEPS
+from qpipe.report.model import AppliedFix, DelegateSummary, OutputQuality, PteFile, Report, Stage
+from qpipe.spec.model import Preprocess
+
+Metric = tuple[str, int | float | None, str]
+_ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
+
+
+def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
+    evidence, spec = build.evidence, build.spec
+    program, ports = evidence.get(ProgramFacts), evidence.get(LowerFacts) or evidence[ExportFacts]
+    metrics = [metric for metric in (*_accuracy(evidence), *_resources(program)) if metric[1] is not None]
+    pte = program and PteFile(path=str(folder / f"{spec.name}.pte"), sha256=program.sha256, bytes=program.bytes)
+    return Report(
+        status="passed" if verdict.passed else "failed",
+        checks=verdict.checks,
+        findings=verdict.findings,
+        name=spec.name,
+        target=spec.target.name,
+        pte=pte,
+        stages=list(_stages(build)),
+        fixes=list(_fixes(evidence)),
+        metrics=dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in metrics},
+        provenance={name: source for name, _, source in metrics},
+        inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
+        outputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.outputs],
+        quality=list(_quality(evidence)),
+        operators=Counter(step.op for step in program.instructions() if step.op in program.operators) if program else {},
+        delegates=[DelegateSummary.model_validate(x, from_attributes=True) for x in (program.delegates if program else ())],
+        preprocess=_preprocess(build),
+        folder=str(folder),
+        spec=spec.model_copy(update={"quantizer": spec.quantization or "none"}).model_dump(mode="json", context=build.project.path.parent),
+        versions=versions(),
+    )
+
+
+def _preprocess(build: Build) -> Preprocess | None:
+    """So that `qpipe run` reads a picture as the build did."""
+    own, data = build.evidence[ExportFacts].preprocess, build.spec.data.evaluation or build.spec.data.calibration
+    if not (data and data.preprocess):
+        return own
+    return (own or Preprocess()).model_copy(update=data.preprocess.model_dump(exclude_unset=True))
+
+
+def _stages(build: Build) -> Iterator[Stage]:
+    for stage in STAGES:
+        # Reading the evaluation data early, or measuring the graph, is not yet a verification.
+        main = "evaluate" if stage == "verify" else stage
+        if main in build.steps:
+            steps = [step for name, step in build.steps.items() if STEPS[name].stage == stage]
+            yield Stage(name=stage, cached=all(step.cached for step in steps), seconds=round(sum(step.seconds for step in steps), 3))
+
+
+def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
+    repairs = [repair for facts in (evidence.get(QuantizeFacts), evidence.get(LowerFacts)) if facts for repair in facts.repairs]
+    for name in dict.fromkeys(repair.fix for repair in repairs):
+        own = [repair for repair in repairs if repair.fix == name]
+        yield AppliedFix(
+            name=name,
+            nodes=list(dict.fromkeys(repair.node for repair in own)),
+            origins=list(dict.fromkeys(repair.origin for repair in own if repair.origin)),
+            notes=list(dict.fromkeys(repair.note for repair in own if repair.note)),
+        )
+
+
+def _quality(evidence: Evidence) -> Iterator[OutputQuality]:
+    measured, run = evidence.get(MeasureFacts), evidence.get(RunFacts)
+    for index, output in enumerate(measured.outputs if measured else ()):
+        shipped = run.outputs[index] if run and run.outputs else None
+        yield OutputQuality(
+            name=output.name,
+            float_to_quantized_db=output.sqnr_db,
+            quantized_to_shipped_db=shipped.quantized_sqnr_db if shipped else None,
+            float_to_shipped_db=shipped.float_sqnr_db if shipped else None,
+        )
+
+
+def _accuracy(evidence: Evidence) -> Iterator[Metric]:
+    if not (measured := evidence.get(MeasureFacts)):
+        return
+    data = evidence.spec.data.evaluation or evidence.spec.data.calibration
+    kind = "random" if not data or data.random else "evaluation" if measured.held_out else "calibration"
+    score = "top1" if measured.metric in (None, "top1") else "score"
+    in_torch = f"PyTorch, on {measured.samples} {kind} samples"
+    yield f"float_{score}", measured.float_score, in_torch
+    yield f"quantized_{score}", measured.quantized_score, in_torch
+    yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
+    for prefix, run in (("", evidence.get(RunFacts)), ("runner_", evidence.get(RunnerFacts))):
+        if run and run.outputs:
+            source = f"{', with '.join(run.engines[:2])}{''.join(f' and {x}' for x in run.engines[2:])}, on {run.samples} {kind} samples"
+            yield prefix + score, run.score, source
+            yield f"{prefix}sqnr_db", min(output.float_sqnr_db for output in run.outputs), source
+            yield f"{prefix}lowering_sqnr_db", min(output.quantized_sqnr_db for output in run.outputs), source
+
+
+def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
+    if not program:
+        return
+    file, vela = "read from the .pte", "Vela's estimate, summed over the partitions"
+    work = [step for step in program.instructions() if step.op in program.operators and "quantize_per" not in step.name]
+    yield "pte_bytes", program.bytes, file
+    yield "delegates", len(program.delegates), file
+    yield "cpu_operators", len(work), f"{file}, without conversions to and from float"
+    yield "arena_bytes", program.arena_bytes, file
+    yield "ram_bytes", program.ram_bytes, "the .pte's arenas and NPU scratch, and Vela's fast scratch" if program.estimates else file
+    if program.estimates:
+        yield "npu_scratch_bytes", program.scratch_bytes, f"{file}; the largest of any partition"
+        yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, "Vela; the largest of any partition"
+        for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes"):
+            yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), vela

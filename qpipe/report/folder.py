@@ -1,0 +1,97 @@
+"""An output folder in which qpipe replaces its own files, and never anyone else's."""
+
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qpipe.cache.keys import digest, file_digest
+from qpipe.errors import UsageError
+
+MANIFEST = ".qpipe-files.json"
+_PARTIAL = ".qpipe-partial"
+
+
+class Folder:
+    """Its manifest holds the digests of what qpipe wrote. A file that has been edited since is the user's."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def _manifest(self) -> dict[str, list[str]]:
+        with suppress(OSError, ValueError, TypeError):
+            listed = dict(json.loads((self.path / MANIFEST).read_bytes()))
+            return {name: list(digests) for name, digests in listed.items() if ".." not in Path(name).parts and name[:1] != "/"}
+        return {}
+
+    def _is_ours(self, name: str, manifest: Mapping[str, list[str]]) -> bool:
+        file = self.path / name
+        return file.is_file() and not file.is_symlink() and file_digest(file) in manifest.get(name, ())
+
+    def require_free(self, names: Iterable[str]) -> None:
+        manifest = self._manifest()
+        with self._reporting():
+            if blocker := next((x for x in (self.path, *self.path.parents) if x.exists() and not x.is_dir()), None):
+                raise UsageError(f"cannot write to {self.path}: {blocker} is a file", hint="choose another --out")
+            for name in names:
+                if os.path.lexists(self.path / name) and not self._is_ours(name, manifest):
+                    what = "has been changed since qpipe wrote it" if name in manifest else "was not written by qpipe"
+                    raise UsageError(f"{self.path / name} {what}", hint="move it away, or choose another --out")
+
+    def write(self, files: Mapping[str, bytes], supersedes: Callable[[str], bool] = lambda _: True) -> None:
+        """All files are complete on disk before the first takes its place, and they do so in the order given."""
+        digests = {name: digest(data) for name, data in files.items()}
+        self.require_free([])
+        with self._reporting(), self._locked():
+            old = self._manifest()
+            # A kill at any point leaves each file as one of the versions that this lists.
+            both = old | {name: [*old.get(name, []), digests[name]] for name in files}
+            self.require_free(name for name in files if not self._is_ours(name, both))
+            partial = {name: (self.path / name).with_name(f".{Path(name).name}{_PARTIAL}") for name in files}
+            try:
+                for name, data in files.items():
+                    partial[name].parent.mkdir(parents=True, exist_ok=True)
+                    partial[name].write_bytes(data)
+                self._save(both)
+                for name, file in partial.items():
+                    file.replace(self.path / name)
+            finally:
+                for file in partial.values():
+                    with suppress(OSError):
+                        file.unlink()
+            stale = [name for name in old if name not in files and supersedes(name)]
+            for name in stale:
+                self._remove(name, old)
+            self._save({name: known for name, known in old.items() if name not in stale} | {name: [digests[name]] for name in files})
+
+    def _remove(self, name: str, manifest: Mapping[str, list[str]]) -> None:
+        if self._is_ours(name, manifest):
+            (self.path / name).unlink()
+            with suppress(OSError):
+                for parent in Path(name).parents[:-1]:
+                    (self.path / parent).rmdir()
+
+    def _save(self, manifest: Mapping[str, list[str]]) -> None:
+        partial = self.path / f"{MANIFEST}{_PARTIAL}"
+        partial.write_text(json.dumps(manifest, indent=1))
+        partial.replace(self.path / MANIFEST)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            with suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise UsageError(f"cannot write to {self.path}: {error.strerror}", hint="choose another --out") from None

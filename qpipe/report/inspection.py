@@ -1,0 +1,72 @@
+"""What `qpipe inspect` says of a program."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from rich.text import Text
+
+from qpipe.facts import Port
+from qpipe.facts.program import Method, ProgramFacts
+from qpipe.report import terminal
+from qpipe.spec.targets import NPUS
+
+
+def describe(program: ProgramFacts) -> dict[str, Any]:
+    return {
+        "format": 1,
+        "sha256": program.sha256,
+        "bytes": program.bytes,
+        "methods": [_method(method, program) for method in program.methods],
+        "constants": program.constants,
+    }
+
+
+def _method(method: Method, program: ProgramFacts) -> dict[str, Any]:
+    products = {npu.product: name for name, npu in NPUS.items()}
+    return {
+        "name": method.name,
+        "inputs": program.ports(method, "input"),
+        "outputs": program.ports(method, "output"),
+        "operators": Counter(step.op for step in method.instructions if step.namespace),
+        "delegates": [
+            {
+                "backend": x.backend,
+                "bytes": x.bytes,
+                "scratch_bytes": x.scratch_bytes,
+                "npu": None if x.npu_product is None else f"ethos-{products.get(x.npu_product, 'unknown')}-{x.npu_macs}",
+                "options": x.options,
+            }
+            for x in method.delegates
+        ],
+        "arenas": method.arenas[1:],
+        "state_bytes": sum(tensor.bytes for tensor in method.state),
+    }
+
+
+def _port(port: Port) -> str:
+    order = port.dim_order or []
+    layout = "contiguous" if order == sorted(order) else "channels-last" if order == [0, 2, 3, 1] else "permuted"
+    codes = f", scale {port.scale:.9g}, zero point {port.zero_point}" if port.scale else ""
+    return f"{port.dtype}{port.shape}, {layout} (dim order {order}){codes}"
+
+
+def _rows(method: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    for port in (*method["inputs"], *method["outputs"]):
+        yield port.name.replace("_", " "), _port(port)
+    for op, count in method["operators"].items():
+        yield "operator", op + f" x{count}" * (count > 1)
+    for index, delegate in enumerate(method["delegates"]):
+        npu = f", for {delegate['npu']}, {terminal.size(delegate['scratch_bytes'])} of scratch" if delegate["npu"] else ""
+        yield f"delegate {index}", f"{delegate['backend']}, {terminal.size(delegate['bytes'])}{npu}"
+    state = f", {terminal.size(method['state_bytes'])} of it state" if method["state_bytes"] else ""
+    yield "memory", f"{' + '.join(map(terminal.size, method['arenas'])) or 'nothing'} planned{state}"
+
+
+def render(described: dict[str, Any], name: str) -> Text:
+    lines = [Text(f"{name}: {terminal.size(described['bytes'])}, sha256 {described['sha256']}")]
+    for method in described["methods"]:
+        lines += [Text(f"method {method['name']}", "bold"), terminal.table(_rows(method), indent="  ")]
+    if described["constants"]:
+        lines += [Text("constant methods", "bold"), terminal.table(described["constants"].items(), indent="  ")]
+    return Text("\n").join(lines)

@@ -1,0 +1,105 @@
+"""The documents that `--json` prints and report.json holds. Their keys are public: add to them, and never rename."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ValidationError
+
+from qpipe.checks import Finding, Outcome
+from qpipe.errors import UsageError
+from qpipe.facts import Facts, Origin, Port
+from qpipe.facts.program import Estimate
+from qpipe.spec.model import Preprocess
+
+REPORT = "report.json"
+
+
+class PteFile(Facts):
+    path: str
+    sha256: str
+    bytes: int
+
+
+class Stage(Facts):
+    name: str
+    cached: bool
+    seconds: float
+
+
+class AppliedFix(Facts):
+    name: str
+    nodes: list[str]
+    origins: list[Origin] = []
+    notes: list[str] = []
+    """What it costs or approximates."""
+
+
+class OutputQuality(Facts):
+    name: str
+    float_to_quantized_db: float
+    quantized_to_shipped_db: float | None = None
+    float_to_shipped_db: float | None = None
+
+
+class DelegateSummary(Facts):
+    backend: str
+    bytes: int
+    scratch_bytes: int
+    estimate: Estimate | None
+
+
+class Judged(Facts):
+    format: Literal[1] = 1
+    status: Literal["passed", "failed"]
+    checks: list[Outcome]
+    findings: list[Finding]
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "passed"
+
+
+class Audit(Judged):
+    """The result of `qpipe check`."""
+
+    pte: PteFile
+    target: str
+
+
+class Report(Judged):
+    """The result of `qpipe build`."""
+
+    name: str
+    target: str
+    pte: PteFile | None
+    """None if the build stopped before there was one."""
+    stages: list[Stage]
+    fixes: list[AppliedFix]
+    metrics: dict[str, int | float | None]
+    provenance: dict[str, str] = {}
+    """For each metric, what produced it."""
+    inputs: list[Port] = []
+    outputs: list[Port] = []
+    quality: list[OutputQuality] = []
+    operators: dict[str, int] = {}
+    """The kernels outside any delegate, and how often each is called."""
+    delegates: list[DelegateSummary] = []
+    preprocess: Preprocess | None = None
+    folder: str = ""
+    files: list[str] = []
+    """Within `folder`."""
+    spec: dict[str, Any] = {}
+    versions: dict[str, str] = {}
+
+    @classmethod
+    def find(cls, path: Path) -> tuple[Self, Path]:
+        """From a build's folder, its report.json or its .pte. Gives the folder too, since builds get moved."""
+        file = path / REPORT if path.is_dir() else path if path.suffix == ".json" else path.with_name(REPORT)
+        try:
+            return cls.model_validate_json(file.read_bytes()), file.parent
+        except OSError:
+            raise UsageError(f"{path} is not a finished build: there is no {file}", hint="run `qpipe build` first") from None
+        except ValidationError as error:
+            problem = error.errors()[0]
+            newer = "it comes from a newer qpipe" if problem["loc"] == ("format",) else None
+            raise UsageError(f"{file} is not a qpipe report: {problem['msg']}", hint=newer) from None

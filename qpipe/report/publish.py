@@ -1,0 +1,79 @@
+"""Turn a finished build into files."""
+
+from pathlib import Path
+
+from qpipe import jobs
+from qpipe.cache.keys import digest
+from qpipe.checks import Verdict
+from qpipe.errors import QpipeError, StageError
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import TraceFacts
+from qpipe.facts.program import ProgramFacts
+from qpipe.pipeline.builder import Build
+from qpipe.report.assemble import assemble
+from qpipe.report.folder import Folder
+from qpipe.report.model import REPORT, Report
+
+REJECTED = "rejected"
+LOG = "build.log"
+
+
+def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, bytes]]:
+    """The report, and every file by its name within `out`. What a failed build makes goes under `rejected/`."""
+    files = _program_files(build) if "serialize" in build.steps else {}
+    if verdict.passed:
+        files |= _firmware_files(build, files[f"{build.spec.name}.pte"])
+    layers = _layers(build) if "html" in build.spec.outputs else None
+    prefix = "" if verdict.passed else f"{REJECTED}/"
+    views = {"html": "report.html", "junit": "junit.xml"}
+    names = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
+    report = assemble(build, verdict, out / prefix).model_copy(update={"files": names})
+    if "html" in build.spec.outputs:
+        from qpipe.report import html  # Jinja is slow to import
+
+        files[views["html"]] = html.build_page(report, layers, build.project.checks).encode()
+    if "junit" in build.spec.outputs:
+        from qpipe.report import junit
+
+        files[views["junit"]] = junit.render(report)
+    files |= {LOG: build.log().encode(), REPORT: report.model_dump_json(indent=2).encode() + b"\n"}
+    return report, {prefix + name: data for name, data in files.items()}
+
+
+def write(out: Path, files: dict[str, bytes]) -> None:
+    """A failure replaces only the last failure. A success replaces everything."""
+    failed = all(name.startswith(f"{REJECTED}/") for name in files)
+    Folder(out).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
+
+
+def crash_files(build: Build, error: QpipeError) -> dict[str, bytes]:
+    return {f"{REJECTED}/{LOG}": f"{build.log()}== {error.stage}\n{error.log}".encode()}
+
+
+def _program_files(build: Build) -> dict[str, bytes]:
+    folder = build.artifacts["serialize"].folder
+    try:
+        data = (folder / jobs.PROGRAM).read_bytes()
+        graphs = {f"{jobs.DELEGATES}/{file.name}": file.read_bytes() for file in sorted(folder.glob(f"{jobs.DELEGATES}/*"))}
+    except OSError:
+        data = b""
+    if digest(data) != build.evidence[ProgramFacts].sha256:
+        raise StageError("the cache changed during the build", hint="run it again")
+    return graphs | {f"{build.spec.name}.pte": data}
+
+
+def _firmware_files(build: Build, pte: bytes) -> dict[str, bytes]:
+    spec, files = build.spec, {}
+    if {"c-array", "model-pte-header"}.intersection(spec.outputs):
+        from qpipe import firmware
+
+        files = firmware.render(spec, pte, build.evidence[ProgramFacts], build.evidence[LowerFacts])
+    if "bundled" in spec.outputs:
+        files[f"{spec.name}.bpte"] = (build.need("bundle").folder / jobs.BUNDLE).read_bytes()
+    if "etrecord" in spec.outputs:
+        files[f"{spec.name}.etrecord"] = (build.artifacts["lower"].folder / jobs.ETRECORD).read_bytes()
+    return files
+
+
+def _layers(build: Build) -> TraceFacts | None:
+    return build.need("trace").facts(TraceFacts) if "serialize" in build.steps else None

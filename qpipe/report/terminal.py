@@ -1,0 +1,104 @@
+"""Findings, errors and summaries as a terminal shows them. Text is never parsed as markup, since users write it."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from qpipe.checks import Finding
+from qpipe.errors import QpipeError, listing
+from qpipe.report.model import Judged, Report
+from qpipe.spec.reader import display
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow", "passed": "bold green", "failed": "bold red"}
+_SHOWN_PER_CHECK = 6
+
+
+def size(count: float) -> str:
+    return f"{count:,.0f} B" if count < 1024 else f"{count / 1024:,.1f} KiB" if count < 1 << 20 else f"{count / (1 << 20):,.2f} MiB"
+
+
+def decibels(value: float | None) -> str:
+    return "-" if value is None else "exact" if value >= 200 else f"{value:.1f} dB"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def table(rows: Iterable[Sequence[object]], indent: str = "", header: bool = False) -> Text:
+    """Columns padded by hand, so that nothing wraps or is cut when the output is a pipe."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [Text((indent + "  ".join(map(str.ljust, row, widths))).rstrip()) for row in cells]
+    if header:
+        lines[0].stylize("bold")
+    return Text("\n").join(lines)
+
+
+def error(failure: QpipeError) -> Text:
+    text = Text.assemble(("error", _COLOURS["error"]), ": ", (failure.message, "bold"))
+    if where := failure.location:
+        text.append(f"\n  --> {where}")
+        if where.snippet is not None:
+            start = max(0, (where.column or 1) - 80)  # a minified file is one long line
+            shown = "".join(x if x.isprintable() else " " for x in where.snippet[start : start + 160])
+            text.append(f"\n{where.line:>4} | {shown}")
+            if where.column:
+                text.append(f"\n     | {' ' * (where.column - 1 - start)}").append("^", _COLOURS["error"])
+    return text.append(f"\n   = help: {failure.hint}") if failure.hint else text
+
+
+def finding(item: Finding) -> Text:
+    text = Text.assemble((f"{item.severity}[{item.check}]", _COLOURS[item.severity]), ": ", (item.message, "bold"))
+    for prefix, line in (("  --> ", item.origin), ("   = why: ", item.why), ("   = help: ", item.hint)):
+        text.append(f"\n{prefix}{line}" if line else "")
+    return text
+
+
+def findings(items: Sequence[Finding]) -> Iterator[Text]:
+    seen = Counter[str]()
+    for item in items:
+        seen[item.check] += 1
+        if seen[item.check] <= _SHOWN_PER_CHECK:
+            yield finding(item).append("\n")
+    for check, count in seen.items():
+        if count > _SHOWN_PER_CHECK:
+            yield Text(f"... and {count - _SHOWN_PER_CHECK} more from {check}; --json lists them all\n")
+
+
+def verdict(result: Judged, subject: str) -> Text:
+    severities, statuses = Counter(x.severity for x in result.findings), Counter(x.status for x in result.checks)
+    counts = [*(plural(count, name) for name, count in severities.items()), f"{plural(statuses['passed'], 'check')} passed"]
+    return Text.assemble((result.status, _COLOURS[result.status]), f" {subject}: {', '.join(counts)}, {statuses['skipped']} skipped")
+
+
+def summary(report: Report) -> Text:
+    lines = [*findings(report.findings), verdict(report, f"{report.name} for {report.target}")]
+    return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
+
+
+def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
+    metrics = {name: value for name, value in report.metrics.items() if value is not None}
+    if not report.pte:
+        yield "report", display(Path(report.folder, "report.json"))
+        return
+    yield "program" if report.passed else "rejected", f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
+    yield "runs as", f"{plural(len(report.delegates), 'delegate')}, {plural(int(metrics['cpu_operators']), 'CPU operator')}"
+    yield "RAM", size(metrics["ram_bytes"])
+    if "npu_cycles" in metrics:
+        yield "NPU", f"{metrics['npu_cycles']:,} cycles, by Vela's estimate"
+    for name, label in (("top1", "top-1"), ("score", "score")):
+        if name in metrics:
+            yield label, f"{metrics[name]:.4f}, against {metrics[f'float_{name}']:.4f} in float"
+    for output in report.quality:
+        stages = f"{decibels(output.float_to_quantized_db)} float to quantized, {decibels(output.quantized_to_shipped_db)} quantized to shipped"
+        yield "SQNR", f"{output.name}: {stages}"
+    for fix in report.fixes:
+        places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
+        yield "repaired", f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else "")
+    yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")
+    if "runner_sqnr_db" in metrics:
+        yield "and by", f"{report.provenance['runner_sqnr_db']}: {decibels(metrics['runner_lowering_sqnr_db'])} from quantized"
+    yield "stages", ", ".join(f"{x.name} {'cached' if x.cached else f'{x.seconds:.1f} s'}" for x in report.stages)

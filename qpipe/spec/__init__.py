@@ -1,0 +1,1 @@
+"""The spec: YAML with positions, `extends`, the data model, and the table of targets."""

@@ -1,0 +1,152 @@
+"""Field types that the spec, the sweep spec and the checks' options share."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    PlainSerializer,
+    SerializationInfo,
+    WithJsonSchema,
+    model_serializer,
+    model_validator,
+)
+
+from qpipe.errors import Key, suggest
+from qpipe.spec.reader import display
+
+
+class Invalid(ValueError):
+    """What a validator raises to add a hint, or to blame a key below the one being validated."""
+
+    def __init__(self, message: str, hint: str | None = None, key: Key = ()) -> None:
+        super().__init__(message)
+        self.hint, self.key = hint, key
+
+
+class Section(BaseModel):
+    """A map in a spec. Unknown keys are errors, and `null` restores a key's default."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for key in data:
+            if key not in cls.model_fields and cls.model_config["extra"] == "forbid":
+                raise UnknownKey(f'unknown key "{key}"', suggest(key, cls.model_fields), (key,))
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class UnknownKey(Invalid):
+    """The fault is in the key, not in its value."""
+
+
+def _path(value: Any) -> Path:
+    if isinstance(value, Path):
+        return value
+    if not isinstance(value, str) or not value:
+        raise Invalid("expected a path")
+    folder = getattr(value, "folder", Path.cwd())
+    # Not resolve(): a link's own name and folder are what the user means.
+    path = Path(os.path.normpath(folder / os.path.expanduser(value.replace("\\", "/"))))  # noqa: PTH111
+    if not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on an overlong name)
+        siblings = os.listdir(path.parent) if os.path.isdir(path.parent) else []  # noqa: PTH112, PTH208
+        hint = suggest(path.name, siblings)
+        hint = hint if hint.startswith("did") else "a path is relative to the file that holds it"
+        raise Invalid(f"{display(path)} does not exist", hint)
+    return path
+
+
+def _file(path: Path) -> Path:
+    if not path.is_file():
+        raise Invalid(f"{display(path)} is not a file")
+    return path
+
+
+def _write_path(path: Path, info: SerializationInfo) -> str:
+    """Relative to the folder in the serialization context, where there is one."""
+    return os.path.relpath(path, info.context) if info.context else str(path)
+
+
+ExistingPath = Annotated[Path, BeforeValidator(_path), PlainSerializer(_write_path, when_used="json")]
+ExistingFile = Annotated[ExistingPath, AfterValidator(_file)]
+
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+"""For a choice that may be written in any letter case."""
+
+Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+"""For a list whose one item may be written bare."""
+
+Arguments = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
+"""Keyword arguments for the user's code, as plain values."""
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmg])i?)?(?:b|bytes?)?", value.strip().lower())):
+        raise Invalid(f'"{value}" is not a size', "write it like 65536, 64k, 64 KiB or 1.5 MiB")
+    return round(float(match[1]) * _UNITS[match[2] or ""])
+
+
+Size = Annotated[int, Field(ge=0), BeforeValidator(_size), WithJsonSchema({"type": ["integer", "string"]})]
+"""Bytes. `k`, `KB` and `KiB` all mean 1024, as they do in a linker script."""
+
+
+class Reference(BaseModel):
+    """Something in the user's code: `file.py:name`, `package.module:name`, or a bare file."""
+
+    model_config = ConfigDict(frozen=True)
+
+    file: Path | None = None
+    module: str | None = None
+    name: str | None = None
+    folder: Path = Field(exclude=True)
+    """Where the code runs, and where the local modules that it imports are looked for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _parse(cls, text: Any) -> dict[str, Any]:
+        if not isinstance(text, str):
+            raise Invalid("expected file.py:name or package.module:name")
+        if match := re.fullmatch(r"(.+\.(?:py|pt2))(?::([\w.]+))?", text):
+            file = _file(_path(getattr(text, "folder", Path.cwd()).joinpath(match[1]).as_posix()))
+            return {"file": file, "name": match[2], "folder": file.parent}
+        if match := re.fullmatch(r"([^\W\d][\w.]*):([\w.:/-]+)", text):
+            return {"module": match[1], "name": match[2], "folder": getattr(text, "folder", Path.cwd())}
+        raise Invalid(f'"{text}" does not name anything to load', "write file.py:name or package.module:name")
+
+    @model_serializer(when_used="json")
+    def _write(self, info: SerializationInfo) -> str:
+        return ":".join(filter(None, (_write_path(self.file, info) if self.file else self.module, self.name)))
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return {"type": "string"}
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        return cls.model_validate(text)
+
+    def __str__(self) -> str:
+        return ":".join(filter(None, (self.file.name if self.file else self.module, self.name)))

@@ -1,0 +1,291 @@
+"""The spec's data model. Field docstrings become the JSON Schema and the manual's reference."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
+
+from qpipe.spec import targets
+from qpipe.spec.fields import Arguments, ExistingFile, ExistingPath, Invalid, Listed, Lower, Reference, Section
+from qpipe.spec.target import TargetSpec
+
+Scheme = Literal["a8w8", "a16w8", "a8w4"]
+Output = Literal["c-array", "model-pte-header", "bundled", "etrecord", "html", "junit"]
+
+
+def _static(size: Any) -> Any:
+    if size is None or size == -1 or isinstance(size, list | dict) or (isinstance(size, str) and not size.isdecimal()):
+        raise Invalid("dynamic shapes are not supported", "memory is planned ahead of time; give a fixed size")
+    return size
+
+
+def _file_name(name: str) -> str:
+    if not name.strip(". ") or re.search(r"[/\\\x00-\x1f\ud800-\udfff]", name) or len(name.encode()) > 200:
+        raise Invalid(f"{name!r} cannot be a file name", "leave out slashes and control characters")
+    return name
+
+
+def _version(version: Any) -> Any:
+    if version != 1 or version is True:
+        raise Invalid(f"this qpipe reads format 1, not {version!r}", "write qpipe: 1, or upgrade qpipe")
+    return version
+
+
+FormatVersion = Annotated[Literal[1], BeforeValidator(_version)]
+
+
+class InputSpec(Section):
+    """One input of the model."""
+
+    name: str | None = None
+    """By default the name of `forward`'s parameter. An input named like a parameter is passed to that one."""
+    shape: list[Annotated[PositiveInt, BeforeValidator(_static)]]
+    """Fixed sizes, the batch axis included."""
+    dtype: Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], Lower] = "float32"
+    """The type that the model takes, before any quantization."""
+
+
+class ModelSpec(Section):
+    """What to build."""
+
+    source: Reference
+    """`file.py:name`, `package.module:name`, `file.pt2`, `timm:NAME`, `torchvision:NAME`, or a `file.py` that
+    defines `ModelUnderTest` and `ModelInputs`. A name gives a module, or `(module, example_inputs)`."""
+    args: Arguments = {}
+    """Keyword arguments for the source."""
+    weights: ExistingFile | None = None
+    """A safetensors file or a torch checkpoint."""
+    inputs: list[InputSpec] = []
+    """Not needed where the source gives example inputs."""
+    depends: Annotated[list[ExistingPath], Listed] = []
+    """Files and folders that the model reads through native code, which tracing cannot see."""
+
+
+class Preprocess(Section):
+    """How a picture becomes a tensor: resize, crop the centre, divide by 255, subtract `mean`, divide by `std`."""
+
+    resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    """The shorter side, or `[height, width]`. By default just enough to cover the crop."""
+    crop: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    """A side, or `[height, width]`. By default the input's size."""
+    interpolation: Annotated[Literal["nearest", "bilinear", "bicubic"], Lower] = "bilinear"
+    """The filter for resizing."""
+    mean: Annotated[list[float], Listed] = [0.0]
+    """One value, or one per channel."""
+    std: Annotated[list[PositiveFloat], Listed] = [1.0]
+    """One value, or one per channel."""
+
+
+class DataSpec(Section):
+    """A set of samples."""
+
+    path: ExistingPath | None = None
+    """An .npz, .npy, .pt or .csv file, a folder of those, or a folder of pictures."""
+    source: Reference | None = None
+    """A function, iterable or Dataset that gives samples."""
+    args: Arguments = {}
+    """Keyword arguments for `source`."""
+    random: bool = False
+    """Draw normally distributed samples. Accuracy then means nothing."""
+    limit: PositiveInt | None = None
+    """Use only the first so many samples; from class folders, the first of each class in turn."""
+    labels: str | None = None
+    """The array, key or CSV column that holds the labels. For pictures, `folders`: the class folders' sorted
+    order, or their numbers where all are numbers. For `source`, any name: labels come last in each sample."""
+    preprocess: Preprocess | None = None
+    """For pictures. By default a timm or torchvision model's own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_or_not(cls, data: Any) -> Any:
+        """The short form fills `path` with whatever it is given."""
+        text = data.get("path") if isinstance(data, dict) else None
+        if isinstance(text, str) and text.lower() == "random":
+            return data | {"path": None, "random": True}
+        if isinstance(text, str) and re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", text):
+            return data | {"path": None, "source": text}
+        return data
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(map(bool, (self.path, self.source, self.random))) != 1:
+            raise Invalid("give exactly one of path, source and random", "set an inherited one to null")
+        return self
+
+
+class DataSection(Section):
+    """Samples to calibrate on, and other samples to judge the result on."""
+
+    calibration: DataSpec | None = None
+    """Required when quantizing."""
+    evaluation: DataSpec | None = None
+    """Held-out samples. Without them, the build is verified on the calibration samples."""
+
+
+class Rule(Section):
+    """Picks the operators that match all of its keys."""
+
+    module: str | None = None
+    """A glob over module names. It also matches everything inside such a module."""
+    type: str | None = None
+    """A module's class, such as `Conv2d`."""
+    op: str | None = None
+    """An operator, as the model or the edge graph names it."""
+
+    @model_validator(mode="after")
+    def _selects(self) -> Self:
+        if self.module is None and self.type is None and self.op is None:
+            raise Invalid("a rule needs a module, a type or an op", 'for example, {module: "head"}')
+        return self
+
+
+class Override(Rule):
+    """Other settings for part of the model."""
+
+    scheme: Annotated[Literal[Scheme, "float"], Lower] | None = None
+    """By default the quantizer's."""
+    per_channel: bool | None = None
+    """By default the quantizer's."""
+
+
+class QuantizerSpec(Section):
+    """Post-training quantization."""
+
+    scheme: Annotated[Scheme, Lower] = "a8w8"
+    """Bits for activations and for weights."""
+    per_channel: bool = True
+    """A weight scale for each output channel, where the target's kernel takes one."""
+    observer: Annotated[Literal["histogram", "minmax", "percentile"], Lower] = "histogram"
+    """How an activation's range is chosen. `percentile` keeps the middle 99.98% of the values."""
+    io: Annotated[Literal["float", "int8", "uint8", "int16"], Lower] = "float"
+    """The type of the program's inputs and outputs."""
+    overrides: list[Override] = []
+    """The last match wins."""
+
+
+class PartitionerSpec(Section):
+    """What goes to the accelerator."""
+
+    keep_on_cpu: list[Rule] = []
+    """Operators that run in float on the CPU."""
+
+
+def _fix(text: Any) -> Any:
+    return Reference.parse(text) if isinstance(text, str) and (":" in text or text.endswith(".py")) else text
+
+
+class FixesSpec(Section):
+    """Repairs of the toolchain's known faults."""
+
+    auto: bool = True
+    """Apply every fix that suits the target."""
+    enable: Annotated[list[Annotated[Annotated[str, Lower] | Reference, BeforeValidator(_fix)]], Listed] = []
+    """Names of fixes, or your own as `file.py:name`."""
+    disable: Annotated[list[Annotated[str, Lower]], Listed] = []
+    """Names of fixes."""
+
+
+class CheckSpec(Section):
+    """A check's severity and options, which the check itself validates."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class VerifySpec(Section):
+    """Running the built program."""
+
+    enabled: bool = True
+    """Without it, every check that needs to run the program is skipped."""
+    metric: Reference | None = None
+    """A function of `(outputs, labels)` that stands in for top-1. Higher is better."""
+    command: list[str] = []
+    """Your own runner, with the placeholders `{pte}`, `{input}` and `{output}`."""
+    timeout: PositiveFloat = 600
+    """Seconds for each call of `command`."""
+    samples: PositiveInt = 8
+    """How many samples go through `command`."""
+
+
+class FirmwareSpec(Section):
+    """The generated C."""
+
+    section: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")] | None = None
+    """The linker section of the program's array."""
+    alignment: Literal[16, 32, 64, 128, 256, 512, 1024, 2048, 4096] = 16
+    """The array's alignment in bytes."""
+
+
+class Spec(Section):
+    """A build."""
+
+    qpipe: FormatVersion
+    """The format's version."""
+    name: Annotated[str, AfterValidator(_file_name)] = "model"
+    """By default the stem of the spec's file."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
+    """Seeds the model's initialisation and every random sample."""
+    model: ModelSpec
+    data: DataSection = DataSection()
+    target: TargetSpec
+    quantizer: QuantizerSpec | Literal["none"] | None = None
+    """`none` for a float build, which is the default only where the target has no integer kernels."""
+    partitioner: PartitionerSpec = PartitionerSpec()
+    fixes: FixesSpec = FixesSpec()
+    checks: dict[str, CheckSpec | None] = {}
+    """For each check: `off`, `warning`, `error`, or a map of `severity` and its options."""
+    verify: VerifySpec = VerifySpec()
+    outputs: Annotated[list[Annotated[Output, Lower]], Listed] = []
+    """What to write beside the .pte and report.json."""
+    firmware: FirmwareSpec = FirmwareSpec()
+
+    @property
+    def _capabilities(self) -> targets.Target:
+        return (targets.find(self.target.tosa) if self.target.tosa else None) or self.target.kind
+
+    @property
+    def quantization(self) -> QuantizerSpec | None:
+        """The quantizer's settings, or None for a float build."""
+        if self.quantizer is None:
+            return QuantizerSpec() if self._capabilities.schemes else None
+        return None if self.quantizer == "none" else self.quantizer
+
+    @property
+    def schemes(self) -> set[str]:
+        """Every scheme in use, `float` included."""
+        if not (quantizer := self.quantization):
+            return {"float"}
+        return {quantizer.scheme, *(rule.scheme for rule in quantizer.overrides if rule.scheme)}
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        target, quantizer = self._capabilities, self.quantization
+        if self.partitioner.keep_on_cpu and not target.delegates:
+            hint = "to run an operator in float, use quantizer.overrides with scheme: float"
+            raise Invalid(f"everything runs on the CPU on {target.name}", hint, ("partitioner", "keep_on_cpu"))
+        if self.verify.command and not all(f"{{{word}" in " ".join(self.verify.command) for word in ("pte", "output")):
+            hint = 'for example, [runner, -m, "{pte}", -i, "{input}", -o, "{output}"]'
+            raise Invalid("the command needs the placeholders {pte} and {output}", hint, ("verify", "command"))
+        if quantizer:
+            self._can_quantize(quantizer, target)
+        elif not target.runs_float:
+            raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
+        return self
+
+    def _can_quantize(self, quantizer: QuantizerSpec, target: targets.Target) -> None:
+        if not target.schemes:
+            raise Invalid(f"{target.name} has no integer kernels", "write `quantizer: none`", ("quantizer",))
+        schemes = f"{target.name} takes {', '.join(target.schemes)}"
+        if quantizer.scheme not in target.schemes:
+            raise Invalid(f"{target.name} has no {quantizer.scheme} kernels", schemes, ("quantizer", "scheme"))
+        for index, rule in enumerate(quantizer.overrides):
+            if rule.scheme not in (None, "float", *target.schemes):
+                key = ("quantizer", "overrides", index, "scheme")
+                raise Invalid(f"{target.name} has no {rule.scheme} kernels", f"{schemes} and float", key)
+        if quantizer.io not in target.io:
+            hint = f"it takes {', '.join(target.io)}"
+            raise Invalid(f"{target.name} cannot have {quantizer.io} inputs and outputs", hint, ("quantizer", "io"))
+        # Only the worker can tell whether a .pt2 is quantized already.
+        exported = self.model.source.file and self.model.source.file.suffix == ".pt2"
+        if not self.data.calibration and not exported:
+            hint = "add `data: {calibration: samples.npz}`, or `{calibration: random}` for a first try"
+            raise Invalid("quantizing needs calibration data", hint, ("data",))

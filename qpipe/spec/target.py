@@ -1,0 +1,79 @@
+"""The spec's `target:` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from qpipe.errors import suggest
+from qpipe.spec import targets
+from qpipe.spec.fields import ExistingFile, Invalid, Listed, Lower, Section
+from qpipe.spec.vela import VelaConfig, check_flag
+
+Isa = Literal["scalar", "dsp", "mve"]
+Name = Annotated[str, Lower, BeforeValidator(lambda name: "cortex-m0plus" if str(name).lower() == "cortex-m0+" else name)]
+
+
+class TargetSpec(Section):
+    """The hardware to build for. It decides every setting that is coupled to it."""
+
+    name: Name
+    """One of the names that `qpipe targets` lists."""
+    cpu: Name | None = None
+    """Ethos-U: the core beside the NPU. By default cortex-m55, or cortex-m85 beside a U85."""
+    isa: Annotated[Isa, Lower] | None = None
+    """The instruction set that the firmware is compiled for. By default the best that the core has."""
+    system_config: str | None = None
+    """Ethos-U: a System_Config section of Vela's configuration."""
+    memory_mode: str | None = None
+    """Ethos-U: a Memory_Mode section of Vela's configuration."""
+    optimise: Annotated[Literal["performance", "size"], Lower] = "performance"
+    """Ethos-U: whether Vela spends RAM to save cycles."""
+    vela_config: ExistingFile | None = None
+    """Ethos-U: your own vela.ini."""
+    vela_flags: Annotated[list[Annotated[str, AfterValidator(check_flag)]], Listed] = []
+    """Ethos-U: further flags for Vela, such as `--arena-cache-size=65536`."""
+    tosa: Annotated[str, Lower] | None = None
+    """VGF: the TOSA specification. By default tosa-1.0+int, or tosa-1.0+fp for a float build."""
+
+    @property
+    def kind(self) -> targets.Target:
+        if found := targets.find(self.name):
+            return found
+        raise Invalid(f'unknown target "{self.name}"', suggest(self.name, targets.targets()), ("name",))
+
+    @property
+    def core(self) -> str | None:
+        """The Cortex-M that runs whatever is not delegated."""
+        if npu := self.kind.npu:
+            return self.cpu or npu.cpu
+        return self.name if self.name in targets.CORES else None
+
+    @property
+    def instruction_set(self) -> str | None:
+        return self.isa or (targets.CORES[self.core][-1] if self.core else None)
+
+    def vela_system(self) -> tuple[str, str]:
+        """The system configuration and memory mode, as Vela's configuration spells them."""
+        npu, model = self.kind.npu, self.name.split("-")[1]
+        assert npu
+        config = VelaConfig(self.vela_config)
+        system = config.system_config(self.system_config or npu.system_config, model)
+        return system, config.memory_mode(self.memory_mode or npu.memory_mode, model, system)
+
+    @model_validator(mode="after")
+    def _can_work(self) -> Self:
+        for option in sorted(self.model_fields_set - {"name", *self.kind.options}):
+            hint = f"remove it, or set it to null if it is inherited; {self.name} takes "
+            raise Invalid(
+                f"{option} does not apply to {self.name}", hint + (", ".join(self.kind.options) or "no options"), (option,)
+            )
+        if self.cpu and self.cpu not in targets.CORES:
+            raise Invalid(f'unknown core "{self.cpu}"', suggest(self.cpu, targets.CORES), ("cpu",))
+        if self.isa and self.core and self.isa not in targets.CORES[self.core]:
+            hint = f"choose from: {', '.join(targets.CORES[self.core])}"
+            raise Invalid(f"{self.core} has no {self.isa.upper()} instructions", hint, ("isa",))
+        if self.tosa and not targets.is_tosa(self.tosa):
+            raise Invalid(f'"{self.tosa}" is not a TOSA specification', "write it like tosa-1.0+int+fp", ("tosa",))
+        if self.kind.npu:
+            self.vela_system()
+        return self

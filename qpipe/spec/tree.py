@@ -1,0 +1,71 @@
+"""A YAML document whose every value remembers where it was written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from qpipe.errors import Key, Location
+
+
+class Text(str):
+    """A string that knows its file's folder, in case it turns out to be a path."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Node:
+    """A scalar, a list of nodes or a map of nodes."""
+
+    value: Any
+    location: Location
+    folder: Path
+    key_location: Location | None = None
+
+    def plain(self) -> Any:
+        match self.value:
+            case dict():
+                return {key: child.plain() for key, child in self.value.items()}
+            case list():
+                return [child.plain() for child in self.value]
+            case str():
+                text = Text(self.value)
+                text.folder = self.folder
+                return text
+        return self.value
+
+    def holding(self, value: Any) -> Self:
+        """Another value, as if written here. Nodes inside it keep their own positions."""
+
+        def wrap(item: Any) -> Node:
+            return item if isinstance(item, Node) else self.holding(item)
+
+        if isinstance(value, dict):
+            value = {key: wrap(item) for key, item in value.items()}
+        elif isinstance(value, list):
+            value = [wrap(item) for item in value]
+        return replace(self, value=value)
+
+    def child(self, part: str | int) -> "Node | None":
+        found: Node | None = None
+        if isinstance(self.value, dict):
+            found = self.value.get(part)
+        elif isinstance(self.value, list) and isinstance(part, int) and 0 <= part < len(self.value):
+            found = self.value[part]
+        return found
+
+    def nearest(self, key: Key) -> "Node":
+        """The node at `key`, or else the deepest one on the way to it."""
+        child = self.child(key[0]) if key else None
+        return child.nearest(key[1:]) if child else self
+
+    def items(self) -> Iterator[tuple[str, "Node"]]:
+        yield from self.value.items() if isinstance(self.value, dict) else ()
+
+    def merge(self, newer: "Node") -> "Node":
+        """Maps merge; anything else is replaced."""
+        if not (isinstance(self.value, dict) and isinstance(newer.value, dict)):
+            return newer
+        merged = {key: self.value[key].merge(child) if key in self.value else child for key, child in newer.items()}
+        return replace(self, value=self.value | merged)

@@ -1,0 +1,1 @@
+"""Build many variants of a spec, and find the best."""

@@ -1,0 +1,2 @@
+from qpipe.facts import Facts
+class SweepResult(Facts): pass

@@ -1,0 +1,1 @@
+"""The child process: the only package that imports torch."""

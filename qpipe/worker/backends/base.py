@@ -1,0 +1,114 @@
+"""What a backend is. By itself it is the portable target, with no quantizer and no delegate."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir.backend.partitioner import Partitioner
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
+
+from qpipe.facts.program import Estimate
+from qpipe.jobs import Profile, VelaSettings
+
+
+@dataclass(frozen=True)
+class Choice:
+    scheme: str
+    per_channel: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How each node is to be quantized. A choice of None leaves it in float."""
+
+    default: Choice
+    others: list[Choice | None]
+    choose: Callable[[Node], Choice | None]
+    io: str
+
+    def nodes(self, module: GraphModule, choice: Choice | None) -> Iterator[Node]:
+        return (node for node in module.graph.nodes if self.choose(node) == choice)
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Where the lower stage steps into a backend's flow."""
+
+    edge: Callable[[GraphModule], PassResult]
+    partitioned: Callable[[GraphModule], object]
+    keeps_on_cpu: Callable[[Node], bool]
+    options: dict[str, Any]
+    """Further arguments for `to_edge_transform_and_lower`."""
+    refusals: dict[Node, str] = field(default_factory=dict)
+    """For the backend to fill: why its partitioner left a node out."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    blob: bytes
+    estimate: Estimate | None = None
+
+
+class Backend:
+    delegate: ClassVar[str | None] = None
+    """The id of its delegates, if their payload is a TOSA graph until the serialize stage compiles it."""
+    segments: ClassVar[bool] = False
+    """Whether payloads go after the flatbuffer, where a runtime with a file system can free them."""
+
+    def __init__(self, profile: Profile) -> None:
+        self.profile = profile
+
+    def annotated(self) -> frozenset[Any]:
+        """The ATen operators that the quantizer knows."""
+        return frozenset()
+
+    def quantizer(self, plan: Plan) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no quantizer")
+
+    def finish(self, module: GraphModule) -> None:
+        """Last changes to the graph before it is exported for lowering."""
+
+    def partitioner(self, hooks: Hooks) -> Any:
+        return None
+
+    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+        partitioner = self.partitioner(hooks)
+        return to_edge_transform_and_lower(
+            program,
+            transform_passes=[hooks.edge],
+            partitioner=[_Hooked(partitioner, hooks)] if partitioner else None,
+            compile_config=EdgeCompileConfig(_check_ir_validity=False),
+            **hooks.options,
+        )
+
+    def compile_options(self, vela: VelaSettings | None, folder: Path) -> dict[str, str]:
+        """The delegates' compile specs that only the serialize stage knows. Files they name go into `folder`."""
+        return {}
+
+    @staticmethod
+    def compile(graph: bytes, options: dict[str, str], folder: Path) -> Compiled:
+        """The blob for a TOSA graph, from nothing but what ships: the compile specs and the files in `folder`."""
+        return Compiled(graph)
+
+
+class _Hooked(Partitioner):  # type: ignore[misc]
+    def __init__(self, inner: Any, hooks: Hooks) -> None:
+        super().__init__()
+        self.inner, self.hooks = inner, hooks
+
+    def partition(self, exported_program: ExportedProgram) -> Any:
+        result = self.inner.partition(exported_program)
+        self.hooks.partitioned(result.tagged_exported_program.graph_module)
+        return result
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> Any:
+        return self.inner.transform_for_pre_decomposition(exported_program)
+
+    def ops_to_not_decompose(self, program: ExportedProgram) -> Any:
+        """What stays on the CPU has to be decomposed, into operators that have portable kernels."""
+        operators, keeps_whole = self.inner.ops_to_not_decompose(program)
+        return operators, keeps_whole and (lambda node: not self.hooks.keeps_on_cpu(node) and keeps_whole(node))

@@ -1,0 +1,77 @@
+"""Cortex-M, with CMSIS-NN's kernels.
+
+The layout is always explicit: convolutions and pooling work on NHWC tensors between transposes, so a model and its
+inputs stay NCHW. The quantizer and the pass manager have to agree on that, or a copy silently goes missing.
+"""
+
+from typing import Any
+
+import torch
+from executorch.backends.arm.quantizer.arm_quantizer_utils import PatternQuantizer
+from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config
+from executorch.backends.cortex_m.library import cmsis_nn
+from executorch.backends.cortex_m.passes.cortex_m_pass_manager import CortexMPassManager
+from executorch.backends.cortex_m.passes.explicit_layout_pass import ValidateCortexMExplicitLayoutPass
+from executorch.backends.cortex_m.passes.initialize_scratch_buffers_pass import InitializeScratchBuffersPass
+from executorch.backends.cortex_m.quantizer import quantization_configs
+from executorch.backends.cortex_m.quantizer.quantizer import CortexMQuantizer
+from executorch.backends.cortex_m.quantizer.quantizer_support import CORTEX_M_EXPLICIT_LAYOUT_QUANTIZER_SUPPORT_DICT
+from executorch.backends.cortex_m.target_config import CortexM as Core
+from executorch.backends.cortex_m.target_config import CortexMTargetConfig
+from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
+from executorch.exir.pass_base import ExportPass
+from torch.export import ExportedProgram, default_decompositions
+from torch.fx import GraphModule
+
+from qpipe.worker import graphs, rewrite
+from qpipe.worker.backends.base import Backend, Hooks, Plan
+from qpipe.worker.backends.tosa import Finder, known_to
+
+
+class CortexM(Backend):
+    def annotated(self) -> frozenset[Any]:
+        return known_to(CORTEX_M_EXPLICIT_LAYOUT_QUANTIZER_SUPPORT_DICT)
+
+    def quantizer(self, plan: Plan) -> Any:
+        quantizer = CortexMQuantizer(use_explicit_layout=True)
+        # CortexMQuantizer has no setters, but it is a list of pattern quantizers of which the first to match wins.
+        matcher = quantizer.quantizers[0].pattern_matcher
+        for choice in {plan.default, *plan.others}:
+            if choice and not choice.per_channel:
+                config = quantization_configs.INT8_PER_TENSOR_CONFIG
+                quantizer.quantizers.insert(0, PatternQuantizer(config, Finder(plan, choice), matcher))
+        if None in plan.others:
+            quantizer.quantizers.insert(0, PatternQuantizer(None, Finder(plan, None), matcher))
+        return quantizer
+
+    def finish(self, module: GraphModule) -> None:
+        """The edge config keeps some operators whole for CMSIS-NN's sake. In float they have no portable kernel."""
+        whole = cortex_m_edge_compile_config().preserve_ops
+        for node in graphs.calls(module):
+            if node.target in whole and not graphs.mutates(node) and not _is_quantized(node):
+                builder = rewrite.Builder(node)
+                traced = rewrite.trace(node, default_decompositions().materialize())
+                builder.replace(builder.inline(traced, node.all_input_nodes))
+        module.recompile()
+
+    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+        class EdgeFixes(ExportPass):  # type: ignore[misc]
+            def call(self, module: GraphModule) -> Any:
+                return hooks.edge(module)
+
+        # The validation refuses any float convolution or pooling, even one that the spec asks for. The checks
+        # `layout` and `cpu-fallback` judge the result instead.
+        passes = [step for step in CortexMPassManager.explicit_layout_pass_list if step is not ValidateCortexMExplicitLayoutPass]
+        passes.insert(passes.index(InitializeScratchBuffersPass), EdgeFixes)
+        # Only the instruction set affects the program, and the M55 has all three.
+        target = CortexMTargetConfig(Core.M55, getattr(cmsis_nn.Backend, (self.profile.isa or "").upper()))
+        return to_edge_transform_and_lower(
+            program,
+            transform_passes=CortexMPassManager(passes=passes, target_config=target, use_explicit_layout=True),
+            compile_config=cortex_m_edge_compile_config(),
+            **hooks.options,
+        )
+
+
+def _is_quantized(node: torch.fx.Node) -> bool:
+    return bool(node.meta.get("custom", {}).get("_arm_annotation_info", {}).get("quantized"))

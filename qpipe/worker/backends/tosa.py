@@ -1,0 +1,85 @@
+"""TOSA, and what Ethos-U and VGF share with it: Arm's quantizer and partitioner."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest import mock
+
+from executorch.backends.arm.quantizer import arm_quantizer
+from executorch.backends.arm.quantizer.arm_quantizer_utils import SharedQspecQuantizer
+from executorch.backends.arm.quantizer.quantizer_support import TOSA_QUANTIZER_SUPPORT_DICT
+from executorch.backends.arm.tosa import partitioner as tosa_partitioner
+from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+from executorch.exir import EdgeProgramManager
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.passes.operator_support import create_op_support
+
+from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
+
+
+class Finder:
+    """The nodes with one choice, in the form that Arm's pattern quantizers take."""
+
+    def __init__(self, plan: Plan, choice: Choice | None) -> None:
+        self.plan, self.choice = plan, choice
+
+    def find_nodes(self, module: GraphModule) -> Iterator[Node]:
+        return self.plan.nodes(module, self.choice)
+
+
+def known_to(patterns: Any) -> frozenset[Any]:
+    return frozenset(op for pattern in patterns for op in pattern) | {*SharedQspecQuantizer.SHARED_QSPEC_OPS_DEFAULT}
+
+
+def _config(choice: Choice | None) -> Any:
+    if choice is None:
+        return None
+    if choice.scheme == "a16w8":
+        return arm_quantizer.get_symmetric_a16w8_quantization_config(choice.per_channel)
+    if choice.scheme == "a8w4":  # its default is quantization-aware training, which calibrates badly
+        return arm_quantizer.get_symmetric_a8w4_quantization_config(choice.per_channel, is_qat=False)
+    return arm_quantizer.get_symmetric_quantization_config(choice.per_channel)
+
+
+class Tosa(Backend):
+    delegate = "TOSABackend"
+    quantizer_class: Any = arm_quantizer.TOSAQuantizer
+    partitioner_class: Any = tosa_partitioner.TOSAPartitioner
+
+    def compile_spec(self) -> Any:
+        return TosaCompileSpec(self.profile.tosa)
+
+    def stopping_at_tosa(self) -> AbstractContextManager[object]:
+        """While this is entered, a delegate's payload is its TOSA graph."""
+        return nullcontext()
+
+    def annotated(self) -> frozenset[Any]:
+        return known_to(TOSA_QUANTIZER_SUPPORT_DICT)
+
+    def quantizer(self, plan: Plan) -> Any:
+        quantizer = self.quantizer_class(self.compile_spec())
+        quantizer.set_global(_config(plan.default))
+        for choice in plan.others:
+            quantizer.set_node_finder(_config(choice), Finder(plan, choice))
+        if plan.io == "uint8":
+            quantizer.set_io(arm_quantizer.get_uint8_io_quantization_config())
+        elif plan.io != "float":
+            quantizer.set_io(_config(Choice("a16w8" if plan.io == "int16" else "a8w8", plan.default.per_channel)))
+        return quantizer
+
+    def partitioner(self, hooks: Hooks) -> Any:
+        compile_spec = self.compile_spec()
+        # Private. Upstream's flow shares one compile spec with the quantizer, which fills this in as a side effect.
+        compile_spec._get_pass_pipeline_config()
+        return self.partitioner_class(compile_spec, [create_op_support(lambda _, node: not hooks.keeps_on_cpu(node))])
+
+    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+        # The partitioner makes its own reporter, and only logs what it reports.
+        class Reporter(tosa_partitioner.WhyNoPartitionReporter):  # type: ignore[misc]
+            def report_reject(self, node: Node, reason: str) -> None:
+                hooks.refusals.setdefault(node, reason)
+                super().report_reject(node, reason)
+
+        with self.stopping_at_tosa(), mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter):
+            return super().lower(program, hooks)

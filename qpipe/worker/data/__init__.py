@@ -1,0 +1,1 @@
+"""Read the samples that users have, one at a time."""

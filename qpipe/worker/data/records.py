@@ -1,0 +1,126 @@
+"""Fit what a reader found to the model's inputs, or say why it does not fit."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from qpipe.errors import UsageError, listing, suggest
+from qpipe.facts import Port
+
+Array = NDArray[Any]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Record:
+    """One sample, with an array for each input."""
+
+    arrays: Sequence[Array]
+    label: Array | None = None
+
+
+def as_array(value: Any, where: str) -> Array:
+    if isinstance(value, torch.Tensor):
+        value = value.detach().cpu()
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy()  # type: ignore[no-any-return]
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        array = np.asarray(None)
+    if array.dtype.kind not in "biuf":
+        raise UsageError(f"{where} holds {type(value).__name__} of {array.dtype}, not an array of numbers")
+    return array
+
+
+def pick(found: Mapping[str, T], ports: list[Port], labels: str | None, where: str) -> tuple[list[T], T | None]:
+    """One item for each input, by name or else in order, and the labels."""
+    if labels and labels not in found:
+        raise UsageError(f'{where} has no "{labels}" to take the labels from', hint=suggest(labels, found))
+    label = found[labels] if labels else None
+    names = [port.name for port in ports]
+    if all(name in found for name in names):
+        return [found[name] for name in names], label
+    # Without `labels:`, one file can still serve for calibration.
+    unused = ("label", "labels", "target", "targets", "y") if len(found) > len(ports) + bool(labels) else ()
+    rest = [name for name in found if name != labels and (name in names or name.lower() not in unused)]
+    if len(rest) != len(ports) or any(name in names and names.index(name) != at for at, name in enumerate(rest)):
+        hint = "name the arrays after the inputs, or give exactly one for each, in order; name any labels with `labels:`"
+        raise UsageError(f"{where} holds [{listing(found)}], and the model takes [{listing(names)}]", hint=hint)
+    return [found[name] for name in rest], label
+
+
+def rows_per_sample(shape: Sequence[int], port: Port, where: str) -> int | None:
+    """How many items of the first axis make one sample, or None if the whole array is just one."""
+    shape, wanted = list(shape), port.shape
+    if shape and shape[1:] == wanted:
+        return 1
+    if shape and wanted and shape[1:] == wanted[1:]:
+        if shape[0] % wanted[0]:
+            message = f'{where} has {shape[0]} rows, which do not fill batches of {wanted[0]} for "{port.name}"'
+            raise UsageError(message, hint=f"give an array of shape (N, {str(wanted)[1:-1]})")
+        return wanted[0]
+
+    def squeezed(sizes: Sequence[int]) -> list[int]:
+        return [size for size in sizes if size != 1]
+
+    if shape and squeezed(shape[1:]) == squeezed(wanted):
+        return 1
+    if squeezed(shape) == squeezed(wanted):
+        return None
+    hint = f"the first axis counts samples: give (N, {str(wanted)[1:-1]})"
+    channels_last = [*wanted[2:], *wanted[1:2]]
+    if len(wanted) > 2 and shape[-len(channels_last) :] == channels_last:
+        layouts = "NHWC, and the model takes NCHW" if len(wanted) == 4 else "channels-last, and the model is not"
+        hint = f"the data looks {layouts}: move the channels with np.moveaxis(x, -1, {1 - len(wanted)})"
+    raise UsageError(f'{where} has shape {tuple(shape)}, and input "{port.name}" takes {tuple(wanted)}', hint=hint)
+
+
+@dataclass(frozen=True)
+class Column:
+    """An array that may be too large to hold, as its shape and its items along the first axis."""
+
+    shape: tuple[int, ...]
+    rows: Iterable[Array]
+    where: str
+
+    @classmethod
+    def of(cls, value: Any, where: str) -> "Column":
+        array = as_array(value, where)
+        return cls(array.shape, np.atleast_1d(array), where)
+
+    def chunks(self, count: int) -> Iterator[Array]:
+        rows = iter(self.rows)
+        for _ in range(count):
+            yield np.stack([next(rows) for _ in range((self.shape or (1,))[0] // count)])
+
+
+def split(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -> Iterator[Record]:
+    """The samples in some arrays whose first axes count them."""
+    counts = []
+    for column, port in zip(columns, ports, strict=True):
+        rows = 1 if column.shape[:1] == (0,) else rows_per_sample(column.shape, port, column.where)
+        counts.append(column.shape[0] // rows if rows else 1)
+    if len(set(counts)) > 1:
+        sizes = ", ".join(f"{count} in {column.where}" for count, column in zip(counts, columns, strict=True))
+        raise UsageError(f"the inputs have different numbers of samples: {sizes}")
+    count = counts[0]
+    if labels and count > 1 and (labels.shape or (1,))[0] not in (count, columns[0].shape[0]):
+        raise UsageError(f"{labels.where} has {(labels.shape or (1,))[0]} labels for {count} samples")
+    label_chunks = labels.chunks(count) if labels else (None for _ in range(count))
+    for label, *arrays in zip(label_chunks, *(column.chunks(count) for column in columns), strict=True):
+        shaped = [np.reshape(array, port.shape) for array, port in zip(arrays, ports, strict=True)]  # type: ignore[arg-type]
+        yield Record(shaped, None if label is None else np.squeeze(label))
+
+
+def as_tensor(array: Array, port: Port) -> torch.Tensor:
+    with np.errstate(all="ignore"):
+        converted = np.array(array, dtype=port.dtype, order="C")
+    if converted.dtype.kind != "f" and not np.array_equal(converted, array):
+        raise UsageError(f'input "{port.name}" takes {port.dtype}, which cannot hold the data\'s {array.dtype} values')
+    assert converted.size == math.prod(port.shape)
+    return torch.from_numpy(converted)

@@ -1,0 +1,1 @@
+"""The built-in fixes, one to a file. `qpipe.fixes.catalog` finds them."""

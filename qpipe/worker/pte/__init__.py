@@ -1,0 +1,1 @@
+"""Read and rewrite the bytes of a .pte."""

@@ -1,0 +1,50 @@
+"""A .pte as ExecuTorch's own schema objects."""
+
+import copy
+from typing import Any
+
+from executorch.exir import schema
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+from qpipe.worker import compat
+
+
+class Pte:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self._file = compat.deserialize_pte_binary(data)
+        self.program = self._file.program
+        self.delegates = _delegates(self.program)
+
+    def payload(self, delegate: Any) -> bytes:
+        return bytes(self.program.backend_delegate_data[delegate.processed.index].data)
+
+    @staticmethod
+    def options(delegate: Any) -> dict[str, str]:
+        return {spec.key: bytes(spec.value).decode(errors="replace") for spec in delegate.compile_specs}
+
+    def constant(self, tensor: Any) -> bytes:
+        return bytes(self.program.constant_buffer[tensor.data_buffer_idx].storage)
+
+    def with_payloads(self, blobs: list[bytes], options: dict[str, str]) -> bytes:
+        """The bytes that the emitter would have written, had the delegates had these blobs and compile specs."""
+        edited = copy.deepcopy(self._file)
+        distinct = list(dict.fromkeys(blobs))
+        edited.program.backend_delegate_data = [schema.BackendDelegateInlineData(blob) for blob in distinct]
+        for delegate, blob in zip(_delegates(edited.program), blobs, strict=True):
+            delegate.processed.index = distinct.index(blob)
+            delegate.compile_specs = [
+                CompileSpec(spec.key, options[spec.key].encode()) if spec.key in options else spec
+                for spec in delegate.compile_specs
+            ]
+        return bytes(compat.serialize_pte_binary(edited))
+
+    def with_backend_renamed(self, old: str, new: str) -> bytes:
+        edited = copy.deepcopy(self._file)
+        for delegate in _delegates(edited.program):
+            delegate.id = new if delegate.id == old else delegate.id
+        return bytes(compat.serialize_pte_binary(edited))
+
+
+def _delegates(program: Any) -> list[Any]:
+    return [delegate for plan in program.execution_plan for delegate in plan.delegates]

@@ -1,0 +1,66 @@
+"""Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
+
+import multiprocessing
+import os
+import re
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qpipe.facts import Port
+from qpipe.jobs import DELEGATES, PROGRAM, Execution
+from qpipe.worker import failure, integer_io
+from qpipe.worker.console import captured
+from qpipe.worker.data.series import Series
+from qpipe.worker.pte import reader
+from qpipe.worker.runtime.program import Program
+
+_CHUNK = 8
+_inherited: dict[str, Any] = {}
+"""How a forked process gets what cannot be pickled."""
+
+
+class Failed(Exception):
+    """The program does not load, or does not run."""
+
+
+def program_of(job: Execution) -> Program:
+    return Program(job.program.folder / PROGRAM, job.program.folder / DELEGATES, job.shim, job.vulkan)
+
+
+def outputs(program: Program, samples: Series, ports: Sequence[Port], count: int | None = None) -> Iterator[list[Tensor]]:
+    """The program's raw outputs for the first so many samples, in one unbroken run if it has state."""
+    program.require_host_support()
+    indices = range(min(count or len(samples), len(samples)))
+    chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
+    serial = reader.describe(program.pte, {}).main.state or len(chunks) < 3
+    _inherited.update(program=program, samples=samples, ports=ports, loaded=False)
+    processes = 1 if serial else min(os.cpu_count() or 1, 8)
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+        try:
+            for results in pool.map(_run, chunks):
+                yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
+        except BrokenProcessPool:
+            raise Failed("the runtime crashed") from None
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _run(indices: range) -> list[list[Any]]:
+    program, samples, ports = (_inherited[name] for name in ("program", "samples", "ports"))
+    try:
+        with captured() as output:
+            if not _inherited["loaded"]:
+                program.load()
+                _inherited["loaded"] = True
+            return [[x.numpy() for x in program(integer_io.encode(samples[index], ports))] for index in indices]
+    except Exception as error:
+        # The runtime logs its reason, and raises only a number.
+        print(output.getvalue())
+        reasons = re.findall(r"^\[[\w.]+:\d+\] (.*(?:fail|not found|Missing|must|Expected).*)", output.getvalue(), re.M)
+        ours = program.bridge and program.bridge.error
+        raise Failed(failure.summary(error) if ours or not reasons else reasons[0].strip()) from None

@@ -1,0 +1,26 @@
+"""Tie the bytes that ship to what was evaluated: each blob to its TOSA graph, and the outputs bit for bit."""
+
+from pathlib import Path
+
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import ConfirmFacts, RunFacts
+from qpipe.jobs import Confirm
+from qpipe.worker import integer_io, scoring
+from qpipe.worker.data.series import Series
+from qpipe.worker.runtime import execution
+from qpipe.worker.stages.evaluate import SHIPPED
+
+_SAMPLES = 2
+
+
+def run(job: Confirm, out: Path) -> ConfirmFacts:
+    program, ports = execution.program_of(job), job.lower.facts(LowerFacts)
+    if failure := program.unproven() or job.evaluate.facts(RunFacts).failure:
+        return ConfirmFacts(failure=failure)
+    try:
+        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports.inputs, _SAMPLES)
+        results = [integer_io.decode(outputs, ports.outputs) for outputs in raw]
+    except execution.Failed as error:
+        return ConfirmFacts(failure=str(error))
+    same = min(scoring.sqnr_per_output(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
+    return ConfirmFacts(failure=None if same else "two runs on the same inputs gave different outputs")
