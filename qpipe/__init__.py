@@ -8,7 +8,18 @@ from qpipe.errors import QpipeError, StageError, ToolError, UsageError
 if TYPE_CHECKING:
     from qpipe.api import Audit, Report, SweepResult, build, check, sweep
 
-__all__ = ["Audit", "QpipeError", "Report", "StageError", "SweepResult", "ToolError", "UsageError", "build", "check", "sweep"]
+__all__ = [
+    "Audit",
+    "QpipeError",
+    "Report",
+    "StageError",
+    "SweepResult",
+    "ToolError",
+    "UsageError",
+    "build",
+    "check",
+    "sweep",
+]
 
 # Python binds a subpackage's name here when it first loads it. Getting that over with leaves `sweep` to the function.
 importlib.import_module("qpipe.sweep")

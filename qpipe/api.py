@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qpipe import jobs
 from qpipe.cache import lock as lock_file
 from qpipe.checks import Evidence, judge
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.facts.numerics import ExpectationFacts
+from qpipe.jobs import Expect
 from qpipe.pipeline import audit, locking, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
@@ -55,7 +55,9 @@ def build(
 def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> Report:
     """Run a build and write its files. Whatever can refuse it cheaply does so first."""
     if lock and locked:
-        raise UsageError("--lock and --locked exclude each other", hint="--lock writes the lock file; --locked checks it")
+        raise UsageError(
+            "--lock and --locked exclude each other", hint="--lock writes the lock file; --locked checks it"
+        )
     out, lock_path = project.absolute(out), lock_file.path_for(work.project.path)
     Folder(out).require_free([REPORT, publish.LOG])
     if expected := lock_file.read(lock_path) if locked else None:
@@ -70,7 +72,9 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> 
     except StageError as error:
         with suppress(QpipeError):
             publish.write(out, publish.crash_files(work, error))
-            error.hint = (error.hint or "").replace("build.log", reader.display(out / publish.REJECTED / publish.LOG)) or None
+            error.hint = (error.hint or "").replace(
+                "build.log", reader.display(out / publish.REJECTED / publish.LOG)
+            ) or None
         raise
     publish.write(out, files)
     if lock and report.passed:
@@ -97,7 +101,7 @@ def check(
     with Session(progress=progress) as session:
         evidence.add(program := audit.read(path, session))
         if data is not None:
-            job = jobs.Expect(data=project.absolute(data), **audit.execution(path, program, session))
+            job = Expect(data=project.absolute(data), **audit.execution(path, program, session))
             evidence.add(session.run(job, "verify").artifact.facts(ExpectationFacts))
     verdict = judge(checks, evidence, strict)
     return Audit(

@@ -53,9 +53,9 @@ class Profile(Settings):
     isa: str | None = None
 
     @property
-    def traits(self) -> set[str]:
+    def traits(self) -> frozenset[str]:
         """The words by which a fix can name this target."""
-        return {self.family, *(self.tosa or "").split("+")[1:], *filter(None, [self.isa])}
+        return frozenset({self.family, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])})
 
 
 class VelaSettings(Settings):

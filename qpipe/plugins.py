@@ -1,14 +1,14 @@
 """What other packages add through the entry points `qpipe.checks`, `qpipe.fixes` and `qpipe.targets`."""
 
 import functools
-from importlib.metadata import EntryPoint, EntryPoints, entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any
 
 from qpipe.errors import ToolError
 
 
 @functools.cache
-def _installed() -> EntryPoints:
+def _installed() -> Any:
     return entry_points()
 
 

@@ -33,7 +33,10 @@ def visible_files(folder: Path) -> list[Path]:
     """Every file below a folder, without what editors, file managers and Python leave lying about."""
 
     def visible(name: str) -> bool:
-        return not name.startswith((".", "__MACOSX", "__pycache__")) and name.lower() not in ("thumbs.db", "desktop.ini")
+        return not name.startswith((".", "__MACOSX", "__pycache__")) and name.lower() not in (
+            "thumbs.db",
+            "desktop.ini",
+        )
 
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -91,8 +94,7 @@ def code_folders(job: BaseModel) -> list[Path]:
 
 def installed() -> list[str]:
     """`name-version` of every installed package, without the cost of reading their metadata."""
-    folders = [folder for folder in map(Path, sys.path) if folder.name.endswith("-packages") and folder.is_dir()]
-    return sorted({info.stem for folder in folders for info in folder.glob("*.dist-info")})
+    return sorted({info.stem for folder in sys.path for info in Path(folder).glob("*.dist-info")})
 
 
 @functools.cache

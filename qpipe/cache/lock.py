@@ -1,23 +1,27 @@
 """The lock file: what a build was made from, and what came out."""
 
+import functools
 import json
 from collections.abc import Iterator
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
 
-from qpipe.cache.keys import installed
 from qpipe.errors import ToolError, UsageError
 from qpipe.facts import Facts
 
-_TOOLS = ("qpipe", "executorch", "torch", "torchao", "ethos_u_vela", "tosa_tools", "ai_ml_sdk_model_converter")
+_TOOLS = ("qpipe", "executorch", "torch", "torchao", "ethos-u-vela", "tosa-tools")
 
 
-def versions() -> dict[str, str]:
+@functools.cache
+def versions(vgf: bool) -> dict[str, str]:
     """Of the packages that decide a program's bytes."""
-    found = dict(package.lower().partition("-")[::2] for package in installed())
-    return {tool.replace("_", "-"): found[tool] for tool in _TOOLS if tool in found}
+    found = {
+        tool: next(iter(distributions(name=tool)), None) for tool in (*_TOOLS, *["ai-ml-sdk-model-converter"] * vgf)
+    }
+    return {tool: package.version for tool, package in found.items() if package}
 
 
 class Lock(Facts):
@@ -38,13 +42,17 @@ class Lock(Facts):
                 yield f"{name} is {now.settings.get(name, 'unset')}, locked at {self.settings.get(name, 'unset')}"
         for name in sorted(self.inputs.keys() | now.inputs.keys() if now.pte else now.inputs):
             if self.inputs.get(name) != now.inputs.get(name):
-                yield f"{name} " + ("is new" if name not in self.inputs else "has changed" if name in now.inputs else "is gone")
+                yield f"{name} " + (
+                    "is new" if name not in self.inputs else "has changed" if name in now.inputs else "is gone"
+                )
         if now.pte and now.pte != self.pte:
             yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
     def require(self, now: "Lock", path: Path) -> None:
         if found := list(self.differences(now)):
-            raise ToolError(f"{path.name} does not match: {'; '.join(found)}", hint="if that is intended, build with --lock")
+            raise ToolError(
+                f"{path.name} does not match: {'; '.join(found)}", hint="if that is intended, build with --lock"
+            )
 
 
 def path_for(spec: Path) -> Path:

@@ -68,7 +68,11 @@ class Evidence:
         fixes = self._spec.fixes
         if fix and (fix in fixes.disable or not (fixes.auto or fix in fixes.enable)):
             return f'enable the fix "{fix}" with `fixes: auto`'
-        return "let qpipe repair known faults with `fixes: auto`" if not fix and (fixes.disable or not fixes.auto) else None
+        return (
+            "let qpipe repair known faults with `fixes: auto`"
+            if not fix and (fixes.disable or not fixes.auto)
+            else None
+        )
 
     def placement(self, instruction: Instruction) -> Placement:
         lowered = self.get(LowerFacts)

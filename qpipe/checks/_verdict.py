@@ -41,7 +41,9 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
         except Exception as error:
             if type(check).__module__.startswith("qpipe."):
                 raise
-            raise ToolError(f"the plugin check {check.name} failed: {error!r}", hint="mend it or turn it off") from error
+            raise ToolError(
+                f"the plugin check {check.name} failed: {error!r}", hint="mend it or turn it off"
+            ) from error
         status: Literal["passed", "failed", "skipped"] = "failed" if found else "skipped" if reason else "passed"
         outcomes.append(Outcome(name=check.name, status=status, reason=None if found else reason))
         findings += found

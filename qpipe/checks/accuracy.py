@@ -48,8 +48,9 @@ class Accuracy(Check):
             runs.append((f"the program under {board.engines[0]}", subset, board))
         for subject, baseline, run in runs:
             if not self.holds(baseline, run.score):
+                scores = f"{run.score:.4f}, against {baseline.float_score:.4f} in float"
                 yield Finding(
-                    message=f"{baseline.metric} of {subject} is {run.score:.4f}, against {baseline.float_score:.4f} in float",
+                    message=f"{baseline.metric} of {subject} is {scores}",
                     why=f"on {run.samples} samples it may drop by {self._limit(baseline.metric, run.samples):.4g}",
-                    hint="find the worst layers with `qpipe trace`, or allow more with checks: {accuracy: {max_drop: 0.02}}",
+                    hint="see `qpipe trace`, or allow more with checks: {accuracy: {max_drop: 0.02}}",
                 )

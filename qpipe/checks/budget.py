@@ -32,12 +32,33 @@ class Budget(Check):
         if (self.pte, self.ram, self.npu_cycles) == (None, None, None):
             raise Skip("no budget is set")
         program, npu = evidence[ProgramFacts], evidence.target.kind.npu
-        parts = f"{program.arena_bytes:,} of arenas, {program.scratch_bytes:,} of scratch, {program.fast_scratch_bytes:,} of fast scratch"
+        parts = (
+            f"{program.arena_bytes:,} of arenas, {program.scratch_bytes:,} of scratch, "
+            f"{program.fast_scratch_bytes:,} of fast scratch"
+        )
         smaller = "try a smaller model"
         for what, used, limit, why, hint in (
-            ("the .pte takes {:,} bytes", program.bytes, self.pte, None, "try quantizer: {scheme: a8w4}" if npu else smaller),
-            ("the program needs {:,} bytes of RAM", program.ram_bytes, self.ram, parts, "try quantizer: {io: int8}" + ", or target: {optimise: size}" * bool(npu)),
-            ("the NPU takes {:,} cycles", program.npu_cycles, self.npu_cycles, "by Vela's estimate", f"{smaller}, or more MACs"),
+            (
+                "the .pte takes {:,} bytes",
+                program.bytes,
+                self.pte,
+                None,
+                "try quantizer: {scheme: a8w4}" if npu else smaller,
+            ),
+            (
+                "the program needs {:,} bytes of RAM",
+                program.ram_bytes,
+                self.ram,
+                parts,
+                "try quantizer: {io: int8}" + ", or target: {optimise: size}" * bool(npu),
+            ),
+            (
+                "the NPU takes {:,} cycles",
+                program.npu_cycles,
+                self.npu_cycles,
+                "by Vela's estimate",
+                f"{smaller}, or more MACs",
+            ),
         ):
             if used is not None and limit is not None and used > limit:
                 yield Finding(message=f"{what.format(used)}, and the budget is {limit:,}", why=why, hint=hint)

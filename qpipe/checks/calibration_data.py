@@ -44,7 +44,9 @@ class CalibrationData(Check):
         for index, spread in enumerate(calibration.inputs):
             if spread.first_not_finite is None and model.inputs[index].dtype == "float32":
                 peak = model.example_peaks[index] if model.example_peaks else None
-                yield from self._judge(spread, calibration.count, evaluation and evaluation.inputs[index], peak)
+                yield from self._judge(
+                    spread, calibration.count, evaluation.inputs[index] if evaluation else None, peak
+                )
 
     def _judge(self, own: Spread, count: int, held_out: Spread | None, example_peak: float | None) -> Iterator[Finding]:
         subject = f'input "{own.name}"'
@@ -56,18 +58,24 @@ class CalibrationData(Check):
             bytes_and_not = _is_bytes(own) != _is_bytes(held_out)
             yield _warning(
                 f"{subject} spans {_span(own)} in the calibration data, and {_span(held_out)} in the evaluation data",
-                "one set looks like 0-255 and the other like 0-1: divide by 255" if bytes_and_not else "preprocess both alike",
+                "one set looks like 0-255 and the other like 0-1: divide by 255"
+                if bytes_and_not
+                else "preprocess both alike",
             )
         elif _is_bytes(own) and (0 < example_peak < 8 if example_peak else own.stored_dtype == "uint8"):
             yield _warning(
-                f"{subject} spans {_span(own)}, like raw 0-255 pixels, and the model seems to take 0-1 or normalized values",
+                f"{subject} spans {_span(own)}, like raw 0-255 pixels, and the model seems to take 0-1",
                 "divide by 255 and normalize as in training; if 0-255 is meant, set checks: {calibration-data: off}",
             )
 
     def _differ(self, own: Spread, held_out: Spread) -> bool:
         width = own.high - own.low
         overhang = max(own.high, held_out.high) - min(own.low, held_out.low)
-        return overhang > self.max_ratio * width or own.std > self.max_ratio * held_out.std > 0 or held_out.std > self.max_ratio * own.std
+        return (
+            overhang > self.max_ratio * width
+            or own.std > self.max_ratio * held_out.std > 0
+            or held_out.std > self.max_ratio * own.std
+        )
 
 
 def _is_bytes(spread: Spread) -> bool:

@@ -85,7 +85,9 @@ def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
     return Finding(
         severity="error" if heavy else "warning",
         message=f"{subject} runs {'in float ' * in_float}on the CPU{splits}",
-        why=" ".join(refusal.split()) if refusal else f"{evidence.target.name} has no integer form of it, as it is used here",
+        why=" ".join(refusal.split())
+        if refusal
+        else f"{evidence.target.name} has no integer form of it, as it is used here",
         hint=f"{evidence.fix_hint() or 'replace it in the model'}, or {accept}",
         origin=origin,
     )

@@ -1,7 +1,7 @@
 """Do the program and its blobs agree on what passes between them?"""
 
-from collections.abc import Iterator
 import math
+from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.program import Delegate, Instruction, ProgramFacts, Slot, Tensor, element_bytes
@@ -30,7 +30,8 @@ class DelegateBoundary(Check):
                     yield Finding(
                         message=f"delegate {step.delegate}: {message}",
                         why=why,
-                        hint=evidence.fix_hint("float-boundary") or "keep the operators at that boundary on the CPU, and build again",
+                        hint=evidence.fix_hint("float-boundary")
+                        or "keep the operators at that boundary on the CPU, and build again",
                         origin=next(reversed(evidence.placement(step).origins), None),
                     )
         if unknown := [x.backend for x in program.delegates if x.inputs is None and not x.unreadable]:
@@ -44,7 +45,10 @@ def _faults(step: Instruction, delegate: Delegate) -> Iterator[tuple[str, str]]:
         return
     given, expected = len(step.reads) + len(step.writes), len(delegate.inputs) + len(delegate.outputs)
     if given != expected:
-        yield f"it gets {given} arguments, and its blob has {expected}", "arguments bind by position, so it takes the wrong ones"
+        yield (
+            f"it gets {given} arguments, and its blob has {expected}",
+            "arguments bind by position, so it takes the wrong ones",
+        )
         return
     for side, tensors, slots in (("input", step.reads, delegate.inputs), ("output", step.writes, delegate.outputs)):
         for index, (tensor, slot) in enumerate(zip(tensors, slots, strict=True)):
@@ -55,7 +59,10 @@ def _faults(step: Instruction, delegate: Delegate) -> Iterator[tuple[str, str]]:
 def _mismatches(tensor: Tensor, slot: Slot, delegate: Delegate) -> Iterator[tuple[str, str]]:
     if (element_bytes(tensor.dtype), tensor.is_float) != (slot.element_bytes, slot.is_float):
         actual = f"{'float' if slot.is_float else 'int'}{8 * slot.element_bytes}"
-        yield f"is declared {tensor.dtype}, and the blob has {actual}", "the bytes are passed on as they are, and misread"
+        yield (
+            f"is declared {tensor.dtype}, and the blob has {actual}",
+            "the bytes are passed on as they are, and misread",
+        )
     elif tensor.elements != math.prod(slot.shape):
         yield f"is declared {tensor}, and the blob has shape {slot.shape}", "the copy overruns or falls short"
     if slot.offset is None or "--separate-io-regions" in delegate.options.get("compile_flags", ""):
@@ -63,4 +70,7 @@ def _mismatches(tensor: Tensor, slot: Slot, delegate: Delegate) -> Iterator[tupl
     if slot.region != _SCRATCH_REGION:
         yield f"is in memory region {slot.region}", "the runtime copies it to the scratch region regardless"
     elif not 0 <= slot.offset <= delegate.scratch_bytes - math.prod(slot.shape) * slot.element_bytes:
-        yield f"at offset {slot.offset} leaves the scratch memory of {delegate.scratch_bytes} bytes", "the copy overruns it"
+        yield (
+            f"at offset {slot.offset} leaves the scratch memory of {delegate.scratch_bytes} bytes",
+            "the copy overruns it",
+        )

@@ -22,10 +22,15 @@ class IoContract(Check):
         quantizer, model, program = evidence.spec.quantization, evidence[ExportFacts], evidence[ProgramFacts].main
         real = quantizer.io if quantizer and quantizer.io != "float" else "float32"
         why = "firmware that follows the spec would misread its bytes"
-        for side, ports, tensors in (("input", model.inputs, program.inputs), ("output", model.outputs, program.outputs)):
+        for side, ports, tensors in (
+            ("input", model.inputs, program.inputs),
+            ("output", model.outputs, program.outputs),
+        ):
             if len(ports) != len(tensors):
                 message = f"the program has {len(tensors)} {side}s, and the model {len(ports)}"
-                yield Finding(message=message, why=why, hint="take and return tensors only, and do not write to an input")
+                yield Finding(
+                    message=message, why=why, hint="take and return tensors only, and do not write to an input"
+                )
                 continue
             for port, tensor in zip(ports, tensors, strict=True):
                 wanted = real if "float" in port.dtype else port.dtype
@@ -34,5 +39,6 @@ class IoContract(Check):
                     hint = beside if "float" in port.dtype else f"use {tensor.dtype} for it in the model too"
                     yield Finding(message=f'{side} "{port.name}" is {tensor.dtype}, not {wanted}', why=why, hint=hint)
                 if (tensor.shape or [1]) != (port.shape or [1]) or not tensor.is_contiguous:
-                    message = f'{side} "{port.name}" is {tensor} in dim order {tensor.dim_order}, not a contiguous {port.shape}'
+                    actual = f"{tensor} in dim order {tensor.dim_order}"
+                    message = f'{side} "{port.name}" is {actual}, not a contiguous {port.shape}'
                     yield Finding(message=message, why=why, hint="return .contiguous() tensors from the model")

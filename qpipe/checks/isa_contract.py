@@ -42,10 +42,19 @@ class IsaContract(Check):
         rebuild = f"build it for this core: target: {{name: {evidence.target.name}, isa: {isa}}}"
         for step in filter(lambda step: step.tensors, kernels):
             faults = [(fault, rebuild) for fault in _isa_faults(step, isa or "")]
-            faults += [(fault, "change the operator, or keep it in float with an override") for fault in _refusals(step)]
-            if isa == "mve" and row_convolution_is_unsafe(step.name, {k: x.shape for k, x in step.tensors.items()}, step.options):
-                fault = "is strided or padded over a single row", "the MVE kernel for one row fails or miscomputes its ends"
-                faults.append((fault, evidence.fix_hint("row-convolution") or "pad and trim the row to fit the windows"))
+            faults += [
+                (fault, "change the operator, or keep it in float with an override") for fault in _refusals(step)
+            ]
+            if isa == "mve" and row_convolution_is_unsafe(
+                step.name, {k: x.shape for k, x in step.tensors.items()}, step.options
+            ):
+                fault = (
+                    "is strided or padded over a single row",
+                    "the MVE kernel for one row fails or miscomputes its ends",
+                )
+                faults.append(
+                    (fault, evidence.fix_hint("row-convolution") or "pad and trim the row to fit the windows")
+                )
             for (problem, why), hint in faults:
                 yield Finding(message=f"{step.name} {problem}", why=why, hint=hint, origin=evidence.origin(step))
         measured = evidence.get(MeasureFacts)
@@ -82,17 +91,25 @@ def _isa_faults(step: Instruction, isa: str) -> Iterator[Fault]:
         elif isa == "mve" and "bias" in step.tensors and step.bias_in_kernel_sum:
             yield "has a bias that its kernel_sum does not hold", "the MVE kernel ignores bias, so it is lost"
         elif isa != "mve" and step.bias_in_kernel_sum:
-            yield "has its bias folded into kernel_sum, as for MVE", f"the {isa} kernel ignores kernel_sum, so the bias is lost"
+            yield (
+                "has its bias folded into kernel_sum, as for MVE",
+                f"the {isa} kernel ignores kernel_sum, so the bias is lost",
+            )
     for argument, needed in step.scratch_needed.get(isa, {}).items():
         if (given := step.tensors[argument].bytes if argument in step.tensors else 0) < needed:
-            yield f"has {given} bytes of {argument}, and needs {needed} on {isa}", "it writes past the buffer, into other tensors"
+            yield (
+                f"has {given} bytes of {argument}, and needs {needed} on {isa}",
+                "it writes past the buffer, into other tensors",
+            )
 
 
 def _refusals(step: Instruction) -> Iterator[Fault]:
     """What the C code of every instruction set cannot do."""
     name, tensors, options = step.name.removesuffix("_nhwc"), step.tensors, step.options
     fails, first = "the C kernel fails or aborts", step.reads[0]
-    narrow = ("int8", "int16") if name in ("quantize_per_tensor", "dequantize_per_tensor", "quantized_div") else ("int8",)
+    narrow = (
+        ("int8", "int16") if name in ("quantize_per_tensor", "dequantize_per_tensor", "quantized_div") else ("int8",)
+    )
     for argument, tensor in tensors.items():
         is_real = (name, argument) in (("quantize_per_tensor", "input"), ("dequantize_per_tensor", "out"))
         allowed = ("float32",) if is_real else ("int32",) if argument in _WIDE_ARGUMENTS else narrow
@@ -114,7 +131,9 @@ def _refusals(step: Instruction) -> Iterator[Fault]:
         yield "is dilated", "the C kernel ignores dilation"
     if name == "quantized_linear" and len(set(options["requantize_multipliers"])) > 1:
         yield "has a scale for each channel", "the C kernel uses the first for all"
-    if name == "softmax" and (options["dim"] % len(first.shape) != len(first.shape) - 1 or options["output_zero_point"] != -128):
+    if name == "softmax" and (
+        options["dim"] % len(first.shape) != len(first.shape) - 1 or options["output_zero_point"] != -128
+    ):
         yield "is not over the last axis with an output zero point of -128", fails
     if name in ("pad", "transpose", "minimum", "maximum") and any(len(x.shape) > 4 for x in step.reads):
         yield "has more than four axes", "the C kernel handles four"
@@ -123,6 +142,8 @@ def _refusals(step: Instruction) -> Iterator[Fault]:
     if name == "quantized_activation" and tensors["lut"].elements != 256:
         yield "has a table of other than 256 entries", fails
     if name in ("quantized_add", "quantized_mul", "quantized_div") and (other := tensors["other"]).shape != first.shape:
-        by_channel = len(first.shape) == len(other.shape) == 4 and first.shape[1] == other.shape[1] == min(first.elements, other.elements)
+        by_channel = len(first.shape) == len(other.shape) == 4 and first.shape[1] == other.shape[1] == min(
+            first.elements, other.elements
+        )
         if name == "quantized_div" or not by_channel:
             yield f"broadcasts {first.shape} with {other.shape}", fails

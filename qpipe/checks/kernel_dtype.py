@@ -33,7 +33,9 @@ class KernelDtype(Check):
                 given = [tensor for tensor in step.reads if tensor.base in codes]
                 if given and step.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(step):
                     origin = evidence.origin(step)
-                    override = f"quantizer: {{overrides: [{{op: {origin.op if origin else step.name}, scheme: float}}]}}"
+                    override = (
+                        f"quantizer: {{overrides: [{{op: {origin.op if origin else step.name}, scheme: float}}]}}"
+                    )
                     yield Finding(
                         message=f"{step.op} is applied to raw {given[0].dtype} codes",
                         why="the kernel knows neither their scale nor their zero point",
@@ -60,7 +62,9 @@ def _codes(method: Method) -> set[int]:
     sources = [step for step in method.instructions if step.namespace in ("cortex_m", "quantized_decomposed")]
     codes = set[int]().union(*map(narrow, sources))
     # A delegate's narrow result is a code, but its input may be the model's own integer.
-    codes |= {x.base for step in method.instructions if step.delegate is not None for x in step.writes if x.dtype in _CODES}
+    codes |= {
+        x.base for step in method.instructions if step.delegate is not None for x in step.writes if x.dtype in _CODES
+    }
     for step in (*method.instructions, *reversed(method.instructions), *method.instructions):
         if step.delegate is None and narrow(step) & codes:
             codes |= narrow(step)

@@ -35,7 +35,7 @@ class Layout(Check):
                     yield Finding(
                         message=f"{step.name} {problem}",
                         why="on the device its elements come out shuffled, or the kernel refuses them",
-                        hint="keep the operator in float with an override, or rebuild with the layout that qpipe chooses",
+                        hint="keep the operator in float with an override, or build it with qpipe",
                         origin=evidence.origin(step),
                     )
 
@@ -77,9 +77,12 @@ def _delegate(step: Instruction, method: Method) -> Iterator[str]:
     if step.delegate is None or step.op == "XnnpackBackend":  # which follows dim orders
         return
     delegate = method.delegates[step.delegate]
-    for tensor, slot in zip((*step.reads, *step.writes), (*(delegate.inputs or ()), *(delegate.outputs or ())), strict=False):
+    for tensor, slot in zip(
+        (*step.reads, *step.writes), (*(delegate.inputs or ()), *(delegate.outputs or ())), strict=False
+    ):
         stored, logical, declared = (
-            [size for size in shape if size != 1] for shape in ([tensor.shape[axis] for axis in tensor.dim_order], tensor.shape, slot.shape)
+            [size for size in shape if size != 1]
+            for shape in ([tensor.shape[axis] for axis in tensor.dim_order], tensor.shape, slot.shape)
         )
         if stored != declared == logical:
             yield f"gets {_described(tensor)}, and its blob assumes contiguous memory"

@@ -36,9 +36,10 @@ class LoweringMismatch(Check):
                 worst = output.worst
                 if worst.steps > self.tolerance * worst.rounding:
                     under = f" under {result.engines[0]}" * (result is board)
+                    amount, sqnr = f"{worst.steps:.3g} steps {worst.where}", f"{output.quantized_sqnr_db:.1f} dB"
                     yield Finding(
-                        message=f'the serialized program{under} gets "{output.name}" wrong, by {worst.steps:.3g} steps {worst.where}',
-                        why=f"rounding explains {worst.rounding:.2g} steps; it is {output.quantized_sqnr_db:.1f} dB from the quantized graph",
+                        message=f'the serialized program{under} gets "{output.name}" wrong, by {amount}',
+                        why=f"rounding explains {worst.rounding:.2g} steps; it is {sqnr} from the quantized graph",
                         hint="compare the runner's firmware with the spec's target" if under else trace,
                         origin=suspect,
                     )

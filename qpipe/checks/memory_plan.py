@@ -72,7 +72,10 @@ def _faults(method: Method) -> Iterator[tuple[_Life, str]]:
         live = [other for other in live if other.end >= life.start and not method.branches]
         for other in live:
             in_place = life.step and life.step.name.endswith("_") and other.tensor.offset == tensor.offset
-            apart = other.tensor.offset >= tensor.offset + tensor.bytes or tensor.offset >= other.tensor.offset + other.tensor.bytes
+            apart = (
+                other.tensor.offset >= tensor.offset + tensor.bytes
+                or tensor.offset >= other.tensor.offset + other.tensor.bytes
+            )
             if other.tensor.arena == tensor.arena and not apart and not in_place:
                 yield life, f"overlaps {other}, which is still needed"
         live.append(life)

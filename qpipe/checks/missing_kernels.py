@@ -1,7 +1,7 @@
 """Will the firmware have a kernel for everything?"""
 
-from collections.abc import Iterator
 import re
+from collections.abc import Iterator
 from typing import Annotated
 
 from pydantic import BeforeValidator
@@ -36,7 +36,9 @@ class MissingKernels(Check):
             if op in program.without_kernel:
                 hint = "replace it in the model; if your firmware registers its own, list it under `available`"
                 if not self._lists(op):
-                    yield Finding(message=f"ExecuTorch has no portable kernel for {op}", why=why, hint=hint, origin=origin)
+                    yield Finding(
+                        message=f"ExecuTorch has no portable kernel for {op}", why=why, hint=hint, origin=origin
+                    )
             elif self.available is not None and not self._lists(op):
                 hint = f"set EXECUTORCH_SELECT_OPS_LIST to {','.join(program.operators)}"
                 yield Finding(message=f"{op} is not among the firmware's operators", why=why, hint=hint, origin=origin)

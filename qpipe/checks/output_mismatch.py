@@ -31,4 +31,6 @@ class OutputMismatch(Check):
         for output in result.outputs:
             if output.sqnr_db < self.min_db:
                 why = f"run by {' and '.join(result.engines)}"
-                yield Finding(message=f"{output.name} is only {output.sqnr_db:.1f} dB from the expected one", why=why, hint=hint)
+                yield Finding(
+                    message=f"{output.name} is only {output.sqnr_db:.1f} dB from the expected one", why=why, hint=hint
+                )

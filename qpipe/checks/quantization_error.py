@@ -50,7 +50,9 @@ class QuantizationError(Check):
             if shipped and shipped.outputs and (run := shipped.outputs[index]).worst.steps <= run.worst.rounding:
                 sqnr = min(sqnr, run.float_sqnr_db)  # rounding in the kernels is part of quantizing
             if sqnr < self.warning_db:
-                yield finding(f'quantized output "{output.name}"', sqnr, f"find the worst layers with `qpipe trace`{wider}")
+                yield finding(
+                    f'quantized output "{output.name}"', sqnr, f"find the worst layers with `qpipe trace`{wider}"
+                )
                 continue
             for part in output.parts:
                 if part.sqnr_db < self.warning_db:

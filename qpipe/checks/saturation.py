@@ -29,7 +29,9 @@ class Saturation(Check):
         measured = evidence[MeasureFacts]
         for tensor in measured.clipping:
             if tensor.share > self.max_share:
-                ranges = "its range is {:.3g} to {:.3g}, and it reaches {:.3g} to {:.3g}".format(*tensor.range, *tensor.seen)
+                ranges = "its range is {:.3g} to {:.3g}, and it reaches {:.3g} to {:.3g}".format(
+                    *tensor.range, *tensor.seen
+                )
                 yield Finding(
                     severity="warning",
                     message=f"{tensor.tensor} clips {tensor.share:.0%} of its values",

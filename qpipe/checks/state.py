@@ -21,13 +21,13 @@ class State(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         wanted = [] if evidence.is_audit else evidence[ExportFacts].state
         explicit = "pass the state as an input and an output"
-        for buffer in wanted:
-            if buffer not in evidence[QuantizeFacts].live_state:
-                yield Finding(
-                    message=f'quantizing froze the buffer "{buffer}"',
-                    why="every call sees its initial value, whatever the last call wrote",
-                    hint=evidence.fix_hint("state-read") or explicit,
-                )
+        if wanted and (frozen := len(wanted) - evidence[QuantizeFacts].live_buffers) > 0:
+            which = "the buffer" if len(wanted) == 1 else f"{frozen} of the buffers"
+            yield Finding(
+                message=f"quantizing froze {which} {', '.join(wanted)}",
+                why="every call sees the initial value, whatever the last call wrote",
+                hint=evidence.fix_hint("state-read") or explicit,
+            )
         program = evidence[ProgramFacts]
         written = {tensor.base for step in program.main.instructions for tensor in step.writes}
         if (carried := sum(tensor.id in written for tensor in program.main.state)) < len(wanted):

@@ -39,12 +39,13 @@ def show_json(document: Any) -> None:
     print(json.dumps(document, indent=2, default=lambda model: json.loads(model.model_dump_json())))
 
 
-def progress(verbose: bool = False) -> "Progress":
+def progress(verbose: bool = False, steps: bool = True) -> "Progress":
     from qpipe.pipeline.session import Progress
 
     class OnStderr(Progress):
         def step(self, name: str, stage: str) -> None:
-            self.say(f"{stage}..." if name == stage else f"{stage}: {name}...")
+            if steps:
+                self.say(f"{stage}..." if name == stage else f"{stage}: {name}...")
 
         def say(self, text: str) -> None:
             sys.stderr.write(f"{text}\n")
@@ -87,3 +88,10 @@ def exit_statuses(as_json: bool = False) -> Iterator[None]:
         if as_json:
             show_json(document)
         raise typer.Exit(error.exit_status) from None
+
+
+def target_names() -> list[str]:
+    """For shell completion."""
+    from qpipe.spec.targets import targets
+
+    return list(targets())

@@ -31,7 +31,9 @@ def build(
 
     def build_one(work: Build) -> tuple[Any, int]:
         try:
-            report = api.finish(work, out if out and len(specs) == 1 else Path(out or "build", work.spec.name), lock, locked)
+            report = api.finish(
+                work, out if out and len(specs) == 1 else Path(out or "build", work.spec.name), lock, locked
+            )
         except QpipeError as error:
             return cli.report_error(error), error.exit_status
         finally:
@@ -44,9 +46,13 @@ def build(
         projects = [project.load(spec, settings or ()) for spec in specs]
         names = [loaded.spec.name for loaded in projects]
         if repeated := next((name for name in names if names.count(name) > 1), None):
-            raise UsageError(f'two specs are named "{repeated}", so they would share a folder', hint="give each its own `name:`")
+            raise UsageError(
+                f'two specs are named "{repeated}", so they would share a folder', hint="give each its own `name:`"
+            )
         with Session(cache=not no_cache, progress=cli.progress(verbose)) as session:
-            documents, statuses = zip(*(build_one(Build(loaded, session, strict=strict)) for loaded in projects), strict=True)
+            documents, statuses = zip(
+                *(build_one(Build(loaded, session, strict=strict)) for loaded in projects), strict=True
+            )
         if as_json:
             overall = ("passed", "failed", "error")[min(max(statuses), 2)]
             cli.show_json(documents[0] if len(specs) == 1 else {"format": 1, "status": overall, "builds": documents})

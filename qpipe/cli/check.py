@@ -8,7 +8,12 @@ from qpipe.cli import _common as cli
 
 def check(
     pte: cli.PteArgument,
-    target: Annotated[str, typer.Option("--target", "-t", metavar="NAME", help="The hardware that it is to run on.")],
+    target: Annotated[
+        str,
+        typer.Option(
+            "--target", "-t", metavar="NAME", help="The hardware that it is to run on.", autocompletion=cli.target_names
+        ),
+    ],
     data: Annotated[Path | None, typer.Option(metavar="F.npz", help="Arrays input_0, ... and expected_0, ...")] = None,
     settings: cli.Set = None,
     strict: cli.Strict = False,
@@ -20,11 +25,16 @@ def check(
     from qpipe.report import terminal
 
     with cli.exit_statuses(as_json):
-        result = api.check(pte, target, data=data, set=settings or (), strict=strict, progress=cli.progress(True) if verbose else None)
+        result = api.check(
+            pte, target, data=data, set=settings or (), strict=strict, progress=cli.progress(True) if verbose else None
+        )
         if as_json:
             cli.show_json(result)
         else:
-            for text in (*terminal.findings(result.findings), terminal.verdict(result, f"{pte.name} for {result.target}")):
+            for text in (
+                *terminal.findings(result.findings),
+                terminal.verdict(result, f"{pte.name} for {result.target}"),
+            ):
                 cli.show(text)
             cli.show(terminal.table(((x.name, x.status, x.reason or "") for x in result.checks), indent="  "))
         raise typer.Exit(int(not result.passed))

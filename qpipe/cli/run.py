@@ -9,9 +9,15 @@ from qpipe.errors import UsageError
 
 def run(
     build: Annotated[Path, typer.Argument(metavar="BUILD", help="A build's folder, .pte or spec.", show_default=False)],
-    data: Annotated[Path | None, typer.Argument(metavar="INPUT", help="Samples, in any form that `data:` takes.")] = None,
-    data_option: Annotated[Path | None, typer.Option("--input", "-i", metavar="INPUT", help="The same, as an option.")] = None,
-    out: Annotated[Path | None, typer.Option("--out", "--output", "-o", metavar="F.npz", help="Save the outputs.")] = None,
+    data: Annotated[
+        Path | None, typer.Argument(metavar="INPUT", help="Samples, in any form that `data:` takes.")
+    ] = None,
+    data_option: Annotated[
+        Path | None, typer.Option("--input", "-i", metavar="INPUT", help="The same, as an option.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", "--output", "-o", metavar="F.npz", help="Save the outputs.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Give quantized outputs as their integer codes.")] = False,
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,

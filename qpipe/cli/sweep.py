@@ -1,2 +1,44 @@
-def sweep() -> None:
-    pass
+from typing import Annotated
+
+import typer
+
+from qpipe.cli import _common as cli
+
+
+def sweep(
+    spec: cli.SpecArgument,
+    out: cli.Out = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option("--jobs", "-j", min=1, metavar="N", help="Steps at once. By default one for each core."),
+    ] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the trials on a Dask cluster.")] = None,
+    shard: Annotated[
+        str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 1; `qpipe merge` joins them.")
+    ] = None,
+    strict: cli.Strict = False,
+    no_cache: cli.NoCache = False,
+    verbose: cli.Verbose = False,
+    as_json: cli.Json = False,
+) -> None:
+    """Build many variants of a spec, and mark the best."""
+    from qpipe import api
+    from qpipe.sweep import tables
+
+    with cli.exit_statuses(as_json):
+        progress = cli.progress(verbose, steps=verbose)
+        result = api.sweep(
+            spec,
+            out=out,
+            jobs=jobs,
+            scheduler=scheduler,
+            shard=shard,
+            strict=strict,
+            cache=not no_cache,
+            progress=progress,
+        )
+        if as_json:
+            cli.show_json(result)
+        else:
+            cli.show(tables.summary(result))
+        raise typer.Exit(int(not result.passed))

@@ -1,2 +1,25 @@
-def targets() -> None:
-    pass
+from qpipe.cli import _common as cli
+
+
+def targets(as_json: cli.Json = False) -> None:
+    """List the targets and the presets."""
+    from qpipe.report import terminal
+    from qpipe.spec import layers, targets
+
+    with cli.exit_statuses(as_json):
+        rows = [
+            {"name": x.name, "schemes": [*x.schemes, *["none"] * x.runs_float], "io": x.io, "options": x.options}
+            for x in targets.targets().values()
+        ]
+        presets = [
+            {"name": name, "about": file.read_text().partition("\n")[0].lstrip("# ")}
+            for name, file in layers.presets().items()
+        ]
+        if as_json:
+            cli.show_json({"format": 1, "targets": rows, "presets": presets})
+            return
+        cells = [(row["name"], *(" ".join(row[key]) for key in ("schemes", "io", "options"))) for row in rows]
+        cli.show(terminal.table([("target", "quantizer", "io", "options"), *cells], header=True).append("\n"))
+        cli.show(
+            terminal.table([("extends", ""), *((f"preset:{x['name']}", x["about"]) for x in presets)], header=True)
+        )

@@ -1,2 +1,21 @@
-def trace() -> None:
-    pass
+from qpipe.cli import _common as cli
+
+
+def trace(
+    spec: cli.SpecArgument, settings: cli.Set = None, verbose: cli.Verbose = False, as_json: cli.Json = False
+) -> None:
+    """Show each layer's error, saturation, place and cycles, and suggest an override. It writes no files."""
+    from qpipe.facts.numerics import TraceFacts
+    from qpipe.pipeline import project
+    from qpipe.pipeline.builder import Build
+    from qpipe.pipeline.session import Session
+    from qpipe.report import layers
+
+    with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
+        build = Build(project.load(spec, settings or ()), session)
+        build.run(stop_early=False)
+        facts = build.need("trace").facts(TraceFacts)
+        if as_json:
+            cli.show_json(layers.document(facts, build.spec))
+        else:
+            cli.show(layers.render(facts, build.spec))

@@ -25,5 +25,9 @@ def validate(specs: cli.SpecArguments, settings: cli.Set = None, as_json: cli.Js
                 results.append({"spec": str(spec), "format": 1, "status": "passed"})
                 cli.show(f"{spec} is valid: {description}", stderr=as_json)
         if as_json:
-            cli.show_json(results[0] if len(results) == 1 else {"format": 1, "status": "error" if status else "passed", "specs": results})
+            cli.show_json(
+                results[0]
+                if len(results) == 1
+                else {"format": 1, "status": "error" if status else "passed", "specs": results}
+            )
         raise typer.Exit(status)

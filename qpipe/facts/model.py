@@ -81,8 +81,8 @@ class QuantizeFacts(Facts):
     islands: list[Island]
     kept_float: list[str]
     """The calls that the spec keeps out of quantization, by `Origin.node`."""
-    live_state: list[str]
-    """The buffers that the quantized graph still reads."""
+    live_buffers: int
+    """How many mutable buffers the quantized graph still reads. Passes rename them."""
 
 
 class Placement(Facts):
@@ -93,6 +93,8 @@ class Placement(Facts):
     """Whether the spec asked for it to be in float or on the CPU."""
     refusal: str | None = None
     """Why the partitioner left it out."""
+    tensors: dict[str, str] = {}
+    """For an Arm delegate: the call that each TOSA tensor comes from, by `Origin.node`."""
 
 
 class LowerFacts(Facts):

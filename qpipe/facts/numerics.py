@@ -94,23 +94,41 @@ class InferenceFacts(Facts):
 
 
 class Layer(Facts):
-    origin: Origin
+    """The calls between one quantized tensor and the next, such as a convolution with its batch norm and ReLU."""
+
+    members: list[Origin]
     inputs: list[str]
-    """The layers that feed it, by `Origin.node`."""
-    accumulated_db: float | None
-    """Its output in the quantized graph, against the float graph."""
-    alone_db: float | None
-    """The model's outputs when only this layer is quantized, against the float graph."""
-    saturation: float | None
+    """The layers that feed it, by `id`."""
     runs_on: str
-    cycles: int | None
+    accumulated_db: float | None = None
+    """Its result in the quantized graph, against the float graph."""
+    alone_db: float | None = None
+    """The model's outputs when only this layer is quantized, against the float graph."""
+    weights_db: float | None = None
+    """The same when only its weights are. Measured for the worst layers."""
+    saturation: float | None = None
+    cycles: int | None = None
+
+    @property
+    def id(self) -> str:
+        return self.members[0].node
+
+    @property
+    def label(self) -> str:
+        first = self.members[0]
+        return first.node if first.op == "input" else first.module or str(first)
+
+    @property
+    def operators(self) -> str:
+        return "+".join(origin.op for origin in self.members)
 
 
 class TraceFacts(Facts):
     samples: int
     layers: list[Layer]
-    first_divergence: str | None = None
-    diverging_origins: list[Origin] = []
+    divergence: str | None = None
+    """The first partition or kernel whose result is not the quantized graph's."""
+    diverging: list[Origin] = []
 
 
 class Written(Facts):

@@ -1,5 +1,6 @@
 """Kinds of operator, by name, for graphs and for serialized programs alike."""
 
+import functools
 import re
 
 DATA_MOVEMENT = frozenset(
@@ -10,8 +11,8 @@ DATA_MOVEMENT = frozenset(
     index_select linalg_diagonal mH mT matrix_H moveaxis movedim narrow native_channel_shuffle numpy_T pad permute
     pixel_shuffle pixel_unshuffle ravel reflection_pad1d reflection_pad2d repeat repeat_interleave replication_pad1d
     replication_pad2d reshape reshape_as roll rot90 row_stack select select_scatter slice slice_scatter split
-    split_with_sizes squeeze stack swapaxes swapdims t take_along_dim tensor_split tile transpose unbind unflatten unfold
-    unsafe_chunk unsafe_split unsafe_view unsqueeze view view_as vsplit vstack
+    split_with_sizes squeeze stack swapaxes swapdims t take_along_dim tensor_split tile transpose unbind unflatten
+    unfold unsafe_chunk unsafe_split unsafe_view unsqueeze view view_as vsplit vstack
     """.split()  # noqa: SIM905 (a list would take a line a name)
 )
 
@@ -27,6 +28,7 @@ _SAME_WORK = (
 MATRIX_PRODUCTS = frozenset().union(*_SAME_WORK[:3])
 
 
+@functools.cache
 def plain_name(op: str) -> str:
     """`aten::_softmax.out`, `aten.softmax.int` and `softmax` are one operator, as are `view_copy` and `view`."""
     name = re.sub(r"^(torch\.ops\.)?(\w+::|aten\.)", "", op).partition(".")[0].strip("_")

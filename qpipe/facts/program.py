@@ -150,7 +150,14 @@ class ProgramFacts(Facts):
             return self.constants.get(name := f"{side}{index}_{key}", self.constants.get(f"{method.name}_{name}"))
 
         return [
-            Port(name=f"{side}_{at}", shape=x.shape, dtype=x.dtype, dim_order=x.dim_order, scale=constant(at, "scale"), zero_point=constant(at, "zp"))
+            Port(
+                name=f"{side}_{at}",
+                shape=x.shape,
+                dtype=x.dtype,
+                dim_order=x.dim_order,
+                scale=constant(at, "scale"),
+                zero_point=constant(at, "zp"),
+            )
             for at, x in enumerate(method.inputs if side == "input" else method.outputs)
         ]
 

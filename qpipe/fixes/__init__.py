@@ -1,8 +1,8 @@
 """The interface of a fix. The built-in ones are in `worker/fixes`; a user's own subclass `Fix` in the same way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 if TYPE_CHECKING:
@@ -11,23 +11,28 @@ if TYPE_CHECKING:
 
 __all__ = ["Context", "Fix", "Point", "Repaired"]
 
-Point = Literal["float", "prepared", "converted", "edge", "partitioned"]
+Point = Literal["float", "prepared", "converted", "edge", "partitioned", "tosa"]
 """In the order of a build: the exported float graph; the graph with its observers, before calibration; the graph with
-Q and DQ; the edge graph after the backend's own rewrites; and that graph with the partitioner's tags."""
+Q and DQ; the edge graph after the backend's own rewrites; that graph with the partitioner's tags; and, for Arm
+delegates, each partition once its convolutions are TOSA operators."""
 
 
 @dataclass(frozen=True)
 class Context:
     """What a fix may know besides the graph."""
 
-    family: str
-    """The target's family, such as `ethos-u`."""
+    traits: frozenset[str]
+    """The words of `Fix.targets` that hold for this build."""
     annotated: frozenset[Any]
     """The ATen operators that the target's quantizer knows."""
     samples: "Callable[[], Iterator[tuple[Tensor, ...]]]"
     """The calibration samples, up to the `converted` point."""
     stays_float: "Callable[[Node], bool]"
     """Whether the spec keeps a node out of quantization."""
+    weights: "Mapping[str, Tensor]" = field(default_factory=dict)
+    """From the `edge` point on, constants are placeholders. These are their values, by node name."""
+    state: frozenset[str] = frozenset()
+    """Likewise, the names of the placeholders that are mutable buffers."""
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,9 @@ def _declared(source: Path, module: str) -> Iterable[FixInfo]:
 @functools.cache
 def catalog() -> dict[str, FixInfo]:
     """Every named fix, in the order in which they run."""
-    found = [fix for file in sorted(_BUILT_IN.glob("*.py")) for fix in _declared(file, f"qpipe.worker.fixes.{file.stem}")]
+    found = [
+        fix for file in sorted(_BUILT_IN.glob("*.py")) for fix in _declared(file, f"qpipe.worker.fixes.{file.stem}")
+    ]
     for point in plugins.declared("fixes"):
         try:
             module = importlib.util.find_spec(point.module)
@@ -59,7 +61,7 @@ def catalog() -> dict[str, FixInfo]:
     return {name: by_name[name] for name in order if name in by_name}
 
 
-def select(wanted: FixesSpec, traits: set[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:
+def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:
     """The fixes for some points of a build. The user's own come first, and only the worker knows their points."""
     own = [fix for fix in wanted.enable if isinstance(fix, Reference)]
     return own + [

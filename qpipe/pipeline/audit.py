@@ -39,7 +39,9 @@ def _require_header(path: Path) -> None:
         raise UsageError(f"{path.name} is empty")
     if header[4:6] != b"ET":
         kinds = {b"TFL3": "a TFLite model", b"BP08": "a bundled program", b"TOSA": "a TOSA graph"}
-        raise UsageError(f"{path.name} is {kinds[header[4:8]] + ', ' if header[4:8] in kinds else ''}not an ExecuTorch program")
+        raise UsageError(
+            f"{path.name} is {kinds[header[4:8]] + ', ' if header[4:8] in kinds else ''}not an ExecuTorch program"
+        )
     needed = 40
     if header[8:10] == b"eh" and len(header) == 40:
         length, program, segments_start, segments = struct.unpack_from("<I3Q", header, 12)
@@ -55,4 +57,9 @@ def execution(path: Path, program: ProgramFacts, session: Session) -> dict[str, 
     graphs = path.with_name(jobs.DELEGATES)
     has_graphs = graphs.is_dir() and ("EthosUBackend" in backends or ("VgfBackend" in backends and not native_vgf))
     called_back = backends - {"XnnpackBackend"} or any(op.startswith("cortex_m::") for op in program.operators)
-    return {"pte": path, "graphs": graphs if has_graphs else None, "shim": session.shim() if called_back else None, "vulkan": native_vgf}
+    return {
+        "pte": path,
+        "graphs": graphs if has_graphs else None,
+        "shim": session.shim() if called_back else None,
+        "vulkan": native_vgf,
+    }

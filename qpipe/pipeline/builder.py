@@ -16,7 +16,9 @@ from qpipe.pipeline.steps import STEPS, Steps, needs_shim
 class Build:
     """One project on its way to a verdict."""
 
-    def __init__(self, project: Project, session: Session, *, strict: bool = False, timeout: float | None = None) -> None:
+    def __init__(
+        self, project: Project, session: Session, *, strict: bool = False, timeout: float | None = None
+    ) -> None:
         self.project, self.session, self.strict, self.timeout = project, session, strict, timeout
         self.spec = project.spec
         self.steps: dict[str, Step] = {}
@@ -39,7 +41,9 @@ class Build:
             else:
                 self.evidence.why_missing = "verification is off"
         finally:
-            self.session.store.remember(str(self.project.path), {name: step.inputs for name, step in self.steps.items()})
+            self.session.store.remember(
+                str(self.project.path), {name: step.inputs for name, step in self.steps.items()}
+            )
         return self.verdict()
 
     def verdict(self) -> Verdict:
@@ -90,7 +94,11 @@ class Build:
     def _record(self, name: str, step: Step) -> None:
         self.steps[name], self.artifacts[name] = step, step.artifact
         self.evidence.add(facts := step.artifact.facts(STEPS[name].facts))
-        if isinstance(facts, ExportFacts) and self.spec.quantization and not (facts.quantized or self.spec.data.calibration):
+        if (
+            isinstance(facts, ExportFacts)
+            and self.spec.quantization
+            and not (facts.quantized or self.spec.data.calibration)
+        ):
             hint = "the exported program is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
 

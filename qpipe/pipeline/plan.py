@@ -50,8 +50,19 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
     if "toolchain" in changed:
         return ["qpipe or an installed package changed"]
     # A job's fields are named as the spec's are, but for these.
-    spec_names = {"data": f"data.{step}", "profile": "target", "vela": "target", "io": "quantizer.io", "metric": "verify.metric"}
-    spec_names |= {"keep_on_cpu": "partitioner.keep_on_cpu", "etrecord": "outputs", "program": "the program", "samples": "the data"}
+    spec_names = {
+        "data": f"data.{step}",
+        "profile": "target",
+        "vela": "target",
+        "io": "quantizer.io",
+        "metric": "verify.metric",
+    }
+    spec_names |= {
+        "keep_on_cpu": "partitioner.keep_on_cpu",
+        "etrecord": "outputs",
+        "program": "the program",
+        "samples": "the data",
+    }
 
     def spelled(name: str) -> str:
         head, dot, rest = name.partition(".")

@@ -31,6 +31,9 @@ class Progress:
     def step(self, name: str, stage: str) -> None:
         """A step missed the cache and has started."""
 
+    def say(self, text: str) -> None:
+        """A sweep has news."""
+
     def log(self, text: str) -> None:
         """The toolchain printed something."""
 
@@ -115,7 +118,7 @@ class Session:
             return self.store.add(key, folder), False
 
     def _work(self, job: Job, stage: str, folder: Path, watch: Callable[[float], None] | None) -> None:
-        shown = 0
+        shown, started = 0, time.monotonic()
 
         def forward_log() -> None:
             nonlocal shown
@@ -136,7 +139,6 @@ class Session:
                 watch(time.monotonic() - started)
 
         with self._cores:
-            started = time.monotonic()
             waiting()
             self.progress.step(job.step, stage)
             try:

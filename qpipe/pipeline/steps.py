@@ -113,7 +113,7 @@ class Steps:
             quantize=self.done["quantize"],
             io=self.spec.quantization.io if self.spec.quantization else "float",
             etrecord="etrecord" in self.spec.outputs,
-            **self._shared(self.lowering, "edge", "partitioned"),
+            **self._shared(self.lowering, "edge", "partitioned", "tosa"),
         )
 
     def _serialize(self) -> Job:

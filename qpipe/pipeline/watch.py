@@ -36,7 +36,11 @@ class Watcher:
 
     def add(self, build: Build | None) -> None:
         if build:
-            self._paths |= {*_spec_files(build.project.tree), *locking.named_paths(build.spec), *locking.traced_files(build)}
+            self._paths |= {
+                *_spec_files(build.project.tree),
+                *locking.named_paths(build.spec),
+                *locking.traced_files(build),
+            }
             # A failed step leaves no trace of what it imported.
             self._paths |= {file for folder in keys.code_folders(build.spec) for file in folder.glob("*.py")}
 

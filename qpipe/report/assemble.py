@@ -15,6 +15,12 @@ from qpipe.report.model import AppliedFix, DelegateSummary, OutputQuality, PteFi
 from qpipe.spec.model import Preprocess
 
 Metric = tuple[str, int | float | None, str]
+METRICS = (
+    *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
+    *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
+    *("pte_bytes", "ram_bytes", "arena_bytes", "delegates", "cpu_operators", "npu_cycles", "npu_macs"),
+    *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
+)
 _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
 
 
@@ -37,12 +43,18 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
         outputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.outputs],
         quality=list(_quality(evidence)),
-        operators=Counter(step.op for step in program.instructions() if step.op in program.operators) if program else {},
-        delegates=[DelegateSummary.model_validate(x, from_attributes=True) for x in (program.delegates if program else ())],
+        operators=Counter(step.op for step in program.instructions() if step.op in program.operators)
+        if program
+        else {},
+        delegates=[
+            DelegateSummary.model_validate(x, from_attributes=True) for x in (program.delegates if program else ())
+        ],
         preprocess=_preprocess(build),
         folder=str(folder),
-        spec=spec.model_copy(update={"quantizer": spec.quantization or "none"}).model_dump(mode="json", context=build.project.path.parent),
-        versions=versions(),
+        spec=spec.model_copy(update={"quantizer": spec.quantization or "none"}).model_dump(
+            mode="json", context=build.project.path.parent
+        ),
+        versions=versions(spec.target.kind.family == "vgf"),
     )
 
 
@@ -60,11 +72,17 @@ def _stages(build: Build) -> Iterator[Stage]:
         main = "evaluate" if stage == "verify" else stage
         if main in build.steps:
             steps = [step for name, step in build.steps.items() if STEPS[name].stage == stage]
-            yield Stage(name=stage, cached=all(step.cached for step in steps), seconds=round(sum(step.seconds for step in steps), 3))
+            yield Stage(
+                name=stage,
+                cached=all(step.cached for step in steps),
+                seconds=round(sum(step.seconds for step in steps), 3),
+            )
 
 
 def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
-    repairs = [repair for facts in (evidence.get(QuantizeFacts), evidence.get(LowerFacts)) if facts for repair in facts.repairs]
+    repairs = [
+        repair for facts in (evidence.get(QuantizeFacts), evidence.get(LowerFacts)) if facts for repair in facts.repairs
+    ]
     for name in dict.fromkeys(repair.fix for repair in repairs):
         own = [repair for repair in repairs if repair.fix == name]
         yield AppliedFix(
@@ -99,7 +117,8 @@ def _accuracy(evidence: Evidence) -> Iterator[Metric]:
     yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
     for prefix, run in (("", evidence.get(RunFacts)), ("runner_", evidence.get(RunnerFacts))):
         if run and run.outputs:
-            source = f"{', with '.join(run.engines[:2])}{''.join(f' and {x}' for x in run.engines[2:])}, on {run.samples} {kind} samples"
+            engines = ", with ".join(filter(None, (run.engines[0], " and ".join(run.engines[1:]))))
+            source = f"{engines}, on {run.samples} {kind} samples"
             yield prefix + score, run.score, source
             yield f"{prefix}sqnr_db", min(output.float_sqnr_db for output in run.outputs), source
             yield f"{prefix}lowering_sqnr_db", min(output.quantized_sqnr_db for output in run.outputs), source
@@ -114,7 +133,11 @@ def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
     yield "delegates", len(program.delegates), file
     yield "cpu_operators", len(work), f"{file}, without conversions to and from float"
     yield "arena_bytes", program.arena_bytes, file
-    yield "ram_bytes", program.ram_bytes, "the .pte's arenas and NPU scratch, and Vela's fast scratch" if program.estimates else file
+    yield (
+        "ram_bytes",
+        program.ram_bytes,
+        "the .pte's arenas and NPU scratch, and Vela's fast scratch" if program.estimates else file,
+    )
     if program.estimates:
         yield "npu_scratch_bytes", program.scratch_bytes, f"{file}; the largest of any partition"
         yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, "Vela; the largest of any partition"

@@ -23,7 +23,11 @@ class Folder:
     def _manifest(self) -> dict[str, list[str]]:
         with suppress(OSError, ValueError, TypeError):
             listed = dict(json.loads((self.path / MANIFEST).read_bytes()))
-            return {name: list(digests) for name, digests in listed.items() if ".." not in Path(name).parts and name[:1] != "/"}
+            return {
+                name: list(digests)
+                for name, digests in listed.items()
+                if ".." not in Path(name).parts and name[:1] != "/"
+            }
         return {}
 
     def _is_ours(self, name: str, manifest: Mapping[str, list[str]]) -> bool:
@@ -64,7 +68,18 @@ class Folder:
             stale = [name for name in old if name not in files and supersedes(name)]
             for name in stale:
                 self._remove(name, old)
-            self._save({name: known for name, known in old.items() if name not in stale} | {name: [digests[name]] for name in files})
+            self._save(
+                {name: known for name, known in old.items() if name not in stale}
+                | {name: [digests[name]] for name in files}
+            )
+
+    def clear(self) -> None:
+        """Remove what qpipe wrote, and the folder if that was all."""
+        if self._manifest():
+            self.write({})
+            with suppress(OSError):
+                (self.path / MANIFEST).unlink()
+                self.path.rmdir()
 
     def _remove(self, name: str, manifest: Mapping[str, list[str]]) -> None:
         if self._is_ours(name, manifest):

@@ -34,7 +34,9 @@ def _method(method: Method, program: ProgramFacts) -> dict[str, Any]:
                 "backend": x.backend,
                 "bytes": x.bytes,
                 "scratch_bytes": x.scratch_bytes,
-                "npu": None if x.npu_product is None else f"ethos-{products.get(x.npu_product, 'unknown')}-{x.npu_macs}",
+                "npu": None
+                if x.npu_product is None
+                else f"ethos-{products.get(x.npu_product, 'unknown')}-{x.npu_macs}",
                 "options": x.options,
             }
             for x in method.delegates
@@ -57,7 +59,9 @@ def _rows(method: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for op, count in method["operators"].items():
         yield "operator", op + f" x{count}" * (count > 1)
     for index, delegate in enumerate(method["delegates"]):
-        npu = f", for {delegate['npu']}, {terminal.size(delegate['scratch_bytes'])} of scratch" if delegate["npu"] else ""
+        npu = (
+            f", for {delegate['npu']}, {terminal.size(delegate['scratch_bytes'])} of scratch" if delegate["npu"] else ""
+        )
         yield f"delegate {index}", f"{delegate['backend']}, {terminal.size(delegate['bytes'])}{npu}"
     state = f", {terminal.size(method['state_bytes'])} of it state" if method["state_bytes"] else ""
     yield "memory", f"{' + '.join(map(terminal.size, method['arenas'])) or 'nothing'} planned{state}"

@@ -98,7 +98,9 @@ class Report(Judged):
         try:
             return cls.model_validate_json(file.read_bytes()), file.parent
         except OSError:
-            raise UsageError(f"{path} is not a finished build: there is no {file}", hint="run `qpipe build` first") from None
+            raise UsageError(
+                f"{path} is not a finished build: there is no {file}", hint="run `qpipe build` first"
+            ) from None
         except ValidationError as error:
             problem = error.errors()[0]
             newer = "it comes from a newer qpipe" if problem["loc"] == ("format",) else None

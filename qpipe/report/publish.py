@@ -31,7 +31,7 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     if "html" in build.spec.outputs:
         from qpipe.report import html  # Jinja is slow to import
 
-        files[views["html"]] = html.build_page(report, layers, build.project.checks).encode()
+        files[views["html"]] = html.build_page(report, layers, build.spec, build.project.checks).encode()
     if "junit" in build.spec.outputs:
         from qpipe.report import junit
 
@@ -54,7 +54,9 @@ def _program_files(build: Build) -> dict[str, bytes]:
     folder = build.artifacts["serialize"].folder
     try:
         data = (folder / jobs.PROGRAM).read_bytes()
-        graphs = {f"{jobs.DELEGATES}/{file.name}": file.read_bytes() for file in sorted(folder.glob(f"{jobs.DELEGATES}/*"))}
+        graphs = {
+            f"{jobs.DELEGATES}/{file.name}": file.read_bytes() for file in sorted(folder.glob(f"{jobs.DELEGATES}/*"))
+        }
     except OSError:
         data = b""
     if digest(data) != build.evidence[ProgramFacts].sha256:

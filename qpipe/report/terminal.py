@@ -16,7 +16,13 @@ _SHOWN_PER_CHECK = 6
 
 
 def size(count: float) -> str:
-    return f"{count:,.0f} B" if count < 1024 else f"{count / 1024:,.1f} KiB" if count < 1 << 20 else f"{count / (1 << 20):,.2f} MiB"
+    return (
+        f"{count:,.0f} B"
+        if count < 1024
+        else f"{count / 1024:,.1f} KiB"
+        if count < 1 << 20
+        else f"{count / (1 << 20):,.2f} MiB"
+    )
 
 
 def decibels(value: float | None) -> str:
@@ -70,8 +76,13 @@ def findings(items: Sequence[Finding]) -> Iterator[Text]:
 
 def verdict(result: Judged, subject: str) -> Text:
     severities, statuses = Counter(x.severity for x in result.findings), Counter(x.status for x in result.checks)
-    counts = [*(plural(count, name) for name, count in severities.items()), f"{plural(statuses['passed'], 'check')} passed"]
-    return Text.assemble((result.status, _COLOURS[result.status]), f" {subject}: {', '.join(counts)}, {statuses['skipped']} skipped")
+    counts = [
+        *(plural(count, name) for name, count in severities.items()),
+        f"{plural(statuses['passed'], 'check')} passed",
+    ]
+    return Text.assemble(
+        (result.status, _COLOURS[result.status]), f" {subject}: {', '.join(counts)}, {statuses['skipped']} skipped"
+    )
 
 
 def summary(report: Report) -> Text:
@@ -85,7 +96,10 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "report", display(Path(report.folder, "report.json"))
         return
     yield "program" if report.passed else "rejected", f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
-    yield "runs as", f"{plural(len(report.delegates), 'delegate')}, {plural(int(metrics['cpu_operators']), 'CPU operator')}"
+    yield (
+        "runs as",
+        f"{plural(len(report.delegates), 'delegate')}, {plural(int(metrics['cpu_operators']), 'CPU operator')}",
+    )
     yield "RAM", size(metrics["ram_bytes"])
     if "npu_cycles" in metrics:
         yield "NPU", f"{metrics['npu_cycles']:,} cycles, by Vela's estimate"
@@ -93,12 +107,15 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         if name in metrics:
             yield label, f"{metrics[name]:.4f}, against {metrics[f'float_{name}']:.4f} in float"
     for output in report.quality:
-        stages = f"{decibels(output.float_to_quantized_db)} float to quantized, {decibels(output.quantized_to_shipped_db)} quantized to shipped"
-        yield "SQNR", f"{output.name}: {stages}"
+        quantizing, lowering = decibels(output.float_to_quantized_db), decibels(output.quantized_to_shipped_db)
+        yield "SQNR", f"{output.name}: float to quantized {quantizing}, quantized to shipped {lowering}"
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
         yield "repaired", f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else "")
     yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")
     if "runner_sqnr_db" in metrics:
-        yield "and by", f"{report.provenance['runner_sqnr_db']}: {decibels(metrics['runner_lowering_sqnr_db'])} from quantized"
+        yield (
+            "and by",
+            f"{report.provenance['runner_sqnr_db']}: {decibels(metrics['runner_lowering_sqnr_db'])} from quantized",
+        )
     yield "stages", ", ".join(f"{x.name} {'cached' if x.cached else f'{x.seconds:.1f} s'}" for x in report.stages)

@@ -138,7 +138,15 @@ class Reference(BaseModel):
 
     @model_serializer(when_used="json")
     def _write(self, info: SerializationInfo) -> str:
-        return ":".join(filter(None, (_write_path(self.file, info) if self.file else self.module, self.name)))
+        file = self.file or self.local_file()
+        return ":".join(filter(None, (_write_path(file, info) if file else self.module, self.name)))
+
+    def local_file(self) -> Path | None:
+        """A module beside the spec is written as its file, so that a spec kept elsewhere still finds it."""
+        stem = self.folder.joinpath(*(self.module or "").split("."))
+        return next(
+            (file for file in (stem.with_suffix(".py"), stem / "__init__.py") if self.module and file.is_file()), None
+        )
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:

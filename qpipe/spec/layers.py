@@ -142,7 +142,9 @@ def apply_settings(root: Node, settings: Iterable[str]) -> Node:
             raise UsageError(f'--set needs KEY=VALUE, not "{setting}"', hint="for example, --set target=cortex-m4")
         value = reader.parse(text, "--set", Path.cwd())
         located = replace(
-            value, location=Location("--set", 1, len(dotted) + 2, setting), key_location=Location("--set", 1, 1, setting)
+            value,
+            location=Location("--set", 1, len(dotted) + 2, setting),
+            key_location=Location("--set", 1, 1, setting),
         )
         root = assign(root, dotted.strip(), located)
     return root

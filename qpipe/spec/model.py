@@ -31,6 +31,7 @@ def _version(version: Any) -> Any:
     return version
 
 
+FileName = Annotated[str, AfterValidator(_file_name)]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_version)]
 
 
@@ -220,7 +221,7 @@ class Spec(Section):
 
     qpipe: FormatVersion
     """The format's version."""
-    name: Annotated[str, AfterValidator(_file_name)] = "model"
+    name: FileName = "model"
     """By default the stem of the spec's file."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
     """Seeds the model's initialisation and every random sample."""

@@ -10,7 +10,9 @@ from qpipe.spec.fields import ExistingFile, Invalid, Listed, Lower, Section
 from qpipe.spec.vela import VelaConfig, check_flag
 
 Isa = Literal["scalar", "dsp", "mve"]
-Name = Annotated[str, Lower, BeforeValidator(lambda name: "cortex-m0plus" if str(name).lower() == "cortex-m0+" else name)]
+Name = Annotated[
+    str, Lower, BeforeValidator(lambda name: "cortex-m0plus" if str(name).lower() == "cortex-m0+" else name)
+]
 
 
 class TargetSpec(Section):
@@ -65,7 +67,9 @@ class TargetSpec(Section):
         for option in sorted(self.model_fields_set - {"name", *self.kind.options}):
             hint = f"remove it, or set it to null if it is inherited; {self.name} takes "
             raise Invalid(
-                f"{option} does not apply to {self.name}", hint + (", ".join(self.kind.options) or "no options"), (option,)
+                f"{option} does not apply to {self.name}",
+                hint + (", ".join(self.kind.options) or "no options"),
+                (option,),
             )
         if self.cpu and self.cpu not in targets.CORES:
             raise Invalid(f'unknown core "{self.cpu}"', suggest(self.cpu, targets.CORES), ("cpu",))

@@ -90,7 +90,9 @@ def targets() -> dict[str, Target]:
             for macs in npu.macs
         ),
         *(
-            Target(core, "cortex-m", _backend("cortex_m:CortexM"), io=("float", "int8"), options=("isa",), delegates=False)
+            Target(
+                core, "cortex-m", _backend("cortex_m:CortexM"), io=("float", "int8"), options=("isa",), delegates=False
+            )
             for core in CORES
         ),
         *(_tosa(f"tosa-1.0+{profile}") for profile in ("int", "fp", "int+fp")),

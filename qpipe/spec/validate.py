@@ -23,7 +23,10 @@ def validate(model: type[M], node: Node, prefix: Key = ()) -> M:
         errors = failure.errors()
     # A mistyped key explains other errors, and of a union's branches the deepest came closest.
     first = errors[0]["loc"][:1]
-    error = max(errors, key=lambda error: (isinstance(_cause(error), UnknownKey), error["loc"][:1] == first and len(error["loc"])))
+    error = max(
+        errors,
+        key=lambda error: (isinstance(_cause(error), UnknownKey), error["loc"][:1] == first and len(error["loc"])),
+    )
     raise _located(error, node, prefix)
 
 

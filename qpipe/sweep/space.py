@@ -1,0 +1,195 @@
+"""The sweep spec, and the points that it describes."""
+
+import json
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from qpipe.cache.keys import digest
+from qpipe.errors import UsageError, suggest
+from qpipe.pipeline import project
+from qpipe.pipeline.project import Project
+from qpipe.report import terminal
+from qpipe.report.assemble import METRICS
+from qpipe.spec import layers
+from qpipe.spec.fields import Arguments, ExistingFile, Invalid, Lower, Section
+from qpipe.spec.model import FileName, FormatVersion
+from qpipe.spec.tree import Node
+from qpipe.spec.validate import UnknownKeyError, validate
+
+MAX_POINTS = 10_000
+Direction = Literal["max", "min"]
+
+
+class Search(Section):
+    """Which points to build."""
+
+    kind: Annotated[Literal["grid", "random", "tpe"], Lower] = "grid"
+    """`tpe` learns from the trials so far, and needs the `optuna` extra."""
+    trials: Annotated[int, Field(gt=0, le=MAX_POINTS)] = 20
+    """How many, for `random` and `tpe`."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
+    """For `random` and `tpe`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _short_form(cls, data: Any) -> Any:
+        return {"kind": data} if isinstance(data, str) else data
+
+
+class SweepSpec(Section):
+    """Variants of one spec."""
+
+    qpipe: FormatVersion
+    """The format's version."""
+    name: FileName | None = None
+    """By default the stem of the file."""
+    base: ExistingFile
+    """The spec that every trial starts from."""
+    axes: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
+    """For any dotted path of the spec, the values to try."""
+    exclude: list[Arguments] = []
+    """Leaves out each point that has all the values of one of these maps."""
+    search: Search = Search()
+    objectives: dict[str, Annotated[Direction, Lower]] = {"sqnr_db": "max", "pte_bytes": "min"}
+    """Metrics of the report, each with `max` or `min`. The plot shows the first two."""
+    timeout: PositiveFloat | None = None
+    """Seconds of work after which a trial is stopped."""
+
+    @model_validator(mode="after")
+    def _names_exist(self) -> Self:
+        if not self.objectives:
+            raise Invalid("there has to be an objective", "for example, {top1: max}", ("objectives",))
+        for name in self.objectives:
+            if name not in METRICS:
+                raise Invalid(f'unknown metric "{name}"', suggest(name, METRICS), ("objectives", name))
+        for index, rule in enumerate(self.exclude):
+            for axis, value in rule.items():
+                if axis not in self.axes:
+                    raise Invalid(f'"{axis}" is not an axis', suggest(axis, self.axes), ("exclude", index, axis))
+                if not any(_matches(option, value) for option in self.axes[axis]):
+                    raise Invalid(
+                        f'the axis {axis} has no "{value}"', suggest(value, self.axes[axis]), ("exclude", index, axis)
+                    )
+        return self
+
+
+def _matches(value: Any, excluded: Any) -> bool:
+    options = [excluded, *(excluded if isinstance(excluded, list) else ())]
+    return any(str(value).lower() == str(option).lower() for option in options)
+
+
+@dataclass(frozen=True)
+class Point:
+    number: int
+    """Its place in the whole grid, whichever search or shard builds it."""
+    params: dict[str, Any]
+    project: Project | None
+    why_invalid: str | None = None
+
+
+@dataclass(frozen=True)
+class Space:
+    path: Path
+    spec: SweepSpec
+    tree: Node
+    base: Node
+
+    @property
+    def name(self) -> str:
+        return self.spec.name or self.path.stem
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.spec.axes.values()))
+
+    @property
+    def digest(self) -> str:
+        """Tells shards of one sweep from those of another."""
+        return digest(
+            self.spec.model_dump(mode="json", exclude={"base", "timeout"})
+            | {"order": list(self.spec.axes), "base": self.base.plain()}
+        )
+
+    def number(self, choices: list[int]) -> int:
+        number = 0
+        for choice, values in zip(choices, self.spec.axes.values(), strict=True):
+            number = number * len(values) + choice
+        return number
+
+    def point(self, number: int) -> Point | None:
+        """None if it is excluded. A mistyped axis is an error, since no value could make it right."""
+        chosen, rest = {}, number
+        for axis, values in reversed(list(self.tree.value["axes"].items())):
+            rest, choice = divmod(rest, len(values.value))
+            chosen[axis] = replace(values.value[choice], key_location=values.key_location)
+        params = json.loads(json.dumps({axis: chosen[axis].plain() for axis in self.spec.axes}))
+        if any(
+            rule and all(_matches(params[axis], value) for axis, value in rule.items()) for rule in self.spec.exclude
+        ):
+            return None
+        tree = self.base
+        for axis in self.spec.axes:
+            tree = layers.assign(tree, axis, chosen[axis])
+        try:
+            return Point(number, params, project.from_tree(self.spec.base, tree))
+        except UnknownKeyError:
+            raise
+        except UsageError as error:
+            if error.key and not self._is_swept(error.key) and self._base_fails_alike(error):
+                raise
+            return Point(number, params, None, error.message)
+
+    def _is_swept(self, key: tuple[str | int, ...]) -> bool:
+        """Whether the sweep could be to blame for an error at a key. A target has a say in all but these."""
+        return key[0] not in ("model", "data", "qpipe", "checks") or any(
+            axis.partition(".")[0] == key[0] for axis in self.spec.axes
+        )
+
+    def _base_fails_alike(self, error: UsageError) -> bool:
+        try:
+            project.from_tree(self.spec.base, self.base)
+        except UsageError as own:
+            return own.message == error.message
+        return False
+
+    def shuffled(self) -> Iterator[Point]:
+        """Valid points in a seeded order, without listing a grid that may be huge."""
+        generator, seen = random.Random(self.spec.search.seed), set[int]()
+        while len(seen) < min(self.size, 10 * MAX_POINTS):
+            if (number := generator.randrange(self.size)) not in seen:
+                seen.add(number)
+                if (point := self.point(number)) and point.project:
+                    yield point
+
+    def points(self) -> list[Point]:
+        """All that a grid or a random search will build, validated before any is."""
+        if self.spec.search.kind == "grid":
+            return list(filter(None, map(self.point, range(self.size))))
+        return [point for _, point in zip(range(self.spec.search.trials), self.shuffled(), strict=False)]
+
+    def describe(self) -> str:
+        points = self.points()
+        invalid = sum(point.project is None for point in points)
+        return f"a sweep of {terminal.plural(len(points) - invalid, 'trial')}" + f", and {invalid} invalid" * bool(
+            invalid
+        )
+
+
+def load(path: Path) -> Space:
+    tree = layers.read_map(path)
+    spec = validate(SweepSpec, tree)
+    space = Space(path, spec, tree, layers.load(spec.base))
+    if spec.search.kind == "grid" and space.size > MAX_POINTS:
+        hint = "use fewer values, or search: {kind: random, trials: 100}"
+        raise UsageError(
+            f"the grid has {space.size:,} points, and the limit is {MAX_POINTS:,}",
+            hint=hint,
+            location=tree.value["axes"].key_location,
+        )
+    return space

@@ -1,15 +1,39 @@
-"""Every use of a private name of torch or ExecuTorch that is not a backend's own, each with its reason."""
+"""Private names of torch and ExecuTorch, and the speed-ups that reach into them.
 
+The speed-ups apply only to the versions that they were tested with, and `QPIPE_SPEED_UPS=0` turns them off. A test
+shows that the bytes are the same either way. Some act during the toolchain's import, so this module imports it late.
+"""
+
+import functools
+import importlib
 import os
+import sys
+import typing
+from collections.abc import Callable
+from importlib.metadata import version
+from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import torch
-from executorch.exir._serialize._program import PTEFile, deserialize_pte_binary, serialize_pte_binary
+import yaml
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule
 
-# There is no public way to read a .pte into Python, or to write one back.
-__all__ = ["PTEFile", "deserialize_pte_binary", "serialize_pte_binary"]
+TESTED_VERSIONS = {"torch": "2.15.0", "executorch": "1.6.0", "torchao": "0.18.0"}
+_IMPORTED_BY_EVERY_EXPORT = (
+    "torch.export._trace",
+    "torch.export._unlift",
+    "torch._export.db.examples",
+    "torch._inductor.compiler_bisector",
+)
+
+
+def pte_format() -> Any:
+    """There is no public way to read a .pte into Python, or to write one back."""
+    return importlib.import_module("executorch.exir._serialize._program")
 
 
 def fake_mode(graph: torch.fx.Graph) -> Any:
@@ -18,9 +42,123 @@ def fake_mode(graph: torch.fx.Graph) -> Any:
     return detect_fake_mode(inputs) or FakeTensorMode()
 
 
-def warm_up() -> None:
-    pass
+def speed_ups_apply() -> bool:
+    tested = all(version(package).partition("+")[0] == wanted for package, wanted in TESTED_VERSIONS.items())
+    return tested and os.environ.get("QPIPE_SPEED_UPS") != "0"
 
 
-def speed_up() -> None:
-    os.environ
+def import_toolchain() -> None:
+    if not speed_ups_apply():
+        return
+    _import_exir_quickly()
+    for module in _IMPORTED_BY_EVERY_EXPORT:
+        importlib.import_module(module)
+    _recompile_lazily()
+    _cache_fake_quantization()
+    _cache_type_hints()
+    _search_histograms_quickly()
+
+
+def _import_exir_quickly() -> None:
+    """A second goes to parsing one YAML file in pure Python, and another to importing Inductor for one function."""
+    name = "torch._inductor.fx_passes.post_grad"
+
+    def decompose_auto_functionalized(graph: torch.fx.Graph) -> None:
+        if any(
+            isinstance(node.target, torch._ops.HigherOrderOperator) and "functional" in node.name
+            for node in graph.nodes
+        ):
+            importlib.import_module(name).decompose_auto_functionalized(graph)
+
+    stand_in = ModuleType(name)
+    vars(stand_in).update(decompose_auto_functionalized=decompose_auto_functionalized)
+    parser = SimpleNamespace(load=lambda text: yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    sys.modules[name] = stand_in
+    try:
+        with mock.patch("ruamel.yaml.YAML", lambda **_: parser):
+            importlib.import_module("executorch.exir")
+    finally:
+        del sys.modules[name]
+
+
+class _OnDemand:
+    """An attribute of a GraphModule that exists once its code has been generated."""
+
+    def __init__(self, name: str, generate: Callable[[GraphModule], Any]) -> None:
+        self.name, self.generate = name, generate
+
+    def __get__(self, module: GraphModule | None, owner: type) -> Any:
+        if module is None:
+            return self
+        self.generate(module)
+        return getattr(module, self.name)
+
+
+def _recompile_lazily() -> None:
+    """Each of hundreds of passes regenerates the module's Python code, which is then hardly ever called."""
+    generate, generated = GraphModule.recompile, ("_code", "_lineno_map", "_prologue_start")
+
+    class Result:
+        def __init__(self, module: GraphModule) -> None:
+            self.module = module
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(generate(self.module), name)
+
+    def recompile(module: GraphModule) -> Any:
+        if info := getattr(module.graph._codegen, "pytree_info", None):
+            module._in_spec, module._out_spec = info.in_spec, info.out_spec
+        for name in generated:
+            vars(module).pop(name, None)
+        type(module).forward = _OnDemand("forward", generate)  # type: ignore[assignment] # each module has its own class
+        return Result(module)
+
+    for name in generated:
+        setattr(GraphModule, name, _OnDemand(name, generate))
+    GraphModule.recompile = recompile  # type: ignore[method-assign, assignment]
+
+
+def _cache_fake_quantization() -> None:
+    """The cache of result shapes refuses all operators outside ATen, and most nodes are Q or DQ."""
+    validate = FakeTensorMode._validate_cache_key
+
+    def validate_others(mode: FakeTensorMode, operator: Any, *arguments: Any) -> None:
+        if getattr(operator, "namespace", None) != "quantized_decomposed":
+            validate(mode, operator, *arguments)
+
+    FakeTensorMode._validate_cache_key = validate_others  # type: ignore[method-assign, assignment]
+
+
+def _cache_type_hints() -> None:
+    """Loading a graph evaluates the annotations of the same few dataclasses for every node."""
+    serialize: Any = importlib.import_module("torch._export.serde.serialize")
+    hints = functools.cache(lambda kind: typing.get_type_hints(kind, vars(sys.modules[kind.__module__])))
+    serialize.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": lambda kind, **_: hints(kind)})
+
+
+def _search_histograms_quickly() -> None:
+    observer: Any = importlib.import_module("torchao.quantization.pt2e").HistogramObserver
+    observer._non_linear_param_search = histogram_range
+
+
+def histogram_range(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The range that HistogramObserver chooses, with bisection where it walks a tensor one bin at a time.
+
+    It trims 1e-5 of the values at a time, from the end where that frees more bins, until the error starts to grow.
+    """
+    total, counts = float(observer.histogram.sum()), observer.histogram.cumsum(0).numpy()
+    first, last, least_error = 0, observer.bins - 1, float("inf")
+    below, above, step = 0.0, 1.0, 1e-5
+    while below < above:
+        left = min(last, max(first, int(counts.searchsorted(np.float32((below + step) * total), "left"))))
+        right = max(first, min(last, int(counts.searchsorted(np.float32((above - step) * total), "right")) - 1))
+        if left - first > last - right:
+            candidate, below = (left, last), below + step
+        else:
+            candidate, above = (first, right), above - step
+        if candidate != (first, last):
+            if (error := observer._compute_quantization_error(*candidate)) > least_error:
+                break
+            (first, last), least_error = candidate, error
+    width = (observer.max_val - observer.min_val) / observer.bins
+    return observer.min_val + width * first, observer.min_val + width * (last + 1)

@@ -14,7 +14,10 @@ from qpipe.worker import origins, usercode
 def chain(error: BaseException) -> list[BaseException]:
     """From the outermost exception to the root cause."""
     errors = [error]
-    while (cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__)) not in (None, *errors):
+    while (cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__)) not in (
+        None,
+        *errors,
+    ):
         assert cause
         errors.append(error := cause)
     return errors
@@ -61,6 +64,10 @@ def _node(errors: list[BaseException]) -> Node | None:
     for error in reversed(errors):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             for name in ("node", "n"):
-                if isinstance(node := frame.f_locals.get(name), Node) and node.op == "call_function" and origins.of(node):
+                if (
+                    isinstance(node := frame.f_locals.get(name), Node)
+                    and node.op == "call_function"
+                    and origins.of(node)
+                ):
                     return node
     return None

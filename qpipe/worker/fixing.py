@@ -11,7 +11,7 @@ from qpipe.errors import UsageError
 from qpipe.facts import Repair
 from qpipe.fixes import Context, Fix, Point, Repaired
 from qpipe.spec.fields import Reference
-from qpipe.worker import origins, usercode
+from qpipe.worker import origins, rewrite, usercode
 
 _KEY = ("fixes", "enable")
 
@@ -26,7 +26,9 @@ class _Function(Fix):
         before = _snapshot(module)
         result = self.function(*(module, context)[: len(inspect.signature(self.function).parameters)])
         if isinstance(result, GraphModule) and result is not module:
-            raise UsageError(f"{self.function.__name__} returns a new module", hint="change the graph in place", key=_KEY)
+            raise UsageError(
+                f"{self.function.__name__} returns a new module", hint="change the graph in place", key=_KEY
+            )
         if isinstance(result, Iterable) and not isinstance(result, tuple) and (repaired := list(result)):
             return repaired
         after = _snapshot(module)
@@ -35,14 +37,18 @@ class _Function(Fix):
 
 def _snapshot(module: GraphModule) -> dict[Node, object]:
     tensors = {name: hash(tensor.detach().numpy().tobytes()) for name, tensor in module.state_dict().items()}
-    return {node: (node.target, repr((node.args, node.kwargs)), tensors.get(node.target)) for node in module.graph.nodes}
+    return {
+        node: (node.target, repr((node.args, node.kwargs)), tensors.get(node.target)) for node in module.graph.nodes
+    }
 
 
 class Fixes:
-    def __init__(self, references: list[Reference], context: Context, traits: set[str]) -> None:
+    def __init__(self, references: list[Reference], context: Context) -> None:
         self.context, self.repairs = context, list[Repair]()
         loaded = [(reference, self._load(reference)) for reference in references]
-        self._fixes = [(reference, fix) for reference, fix in loaded if not fix.targets or traits.intersection(fix.targets)]
+        self._fixes = [
+            (reference, fix) for reference, fix in loaded if not fix.targets or context.traits.intersection(fix.targets)
+        ]
 
     @staticmethod
     def _load(reference: Reference) -> Fix:
@@ -54,7 +60,9 @@ class Fixes:
             return _Function(found)
         fix = found() if isinstance(found, type) and issubclass(found, Fix) else found
         if not isinstance(fix, Fix) or fix.point not in get_args(Point):
-            hint = f"name a function of the graph, or a qpipe.fixes.Fix whose point is one of {', '.join(get_args(Point))}"
+            hint = (
+                f"name a function of the graph, or a qpipe.fixes.Fix whose point is one of {', '.join(get_args(Point))}"
+            )
             raise UsageError(f"{reference} is not a fix", hint=hint, key=_KEY)
         return fix
 
@@ -63,7 +71,10 @@ class Fixes:
         for reference, fix in self._fixes:
             if fix.point != point:
                 continue
-            name, own = getattr(fix, "name", reference.name or ""), not type(fix).__module__.startswith("qpipe.worker.fixes")
+            name, own = (
+                getattr(fix, "name", reference.name or ""),
+                not type(fix).__module__.startswith("qpipe.worker.fixes"),
+            )
 
             def apply(fix: Fix = fix, name: str = name) -> list[Repair]:
                 # A fix may erase a node as soon as it has yielded it.
@@ -74,6 +85,8 @@ class Fixes:
             if (repairs or own) and point != "partitioned":
                 module.graph.eliminate_dead_code()
                 module.graph.lint()
+                if point != "tosa":
+                    rewrite.fill_values(module)
                 module.recompile()
                 yield name, fix.exact
 

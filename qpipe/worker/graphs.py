@@ -1,7 +1,7 @@
 """Small tools for reading FX graphs, and for moving them between stages."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,18 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def shape(node: Node) -> list[int]:
+    return list(value(node).shape)
+
+
+def per_axis(given: int | Sequence[int], axes: int) -> list[int]:
+    """A stride, padding or the like, which may be given once for all axes."""
+    sizes = [given] if isinstance(given, int) else list(given)
+    return sizes * axes if len(sizes) == 1 else sizes
+
+
 def is_float(node: object) -> bool:
-    result = value(node) if isinstance(node, Node) else None
+    result = value(unobserved(node)) if isinstance(node, Node) else None
     first = result[0] if isinstance(result, list | tuple) and result else result
     return isinstance(first, Tensor) and first.is_floating_point()
 
@@ -57,6 +67,12 @@ def moves_data(node: Node) -> bool:
 def source(node: Node) -> Node:
     """The first tensor argument."""
     return node.all_input_nodes[0]
+
+
+def unobserved(node: Node) -> Node:
+    while node.op == "call_module":
+        node = source(node)
+    return node
 
 
 def outputs(module: GraphModule) -> list[Node]:
@@ -103,7 +119,7 @@ def clamp_bounds(node: Node) -> tuple[float, float] | None:
 
 def storage(node: Node) -> Node:
     """The node that first made the memory which this one's result views or overwrites."""
-    while is_call(node, "getitem") and _aliases(source(node)) or _aliases(node):  # noqa: RUF021
+    while node.op == "call_module" or _aliases(source(node) if is_call(node, "getitem") else node):
         node = source(node)
     return node
 
@@ -124,19 +140,22 @@ def live_state(module: GraphModule) -> list[str]:
     def is_read(node: Node) -> bool:
         overwrites = {user for user in node.users if mutates(user) and is_call(user, "copy") and user.args[0] is node}
         return any(
-            is_read(user) if is_quantize(user) or is_dequantize(user) else True for user in node.users.keys() - overwrites
+            is_read(user) if is_quantize(user) or is_dequantize(user) else True
+            for user in node.users.keys() - overwrites
         )
 
     buffers = module.graph.find_nodes(op="get_attr")
     return sorted({node.target for node in buffers if node.target in written and is_read(node)})
 
 
-def constants(module: GraphModule) -> set[Node]:
-    """The nodes whose values do not depend on inputs, state or chance."""
-    written, found = written_buffers(module), set[Node]()
+def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:
+    """The nodes whose values do not depend on inputs, state or chance. `lifted` names placeholders that are weights."""
+    written = written_buffers(module)
+    found = {node for node in module.graph.find_nodes(op="placeholder") if node.name in lifted}
     overwritten = {storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes}
     for node in module.graph.nodes:
-        pure = (schema(node) or is_call(node, "getitem")) and not node.is_impure() and storage(node) not in overwritten
+        pure = node.op == "call_module" or ((schema(node) or is_call(node, "getitem")) and not node.is_impure())
+        pure = pure and storage(node) not in overwritten
         if (node.op == "get_attr" and node.target not in written) or (pure and found.issuperset(node.all_input_nodes)):
             found.add(node)
     return found

@@ -19,7 +19,8 @@ _STAMP = re.compile(r'File "([^"]*)", line (\d+), in qpipe/(\w+)/(\w*)/(\S*)')
 
 
 def op_name(node: Node) -> str:
-    return plain_name(getattr(node.target, "__name__", str(node.target)))
+    schema = getattr(node.target, "_schema", None)
+    return plain_name(schema.name if schema else getattr(node.target, "__name__", str(node.target)))
 
 
 def stamp(module: GraphModule) -> None:
@@ -52,6 +53,26 @@ def nearest(node: Node) -> Origin | None:
                 return origin
             current = next(iter(step(current)), None)
     return None
+
+
+def lineage(module: GraphModule) -> dict[Origin | None, list[str]]:
+    """For `restore`: the stamps of each call's inputs."""
+    return {of(node): [x.meta["stack_trace"] for x in node.all_input_nodes if of(x)] for node in module.graph.nodes}
+
+
+def restore(module: GraphModule, before: dict[Origin | None, list[str]]) -> None:
+    """Some passes replace a node without its metadata. The replacement is the input that its user has lost."""
+    present = {node.meta.get("stack_trace", "").partition("\n")[0] for node in module.graph.nodes}
+    for node in reversed(module.graph.nodes):
+        if node.op == "call_function" and not of(node):
+            lost = (
+                stamp
+                for user in node.users
+                for stamp in before.get(of(user), ())
+                if stamp.partition("\n")[0] not in present
+            )
+            if stamp := next(lost, None):
+                node.meta["stack_trace"] = stamp
 
 
 def distinct(nodes: Iterable[Node]) -> list[Origin]:

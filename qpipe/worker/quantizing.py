@@ -10,7 +10,7 @@ from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
 from qpipe.spec.model import QuantizerSpec
-from qpipe.worker import graphs
+from qpipe.worker import graphs, origins
 
 _ANNOTATION = "quantization_annotation"
 _TAIL = 1e-4
@@ -35,7 +35,9 @@ class Adapted(Quantizer):  # type: ignore[misc]
         self._specs: dict[int, Any] = {}
 
     def transform_for_annotation(self, model: GraphModule) -> Any:
-        return self.inner.transform_for_annotation(model)
+        lineage = origins.lineage(model)
+        origins.restore(model := self.inner.transform_for_annotation(model), lineage)
+        return model
 
     def validate(self, model: GraphModule) -> None:
         self.inner.validate(model)

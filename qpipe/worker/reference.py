@@ -1,6 +1,7 @@
 """Run a graph in PyTorch, as the reference that a program is held to."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -21,8 +22,10 @@ def tensors(results: object) -> Sample:
 
 def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any = None) -> Iterator[Sample]:
     """Call a module on each sample in turn, then put its state back as it was."""
-    written = graphs.written_buffers(module) if isinstance(module, GraphModule) else None
-    state = [(buffer, buffer.clone()) for name, buffer in module.named_buffers() if written is None or name in written]
+    buffers: Iterable[Tensor] = module.buffers()
+    if isinstance(module, GraphModule):  # whose other buffers may be observers', and are meant to change
+        buffers = [operator.attrgetter(name)(module) for name in graphs.written_buffers(module)]
+    state = [(buffer, buffer.clone()) for buffer in buffers]
     try:
         for sample in samples:
             with torch.no_grad():
@@ -35,13 +38,24 @@ def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any 
 
 def fork(module: GraphModule) -> GraphModule:
     """A copy with a graph and a state of its own, which shares the weights."""
-    graph = torch.fx.Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
+    graph, copies = torch.fx.Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    for original, made in copies.items():
+        made.name = original.name
     forked = GraphModule(module, graph)
     for name in graphs.written_buffers(forked):
         owner, _, field = name.rpartition(".")
         setattr(forked.get_submodule(owner), field, copy.deepcopy(getattr(forked.get_submodule(owner), field)))
     return forked
+
+
+def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
+    """A copy whose outputs are the results of some nodes."""
+    module = fork(module)
+    by_name = {node.name: node for node in module.graph.nodes}
+    module.graph.output_node().args = (tuple(by_name[node.name] for node in nodes),)
+    module.recompile()
+    return module
 
 
 def with_weights_dequantized(module: GraphModule) -> GraphModule:

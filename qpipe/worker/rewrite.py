@@ -1,7 +1,7 @@
 """Tools for changing FX graphs that keep shapes and origins up to date."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "
 class Builder:
     """Makes nodes just before a given one, which they inherit their origin from."""
 
-    def __init__(self, node: Node) -> None:
-        self.node, self.graph = node, node.graph
+    def __init__(self, node: Node, like: Node | None = None) -> None:
+        self.node, self.graph, self.like = node, node.graph, like or node
+        self.made: list[Node] = []
         self._mode = compat.fake_mode(self.graph)
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -27,10 +28,9 @@ class Builder:
         with self._mode:
             return self._described(made, target(*map_arg(args, self._fake), **map_arg(kwargs, self._fake)))
 
-    def _fake(self, node: Node) -> Any:
-        if node.op == "get_attr" and graphs.value(node) is None:
-            node.meta["val"] = self._mode.from_tensor(graphs.attribute(self._module, node), static_shapes=True)
-        return graphs.value(graphs.source(node) if node.op == "call_module" else node)  # an observer has no value
+    @staticmethod
+    def _fake(node: Node) -> Any:
+        return graphs.value(graphs.unobserved(node))
 
     @property
     def _module(self) -> GraphModule:
@@ -38,7 +38,8 @@ class Builder:
         return self.graph.owning_module
 
     def _described(self, made: Node, value: Any) -> Node:
-        made.meta = {key: self.node.meta[key] for key in _INHERITED if key in self.node.meta} | {"val": value}
+        made.meta = {key: self.like.meta[key] for key in _INHERITED if key in self.like.meta} | {"val": value}
+        self.made.append(made)
         return made
 
     def _free_name(self, stem: str) -> str:
@@ -74,6 +75,52 @@ class Builder:
                 item.replace_all_uses_with(result[item.args[1]])
                 self.graph.erase_node(item)
         self.graph.erase_node(self.node)
+
+
+class Constants:
+    """The nodes that depend on no input, and their values."""
+
+    def __init__(self, module: GraphModule, lifted: Mapping[str, Tensor] | None = None) -> None:
+        self.module, self._lifted = module, lifted or {}
+        self._nodes = graphs.constants(module, self._lifted)
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._nodes
+
+    def __getitem__(self, node: Node) -> Any:
+        if node.op != "call_function":
+            return self._lifted[node.name] if node.op == "placeholder" else graphs.attribute(self.module, node)
+        target: Any = node.target
+        with torch.no_grad():
+            return target(*map_arg(node.args, self.__getitem__), **map_arg(node.kwargs, self.__getitem__))
+
+
+def fill_values(module: GraphModule) -> None:
+    """Conversion, and many a user's pass, adds nodes without the values that say their shapes."""
+    mode = compat.fake_mode(module.graph)
+    for node in module.graph.nodes:
+        if (
+            graphs.value(node) is None
+            and node.op == "get_attr"
+            and isinstance(tensor := graphs.attribute(module, node), Tensor)
+        ):
+            node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
+        elif graphs.value(node) is None and graphs.schema(node) and graphs.schema(node).returns:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: graphs.value(graphs.unobserved(x)))
+            with mode:
+                node.meta["val"] = node.target(*args, **kwargs)
+
+
+def adopt(module: GraphModule, other: GraphModule) -> None:
+    """Give a module another's graph and tensors."""
+    for name, child in other.named_children():
+        setattr(module, name, child)
+    for node in other.graph.find_nodes(op="get_attr"):
+        if "." not in node.target and not hasattr(module, node.target):
+            module.register_buffer(node.target, getattr(other, node.target))
+        elif "." not in node.target:
+            setattr(module, node.target, getattr(other, node.target))
+    module.graph = other.graph
 
 
 def trace(node: Node, decompositions: dict[Any, Callable[..., Any]] | None = None) -> GraphModule:

@@ -44,7 +44,7 @@ def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> referenc
     def nudge(x: Tensor) -> Tensor:
         if variant == "random":
             return x + torch.empty(x.shape).uniform_(-steps * scale, steps * scale, generator=generator)
-        return x + (_TIE if variant == "up" else -_TIE) * scale
+        return x + (_TIE if variant == "up" else -_TIE) * float(scale)
 
     return nudge
 

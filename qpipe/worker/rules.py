@@ -58,5 +58,7 @@ class Rules(Generic[R]):
                 hint = suggest(rule.module, filter(None, self.modules))
             else:
                 hint = suggest(rule.type, sorted(set(self.modules.values())))
-            text = ", ".join(f"{key}: {value}" for key in Rule.model_fields if (value := getattr(rule, key)) is not None)
+            text = ", ".join(
+                f"{key}: {value}" for key in Rule.model_fields if (value := getattr(rule, key)) is not None
+            )
             raise UsageError(f"the rule {{{text}}} matches nothing in the model", hint=hint, key=(*self.key, index))

@@ -30,7 +30,11 @@ class _Counter:
                 smallest, largest = map(float, torch.aminmax(values))
                 if smallest < low - margin or largest > high + margin:
                     self.clipped += int(((values < low - margin) | (values > high + margin)).sum())
-                self.low, self.high, self.total = min(self.low, smallest), max(self.high, largest), self.total + x.numel()
+                self.low, self.high, self.total = (
+                    min(self.low, smallest),
+                    max(self.high, largest),
+                    self.total + x.numel(),
+                )
             return x
 
         return count
@@ -53,6 +57,9 @@ class Saturation:
         taps = {counter.node: counter.tap() for counter in self._counters}
         for _ in reference.run(reference.tapped(quantized, taps), samples.first(_SAMPLES)):
             pass
+
+    def shares(self) -> dict[Node, float]:
+        return {counter.node: counter.clipped / max(counter.total, 1) for counter in self._counters}
 
     def clipping(self) -> list[Clipping]:
         return [

@@ -28,7 +28,9 @@ class Sqnr:
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
         self.signal += float(expected.double().nan_to_num(0, 0, 0).square().sum())
-        self.noise += float(difference(expected, actual).square().sum()) if expected.numel() == actual.numel() else math.inf
+        self.noise += (
+            float(difference(expected, actual).square().sum()) if expected.numel() == actual.numel() else math.inf
+        )
 
     @property
     def db(self) -> float:
@@ -79,7 +81,9 @@ def _hits(scores: Tensor, labels: Tensor) -> Tensor:
     axes = [axis for axis in (scores.dim() - 1, 1) if 0 <= axis < scores.dim() and scores.shape[axis] > 1]
     axes = [axis for axis in axes if scores.numel() == labels.numel() * scores.shape[axis]]
     if not axes:
-        raise UsageError(f"labels of shape {list(labels.shape)} do not fit scores {list(scores.shape)}", hint=hint, key=key)
+        raise UsageError(
+            f"labels of shape {list(labels.shape)} do not fit scores {list(scores.shape)}", hint=hint, key=key
+        )
     axis = 1 if 1 in axes and scores.dim() == 4 else axes[0]
     if labels.min() < 0 or labels.max() >= scores.shape[axis]:
         wrong = int(labels.min() if labels.min() < 0 else labels.max())

@@ -25,6 +25,9 @@ from qpipe.cache import keys
 from qpipe.errors import QpipeError
 from qpipe.jobs import FACTS, LOG, READS, Job
 
+_ALLOCATIONS_PER_COLLECTION = 500_000
+"""Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
+
 
 def main(arguments: list[str]) -> NoReturn:
     gc.disable()  # a quarter of the import's time, with nothing to collect
@@ -56,12 +59,12 @@ def _forks() -> bool:
 
 
 def _preload() -> None:
-    from qpipe.worker import backends, compat, fixes, stages
-
-    for package in (stages, backends, fixes):
+    importlib.import_module("qpipe.worker.compat").import_toolchain()
+    for name in ("stages", "backends", "fixes"):
+        package = importlib.import_module(f"qpipe.worker.{name}")
         for module in pkgutil.iter_modules(package.__path__):
-            importlib.import_module(f"{package.__name__}.{module.name}")
-    compat.warm_up()
+            if module.name != "bundle":  # rare, and it brings in pandas
+                importlib.import_module(f"{package.__name__}.{module.name}")
 
 
 def _supervise(driver: Connection) -> None:
@@ -79,7 +82,7 @@ def _supervise(driver: Connection) -> None:
             os.execv(sys.executable, [*sys.orig_argv[:-2], "once", str(scratch / "request")])
         os.close(alive)
         # The pipe tells of the end at once, unless a process that the job left behind holds it open.
-        while not select.select([driver, ended], [], [], 1)[0]:
+        while not select.select([driver.fileno(), ended], [], [], 1)[0]:
             if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 break
         with suppress(ProcessLookupError, PermissionError):
@@ -91,7 +94,7 @@ def _supervise(driver: Connection) -> None:
 
 def _work(job: Job, out: Path, environment: dict[str, str], scratch: Path) -> NoReturn:
     """Run a job with its output going to its log, and leave None or an error for the supervisor."""
-    from qpipe.worker import compat, failure, usercode
+    from qpipe.worker import failure, usercode
 
     result: QpipeError | None = None
     try:
@@ -102,7 +105,8 @@ def _work(job: Job, out: Path, environment: dict[str, str], scratch: Path) -> No
         os.environ.update(environment)
         os.chdir(scratch)
         tempfile.tempdir = str(scratch)
-        compat.speed_up()
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        gc.enable()
         usercode.TRACER.start(keys.code_folders(job), ignored=out.parent)
         facts = importlib.import_module(f"qpipe.worker.stages.{job.step}").run(job, out)
         (out / FACTS).write_text(facts.model_dump_json())

@@ -53,7 +53,9 @@ def _from_code(spec: ModelSpec) -> Model:
     found = usercode.load(spec.source, _SOURCE)
     if not spec.source.name:
         if not hasattr(found, "ModelUnderTest"):
-            names = [name for name, value in vars(found).items() if getattr(value, "__module__", None) == found.__name__]
+            names = [
+                name for name, value in vars(found).items() if getattr(value, "__module__", None) == found.__name__
+            ]
             hint = f"write {spec.source}:NAME; {suggest('', names)}"
             raise UsageError(f"{spec.source} names nothing, and defines no ModelUnderTest", hint=hint, key=_SOURCE)
         found = found.ModelUnderTest, getattr(found, "ModelInputs", ())
@@ -85,7 +87,9 @@ def _exported(file: Path, shapes_declared: bool) -> Model:
             program = torch.export.load(stream)
     except Exception as error:
         hint = f"save it with torch.export.save, from torch {torch.__version__.partition('+')[0]}"
-        raise UsageError(f"{file.name} is not a readable exported program: {error}"[:300], hint=hint, key=_SOURCE) from None
+        raise UsageError(
+            f"{file.name} is not a readable exported program: {error}"[:300], hint=hint, key=_SOURCE
+        ) from None
     module = graphs.unlift(program)
     inputs = [graphs.value(node) for node in module.graph.find_nodes(op="placeholder")]
     if any(isinstance(size, torch.SymInt) for x in inputs if isinstance(x, Tensor) for size in x.shape):
@@ -99,7 +103,9 @@ def _extra(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
-        raise ToolError(f"{name} is not installed", hint=f"install qpipe with its `{name}` extra", key=_SOURCE) from None
+        raise ToolError(
+            f"{name} is not installed", hint=f"install qpipe with its `{name}` extra", key=_SOURCE
+        ) from None
 
 
 def _from_zoo(make: Any, spec: ModelSpec, defaults: dict[str, Any]) -> nn.Module:

@@ -74,7 +74,11 @@ class Tracer:
         return [Observation(*what, digest) for what, digest in sorted(self._seen.items())]
 
     def note(self, kind: str, name: object) -> None:
-        if self._current is None or getattr(self._busy, "now", False) or not isinstance(name, str | bytes | os.PathLike):
+        if (
+            self._current is None
+            or getattr(self._busy, "now", False)
+            or not isinstance(name, str | bytes | os.PathLike)
+        ):
             return
         self._busy.now = True
         try:
@@ -84,7 +88,11 @@ class Tracer:
                 if not is_local(text) or text.startswith(self._ignored) or text in self._written:
                     return
                 # Downloaded weights stay where they are when the project moves.
-                text = text if f"{os.sep}.cache{os.sep}" in text.removeprefix(str(folder)) else os.path.relpath(text, folder)
+                text = (
+                    text
+                    if f"{os.sep}.cache{os.sep}" in text.removeprefix(str(folder))
+                    else os.path.relpath(text, folder)
+                )
             if (kind, self._current, text) not in self._seen:
                 self._seen[kind, self._current, text] = observe(kind, folder, text)
         finally:

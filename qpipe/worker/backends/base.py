@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_transform_and_lower
 from executorch.exir.backend.partitioner import Partitioner
+from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
+from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.passes.infra.pass_base import PassResult
 
 from qpipe.facts.program import Estimate
 from qpipe.jobs import Profile, VelaSettings
@@ -38,13 +39,26 @@ class Plan:
 class Hooks:
     """Where the lower stage steps into a backend's flow."""
 
-    edge: Callable[[GraphModule], PassResult]
+    edge: Callable[[ExportedProgram], bool]
     partitioned: Callable[[GraphModule], object]
+    tosa: Callable[[GraphModule], bool]
     keeps_on_cpu: Callable[[Node], bool]
     options: dict[str, Any]
     """Further arguments for `to_edge_transform_and_lower`."""
     refusals: dict[Node, str] = field(default_factory=dict)
     """For the backend to fill: why its partitioner left a node out."""
+    tensor_names: list[dict[str, str]] = field(default_factory=list)
+    """For the backend to fill: in each partition, the call that each TOSA tensor comes from."""
+
+    def edge_pass(self) -> Any:
+        """A class, since that is what the Cortex-M pass manager takes."""
+        edge = self.edge
+
+        class EdgeFixes(ExportedProgramPassBase):  # type: ignore[misc]
+            def call(self, program: ExportedProgram) -> Any:
+                return ExportedProgramPassResult(program, edge(program))
+
+        return EdgeFixes
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ class Backend:
         partitioner = self.partitioner(hooks)
         return to_edge_transform_and_lower(
             program,
-            transform_passes=[hooks.edge],
+            transform_passes=ExportedProgramPassManager([hooks.edge_pass()()]),
             partitioner=[_Hooked(partitioner, hooks)] if partitioner else None,
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
             **hooks.options,

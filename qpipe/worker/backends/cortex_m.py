@@ -19,11 +19,12 @@ from executorch.backends.cortex_m.quantizer.quantizer_support import CORTEX_M_EX
 from executorch.backends.cortex_m.target_config import CortexM as Core
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
-from executorch.exir.pass_base import ExportPass
 from torch.export import ExportedProgram, default_decompositions
 from torch.fx import GraphModule
+from torch.fx.node import map_aggregate
+from torch.overrides import TorchFunctionMode
 
-from qpipe.worker import graphs, rewrite
+from qpipe.worker import graphs, patterns, rewrite
 from qpipe.worker.backends.base import Backend, Hooks, Plan
 from qpipe.worker.backends.tosa import Finder, known_to
 
@@ -45,33 +46,45 @@ class CortexM(Backend):
         return quantizer
 
     def finish(self, module: GraphModule) -> None:
-        """The edge config keeps some operators whole for CMSIS-NN's sake. In float they have no portable kernel."""
+        # The passes turn some clamps' bounds into codes, and leave others. Only their type tells which.
+        for node in graphs.calls(module, "clamp"):
+            if graphs.is_float(node):
+                node.args, node.kwargs = map_aggregate(
+                    (node.args, node.kwargs), lambda x: float(x) if isinstance(x, int) else x
+                )
+        # The edge config keeps some operators whole for CMSIS-NN's sake. In float they have no portable kernel.
         whole = cortex_m_edge_compile_config().preserve_ops
         for node in graphs.calls(module):
-            if node.target in whole and not graphs.mutates(node) and not _is_quantized(node):
+            if node.target in whole and not patterns.is_annotated(node):
                 builder = rewrite.Builder(node)
                 traced = rewrite.trace(node, default_decompositions().materialize())
                 builder.replace(builder.inline(traced, node.all_input_nodes))
         module.recompile()
 
     def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
-        class EdgeFixes(ExportPass):  # type: ignore[misc]
-            def call(self, module: GraphModule) -> Any:
-                return hooks.edge(module)
-
         # The validation refuses any float convolution or pooling, even one that the spec asks for. The checks
         # `layout` and `cpu-fallback` judge the result instead.
-        passes = [step for step in CortexMPassManager.explicit_layout_pass_list if step is not ValidateCortexMExplicitLayoutPass]
-        passes.insert(passes.index(InitializeScratchBuffersPass), EdgeFixes)
+        passes = [
+            step
+            for step in CortexMPassManager.explicit_layout_pass_list
+            if step is not ValidateCortexMExplicitLayoutPass
+        ]
+        passes.insert(passes.index(InitializeScratchBuffersPass), hooks.edge_pass())
         # Only the instruction set affects the program, and the M55 has all three.
         target = CortexMTargetConfig(Core.M55, getattr(cmsis_nn.Backend, (self.profile.isa or "").upper()))
-        return to_edge_transform_and_lower(
-            program,
-            transform_passes=CortexMPassManager(passes=passes, target_config=target, use_explicit_layout=True),
-            compile_config=cortex_m_edge_compile_config(),
-            **hooks.options,
-        )
+        with _MixedProducts():
+            return to_edge_transform_and_lower(
+                program,
+                transform_passes=CortexMPassManager(passes=passes, target_config=target, use_explicit_layout=True),
+                compile_config=cortex_m_edge_compile_config(),
+                **hooks.options,
+            )
 
 
-def _is_quantized(node: torch.fx.Node) -> bool:
-    return bool(node.meta.get("custom", {}).get("_arm_annotation_info", {}).get("quantized"))
+class _MixedProducts(TorchFunctionMode):
+    """While the passes trace, a linear layer's codes look like int32, and `bmm` refuses to mix those with int8."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.ops.aten.bmm.default and {x.dtype for x in args} == {torch.int8, torch.int32}:
+            args = [x.to(torch.int8) for x in args]
+        return function(*args, **kwargs or {})

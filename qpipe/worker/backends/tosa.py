@@ -1,20 +1,24 @@
 """TOSA, and what Ethos-U and VGF share with it: Arm's quantizer and partitioner."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
+from executorch.backends.arm._passes import EnsureUniqueOutputNodesPass, RewriteConvPass, arm_pass_manager
 from executorch.backends.arm.quantizer import arm_quantizer
 from executorch.backends.arm.quantizer.arm_quantizer_utils import SharedQspecQuantizer
 from executorch.backends.arm.quantizer.quantizer_support import TOSA_QUANTIZER_SUPPORT_DICT
 from executorch.backends.arm.tosa import partitioner as tosa_partitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.exir import EdgeProgramManager
+from executorch.exir.pass_base import ExportPass
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.operator_support import create_op_support
 
+from qpipe.worker import graphs, origins
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
 
 
@@ -81,5 +85,24 @@ class Tosa(Backend):
                 hooks.refusals.setdefault(node, reason)
                 super().report_reject(node, reason)
 
-        with self.stopping_at_tosa(), mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter):
-            return super().lower(program, hooks)
+        def note_names(module: GraphModule) -> bool:
+            known = {node.name: origins.nearest(node) for node in graphs.calls(module)}
+            hooks.tensor_names.append({name: origin.node for name, origin in known.items() if origin})
+            return False
+
+        arm_pass_manager.register_pass_insertions_after(RewriteConvPass, [_Callback(hooks.tosa)])
+        arm_pass_manager.register_pass_insertions_after(EnsureUniqueOutputNodesPass, [_Callback(note_names)])
+        try:
+            with self.stopping_at_tosa(), mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter):
+                return super().lower(program, hooks)
+        finally:
+            arm_pass_manager.clear_registered_pass_insertions()
+
+
+class _Callback(ExportPass):  # type: ignore[misc]
+    def __init__(self, function: Callable[[GraphModule], bool]) -> None:
+        super().__init__()
+        self.function = function
+
+    def call(self, module: GraphModule) -> PassResult:
+        return PassResult(module, self.function(module))

@@ -49,10 +49,10 @@ class Archive(Mapping[str, Column]):
         return (name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy"))
 
     def __len__(self) -> int:
-        return len(list(iter(self)))
+        return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
-        return name in iter(self)
+        return name in list(self)
 
     def __getitem__(self, name: str) -> Column:
         return _streamed(lambda: self._zip.open(f"{name}.npy"), f'"{name}" in {self._name}')

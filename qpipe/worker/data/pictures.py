@@ -59,13 +59,17 @@ def _tensor(picture: Image.Image, shape: list[int], steps: Preprocess) -> Array:
     if isinstance(steps.resize, tuple):
         size = steps.resize[::-1]
     else:
-        factor = steps.resize / min(picture.size) if steps.resize else max(width / picture.width, height / picture.height)
+        factor = (
+            steps.resize / min(picture.size) if steps.resize else max(width / picture.width, height / picture.height)
+        )
         size = int(picture.width * factor + 1e-6), int(picture.height * factor + 1e-6)
     if size[0] < width or size[1] < height:
-        raise UsageError(f"resizing gives {size[1]} by {size[0]}, less than the {height} by {width} that the model takes")
+        raise UsageError(
+            f"resizing gives {size[1]} by {size[0]}, less than the {height} by {width} that the model takes"
+        )
     if not {len(steps.mean), len(steps.std)} <= {1, channels}:
         raise UsageError(f"mean and std need one value, or one for each of the model's {channels} channels")
     picture = picture.resize(size, Image.Resampling[steps.interpolation.upper()])
     left, top = round((size[0] - width) / 2), round((size[1] - height) / 2)
     pixels = np.atleast_3d(np.asarray(picture.crop((left, top, left + width, top + height)), np.float32)) / 255
-    return ((pixels - np.array(steps.mean, np.float32)) / np.array(steps.std, np.float32)).transpose(2, 0, 1)
+    return np.transpose((pixels - np.array(steps.mean, np.float32)) / np.array(steps.std, np.float32), (2, 0, 1))

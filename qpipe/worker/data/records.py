@@ -49,7 +49,9 @@ def pick(found: Mapping[str, T], ports: list[Port], labels: str | None, where: s
     unused = ("label", "labels", "target", "targets", "y") if len(found) > len(ports) + bool(labels) else ()
     rest = [name for name in found if name != labels and (name in names or name.lower() not in unused)]
     if len(rest) != len(ports) or any(name in names and names.index(name) != at for at, name in enumerate(rest)):
-        hint = "name the arrays after the inputs, or give exactly one for each, in order; name any labels with `labels:`"
+        hint = (
+            "name the arrays after the inputs, or give exactly one for each, in order; name any labels with `labels:`"
+        )
         raise UsageError(f"{where} holds [{listing(found)}], and the model takes [{listing(names)}]", hint=hint)
     return [found[name] for name in rest], label
 
@@ -113,7 +115,7 @@ def split(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -
         raise UsageError(f"{labels.where} has {(labels.shape or (1,))[0]} labels for {count} samples")
     label_chunks = labels.chunks(count) if labels else (None for _ in range(count))
     for label, *arrays in zip(label_chunks, *(column.chunks(count) for column in columns), strict=True):
-        shaped = [np.reshape(array, port.shape) for array, port in zip(arrays, ports, strict=True)]  # type: ignore[arg-type]
+        shaped = [np.reshape(array, port.shape) for array, port in zip(arrays, ports, strict=True)]
         yield Record(shaped, None if label is None else np.squeeze(label))
 
 

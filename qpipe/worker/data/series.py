@@ -68,7 +68,9 @@ class _Writer(ExitStack):
         columns = [(array.dtype.name, array.shape) for array in arrays]
         if not self._count:
             self._columns = columns
-            self._files = [self.enter_context((self._folder / f"{place}.bin").open("wb")) for place in range(len(arrays))]
+            self._files = [
+                self.enter_context((self._folder / f"{place}.bin").open("wb")) for place in range(len(arrays))
+            ]
         if columns != self._columns:
             raise ValueError(f"sample {self._count} has {columns} where the first had {self._columns}")
         for file, array in zip(self._files, arrays, strict=True):

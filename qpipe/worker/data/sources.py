@@ -68,7 +68,9 @@ def _from_code(data: DataSpec, ports: list[Port], seed: int, key: Key) -> Iterat
     elif not hasattr(found, "__iter__") and hasattr(found, "__len__"):
         found = map(found.__getitem__, range(len(found)))
     elif not hasattr(found, "__iter__"):
-        raise UsageError(f"{data.source} gives {type(found).__name__}, not samples", hint="yield them, or return a Dataset")
+        raise UsageError(
+            f"{data.source} gives {type(found).__name__}, not samples", hint="yield them, or return a Dataset"
+        )
     items, end = usercode.traced(data.source, iter)(found), object()
     while (item := usercode.traced(data.source, next)(items, end)) is not end:
         yield from arrays.from_object(item, ports, data.labels, f"what {data.source} gives")
@@ -78,5 +80,10 @@ def _random(ports: list[Port], count: int, generator: np.random.Generator) -> It
     for _ in range(count):
         # 0 and 1 are the only integers that are sure to be valid indices and flags.
         yield Record(
-            [generator.standard_normal(port.shape) if "float" in port.dtype else generator.integers(2, size=port.shape) for port in ports]
+            [
+                generator.standard_normal(port.shape)
+                if "float" in port.dtype
+                else generator.integers(2, size=port.shape)
+                for port in ports
+            ]
         )

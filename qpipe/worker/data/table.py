@@ -54,9 +54,13 @@ class _Table:
         self.delimiter = _delimiter(self.text, elements)
         self.rows = list(_rows(self.text, self.delimiter))
         cells = [cell for _, row in self.rows for cell in row]
-        self.decimal_comma = any(re.fullmatch(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+)(e[-+]?\d+)?", cell, re.I) for cell in cells)
+        self.decimal_comma = any(
+            re.fullmatch(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+)(e[-+]?\d+)?", cell, re.I) for cell in cells
+        )
         # Titles and the header come before the first row that is mostly numbers.
-        start = next((index for index, (_, row) in enumerate(self.rows) if self._is_data(row, elements)), len(self.rows))
+        start = next(
+            (index for index, (_, row) in enumerate(self.rows) if self._is_data(row, elements)), len(self.rows)
+        )
         self.header = [cell.lower() for cell in self.rows[start - 1][1]] if start else []
         self.rows = self.rows[start:]
         first = self.rows[0][1] if self.rows else []
@@ -86,7 +90,9 @@ class _Table:
             raise self.fail(line, f'"{cell}" has a point, and other numbers have a decimal comma', "use one of them")
         if not _NUMBER.fullmatch(cell):
             what = f'"{cell}", which is not a plain number' if cell else "nothing"
-            raise self.fail(line, f"column {column + 1} holds {what}", "write numbers like 1234.5, with no unit or grouping")
+            raise self.fail(
+                line, f"column {column + 1} holds {what}", "write numbers like 1234.5, with no unit or grouping"
+            )
         return float(cell)
 
     def label_column(self, labels: str | None, elements: int) -> int | None:
@@ -97,7 +103,9 @@ class _Table:
             return self.header.index(labels.lower())
         if labels.lower() in ("first", "last"):
             return 0 if labels.lower() == "first" else elements
-        hint = suggest(labels, self.header) if self.header else "with no header, write `labels: first` or `labels: last`"
+        hint = (
+            suggest(labels, self.header) if self.header else "with no header, write `labels: first` or `labels: last`"
+        )
         raise UsageError(f'{self.name} has no column "{labels}"', hint=hint)
 
 
@@ -117,6 +125,8 @@ def read(path: Path, ports: list[Port], labels: str | None) -> Iterator[Record]:
             raise table.fail(line, f"the row has {len(cells)} columns, not {width}", hint)
         used = [column for column in range(index_columns, width) if column != label_column]
         values = np.array([table.number(line, column, cells[column]) for column in used])
-        arrays = [part.reshape(port.shape) for part, port in zip(np.split(values, np.cumsum(sizes)), ports, strict=False)]
+        arrays = [
+            part.reshape(port.shape) for part, port in zip(np.split(values, np.cumsum(sizes)), ports, strict=False)
+        ]
         label = table.number(line, label_column, cells[label_column]) if labels and label_column is not None else None
         yield Record(arrays, None if label is None else np.array(label))

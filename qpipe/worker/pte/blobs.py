@@ -33,7 +33,15 @@ _VULKAN_FORMATS = {
     76: (2, True),  # R16_SFLOAT
     100: (4, True),  # R32_SFLOAT
 }
-_XNNPACK_TYPES = {1: (4, True), 2: (2, True), 3: (1, False), 4: (1, False), 5: (4, False), 12: (4, False), 14: (2, True)}
+_XNNPACK_TYPES = {
+    1: (4, True),
+    2: (2, True),
+    3: (1, False),
+    4: (1, False),
+    5: (4, False),
+    12: (4, False),
+    14: (2, True),
+}
 
 
 def _ethos_u(blob: bytes) -> dict[str, Any]:
@@ -67,14 +75,19 @@ def tosa_io(graph: bytes) -> tuple[list[tuple[str, list[int]]], ...]:
     tensors = {tensor.Name(): tensor for tensor in map(block.Tensors, range(block.TensorsLength()))}
     sides = map(block.Inputs, range(block.InputsLength())), map(block.Outputs, range(block.OutputsLength()))
     return tuple(
-        [(TOSA_TYPES[x.Type()], [x.Shape(axis) for axis in range(x.ShapeLength())]) for x in map(tensors.__getitem__, side)]
+        [
+            (TOSA_TYPES[x.Type()], [x.Shape(axis) for axis in range(x.ShapeLength())])
+            for x in map(tensors.__getitem__, side)
+        ]
         for side in sides
     )
 
 
 def _tosa(blob: bytes) -> dict[str, Any]:
     return {
-        side: [Slot(shape=shape, element_bytes=element_bytes(dtype), is_float="float" in dtype) for dtype, shape in tensors]
+        side: [
+            Slot(shape=shape, element_bytes=element_bytes(dtype), is_float="float" in dtype) for dtype, shape in tensors
+        ]
         for side, tensors in zip(("inputs", "outputs"), tosa_io(blob), strict=True)
     }
 
@@ -103,7 +116,9 @@ class _Record:
         return [_Record(self.data, item) for item in self._items(field, 4)]
 
     def numbers(self, field: int, code: str) -> list[int]:
-        return [struct.unpack_from(f"<{code}", self.data, item)[0] for item in self._items(field, struct.calcsize(code))]
+        return [
+            struct.unpack_from(f"<{code}", self.data, item)[0] for item in self._items(field, struct.calcsize(code))
+        ]
 
 
 def _vgf(blob: bytes) -> dict[str, Any]:
@@ -117,7 +132,9 @@ def _vgf(blob: bytes) -> dict[str, Any]:
         size, is_float = _VULKAN_FORMATS[resource.number(1)]
         return Slot(shape=resource.record(3).numbers(0, "q"), element_bytes=size, is_float=is_float)
 
-    return {side: list(map(slot, _Record(blob, sequence).records(field))) for side, field in (("inputs", 1), ("outputs", 2))}
+    return {
+        side: list(map(slot, _Record(blob, sequence).records(field))) for side, field in (("inputs", 1), ("outputs", 2))
+    }
 
 
 def _xnnpack(blob: bytes) -> dict[str, Any]:
@@ -130,7 +147,10 @@ def _xnnpack(blob: bytes) -> dict[str, Any]:
         size, is_float = _XNNPACK_TYPES[value.number(0, "B")]
         return Slot(shape=value.numbers(2, "I"), element_bytes=size, is_float=is_float)
 
-    return {side: [slot(value) for value in external if value.number(5) & flag] for side, flag in (("inputs", 1), ("outputs", 2))}
+    return {
+        side: [slot(value) for value in external if value.number(5) & flag]
+        for side, flag in (("inputs", 1), ("outputs", 2))
+    }
 
 
 _READERS: dict[str, Callable[[bytes], dict[str, Any]]] = {

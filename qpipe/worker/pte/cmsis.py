@@ -11,7 +11,9 @@ def scratch_needed(name: str, tensors: dict[str, Tensor], options: dict[str, Any
     """Before ExecuTorch planned scratch buffers, kernels allocated their own, so there is nothing to ask."""
     if "scratch" not in tensors:
         return {}
-    return {isa: _sizes(getattr(cmsis_nn.Backend, isa.upper()), name, tensors, options) for isa in ("scalar", "dsp", "mve")}
+    return {
+        isa: _sizes(getattr(cmsis_nn.Backend, isa.upper()), name, tensors, options) for isa in ("scalar", "dsp", "mve")
+    }
 
 
 def _sizes(isa: Any, name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> dict[str, int]:

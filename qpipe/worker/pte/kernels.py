@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import executorch.backends.cortex_m.ops.operators  # noqa: F401 (registers the schemas)
+import executorch.backends.cortex_m.ops.operators
 import executorch.kernels.quantized  # noqa: F401 (likewise, and the host's kernels)
 import torch
 

@@ -33,7 +33,9 @@ def describe(pte: Pte, estimates: Mapping[int, Estimate]) -> ProgramFacts:
             constants[plan.name] = results[0]
         else:
             methods.append(reader.method())
-    facts = ProgramFacts(sha256=digest(pte.data), bytes=len(pte.data), methods=methods, constants=constants, without_kernel=[])
+    facts = ProgramFacts(
+        sha256=digest(pte.data), bytes=len(pte.data), methods=methods, constants=constants, without_kernel=[]
+    )
     return facts.model_copy(update={"without_kernel": [op for op in facts.operators if op not in kernels.on_device()]})
 
 
@@ -46,7 +48,9 @@ class _MethodReader:
         self.pte, self.plan, self.delegates = pte, plan, delegates
         self.calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
         self.tensors = {
-            index: self._tensor(index, value.val) for index, value in enumerate(plan.values) if isinstance(value.val, schema.Tensor)
+            index: self._tensor(index, value.val)
+            for index, value in enumerate(plan.values)
+            if isinstance(value.val, schema.Tensor)
         }
         self._find_views()
 
@@ -152,7 +156,9 @@ class _MethodReader:
 
     def _cmsis_facts(self, step: Instruction) -> dict[str, Any]:
         tensors, options = step.tensors, step.options
-        shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get("requantize_shifts", [])
+        shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get(
+            "requantize_shifts", []
+        )
         if "requantize_shifts" in tensors and tensors["requantize_shifts"].has_data:
             shifts += self._array(tensors["requantize_shifts"]).tolist()
         facts: dict[str, Any] = {"shifts": (min(shifts), max(shifts)) if shifts else None}

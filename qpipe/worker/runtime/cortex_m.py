@@ -41,7 +41,7 @@ def _requantize(sums: Tensor, multipliers: Tensor, shifts: Tensor) -> Tensor:
     multipliers, shifts = multipliers.long().view(-1, 1, 1), shifts.long().view(-1, 1, 1)
     right = (-shifts).clamp(min=0)
     high = (sums * (multipliers << shifts.clamp(min=0)) + (1 << 30)) >> 31
-    return high.sign() * ((high.abs() + ((1 << right) >> 1)) >> right)
+    return torch.mul(high.sign(), (high.abs() + ((1 << right) >> 1)) >> right)
 
 
 def _convolve(given: dict[str, Any]) -> Tensor:
@@ -52,7 +52,9 @@ def _convolve(given: dict[str, Any]) -> Tensor:
     exact = torch.float32 if int(weight.flatten(1).int().abs().sum(1).max()) * 255 < 1 << 24 else torch.float64
     source = functional.pad(given["input"].to(exact) + given["input_offset"], (left, right, top, bottom))
     groups = source.shape[1] // weight.shape[1]
-    sums = functional.conv2d(source, weight.to(exact), None, given["stride"], 0, given["dilation"], groups).round().long()
+    sums = (
+        functional.conv2d(source, weight.to(exact), None, given["stride"], 0, given["dilation"], groups).round().long()
+    )
     if given["bias"] is not None:
         sums += given["bias"].view(-1, 1, 1)
     codes = _requantize(sums, given["requantize_multipliers"], given["requantize_shifts"]) + given["output_offset"]

@@ -32,7 +32,9 @@ def program_of(job: Execution) -> Program:
     return Program(job.program.folder / PROGRAM, job.program.folder / DELEGATES, job.shim, job.vulkan)
 
 
-def outputs(program: Program, samples: Series, ports: Sequence[Port], count: int | None = None) -> Iterator[list[Tensor]]:
+def outputs(
+    program: Program, samples: Series, ports: Sequence[Port], count: int | None = None
+) -> Iterator[list[Tensor]]:
     """The program's raw outputs for the first so many samples, in one unbroken run if it has state."""
     program.require_host_support()
     indices = range(min(count or len(samples), len(samples)))

@@ -36,7 +36,9 @@ class Program:
         plans = self.pte.program.execution_plan
         self.plan = next((plan for plan in plans if plan.name == "forward"), plans[0])
         self.backends = {delegate.id for delegate in self.pte.delegates}
-        self.kernels = sorted({f"{op.name}.{op.overload}" for op in self.plan.operators if op.name.startswith("cortex_m::")})
+        self.kernels = sorted(
+            {f"{op.name}.{op.overload}" for op in self.plan.operators if op.name.startswith("cortex_m::")}
+        )
         self.bridge: Bridge | None = None
 
     @property
@@ -55,7 +57,9 @@ class Program:
     def graph(self, index: int) -> bytes:
         if not (self.graphs and (self.graphs / f"{index}.tosa").is_file()):
             backend = self.pte.delegates[index].id
-            raise CannotRun(f"this machine cannot run {backend} blobs, and delegates/{index}.tosa is not beside the file")
+            raise CannotRun(
+                f"this machine cannot run {backend} blobs, and delegates/{index}.tosa is not beside the file"
+            )
         return (self.graphs / f"{index}.tosa").read_bytes()
 
     def unproven(self) -> str | None:
@@ -88,7 +92,8 @@ class Program:
             raise CannotRun(f"this machine has nothing to run {missing[0]} with")
 
     def load(self, handlers: dict[str, Handler] | None = None) -> None:
-        if handlers := handlers or self.handlers():
+        handlers = handlers or self.handlers()
+        if handlers:
             if not self.shim:
                 raise CannotRun("running it needs a C++ compiler")
             self.bridge = Bridge(self.shim.folder / shim.LIBRARY)
@@ -107,7 +112,7 @@ class Program:
         try:
             results = self._method.execute([_laid_out(*pair) for pair in zip(inputs, declared, strict=True)])
         except RuntimeError as error:
-            raise (self.bridge and self.bridge.error or error) from None  # noqa: RUF021
+            raise ((self.bridge and self.bridge.error) or error) from None
         return [result for result in results if isinstance(result, Tensor)]
 
 
@@ -116,5 +121,7 @@ def _kernel(op: str, _: bytes, values: list[Any]) -> None:
 
 
 def _laid_out(tensor: Tensor, declared: Any) -> Tensor:
-    result = torch.empty_permuted(list(declared.sizes), list(declared.dim_order), dtype=get_scalar_type(declared.scalar_type))
+    result = torch.empty_permuted(
+        list(declared.sizes), list(declared.dim_order), dtype=get_scalar_type(declared.scalar_type)
+    )
     return result.copy_(tensor)

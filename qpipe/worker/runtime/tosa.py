@@ -27,7 +27,9 @@ def call(graph: bytes, values: list[Tensor]) -> None:
     memories = list(map(_memory, values))
     for index, (memory, (dtype, shape)) in enumerate(zip(memories, inputs + outputs, strict=True)):
         if memory.size != math.prod(shape) * np.dtype(dtype).itemsize:
-            raise ValueError(f"argument {index} of a delegate has {memory.size} bytes, and its graph has {dtype}{shape}")
+            raise ValueError(
+                f"argument {index} of a delegate has {memory.size} bytes, and its graph has {dtype}{shape}"
+            )
     arrays = [memory.view(dtype).reshape(shape) for memory, (dtype, shape) in zip(memories, inputs, strict=False)]
     with captured() as output:  # it warns about its version on every call
         results, status = tosa_reference_model.run(graph, arrays)

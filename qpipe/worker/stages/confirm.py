@@ -22,5 +22,7 @@ def run(job: Confirm, out: Path) -> ConfirmFacts:
         results = [integer_io.decode(outputs, ports.outputs) for outputs in raw]
     except execution.Failed as error:
         return ConfirmFacts(failure=str(error))
-    same = min(scoring.sqnr_per_output(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
+    same = (
+        min(scoring.sqnr_per_output(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
+    )
     return ConfirmFacts(failure=None if same else "two runs on the same inputs gave different outputs")

@@ -36,7 +36,8 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw))
     floats, quantized = (
-        scoring.sqnr_per_output(Series(measured / graph).first(len(shipped)), shipped) for graph in ("float", "quantized")
+        scoring.sqnr_per_output(Series(measured / graph).first(len(shipped)), shipped)
+        for graph in ("float", "quantized")
     )
     outputs = [
         ShippedOutput(

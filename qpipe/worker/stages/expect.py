@@ -21,13 +21,18 @@ def run(job: Expect, out: Path) -> ExpectationFacts:
     program = Program(job.pte, job.graphs, job.shim, job.vulkan)
     facts = reader.describe(program.pte, {})
     inputs = facts.ports(facts.main, "input")
-    outputs = [x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in facts.ports(facts.main, "output")]
+    outputs = [
+        x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in facts.ports(facts.main, "output")
+    ]
     samples, expected = _read(job.data, inputs), _read(job.data, outputs)
     if len(samples) != len(expected):
         raise UsageError(f"{job.data.name} has {len(samples)} inputs and {len(expected)} expected outputs")
     # Codes are compared as real values where the program says what they mean.
     coded = [not x.is_floating_point() for x in expected[0]]
-    expected_ports = [port if is_coded else port.model_copy(update={"scale": None}) for port, is_coded in zip(outputs, coded, strict=True)]
+    expected_ports = [
+        port if is_coded else port.model_copy(update={"scale": None})
+        for port, is_coded in zip(outputs, coded, strict=True)
+    ]
     try:
         if reason := program.unproven():
             raise CannotRun(reason)
@@ -44,7 +49,9 @@ def run(job: Expect, out: Path) -> ExpectationFacts:
 def _read(file: Path, ports: list[Port]) -> Series:
     def tensors(record: records.Record) -> list[torch.Tensor]:
         return [
-            records.as_tensor(array, port.model_copy(update={"dtype": "float32"}) if port.scale and array.dtype.kind == "f" else port)
+            records.as_tensor(
+                array, port.model_copy(update={"dtype": "float32"}) if port.scale and array.dtype.kind == "f" else port
+            )
             for array, port in zip(record.arrays, ports, strict=True)
         ]
 

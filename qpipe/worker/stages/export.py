@@ -32,7 +32,9 @@ def run(job: Export, out: Path) -> ExportFacts:
 
         def call(*tensors: Tensor) -> Any:
             given = iter(tensors)
-            args, kwargs = pytree.tree_unflatten([next(given) if isinstance(x, Tensor) else x for x in leaves], structure)
+            args, kwargs = pytree.tree_unflatten(
+                [next(given) if isinstance(x, Tensor) else x for x in leaves], structure
+            )
             result = model.module(*args, **kwargs)
             _register_dataclass(result)
             results.append(result)
@@ -43,10 +45,16 @@ def run(job: Export, out: Path) -> ExportFacts:
         expected = list(reference.run(model.module, probes, call))
         if not expected[0]:
             raise UsageError("the model returns no tensor", key=("model", "source"))
-        module = graphs.unlift(torch.export.export(model.module, *pytree.tree_unflatten(leaves, structure), strict=False))
+        module = graphs.unlift(
+            torch.export.export(model.module, *pytree.tree_unflatten(leaves, structure), strict=False)
+        )
 
     _keep_only_tensors(module)
     _spare_inputs(module)
+    for node in graphs.calls(module, "detach"):
+        if graphs.mutates(node):  # follows each `torch.tensor(...)`, and would make the constant look like state
+            Builder(node).replace(graphs.source(node))
+    module.recompile()
     origins.stamp(module)
     graphs.save(graphs.export(module), out)
     declared = [declared.name for declared in job.model.inputs]
@@ -74,7 +82,8 @@ def _probes(examples: reference.Sample) -> Iterator[reference.Sample]:
     yield examples
     for _ in range(_PROBES - 1):
         yield tuple(
-            x * torch.rand_like(x) + (0 if x.any() else torch.rand_like(x)) if x.is_floating_point() else x for x in examples
+            x * torch.rand_like(x) + (0 if x.any() else torch.rand_like(x)) if x.is_floating_point() else x
+            for x in examples
         )
 
 
@@ -113,7 +122,10 @@ def _output_names(result: Any) -> list[str]:
 
 
 def _ports(names: list[str], tensors: reference.Sample) -> list[Port]:
-    return [Port(name=name, shape=list(x.shape), dtype=graphs.dtype_name(x.dtype)) for name, x in zip(names, tensors, strict=True)]
+    return [
+        Port(name=name, shape=list(x.shape), dtype=graphs.dtype_name(x.dtype))
+        for name, x in zip(names, tensors, strict=True)
+    ]
 
 
 def _traced_modules(module: GraphModule) -> dict[str, str]:

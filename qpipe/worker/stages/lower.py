@@ -1,13 +1,14 @@
 """Partition, select kernels and plan memory. Arm delegates hold their TOSA graphs until the serialize stage."""
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.delegate import executorch_call_delegate
+from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.fx.passes.infra.pass_base import PassResult
 
 from qpipe.facts.model import ExportFacts, LowerFacts, Placement, QuantizeFacts
 from qpipe.fixes import Context
@@ -29,21 +30,27 @@ def run(job: Lower, out: Path) -> LowerFacts:
         return bool(kept.last_match(node) or (origin and origin.node in floats))
 
     kept.see(program.graph.nodes)
-    fixes = Fixes(job.fixes, Context(job.profile.family, backend.annotated(), lambda: iter(()), requested), job.profile.traits)
+    fixes = Fixes(job.fixes, Context(job.profile.traits, backend.annotated(), lambda: iter(()), requested))
 
-    def edge(module: GraphModule) -> PassResult:
-        kept.see(module.graph.nodes)
+    def edge(current: ExportedProgram) -> bool:
+        kept.see(current.graph.nodes)
         kept.require_matches()
-        return PassResult(module, fixes.apply("edge", module))
+        fixes.context = dataclasses.replace(fixes.context, **_lifted(current))
+        return fixes.apply("edge", current.graph_module)
 
-    inputs, outputs = integer_io.apply(program, model.inputs, model.outputs) if job.io != "float" else (model.inputs, model.outputs)
+    inputs, outputs = (
+        integer_io.apply(program, model.inputs, model.outputs) if job.io != "float" else (model.inputs, model.outputs)
+    )
     hooks = Hooks(
         edge=edge,
         partitioned=lambda module: fixes.apply("partitioned", module),
+        tosa=lambda module: fixes.apply("tosa", module),
         keeps_on_cpu=lambda node: bool(kept.last_match(node)),
         options={"constant_methods": integer_io.constant_methods(inputs, outputs), "generate_etrecord": job.etrecord},
     )
-    lowered = backend.lower(program, hooks).to_executorch(ExecutorchBackendConfig(extract_delegate_segments=backend.segments))
+    lowered = backend.lower(program, hooks).to_executorch(
+        ExecutorchBackendConfig(extract_delegate_segments=backend.segments)
+    )
     (out / PROGRAM).write_bytes(lowered.buffer)
     if job.etrecord:
         lowered.get_etrecord().save(str(out / ETRECORD))
@@ -54,10 +61,24 @@ def run(job: Lower, out: Path) -> LowerFacts:
             origins=origins.distinct(covered) or list(filter(None, [origins.nearest(node)])),
             requested=requested(node),
             refusal=refusals.get((origins.of(node), origins.op_name(node))),
+            tensors=_names_within(covered, hooks) if node.target is executorch_call_delegate else {},
         )
         for node, covered in _instructions(lowered.exported_program().graph_module)
     }
     return LowerFacts(inputs=inputs, outputs=outputs, repairs=fixes.repairs, placements=placements)
+
+
+def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:
+    calls = {origin.node for origin in origins.distinct(partition)}
+    return max(hooks.tensor_names, key=lambda names: len(calls.intersection(names.values())), default={})
+
+
+def _lifted(program: ExportedProgram) -> dict[str, Any]:
+    """The fields of a fix's context that say what the placeholders are."""
+    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target in tensors}
+    state = frozenset(name for name, target in targets.items() if target in signature.buffers_to_mutate.values())
+    return {"state": state, "weights": {name: tensors[target] for name, target in targets.items() if name not in state}}
 
 
 def _instructions(module: GraphModule) -> Iterator[tuple[Node, list[Node]]]:

@@ -58,7 +58,9 @@ def _parts(module: GraphModule, output: int, floats: Series, results: Series) ->
             meters[node].add(expected[output][mask], actual[output][mask])
     for node, mask in masks.items():
         spans = [(int(indices.min()), int(indices.max()) + 1) for indices in mask.nonzero().T]
-        slices = (":" if span == (0, size) else "{}:{}".format(*span) for span, size in zip(spans, mask.shape, strict=True))
+        slices = (
+            ":" if span == (0, size) else "{}:{}".format(*span) for span, size in zip(spans, mask.shape, strict=True)
+        )
         if meters[node].signal:
             yield Part(where=f"[{', '.join(slices)}]", origin=origins.of(node), sqnr_db=meters[node].db)
 

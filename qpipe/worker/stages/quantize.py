@@ -11,7 +11,7 @@ from qpipe.facts.model import Drift, ExportFacts, Island, QuantizeFacts, Unfused
 from qpipe.fixes import Context
 from qpipe.jobs import Quantize
 from qpipe.spec.model import Override, QuantizerSpec, Rule
-from qpipe.worker import backends, graphs, origins, patterns, reference, scoring
+from qpipe.worker import backends, graphs, origins, patterns, reference, rewrite, scoring
 from qpipe.worker.backends.base import Choice, Plan
 from qpipe.worker.data.series import Series
 from qpipe.worker.fixing import Fixes
@@ -35,23 +35,28 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         rules.see(module.graph.nodes)
         rules.require_matches(spare_operators=True)
 
-    context = Context(job.profile.family, backend.annotated(), lambda: iter(samples), lambda node: not plan.choose(node))
-    fixes = Fixes(job.fixes, context, job.profile.traits)
+    context = Context(
+        job.profile.traits, backend.annotated(), lambda: iter(samples), lambda node: not plan.choose(node)
+    )
+    fixes = Fixes(job.fixes, context)
     drifts = [] if model.quantized else list(_fix_float_graph(module, fixes, samples))
     if job.quantizer and not model.quantized:
         module = prepare_pt2e(module, Adapted(backend.quantizer(plan), settings))
         overrides.require_matches()
+        rewrite.fill_values(module)
         fixes.apply("prepared", module)
         for _ in reference.run(module, samples):
             pass
         module = convert_pt2e(module)
     if job.quantizer:
+        rewrite.fill_values(module)
         fixes.apply("converted", module)
     backend.finish(module)
     graphs.save(program := graphs.export(module), out)
 
     module = graphs.unlift(program)
-    islands = patterns.float_islands(module, context.stays_float)
+    # XNNPACK takes data movement in float, so there it costs no trip to the CPU.
+    islands = patterns.float_islands(module, context.stays_float) if job.profile.family != "xnnpack" else ()
     return QuantizeFacts(
         quantized=bool(job.quantizer),
         repairs=fixes.repairs,
@@ -59,7 +64,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         unfused=[_unfused(*pair) for pair in patterns.unfused_activations(module)],
         islands=[Island(origin=origins.of(node), op=origins.op_name(node)) for node in islands],
         kept_float=[origin.node for origin in origins.distinct(filter(context.stays_float, module.graph.nodes))],
-        live_state=graphs.live_state(module),
+        live_buffers=len(graphs.live_state(module)),
     )
 
 

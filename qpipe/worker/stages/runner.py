@@ -27,7 +27,9 @@ def run(job: Runner, out: Path) -> RunnerFacts:
     # Each call starts a program afresh, so with state only the first sample has a reference.
     count = 1 if job.program.facts(ProgramFacts).main.state else job.count
     compared = compare(job, _outputs(job, count), out)
-    float_score = scoring.score(Series(job.measure.folder / "float"), Series(job.samples.folder / "labels"), job.metric, count)
+    float_score = scoring.score(
+        Series(job.measure.folder / "float"), Series(job.samples.folder / "labels"), job.metric, count
+    )
     return RunnerFacts(engines=[Path(job.command[0]).name], float_score=float_score, **compared)
 
 
@@ -81,7 +83,9 @@ def _call(command: list[str], job: Runner, folder: Path) -> None:
             log.seek(0)
             print(output := log.read())
     if status:
-        raise StageError(f"the runner ended with status {status}", hint=output.strip().rpartition("\n")[2] or None, key=_KEY)
+        raise StageError(
+            f"the runner ended with status {status}", hint=output.strip().rpartition("\n")[2] or None, key=_KEY
+        )
 
 
 def _read(file: Path, port: Port, dtype: str) -> Tensor:

@@ -61,7 +61,9 @@ def run(job: Samples, out: Path) -> SampleFacts:
             tensors = [as_tensor(array, port) for array, port in zip(record.arrays, model.inputs, strict=True)]
             inputs.add(tensors)
             if record.label is not None:
-                labels.add([torch.from_numpy(record.label.astype(np.float32 if record.label.dtype.kind == "f" else np.int64))])
+                labels.add(
+                    [torch.from_numpy(record.label.astype(np.float32 if record.label.dtype.kind == "f" else np.int64))]
+                )
             for tally, stored, tensor in zip(tallies, record.arrays, tensors, strict=True):
                 tally.add(stored, tensor.numpy())
     return SampleFacts(

@@ -1,0 +1,109 @@
+"""The networks that the benchmarks build, and pictures to feed them.
+
+Only ResNet-18 has trained weights. The others get batch-norm statistics from the pictures, without which a fresh
+network's activations vanish.
+"""
+
+import functools
+from pathlib import Path
+
+import timm
+import torch
+import torchvision
+from PIL import Image
+from torch import nn
+from torchvision.transforms import v2
+
+PHOTOS = Path(__file__).parent.parent / "recipes" / "resnet18" / "photos"
+
+
+def pictures(size, count, seed):
+    """Random crops of real photographs, normalized as for ImageNet."""
+    torch.manual_seed(seed)
+    photos = [Image.open(file).convert("RGB") for file in sorted(PHOTOS.glob("*.jpg"))]
+    steps = v2.Compose(
+        [
+            v2.RandomResizedCrop(size, (0.3, 1)),
+            v2.RandomHorizontalFlip(),
+            v2.ToImage(),
+            v2.ToDtype(torch.float32, scale=True),
+            v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+        ]
+    )
+    for index in range(count):
+        yield steps(photos[index % len(photos)]).as_subclass(torch.Tensor)[None]
+
+
+def settled(make):
+    @functools.wraps(make)
+    def network(size):
+        torch.manual_seed(0)
+        module, batch = make(), torch.cat(list(pictures(size, 32, seed=0)))
+        for norm in module.modules():
+            if isinstance(norm, nn.BatchNorm2d):
+                norm.momentum = None
+                # Noise grows through every layer of an untrained network. With biases, its ReLUs pass more signal.
+                nn.init.constant_(norm.weight, 0.5)
+                nn.init.constant_(norm.bias, 1.0)
+        with torch.no_grad():
+            module.train()(batch)
+        return module.eval(), (batch[:1],)
+
+    del network.__wrapped__  # its signature is its own
+    return network
+
+
+@settled
+def mobilenet_v2():
+    return torchvision.models.mobilenet_v2()
+
+
+@settled
+def mobilenet_v3_small():
+    return torchvision.models.mobilenet_v3_small()
+
+
+def resnet18(size):
+    return timm.create_model("resnet18.a1_in1k", pretrained=True), (next(pictures(size, 1, seed=0)),)
+
+
+class UNet(nn.Module):
+    """Two levels down, one of them undone by a transposed convolution and one by upsampling."""
+
+    def __init__(self):
+        super().__init__()
+
+        def double(inputs, outputs):
+            first = nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()
+            return nn.Sequential(*first, nn.Conv2d(outputs, outputs, 3, padding="same"), nn.ReLU())
+
+        self.down = nn.ModuleList([double(3, 8), double(8, 16), double(16, 32)])
+        self.up = nn.ModuleList([nn.ConvTranspose2d(32, 16, 2, 2), nn.Upsample(scale_factor=2)])
+        self.merge = nn.ModuleList([double(32, 16), double(24, 8)])
+        self.head = nn.Conv2d(8, 4, 1)
+
+    def forward(self, x):
+        skips = [x := self.down[0](x), x := self.down[1](nn.functional.max_pool2d(x, 2))]
+        x = self.down[2](nn.functional.max_pool2d(x, 2))
+        for up, merge in zip(self.up, self.merge, strict=True):
+            x = merge(torch.cat([skips.pop(), up(x)], 1))
+        return self.head(x)
+
+
+unet = settled(UNet)
+
+
+@settled
+def densenet_block():
+    return torchvision.models.DenseNet(growth_rate=8, block_config=(4,), num_init_features=16, num_classes=10)
+
+
+@settled
+def mobilevit_xxs():
+    return timm.create_model("mobilevit_xxs")
+
+
+@settled
+def small_vit():
+    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3, "num_classes": 10}
+    return timm.models.VisionTransformer(**shape)

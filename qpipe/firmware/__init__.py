@@ -1,0 +1,89 @@
+"""The C, headers and CMake through which a program gets into firmware."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import jinja2
+
+from qpipe.facts import Port
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.program import ProgramFacts, Tensor
+from qpipe.spec.model import Spec
+
+_C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
+_KERNEL_LIBRARIES = {
+    "cortex_m": "cortex_m_kernels",
+    "quantized_decomposed": "quantized_kernels",
+    "aten": "portable_kernels",
+    "dim_order_ops": "portable_kernels",
+}
+_BACKEND_LIBRARIES = {
+    "EthosUBackend": "executorch_delegate_ethos_u",
+    "VgfBackend": "vgf_backend",
+    "XnnpackBackend": "xnnpack_backend",
+}
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__name__),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+
+
+def identifier(name: str) -> str:
+    """The only form in which a name from the spec reaches generated code."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    words = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_").lower()
+    return words if words[:1].isalpha() else f"model_{words}".rstrip("_")
+
+
+def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -> dict[str, bytes]:
+    """The files that the spec's `outputs` ask for, by name."""
+    # The name is also in an #include, so only a plain one is kept as it is.
+    stem = spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else identifier(spec.name)
+    namespaces = {op.partition("::")[0] for op in program.operators}
+    backends = {delegate.backend for delegate in program.delegates}
+    values = {
+        "stem": stem,
+        "symbol": identifier(spec.name),
+        "prefix": identifier(spec.name).upper(),
+        "target": spec.target.name,
+        "isa": spec.target.instruction_set,
+        "core": spec.target.core,
+        "program": program,
+        "rows": [", ".join(f"0x{byte:02x}" for byte in pte[start : start + 16]) for start in range(0, len(pte), 16)],
+        "sides": {
+            "input": list(_ports(lowered.inputs, program.main.inputs)),
+            "output": list(_ports(lowered.outputs, program.main.outputs)),
+        },
+        "firmware": spec.firmware,
+        "kernel_libraries": _libraries(_KERNEL_LIBRARIES, namespaces),
+        "backend_libraries": _libraries(_BACKEND_LIBRARIES, backends),
+    }
+    files = (
+        {f"{stem}.{suffix}": f"model.{suffix}" for suffix in ("h", "c", "cmake")} if "c-array" in spec.outputs else {}
+    )
+    if "model-pte-header" in spec.outputs:
+        files["model_pte.h"] = "model_pte.h"
+    return {
+        name: _TEMPLATES.get_template(f"{template}.jinja").render(values).encode() for name, template in files.items()
+    }
+
+
+def _libraries(table: dict[str, str], used: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(library for key, library in table.items() if key in used))
+
+
+def _ports(ports: list[Port], tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
+    """Types and orders are the file's own; the graph adds what they mean."""
+    for port, tensor in zip(ports, tensors, strict=False):
+        yield {
+            "name": identifier(port.name),
+            "tensor": tensor,
+            "c_type": _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),
+            "scale": None if port.scale is None else f"{port.scale:.9e}f",
+            "zero_point": port.zero_point,
+        }

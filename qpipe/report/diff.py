@@ -1,0 +1,74 @@
+"""Compare two builds by their reports."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from rich.text import Text
+
+from qpipe.pipeline.locking import flatten
+from qpipe.report import terminal
+from qpipe.report.model import Report
+
+
+def _changed(first: Mapping[str, Any], second: Mapping[str, Any], absent: Any = None) -> dict[str, dict[str, Any]]:
+    pairs = {key: {"a": first.get(key, absent), "b": second.get(key, absent)} for key in {**first, **second}}
+    return {key: pair for key, pair in pairs.items() if pair["a"] != pair["b"]}
+
+
+def compare(first: Report, second: Report) -> dict[str, Any]:
+    """Each section holds only what differs."""
+    sections: dict[str, Any] = {
+        "status": lambda report: {"status": report.status},
+        "settings": lambda report: dict(flatten(report.spec)),
+        "versions": lambda report: report.versions,
+        "metrics": lambda report: report.metrics,
+    }
+    counts: dict[str, Any] = {
+        "operators": lambda report: Counter(report.operators) + Counter(x.backend for x in report.delegates),
+        "fixes": lambda report: {fix.name: len(fix.nodes) for fix in report.fixes},
+        "findings": lambda report: Counter(f"{x.severity}[{x.check}]" for x in report.findings),
+    }
+    return {
+        "format": 1,
+        "same_program": bool(first.pte and second.pte and first.pte.sha256 == second.pte.sha256),
+        **{name: _changed(part(first), part(second)) for name, part in sections.items()},
+        **{name: _changed(part(first), part(second), 0) for name, part in counts.items()},
+    }
+
+
+def _shown(value: Any) -> str:
+    return (
+        "-"
+        if value is None
+        else f"{value:,}"
+        if isinstance(value, int)
+        else f"{value:.4g}"
+        if isinstance(value, float)
+        else str(value)
+    )
+
+
+def _change(name: str, first: Any, second: Any) -> str:
+    if not (isinstance(first, int | float) and isinstance(second, int | float)):
+        return ""
+    return (
+        f"{(second - first) / first:+.1%}"
+        if first and name.endswith(("bytes", "cycles", "macs"))
+        else f"{second - first:+.4g}"
+    )
+
+
+def render(difference: dict[str, Any], first: str, second: str) -> Text:
+    rows = [
+        (section * (index == 0), name, _shown(pair["a"]), _shown(pair["b"]), _change(name, pair["a"], pair["b"]))
+        for section, changes in difference.items()
+        if isinstance(changes, dict)
+        for index, (name, pair) in enumerate(changes.items())
+    ]
+    verdict = f"The programs {'are identical' if difference['same_program'] else 'differ'}."
+    return (
+        terminal.table([("", "", first, second, "change"), *rows], header=True).append(f"\n{verdict}")
+        if rows
+        else Text(verdict)
+    )

@@ -1,0 +1,52 @@
+"""Pages that work offline: everything is in the one file, and all text is escaped."""
+
+from typing import Any
+
+import jinja2
+
+from qpipe.checks import Check
+from qpipe.checks.budget import Budget
+from qpipe.facts.numerics import TraceFacts
+from qpipe.report import drawing, layers, terminal
+from qpipe.report.model import Report
+from qpipe.spec.model import Spec
+
+
+def number(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__ or ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "flow": layers.flow}
+
+
+def page(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.html.jinja").render(values)
+
+
+def build_page(report: Report, trace: TraceFacts | None, spec: Spec, checks: list[Check]) -> str:
+    budget, metrics = next(check for check in checks if isinstance(check, Budget)), report.metrics
+    budgets = [
+        ("Program", metrics["pte_bytes"], budget.pte, terminal.size),
+        ("RAM", metrics["ram_bytes"], budget.ram, terminal.size),
+        ("NPU cycles", metrics["npu_cycles"], budget.npu_cycles, number),
+    ]
+    return page(
+        "build",
+        report=report,
+        trace=trace,
+        budgets=[row for row in budgets if row[1] is not None],
+        picture=trace and drawing.draw(trace.layers),
+        box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
+        places=layers.PLACES,
+        worst=layers.worst(trace) if trace else [],
+        overrides=layers.suggestion(trace, spec) if trace else [],
+    )

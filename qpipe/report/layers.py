@@ -1,0 +1,127 @@
+"""What `qpipe trace` makes of the per-layer facts: a ranking, and an override to try."""
+
+import json
+from typing import Any
+
+from rich.text import Text
+
+from qpipe.errors import listing
+from qpipe.facts import Origin
+from qpipe.facts.numerics import Layer, TraceFacts
+from qpipe.facts.operators import DATA_MOVEMENT
+from qpipe.report import terminal
+from qpipe.spec.model import Spec
+
+PLACES = {
+    "input": "input",
+    "npu": "NPU",
+    "delegate": "delegate",
+    "cpu-int": "CPU, integer",
+    "cpu-float": "CPU, float",
+    "free": "folded away",
+}
+_WORST = 3
+
+
+def _only_moves(layer: Layer) -> bool:
+    return all(origin.op in DATA_MOVEMENT for origin in layer.members)
+
+
+def _shares_its_scale(layer: Layer) -> bool:
+    return _only_moves(layer) or layer.members[0].op in ("relu", "hardtanh", "clamp", "max_pool2d")
+
+
+def worst(trace: TraceFacts) -> list[Layer]:
+    """A layer that only passes a tensor on repeats the error of the one that made it, unless it joins several."""
+    measured = [x for x in trace.layers if x.alone_db is not None and not (_shares_its_scale(x) and len(x.inputs) == 1)]
+    return sorted(measured, key=lambda layer: layer.alone_db or 0)[:_WORST]
+
+
+def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
+    """Overrides for the worst layer. A tensor is only as fine as its readers take it, so they are included."""
+    if not (ranked := worst(trace)) or not spec.quantization:
+        return []
+    layer = ranked[0]
+    weights_to_blame = layer.weights_db is not None and layer.weights_db < (layer.alone_db or 0) + 3
+    chosen, passing = [layer], [] if weights_to_blame else [layer.id]
+    for other in trace.layers:
+        if set(passing).intersection(other.inputs):
+            chosen.append(other)
+            passing += [other.id] * _shares_its_scale(other)
+    if weights_to_blame and not spec.quantization.per_channel:
+        change: dict[str, Any] = {"per_channel": True}
+    elif weights_to_blame:
+        change = {"scheme": "a8w8" if spec.quantization.scheme == "a8w4" else "float"}
+    else:
+        widens = "a16w8" in spec.target.kind.schemes and spec.quantization.scheme != "a16w8"
+        change = {"scheme": "a16w8" if widens else "float"}
+    members = [origin for other in chosen for origin in other.members if origin.op != "input"]
+    rules = [_rule(origin, trace) | change for origin in members]
+    return [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+
+
+def _rule(origin: Origin, trace: TraceFacts) -> dict[str, Any]:
+    """A module by itself if it has no modules inside it; otherwise only this operator within it."""
+    modules = (other.module for layer in trace.layers for other in layer.members)
+    if origin.module and not any(module.startswith(f"{origin.module}.") for module in modules):
+        return {"module": origin.module}
+    return ({"module": origin.module} if origin.module else {}) | {"op": origin.op}
+
+
+def flow(rule: dict[str, Any]) -> str:
+    """A rule as YAML on one line."""
+    return (
+        "{"
+        + ", ".join(
+            f"{key}: {json.dumps(value) if key == 'module' else str(value).lower()}" for key, value in rule.items()
+        )
+        + "}"
+    )
+
+
+def document(trace: TraceFacts, spec: Spec) -> dict[str, Any]:
+    def entry(layer: Layer) -> dict[str, Any]:
+        return {
+            "name": layer.label,
+            "module": layer.members[0].module,
+            "op": layer.operators,
+            "id": layer.id,
+        } | layer.model_dump()
+
+    return {
+        "format": 1,
+        "samples": trace.samples,
+        "layers": list(map(entry, trace.layers)),
+        "worst": list(map(entry, worst(trace))),
+        "overrides": suggestion(trace, spec),
+        "divergence": trace.divergence and {"where": trace.divergence, "origins": trace.diverging},
+    }
+
+
+def render(trace: TraceFacts, spec: Spec) -> Text:
+    rows = [
+        (
+            *(layer.label, layer.operators, PLACES[layer.runs_on]),
+            *(terminal.decibels(layer.accumulated_db), terminal.decibels(layer.alone_db)),
+            "-" if layer.saturation is None else f"{layer.saturation:.1%}",
+            "-" if layer.cycles is None else f"{layer.cycles:,}",
+        )
+        for layer in trace.layers
+    ]
+    text = terminal.table(
+        [("layer", "operators", "runs on", "accumulated", "alone", "clipped", "cycles"), *rows], header=True
+    )
+    text.append(f"\n\nSQNR by PyTorch on {terminal.plural(trace.samples, 'sample')}; cycles are Vela's estimate.")
+    if trace.divergence:
+        covers = listing(f"{origin.op} at {origin}" for origin in trace.diverging)
+        text.append(f"\n\nThe program first diverges from the quantized graph in {trace.divergence}", "bold red")
+        text.append(f", which computes {covers}.")
+    if ranked := worst(trace):
+        text.append("\n\nWorst layers, by the SQNR of the outputs when only that layer is quantized:\n", "bold")
+        text.append(
+            terminal.table(((x.label, x.operators, terminal.decibels(x.alone_db)) for x in ranked), indent="  ")
+        )
+    if rules := suggestion(trace, spec):
+        text.append("\n\nAn override to try:\n", "bold")
+        text.append("  quantizer:\n    overrides:\n" + "\n".join(f"      - {flow(rule)}" for rule in rules))
+    return text

@@ -1,0 +1,150 @@
+"""Run trials on Dask workers that share no files with this machine or with each other."""
+
+import os
+import tempfile
+import threading
+import uuid
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from qpipe.cache import keys
+from qpipe.cache.lock import versions
+from qpipe.errors import StageError, ToolError, UsageError
+from qpipe.pipeline import locking, project
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.session import Cancelled, Session
+from qpipe.spec.fields import Reference
+from qpipe.sweep.space import Point
+from qpipe.sweep.trial import Outcome, attempt, failure, runner_files, standalone_spec
+
+_CONNECT_SECONDS = 15
+_SPEC = ".qpipe-trial.yaml"
+
+
+def toolchain(vgf: bool) -> dict[str, str]:
+    return versions(vgf) | {"qpipe's source": keys.source_digest()[:12]}
+
+
+def _require_toolchain(worker: str, theirs: object, ours: dict[str, str]) -> None:
+    if not isinstance(theirs, dict):
+        raise ToolError(
+            f"the Dask worker {worker} cannot run qpipe: {theirs}", hint="install it there, or stop that worker"
+        )
+    if differences := [
+        f"{tool} {theirs.get(tool, 'missing')} for {ours[tool]}" for tool in ours if theirs.get(tool) != ours[tool]
+    ]:
+        message = (
+            f"the Dask worker {worker} has another toolchain, which would build other bytes: {', '.join(differences)}"
+        )
+        raise ToolError(message, hint="install the same versions there, or stop that worker")
+
+
+class Cluster(AbstractContextManager["Cluster"]):
+    def __init__(self, address: str, session: Session, points: list[Point]) -> None:
+        try:
+            import distributed
+        except ModuleNotFoundError:
+            raise ToolError("--scheduler needs Dask", hint="install qpipe with its `dask` extra") from None
+        self.session, self._dask = session, distributed
+        self._vgf = any(point.project and point.project.spec.target.kind.family == "vgf" for point in points)
+        self._files: dict[str, Any] = {}
+        self._guard = threading.Lock()
+        try:
+            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except (OSError, ValueError) as error:
+            raise UsageError(
+                f"cannot reach a Dask scheduler at {address}: {error}", hint="start one with `dask scheduler`"
+            ) from None
+
+    def __enter__(self) -> "Cluster":
+        try:
+            workers = self._client.scheduler_info(n_workers=-1)["workers"]
+            for address, theirs in self._client.run(toolchain, self._vgf, on_error="return").items():
+                _require_toolchain(
+                    f"{workers.get(address, {}).get('name', '')} ({address})", theirs, toolchain(self._vgf)
+                )
+        except BaseException:
+            self._client.close()
+            raise
+        if not workers:
+            self.session.progress.say("the scheduler has no workers yet; start some with `dask worker`")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._client.close()
+
+    def attempt(self, build: Build, out: Path) -> Outcome:
+        try:
+            files = _inputs(build)
+        except (UsageError, StageError) as error:
+            return failure(build, error)
+        # A worker lays the files out as they are here, below a folder of its own.
+        root = Path(os.path.commonpath([build.project.path.parent, *(file.parent for file in files)]))
+        future = self._client.submit(
+            _attempt_on_worker,
+            standalone_spec(build.project, root),
+            [(str(file.relative_to(root)), file.stat().st_mode & 0o777) for file in files],
+            list(map(self._upload, files)),
+            (str(out), build.strict, build.timeout, self._vgf, toolchain(self._vgf)),
+            key=f"qpipe-trial-{out.name}-{uuid.uuid4().hex}",
+        )
+        while not self.session.cancelled.wait(0.05):
+            if future.done():
+                try:
+                    outcome: Outcome = future.result()
+                except self._dask.KilledWorker:
+                    return Outcome("crashed", "every Dask worker that took it died")
+                except self._dask.CancelledError:
+                    raise StageError(
+                        "the connection to the Dask scheduler was lost", hint="run the sweep again"
+                    ) from None
+                return outcome
+        future.cancel()
+        raise Cancelled
+
+    def _upload(self, file: Path) -> Any:
+        """As a task named by the digest: it travels once, and unlike scattered data it survives a worker's death."""
+        digest = keys.file_digest(file)
+        with self._guard:
+            if digest not in self._files:
+                self._files[digest] = self._client.submit(bytes, file.read_bytes(), key=f"qpipe-file-{digest}")
+            return self._files[digest]
+
+
+def _inputs(build: Build) -> list[Path]:
+    """Every file that a trial reads. Only running the user's code shows what it imports, so that runs here first."""
+    for phase in build.jobs.phases()[:2]:
+        for step in phase:
+            build.need(step)
+    # Fixes and metrics run later, so their neighbours come along instead.
+    later = [x for _, x in keys.leaves([build.spec.fixes, build.spec.verify]) if isinstance(x, Reference)]
+    neighbours = [
+        file for code in later for file in (code.file or code.local_file() or code.folder / "_").parent.glob("*.py")
+    ]
+    paths = [
+        *locking.named_paths(build.spec),
+        *locking.traced_files(build),
+        *neighbours,
+        *runner_files(build.project).values(),
+    ]
+    files = (file for path in paths for file in (keys.visible_files(path) if path.is_dir() else [path]))
+    return sorted({project.absolute(file) for file in files})
+
+
+def _attempt_on_worker(
+    spec: bytes, names: list[tuple[str, int]], contents: list[bytes], settings: tuple[Any, ...]
+) -> Outcome:
+    from distributed import get_worker
+
+    out, strict, timeout, vgf, wanted = settings
+    _require_toolchain(
+        f"{get_worker().name} ({get_worker().address})", toolchain(vgf), wanted
+    )  # it may have joined late
+    with tempfile.TemporaryDirectory(prefix="qpipe-trial-") as name, Session() as session:
+        for (relative, mode), data in zip([*names, (_SPEC, 0o644)], [*contents, spec], strict=True):
+            file = Path(name, relative)
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(data)
+            file.chmod(mode)
+        return attempt(Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout), Path(out))

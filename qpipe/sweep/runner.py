@@ -1,0 +1,134 @@
+"""Run a sweep.
+
+Trials need no scheduler of their own to share work. Each runs in a thread, a lock on each cache key lets one of them
+do a step while the others wait for it, and the session lets only so many steps use a core at once.
+"""
+
+import re
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from pathlib import Path
+
+from qpipe.errors import UsageError
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.session import Session
+from qpipe.report.folder import Folder
+from qpipe.sweep import tables, tpe
+from qpipe.sweep.results import SweepResult, Trial
+from qpipe.sweep.space import Point, Space
+from qpipe.sweep.trial import SPEC, Outcome, attempt, standalone_spec
+
+_THREADS = 64
+"""Most are waiting for a shared step, and the few that are not have to be enough to fill the cores."""
+
+
+def trial_folder(out: Path, number: int) -> Path:
+    return out / "trials" / f"{number:04d}"
+
+
+def _shard(text: str | None, space: Space) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,6})/(\d{1,6})", text)) or not 1 <= int(match[1]) <= int(match[2]):
+        raise UsageError(f'--shard is "{text}"', hint="write it as I/N, with I from 1 to N")
+    if space.spec.search.kind == "tpe":
+        raise UsageError(
+            "a tpe search cannot be sharded, since each trial depends on those before", hint="use --scheduler"
+        )
+    return int(match[1]), int(match[2])
+
+
+def run(
+    space: Space, out: Path, session: Session, *, scheduler: str | None, shard: str | None, strict: bool
+) -> SweepResult:
+    part, points, spec = _shard(shard, space), space.points(), space.spec
+    if part:  # in runs, since neighbours share the most work
+        points = points[len(points) * (part[0] - 1) // part[1] : len(points) * part[0] // part[1]]
+    Folder(out).require_free(tables.FILES)
+    empty = SweepResult(
+        status="failed",
+        name=space.name,
+        folder=str(out),
+        digest=space.digest,
+        shard=part,
+        axes=list(spec.axes),
+        objectives=spec.objectives,
+        trials=[],
+    )
+    with ExitStack() as stack:
+        execute: Callable[[Build, Path], Outcome] = attempt
+        if scheduler:
+            from qpipe.sweep.cluster import Cluster
+
+            execute = stack.enter_context(Cluster(scheduler, session, points)).attempt
+        sweep = _Sweep(space, out, session, execute, strict, len(points))
+        try:
+            if spec.search.kind == "tpe":
+                tpe.search(space, sweep.build)
+            else:
+                sweep.build(points)
+        except KeyboardInterrupt:
+            tables.write(empty.with_trials(sweep.trials).model_copy(update={"status": "interrupted"}))
+            raise
+    result = empty.with_trials(sweep.trials)
+    tables.write(result)
+    current = {trial_folder(out, trial.number) for trial in result.trials if trial.spec}
+    for stale in set(out.glob("trials/*/")) - current:
+        Folder(stale).clear()
+    return result
+
+
+class _Sweep:
+    def __init__(
+        self,
+        space: Space,
+        out: Path,
+        session: Session,
+        execute: Callable[[Build, Path], Outcome],
+        strict: bool,
+        total: int,
+    ) -> None:
+        self.space, self.out, self.session, self.execute, self.strict, self.total = (
+            space,
+            out,
+            session,
+            execute,
+            strict,
+            total,
+        )
+        self.trials: list[Trial] = []
+        self._guard = threading.Lock()
+
+    def build(self, points: list[Point]) -> list[Trial]:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            futures = [threads.submit(self._build, point) for point in points]
+            try:
+                for future in as_completed(futures):
+                    future.result()
+            except BaseException:
+                self.session.cancelled.set()
+                threads.shutdown(cancel_futures=True)
+                raise
+        return [future.result() for future in futures]
+
+    def _build(self, point: Point) -> Trial:
+        trial = Trial(number=point.number, params=point.params, status="invalid", reason=point.why_invalid)
+        if point.project:
+            folder = trial_folder(self.out, point.number)
+            outcome = self.execute(
+                Build(point.project, self.session, strict=self.strict, timeout=self.space.spec.timeout), folder
+            )
+            Folder(folder).write({SPEC: standalone_spec(point.project), **outcome.files})
+            trial = trial.model_copy(
+                update={"status": outcome.status, "reason": outcome.reason, "spec": str(folder / SPEC)}
+            )
+            if report := outcome.report:
+                warnings = sum(finding.severity == "warning" for finding in report.findings)
+                trial = trial.model_copy(update={"pte": report.pte, "metrics": report.metrics, "warnings": warnings})
+        with self._guard:
+            self.trials.append(trial)
+            params = " ".join(f"{axis}={tables.text(value)}" for axis, value in trial.params.items())
+            self.session.progress.say(f"[{len(self.trials)}/{self.total}] {trial.status}: {params}")
+        return trial

@@ -1,0 +1,79 @@
+"""One trial: an ordinary build, of which no outcome stops the sweep."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import yaml
+
+from qpipe.errors import StageError, UsageError
+from qpipe.pipeline.builder import Build, TimeLimit
+from qpipe.pipeline.project import Project
+from qpipe.report import publish
+from qpipe.report.model import Report
+from qpipe.sweep.results import Status
+
+SPEC = "spec.yaml"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    reason: str | None = None
+    report: Report | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+
+
+def attempt(build: Build, out: Path) -> Outcome:
+    """The files are returned, not written, since this may run on another machine."""
+    try:
+        report, files = publish.render(build, build.run(), out)
+    except (UsageError, StageError) as error:
+        return failure(build, error)
+    if report.passed:
+        return Outcome("passed", None, report, files)
+    finding = report.findings[0]
+    return Outcome("infeasible", f"{finding.check}: {finding.message}", report, files)
+
+
+def failure(build: Build, error: UsageError | StageError) -> Outcome:
+    if isinstance(error, StageError):
+        return Outcome(
+            "timeout" if isinstance(error, TimeLimit) else "crashed",
+            error.message,
+            files=publish.crash_files(build, error),
+        )
+    if error.key == ("model", "args"):  # a mistyped axis, which only the model's signature can reveal
+        raise error
+    return Outcome("invalid", error.message)
+
+
+def runner_files(project: Project) -> dict[str, Path]:
+    """The words of `verify.command` that name files beside the spec."""
+    folder = project.tree.nearest(("verify", "command")).folder
+    words = (word for word in project.spec.verify.command if not Path(word).is_absolute())
+    return {word: folder / word for word in words if os.path.isfile(folder / word)}  # noqa: PTH113 (any text may come here)
+
+
+def standalone_spec(project: Project, relative_to: Path | None = None) -> bytes:
+    """The whole spec in one file, with absolute paths unless a folder is given."""
+    spec = project.spec.model_dump(mode="json", exclude_unset=True, context=relative_to)
+    if files := runner_files(project):
+        spelled = {
+            word: f"./{os.path.relpath(file, relative_to)}" if relative_to else str(file)
+            for word, file in files.items()
+        }
+        spec["verify"]["command"] = [spelled.get(word, word) for word in spec["verify"]["command"]]
+    return yaml.dump(spec, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000).encode()
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes any text that starts like a number, since PyYAML does not know that `1e3` is one."""
+
+
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar(
+        "tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None
+    ),
+)

@@ -1,0 +1,75 @@
+"""Find the first instruction of a program whose result is not the quantized graph's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.program import Instruction, ProgramFacts
+from qpipe.worker import attribution, graphs, integer_io, reference
+from qpipe.worker.runtime.bridge import Handler
+from qpipe.worker.runtime.program import Program
+
+_STEPS = 0.3
+"""Rounding moves single codes, but hardly moves their sorted order on average."""
+
+
+def first(
+    program: Program, facts: ProgramFacts, lowered: LowerFacts, quantized: GraphModule, sample: reference.Sample
+) -> Instruction | None:
+    """The program's layout differs from the graph's, so tensors are compared with their elements sorted."""
+    seen = _observe(program, facts, integer_io.encode(sample, lowered.inputs))
+    quantizers = attribution.results_by_call(quantized)
+    (codes,) = reference.run(reference.revealing(quantized, list(quantizers.values())), [sample])
+    expected = dict(zip(quantizers.values(), codes, strict=True))
+    unseen = None
+    for step in facts.main.instructions:
+        if "dequantize" in step.name or step.index not in lowered.placements:
+            continue
+        calls = {origin.node for origin in lowered.placements[step.index].origins}
+        candidates = [expected[node] for node in _results_of(calls, quantized, quantizers)]
+        distances = [_distance(seen[x.base], candidates) for x in step.writes if x.base in seen]
+        if any(distance is not None and distance > _STEPS for distance in distances):
+            return step
+        if all(distance is None for distance in distances) and "quantize_per" not in step.name:
+            unseen = unseen or step
+    delegates = [step for step in facts.main.instructions if step.delegate is not None]
+    return unseen or (delegates[0] if len(delegates) == 1 else None)
+
+
+def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, Node]) -> Iterator[Node]:
+    """The Q that ends each of some calls, or ends the activation that it was fused with."""
+    for node, name in attribution.call_ids(quantized).items():
+        if name in calls:
+            after = graphs.reachable(node, lambda x: [] if graphs.is_quantize(x) else list(x.users))
+            yield from (x for x in after if x in quantizers.values())
+
+
+def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
+    alike = [x for x in candidates if x.numel() == actual.numel() and x.dtype == actual.dtype]
+    steps = 256 if actual.dtype == torch.int16 else 1
+    ordered = actual.flatten().sort().values.float()
+    return min((float((x.flatten().sort().values - ordered).abs().mean()) / steps for x in alike), default=None)
+
+
+def _observe(program: Program, facts: ProgramFacts, inputs: list[Tensor]) -> dict[int, Tensor]:
+    """Every tensor that a kernel or delegate in Python gets to see, and the outputs."""
+    handlers, seen = program.handlers(), dict[int, Tensor]()
+    steps = iter(step for step in facts.main.instructions if step.op in handlers or step.op == "VgfBackend")
+
+    def watching(handler: Handler) -> Handler:
+        def call(blob: bytes, values: list[Any]) -> None:
+            step, tensors = next(steps), [value for value in values if isinstance(value, Tensor)]
+            declared = list(step.tensors.values()) or [*step.reads, *step.writes]
+            try:
+                handler(blob, values)
+            finally:
+                seen.update({x.base: value.clone() for x, value in zip(declared, tensors, strict=False)} | seen)
+
+        return call
+
+    program.load({name: watching(handler) for name, handler in handlers.items()})
+    return {x.base: value for x, value in zip(facts.main.outputs, program(inputs), strict=False)} | seen

@@ -1,0 +1,184 @@
+"""Other spellings of operators that the quantizers know."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import default_decompositions
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs, moves, rewrite
+from qpipe.worker.rewrite import Builder
+
+aten = torch.ops.aten
+_NOTHING = (
+    "detach",
+    "alias",
+    "lift_fresh",
+    "positive",
+    "resolve_conj",
+    "resolve_neg",
+    "to",
+    "type_as",
+    "assert_tensor_metadata",
+)
+_FALL_APART = (
+    aten.unbind.int,
+    aten.roll.default,
+    aten.repeat_interleave.self_int,
+    aten.as_strided_copy.default,
+    aten.unfold_copy.default,
+)
+"""These are annotated, but lowering splits them into parts that are not, or that an NPU does not have."""
+
+
+class CanonicalOp(Fix):
+    """Rewrites operators that the quantizer does not know into equivalents that it does.
+
+    The quantizers know `slice` but not `narrow`, `hardtanh` but not `relu6`, and `mul` but not `multiply`. Anything
+    else stays in float on the CPU. There is no list of aliases: PyTorch is asked what each unknown operator consists
+    of, and the answer is used if the quantizer knows all of it. Data movement that remains is worked out element by
+    element, and becomes slices and a `cat`.
+    """
+
+    name = "canonical-op"
+    point = "float"
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
+    satisfies = "float-island"
+    after = ("functionalize", "same-padding", "large-mask", "computed-weight")
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        fixed, hopeless = graphs.constants(module), set[Any]()
+        pending = [node for node in graphs.calls(module) if node not in fixed]
+        while pending:
+            node = pending.pop(0)
+            if not _is_candidate(node, context) or node.target in hopeless:
+                continue
+            build = Builder(node)
+            if (result := _rewritten(node, build, context)) is None:
+                hopeless |= set() if graphs.moves_data(node) or graphs.is_call(node, *_NOTHING) else {node.target}
+                continue
+            if node.users or not graphs.is_call(node, "assert_tensor_metadata"):
+                yield node
+            build.replace(result)
+            pending[:0] = build.made
+
+
+def _is_candidate(node: Node, context: Context) -> bool:
+    if graphs.is_call(node, "where", "masked_fill"):
+        return False  # the fix `scalar-select` has these
+    if (
+        not node.all_input_nodes
+        or not graphs.schema(node)
+        or context.stays_float(node)
+        or not graphs.is_float(graphs.source(node))
+    ):
+        return False
+    if graphs.mutates(node) and graphs.storage(node).op == "get_attr":
+        return False  # the write of a state
+    if "xnnpack" in context.traits:  # it takes data movement in float, so only these cost it anything
+        return node.target not in context.annotated and bool(
+            graphs.clamp_bounds(node) or _threshold_bounds(node) or graphs.is_call(node, "detach", "alias")
+        )
+    padded_otherwise = min(graphs.arguments(node)["pad"]) < 0 if _is_constant_pad(node) else graphs.is_call(node, "pad")
+    refused = "u55" in context.traits and graphs.is_call(node, "flip", "index", "index_select")
+    return (
+        node.target not in context.annotated
+        or node.target in _FALL_APART
+        or padded_otherwise
+        or refused
+        or graphs.is_call(node, "copy")
+    )
+
+
+def _rewritten(node: Node, build: Builder, context: Context) -> Any:
+    source = graphs.source(node)
+    if graphs.is_call(node, "assert_tensor_metadata"):
+        return source
+    if not graphs.is_float(node):
+        return None
+    if _does_nothing(node):
+        return source
+    if bounds := graphs.clamp_bounds(node) or _threshold_bounds(node):
+        low, high = (None if abs(bound) == graphs.INFINITY else bound for bound in bounds)
+        if (low, high) == (0, None):
+            return build(aten.relu.default, source)
+        fits = aten.clamp.default in context.annotated or None not in (low, high)
+        return (
+            build(aten.clamp.default if None in (low, high) else aten.hardtanh.default, source, low, high)
+            if fits
+            else None
+        )
+    if graphs.mutates(node):
+        name, _, overload = getattr(node.target, "__name__", "").partition(".")
+        functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+        is_alone = (
+            not any(user > node for user in source.users) and functional is not None and functional is not node.target
+        )
+        return build(functional, *node.args, **node.kwargs) if is_alone else None
+    if _is_constant_pad(node):
+        return _cropped(node, build)
+    if graphs.is_call(node, "fill") and all(x is source or x.op == "get_attr" for x in node.all_input_nodes):
+        return _filled(node, build)
+    return _as_torch_has_it(node, build, context) or _as_moves(node, build, context)
+
+
+def _does_nothing(node: Node) -> bool:
+    if graphs.is_call(node, "dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"):
+        return not graphs.arguments(node)["train"]
+    return graphs.is_call(node, *_NOTHING) and graphs.value(node).dtype == graphs.value(graphs.source(node)).dtype
+
+
+def _threshold_bounds(node: Node) -> tuple[float, float] | None:
+    given = graphs.arguments(node) if graphs.is_call(node, "threshold") else None
+    return (float(given["value"]), graphs.INFINITY) if given and given["threshold"] == given["value"] else None
+
+
+def _is_constant_pad(node: Node) -> bool:
+    return (
+        graphs.is_call(node, "pad", "constant_pad_nd") and graphs.arguments(node).get("mode", "constant") == "constant"
+    )
+
+
+def _cropped(node: Node, build: Builder) -> Node:
+    """Negative padding is a slice."""
+    given, result = graphs.arguments(node), graphs.source(node)
+    for axis, (before, after) in enumerate(zip(given["pad"][::2], given["pad"][1::2], strict=True), 1):
+        if min(before, after) < 0:
+            result = build(
+                aten.slice.Tensor, result, -axis, max(0, -before), graphs.shape(result)[-axis] + min(0, after)
+            )
+    amounts = [max(0, amount) for amount in given["pad"]]
+    return build(aten.pad.default, result, amounts, "constant", given["value"]) if any(amounts) else result
+
+
+def _filled(node: Node, build: Builder) -> Node:
+    value: Any = node.args[1]
+    module = node.graph.owning_module
+    return build.constant(
+        torch.full(
+            graphs.shape(node), float(graphs.attribute(module, value) if module and isinstance(value, Node) else value)
+        )
+    )
+
+
+def _as_torch_has_it(node: Node, build: Builder, context: Context) -> Any:
+    """An alias of one known operator, or a sequence of known moves."""
+    if not all(isinstance(graphs.value(x), torch.Tensor) for x in node.all_input_nodes):
+        return None
+    tables = [None, default_decompositions().materialize()] if graphs.moves_data(node) else [None]
+    for table in tables:
+        parts = graphs.calls(traced := rewrite.trace(node, table))
+        known = all(part.target in context.annotated and part.target is not node.target for part in parts)
+        if known and (len(parts) == 1 or all(map(graphs.moves_data, parts))) and not any(map(graphs.mutates, parts)):
+            return build.inline(traced, node.all_input_nodes)
+    return None
+
+
+def _as_moves(node: Node, build: Builder, context: Context) -> Any:
+    # The Arm backends have their own nearest-neighbour upsampling.
+    is_move = graphs.moves_data(node) or (
+        "cortex-m" in context.traits and graphs.is_call(node, "upsample_nearest1d", "upsample_nearest2d")
+    )
+    return moves.spell_out(node, build) if is_move else None

@@ -1,0 +1,65 @@
+"""Weights that are not plain parameters."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.operators import MATRIX_PRODUCTS
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs
+from qpipe.worker.rewrite import Builder, Constants
+
+aten = torch.ops.aten
+
+
+class ComputedWeight(Fix):
+    """Computes ahead of time whatever depends on parameters alone.
+
+    A weight that is sliced, scaled, masked or normalized in `forward` is quantized as an activation, with a zero point
+    that the Cortex-M kernels cannot take, and is computed again on every call. It becomes a plain constant, and a
+    product with a constant matrix becomes a linear layer.
+    """
+
+    name = "computed-weight"
+    point = "float"
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
+    satisfies = "cpu-fallback"
+    after = ("functionalize", "large-mask")
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        constants = Constants(module)
+        for node in graphs.calls(module):
+            if node in constants or not _is_affected(node, context):
+                continue
+            build = Builder(node)
+            if "xnnpack" not in context.traits and (linear := _as_linear(node, constants)):
+                yield node
+                source, *parameters = linear
+                build.replace(build(aten.linear.default, source, *map(build.constant, parameters)))
+                continue
+            computed = [x for x in node.all_input_nodes if x in constants and x.op != "get_attr"]
+            for operand in computed:
+                if isinstance(value := constants[operand], torch.Tensor):
+                    yield node
+                    node.replace_input_with(operand, build.constant(value))
+
+
+def _is_affected(node: Node, context: Context) -> bool:
+    """XNNPACK minds only weights. The TOSA backends fold constants themselves, and then trip over those of `addmm`."""
+    if "cortex-m" in context.traits:
+        return True
+    return graphs.is_call(node, *MATRIX_PRODUCTS) if "xnnpack" in context.traits else graphs.is_call(node, "addmm")
+
+
+def _as_linear(node: Node, constants: Constants) -> tuple[Any, ...] | None:
+    """The input, the weight and any bias of the linear layer that a matrix product amounts to."""
+    if not graphs.is_call(node, "matmul", "mm", "addmm") or node.kwargs:
+        return None
+    operands: Any = node.args
+    *bias, source, matrix = operands
+    if not all(x in constants for x in (matrix, *bias)) or constants[matrix].dim() != 2:
+        return None
+    weight, biases = constants[matrix].T, [constants[x] for x in bias]
+    return (source, weight, *biases) if all(x.shape == weight.shape[:1] for x in biases) else None

@@ -1,0 +1,61 @@
+"""Padding that the convolution after it could do for free."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs
+from qpipe.worker.rewrite import Builder
+
+_TO_NHWC = [0, 2, 3, 1]
+
+
+class FoldPadding(Fix):
+    """Folds zero padding into the convolution after it.
+
+    PyTorch convolutions pad both sides alike, so models from TensorFlow, and even kernels with `padding="same"`, have
+    a separate pad. The NPU does that as up to five copies, although a TOSA convolution can pad each side differently
+    at no cost.
+    """
+
+    name = "fold-padding"
+    point = "tosa"
+    targets = ("ethos-u",)
+    satisfies = "budget"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for convolution in graphs.calls(module, "CONV2D", "DEPTHWISE_CONV2D"):
+            arguments: Any = convolution.args
+            turn, weight, _, _, own, dilation = arguments[:6]
+            if not (graphs.is_call(turn, "permute") and list(turn.args[1]) == _TO_NHWC and len(turn.users) == 1):
+                continue
+            if not (amounts := _zero_padding(pad := graphs.source(turn))):
+                continue
+            total = [first + second for first, second in zip(own, amounts, strict=True)]
+            kernel = (
+                graphs.shape(weight)[:2]
+                if graphs.is_call(convolution, "DEPTHWISE_CONV2D")
+                else graphs.shape(weight)[1:3]
+            )
+            # The NPU pads by up to half a window, which is all that "same" needs.
+            if all(
+                amount <= (dilation[side // 2] * (kernel[side // 2] - 1) + 1) // 2 for side, amount in enumerate(total)
+            ):
+                yield pad
+                build = Builder(turn)
+                unpadded = build(turn.target, graphs.source(pad), _TO_NHWC)
+                unpadded.meta = turn.meta | {"val": graphs.value(unpadded)}
+                build.replace(unpadded)
+                convolution.update_arg(4, total)
+
+
+def _zero_padding(node: Node) -> list[int] | None:
+    """Top, bottom, left and right, if the node only adds zeros around a picture."""
+    if not graphs.is_call(node, "pad", "constant_pad_nd"):
+        return None
+    given = graphs.arguments(node)
+    left, right, top, bottom, *others = [*given["pad"], 0, 0]
+    plain = given.get("mode", "constant") == "constant" and not given["value"] and not any(others)
+    return [top, bottom, left, right] if plain and min(given["pad"]) >= 0 else None

@@ -1,0 +1,37 @@
+"""In-place writes that something else can see."""
+
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs, rewrite
+
+
+class Functionalize(Fix):
+    """Turns in-place writes through a view into ordinary operators.
+
+    `y[:, :4] = ...` writes to a view of `y`. Quantizing puts a Q and a DQ between the two, so the write lands in a
+    copy and is lost. The same goes for updating a buffer in place. Where a write is visible through another name, the
+    graph is made functional before it is quantized.
+    """
+
+    name = "functionalize"
+    point = "float"
+    satisfies = "quantization-error"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        writes = [node for node in graphs.calls(module) if graphs.mutates(node) and _is_seen_elsewhere(node)]
+        yield from writes
+        if writes:
+            rewrite.adopt(module, graphs.unlift(graphs.export(module).run_decompositions({})))
+
+
+def _is_seen_elsewhere(write: Node) -> bool:
+    if "out" in write.kwargs:
+        return True
+    memory = graphs.storage(graphs.source(write))
+    if memory.op == "get_attr" and not (graphs.is_call(write, "copy") and graphs.source(write) is memory):
+        return True
+    aliases = graphs.reachable(memory, lambda node: [user for user in node.users if graphs.storage(user) is memory])
+    return any(alias < write < user for alias in aliases for user in alias.users)

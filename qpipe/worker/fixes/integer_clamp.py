@@ -1,0 +1,43 @@
+"""Float clamps that were left on integer codes."""
+
+from collections.abc import Iterator
+
+import torch
+from executorch.exir.dialects._ops import ops
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs
+from qpipe.worker.rewrite import Builder
+
+
+class IntegerClamp(Fix):
+    """Gives a ReLU or clamp on 8-bit codes its bounds as codes.
+
+    ExecuTorch does this itself, but misses every activation downstream of a linear layer. `relu` then clamps at code
+    0, which is not the code for zero.
+    """
+
+    name = "integer-clamp"
+    point = "edge"
+    targets = ("cortex-m",)
+    satisfies = "kernel-dtype"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in graphs.calls(module):
+            bounds, ranges = graphs.clamp_bounds(node), node.meta.get("output_qparams")
+            # The backend writes real bounds as floats, so integer ones are codes already.
+            in_codes = graphs.is_call(node, "clamp") and not any(isinstance(bound, float) for bound in node.args)
+            if bounds and ranges and not in_codes and graphs.value(graphs.source(node)).dtype == torch.int8:
+                yield node
+                codes = next(iter(ranges.values()))
+                low, high = (
+                    (torch.tensor(bounds) / codes.scale)
+                    .round()
+                    .add(codes.zp)
+                    .clamp(codes.qmin, codes.qmax)
+                    .int()
+                    .tolist()
+                )
+                build = Builder(node)
+                build.replace(build(ops.edge.aten.clamp.default, graphs.source(node), low, high))

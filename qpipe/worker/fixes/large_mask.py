@@ -1,0 +1,132 @@
+"""Masks that take the whole range before a softmax."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix, Repaired
+from qpipe.worker import graphs, reference
+from qpipe.worker.rewrite import Builder, Constants
+
+aten = torch.ops.aten
+_DEPTHS = [4 * 1.25**rung for rung in range(22)]
+_LARGE = 50
+_LEAK = 5e-4
+"""The most that any probability may change by."""
+_SAMPLES = 16
+_CARRIERS = ("add", "sub", "rsub", "mul", "div", "masked_fill", "where", "to", "type_as", "baddbmm", "full_like", "neg")
+
+
+class LargeMask(Fix):
+    """Makes a mask before a softmax just low enough to work.
+
+    A mask of -1e9 or -inf takes the whole quantized range, so every real logit rounds to the same code. The mask,
+    whether filled in or added, and whether in `scaled_dot_product_attention` or not, is raised as far as it can be
+    without any probability changing by more than 0.0005 on calibration samples. That is an approximation, and the
+    report gives the new value. A mask that comes in through an input as large numbers cannot be repaired; pass it as
+    booleans, or as zeros and ones.
+    """
+
+    name = "large-mask"
+    point = "float"
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    satisfies = "quantization-error"
+    exact = False
+    after = ("functionalize",)
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
+        for node in graphs.calls(module, "scaled_dot_product_attention"):
+            if not context.stays_float(node):
+                _spell_out_masked_attention(node)
+        constants = Constants(module)
+        softmaxes = [node for node in graphs.calls(module, "softmax", "safe_softmax") if not context.stays_float(node)]
+        masks = list(dict.fromkeys(mask for node in softmaxes for mask in _masks(node, constants)))
+        if not masks:
+            return
+        setters = [_setter(*mask, constants) for mask in masks]
+        samples = list(itertools.islice(context.samples(), _SAMPLES))
+
+        def probabilities(depth: float) -> Iterator[Tensor]:
+            for set_depth in setters:
+                set_depth(depth)
+            return itertools.chain.from_iterable(reference.run(reference.revealing(module, softmaxes), samples))
+
+        exact = list(probabilities(math.inf))
+
+        def is_deep_enough(depth: float) -> bool:
+            # A row that is masked whole is NaN in float, and may be anything.
+            return all(
+                (old - new).nan_to_num().abs().max() <= _LEAK
+                for old, new in zip(exact, probabilities(depth), strict=True)
+            )
+
+        # One rung more than these samples need, for the samples to come.
+        rung = bisect.bisect_left(_DEPTHS, True, key=is_deep_enough) + 1
+        depth = _DEPTHS[rung] if rung < len(_DEPTHS) else math.inf
+        for set_depth in setters:
+            set_depth(depth)
+        for node, _ in masks:
+            yield Repaired(
+                node,
+                f"the mask is now {-depth:.3g}, so probabilities change by up to {_LEAK}"
+                if depth < math.inf
+                else "no smaller mask does the same",
+            )
+
+
+def _spell_out_masked_attention(node: Node) -> None:
+    given, build = graphs.arguments(node), Builder(node)
+    mask, query = given["attn_mask"], given["query"]
+    if (mask is None and not given["is_causal"]) or given["enable_gqa"] or given["dropout_p"]:
+        return
+    scores = build(aten.matmul.default, query, build(aten.transpose.int, given["key"], -2, -1))
+    scores = build(aten.mul.Tensor, scores, given["scale"] or graphs.shape(query)[-1] ** -0.5)
+    if mask is None:
+        scores = build(
+            aten.add.Tensor, scores, build.constant(torch.full(graphs.shape(scores)[-2:], -math.inf).triu(1))
+        )
+    elif graphs.is_float(mask):
+        scores = build(aten.add.Tensor, scores, mask)
+    else:
+        scores = build(aten.masked_fill.Scalar, scores, build(aten.logical_not.default, mask), -math.inf)
+    build.replace(build(aten.matmul.default, build(aten.softmax.int, scores, -1), given["value"]))
+
+
+def _masks(softmax: Node, constants: Constants) -> Iterator[tuple[Node, int]]:
+    """Each argument on the way to a softmax that is a large constant, as a node and a position."""
+
+    def carries(node: Node) -> bool:
+        return node not in constants and (
+            node is softmax or graphs.is_call(node, *_CARRIERS) or graphs.moves_data(node)
+        )
+
+    for node in graphs.reachable(softmax, lambda node: [x for x in node.all_input_nodes if carries(x)]):
+        if not graphs.is_call(node, *_CARRIERS) or graphs.is_call(node, "div", "to", "type_as"):
+            continue
+        # A mask is negative, unless it is about to be subtracted or multiplied by a negative number.
+        either_sign = graphs.is_call(node, "sub", "mul")
+        for position, argument in enumerate(node.args):
+            value = constants[argument] if isinstance(argument, Node) and argument in constants else argument
+            if isinstance(value, int | float) or (
+                isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+            ):
+                values = torch.as_tensor(value, dtype=torch.float64)
+                if values.min() <= -_LARGE or (either_sign and values.max() >= _LARGE**2):
+                    yield node, position
+
+
+def _setter(node: Node, position: int, constants: Constants) -> Any:
+    argument: Any = node.args[position]
+    if not isinstance(argument, Node):
+        return lambda depth: node.update_arg(position, max(-depth, min(depth, float(argument))))
+    original, module = constants[argument], constants.module
+    node.update_arg(position, own := Builder(node).constant(original))
+    return lambda depth: graphs.attribute(module, own).copy_(
+        torch.where(original.abs() >= _LARGE, original.clamp(-depth, depth), original)
+    )

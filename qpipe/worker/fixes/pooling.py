@@ -1,0 +1,81 @@
+"""Pooling in forms that the targets do not have."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs
+from qpipe.worker.rewrite import Builder
+
+aten = torch.ops.aten
+_EVERYWHERE = ("avg_pool1d", "adaptive_avg_pool1d", "adaptive_max_pool1d", "adaptive_max_pool2d")
+_ON_CORTEX_M = ("max_pool1d", "adaptive_avg_pool2d", "mean")
+
+
+class Pooling(Fix):
+    """Rewrites one-dimensional and adaptive pooling, and on Cortex-M a mean, as two-dimensional pooling.
+
+    That is the only form with integer kernels. Adaptive pooling qualifies where its windows are all of one size, and
+    a mean where its axes are adjacent.
+    """
+
+    name = "pooling"
+    point = "float"
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    satisfies = "cpu-fallback"
+    after = ("functionalize", "computed-weight")
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in graphs.calls(module, *_EVERYWHERE, *_ON_CORTEX_M * ("cortex-m" in context.traits)):
+            wants_indices = any(
+                graphs.is_call(user, "getitem") and user.args[1] == 1 and user.users for user in node.users
+            )
+            if not graphs.is_float(graphs.source(node)) or context.stays_float(node) or wants_indices:
+                continue
+            if not (plan := _mean(node) if graphs.is_call(node, "mean") else _pool(node)):
+                continue
+            yield node
+            (shape, *geometry), build, result = plan, Builder(node), graphs.value(node)
+            pooled = graphs.source(node)
+            pooled = pooled if graphs.shape(pooled) == shape else build(aten.reshape.default, pooled, shape)
+            pooled = build(
+                aten.max_pool2d.default if "max" in str(node.target) else aten.avg_pool2d.default, pooled, *geometry
+            )
+            wanted = list((result if isinstance(result, torch.Tensor) else result[0]).shape)
+            pooled = pooled if graphs.shape(pooled) == wanted else build(aten.reshape.default, pooled, wanted)
+            build.replace(pooled if isinstance(result, torch.Tensor) else [pooled, pooled])
+
+
+def _pool(node: Node) -> tuple[Any, ...] | None:
+    """The shape to see the input as, and then the arguments of the 2-D operator."""
+    given, shape, axes = graphs.arguments(node), graphs.shape(graphs.source(node)), 1 if "1d" in str(node.target) else 2
+    picture = [*[1] * (axes + 2 - len(shape)), *shape[:-axes], *[1] * (2 - axes), *shape[-axes:]]
+    if "output_size" in given:
+        counts = [*[1] * (2 - axes), *graphs.per_axis(given["output_size"], axes)]
+        is_native = graphs.is_call(node, "adaptive_avg_pool2d") and counts == [1, 1]
+        if is_native or any(size % count for size, count in zip(picture[2:], counts, strict=True)):
+            return None
+        window = [size // count for size, count in zip(picture[2:], counts, strict=True)]
+        return picture, window, window
+    (kernel,), (padding,) = graphs.per_axis(given["kernel_size"], 1), graphs.per_axis(given["padding"], 1)
+    (stride,) = graphs.per_axis(given["stride"] or kernel, 1)
+    rest = (
+        ([1, *graphs.per_axis(given["dilation"], 1)], given["ceil_mode"])
+        if "dilation" in given
+        else (given["ceil_mode"], given["count_include_pad"])
+    )
+    return picture, [1, kernel], [1, stride], [0, padding], *rest
+
+
+def _mean(node: Node) -> tuple[Any, ...] | None:
+    given, shape = graphs.arguments(node), graphs.shape(graphs.source(node))
+    axes = sorted(axis % len(shape) for axis in given.get("dim") or range(len(shape)))
+    if not axes or given["dtype"] or axes[-1] - axes[0] != len(axes) - 1 or (len(shape), axes) == (4, [2, 3]):
+        return None
+    before, size, after = (
+        torch.Size(part).numel() for part in (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :])
+    )
+    return [1, before, size, after], [size, 1], [1, 1]

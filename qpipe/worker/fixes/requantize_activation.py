@@ -1,0 +1,34 @@
+"""Clamps that the backends would fold away."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs, patterns
+
+
+class RequantizeActivation(Fix):
+    """Puts a Q and a DQ before an activation whose output range does not do its clamping.
+
+    Without them the backend folds the activation into the operator before it, and the clamp is lost. They use the
+    activation's own scale, so the quantized graph computes exactly what it did, and Vela fuses the clamp back in.
+    """
+
+    name = "requantize-activation"
+    point = "converted"
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    satisfies = "unfused-activation"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        operators = torch.ops.quantized_decomposed
+        for activation, quantize in list(patterns.unfused_activations(module)):
+            yield activation
+            with module.graph.inserting_before(activation):
+                codes = module.graph.call_function(
+                    operators.quantize_per_tensor.default, (graphs.source(activation), *quantize.args[1:])
+                )
+                activation.update_arg(
+                    0, module.graph.call_function(operators.dequantize_per_tensor.default, (codes, *quantize.args[1:]))
+                )

@@ -1,0 +1,75 @@
+"""Ranges that an observer's smallest scale is too coarse for."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.operators import MATRIX_PRODUCTS
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs, observers, reference
+
+_SAMPLES = 8
+_ENOUGH_STEPS = {torch.int8: 32, torch.uint8: 32, torch.int16: 1024}
+
+
+class SmallValues(Fix):
+    """Lets a tensor of very small values have a scale to match.
+
+    Observers never choose a scale below their epsilon, which for 16-bit activations is 2^-12. Values around 0.001 then
+    get a handful of codes, and `a16w8` comes out worse than `a8w8`. The epsilon is lowered for such tensors, as far as
+    the 32-bit bias of the next layer allows.
+    """
+
+    name = "small-values"
+    point = "prepared"
+    satisfies = "quantization-error"
+    after = ("state-read", "fixed-scale")
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        fixed = graphs.constants(module)
+        groups = {
+            observer: places
+            for observer, places in observers.groups(module).items()
+            if observers.is_calibrated(observer) and not all(graphs.unobserved(place) in fixed for place in places)
+        }
+        peaks = _peaks(module, [place for places in groups.values() for place in places], context)
+        for observer, places in groups.items():
+            peak, epsilon = max(peaks[place.name] for place in places), float(observer.eps)
+            if 0 < peak < epsilon * _ENOUGH_STEPS.get(observer.dtype, 0):
+                floor = max(
+                    peak * 2**-17, 2**-40, *(_least_scale(module, user) for place in places for user in place.users)
+                )
+                if floor < epsilon:
+                    observer.eps.fill_(floor)
+                    yield graphs.source(places[0])
+
+
+def _peaks(module: GraphModule, places: list[Node], context: Context) -> dict[str, float]:
+    peaks = dict.fromkeys((place.name for place in places), 0.0)
+
+    def watch(name: str) -> reference.Tap:
+        def note(x: Tensor) -> Tensor:
+            peaks[name] = max(peaks[name], float(x.abs().max()) if x.numel() else 0)
+            return x
+
+        return note
+
+    watched = observers.bypassed(reference.tapped(module, {place: watch(place.name) for place in places}))
+    for _ in reference.run(watched, itertools.islice(context.samples(), _SAMPLES)):
+        pass
+    return peaks
+
+
+def _least_scale(module: GraphModule, user: Node) -> float:
+    """A bias is stored in units of the input's scale times the weight's."""
+    parameters = (
+        [graphs.unobserved(x) for x in user.all_input_nodes[1:]] if graphs.is_call(user, *MATRIX_PRODUCTS) else []
+    )
+    if len(parameters) != 2 or any(x.op != "get_attr" for x in parameters):
+        return 0
+    weight, bias = (graphs.attribute(module, x).abs() for x in parameters)
+    per_channel = weight.flatten(1).amax(1) if len(weight) == len(bias) else weight.max()
+    return float((bias / (per_channel / 127).clamp(min=2**-16)).max()) * 2**-29

@@ -1,0 +1,40 @@
+"""Softmax that CMSIS-NN's kernel is not offered."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker import graphs
+from qpipe.worker.rewrite import Builder
+
+aten = torch.ops.aten
+
+
+class SoftmaxAxis(Fix):
+    """Turns any softmax into one over the rows of a matrix.
+
+    CMSIS-NN's softmax works along the last axis. The quantizer also mistakes some four-axis tensors, such as the
+    scores of single-head attention, for channels-last, and then refuses even that axis.
+    """
+
+    name = "softmax-axis"
+    point = "float"
+    targets = ("cortex-m",)
+    satisfies = "cpu-fallback"
+    after = ("large-mask",)
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in graphs.calls(module, "softmax"):
+            shape, axis = graphs.shape(node), graphs.arguments(node)["dim"]
+            is_last = axis % max(1, len(shape)) == len(shape) - 1
+            ambiguous = len(shape) == 4 and (shape[1] == 1 or shape[2:] == [1, 1])
+            if (is_last and not ambiguous) or not shape or context.stays_float(node):
+                continue
+            yield node
+            build, source = Builder(node), graphs.source(node)
+            turned = source if is_last else build(aten.transpose.int, source, axis, -1)
+            rows = build(aten.softmax.int, build(aten.reshape.default, turned, [-1, shape[axis]]), -1)
+            result = build(aten.reshape.default, rows, graphs.shape(turned))
+            build.replace(result if is_last else build(aten.transpose.int, result, axis, -1))

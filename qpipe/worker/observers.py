@@ -1,0 +1,39 @@
+"""Tools for the prepared graph, in which each tensor to be quantized passes through an observer."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
+
+
+def groups(module: GraphModule) -> dict[Any, list[Node]]:
+    """Each observer, with all the places that share it and so will share one scale."""
+    found: dict[Any, list[Node]] = {}
+    for node in module.graph.nodes:
+        if node.op == "call_module":
+            found.setdefault(module.get_submodule(node.target), []).append(node)
+    return found
+
+
+def is_calibrated(observer: Any) -> bool:
+    """As opposed to fixed, derived from others, or per channel."""
+    return isinstance(observer, HistogramObserver | MinMaxObserver)
+
+
+def like(module: GraphModule) -> Any:
+    """A new observer of the kind that the graph's other 8-bit activations have."""
+    affine = (x for x in groups(module) if is_calibrated(x) and x.qscheme == torch.per_tensor_affine)
+    if (model := next((x for x in affine if x.dtype == torch.int8), None)) is None:
+        return HistogramObserver(dtype=torch.int8)
+    return type(model)(dtype=model.dtype, quant_min=model.quant_min, quant_max=model.quant_max, eps=float(model.eps))
+
+
+def bypassed(module: GraphModule) -> GraphModule:
+    """Take the observers out of a copy of the graph, so that running it leaves them as they are."""
+    for places in groups(module).values():
+        for place in places:
+            place.replace_all_uses_with(place.all_input_nodes[0])
+            module.graph.erase_node(place)
+    module.recompile()
+    return module
