@@ -20,14 +20,15 @@ SIZES = {
     "unet": 32,
     "densenet_block": 32,
     "mobilevit_xxs": 64,
-    "small_vit": 32,
+    "small_vit": 8,
 }
 TARGETS = ("ethos-u85-256", "cortex-m55")
 
 
 def row(network, target):
     def data(count, seed):
-        return {"source": f"{NETWORKS}:pictures", "args": {"size": SIZES[network], "count": count, "seed": seed}}
+        source = "digits" if network == "small_vit" else "pictures"
+        return {"source": f"{NETWORKS}:{source}", "args": {"size": SIZES[network], "count": count, "seed": seed}}
 
     spec = {
         "qpipe": 1,

@@ -1,6 +1,6 @@
 """The networks that the benchmarks build, and pictures to feed them.
 
-Only ResNet-18 has trained weights. The others get batch-norm statistics from the pictures, without which a fresh
+ResNet-18 and the ViT have trained weights. The others get batch-norm statistics from the pictures, without which a fresh
 network's activations vanish.
 """
 
@@ -11,6 +11,7 @@ import timm
 import torch
 import torchvision
 from PIL import Image
+from sklearn.datasets import load_digits
 from torch import nn
 from torchvision.transforms import v2
 
@@ -103,7 +104,25 @@ def mobilevit_xxs():
     return timm.create_model("mobilevit_xxs")
 
 
-@settled
-def small_vit():
-    shape = {"img_size": 32, "patch_size": 8, "embed_dim": 48, "depth": 2, "num_heads": 3, "num_classes": 10}
-    return timm.models.VisionTransformer(**shape)
+def _digits():
+    digits = load_digits()
+    return torch.tensor(digits.images / 8 - 1, dtype=torch.float32)[:, None], torch.tensor(digits.target)
+
+
+def digits(size, count, seed):
+    images, _ = _digits()
+    return images[torch.randperm(len(images), generator=torch.manual_seed(seed))[:count]]
+
+
+def small_vit(size):
+    """Trained briefly on handwritten digits. Untrained, its class token is too faint for 8 bits, and it is refused."""
+    torch.manual_seed(0)
+    shape = {"img_size": size, "patch_size": 2, "in_chans": 1, "embed_dim": 48, "depth": 2, "num_heads": 3}
+    module, (images, labels) = timm.models.VisionTransformer(num_classes=10, **shape), _digits()
+    optimizer = torch.optim.AdamW(module.parameters(), lr=2e-3)
+    for _ in range(600):
+        batch = torch.randint(len(images), (32,))
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(module(images[batch]), labels[batch]).backward()
+        optimizer.step()
+    return module.eval(), (images[:1],)

@@ -140,7 +140,7 @@ class Session:
 
         with self._cores:
             waiting()
-            self.progress.step(job.step, stage)
+            self.progress.step(getattr(job, "role", job.step), stage)
             try:
                 SERVER.run(job, folder, waiting)
             except QpipeError as error:

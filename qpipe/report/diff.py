@@ -1,5 +1,6 @@
 """Compare two builds by their reports."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -20,7 +21,7 @@ def compare(first: Report, second: Report) -> dict[str, Any]:
     """Each section holds only what differs."""
     sections: dict[str, Any] = {
         "status": lambda report: {"status": report.status},
-        "settings": lambda report: dict(flatten(report.spec)),
+        "settings": lambda report: {key: json.loads(text) for key, text in flatten(report.spec)},
         "versions": lambda report: report.versions,
         "metrics": lambda report: report.metrics,
     }
@@ -42,7 +43,7 @@ def _shown(value: Any) -> str:
         "-"
         if value is None
         else f"{value:,}"
-        if isinstance(value, int)
+        if type(value) is int
         else f"{value:.4g}"
         if isinstance(value, float)
         else str(value)

@@ -5,9 +5,9 @@ import importlib
 import torch
 
 
-def like(model, count, seed, gain=1):
+def like(model, count, seed, gain=1, args=None):
     module, _, name = model.partition(":")
-    _, examples = getattr(importlib.import_module(module), name)()
+    _, examples = getattr(importlib.import_module(module), name)(**args or {})
     torch.manual_seed(seed)
     for _ in range(count):
         yield tuple(_draw(example) * gain if example.is_floating_point() else _draw(example) for example in examples)

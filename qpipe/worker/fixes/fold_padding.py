@@ -56,6 +56,7 @@ def _zero_padding(node: Node) -> list[int] | None:
     if not graphs.is_call(node, "pad", "constant_pad_nd"):
         return None
     given = graphs.arguments(node)
-    left, right, top, bottom, *others = [*given["pad"], 0, 0]
+    amounts: list[int] = [*given["pad"], 0, 0]
+    left, right, top, bottom, *others = amounts
     plain = given.get("mode", "constant") == "constant" and not given["value"] and not any(others)
-    return [top, bottom, left, right] if plain and min(given["pad"]) >= 0 else None
+    return [top, bottom, left, right] if plain and min(amounts) >= 0 else None

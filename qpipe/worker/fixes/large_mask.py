@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix, Repaired
-from qpipe.worker import graphs, reference
+from qpipe.worker import attention, graphs, reference
 from qpipe.worker.rewrite import Builder, Constants
 
-aten = torch.ops.aten
 _DEPTHS = [4 * 1.25**rung for rung in range(22)]
 _LARGE = 50
 _LEAK = 5e-4
@@ -42,8 +41,9 @@ class LargeMask(Fix):
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
         for node in graphs.calls(module, "scaled_dot_product_attention"):
-            if not context.stays_float(node):
-                _spell_out_masked_attention(node)
+            given = graphs.arguments(node)
+            if (given["attn_mask"] or given["is_causal"]) and not context.stays_float(node):
+                attention.spell_out(node)
         constants = Constants(module)
         softmaxes = [node for node in graphs.calls(module, "softmax", "safe_softmax") if not context.stays_float(node)]
         masks = list(dict.fromkeys(mask for node in softmaxes for mask in _masks(node, constants)))
@@ -78,24 +78,6 @@ class LargeMask(Fix):
                 if depth < math.inf
                 else "no smaller mask does the same",
             )
-
-
-def _spell_out_masked_attention(node: Node) -> None:
-    given, build = graphs.arguments(node), Builder(node)
-    mask, query = given["attn_mask"], given["query"]
-    if (mask is None and not given["is_causal"]) or given["enable_gqa"] or given["dropout_p"]:
-        return
-    scores = build(aten.matmul.default, query, build(aten.transpose.int, given["key"], -2, -1))
-    scores = build(aten.mul.Tensor, scores, given["scale"] or graphs.shape(query)[-1] ** -0.5)
-    if mask is None:
-        scores = build(
-            aten.add.Tensor, scores, build.constant(torch.full(graphs.shape(scores)[-2:], -math.inf).triu(1))
-        )
-    elif graphs.is_float(mask):
-        scores = build(aten.add.Tensor, scores, mask)
-    else:
-        scores = build(aten.masked_fill.Scalar, scores, build(aten.logical_not.default, mask), -math.inf)
-    build.replace(build(aten.matmul.default, build(aten.softmax.int, scores, -1), given["value"]))
 
 
 def _masks(softmax: Node, constants: Constants) -> Iterator[tuple[Node, int]]:

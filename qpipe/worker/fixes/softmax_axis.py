@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs
+from qpipe.worker import attention, graphs
 from qpipe.worker.rewrite import Builder
 
 aten = torch.ops.aten
@@ -26,11 +26,14 @@ class SoftmaxAxis(Fix):
     after = ("large-mask",)
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in graphs.calls(module, "scaled_dot_product_attention"):
+            scores = [*graphs.shape(node)[:-1], graphs.shape(graphs.arguments(node)["key"])[-2]]
+            if _looks_channels_last(scores) and not context.stays_float(node):
+                attention.spell_out(node)
         for node in graphs.calls(module, "softmax"):
             shape, axis = graphs.shape(node), graphs.arguments(node)["dim"]
             is_last = axis % max(1, len(shape)) == len(shape) - 1
-            ambiguous = len(shape) == 4 and (shape[1] == 1 or shape[2:] == [1, 1])
-            if (is_last and not ambiguous) or not shape or context.stays_float(node):
+            if (is_last and not _looks_channels_last(shape)) or not shape or context.stays_float(node):
                 continue
             yield node
             build, source = Builder(node), graphs.source(node)
@@ -38,3 +41,7 @@ class SoftmaxAxis(Fix):
             rows = build(aten.softmax.int, build(aten.reshape.default, turned, [-1, shape[axis]]), -1)
             result = build(aten.reshape.default, rows, graphs.shape(turned))
             build.replace(result if is_last else build(aten.transpose.int, result, axis, -1))
+
+
+def _looks_channels_last(shape: list[int]) -> bool:
+    return len(shape) == 4 and (shape[1] == 1 or shape[2:] == [1, 1])

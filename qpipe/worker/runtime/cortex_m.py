@@ -41,7 +41,8 @@ def _requantize(sums: Tensor, multipliers: Tensor, shifts: Tensor) -> Tensor:
     multipliers, shifts = multipliers.long().view(-1, 1, 1), shifts.long().view(-1, 1, 1)
     right = (-shifts).clamp(min=0)
     high = (sums * (multipliers << shifts.clamp(min=0)) + (1 << 30)) >> 31
-    return torch.mul(high.sign(), (high.abs() + ((1 << right) >> 1)) >> right)
+    rounded: Tensor = (high.abs() + ((1 << right) >> 1)) >> right
+    return high.sign() * rounded
 
 
 def _convolve(given: dict[str, Any]) -> Tensor:

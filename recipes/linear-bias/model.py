@@ -1,0 +1,11 @@
+"""A linear layer on faint inputs, where the bias is most of the result."""
+
+import torch
+
+
+def classifier():
+    return torch.nn.Linear(64, 10)
+
+
+def samples(seed):
+    return torch.rand(32, 64, generator=torch.manual_seed(seed)) * 0.01

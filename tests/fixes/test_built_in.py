@@ -1,0 +1,83 @@
+"""Each fix is needed on the pinned release. When one of these fails, upstream may have mended the fault."""
+
+import pytest
+
+from qpipe import StageError, checks
+from qpipe.fixes.catalog import catalog
+from tests.support import applied, fired, sqnr_on_new_inputs
+
+M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
+NEEDED_BY = {
+    "batch-norm": ("spellings:preactivation", M55, {}),
+    "broadcast-operand": ("spellings:squeeze_and_excite", M55, {}),
+    "canonical-op": ("cases:narrow_input", U55, {}),
+    "computed-weight": ("cases:computed_weight", M55, {}),
+    "fixed-scale": ("cases:softmax_cat", M55, {}),
+    "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
+    "fold-padding": ("faults:uneven_padding", U55, {"checks": {"budget": {"npu_cycles": 3000}}}),
+    "functionalize": ("cases:slice_assign", M55, {}),
+    "initial-state": ("cases:running_state", M55, {}),
+    "integer-clamp": ("cases:relu_after_view", M55, {}),
+    "large-mask": ("cases:masked_softmax", M55, {}),
+    "lookup-table": ("cases:scalar_gate", M55, {}),
+    "pointwise-range": ("cases:scalar_gate", M55, {}),
+    "pooling": ("faults:other_axes", M55, {}),
+    "requantize-activation": ("cases:conv_relu_cat", U55, {}),
+    "row-convolution": ("cases:strided_row_conv", M55, {}),
+    "same-padding": ("cases:same_padding", M55, {}),
+    "scalar-select": ("cases:masked_softmax", M55, {}),
+    "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
+    "softmax-axis": ("faults:other_axes", M55, {}),
+    "state-read": ("cases:running_state", M55, {}),
+    "wide-stride": ("cases:wide_stride_depthwise", U55, {}),
+}
+CRASH_WITHOUT = {"computed-weight": "symmetric weight", "wide-stride": "could not run on NPU"}
+
+
+@pytest.mark.parametrize("name", catalog())
+def test_a_fix_is_needed(build, name):
+    model, target, keys = NEEDED_BY[name]
+    check = catalog()[name].satisfies
+    assert check in checks.registry()
+    fixed = build(model, target, **keys)
+    assert fixed.passed
+    assert name in applied(fixed)
+    assert check not in fired(fixed)
+
+    without = keys | {"fixes": {"disable": [name, *keys.get("fixes", {}).get("disable", [])]}}
+    if name in CRASH_WITHOUT:
+        with pytest.raises(StageError, match=CRASH_WITHOUT[name]):
+            build(model, target, **without)
+    else:
+        assert check in fired(build(model, target, **without))
+
+
+@pytest.mark.parametrize("target", [M55, U55])
+@pytest.mark.parametrize(
+    "model",
+    [
+        *("moves", "activations", "scalars", "unfused", "writes_through_views", "streaming_state"),
+        *("probabilities_last", "named_padding", "wide_strides", "computed_weights", "row_convolutions"),
+    ],
+)
+def test_other_spellings_build_right_and_in_integers(build, model, target):
+    report = build(f"spellings:{model}", target)
+    assert not report.findings
+    assert sqnr_on_new_inputs(report, f"spellings:{model}") >= 24
+
+
+@pytest.mark.parametrize("target", [M55, U85])
+def test_masks_of_every_kind_are_softened_and_say_by_how_much(build, target):
+    report = build("spellings:masks", target)
+    assert sqnr_on_new_inputs(report, "spellings:masks") >= 24
+    assert "probabilities change by up to" in next(fix for fix in report.fixes if fix.name == "large-mask").notes[0]
+
+
+def test_a_fix_that_costs_work_says_how_much(build):
+    (fix,) = build("cases:wide_stride_depthwise", U55).fixes
+    assert fix.notes == ["9.0 times the work, for a stride of [5, 5]"]
+
+
+@pytest.mark.parametrize("target", [M55, U55, "xnnpack"])
+def test_a_healthy_model_keeps_its_bytes(build, target):
+    assert build(target=target).pte.sha256 == build(target=target, fixes="none").pte.sha256

@@ -1,0 +1,19 @@
+"""The files that are generated from the code. `make generate` writes them, and a test fails if they drift."""
+
+import functools
+import json
+from pathlib import Path
+
+from qpipe.cli._schemas import SCHEMAS
+from qpipe.report import reference
+
+
+@functools.cache
+def files():
+    schemas = {f"schemas/{name}.schema.json": json.dumps(make(), indent=2) + "\n" for name, make in SCHEMAS.items()}
+    return schemas | reference.pages()
+
+
+if __name__ == "__main__":
+    for name, text in files().items():
+        (Path(__file__).parent.parent / name).write_text(text)

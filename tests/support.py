@@ -1,0 +1,91 @@
+"""Helpers that are not fixtures."""
+
+import csv
+import importlib
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from qpipe.pipeline.session import Session
+from qpipe.report.inference import infer
+
+ROOT = Path(__file__).parent.parent
+ZOO = ROOT / "tests" / "zoo"
+PTE = ROOT / "tests" / "pte"
+QPIPE = [sys.executable, "-m", "qpipe"]
+
+
+def zoo_spec(model, target, **arguments):
+    module, _, name = model.partition(":")
+
+    def data(count, seed):
+        return {"source": f"{ZOO}/samples.py:like", "args": {"model": model, "count": count, "seed": seed, **arguments}}
+
+    return {
+        "qpipe": 1,
+        "name": "model",
+        "model": {"source": f"{ZOO}/{module}.py:{name}", "args": arguments.get("args", {})},
+        "data": {"calibration": data(48, 1), "evaluation": data(12, 2)},
+        "target": target,
+    }
+
+
+def zoo(name):
+    """A module of the zoo, in this process."""
+    if str(ZOO) not in sys.path:
+        sys.path.append(str(ZOO))
+    return importlib.import_module(name)
+
+
+def table(path):
+    return list(csv.DictReader(path.read_text().splitlines(), delimiter="\t"))
+
+
+def fired(result, severity=None):
+    return {finding.check for finding in result.findings if severity in (None, finding.severity)}
+
+
+def finding(result, check):
+    return next(finding for finding in result.findings if finding.check == check)
+
+
+def status(result, check):
+    return next(outcome.status for outcome in result.checks if outcome.name == check)
+
+
+def applied(report):
+    return {fix.name for fix in report.fixes}
+
+
+def rerun(report):
+    return [stage.name for stage in report.stages if not stage.cached]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def run(report, inputs):
+    """The shipped file's outputs, as `qpipe run` gives them."""
+    np.savez("inputs.npz", *inputs)
+    with Session() as session:
+        return list(infer(Path(report.pte.path), Path("inputs.npz"), None, False, session).outputs.values())
+
+
+def sqnr_on_new_inputs(report, model, **arguments):
+    """The worst output of the shipped file against the module itself, by none of qpipe's own measurements."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    samples = list(zoo("samples").like(model, 16, seed=3, **arguments))
+    module, _ = getattr(zoo(model.partition(":")[0]), model.partition(":")[2])(**arguments.get("args", {}))
+    with torch.no_grad():
+        expected = [[x.clone() for x in tree_leaves(module(*(x.clone() for x in sample)))] for sample in samples]
+    actual = run(report, [np.stack(column) for column in zip(*samples, strict=True)])
+    pairs = zip((np.stack(column) for column in zip(*expected, strict=True)), actual, strict=True)
+    return min(10 * np.log10(np.square(x).sum() / max(np.square(x - y).sum(), 1e-30)) for x, y in pairs)

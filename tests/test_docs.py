@@ -1,0 +1,53 @@
+"""The commands in the manual work as written."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "recipes/README.md"])
+def test_commands(cli, page):
+    """A block of YAML that starts with a file's name is that file. A comment may give an exit status and findings."""
+    shutil.copytree(ROOT / "recipes", "recipes")
+    commands = 0
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        if named := re.match(r"# (\S+\.(yaml|py))\n", block):
+            Path(named[1]).write_text(block)
+        for line in block.splitlines() if language == "sh" else ():
+            words, expected = shlex.split(line, comments=True), re.search(r"# exit (\d)(?:: (.*))?", line)
+            if words[0] == "qpipe":
+                result, commands = cli(*words[1:]), commands + 1
+                assert result.status == (int(expected[1]) if expected else 0), f"{line}\n{result.out}{result.err}"
+                assert all(f"[{check}]" in result.out for check in ((expected and expected[2]) or "").split()), (
+                    result.out
+                )
+            elif words[0] == "cd":
+                os.chdir(words[1])
+            elif words[0] in ("cp", "mkdir", "python", "arm-none-eabi-gcc"):
+                if not shutil.which(program := sys.executable if words[0] == "python" else words[0]):
+                    pytest.skip(f"{program} is not installed")
+                subprocess.run([program, *words[1:]], check=True)
+            else:
+                assert words[0] in ("make", "source", "pip"), f"{line} is not tested"
+    assert commands
+
+
+def test_make_demo_builds_the_digits():
+    planned = subprocess.run(["make", "--dry-run", "demo"], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert "qpipe build recipes/digits/digits.yaml" in planned
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []

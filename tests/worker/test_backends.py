@@ -1,0 +1,285 @@
+"""Every target, and every setting that a backend has to pass on."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qpipe
+from qpipe.pipeline import vulkan
+from tests.support import QPIPE, ROOT, applied, fired, sqnr_on_new_inputs, status
+
+U55 = "ethos-u55-128"
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "ethos-u55-32",
+        "ethos-u65-256",
+        "ethos-u85-2048",
+        "cortex-m0",
+        "cortex-m33",
+        "cortex-m85",
+        "tosa-1.0+int",
+        "tosa-1.0+fp",
+        "vgf",
+        "xnnpack",
+        "portable",
+    ],
+)
+def test_digits_keep_their_accuracy(digits, target):
+    report = qpipe.build(digits, set={"target": target})
+    assert not report.findings
+    assert report.metrics["top1"] >= report.metrics["float_top1"] - 0.01 >= 0.97
+    assert [stage.name for stage in report.stages] == ["export", "quantize", "lower", "serialize", "verify"]
+    assert (report.metrics["npu_cycles"] is not None) == target.startswith("ethos")
+    assert Path("build/digits/delegates/0.tosa").exists() == target.startswith(("ethos", "tosa", "vgf"))
+
+
+@pytest.mark.parametrize(
+    ("target", "io"),
+    [
+        (U55, "int8"),
+        (U55, "uint8"),
+        (U55, "int16"),
+        ("ethos-u85-256", "uint8"),
+        ("cortex-m4", "int8"),
+        ("tosa-1.0+int+fp", "int8"),
+        ("xnnpack", "int8"),
+    ],
+)
+def test_quantized_io(digits, target, io):
+    report = qpipe.build(digits, set={"target": target, "quantizer.io": io})
+    assert not report.findings
+    assert [port.dtype for port in (*report.inputs, *report.outputs)] == [io, io]
+    assert report.metrics["top1"] >= 0.98
+    if target.startswith("ethos"):
+        assert report.operators == {}
+
+
+def test_schemes_rank_by_their_bits(build):
+    sqnr = [build(target=U55, quantizer=scheme).metrics["sqnr_db"] for scheme in ("a8w4", "a8w8", "a16w8")]
+    assert 15 < sqnr[0] < sqnr[1] - 8 < sqnr[2] - 12
+
+
+@pytest.mark.parametrize("target", [U55, "cortex-m55", "xnnpack"])
+def test_each_quantizer_setting_reaches_the_bytes(build, target):
+    variants = [
+        {},
+        {"observer": "minmax"},
+        {"observer": "percentile"},
+        {"per_channel": False},
+        {"overrides": [{"type": "Conv2d", "scheme": "float"}]},
+    ]
+    reports = [build(target=target, quantizer=variant) for variant in variants]
+    assert len({report.pte.sha256 for report in reports}) == len(variants)
+    assert all(report.passed and report.metrics["sqnr_db"] > 30 for report in reports)
+
+
+def test_the_last_override_wins(build):
+    def bytes_with(*rules):
+        return build(target=U55, quantizer={"overrides": list(rules)}).pte.sha256
+
+    everything, head = {"module": "*", "scheme": "a16w8"}, {"module": "4", "scheme": "a8w8"}
+    assert bytes_with(head, everything) == bytes_with(everything) != bytes_with(everything, head)
+
+
+@pytest.mark.parametrize(
+    ("target", "rule", "kernel"),
+    [
+        (U55, {"op": "convolution"}, "convolution"),
+        (U55, {"module": "2"}, "max_pool2d"),
+        ("xnnpack", {"op": "linear"}, "addmm"),
+    ],
+)
+def test_keep_on_cpu(build, target, rule, kernel):
+    report = build(target=target, partitioner={"keep_on_cpu": [rule]})
+    assert any(kernel in op for op in report.operators)
+    assert report.passed
+    assert not any(kernel in found.message for found in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("keys", "hint"),
+    [
+        ({"quantizer": {"overrides": [{"type": "Conv2D", "scheme": "float"}]}}, "Conv2d"),
+        ({"partitioner": {"keep_on_cpu": [{"op": "rellu"}]}}, "relu"),
+    ],
+)
+def test_a_rule_that_matches_nothing_is_a_located_error(build, keys, hint):
+    with pytest.raises(qpipe.UsageError, match="matches nothing") as failure:
+        build(target=U55, **keys)
+    assert hint in failure.value.hint
+    assert failure.value.location.file == "model.yaml"
+
+
+def test_estimates_are_summed_over_partitions(build):
+    report = build("faults:two_partitions", U55, partitioner={"keep_on_cpu": [{"op": "softmax"}]})
+    cycles = [delegate.estimate.cycles for delegate in report.delegates]
+    assert (len(cycles), report.metrics["npu_cycles"]) == (2, sum(cycles))
+    assert {"delegates/0.tosa", "delegates/1.tosa"} < set(report.files)
+
+
+def test_fast_scratch_counts_as_ram(digits):
+    metrics = qpipe.build(digits, set={"target": "ethos-u65-256"}).metrics
+    assert metrics["npu_fast_scratch_bytes"] > 0
+    assert (
+        metrics["ram_bytes"]
+        == metrics["arena_bytes"] + metrics["npu_scratch_bytes"] + metrics["npu_fast_scratch_bytes"]
+    )
+
+
+def test_own_vela_ini_and_flags_in_paths_with_spaces(build, tmp_path, monkeypatch, own_cache):
+    (folder := tmp_path / "my böard").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    (folder / "my vela.ini").write_text(
+        "[System_Config.Slow]\ncore_clock=1e8\naxi0_port=Sram\naxi1_port=OffChipFlash\nOffChipFlash_clock_scale=0.01\n"
+        "[Memory_Mode.Mine]\nconst_mem_area=Axi1\narena_mem_area=Axi0\ncache_mem_area=Axi0\n"
+    )
+    target = {
+        "name": U55,
+        "vela_config": "my böard/my vela.ini",
+        "system_config": "slow",
+        "memory_mode": "Mine",
+        "vela_flags": ["--disable-chaining"],
+    }
+    report = build(target=target)
+    assert report.metrics["npu_cycles"] > 2 * build(target=U55).metrics["npu_cycles"]
+    assert b"--disable-chaining" in (data := Path(build(target=target).pte.path).read_bytes())
+    assert str(tmp_path).encode() not in data
+    with pytest.raises(qpipe.UsageError, match="Vela refuses its flags"):
+        build(target={"name": U55, "vela_flags": ["--no-such-flag"]})
+
+
+def test_vgf_without_a_driver_gives_the_same_outputs(build, monkeypatch):
+    if not vulkan.available():
+        pytest.skip("there is no Vulkan driver; install mesa-vulkan-drivers")
+    native = build(target="vgf")
+    monkeypatch.setenv("VK_ICD_FILENAMES", "")
+    through_tosa = build(target="vgf")
+    assert "on Vulkan" in native.provenance["sqnr_db"]
+    assert "no Vulkan driver" in through_tosa.provenance["sqnr_db"]
+    assert native.metrics == through_tosa.metrics
+
+
+def test_without_a_compiler(cli, spec, own_cache, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    result = cli("build", spec())
+    assert result.status == 3
+    assert "apt install g++" in result.err
+    assert "verify: off" in result.err
+    unverified = qpipe.build(spec(verify="off"))
+    assert (unverified.passed, status(unverified, "lowering-mismatch"), unverified.metrics["sqnr_db"]) == (
+        True,
+        "skipped",
+        None,
+    )
+
+
+@pytest.mark.parametrize("target", ["ethos-u85-256", "cortex-m55", "portable"])
+def test_integer_inputs_overwritten_inputs_and_dict_outputs(build, target):
+    report = build("faults:rich_signature", target)
+    assert not fired(report, "error")
+    assert [(port.name, port.dtype) for port in report.outputs] == [("logits", "float32"), ("probabilities", "float32")]
+    assert sqnr_on_new_inputs(report, "faults:rich_signature") > 24
+
+
+def test_a_float_build_keeps_its_state(build):
+    report = build("spellings:streaming_state", "portable")
+    assert applied(report) == {"initial-state"}
+    assert sqnr_on_new_inputs(report, "spellings:streaming_state") > 80
+
+
+def test_the_bytes_are_upstreams_with_and_without_speed_ups(digits):
+    """One fresh process runs the plain flows; another runs qpipe with nothing patched."""
+    targets = [U55, "ethos-u85-256", "cortex-m55", "cortex-m4", "xnnpack"]
+    subprocess.run(
+        [sys.executable, ROOT / "tests/worker/upstream_flow.py", digits.parent, *targets],
+        check=True,
+        capture_output=True,
+    )
+    for target in targets:
+        report = qpipe.build(digits, set={"target": target, "fixes": "none"})
+        assert Path(report.pte.path).read_bytes() == Path(f"{target}.pte").read_bytes(), target
+    plain = os.environ | {"QPIPE_SPEED_UPS": "0"}
+    subprocess.run(
+        [*QPIPE, "build", digits, "--no-cache", "--out", "plain"], check=True, capture_output=True, env=plain
+    )
+    assert Path("plain/digits.pte").read_bytes() == Path(f"{U55}.pte").read_bytes()
+
+
+def test_where_fork_is_unsafe_each_job_starts_afresh():
+    environment = os.environ | {"QPIPE_START_METHOD": "spawn", "QPIPE_CACHE_DIR": "cache"}
+    result = subprocess.run(
+        [*QPIPE, "inspect", ROOT / "tests/pte/linear_dsp_1.6.0_ok.pte"], capture_output=True, env=environment
+    )
+    assert b"quantized_linear" in result.stdout
+
+
+def test_speed_ups_are_tied_to_the_tested_versions(monkeypatch):
+    from qpipe.worker import compat
+
+    assert compat.speed_ups_apply()
+    monkeypatch.setitem(compat.TESTED_VERSIONS, "torchao", "0.0.1")
+    assert not compat.speed_ups_apply()
+
+
+def test_the_quick_histogram_search_chooses_the_same_range():
+    import torch
+    from torchao.quantization.pt2e import HistogramObserver
+
+    from qpipe.worker.compat import histogram_range
+
+    rng = np.random.default_rng(0)
+    for values in (
+        rng.normal(size=9999),
+        rng.standard_t(2, 200_000),
+        rng.exponential(size=50),
+        rng.normal(size=5000).clip(0),
+        [0, 1],
+    ):
+        observer = HistogramObserver()
+        observer(torch.tensor(values).float())
+        assert histogram_range(observer) == observer._non_linear_param_search()
+
+
+@pytest.mark.parametrize("depthwise", [False, True])
+def test_the_quick_convolution_is_upstreams_reference(depthwise):
+    import torch
+
+    from qpipe.worker.runtime import cortex_m
+
+    torch.manual_seed(0)
+    name = f"quantized{'_depthwise' * depthwise}_conv2d_nhwc"
+    source, weight = (
+        torch.randint(-128, 128, shape).char() for shape in ((1, 9, 9, 4), (1, 3, 3, 8) if depthwise else (8, 3, 3, 2))
+    )
+    multipliers, shifts = (
+        torch.randint(1 << 30, 1 << 31, (8,)).int(),
+        torch.tensor([-9, -8, -10, -7, -1, 0, 1, -9]).int(),
+    )
+    bias, scratch = torch.randint(-999, 999, (8,)).int(), torch.empty(0)
+    arguments = [
+        source,
+        weight,
+        bias,
+        [2, 1],
+        [1, 0],
+        [1, 1],
+        *[2] * depthwise,
+        7,
+        -3,
+        multipliers,
+        shifts,
+        -100,
+        120,
+        scratch,
+    ]
+    expected = getattr(torch.ops.cortex_m, name)(*arguments)
+    cortex_m.call(f"cortex_m::{name}.out", [*arguments, out := torch.empty_like(expected), out])
+    assert torch.equal(out, expected)

@@ -1,0 +1,90 @@
+"""Models that are wrong, awkward or unusual in one way each."""
+
+import os
+import time
+
+import torch
+import torch.nn.functional as F
+from cases import Net, Net2, case
+from torch import nn
+
+
+class Counter(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * self.calls
+
+
+@case
+def python_state():
+    return Counter(4, 4), torch.randn(1, 4)
+
+
+@case
+def branches_on_data():
+    return Net(lambda s, x: s.l(x) if x.sum() > 0 else x, l=nn.Linear(4, 4)), torch.ones(1, 4)
+
+
+@case
+def no_kernel():
+    return Net(lambda s, x: torch.lgamma(s.l(x).abs() + 1), l=nn.Linear(4, 4)), torch.randn(1, 4)
+
+
+@case
+def two_partitions():
+    return Net(lambda s, x: s.b(s.a(x).softmax(-1)), a=nn.Linear(8, 8), b=nn.Linear(8, 4)), torch.randn(2, 8)
+
+
+@case
+def uneven_padding():
+    return nn.Sequential(nn.ZeroPad2d((0, 1, 1, 2)), nn.Conv2d(3, 8, (4, 3), 2), nn.ReLU()), torch.randn(1, 3, 11, 12)
+
+
+@case
+def other_axes():
+    def body(s, x):
+        y = s.c(x)
+        return y.softmax(1), F.avg_pool1d(y, 2), F.max_pool1d(y, 2), y.mean(-1), F.adaptive_max_pool1d(y, 2)
+
+    return Net(body, c=nn.Conv1d(4, 4, 1)), torch.randn(1, 4, 8)
+
+
+@case
+def ill_scaled():
+    """The second layer makes one channel 300 times too large, and the third undoes that."""
+    layers = [nn.Linear(16, 16) for _ in range(4)]
+    with torch.no_grad():
+        layers[1].weight[0] *= 300
+        layers[2].weight[:, 0] /= 300
+        for layer in layers:
+            layer.bias.zero_()
+    return nn.Sequential(*layers), torch.randn(4, 16)
+
+
+@case
+def named_like_html():
+    net = nn.Sequential()
+    net.add_module("<img src=x onerror=alert(1)>", nn.Linear(4, 4))
+    return net, torch.randn(1, 4)
+
+
+@case
+def rich_signature():
+    """An integer input, an input that is overwritten, and a dict of outputs."""
+
+    def body(s, tokens, x):
+        y = s.l(s.e(tokens).sum(1) + x.relu_())
+        return {"logits": y, "probabilities": y.softmax(-1)}
+
+    return Net2(body, e=nn.Embedding(10, 8), l=nn.Linear(8, 8)), torch.tensor([[1, 7, 4]]), torch.randn(1, 8)
+
+
+def misbehaving(how="fine", width=4):
+    if how == "crashes":
+        os.abort()
+    if how == "hangs":
+        time.sleep(600)
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 4)), (torch.randn(1, 4),)
