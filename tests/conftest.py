@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +19,11 @@ from tests.support import ROOT, zoo_spec
 def pytest_addoption(parser):
     parser.addoption("--graphs", default="0:12", metavar="FIRST:END", help="the seeds of test_promise's random graphs")
     parser.addoption("--slow", action="store_true", help="also run the tests that download and build ResNet-18")
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, which the builds that tests interrupt would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

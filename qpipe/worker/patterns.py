@@ -86,7 +86,9 @@ def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> I
         return [*filter(graphs.is_float, node.all_input_nodes), *node.users] if node in floating else []
 
     for node in moves:
-        if node in floating and not graphs.is_call(node, "getitem"):
+        # A view of a float buffer costs nothing, and the buffer has to be converted in any case.
+        is_free = graphs.is_call(node, "view") and graphs.source(node).op == "get_attr"
+        if node in floating and not graphs.is_call(node, "getitem") and not is_free:
             around = [other for other in graphs.reachable(node, neighbours) if other not in fixed]
             edges = [other for other in around if other not in floating and other.op == "call_function"]
             if edges and all(map(_is_conversion, edges)) and not any(map(stays_float, around)):

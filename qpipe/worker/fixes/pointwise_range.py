@@ -53,8 +53,11 @@ class PointwiseRange(Fix):
             node.meta[PatternMatcher.Q_PATTERN_MATCHED_KEY] = True  # so that no pattern claims it
             ends = [node] * any(user not in chain for user in node.users)
             yield from ends
-            state = [x for x in node.all_input_nodes if x.op == "get_attr" and x not in fixed]
-            for tensor in (*ends, *state):
+            for state in [x for x in node.all_input_nodes if x.op == "get_attr" and x not in fixed]:
+                # An annotation on the buffer itself is lost when the quantizer traces the graph again.
+                ends.append(Builder(node)(aten.view.default, state, graphs.shape(state)))
+                node.replace_input_with(state, ends[-1])
+            for tensor in ends:
                 tensor.meta["quantization_annotation"] = QuantizationAnnotation(
                     {}, INT8_ACTIVATION_PER_TENSOR_QSPEC, _annotated=True
                 )
