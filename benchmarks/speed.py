@@ -9,7 +9,6 @@ import argparse
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -58,7 +57,10 @@ def measure(command, folder):
     """The whole process's time, and the peak resident memory of the largest process under it."""
     environment = os.environ | {"QPIPE_CACHE_DIR": str(folder / "cache")}
     started, peak = time.perf_counter(), 0
-    with (folder / "log").open("w") as log, psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as run:
+    with (
+        (folder / "log").open("w") as log,
+        psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as run,
+    ):
         while True:
             try:
                 status = run.wait(0.1)
@@ -94,7 +96,9 @@ def project(folder, model, samples, evaluation):
 
 def keyword_spotter(folder, kws):
     samples = np.load(kws / "calibration.npz")["mfcc"][:, None]
-    return project(folder, KWS.format(folder=str(kws)), samples, {"path": str(kws / "evaluation.npz"), "labels": "label"})
+    return project(
+        folder, KWS.format(folder=str(kws)), samples, {"path": str(kws / "evaluation.npz"), "labels": "label"}
+    )
 
 
 def mobilenet(folder):
@@ -141,7 +145,9 @@ def sweep(folder, runs):
     axes = {"target.name": NPUS, "target.optimise": ["performance", "size"]}
     (folder / "sweep.yaml").write_text(yaml.safe_dump({"qpipe": 1, "base": "spec.yaml", "axes": axes}))
     theirs = sum(upstream(folder, target).seconds for target in NPUS * 2)
-    rounds = [[cold(folder, "sweep", "sweep.yaml"), measure([*QPIPE, "sweep", "sweep.yaml"], folder)] for _ in range(runs)]
+    rounds = [
+        [cold(folder, "sweep", "sweep.yaml"), measure([*QPIPE, "sweep", "sweep.yaml"], folder)] for _ in range(runs)
+    ]
     print("| Sweep of 12 | qpipe, s | 12 runs of upstream, s | Ratio |\n|---|---|---|---|")
     for label, cost in zip(("Cold cache", "Again"), map(median, zip(*rounds, strict=True)), strict=True):
         print(f"| {label} | {cost.seconds:.2f} | {theirs:.0f} | 1/{theirs / cost.seconds:.1f} |", flush=True)

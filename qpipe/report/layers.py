@@ -43,11 +43,6 @@ def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
         return []
     layer = ranked[0]
     weights_to_blame = layer.weights_db is not None and layer.weights_db < (layer.alone_db or 0) + 3
-    chosen, passing = [layer], [] if weights_to_blame else [layer.id]
-    for other in trace.layers:
-        if set(passing).intersection(other.inputs):
-            chosen.append(other)
-            passing += [other.id] * _shares_its_scale(other)
     if weights_to_blame and not spec.quantization.per_channel:
         change: dict[str, Any] = {"per_channel": True}
     elif weights_to_blame:
@@ -55,6 +50,12 @@ def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
     else:
         widens = "a16w8" in spec.target.kind.schemes and spec.quantization.scheme != "a16w8"
         change = {"scheme": "a16w8" if widens else "float"}
+    only_weights_change = weights_to_blame and change != {"scheme": "float"}
+    chosen, passing = [layer], [] if only_weights_change else [layer.id]
+    for other in trace.layers:
+        if set(passing).intersection(other.inputs):
+            chosen.append(other)
+            passing += [other.id] * _shares_its_scale(other)
     members = [origin for other in chosen for origin in other.members if origin.op != "input"]
     rules = [_rule(origin, trace) | change for origin in members]
     return [rule for index, rule in enumerate(rules) if rule not in rules[:index]]

@@ -134,6 +134,8 @@ class _Composer:
             raise UsageError(f"YAML tags such as {event.tag} are not supported", location=where)
         value: Any
         if isinstance(event, yaml.ScalarEvent):
+            if re.search("[\0\ud800-\udfff]", event.value):
+                raise UsageError("this text has an escape that is no character", location=where)
             value = event.value if event.style or event.tag else _scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = list(self.children(depth))

@@ -30,7 +30,9 @@ def first(
         if "dequantize" in step.name or step.index not in lowered.placements:
             continue
         calls = {origin.node for origin in lowered.placements[step.index].origins}
-        candidates = [expected[node] for node in _results_of(calls, quantized, quantizers)]
+        # A Q of its own belongs to a neighbouring call, whose result it need not be.
+        results = expected if "quantize_per" in step.name else _results_of(calls, quantized, quantizers)
+        candidates = [expected[node] for node in results]
         distances = [_distance(seen[x.base], candidates) for x in step.writes if x.base in seen]
         if any(distance is not None and distance > _STEPS for distance in distances):
             return step

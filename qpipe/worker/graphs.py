@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
+from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
@@ -187,10 +188,21 @@ def export(module: GraphModule) -> ExportedProgram:
 
 def save(program: ExportedProgram, folder: Path) -> None:
     program.example_inputs = None  # they would be pickled
-    for node in program.graph.nodes:
-        node.meta.pop("from_node", None)  # holds memory addresses
+    _number_ancestors(program.graph)
     with (folder / GRAPH).open("wb") as file:
         torch.export.save(program, file)
+
+
+def _number_ancestors(graph: torch.fx.Graph) -> None:
+    """Debug handles follow each node's oldest ancestor, whose graph is known by its memory address."""
+    numbers: dict[int, int] = {}
+    for node in graph.nodes:
+        if sources := node.meta.get("from_node"):
+            while sources[-1].from_node:
+                sources = sources[-1].from_node
+            oldest, number = NodeSource(None), numbers.setdefault(sources[-1].graph_id, len(numbers))
+            oldest.node_info = NodeSource.NodeInfo(sources[-1].name, "", number)
+            node.meta["from_node"] = [oldest]
 
 
 def load(artifact: Artifact) -> ExportedProgram:

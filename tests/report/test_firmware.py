@@ -96,7 +96,5 @@ def test_upstream_reads_the_bundle_and_the_etrecord(build, target):
     if target == "xnnpack":  # the one that the wheel's own runner can execute
         from executorch.extension.pybindings import portable_lib
 
-        module = portable_lib._load_for_executorch_from_bundled_program(
-            portable_lib._load_bundled_program_from_buffer((OUT / "model.bpte").read_bytes())
-        )
+        module = portable_lib._load_bundled_program_from_buffer((OUT / "model.bpte").read_bytes())
         module.verify_result_with_bundled_expected_output("forward", 0)

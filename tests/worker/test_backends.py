@@ -11,7 +11,7 @@ import pytest
 
 import qpipe
 from qpipe.pipeline import vulkan
-from tests.support import QPIPE, ROOT, applied, fired, sqnr_on_new_inputs, status
+from tests.support import QPIPE, ROOT, applied, fired, sqnr_on_new_inputs, status, zoo_spec
 
 U55 = "ethos-u55-128"
 
@@ -69,6 +69,8 @@ def test_schemes_rank_by_their_bits(build):
 
 @pytest.mark.parametrize("target", [U55, "cortex-m55", "xnnpack"])
 def test_each_quantizer_setting_reaches_the_bytes(build, target):
+    calibration = zoo_spec("cases:plain_cnn", target)["data"]["calibration"]
+    calibration["args"]["count"] = 200  # enough values for a percentile to drop some
     variants = [
         {},
         {"observer": "minmax"},
@@ -76,7 +78,7 @@ def test_each_quantizer_setting_reaches_the_bytes(build, target):
         {"per_channel": False},
         {"overrides": [{"type": "Conv2d", "scheme": "float"}]},
     ]
-    reports = [build(target=target, quantizer=variant) for variant in variants]
+    reports = [build(target=target, quantizer=variant, data={"calibration": calibration}) for variant in variants]
     assert len({report.pte.sha256 for report in reports}) == len(variants)
     assert all(report.passed and report.metrics["sqnr_db"] > 30 for report in reports)
 
@@ -138,7 +140,8 @@ def test_own_vela_ini_and_flags_in_paths_with_spaces(build, tmp_path, monkeypatc
     (folder := tmp_path / "my böard").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     (folder / "my vela.ini").write_text(
-        "[System_Config.Slow]\ncore_clock=1e8\naxi0_port=Sram\naxi1_port=OffChipFlash\nOffChipFlash_clock_scale=0.01\n"
+        "[System_Config.Slow]\ncore_clock=1e8\naxi0_port=Sram\naxi1_port=OffChipFlash\n"
+        "Sram_clock_scale=1.0\nOffChipFlash_clock_scale=0.01\n"
         "[Memory_Mode.Mine]\nconst_mem_area=Axi1\narena_mem_area=Axi0\ncache_mem_area=Axi0\n"
     )
     target = {

@@ -86,10 +86,10 @@ def vela(graph: bytes, flags: list[str], folder: Path) -> Iterator[tuple[bytes, 
                 blob = vela_compile(graph, list(flags), intermediate_path=".").processed_bytes
         except (SystemExit, VelaError, FileNotFoundError, RuntimeError) as error:
             lines = [line.strip() for line in output.getvalue().splitlines() if line.strip()]
-            complaints = [line for line in lines if line.lower().startswith(("error", "warning", "vela: error"))]
+            complaints = [x for x in lines if x.lower().startswith(("error", "warning")) and "deprecated" not in x]
             if isinstance(error, SystemExit) and error.code == 2:
                 raise UsageError(f"Vela refuses its flags: {lines[-1]}", key=("target", "vela_flags")) from None
-            cause = " ".join(complaints[-2:]) or str(error)
+            cause = " ".join(complaints[-2:] or lines[-1:]) or str(error)
             raise StageError(f"Vela cannot compile the graph: {cause}", hint="build.log has Vela's output") from None
         finally:
             sys.stdout.write(output.getvalue())

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Iterator
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -118,7 +119,11 @@ def _spare_inputs(module: GraphModule) -> None:
 def _output_names(result: Any) -> list[str]:
     paths = [pytree.keystr(path) for path, leaf in pytree.tree_leaves_with_path(result) if isinstance(leaf, Tensor)]
     names = [re.sub(r"\W+", "_", path).strip("_") for path in paths]
-    return [name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in names]
+    distinct: list[str] = []
+    for name in (name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in names):
+        spellings = chain([name], (f"{name}_{number}" for number in count(2)))
+        distinct.append(next(spelling for spelling in spellings if spelling not in distinct))
+    return distinct
 
 
 def _ports(names: list[str], tensors: reference.Sample) -> list[Port]:
