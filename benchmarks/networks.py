@@ -1,7 +1,7 @@
 """The networks that the benchmarks build, and pictures to feed them.
 
-ResNet-18 and the ViT have trained weights. The others get batch-norm statistics from the pictures, without which a fresh
-network's activations vanish.
+ResNet-18 and the ViT have trained weights. The others get batch-norm statistics from the pictures, without which a
+fresh network's activations vanish.
 """
 
 import functools
