@@ -19,8 +19,11 @@ _STEPS = 0.3
 
 def first(
     program: Program, facts: ProgramFacts, lowered: LowerFacts, quantized: GraphModule, sample: reference.Sample
-) -> Instruction | None:
-    """The program's layout differs from the graph's, so tensors are compared with their elements sorted."""
+) -> list[Instruction]:
+    """The first whose result is wrong, after any that feed it through tensors that cannot be seen.
+
+    The program's layout differs from the graph's, so tensors are compared with their elements sorted.
+    """
     seen = _observe(program, facts, integer_io.encode(sample, lowered.inputs))
     quantizers = attribution.results_by_call(quantized)
     (codes,) = reference.run(reference.revealing(quantized, list(quantizers.values())), [sample])
@@ -35,11 +38,19 @@ def first(
         candidates = [expected[node] for node in results]
         distances = [_distance(seen[x.base], candidates) for x in step.writes if x.base in seen]
         if any(distance is not None and distance > _STEPS for distance in distances):
-            return step
+            return _with_hidden_sources(step, facts, seen)
         if all(distance is None for distance in distances) and "quantize_per" not in step.name:
             unseen = unseen or step
     delegates = [step for step in facts.main.instructions if step.delegate is not None]
-    return unseen or (delegates[0] if len(delegates) == 1 else None)
+    return [unseen] if unseen else delegates * (len(delegates) == 1)
+
+
+def _with_hidden_sources(last: Instruction, facts: ProgramFacts, seen: dict[int, Tensor]) -> list[Instruction]:
+    steps = [last]
+    for step in reversed([step for step in facts.main.instructions if step.index < last.index]):
+        if {x.base for x in step.writes if x.base not in seen} & {x.base for later in steps for x in later.reads}:
+            steps.insert(0, step)
+    return steps
 
 
 def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, Node]) -> Iterator[Node]:

@@ -15,7 +15,7 @@ NEEDED_BY = {
     "fixed-scale": ("cases:softmax_cat", M55, {}),
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
     "fold-padding": ("faults:uneven_padding", U55, {"checks": {"budget": {"npu_cycles": 3000}}}),
-    "functionalize": ("cases:slice_assign", U55, {}),
+    "functionalize": ("cases:slice_assign", M55, {"fixes": {"disable": ["canonical-op"]}}),
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
     "large-mask": ("cases:masked_softmax", M55, {}),

@@ -59,15 +59,16 @@ def run(job: Trace, out: Path) -> TraceFacts:
             )
         )
     facts = TraceFacts(samples=len(samples), layers=layers)
-    if job.diverges and (step := divergence.first(execution.program_of(job), program, lowered, quantized, samples[0])):
-        what = f"partition {step.delegate} ({step.op})" if step.delegate is not None else f"the kernel {step.op}"
-        return facts.model_copy(
-            update={
-                "divergence": f"{what}, instruction {step.index}",
-                "diverging": lowered.placements[step.index].origins,
-            }
-        )
+    if job.diverges and (steps := divergence.first(execution.program_of(job), program, lowered, quantized, samples[0])):
+        placed = [lowered.placements[step.index] for step in steps if step.index in lowered.placements]
+        diverging = list(dict.fromkeys(origin for placement in placed for origin in placement.origins))
+        return facts.model_copy(update={"divergence": " or ".join(map(_named, steps)), "diverging": diverging})
     return facts
+
+
+def _named(step: Instruction) -> str:
+    what = f"partition {step.delegate} ({step.op})" if step.delegate is not None else f"the kernel {step.op}"
+    return f"{what}, instruction {step.index}"
 
 
 def _layers(attribution: Attribution) -> list[tuple[list[str], list[str]]]:
