@@ -26,9 +26,9 @@ def _file_name(name: str) -> str:
 
 
 def _version(version: Any) -> Any:
-    if version != 1 or version is True:
+    if version not in (1, "1") or version is True:
         raise Invalid(f"this qpipe reads format 1, not {version!r}", "write qpipe: 1, or upgrade qpipe")
-    return version
+    return 1
 
 
 FileName = Annotated[str, AfterValidator(_file_name)]

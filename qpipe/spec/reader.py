@@ -58,7 +58,9 @@ def read(path: Path) -> Node:
         raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
     if len(raw) > MAX_BYTES:
         raise UsageError("the file is larger than 1 MiB, which no spec needs", location=Location(name, 1, 1))
-    return parse(decode(raw, name), name, path.parent)
+    # Text that was copied from a web page has no-break spaces, which YAML does not count as spaces.
+    text = re.sub(r"(?m)^[ \xa0-]+|:\xa0+", lambda spaces: spaces[0].replace("\xa0", " "), decode(raw, name))
+    return parse(text, name, path.parent)
 
 
 def parse(text: str, name: str, folder: Path) -> Node:
@@ -135,7 +137,8 @@ class _Composer:
         value: Any
         if isinstance(event, yaml.ScalarEvent):
             if re.search("[\0\ud800-\udfff]", event.value):
-                raise UsageError("this text has an escape that is no character", location=where)
+                hint = "a backslash is plain text within single quotes"
+                raise UsageError("this text has an escape that is no character", hint=hint, location=where)
             value = event.value if event.style or event.tag else _scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):
             value = list(self.children(depth))

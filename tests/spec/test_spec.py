@@ -66,6 +66,7 @@ def refusal(text, *settings):
         ("target: vgf\nextends: preset:corstone300", "preset:", "unknown preset", "corstone-300"),
         ("target: vgf\ntarget: xnnpack", "target: xnnpack", "duplicate key", "line 4"),
         ("target:\n\tname: vgf", "\t", "tab", "spaces"),
+        ('target: vgf\nname: "\\ud800"', '"', "no character", "single quotes"),
         ("target: vgf\nname: ../up", "../up", "file name", "slashes"),
     ],
 )
@@ -81,6 +82,11 @@ def test_an_error_points_at_the_text_and_suggests_a_way_out(tail, blamed, messag
 @pytest.mark.parametrize("size", ["-1", "null", "batch", "[1, 8]"])
 def test_dynamic_shapes_are_refused(size):
     assert "dynamic shapes" in refusal(VALID, f"model.inputs=[{{shape: [{size}, 3]}}]").message
+
+
+def test_no_break_spaces_from_a_web_page_are_spaces():
+    text = VALID + "quantizer:\n  io: int8\n"
+    assert load(text.replace(": ", ":\xa0").replace("\n  ", "\n\xa0\xa0")).spec == load(text).spec
 
 
 def test_quantizing_needs_calibration_data_and_a_float_build_does_not():

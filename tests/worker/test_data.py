@@ -101,8 +101,9 @@ CSV = "a,b,c,d,e,f,label\n" + "".join(",".join(map(str, [*x.ravel(), y])) + "\n"
         ("sep=;\n" + CSV.replace(",", ";")).encode(),
         "".join(f'"{index - 1 if index else ""}",{line}\n' for index, line in enumerate(CSV.splitlines())).encode(),
         CSV.replace("a,b,c,d,e,f", "0,1,2,3,4,5").encode(),
+        CSV.replace("label\n", "label\nV,V,V,V,V,V,-\n# a comment\n").encode(),
     ],
-    ids=["clean", "windows", "utf-16 tabs", "decimal comma", "title", "sep", "row index", "numbered header"],
+    ids=["clean", "windows", "utf-16 tabs", "decimal comma", "title", "sep", "row index", "numbered header", "units"],
 )
 def test_csv(content):
     Path("a.csv").write_bytes(content)
@@ -119,6 +120,13 @@ def test_csv_names_the_line(old, new, text):
     with pytest.raises(qpipe.UsageError, match=text) as failure:
         read("a.csv", labels="label")
     assert failure.value.location.line == 3
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?", "####"])
+def test_a_spreadsheets_error_is_not_a_comment(cell):
+    Path("a.csv").write_text(f"{CSV}{cell},1,2,3,4,5,0\n")
+    with pytest.raises(qpipe.UsageError, match="not a plain number"):
+        read("a.csv", labels="label")
 
 
 def test_pictures_are_read_as_a_viewer_shows_them():

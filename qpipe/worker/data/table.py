@@ -16,6 +16,8 @@ from qpipe.worker.data.records import Record
 
 SUFFIXES = (".csv", ".tsv")
 _NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_COMMENT = re.compile(r"```|#(?!#+$|N/A$|[A-Z/0]+[!?]$)")
+"""A spreadsheet's errors, such as #DIV/0!, are cells."""
 _LABEL_NAMES = ("label", "labels", "target", "class", "y")
 Row = tuple[int, list[str]]
 
@@ -34,7 +36,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
         cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
         while cells and not cells[-1]:
             cells.pop()
-        if cells and not cells[0].startswith("#"):
+        if cells and not _COMMENT.match(cells[0]):
             yield reader.line_num, cells
 
 
@@ -57,11 +59,11 @@ class _Table:
         self.decimal_comma = any(
             re.fullmatch(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+)(e[-+]?\d+)?", cell, re.I) for cell in cells
         )
-        # Titles and the header come before the first row that is mostly numbers.
+        # Titles, the header and units come before the first row that is mostly numbers.
         start = next(
             (index for index, (_, row) in enumerate(self.rows) if self._is_data(row, elements)), len(self.rows)
         )
-        self.header = [cell.lower() for cell in self.rows[start - 1][1]] if start else []
+        self.header = [cell.lower() for cell in max((row for _, row in self.rows[:start]), key=len, default=[])]
         self.rows = self.rows[start:]
         first = self.rows[0][1] if self.rows else []
         if len(self.header) < len(first):
@@ -115,6 +117,8 @@ def read(path: Path, ports: list[Port], labels: str | None) -> Iterator[Record]:
         table = _Table(path, sum(sizes))
     except csv.Error as error:
         raise UsageError(f"{path.name} is not a readable CSV file: {error}") from None
+    if not table.rows:
+        raise UsageError(f"{table.name} holds no row of {sum(sizes)} numbers")
     label_column = table.label_column(labels, sum(sizes))
     # An unnamed first column is the row index that pandas and R write.
     index_columns = int(table.header[:1] == [""])
