@@ -29,6 +29,7 @@ NEEDED_BY = {
     "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
+    "thin-padding": ("faults:padded_channels", M55, {}),
     "wide-stride": ("cases:wide_stride_depthwise", U55, {}),
 }
 CRASH_WITHOUT = {"computed-weight": "symmetric weight", "wide-stride": "could not run on NPU"}

@@ -52,6 +52,11 @@ def other_axes():
 
 
 @case
+def padded_channels():
+    return Net(lambda s, x: s.c(F.pad(x, (0, 0, 0, 0, 1, 1)) + x), c=nn.Conv2d(3, 2, 1)), torch.randn(1, 1, 2, 8)
+
+
+@case
 def ill_scaled():
     """The second layer makes one channel 300 times too large, and the third undoes that."""
     layers = [nn.Linear(16, 16) for _ in range(4)]

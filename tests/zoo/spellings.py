@@ -96,6 +96,7 @@ SCALARS = {
     "elu": F.elu,
     "hardsigmoid": F.hardsigmoid,
     "hardswish": F.hardswish,
+    "lone_hardswish": lambda x: F.hardswish(x.mT) + F.hardswish(x + x).mT,
     "softplus": F.softplus,
     "affine": lambda x: (x * 2 + 1).relu() / 4,
 }

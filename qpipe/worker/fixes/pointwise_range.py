@@ -20,7 +20,8 @@ class PointwiseRange(Fix):
 
     The Cortex-M quantizer passes over arithmetic with a scalar, as in `(1 - z) / 2`, and over activations such as
     `leaky_relu`, and then over any data movement after them. It does take `hardsigmoid` after a convolution, but folds
-    it in by a trick that holds for one range only.
+    it in by a trick that holds for one range only. It takes any `hardswish`, but has a kernel only for one that follows
+    a convolution or a linear layer.
     """
 
     name = "pointwise-range"
@@ -39,7 +40,7 @@ class PointwiseRange(Fix):
             with_scalar = graphs.is_call(node, "add", "sub", "mul", "div") and not all(
                 x in variables for x in node.args[:2]
             )
-            unknown = node.target not in context.annotated or graphs.is_call(node, "hardsigmoid")
+            unknown = node.target not in context.annotated or graphs.is_call(node, "hardsigmoid") or _stands_alone(node)
             return len(variables) == 1 and all(map(graphs.is_float, variables)) and (with_scalar or unknown)
 
         for node in filter(has_no_kernel, graphs.calls(module, "rsub")):
@@ -61,3 +62,13 @@ class PointwiseRange(Fix):
                 tensor.meta["quantization_annotation"] = QuantizationAnnotation(
                     {}, INT8_ACTIVATION_PER_TENSOR_QSPEC, _annotated=True
                 )
+
+
+def _stands_alone(node: Node) -> bool:
+    """A `hardswish` with no layer of its own to be fused with."""
+    if not graphs.is_call(node, "hardswish"):
+        return False
+    layer = graphs.source(node)
+    if graphs.is_call(layer, "batch_norm") and len(layer.users) == 1:
+        layer = graphs.source(layer)
+    return not graphs.is_call(layer, "conv2d", "linear") or len(layer.users) > 1
