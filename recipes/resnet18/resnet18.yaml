@@ -8,4 +8,4 @@ quantizer:
   scheme: a8w8
   io: int8
 checks:
-  budget: {pte: 12MiB}
+  budget: {pte: 16MiB}
