@@ -77,12 +77,18 @@ class Errors:
 class Attribution:
     def __init__(self, exported: GraphModule, quantized: GraphModule) -> None:
         self.exported, self.quantized = exported, quantized
-        self.nodes = {name: node for node, name in call_ids(exported).items()}
-        self.watched = {
-            node: name
-            for name, node in results_by_call(quantized).items()
-            if name in self.nodes and getattr(graphs.value(self.nodes[name]), "shape", None) == graphs.value(node).shape
-        }
+        ids = call_ids(exported)
+        self.nodes = {name: node for node, name in ids.items()}
+        self.watched: dict[Node, str] = {}
+        surviving = set(call_ids(quantized).values())
+        for name, node in results_by_call(quantized).items():
+            if name not in self.nodes:
+                continue
+            # A layer that has taken in its batch norm gives the norm's result.
+            norms = [user for user in self.nodes[name].users if graphs.is_call(user, "batch_norm")]
+            result = next((ids[norm] for norm in norms if ids[norm] not in surviving), name)
+            if getattr(graphs.value(self.nodes[result]), "shape", None) == graphs.value(node).shape:
+                self.watched[node] = result
 
     def origin(self, name: str) -> Origin:
         node = self.nodes[name]

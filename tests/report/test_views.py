@@ -19,6 +19,12 @@ def test_trace_finds_the_ill_scaled_layer_and_its_override_helps(cli, spec, targ
     assert after > before + 6
 
 
+def test_trace_measures_a_layer_after_its_folded_batch_norm(cli, spec):
+    layers = cli("trace", spec("faults:linear_bottleneck"), "--json").json["layers"]
+    assert [x["op"] for x in layers] == ["input", "conv2d+batch_norm", "conv2d"]
+    assert all(min(x["accumulated_db"], x["alone_db"]) > 30 for x in layers)
+
+
 def test_trace_attributes_the_cycles(cli, digits):
     layers = cli("trace", digits, "--json").json["layers"]
     assert [(x["name"], x["op"], x["runs_on"]) for x in layers[1:3]] == [

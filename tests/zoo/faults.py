@@ -57,6 +57,13 @@ def padded_channels():
 
 
 @case
+def linear_bottleneck():
+    norm = nn.BatchNorm2d(4)
+    nn.init.constant_(norm.weight, -3)
+    return nn.Sequential(nn.Conv2d(3, 4, 1), norm, nn.Conv2d(4, 2, 1)).eval(), torch.randn(1, 3, 4, 4)
+
+
+@case
 def ill_scaled():
     """The second layer makes one channel 300 times too large, and the third undoes that."""
     layers = [nn.Linear(16, 16) for _ in range(4)]
