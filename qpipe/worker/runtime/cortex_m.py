@@ -58,7 +58,8 @@ def _convolve(given: dict[str, Any]) -> Tensor:
     )
     if given["bias"] is not None:
         sums += given["bias"].view(-1, 1, 1)
-    codes = _requantize(sums, given["requantize_multipliers"], given["requantize_shifts"]) + given["output_offset"]
+    codes = _requantize(sums, given["requantize_multipliers"], given["requantize_shifts"])
+    codes += given["output_offset"]
     return codes.clamp(given["activation_min"], given["activation_max"])
 
 
