@@ -18,7 +18,12 @@ from tests.support import ROOT, zoo_spec
 
 def pytest_addoption(parser):
     parser.addoption("--graphs", default="0:12", metavar="FIRST:END", help="the seeds of test_promise's random graphs")
-    parser.addoption("--slow", action="store_true", help="also run the tests that download and build ResNet-18")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("it is slow; pass --slow")
 
 
 def pytest_configure():

@@ -20,7 +20,8 @@ from qpipe.cache.keys import Observation, digest, file_digest
 from qpipe.jobs import LOG, READS, Artifact
 
 DEFAULT_LIMIT = 10 << 30
-IN_USE_SECONDS = 3600
+_SECONDS_BETWEEN_PRUNES = 600
+_IN_USE_SECONDS = 3600
 """Automatic pruning spares what was used this recently, since another build may be reading it."""
 
 
@@ -144,8 +145,16 @@ class Store:
                 self._remove(folder)
                 total -= size
         for abandoned in self.home.glob("partial/*"):
-            if time.time() - _last_used(abandoned) > IN_USE_SECONDS:
+            if time.time() - _last_used(abandoned) > _IN_USE_SECONDS:
                 shutil.rmtree(abandoned, ignore_errors=True)
+
+    def prune_if_due(self, limit: int) -> None:
+        """Measuring a large cache takes seconds, which most builds should not pay."""
+        stamp = self.home / f"pruned-to-{limit}"
+        if not 0 <= time.time() - _last_used(stamp) < _SECONDS_BETWEEN_PRUNES:
+            with suppress(OSError):
+                stamp.touch()
+            self.prune(limit, _IN_USE_SECONDS)
 
     def clear(self) -> None:
         shutil.rmtree(self.home, ignore_errors=True)

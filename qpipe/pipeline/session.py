@@ -76,7 +76,7 @@ class Session:
     def __exit__(self, *_: object) -> None:
         self.cancelled.set()
         if self._grew:
-            self.store.prune(self.limit, store.IN_USE_SECONDS)
+            self.store.prune_if_due(self.limit)
         self._scratch.cleanup()
 
     def new_folder(self) -> Path:

@@ -7,9 +7,11 @@ shows that the bytes are the same either way. Some act during the toolchain's im
 import functools
 import importlib
 import os
+import re
 import sys
 import typing
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.metadata import version
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -18,6 +20,7 @@ from unittest import mock
 import numpy as np
 import torch
 import yaml
+from numpy.typing import NDArray
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
@@ -28,6 +31,7 @@ _IMPORTED_BY_EVERY_EXPORT = (
     "torch.export._unlift",
     "torch._export.db.examples",
     "torch._inductor.compiler_bisector",
+    "torch._inductor.ir",
 )
 
 
@@ -56,6 +60,9 @@ def import_toolchain() -> None:
     _recompile_lazily()
     _cache_fake_quantization()
     _cache_type_hints()
+    _scan_the_dispatcher_once()
+    _skip_annotations_of_kernels()
+    _skip_absent_xnnpack_patterns()
     _search_histograms_quickly()
 
 
@@ -136,6 +143,67 @@ def _cache_type_hints() -> None:
     serialize.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": lambda kind, **_: hints(kind)})
 
 
+def _scan_the_dispatcher_once() -> None:
+    """Each decomposition lists the composite operators, and scans all of them anew for every namespace."""
+    utils: Any = importlib.import_module("torch._export.utils")
+    collect = utils._collect_all_valid_cia_ops
+    scan = utils._materialize_cpp_cia_ops = functools.cache(utils._materialize_cpp_cia_ops)
+
+    def collect_with_one_scan() -> Any:
+        scan.cache_clear()  # operators may have been registered since
+        return collect()
+
+    for user in ("torch.export.exported_program", "torch.export.decomp_utils"):
+        vars(importlib.import_module(user)).update(_collect_all_valid_cia_ops=collect_with_one_scan)
+
+
+def _skip_annotations_of_kernels() -> None:
+    """Each decomposition registers thousands of kernels, and half of that goes to evaluating `Callable[P, T]`."""
+
+    class AnyCallable:
+        def __getitem__(self, parameters: object) -> object:
+            return Callable
+
+        def __instancecheck__(self, value: object) -> bool:
+            return callable(value)
+
+    vars(torch._ops).update(Callable=AnyCallable())
+
+
+def _skip_absent_xnnpack_patterns() -> None:
+    """XNNPACK exports eighteen small models to use as patterns, even for a graph with none of their operators."""
+
+    def load(name: str) -> Any:
+        return importlib.import_module(f"executorch.backends.xnnpack.{name}")
+
+    def only_with(operators: str, owner: Any, method: str, patterns: Any, getter: str) -> None:
+        original = getattr(owner, method)
+
+        def call(self: Any, module: GraphModule) -> Any:
+            with nullcontext() if _calls(module, operators) else mock.patch.object(patterns, getter, dict):
+                return original(self, module)
+
+        setattr(owner, method, call)
+
+    passes, annotators = load("_passes"), load("quantizer.xnnpack_quantizer_utils")
+    bilinear, attention = load("partition.graphs.bilinear_2d"), load("partition.graphs.sdpa")
+    only_with("index|upsample", passes.ConvertToUpsampleBilinear2d, "call", bilinear, "get_graphs_dict")
+    only_with("softmax|attention", passes.ConvertToSDPAPass, "call", attention, "get_graphs")
+    annotate = annotators._do_annotate_conv_bn
+
+    def annotate_norms(module: GraphModule, *arguments: Any, **options: Any) -> Any:
+        module.graph.eliminate_dead_code()  # as the annotator does, whatever it finds
+        module.recompile()
+        return annotate(module, *arguments, **options) if _calls(module, "batch_norm") else []
+
+    annotators._do_annotate_conv_bn = annotate_norms
+
+
+def _calls(module: GraphModule, operators: str) -> bool:
+    targets = {node.target for node in module.graph.nodes if node.op == "call_function"}
+    return any(re.search(operators, getattr(target, "__name__", "")) for target in targets)
+
+
 def _search_histograms_quickly() -> None:
     observer: Any = importlib.import_module("torchao.quantization.pt2e").HistogramObserver
     observer._non_linear_param_search = histogram_range
@@ -147,18 +215,30 @@ def histogram_range(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     It trims 1e-5 of the values at a time, from the end where that frees more bins, until the error starts to grow.
     """
     total, counts = float(observer.histogram.sum()), observer.histogram.cumsum(0).numpy()
+    belows, aboves = _trimmed_shares()
+    lefts = counts.searchsorted((belows * total).astype(np.float32), "left")
+    rights = counts.searchsorted((aboves * total).astype(np.float32), "right") - 1
+    rising_rights = -rights
     first, last, least_error = 0, observer.bins - 1, float("inf")
-    below, above, step = 0.0, 1.0, 1e-5
-    while below < above:
-        left = min(last, max(first, int(counts.searchsorted(np.float32((below + step) * total), "left"))))
-        right = max(first, min(last, int(counts.searchsorted(np.float32((above - step) * total), "right")) - 1))
+    low = high = 0
+    while first < last and belows[low] < aboves[high]:
+        left, right = min(last, max(first, int(lefts[low + 1]))), max(first, min(last, int(rights[high + 1])))
+        if (left, right) == (first, last):  # nothing happens until trimming from the top frees a bin
+            high = int(rising_rights.searchsorted(-last, "right")) - 1
+            continue
         if left - first > last - right:
-            candidate, below = (left, last), below + step
+            candidate, low = (left, last), low + 1
         else:
-            candidate, above = (first, right), above - step
-        if candidate != (first, last):
-            if (error := observer._compute_quantization_error(*candidate)) > least_error:
-                break
-            (first, last), least_error = candidate, error
+            candidate, high = (first, right), high + 1
+        if (error := observer._compute_quantization_error(*candidate)) > least_error:
+            break
+        (first, last), least_error = candidate, error
     width = (observer.max_val - observer.min_val) / observer.bins
     return observer.min_val + width * first, observer.min_val + width * (last + 1)
+
+
+@functools.cache
+def _trimmed_shares() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """From 0 up and from 1 down, summed step by step so that they round as the observer's do."""
+    steps = np.full(100_002, 1e-5)
+    return np.cumsum(np.r_[0, steps]), np.cumsum(np.r_[1, -steps])

@@ -15,6 +15,7 @@ import pytest
 
 import qpipe
 from qpipe.cache.keys import file_digest
+from qpipe.cache.store import Store
 from tests.support import QPIPE, ZOO, rerun, wait_for
 
 KILLED_AT = """
@@ -160,3 +161,18 @@ def test_a_build_prunes_old_entries_to_the_limit(spec, own_cache, monkeypatch):
     monkeypatch.setenv("QPIPE_CACHE_SIZE", "1k")
     qpipe.build(spec(target="cortex-m4"))
     assert 0 < sum(not entry.exists() for entry in old) < len(old)
+
+
+def test_the_cache_is_not_measured_after_every_build(own_cache):
+    store = Store(own_cache)
+    store.home.mkdir(parents=True)
+    store.prune_if_due(0)
+    (folder := Path("step")).mkdir()
+    (folder / "result").write_text("old")
+    os.utime(entry := store.add("key", folder).folder, (0, 0))
+    store.prune_if_due(0)
+    assert entry.exists()
+    for path in store.home.iterdir():
+        os.utime(path, (0, 0))
+    store.prune_if_due(0)
+    assert not entry.exists()

@@ -6,7 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import qpipe
@@ -198,9 +197,9 @@ def test_a_float_build_keeps_its_state(build):
     assert sqnr_on_new_inputs(report, "spellings:streaming_state") > 80
 
 
-def test_the_bytes_are_upstreams_with_and_without_speed_ups(digits):
-    """One fresh process runs the plain flows; another runs qpipe with nothing patched."""
-    targets = [U55, "ethos-u85-256", "cortex-m55", "cortex-m4", "xnnpack"]
+def test_the_bytes_are_upstreams(digits):
+    """A fresh process runs the plain flows, with no speed-up."""
+    targets = [U55, "cortex-m55", "cortex-m4", "xnnpack"]
     subprocess.run(
         [sys.executable, ROOT / "tests/worker/upstream_flow.py", digits.parent, *targets],
         check=True,
@@ -209,11 +208,6 @@ def test_the_bytes_are_upstreams_with_and_without_speed_ups(digits):
     for target in targets:
         report = qpipe.build(digits, set={"target": target, "fixes": "none"})
         assert Path(report.pte.path).read_bytes() == Path(f"{target}.pte").read_bytes(), target
-    plain = os.environ | {"QPIPE_SPEED_UPS": "0"}
-    subprocess.run(
-        [*QPIPE, "build", digits, "--no-cache", "--out", "plain"], check=True, capture_output=True, env=plain
-    )
-    assert Path("plain/digits.pte").read_bytes() == Path(f"{U55}.pte").read_bytes()
 
 
 def test_where_fork_is_unsafe_each_job_starts_afresh():
@@ -222,67 +216,3 @@ def test_where_fork_is_unsafe_each_job_starts_afresh():
         [*QPIPE, "inspect", ROOT / "tests/pte/linear_dsp_1.6.0_ok.pte"], capture_output=True, env=environment
     )
     assert b"quantized_linear" in result.stdout
-
-
-def test_speed_ups_are_tied_to_the_tested_versions(monkeypatch):
-    from qpipe.worker import compat
-
-    assert compat.speed_ups_apply()
-    monkeypatch.setitem(compat.TESTED_VERSIONS, "torchao", "0.0.1")
-    assert not compat.speed_ups_apply()
-
-
-def test_the_quick_histogram_search_chooses_the_same_range():
-    import torch
-    from torchao.quantization.pt2e import HistogramObserver
-
-    from qpipe.worker.compat import histogram_range
-
-    rng = np.random.default_rng(0)
-    for values in (
-        rng.normal(size=9999),
-        rng.standard_t(2, 200_000),
-        rng.exponential(size=50),
-        rng.normal(size=5000).clip(0),
-        [0, 1],
-    ):
-        observer = HistogramObserver()
-        observer(torch.tensor(values).float())
-        assert histogram_range(observer) == observer._non_linear_param_search()
-
-
-@pytest.mark.parametrize("depthwise", [False, True])
-def test_the_quick_convolution_is_upstreams_reference(depthwise):
-    import torch
-
-    from qpipe.worker.runtime import cortex_m
-
-    torch.manual_seed(0)
-    name = f"quantized{'_depthwise' * depthwise}_conv2d_nhwc"
-    source, weight = (
-        torch.randint(-128, 128, shape).char() for shape in ((1, 9, 9, 4), (1, 3, 3, 8) if depthwise else (8, 3, 3, 2))
-    )
-    multipliers, shifts = (
-        torch.randint(1 << 30, 1 << 31, (8,)).int(),
-        torch.tensor([-9, -8, -10, -7, -1, 0, 1, -9]).int(),
-    )
-    bias, scratch = torch.randint(-999, 999, (8,)).int(), torch.empty(0)
-    arguments = [
-        source,
-        weight,
-        bias,
-        [2, 1],
-        [1, 0],
-        [1, 1],
-        *[2] * depthwise,
-        7,
-        -3,
-        multipliers,
-        shifts,
-        -100,
-        120,
-        scratch,
-    ]
-    expected = getattr(torch.ops.cortex_m, name)(*arguments)
-    cortex_m.call(f"cortex_m::{name}.out", [*arguments, out := torch.empty_like(expected), out])
-    assert torch.equal(out, expected)

@@ -191,11 +191,14 @@ def test_model_zoos_bring_their_preprocessing(source, args):
 
 
 @pytest.mark.parametrize("target", ["ethos-u85-256", "xnnpack"])
-def test_the_resnet_recipe(cli, request, target):
+def test_the_resnet_recipe_is_valid(cli, target):
+    assert cli("validate", ROOT / "recipes/resnet18/resnet18.yaml", "--set", f"target={target}").status == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["ethos-u85-256", "xnnpack"])
+def test_the_resnet_recipe_sees_the_coffee(cli, target):
     recipe = shutil.copytree(ROOT / "recipes/resnet18", Path("resnet18")) / "resnet18.yaml"
-    assert cli("validate", recipe, "--set", f"target={target}").status == 0
-    if not request.config.getoption("slow"):
-        pytest.skip("it downloads ResNet-18; pass --slow")
     assert qpipe.build(recipe, set={"target": target}).passed
     scores = cli("run", "build/resnet18", "resnet18/photos/coffee.jpg", "--json").json["outputs"]["output"]
     assert np.argmax(scores) in (967, 968)  # ImageNet's espresso and cup

@@ -100,3 +100,14 @@ def misbehaving(how="fine", width=4):
         time.sleep(600)
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(4, width), nn.Linear(width, 4)), (torch.randn(1, 4),)
+
+
+@case
+def xnnpack_patterns():
+    """The three things that XNNPACK finds by matching an exported pattern."""
+
+    def forward(s, x):
+        y = F.interpolate(s.norm(s.c(x)).relu(), scale_factor=2, mode="bilinear")
+        return F.scaled_dot_product_attention(y, y, y, torch.zeros(8, 8))
+
+    return Net(forward, c=nn.Conv2d(2, 2, 1), norm=nn.BatchNorm2d(2)).eval(), torch.randn(1, 2, 4, 4)
