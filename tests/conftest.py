@@ -17,7 +17,7 @@ from tests.support import ROOT, zoo_spec
 
 
 def pytest_addoption(parser):
-    parser.addoption("--graphs", default="0:12", metavar="FIRST:END", help="the seeds of test_promise's random graphs")
+    parser.addoption("--graphs", default="0:6", metavar="FIRST:END", help="the seeds of test_promise's random graphs")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from qpipe.pipeline.session import Session
 from qpipe.report.inference import infer
@@ -15,6 +16,11 @@ ROOT = Path(__file__).parent.parent
 ZOO = ROOT / "tests" / "zoo"
 PTE = ROOT / "tests" / "pte"
 QPIPE = [sys.executable, "-m", "qpipe"]
+
+
+def slow(*values):
+    """Parameters that CI has no time for."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def zoo_spec(model, target, **arguments):

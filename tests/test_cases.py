@@ -6,13 +6,16 @@ import yaml
 from qpipe import StageError
 from tests.support import ZOO, applied, fired, sqnr_on_new_inputs, table
 
-CASES = [
-    pytest.param(
-        f"cases:{row['model']}", target, row["expect"], yaml.safe_load(row["extra"]), id=f"{row['model']}@{target}"
-    )
-    for row in table(ZOO / "cases.tsv")
-    for target in row["targets"].split(",")
-]
+SLOW = ("encoder_layer@ethos-u85-256", "attention@ethos-u85-256", "masked_softmax@ethos-u85-256", "lstm@ethos-u55-128")
+
+
+def case(row, target):
+    name = f"{row['model']}@{target}"
+    values = f"cases:{row['model']}", target, row["expect"], yaml.safe_load(row["extra"])
+    return pytest.param(*values, id=name, marks=[pytest.mark.slow] if name in SLOW else [])
+
+
+CASES = [case(row, target) for row in table(ZOO / "cases.tsv") for target in row["targets"].split(",")]
 CONTROLS = ("plain_cnn", "residual_inplace", "quiet_linear", "lstm", "small_softmax")
 
 

@@ -63,6 +63,7 @@ def import_toolchain() -> None:
     _scan_the_dispatcher_once()
     _skip_annotations_of_kernels()
     _skip_absent_xnnpack_patterns()
+    _skip_absent_qat_patterns()
     _search_histograms_quickly()
 
 
@@ -176,7 +177,7 @@ def _skip_absent_xnnpack_patterns() -> None:
     def load(name: str) -> Any:
         return importlib.import_module(f"executorch.backends.xnnpack.{name}")
 
-    def only_with(operators: str, owner: Any, method: str, patterns: Any, getter: str) -> None:
+    def match_only_with(operators: str, owner: Any, method: str, patterns: Any, getter: str) -> None:
         original = getattr(owner, method)
 
         def call(self: Any, module: GraphModule) -> Any:
@@ -187,16 +188,26 @@ def _skip_absent_xnnpack_patterns() -> None:
 
     passes, annotators = load("_passes"), load("quantizer.xnnpack_quantizer_utils")
     bilinear, attention = load("partition.graphs.bilinear_2d"), load("partition.graphs.sdpa")
-    only_with("index|upsample", passes.ConvertToUpsampleBilinear2d, "call", bilinear, "get_graphs_dict")
-    only_with("softmax|attention", passes.ConvertToSDPAPass, "call", attention, "get_graphs")
-    annotate = annotators._do_annotate_conv_bn
+    match_only_with("index|upsample", passes.ConvertToUpsampleBilinear2d, "call", bilinear, "get_graphs_dict")
+    match_only_with("softmax|attention", passes.ConvertToSDPAPass, "call", attention, "get_graphs")
+    _rewrite_only_with("batch_norm", annotators, "_do_annotate_conv_bn", lambda module: [])
 
-    def annotate_norms(module: GraphModule, *arguments: Any, **options: Any) -> Any:
-        module.graph.eliminate_dead_code()  # as the annotator does, whatever it finds
+
+def _skip_absent_qat_patterns() -> None:
+    """Any batch norm makes `convert_pt2e` export dozens of patterns from training, all of which take a square root."""
+    qat = importlib.import_module("torchao.quantization.pt2e.qat_utils")
+    _rewrite_only_with("sqrt", qat, "_fold_conv_bn_qat_helper", lambda module: module)
+
+
+def _rewrite_only_with(operators: str, owner: ModuleType, name: str, no_match: Callable[[GraphModule], Any]) -> None:
+    original = getattr(owner, name)
+
+    def rewrite(module: GraphModule, *arguments: Any, **options: Any) -> Any:
+        module.graph.eliminate_dead_code()  # as the original does, whatever it finds
         module.recompile()
-        return annotate(module, *arguments, **options) if _calls(module, "batch_norm") else []
+        return original(module, *arguments, **options) if _calls(module, operators) else no_match(module)
 
-    annotators._do_annotate_conv_bn = annotate_norms
+    setattr(owner, name, rewrite)
 
 
 def _calls(module: GraphModule, operators: str) -> bool:

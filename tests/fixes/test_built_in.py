@@ -4,7 +4,7 @@ import pytest
 
 from qpipe import StageError, checks
 from qpipe.fixes.catalog import catalog
-from tests.support import applied, fired, sqnr_on_new_inputs
+from tests.support import applied, fired, slow, sqnr_on_new_inputs
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
 NEEDED_BY = {
@@ -53,12 +53,28 @@ def test_a_fix_is_needed(build, name):
         assert check in fired(build(model, target, **without))
 
 
-@pytest.mark.parametrize("target", [M55, U55])
+# CI builds each for one of the two targets.
+SPELLINGS = {
+    M55: (
+        "moves",
+        "activations",
+        "streaming_state",
+        "probabilities_last",
+        "computed_weights",
+        "row_convolutions",
+        "scalars",
+    ),
+    U55: ("unfused", "writes_through_views", "named_padding", "wide_strides"),
+}
+
+
 @pytest.mark.parametrize(
-    "model",
+    ("model", "target"),
     [
-        *("moves", "activations", "scalars", "unfused", "writes_through_views", "streaming_state"),
-        *("probabilities_last", "named_padding", "wide_strides", "computed_weights", "row_convolutions"),
+        (model, target) if target == usual else slow(model, target)
+        for usual, models in SPELLINGS.items()
+        for model in models
+        for target in SPELLINGS
     ],
 )
 def test_other_spellings_build_right_and_in_integers(build, model, target):
@@ -67,7 +83,7 @@ def test_other_spellings_build_right_and_in_integers(build, model, target):
     assert sqnr_on_new_inputs(report, f"spellings:{model}") >= 24
 
 
-@pytest.mark.parametrize("target", [M55, U85])
+@pytest.mark.parametrize("target", [M55, slow(U85)])
 def test_masks_of_every_kind_are_softened_and_say_by_how_much(build, target):
     report = build("spellings:masks", target)
     assert sqnr_on_new_inputs(report, "spellings:masks") >= 24

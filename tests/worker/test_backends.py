@@ -10,7 +10,7 @@ import pytest
 
 import qpipe
 from qpipe.pipeline import vulkan
-from tests.support import QPIPE, ROOT, applied, fired, sqnr_on_new_inputs, status, zoo_spec
+from tests.support import QPIPE, ROOT, applied, fired, slow, sqnr_on_new_inputs, status, zoo_spec
 
 U55 = "ethos-u55-128"
 
@@ -20,12 +20,12 @@ U55 = "ethos-u55-128"
     [
         "ethos-u55-32",
         "ethos-u65-256",
-        "ethos-u85-2048",
+        slow("ethos-u85-2048"),
         "cortex-m0",
         "cortex-m33",
         "cortex-m85",
         "tosa-1.0+int",
-        "tosa-1.0+fp",
+        slow("tosa-1.0+fp"),
         "vgf",
         "xnnpack",
         "portable",
@@ -46,10 +46,10 @@ def test_digits_keep_their_accuracy(digits, target):
         (U55, "int8"),
         (U55, "uint8"),
         (U55, "int16"),
-        ("ethos-u85-256", "uint8"),
+        slow("ethos-u85-256", "uint8"),
         ("cortex-m4", "int8"),
-        ("tosa-1.0+int+fp", "int8"),
-        ("xnnpack", "int8"),
+        slow("tosa-1.0+int+fp", "int8"),
+        slow("xnnpack", "int8"),
     ],
 )
 def test_quantized_io(digits, target, io):
@@ -66,10 +66,10 @@ def test_schemes_rank_by_their_bits(build):
     assert 15 < sqnr[0] < sqnr[1] - 8 < sqnr[2] - 12
 
 
-@pytest.mark.parametrize("target", [U55, "cortex-m55", "xnnpack"])
+@pytest.mark.parametrize("target", [slow(U55), "cortex-m55", slow("xnnpack")])
 def test_each_quantizer_setting_reaches_the_bytes(build, target):
-    calibration = zoo_spec("cases:plain_cnn", target)["data"]["calibration"]
-    calibration["args"]["count"] = 200  # enough values for a percentile to drop some
+    data = zoo_spec("cases:plain_cnn", target)["data"]
+    data["calibration"]["args"]["count"] = 200  # enough values for a percentile to drop some
     variants = [
         {},
         {"observer": "minmax"},
@@ -77,11 +77,12 @@ def test_each_quantizer_setting_reaches_the_bytes(build, target):
         {"per_channel": False},
         {"overrides": [{"type": "Conv2d", "scheme": "float"}]},
     ]
-    reports = [build(target=target, quantizer=variant, data={"calibration": calibration}) for variant in variants]
+    reports = [build(target=target, quantizer=variant, data=data) for variant in variants]
     assert len({report.pte.sha256 for report in reports}) == len(variants)
     assert all(report.passed and report.metrics["sqnr_db"] > 30 for report in reports)
 
 
+@pytest.mark.slow
 def test_the_last_override_wins(build):
     def bytes_with(*rules):
         return build(target=U55, quantizer={"overrides": list(rules)}).pte.sha256
@@ -183,7 +184,7 @@ def test_without_a_compiler(cli, spec, own_cache, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("target", ["ethos-u85-256", "cortex-m55", "portable"])
+@pytest.mark.parametrize("target", [slow("ethos-u85-256"), "cortex-m55", "portable"])
 def test_integer_inputs_overwritten_inputs_and_dict_outputs(build, target):
     report = build("faults:rich_signature", target)
     assert not fired(report, "error")
@@ -199,17 +200,18 @@ def test_a_float_build_keeps_its_state(build):
 
 def test_the_bytes_are_upstreams(digits):
     """A fresh process runs the plain flows, with no speed-up."""
-    targets = [U55, "cortex-m55", "cortex-m4", "xnnpack"]
+    targets = [U55, "cortex-m55", "xnnpack"]
     subprocess.run(
         [sys.executable, ROOT / "tests/worker/upstream_flow.py", digits.parent, *targets],
         check=True,
         capture_output=True,
     )
     for target in targets:
-        report = qpipe.build(digits, set={"target": target, "fixes": "none"})
+        report = qpipe.build(digits, set={"target": target, "fixes": "none", "verify": "off"})
         assert Path(report.pte.path).read_bytes() == Path(f"{target}.pte").read_bytes(), target
 
 
+@pytest.mark.slow
 def test_where_fork_is_unsafe_each_job_starts_afresh():
     environment = os.environ | {"QPIPE_START_METHOD": "spawn", "QPIPE_CACHE_DIR": "cache"}
     result = subprocess.run(

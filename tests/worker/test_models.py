@@ -11,7 +11,7 @@ import yaml
 from safetensors.torch import load_file
 
 import qpipe
-from tests.support import ROOT, ZOO, run, status
+from tests.support import ROOT, ZOO, run, slow, status
 
 NET = """
 import torch
@@ -177,7 +177,8 @@ def test_exported_programs_float_and_quantized(digits):
 
 
 @pytest.mark.parametrize(
-    ("source", "args"), [("timm:test_resnet", {"pretrained": False}), ("torchvision:squeezenet1_1", {"weights": None})]
+    ("source", "args"),
+    [("timm:test_resnet", {"pretrained": False}), slow("torchvision:squeezenet1_1", {"weights": None})],
 )
 def test_model_zoos_bring_their_preprocessing(source, args):
     pytest.importorskip(source.partition(":")[0])

@@ -11,11 +11,17 @@ import qpipe
 from tests.support import QPIPE
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "target"),
-    [("cases:plain_cnn", "ethos-u55-128"), pytest.param("faults:xnnpack_patterns", "xnnpack", marks=pytest.mark.slow)],
+    [
+        ("cases:plain_cnn", "ethos-u55-128"),
+        ("faults:xnnpack_patterns", "xnnpack"),
+        ("spellings:preactivation", "xnnpack"),
+    ],
 )
 def test_the_bytes_are_the_same_without_them(spec, model, target):
+    """CI makes do with test_the_bytes_are_upstreams."""
     file, plain = spec(model, target, verify="off"), os.environ | {"QPIPE_SPEED_UPS": "0"}
     subprocess.run([*QPIPE, "build", file, "--no-cache", "--out", "plain"], check=True, capture_output=True, env=plain)
     assert Path(qpipe.build(file).pte.path).read_bytes() == Path("plain/model.pte").read_bytes()
