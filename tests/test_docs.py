@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT
+from tests.support import ROOT, slow
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "recipes/README.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", slow("recipes/README.md")])
 def test_commands(cli, page):
     """A block of YAML that starts with a file's name is that file. A comment may give an exit status and findings."""
     shutil.copytree(ROOT / "recipes", "recipes")

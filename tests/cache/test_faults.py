@@ -126,6 +126,7 @@ def test_ctrl_c_stops_the_workers_and_exits_130(spec):
     wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers), 10)
 
 
+@pytest.mark.slow
 def test_watch_builds_again_when_an_imported_file_changes(spec):
     shutil.copy(ZOO / "cases.py", "cases.py")
     Path("net.py").write_text("import cases\nnet = cases.plain_cnn\n")

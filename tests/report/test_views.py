@@ -6,11 +6,12 @@ import pytest
 import yaml
 
 import qpipe
+from tests.support import slow
 
 U55 = "ethos-u55-128"
 
 
-@pytest.mark.parametrize("target", [U55, "cortex-m55"])
+@pytest.mark.parametrize("target", [U55, slow("cortex-m55")])
 def test_trace_finds_the_ill_scaled_layer_and_its_override_helps(cli, spec, target):
     path = spec("faults:ill_scaled", target, checks={"quantization-error": "warning"})
     assert cli("trace", path, "--json").json["worst"][0]["module"] == "1"
