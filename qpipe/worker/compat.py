@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule
+from torch.fx.immutable_collections import immutable_list
 
 TESTED_VERSIONS = {"torch": "2.15.0", "executorch": "1.6.0", "torchao": "0.18.0"}
 _IMPORTED_BY_EVERY_EXPORT = (
@@ -60,6 +61,7 @@ def import_toolchain() -> None:
     _recompile_lazily()
     _cache_fake_quantization()
     _cache_type_hints()
+    _pass_lists_of_numbers_whole()
     _scan_the_dispatcher_once()
     _skip_annotations_of_kernels()
     _skip_absent_xnnpack_patterns()
@@ -142,6 +144,28 @@ def _cache_type_hints() -> None:
     serialize: Any = importlib.import_module("torch._export.serde.serialize")
     hints = functools.cache(lambda kind: typing.get_type_hints(kind, vars(sys.modules[kind.__module__])))
     serialize.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": lambda kind, **_: hints(kind)})
+
+
+def _pass_lists_of_numbers_whole() -> None:
+    """Every pass traces and hashes the scale of each channel of each layer, one number at a time."""
+
+    def numbers(values: Any) -> bool:
+        return isinstance(values, list) and len(values) > 8 and set(map(type, values)) <= {int, float}
+
+    tracers: Any = importlib.import_module("torch.fx.proxy")._create_arg_bypass
+    trace_each, hash_each = tracers[list], FakeTensorMode._prep_args_for_hash
+
+    def trace_list(tracer: Any, values: list[Any]) -> Any:
+        return list(values) if numbers(values) else trace_each(tracer, values)
+
+    def hash_list(mode: FakeTensorMode, key: list[object], values: Any, *state: Any) -> None:
+        if numbers(values):
+            key.append((type(values), *map(type, values), *values))
+        else:
+            hash_each(mode, key, values, *state)
+
+    tracers[list] = tracers[immutable_list] = trace_list
+    FakeTensorMode._prep_args_for_hash = hash_list  # type: ignore[method-assign, assignment]
 
 
 def _scan_the_dispatcher_once() -> None:
