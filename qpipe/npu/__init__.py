@@ -1,0 +1,10 @@
+"""A functional interpreter of Ethos-U command streams. It needs numpy and Vela's weight codec, and no torch.
+
+A blob is read (`blob`), its commands are decoded (`commands`), and each operation is planned once from the registers
+that it would see (`planner`, `operations`). The `Interpreter` then runs those operations on batches of inputs.
+"""
+
+from qpipe.npu.errors import StreamError
+from qpipe.npu.interpreter import Interpreter
+
+__all__ = ["Interpreter", "StreamError"]

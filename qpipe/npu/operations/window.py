@@ -1,0 +1,93 @@
+"""The sliding window of convolutions and pools."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from qpipe.npu.errors import StreamError
+from qpipe.npu.feature_maps import Shape, require_sane
+from qpipe.npu.memory import Array
+from qpipe.npu.planning import Planning
+from qpipe.npu.registers import choose
+
+
+@dataclass(frozen=True)
+class Axis:
+    outputs: int
+    size: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+
+    @property
+    def padded(self) -> int:
+        return (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+
+    @property
+    def inputs(self) -> int:
+        """No register holds the input's size. It is whatever the output needs."""
+        return self.padded - self.before - self.after
+
+    def tap(self, index: int) -> slice:
+        """What one position of the kernel meets, over all outputs."""
+        start = index * self.dilation
+        return slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
+
+
+@dataclass(frozen=True)
+class Window:
+    y: Axis
+    x: Axis
+    upscaling: str | None
+    """Before the padding, the input may be doubled in both directions."""
+
+    @classmethod
+    def from_registers(cls, plan: Planning) -> Self:
+        registers, (height, width, depth) = plan.registers, plan.output_shape
+        strides = registers["KERNEL_STRIDE"]
+        if strides.bits(5):
+            raise StreamError("cuts its kernel into parts of 4x4, which the interpreter does not know")
+
+        def axis(outputs: int, name: str, sides: tuple[str, str], low: int, high: int, dilated: int) -> Axis:
+            dilation = 1 + strides.bits(dilated)
+            size = (registers.size(f"KERNEL_{name}") - 1) // dilation + 1
+            before, after = (registers[f"IFM_PAD_{side}"].parameter for side in sides)
+            return Axis(outputs, size, 1 + strides.bits(low) + 2 * strides.bits(high), dilation, before, after)
+
+        y = axis(height, "HEIGHT", ("TOP", "BOTTOM"), low=1, high=9, dilated=4)
+        x = axis(width, "WIDTH", ("LEFT", "RIGHT"), low=0, high=6, dilated=3)
+        require_sane(y.padded, x.padded, depth)
+        return cls(y, x, choose({0: None, 1: "repeat", 2: "zeros"}, registers["IFM_UPSCALE"].parameter, "upscaling"))
+
+    @property
+    def is_padded(self) -> bool:
+        return any(axis.before or axis.after for axis in (self.y, self.x))
+
+    def input_shape(self, depth: int) -> Shape:
+        factor = 2 if self.upscaling else 1
+        return math.ceil(self.y.inputs / factor), math.ceil(self.x.inputs / factor), depth
+
+    def spread(self, values: Array, padding: int = 0) -> Array:
+        """The input as the kernel sees it."""
+        if not (self.upscaling or self.is_padded):
+            return values
+        y, x = self.y, self.x
+        result = np.full((len(values), y.padded, x.padded, values.shape[3]), padding, values.dtype)
+        inside = result[:, y.before : y.before + y.inputs, x.before : x.before + x.inputs]
+        if self.upscaling == "zeros":
+            inside[...] = 0
+            inside[:, ::2, ::2] = values
+        elif self.upscaling == "repeat":
+            inside[...] = values.repeat(2, 1).repeat(2, 2)[:, : y.inputs, : x.inputs]
+        else:
+            inside[...] = values
+        return result
+
+    def taps(self, spread: Array) -> Iterator[tuple[tuple[int, int], Array]]:
+        for row in range(self.y.size):
+            for column in range(self.x.size):
+                yield (row, column), spread[:, self.y.tap(row), self.x.tap(column)]
