@@ -1,0 +1,195 @@
+"""A TOSA graph that can be rewritten. Arm's serializer reads and writes the file, and cannot edit it."""
+
+import math
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import tosa_serializer as ts
+
+from qpipe.npu.memory import Array
+from qpipe.worker.console import captured
+
+SHAPE = "shape"
+"""The type of an operand that holds sizes, which the file keeps apart from tensors."""
+CONSTANTS = ("CONST", "CONST_SHAPE")
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    values: Callable[[], Array] | None = field(default=None, compare=False)
+    """A constant's, flat. Weights are large and rarely looked at."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    """In the order of the specification."""
+
+    @property
+    def output(self) -> str:
+        return self.outputs[0]
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    operators: tuple[Operator, ...]
+    tensors: Mapping[str, Tensor]
+
+    @cached_property
+    def producers(self) -> dict[str, Operator]:
+        return {name: operator for operator in self.operators for name in operator.outputs}
+
+    @cached_property
+    def _readers(self) -> dict[str, list[Operator]]:
+        readers: dict[str, list[Operator]] = {}
+        for operator in self.operators:
+            for name in dict.fromkeys(operator.inputs):
+                readers.setdefault(name, []).append(operator)
+        return readers
+
+    def readers(self, name: str) -> list[Operator]:
+        return self._readers.get(name, [])
+
+    def is_constant(self, name: str) -> bool:
+        return name in self.producers and self.producers[name].op in CONSTANTS
+
+    def values(self, constant: str) -> list[int]:
+        read = self.tensors[constant].values
+        assert read
+        return list(map(int, read()))
+
+    def holds_codes(self, name: str) -> bool:
+        """As layers pass them on. Wider tensors lie inside a layer, where Vela most often fuses them away."""
+        return self.tensors[name].dtype in ("int8", "int16", "bool")
+
+    @property
+    def computations(self) -> list[Operator]:
+        return [operator for operator in self.operators if operator.op not in CONSTANTS]
+
+    def part(self, operators: Collection[Operator]) -> Self:
+        """Those operators by themselves. Each tensor between them and the others becomes an input or an output."""
+        made = {name for operator in operators for name in operator.outputs}
+        read = dict.fromkeys(name for operator in operators for name in operator.inputs)
+        inputs = [name for name in read if name not in made and not self.is_constant(name)]
+        kept = [x for x in self.operators if x.output in made or (x.op in CONSTANTS and x.output in read)]
+        outputs = [
+            name
+            for operator in operators
+            for name in operator.outputs
+            if name in self.outputs or any(reader.output not in made for reader in self.readers(name))
+        ]
+        return replace(self, inputs=tuple(inputs), operators=tuple(kept)).giving(outputs)
+
+    def giving(self, outputs: Sequence[str]) -> Self:
+        """With these outputs, and only what they need."""
+        needed, kept = set(outputs), []
+        for operator in reversed(self.operators):
+            if needed.intersection(operator.outputs):
+                needed.update(operator.inputs, operator.outputs)
+                kept.append(operator)
+        return replace(
+            self,
+            inputs=tuple(name for name in self.inputs if name in needed),
+            outputs=tuple(outputs),
+            operators=tuple(reversed(kept)),
+            tensors={name: tensor for name, tensor in self.tensors.items() if name in needed},
+        )
+
+
+@dataclass(frozen=True)
+class Graph:
+    blocks: tuple[Block, ...]
+    """The first is the program, and any others are its branches and loops."""
+    version: tuple[int, int, int, bool] = (1, 0, 0, False)
+
+    @property
+    def main(self) -> Block:
+        return self.blocks[0]
+
+    def with_main(self, block: Block) -> Self:
+        return replace(self, blocks=(block, *self.blocks[1:]))
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        serializer = ts.TosaSerializer()
+        with tempfile.NamedTemporaryFile() as file, captured():  # it warns of every version but its own
+            file.write(data)
+            file.flush()
+            if not serializer.loadTosaFlatbuffer(file.name):
+                raise ValueError("it is not a TOSA graph")
+        version = serializer.getGraphTosaVersion()
+        blocks = tuple(_read_block(block) for region in serializer.regions for block in region.basicBlocks)
+        return cls(blocks, (version._major, version._minor, version._patch, version._draft))
+
+    def serialized(self) -> bytes:
+        serializer = ts.TosaSerializer("", ts.ConstMode.EMBED, *self.version)
+        _write_block(self.main, serializer.currRegion.currBasicBlock)
+        for block in self.blocks[1:]:
+            serializer.startRegion(block.name)
+            serializer.currRegion.addBasicBlock(block.name)
+            _write_block(block, serializer.currRegion.currBasicBlock)
+        return bytes(serializer.serialize())
+
+
+def _read_block(block: Any) -> Block:
+    operators = tuple(
+        Operator(x.op.name, tuple(x.inputs), tuple(x.outputs), dict(_fields(x.attributes))) for x in block.operators
+    )
+    constants = {operator.output for operator in operators if operator.op in CONSTANTS}
+
+    def tensor(stored: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
+        def values() -> Array:
+            return _unpacked(bytes(stored.data or ()), dtype)[: math.prod(shape)]
+
+        return Tensor(stored.name, shape, dtype, values if stored.name in constants else None)
+
+    tensors = [
+        *(tensor(x, tuple(x.shape), x.dtype.name.lower()) for x in map(block.getTensorByName, block.tensors)),
+        *(tensor(x, (x.rank,), SHAPE) for x in map(block.getShapeByName, block.shapes)),
+    ]
+    return Block(block.name, tuple(block.inputs), tuple(block.outputs), operators, {x.name: x for x in tensors})
+
+
+def _unpacked(data: bytes, dtype: str) -> Array:
+    if dtype == "int4":
+        pairs = np.frombuffer(data, np.int8)
+        return np.column_stack([pairs << 4 >> 4, pairs >> 4]).reshape(-1)
+    if dtype == "int48":
+        return np.array([int.from_bytes(data[at : at + 6], "little", signed=True) for at in range(0, len(data), 6)])
+    return np.frombuffer(data, "int64" if dtype == SHAPE else dtype)
+
+
+def _fields(attributes: Any) -> Iterator[tuple[str, Any]]:
+    for name, member in vars(type(attributes)).items():
+        if isinstance(member, property):
+            yield name, getattr(attributes, name)
+
+
+def _write_block(block: Block, stored: Any) -> None:
+    for tensor in block.tensors.values():
+        values = tensor.values() if tensor.values else None
+        if tensor.dtype == SHAPE:
+            stored.addShape(tensor.name, tensor.shape[0], values)
+        else:
+            stored.addTensor(tensor.name, tensor.shape, ts.DType.__members__[tensor.dtype.upper()], values)
+    for operator in block.operators:
+        op, attributes = ts.Op.__members__[operator.op], ts.TosaSerializerAttribute()
+        attributes.setAttribute(op, *operator.attributes.values())
+        stored.addOperator(op, operator.inputs, operator.outputs, attributes)
+    for name in block.inputs:
+        stored.addInput(name)
+    for name in block.outputs:
+        stored.addOutput(name)
