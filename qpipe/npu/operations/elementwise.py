@@ -12,7 +12,7 @@ from qpipe.npu.planning import Planning
 from qpipe.npu.registers import choose
 from qpipe.npu.scaling import Scale, shift_right
 
-U55_MODES = dict(enumerate(("MUL", "ADD", "SUB", "MIN", "MAX", "LRELU", "ABS", "CLZ", "SHR", "SHL")))
+U55_MODES = {0: "MUL", 1: "ADD", 2: "SUB", 3: "MIN", 4: "MAX", 6: "ABS", 7: "CLZ", 8: "SHR", 9: "SHL"}
 U85_MODES = U55_MODES | {
     10: "LSR",
     11: "DIV",
@@ -26,7 +26,7 @@ U85_MODES = U55_MODES | {
     36: "NOT",
     42: "AND_NOT",
 }
-_UNARY = ("LRELU", "ABS", "CLZ", "NOT")
+_UNARY = ("ABS", "CLZ", "NOT")
 _U55_SCALED = ("MUL", "ADD", "SUB", "ABS")
 _U85_UNSCALED = ("SHR", "SHL", "LSR", "DIV")
 
@@ -86,12 +86,6 @@ def _function(plan: Planning, mode: str) -> Callable[..., Array]:
     if mode == "LSR":
         all_bits = (1 << 8 * element_type(plan.registers, "IFM").itemsize) - 1
         return lambda a, b: (a & all_bits) >> (b & 63)
-    if mode == "LRELU":
-        if plan.hardware.is_u85:
-            above, below = scales.u85_input(plan, "IFM"), scales.u85_input(plan, "IFM2")
-        else:
-            above, below = Scale(), scales.whole_output(plan)
-        return lambda a: np.where(a < 0, below(a), above(a))
     return _FUNCTIONS[mode]
 
 
@@ -119,7 +113,7 @@ def _u85_inputs(plan: Planning, mode: str) -> list[tuple[Computation, Scale]]:
             read = operands.scalar(plan, name, plan.registers["OP_SCALAR"].payload)
         else:
             read = operands.tensor(plan, name, _broadcast(plan.output_shape, axes))
-        return read, Scale() if mode in ("MUL", "DIV", "LRELU") else scales.u85_input(plan, name)
+        return read, Scale() if mode in ("MUL", "DIV") else scales.u85_input(plan, name)
 
     return [operand("IFM")] if mode in _UNARY else [operand("IFM"), operand("IFM2")]
 
