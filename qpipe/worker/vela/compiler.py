@@ -1,0 +1,106 @@
+"""Compile a TOSA graph with Vela, twice: it has been seen to put bytes of its heap into a blob."""
+
+import csv
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from unittest import mock
+
+import numpy as np
+from executorch.backends.arm import arm_vela
+
+from qpipe.errors import StageError, UsageError
+from qpipe.facts.program import Estimate
+from qpipe.worker.vela.process import BAD_FLAGS, LOG, SEE_LOG, VelaProcess
+
+CONFIG = "vela.ini"
+
+_PROCESSES = VelaProcess(0x55), VelaProcess(0xC3)
+
+
+@dataclass(frozen=True)
+class Stream:
+    blob: bytes
+    estimate: Estimate
+    other_blob: bytes
+    """From another filling of Vela's heap."""
+    log: str
+
+
+@dataclass(frozen=True)
+class Vela:
+    flags: list[str]
+    folder: Path
+    """Where the configuration file is, if the flags name one."""
+
+    @classmethod
+    def of(cls, compile_specs: dict[str, str], folder: Path) -> Self:
+        return cls(compile_specs.get("compile_flags", "").split(" "), folder)
+
+    def compile(self, graph: bytes) -> Stream:
+        with self._results(graph, self.flags, _PROCESSES) as folders:
+            blob, other = (_packed(graph, folder) for folder in folders)
+            return Stream(blob, _estimate(folders[0] / "output"), other, _log(folders[0]))
+
+    def cycles_by_tensor(self, graph: bytes) -> list[tuple[str, int]]:
+        with self._results(graph, [*self.flags, "--verbose-performance"], _PROCESSES[:1]) as (folder,):
+            tables = (csv.DictReader(file.read_text().splitlines()) for file in folder.glob("output/*per-layer.csv"))
+            return [(row["Name"], round(float(row["Op Cycles"]))) for table in tables for row in table]
+
+    @contextmanager
+    def _results(self, graph: bytes, flags: list[str], processes: tuple[VelaProcess, ...]) -> Iterator[list[Path]]:
+        with tempfile.TemporaryDirectory() as work:
+            folders = [Path(work, str(index)) for index in range(len(processes))]
+            for process, folder in zip(processes, folders, strict=True):
+                folder.mkdir()
+                (folder / "out.tosa").write_bytes(graph)
+                if (self.folder / CONFIG).exists():
+                    shutil.copyfile(self.folder / CONFIG, folder / CONFIG)
+                process.start(folder, [*flags, "--output-dir=output", "out.tosa"])
+            for failure, folder in zip([process.finish() for process in processes], folders, strict=True):
+                if failure or not (folder / "output" / "out_vela.npz").exists():
+                    raise _explained(failure or SEE_LOG, _log(folder))
+            yield folders
+
+
+def _log(folder: Path) -> str:
+    return (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""
+
+
+def _packed(graph: bytes, folder: Path) -> bytes:
+    """ExecuTorch makes the blob of what Vela has left in the folder, but only in the function that also runs Vela."""
+    with mock.patch.object(arm_vela.vela, "main"):
+        return bytes(arm_vela.vela_compile(graph, [], intermediate_path=str(folder)).processed_bytes)
+
+
+def _explained(failure: str, log: str) -> Exception:
+    sys.stdout.write(log)
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    if failure == BAD_FLAGS:
+        return UsageError(f"Vela refuses its flags: {' '.join(lines[-1:])}", key=("target", "vela_flags"))
+    complaints = [x for x in lines if x.lower().startswith(("error", "warning")) and "deprecated" not in x]
+    cause = " ".join(complaints[-2:] or lines[-1:]) if failure == SEE_LOG else failure
+    return StageError(f"Vela cannot compile the graph: {cause}", hint="build.log has Vela's output")
+
+
+def _estimate(reports: Path) -> Estimate:
+    summary = next(csv.DictReader(next(reports.glob("*_summary_*.csv")).read_text().splitlines()))
+    with np.load(reports / "out_vela.npz") as raw:
+        fast_scratch = int(raw["scratch_fast_size"])
+
+    def used(*memories: str) -> int:
+        return round(sum(float(summary[f"{memory}_memory_used"]) for memory in memories) * 1024)
+
+    return Estimate(
+        cycles=round(float(summary["cycles_total"])),
+        macs=round(float(summary["nn_macs"])),
+        sram_bytes=used("sram"),
+        flash_bytes=used("on_chip_flash", "off_chip_flash"),
+        dram_bytes=used("dram"),
+        fast_scratch_bytes=fast_scratch,
+    )
