@@ -1,0 +1,129 @@
+"""Hold a command stream to what the TOSA reference model makes of its graph."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from qpipe.npu import Interpreter, StreamError
+from qpipe.npu.blob import Blob
+from qpipe.npu.memory import Array
+from qpipe.worker.tosa import reference_model
+from qpipe.worker.tosa.graph import Block, Graph
+from qpipe.worker.vela.compiler import Stream
+
+Case = Sequence[Array]
+"""The flat bytes of each input of a graph and, once they are known, of each output."""
+
+NOISES = 1, 2
+_SAMPLES = "number of samples"
+_STORED_TYPES = ("bool", "int8", "int16", "int32")
+
+
+def random_cases(block: Block, count: int, seen: Sequence[Case] = ()) -> Iterator[Case]:
+    """Codes over the whole range, and then ever closer around a random centre, so that some get past any saturation.
+
+    A 32-bit input is most often an index, so it takes its values from the `seen` cases.
+    """
+    random = np.random.default_rng(0)
+
+    def draw(position: int, narrowing: int) -> Array:
+        tensor = block.tensors[block.inputs[position]]
+        size = math.prod(tensor.shape)
+        if tensor.dtype in ("int8", "int16"):
+            limits = np.iinfo(tensor.dtype)
+            width = (limits.max - limits.min) // narrowing
+            low = random.integers(limits.min, limits.max - width, endpoint=True)
+            return random.integers(low, low + width, size, endpoint=True)
+        if tensor.dtype == "bool" or not seen:
+            return random.integers(0, 2, size)
+        values: Array = random.choice(np.concatenate([case[position].view(tensor.dtype) for case in seen]), size)
+        return values
+
+    for number in range(count):
+        yield [
+            draw(position, (1, 1, 2, 4)[number % 4]).astype(block.tensors[name].dtype).view(np.uint8)
+            for position, name in enumerate(block.inputs)
+        ]
+
+
+def loops(graph: Graph) -> bool:
+    """On random inputs, a loop may never end."""
+    return any(operator.op == "WHILE_LOOP" for block in graph.blocks for operator in block.operators)
+
+
+def completed(graph: bytes, inputs: Iterable[Case]) -> Iterator[Case]:
+    """Each with its outputs, but for those for which the specification gives no result."""
+    for case in inputs:
+        with suppress(reference_model.Undefined):
+            yield [*case, *reference_model.run(graph, case)]
+
+
+@dataclass(frozen=True)
+class Expectation:
+    """A graph's inputs and outputs on some cases. Each is a stack of rows of bytes, under its tensor's name."""
+
+    graph: Graph
+    tensors: Mapping[str, Array]
+    samples: int = 0
+    """How many of the cases come from the user's data."""
+
+    @classmethod
+    def stacked(cls, graph: Graph, cases: Iterable[Case], samples: int = 0) -> Self:
+        columns = [np.stack(column) for column in zip(*cases, strict=True)]
+        return cls(graph, dict(zip((*graph.main.inputs, *graph.main.outputs), columns, strict=False)), samples)
+
+    @classmethod
+    def load(cls, graph: Graph, file: Path) -> Self:
+        with np.load(file) as stored:
+            tensors = dict(stored)
+        return cls(graph, tensors, int(tensors.pop(_SAMPLES)))
+
+    def save(self, file: Path) -> None:
+        np.savez(file, **self.tensors, **{_SAMPLES: self.samples})
+
+    def __len__(self) -> int:
+        return len(next(iter(self.tensors.values()), ()))
+
+    @cached_property
+    def throughout(self) -> "Expectation":
+        """With every tensor on the way, but for accumulators of 48 bits."""
+        block = self.graph.main
+        inner = [name for x in block.computations for name in x.outputs if block.tensors[name].dtype in _STORED_TYPES]
+        revealing = self.graph.with_main(block.giving(inner))
+        cases = ([self.tensors[name][case] for name in revealing.main.inputs] for case in range(len(self)))
+        found = Expectation.stacked(revealing, completed(revealing.serialized(), cases))
+        return Expectation(self.graph, {**found.tensors, **self.tensors})
+
+
+def load(stream: Stream) -> Interpreter:
+    return Interpreter(Blob.read(stream.blob), stream.estimate.fast_scratch_bytes)
+
+
+def fault(stream: Stream, block: Block, expected: Expectation) -> str | None:
+    """What is wrong with the stream that Vela made of `block`, if anything."""
+    try:
+        interpreter = load(stream)
+        fault = _difference(interpreter, block, expected) if len(expected) else None
+    except StreamError as error:
+        return str(error)
+    return fault or (None if stream.blob == stream.other_blob else "its bytes change with what Vela's heap held")
+
+
+def _difference(interpreter: Interpreter, block: Block, expected: Expectation) -> str | None:
+    runs = [interpreter.run([expected.tensors[name] for name in block.inputs], noise=noise) for noise in NOISES]
+    if (given := [x.shape[1] for x in runs[0]]) != (due := [expected.tensors[x].shape[1] for x in block.outputs]):
+        return f"it gives outputs of {given} bytes, and the graph of {due}"
+    for index, (name, *results) in enumerate(zip(block.outputs, *runs, strict=True)):
+        dtype = "uint8" if block.tensors[name].dtype == "bool" else block.tensors[name].dtype
+        wanted, first, second = (x.view(dtype).astype(np.int64) for x in (expected.tensors[name], *results))
+        if (errors := np.maximum(abs(first - wanted), abs(second - wanted))).any():
+            wrong = f"{np.count_nonzero(errors):,} of {errors.size:,} values of its output {index}"
+            noise = ", and they change with what the scratch held" if (first != second).any() else ""
+            return f"{wrong} differ from the graph's, by up to {errors.max():,}{noise}"
+    return None
