@@ -1,0 +1,95 @@
+"""What a fix for one of Vela's faults is: a pattern, and the forms to try where it occurs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar
+
+from qpipe.worker.tosa.graph import Block, Operator
+from qpipe.worker.vela import forms
+from qpipe.worker.vela.forms import Rewrite
+from qpipe.worker.vela.trials import Trials
+
+ASSEMBLING = ("CONCAT", "PAD", "TILE")
+"""Vela has the producers of their operands write straight into the result, each at its offset."""
+ACTIVATIONS = ("CLAMP", "TABLE")
+CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
+
+
+@dataclass(frozen=True)
+class Site:
+    operator: Operator
+    rewrites: list[Rewrite]
+    """The cheapest first, and the surest last."""
+
+
+class VelaFix:
+    """It declares itself as a `Fix` does. Its pattern may be wide, since Vela is asked about every place."""
+
+    name: ClassVar[str]
+    always: ClassVar[bool] = False
+    """For a fault that a trial may miss: the first rewrite is made wherever the pattern occurs."""
+
+    def sites(self, block: Block) -> Iterator[Site]:
+        return iter(())
+
+    def mend(self, trials: Trials, settled: list[Rewrite]) -> list[Rewrite]:
+        """Rewrites for a stream that is still wrong once all sites are settled."""
+        return []
+
+
+def source(block: Block, name: str) -> Operator | None:
+    """The operator that makes a tensor, behind any that only give it another shape."""
+    operator = block.producers.get(name)
+    return source(block, operator.inputs[0]) if operator and only_reshapes(block, operator) else operator
+
+
+def only_reshapes(block: Block, operator: Operator) -> bool:
+    if operator.op != "TRANSPOSE":
+        return operator.op == "RESHAPE"
+    shape = block.tensors[operator.inputs[0]].shape
+    order = [axis for axis in operator.attributes["perms"] if shape[axis] > 1]
+    return order == sorted(order)
+
+
+def is_op(operator: Operator | None, *ops: str) -> bool:
+    return operator is not None and operator.op in ops
+
+
+def narrows(block: Block, operator: Operator) -> bool:
+    """Whether this is the rescale that ends a layer."""
+    return operator.op == "RESCALE" and not block.holds_codes(operator.inputs[0])
+
+
+def widens(block: Block, operator: Operator) -> bool:
+    """Whether this is the rescale that begins one."""
+    return operator.op == "RESCALE" and not block.holds_codes(operator.output)
+
+
+def core(block: Block, operator: Operator) -> Operator:
+    """Of a layer that this operator ends, the one that does the work."""
+    return (narrows(block, operator) and source(block, operator.inputs[0])) or operator
+
+
+def behind(block: Block, operator: Operator, *ops: str) -> Operator | None:
+    """The first layer's core, going back from this operator, that is none of `ops`."""
+    found: Operator | None = core(block, operator)
+    while found and found.op in ops:
+        earlier = source(block, found.inputs[0])
+        found = earlier and core(block, earlier)
+    return found
+
+
+def edges(block: Block, is_risky: Callable[[Operator, Operator], bool]) -> Iterator[Site]:
+    """A copy for each operand for which `is_risky(producer, reader)` holds."""
+    for reader in block.computations:
+        for position in forms.copyable_operands(block, reader):
+            if (producer := source(block, reader.inputs[position])) and is_risky(producer, reader):
+                yield copied(reader, position)
+
+
+def copied(reader: Operator, position: int) -> Site:
+    return Site(reader, [forms.on_operands(reader, [position], kind) for kind in forms.COPIES])
+
+
+def multiplies_depth(block: Block, operator: Operator | None) -> bool:
+    return operator is not None and operator.op == "DEPTHWISE_CONV2D" and block.tensors[operator.inputs[1]].shape[3] > 1

@@ -1,0 +1,101 @@
+"""Ask Vela about a graph, or about a part or another form of it, and hold each answer to the original's results."""
+
+import bisect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from qpipe.errors import StageError
+from qpipe.worker.tosa.graph import Block, Operator
+from qpipe.worker.vela import comparison
+from qpipe.worker.vela.comparison import Expectation
+from qpipe.worker.vela.compiler import Stream, Vela
+from qpipe.worker.vela.forms import Rewrite, rewritten
+
+
+@dataclass(frozen=True)
+class Trials:
+    vela: Vela
+    expected: Expectation
+
+    @property
+    def block(self) -> Block:
+        return self.expected.graph.main
+
+    def serialized(self, rewrites: Sequence[Rewrite]) -> bytes:
+        return rewritten(self.expected.graph, rewrites).serialized()
+
+    def compile(self, rewrites: Sequence[Rewrite]) -> Stream:
+        return self.vela.compile(self.serialized(rewrites))
+
+    def is_exact(self, rewrites: Sequence[Rewrite], part: Block | None = None) -> bool | None:
+        """Of the whole graph or a part, after the rewrites. None if Vela refuses it."""
+        graph = rewritten(self.expected.graph.with_main(part or self.block), rewrites)
+        try:
+            stream = self.vela.compile(graph.serialized())
+        except StageError:
+            return None
+        return not comparison.fault(stream, graph.main, self.expected.throughout if part else self.expected)
+
+    def up_to(self, layer: Operator) -> Block | None:
+        """The part that ends with this layer. None stands for the whole."""
+        layers = layer_ends(self.block)
+        if layer is layers[-1]:
+            return None
+        needed = self.block.giving([x.output for x in layers[: layers.index(layer) + 1]])
+        return self.block.part(needed.computations)
+
+    def first_wrong_layer(self, rewrites: Sequence[Rewrite], after: Operator | None = None) -> Operator | None:
+        """Given that the whole is wrong: one with which the stream goes from right to wrong."""
+        layers = layer_ends(self.block)
+        start = layers.index(after) + 1 if after else 0
+        if start == len(layers):
+            return None
+
+        def is_wrong(layer: Operator) -> bool:
+            return self.is_exact(rewrites, self.up_to(layer)) is False
+
+        return layers[bisect.bisect_left(layers, True, start, len(layers) - 1, key=is_wrong)]
+
+    def surroundings(self, operator: Operator) -> Block:
+        """Enough for Vela to treat the operator as it does in the whole graph, most of the time."""
+        near = {x.output for x in (*upstream(self.block, [operator], 3), *downstream(self.block, [operator], 2))}
+        near |= {x.output for name in operator.inputs if self.block.holds_codes(name) for x in self.block.readers(name)}
+        # A layer's other operands decide what Vela fuses, so each layer comes whole.
+        near |= {x.output for x in upstream(self.block, [self.block.producers[name] for name in near], 1)}
+        return self.block.part([x for x in self.block.computations if x.output in near])
+
+
+def layer_ends(block: Block) -> list[Operator]:
+    """The operators after which the graph can be cut."""
+    return [x for x in block.computations if block.holds_codes(x.output) or x.output in block.outputs]
+
+
+def upstream(block: Block, start: list[Operator], layers: int) -> list[Operator]:
+    """Nearest first."""
+
+    def edges(operator: Operator) -> Iterable[tuple[str, Operator]]:
+        return ((x, block.producers[x]) for x in operator.inputs if x in block.producers and not block.is_constant(x))
+
+    return _within(block, start, layers, edges)
+
+
+def downstream(block: Block, start: list[Operator], layers: int) -> list[Operator]:
+    return _within(block, start, layers, lambda x: ((name, y) for name in x.outputs for y in block.readers(name)))
+
+
+def _within(
+    block: Block, start: list[Operator], layers: int, edges: Callable[[Operator], Iterable[tuple[str, Operator]]]
+) -> list[Operator]:
+    """A step counts if it crosses codes, unless a reshape has made them, which Vela does not see."""
+    found: dict[str, Operator] = {}
+    level = list(start)
+    for _ in range(layers):
+        beyond: list[Operator] = []
+        for operator in level:  # it grows with the operators of the same layer
+            if operator.output not in found:
+                found[operator.output] = operator
+                for name, neighbour in edges(operator):
+                    counts = block.holds_codes(name) and block.producers[name].op != "RESHAPE"
+                    (beyond if counts else level).append(neighbour)
+        level = beyond
+    return list(found.values())
