@@ -59,13 +59,14 @@ def _accumulated(repairs: Repairs) -> Iterator[list[Rewrite]]:
 
 
 def _needed(trials: Trials, fixes: Sequence[VelaFix], settled: list[Rewrite]) -> Repairs:
-    """Every site starts with its surest rewrite. Each in turn then gets the cheapest that will do, or none.
+    """Every site starts with a rewrite. Each in turn then gets the cheapest that will do, or none.
 
     A site is tried in its surroundings alone, which takes Vela no longer in a large network than in a small one.
     """
     sites = [(fix.name, site) for fix in fixes for site in fix.sites(trials.block)]
     sites.sort(key=lambda pair: trials.block.operators.index(pair[1].operator))
-    chosen: list[Rewrite | None] = [site.rewrites[-1] for _, site in sites]
+    cheapest, surest = ([site.rewrites[end] for _, site in sites] for end in (0, -1))
+    chosen: list[Rewrite | None] = [*(cheapest if trials.is_exact([*settled, *cheapest]) else surest)]
     for index, (_, site) in enumerate(sites):
         part = trials.surroundings(site.operator)
         for option in (None, *site.rewrites):

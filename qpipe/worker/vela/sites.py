@@ -13,6 +13,7 @@ ASSEMBLING = ("CONCAT", "PAD", "TILE")
 """Vela has the producers of their operands write straight into the result, each at its offset."""
 ACTIVATIONS = ("CLAMP", "TABLE")
 CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
+REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def narrows(block: Block, operator: Operator) -> bool:
 def widens(block: Block, operator: Operator) -> bool:
     """Whether this is the rescale that begins one."""
     return operator.op == "RESCALE" and not block.holds_codes(operator.output)
+
+
+def reduces(block: Block, operator: Operator) -> bool:
+    """Whether a reduction begins with this operator."""
+    work = block.readers(operator.output) if widens(block, operator) else [operator]
+    return any(x.op in REDUCTIONS for x in work)
 
 
 def core(block: Block, operator: Operator) -> Operator:

@@ -58,8 +58,10 @@ class Trials:
 
     def surroundings(self, operator: Operator) -> Block:
         """Enough for Vela to treat the operator as it does in the whole graph, most of the time."""
-        near = {x.output for x in (*upstream(self.block, [operator], 3), *downstream(self.block, [operator], 2))}
-        near |= {x.output for name in operator.inputs if self.block.holds_codes(name) for x in self.block.readers(name)}
+        operands = (name for name in operator.inputs if not self.block.is_constant(name))
+        beside = downstream(self.block, [reader for name in operands for reader in self.block.readers(name)], 1)
+        before, after = upstream(self.block, [operator], 3), downstream(self.block, [operator], 2)
+        near = {x.output for x in (*before, *beside, *after)}
         # A layer's other operands decide what Vela fuses, so each layer comes whole.
         near |= {x.output for x in upstream(self.block, [self.block.producers[name] for name in near], 1)}
         return self.block.part([x for x in self.block.computations if x.output in near])
