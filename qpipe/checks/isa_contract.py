@@ -74,7 +74,7 @@ def _npu_findings(evidence: Evidence) -> Iterator[Finding]:
     for index, delegate in enumerate(evidence[ProgramFacts].delegates):
         if delegate.backend == "EthosUBackend" and evidence.target.kind.npu and not delegate.unreadable:
             if delegate.npu_product is None:
-                raise Skip("the command stream is outside the file, or not in the COP1 format")
+                raise Skip("the command stream is outside the file")
             built_for = f"ethos-{products.get(delegate.npu_product, 'unknown')}-{delegate.npu_macs}"
             if built_for != evidence.target.name:
                 yield Finding(

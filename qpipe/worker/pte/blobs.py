@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
 from flatbuffers.table import Table
@@ -9,9 +10,8 @@ from tosa.DType import DType
 from tosa.TosaGraph import TosaGraph
 
 from qpipe.facts.program import Slot, element_bytes
-
-_VELA_BLOCK = struct.Struct("<16sIB11s")
-_VELA_IO = struct.Struct("<6i3i")
+from qpipe.npu import StreamError
+from qpipe.npu.blob import Blob, unwrap
 
 TOSA_TYPES = {
     DType.BOOL: "bool",
@@ -44,25 +44,15 @@ _XNNPACK_TYPES = {
 }
 
 
-def _ethos_u(blob: bytes) -> dict[str, Any]:
-    blocks, position = {}, 0
-    while "vela_end_stream" not in blocks:
-        name, size, external, _ = _VELA_BLOCK.unpack_from(blob, position)
-        position += _VELA_BLOCK.size
-        blocks[name.rstrip(b"\0").decode()] = None if external else blob[position : position + size]
-        position += -(-size // 16) * 16
-
-    def slots(block: Any) -> list[Slot]:
-        rows = (_VELA_IO.unpack_from(block, 4 + row * _VELA_IO.size) for row in range(*struct.unpack_from("<i", block)))
-        return [
-            Slot(shape=shape, element_bytes=size, is_float=False, offset=offset, region=region)
-            for *shape, size, offset, region in rows
-        ]
-
-    facts: dict[str, Any] = {side: slots(blocks[side]) for side in ("inputs", "outputs")}
-    facts["scratch_bytes"] = struct.unpack("<I", blocks["scratch_size"] or b"")[0]
-    if (commands := blocks["cmd_data"]) and commands.startswith(b"COP1"):
-        configuration = struct.unpack_from("<I", commands, 8)[0]
+def _ethos_u(data: bytes) -> dict[str, Any]:
+    blob = Blob.read(data)
+    facts: dict[str, Any] = {
+        side: [Slot(is_float=False, **asdict(slot)) for slot in slots]
+        for side, slots in (("inputs", blob.inputs), ("outputs", blob.outputs))
+    }
+    facts["scratch_bytes"] = blob.scratch_bytes
+    if blob.driver_payload is not None:
+        configuration, _ = unwrap(blob.driver_payload)
         facts |= {"npu_product": configuration >> 28, "npu_macs": 1 << (configuration & 0xF)}
     return facts
 
@@ -165,5 +155,5 @@ def describe(backend: str, blob: bytes) -> dict[str, Any]:
     """Fields for a `Delegate`."""
     try:
         return _READERS[backend](blob) if backend in _READERS else {}
-    except (struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (StreamError, struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
         return {"unreadable": f"{type(error).__name__}: {error}"}

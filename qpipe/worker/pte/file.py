@@ -23,6 +23,11 @@ class Pte:
     def options(delegate: Any) -> dict[str, str]:
         return {spec.key: bytes(spec.value).decode(errors="replace") for spec in delegate.compile_specs}
 
+    @property
+    def named_data(self) -> dict[str, bytes]:
+        store = self._file.named_data
+        return {key: bytes(store.buffers[x.buffer_index]) for key, x in store.pte_data.items()} if store else {}
+
     def constant(self, tensor: Any) -> bytes:
         return bytes(self.program.constant_buffer[tensor.data_buffer_idx].storage)
 
