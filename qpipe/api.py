@@ -99,7 +99,7 @@ def check(
     evidence = Evidence(validate(TargetSpec, tree.value["target"], ("target",)))
     checks, path = project.configure_checks(tree), project.absolute(pte)
     with Session(progress=progress) as session:
-        evidence.add(program := audit.read(path, session))
+        evidence.add(program := audit.with_streams_run(path, audit.read(path, session), session))
         if data is not None:
             job = Expect(data=project.absolute(data), **audit.execution(path, program, session))
             evidence.add(session.run(job, "verify").artifact.facts(ExpectationFacts))

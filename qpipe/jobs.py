@@ -55,7 +55,10 @@ class Profile(Settings):
     @property
     def traits(self) -> frozenset[str]:
         """The words by which a fix can name this target."""
-        return frozenset({self.family, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])})
+        words = {self.family, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])}
+        if self.family == "ethos-u" and "u55" not in words:
+            words.add("u85")
+        return frozenset(words)
 
 
 class VelaSettings(Settings):
@@ -115,11 +118,20 @@ class Lower(Job):
     etrecord: bool
 
 
+class Probe(Job):
+    step = "probe"
+    lower: Input
+    samples: Input | None
+    shim: Input | None
+
+
 class Serialize(Job):
     step = "serialize"
     lower: Input
     profile: Profile
     vela: VelaSettings | None
+    probe: Input | None
+    fixes: list[Reference]
 
 
 class Execution(Job):
@@ -173,6 +185,12 @@ class Trace(Execution):
 class Read(Job):
     step = "read"
     pte: Path
+
+
+class Streams(Job):
+    step = "streams"
+    pte: Path
+    graphs: Path | None
 
 
 class Expect(Job):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from qpipe.facts import Facts, Port
+from qpipe.facts import Facts, Origin, Port, Repair
 
 _ELEMENT_BYTES = {"bool": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
 
@@ -76,6 +76,21 @@ class Estimate(Facts):
     fast_scratch_bytes: int
 
 
+class StreamCheck(Facts):
+    """An Ethos-U command stream, run on the interpreter."""
+
+    cases: int
+    """How many inputs it was compared with its graph on."""
+    samples: int = 0
+    """Of those, the ones from the user's data."""
+    fault: str | None = None
+    operation: str | None = None
+    """The first that differs."""
+    origin: Origin | None = None
+    """The layer with which it goes wrong."""
+    repairs: list[Repair] = []
+
+
 class Delegate(Facts):
     backend: str
     bytes: int
@@ -88,6 +103,7 @@ class Delegate(Facts):
     npu_product: int | None = None
     npu_macs: int | None = None
     estimate: Estimate | None = None
+    stream: StreamCheck | None = None
 
 
 class Instruction(Facts):

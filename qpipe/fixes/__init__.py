@@ -49,7 +49,7 @@ class Fix(ABC):
     name: ClassVar[str]
     point: ClassVar[Point] = "float"
     targets: ClassVar[tuple[str, ...]] = ()
-    """Families, `u55` (the U55 and U65) or instruction sets. Empty for all."""
+    """Families, `u55` (the U55 and U65), `u85` or instruction sets. Empty for all."""
     satisfies: ClassVar[str | None] = None
     """The check that would fire without it."""
     exact: ClassVar[bool] = True

@@ -63,8 +63,12 @@ def catalog() -> dict[str, FixInfo]:
 
 def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:
     """The fixes for some points of a build. The user's own come first, and only the worker knows their points."""
-    own = [fix for fix in wanted.enable if isinstance(fix, Reference)]
-    return own + [
+    return [fix for fix in wanted.enable if isinstance(fix, Reference)] + named(wanted, traits, quantized, points)
+
+
+def named(wanted: FixesSpec, traits: frozenset[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:
+    """Those of the catalog alone."""
+    return [
         Reference.parse(fix.reference)
         for fix in catalog().values()
         if fix.point in points

@@ -50,16 +50,26 @@ def _require_header(path: Path) -> None:
         raise UsageError(f"{path.name} is truncated: it has {size:,} bytes of at least {needed:,}")
 
 
+def with_streams_run(path: Path, program: ProgramFacts, session: Session) -> ProgramFacts:
+    if all(delegate.backend != "EthosUBackend" for delegate in program.delegates):
+        return program
+    return session.run(jobs.Streams(pte=path, graphs=_graphs(path)), "verify").artifact.facts(ProgramFacts)
+
+
+def _graphs(path: Path) -> Path | None:
+    """A build leaves its delegates' TOSA graphs beside the file."""
+    folder = path.with_name(jobs.DELEGATES)
+    return folder if folder.is_dir() else None
+
+
 def execution(path: Path, program: ProgramFacts, session: Session) -> dict[str, Any]:
-    """The fields of a job that runs the file. A build leaves its delegates' TOSA graphs beside it."""
+    """The fields of a job that runs the file."""
     backends = {delegate.backend for delegate in program.delegates}
     native_vgf = "VgfBackend" in backends and vulkan.available()
-    graphs = path.with_name(jobs.DELEGATES)
-    has_graphs = graphs.is_dir() and ("EthosUBackend" in backends or ("VgfBackend" in backends and not native_vgf))
     called_back = backends - {"XnnpackBackend"} or any(op.startswith("cortex_m::") for op in program.operators)
     return {
         "pte": path,
-        "graphs": graphs if has_graphs else None,
+        "graphs": _graphs(path) if "VgfBackend" in backends and not native_vgf else None,
         "shim": session.shim() if called_back else None,
         "vulkan": native_vgf,
     }

@@ -62,6 +62,8 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         "etrecord": "outputs",
         "program": "the program",
         "samples": "the data",
+        "probe": "what the streams are compared on",
+        "shim": "verify",
     }
 
     def spelled(name: str) -> str:

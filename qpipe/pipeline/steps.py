@@ -9,7 +9,7 @@ from qpipe.facts import Facts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
 from qpipe.facts.program import ProgramFacts
-from qpipe.fixes.catalog import select
+from qpipe.fixes.catalog import named, select
 from qpipe.jobs import Artifact, Job
 from qpipe.pipeline import profile, vulkan
 from qpipe.spec.model import DataSpec, Spec
@@ -31,6 +31,7 @@ STEPS = {
     "quantize": Definition("quantize", QuantizeFacts),
     "measure": Definition("verify", MeasureFacts),
     "lower": Definition("lower", LowerFacts),
+    "probe": Definition("serialize", Written),
     "serialize": Definition("serialize", ProgramFacts),
     "evaluate": Definition("verify", RunFacts),
     "confirm": Definition("verify", ConfirmFacts),
@@ -60,6 +61,7 @@ class Steps:
             ["calibration", *["evaluation"] * bool(spec.data.evaluation)],
             ["quantize"],
             ["measure", "lower"],
+            ["probe"] if self._has_streams else [],
             ["serialize"],
             ["evaluate"] * verify,
             ["confirm"] * (verify and spec.target.kind.family in ("ethos-u", "vgf")),
@@ -70,6 +72,10 @@ class Steps:
     def job(self, name: str) -> Job:
         make: Callable[[], Job] = getattr(self, f"_{name}")
         return make()
+
+    @property
+    def _has_streams(self) -> bool:
+        return self.spec.target.kind.npu is not None
 
     @property
     def _samples(self) -> Artifact:
@@ -116,8 +122,19 @@ class Steps:
             **self._shared(self.lowering, "edge", "partitioned", "tosa"),
         )
 
+    def _probe(self) -> Job:
+        if self.spec.verify.enabled:
+            return jobs.Probe(lower=self.done["lower"], samples=self.done["calibration"], shim=self.done["shim"])
+        return jobs.Probe(lower=self.done["lower"], samples=None, shim=None)
+
     def _serialize(self) -> Job:
-        return jobs.Serialize(lower=self.done["lower"], profile=self.lowering, vela=profile.vela(self.spec.target))
+        return jobs.Serialize(
+            lower=self.done["lower"],
+            profile=self.lowering,
+            vela=profile.vela(self.spec.target),
+            probe=self.done["probe"] if self._has_streams else None,
+            fixes=named(self.spec.fixes, self.lowering.traits, bool(self.spec.quantization), ("vela",)),
+        )
 
     def _execution(self) -> dict[str, Any]:
         return {
@@ -130,9 +147,10 @@ class Steps:
 
     def _evaluate(self) -> Job:
         execution = self._execution()
-        if self.lowering.family == "ethos-u":
-            # Nothing on the host runs a command stream, so the outputs depend only on the program before Vela.
-            # Builds that differ in Vela's settings share this step, and `confirm` ties each one's bytes to it.
+        streams = [delegate.stream for delegate in self.done["serialize"].facts(ProgramFacts).delegates]
+        if self._has_streams and all(stream and stream.samples and not stream.fault for stream in streams):
+            # Streams that compute their graphs give the same outputs, whatever Vela's settings were.
+            # Such builds share this step, and `confirm` ties each one's bytes to it.
             execution["program"] = Artifact(self.done["serialize"].folder, self.done["lower"].identity)
         return jobs.Evaluate(measure=self.done["measure"], metric=self.spec.verify.metric, **execution)
 

@@ -83,6 +83,8 @@ def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
     repairs = [
         repair for facts in (evidence.get(QuantizeFacts), evidence.get(LowerFacts)) if facts for repair in facts.repairs
     ]
+    if program := evidence.get(ProgramFacts):
+        repairs += [repair for delegate in program.delegates if delegate.stream for repair in delegate.stream.repairs]
     for name in dict.fromkeys(repair.fix for repair in repairs):
         own = [repair for repair in repairs if repair.fix == name]
         yield AppliedFix(

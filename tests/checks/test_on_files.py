@@ -127,20 +127,6 @@ def test_another_target(file, target, check, text):
     assert text in finding(qpipe.check(file, target), check).message
 
 
-def test_an_ethos_u_blob_alone_cannot_be_run():
-    np.savez("data.npz", **{name: np.zeros(shape) for name, shape in _ethos_arrays().items()})
-    assert status(qpipe.check(ETHOS, "ethos-u55-128", data="data.npz"), "output-mismatch") == "skipped"
-
-
-def _ethos_arrays():
-    from qpipe.pipeline import audit
-    from qpipe.pipeline.session import Session
-
-    with Session() as session:
-        method = audit.read(ETHOS, session).main
-    return {f"input_{at}": x.shape for at, x in enumerate(method.inputs)} | {"expected_0": method.outputs[0].shape}
-
-
 def test_data_with_other_names_is_an_error():
     np.savez("data.npz", x=np.zeros((2, 2)))
     with pytest.raises(qpipe.UsageError, match="has no input_0"):

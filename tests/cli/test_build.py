@@ -44,7 +44,7 @@ def test_the_toolchains_output_goes_to_the_log(cli, spec, own_cache):
     assert "Network summary" not in result.out + result.err
     assert "Network summary" in Path("build/model/build.log").read_text()
     assert "requantize-activation at" in result.out
-    assert "no host can run Vela's command stream" in result.out
+    assert "qpipe's interpreter for the Ethos-U command streams" in result.out
 
 
 def test_an_error_is_json_too(cli, spec):
@@ -103,9 +103,10 @@ def test_run_gives_the_verified_outputs(cli, digits):
     assert cli("run", "build/digits", data, "--out", "real.npz").status == 2
 
 
-def test_a_graph_that_is_not_behind_the_blob_is_refused(cli, digits):
-    qpipe.build(digits, out="other", set={"quantizer.observer": "minmax", "quantizer.per_channel": False})
-    qpipe.build(digits)
+def test_a_vgf_graph_that_is_not_behind_the_blob_is_refused(cli, digits, monkeypatch):
+    monkeypatch.setenv("VK_ICD_FILENAMES", "")
+    qpipe.build(digits, out="other", set={"target": "vgf", "quantizer.per_channel": False})
+    qpipe.build(digits, set={"target": "vgf"})
     Path("other/delegates/0.tosa").replace("build/digits/delegates/0.tosa")
     result = cli("run", "build/digits", digits.with_name("evaluation.npz"))
     assert (result.status, "does not compile to the blob" in result.err) == (2, True)

@@ -12,8 +12,10 @@ from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from qpipe.facts.program import Estimate
+from qpipe.facts import Origin
+from qpipe.facts.program import Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
+from qpipe.spec.fields import Reference
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,26 @@ class Hooks:
 
 
 @dataclass(frozen=True)
+class Partition:
+    """One delegate, on its way from a TOSA graph to a blob."""
+
+    graph: bytes
+    options: dict[str, str]
+    folder: Path
+    expected: Path | None
+    """What the probe step found that it has to give."""
+    fixes: list[Reference]
+    origins: dict[str, Origin]
+    """By the name of a tensor."""
+
+
+@dataclass(frozen=True)
 class Compiled:
     blob: bytes
     estimate: Estimate | None = None
+    graph: bytes | None = None
+    """What the blob was compiled from, if that is not the graph that was given."""
+    stream: StreamCheck | None = None
 
 
 class Backend:
@@ -107,6 +126,10 @@ class Backend:
     def compile(graph: bytes, options: dict[str, str], folder: Path) -> Compiled:
         """The blob for a TOSA graph, from nothing but what ships: the compile specs and the files in `folder`."""
         return Compiled(graph)
+
+    def compile_partition(self, partition: Partition) -> Compiled:
+        """For a backend that checks its compiler, and may give it another form of the graph."""
+        return self.compile(partition.graph, partition.options, partition.folder)
 
 
 class _Hooked(Partitioner):  # type: ignore[misc]

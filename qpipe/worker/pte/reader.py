@@ -8,19 +8,23 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from qpipe.cache.keys import digest
-from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, Tensor
+from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, StreamCheck, Tensor
 from qpipe.worker import graphs
 from qpipe.worker.pte import blobs, cmsis, kernels
 from qpipe.worker.pte.file import Pte
 
 
-def describe(pte: Pte, estimates: Mapping[int, Estimate]) -> ProgramFacts:
+def describe(
+    pte: Pte, estimates: Mapping[int, Estimate] | None = None, streams: Mapping[int, StreamCheck] | None = None
+) -> ProgramFacts:
+    """What is known of a delegate besides its bytes goes by its number."""
     delegates = iter(
         Delegate(
             backend=delegate.id,
             bytes=len(pte.payload(delegate)),
             options=pte.options(delegate),
-            estimate=estimates.get(index),
+            estimate=(estimates or {}).get(index),
+            stream=(streams or {}).get(index),
             **blobs.describe(delegate.id, pte.payload(delegate)),
         )
         for index, delegate in enumerate(pte.delegates)

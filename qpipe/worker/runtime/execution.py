@@ -13,6 +13,7 @@ from torch import Tensor
 
 from qpipe.facts import Port
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
+from qpipe.npu import StreamError
 from qpipe.worker import failure, integer_io
 from qpipe.worker.console import captured
 from qpipe.worker.data.series import Series
@@ -37,9 +38,13 @@ def outputs(
 ) -> Iterator[list[Tensor]]:
     """The program's raw outputs for the first so many samples, in one unbroken run if it has state."""
     program.require_host_support()
+    try:
+        _ = program.interpreters  # planned here, once, for all the forks
+    except StreamError as error:
+        raise Failed(str(error)) from None
     indices = range(min(count or len(samples), len(samples)))
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
-    serial = reader.describe(program.pte, {}).main.state or len(chunks) < 3
+    serial = reader.describe(program.pte).main.state or len(chunks) < 3
     _inherited.update(program=program, samples=samples, ports=ports, loaded=False)
     processes = 1 if serial else min(os.cpu_count() or 1, 8)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:

@@ -12,15 +12,15 @@ from executorch.runtime import Runtime
 from torch import Tensor
 
 from qpipe.jobs import Artifact
+from qpipe.npu import Interpreter
+from qpipe.npu.blob import Blob
 from qpipe.pipeline import shim, vulkan
-from qpipe.worker.backends.ethos_u import EthosU
 from qpipe.worker.backends.vgf import Vgf
 from qpipe.worker.pte import kernels
 from qpipe.worker.pte.file import Pte
-from qpipe.worker.runtime import cortex_m, tosa
+from qpipe.worker.runtime import cortex_m, ethos_u, tosa
 from qpipe.worker.runtime.bridge import Bridge, Handler
 
-_COMPILERS = {EthosU.delegate: EthosU, Vgf.delegate: Vgf}
 _VGF_STAND_IN = "VgfThroughTosa"
 
 
@@ -29,7 +29,7 @@ class CannotRun(Exception):
 
 
 class Program:
-    """`graphs` is the folder with the TOSA graph of each delegate that the host cannot run as it is."""
+    """`graphs` is the folder with the TOSA graph of each VGF delegate, which runs in its place without Vulkan."""
 
     def __init__(self, path: Path, graphs: Path | None, shim: Artifact | None, native_vgf: bool) -> None:
         self.pte, self.graphs, self.shim, self.native_vgf = Pte(path.read_bytes()), graphs, shim, native_vgf
@@ -46,7 +46,7 @@ class Program:
         """What computes the outputs, for the report."""
         vgf = "VGF on Vulkan, through Arm's emulation layer"
         stand_ins = {
-            "EthosUBackend": "the TOSA reference model for Ethos-U delegates (no host can run Vela's command stream)",
+            "EthosUBackend": "qpipe's interpreter for the Ethos-U command streams",
             "TOSABackend": "the TOSA reference model for TOSA delegates",
             "VgfBackend": vgf if self.native_vgf else "the TOSA reference model for VGF delegates (no Vulkan driver)",
             "XnnpackBackend": "XNNPACK",
@@ -63,26 +63,32 @@ class Program:
         return (self.graphs / f"{index}.tosa").read_bytes()
 
     def unproven(self) -> str | None:
-        """Compile each graph again, to show that it is the one behind its blob."""
+        """Compile each VGF graph again, to show that it is the one behind its blob."""
         for index, delegate in enumerate(self.pte.delegates):
-            if delegate.id in _COMPILERS and self.graphs:
-                compiled = _COMPILERS[delegate.id].compile(self.graph(index), self.pte.options(delegate), self.graphs)
+            if delegate.id == Vgf.delegate and self.graphs:
+                compiled = Vgf.compile(self.graph(index), self.pte.options(delegate), self.graphs)
                 if compiled.blob != self.pte.payload(delegate):
                     return f"delegates/{index}.tosa does not compile to the blob of delegate {index}"
         return None
+
+    @functools.cached_property
+    def interpreters(self) -> dict[bytes, Interpreter]:
+        blobs = dict.fromkeys(self.pte.payload(x) for x in self.pte.delegates if x.id == "EthosUBackend")
+        return {blob: Interpreter(Blob.read(blob, self.pte.named_data)) for blob in blobs}
 
     def handlers(self) -> dict[str, Handler]:
         handlers: dict[str, Handler] = {op: functools.partial(_kernel, op) for op in self.kernels}
         if "TOSABackend" in self.backends:
             handlers["TOSABackend"] = tosa.call
-        stand_ins = {"EthosUBackend": "EthosUBackend"} | ({} if self.native_vgf else {"VgfBackend": _VGF_STAND_IN})
-        graphs = {
-            self.pte.payload(delegate): self.graph(index)
-            for index, delegate in enumerate(self.pte.delegates)
-            if delegate.id in stand_ins
-        }
-        for backend in self.backends & stand_ins.keys():
-            handlers[stand_ins[backend]] = lambda blob, values: tosa.call(graphs[blob], values)
+        if "EthosUBackend" in self.backends:
+            handlers["EthosUBackend"] = lambda blob, values: ethos_u.call(self.interpreters[blob], values)
+        if "VgfBackend" in self.backends and not self.native_vgf:
+            graphs = {
+                self.pte.payload(delegate): self.graph(index)
+                for index, delegate in enumerate(self.pte.delegates)
+                if delegate.id == Vgf.delegate
+            }
+            handlers[_VGF_STAND_IN] = lambda blob, values: tosa.call(graphs[blob], values)
         return handlers
 
     def require_host_support(self) -> None:

@@ -1,4 +1,4 @@
-"""Tie the bytes that ship to what was evaluated: each blob to its TOSA graph, and the outputs bit for bit."""
+"""Tie the bytes that ship to what was evaluated: each VGF blob to its TOSA graph, and the outputs bit for bit."""
 
 from pathlib import Path
 

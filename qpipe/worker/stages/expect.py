@@ -19,7 +19,7 @@ from qpipe.worker.runtime.program import CannotRun, Program
 
 def run(job: Expect, out: Path) -> ExpectationFacts:
     program = Program(job.pte, job.graphs, job.shim, job.vulkan)
-    facts = reader.describe(program.pte, {})
+    facts = reader.describe(program.pte)
     inputs = facts.ports(facts.main, "input")
     outputs = [
         x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in facts.ports(facts.main, "output")

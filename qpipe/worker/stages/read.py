@@ -17,7 +17,7 @@ def run(job: Read, out: Path) -> ProgramFacts:
     try:
         # The Python reader follows any offset that it finds, so the runtime's verifier goes first.
         Runtime.get().load_program(data)
-        facts = reader.describe(Pte(data), {})
+        facts = reader.describe(Pte(data))
     except Exception as error:
         raise UsageError(f"{job.pte.name} is a damaged ExecuTorch program ({failure.summary(error)[:120]})") from None
     if not facts.methods:

@@ -1,6 +1,5 @@
 """Per layer: the error, the saturation, where it runs, and its cycles."""
 
-import csv
 from collections import Counter
 from pathlib import Path
 
@@ -12,10 +11,10 @@ from qpipe.facts.program import Instruction, ProgramFacts
 from qpipe.jobs import DELEGATES, Trace
 from qpipe.worker import divergence, graphs, reference
 from qpipe.worker.attribution import Attribution, call_ids
-from qpipe.worker.backends import ethos_u
 from qpipe.worker.data.series import Series
 from qpipe.worker.runtime import execution
 from qpipe.worker.saturation import Saturation
+from qpipe.worker.vela.compiler import Vela
 
 _SAMPLES = 8
 _WORST = 3
@@ -119,20 +118,11 @@ def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[s
     cycles, folder = Counter[str](), job.program.folder / DELEGATES
     for step in program.main.instructions:
         if step.op == "EthosUBackend" and step.delegate is not None:
-            flags = [
-                *program.main.delegates[step.delegate].options["compile_flags"].split(" "),
-                "--verbose-performance",
-            ]
+            vela = Vela.of(program.main.delegates[step.delegate].options, folder)
             names = lowered.placements[step.index].tensors
-            with ethos_u.vela((folder / f"{step.delegate}.tosa").read_bytes(), flags, folder) as (_, results):
-                rows = [
-                    row
-                    for file in results.glob("*per-layer.csv")
-                    for row in csv.DictReader(file.read_text().splitlines())
-                ]
-            for row in rows:
+            for result, count in vela.cycles_by_tensor((folder / f"{step.delegate}.tosa").read_bytes()):
                 if tensor := max(
-                    (name for name in names if f"{row['Name']}_".startswith(f"{name}_")), key=len, default=None
+                    (name for name in names if f"{result}_".startswith(f"{name}_")), key=len, default=None
                 ):
-                    cycles[names[tensor]] += round(float(row["Op Cycles"]))
+                    cycles[names[tensor]] += count
     return cycles

@@ -1,0 +1,42 @@
+"""Does the command stream compute what its graph does?"""
+
+from collections.abc import Iterator
+
+from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.program import ProgramFacts
+
+
+class NpuMismatch(Check):
+    """Each Ethos-U command stream computes exactly what its TOSA graph does, and Vela gives it repeatably.
+
+    Vela compiles some right graphs into wrong streams. So each stream runs on qpipe's interpreter, on calibration
+    samples and on random inputs, under two different noises in the scratch, and has to equal the TOSA reference model
+    bit for bit. Vela also has to give the same blob under two different fillings of its heap.
+
+    `qpipe check` compares a stream with its graph if `delegates/` is beside the file. Without it, the stream only has
+    to run, and to give outputs that do not depend on the noise.
+
+    `fixes: auto` rewrites the graph until the stream is exact. If that fails, keep the layer that is named on the CPU.
+    """
+
+    name = "npu-mismatch"
+
+    def run(self, evidence: Evidence) -> Iterator[Finding]:
+        streams = {at: x.stream for at, x in enumerate(evidence[ProgramFacts].delegates) if x.stream}
+        if not streams:
+            raise Skip("the program has no Ethos-U delegate")
+        if evidence.is_audit:
+            hint = "build the model with `qpipe build`, which repairs Vela's faults"
+        else:
+            hint = evidence.fix_hint() or "keep this layer off the NPU with `partitioner.keep_on_cpu`"
+        for index, stream in streams.items():
+            if stream.fault:
+                yield Finding(
+                    message=f"the command stream of delegate {index} is wrong: {stream.fault}",
+                    why=stream.operation and f"the first NPU operation that differs is {stream.operation}",
+                    hint=hint,
+                    origin=stream.origin,
+                )
+        if unchecked := [index for index, stream in streams.items() if not stream.cases]:
+            lacking = "its graph, in delegates/" if evidence.is_audit else "an input on which its graph has a result"
+            raise Skip(f"comparing the stream of delegate {unchecked[0]} needs {lacking}")

@@ -1,0 +1,82 @@
+"""Work out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
+
+import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from pathlib import Path
+
+from torch import Tensor
+
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import Written
+from qpipe.jobs import PROGRAM, Probe
+from qpipe.worker import integer_io
+from qpipe.worker.data.series import Series
+from qpipe.worker.pte.file import Pte
+from qpipe.worker.runtime import tosa
+from qpipe.worker.runtime.program import Program
+from qpipe.worker.tosa import reference_model
+from qpipe.worker.tosa.graph import Block, Graph
+from qpipe.worker.vela import comparison
+from qpipe.worker.vela.comparison import Case, Expectation
+
+_FEWEST, _MOST = 2, 16
+_MACS = 200_000_000
+"""The reference model takes about a second for these, and gets as many cases of each kind as they pay for."""
+
+
+def run(job: Probe, out: Path) -> Written:
+    pte = Pte((job.lower.folder / PROGRAM).read_bytes())
+    payloads = [pte.payload(delegate) for delegate in pte.delegates]
+    graphs = {data: Graph.read(data) for data in payloads}
+    macs = sum(_macs(graph.main) for graph in graphs.values())
+    count = min(max(_MACS // max(macs, 1), _FEWEST), _MOST)
+    seen = _on_samples(job, count) if graphs else {}
+    expected = {}
+    for data, graph in graphs.items():
+        samples = seen.get(data, [])
+        random = comparison.random_cases(graph.main, 0 if comparison.loops(graph) else count, samples)
+        expected[data] = Expectation.stacked(graph, [*samples, *comparison.completed(data, random)], len(samples))
+    for index, data in enumerate(payloads):
+        expected[data].save(out / f"{index}.npz")
+    return Written()
+
+
+def _macs(block: Block) -> int:
+    def per_result(op: str, inputs: tuple[str, ...]) -> int:
+        if op == "DEPTHWISE_CONV2D":
+            return math.prod(block.tensors[inputs[1]].shape[:2])
+        if op == "MATMUL":
+            return block.tensors[inputs[0]].shape[2]
+        return math.prod(block.tensors[inputs[1]].shape[1:]) if "CONV" in op else 1
+
+    return sum(math.prod(block.tensors[x.output].shape) * per_result(x.op, x.inputs) for x in block.computations)
+
+
+def _on_samples(job: Probe, count: int) -> dict[bytes, list[Case]]:
+    """Nothing if the program does not run, which is for the evaluation to report."""
+    if job.samples:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child, suppress(BrokenProcessPool):
+            return child.submit(_recorded, job, count).result()
+    return {}
+
+
+def _recorded(job: Probe, count: int) -> dict[bytes, list[Case]]:
+    """The inputs and outputs of every call of a delegate, in the program whose delegates still hold their graphs."""
+    assert job.samples
+    program, ports = Program(job.lower.folder / PROGRAM, None, job.shim, False), job.lower.facts(LowerFacts).inputs
+    seen: dict[bytes, list[Case]] = {}
+
+    def call(graph: bytes, values: list[Tensor]) -> None:
+        before = [tosa.memory(value).copy() for value in values]  # an output may take an input's place
+        tosa.call(graph, values)
+        taken = len(reference_model.io(graph)[0])
+        seen.setdefault(graph, []).append([*before[:taken], *(tosa.memory(x).copy() for x in values[taken:])])
+
+    with suppress(Exception):
+        program.load(program.handlers() | {"EthosUBackend": call})
+        for sample in Series(job.samples.folder / "inputs").first(count):
+            program(integer_io.encode(sample, ports))
+    return seen

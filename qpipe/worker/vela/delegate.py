@@ -1,0 +1,50 @@
+"""From a partition's TOSA graph to a stream that has been run, with the facts of how that went."""
+
+import importlib
+import sys
+from collections.abc import Mapping
+
+from qpipe.facts import Origin, Repair
+from qpipe.facts.program import StreamCheck
+from qpipe.spec.fields import Reference
+from qpipe.worker.tosa.graph import Block, Operator
+from qpipe.worker.vela import blame, repair
+from qpipe.worker.vela.repair import Outcome
+from qpipe.worker.vela.trials import Trials, upstream
+
+
+def compile_checked(
+    trials: Trials, graph: bytes, fixes: list[Reference], origins: Mapping[str, Origin]
+) -> tuple[Outcome, StreamCheck]:
+    """`origins` has the user's layer for a tensor's name."""
+    loaded = [getattr(importlib.import_module(fix.module or ""), fix.name or "")() for fix in fixes]
+    outcome = repair.repair(trials, graph, loaded)
+    sys.stdout.write(outcome.stream.log)
+    repairs = []
+    for name, rewrites in outcome.repairs.items():
+        changes = " and ".join(dict.fromkeys(rewrite.description for rewrite in rewrites))
+        for rewrite in rewrites:
+            origin = _origin(trials.block, trials.block.producers[rewrite.at], origins)
+            note = f"{changes}, for {_cycles(outcome.added_cycles[name])}"
+            repairs.append(Repair(fix=name, node=origin.node if origin else rewrite.at, origin=origin, note=note))
+    check = StreamCheck(samples=trials.expected.samples, cases=len(trials.expected), repairs=repairs)
+    if not outcome.fault:
+        return outcome, check
+    layer = trials.first_wrong_layer(repair.flat(outcome.repairs))
+    found = {
+        "fault": outcome.fault,
+        "operation": blame.first_wrong_operation(outcome.stream, trials.expected),
+        "origin": layer and _origin(trials.block, layer, origins),
+    }
+    return outcome, check.model_copy(update=found)
+
+
+def _origin(block: Block, operator: Operator, origins: Mapping[str, Origin]) -> Origin | None:
+    nearest_first = upstream(block, [operator], len(block.operators))
+    return next((origins[x.output] for x in nearest_first if x.output in origins), None)
+
+
+def _cycles(added: int) -> str:
+    if not added:
+        return "no more cycles"
+    return f"{abs(added):,} {'more' if added > 0 else 'fewer'} cycles"
