@@ -1,4 +1,7 @@
-"""Each fix is needed on the pinned release. When one of these fails, upstream may have mended the fault."""
+"""Each fix is needed on the pinned release. When one of these fails, upstream may have mended the fault.
+
+The fixes for Vela's faults are in tests/npu/test_faults.py.
+"""
 
 import pytest
 
@@ -35,7 +38,7 @@ NEEDED_BY = {
 CRASH_WITHOUT = {"computed-weight": "symmetric weight", "wide-stride": "could not run on NPU"}
 
 
-@pytest.mark.parametrize("name", catalog())
+@pytest.mark.parametrize("name", [name for name, fix in catalog().items() if fix.point != "vela"])
 def test_a_fix_is_needed(build, name):
     model, target, keys = NEEDED_BY[name]
     check = catalog()[name].satisfies
@@ -53,7 +56,7 @@ def test_a_fix_is_needed(build, name):
         assert check in fired(build(model, target, **without))
 
 
-# CI builds each for one of the two targets.
+# Plain `make test` builds each for one of the two targets.
 SPELLINGS = {
     M55: (
         "moves",
