@@ -1,0 +1,27 @@
+"""Depthwise convolutions that use their result's place for work in progress."""
+
+from collections.abc import Iterator
+
+from qpipe.worker.tosa.graph import Block, Operator
+from qpipe.worker.vela import sites
+from qpipe.worker.vela.sites import Site, VelaFix
+
+
+class DepthMultiplier(VelaFix):
+    """Keeps a depthwise convolution with a depth multiplier from writing into a concatenation or a pad.
+
+    Vela makes one convolution for each multiple, and transposes their results into order. It does all that in the
+    result's tensor, from its start, over the other operands.
+    """
+
+    name = "depth-multiplier"
+    point = "vela"
+    targets = ("ethos-u",)
+    satisfies = "npu-mismatch"
+
+    def sites(self, block: Block) -> Iterator[Site]:
+        def is_risky(producer: Operator, reader: Operator) -> bool:
+            layer = sites.behind(block, producer, *sites.ACTIVATIONS)
+            return reader.op in sites.ASSEMBLING and sites.multiplies_depth(block, layer)
+
+        return sites.edges(block, is_risky)

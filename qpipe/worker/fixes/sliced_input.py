@@ -1,0 +1,25 @@
+"""Operators that Vela takes apart, forgetting that their input is a slice."""
+
+from collections.abc import Iterator
+
+from qpipe.worker.tosa.graph import Block
+from qpipe.worker.vela import sites
+from qpipe.worker.vela.sites import Site, VelaFix
+
+_TAKEN_APART = (*sites.CONVOLUTIONS, "AVG_POOL2D", "MAX_POOL2D", "MATMUL", "RESIZE")
+
+
+class SlicedInput(VelaFix):
+    """Copies a slice before a convolution, a pool or a matrix product that Vela takes apart.
+
+    Vela has the operator read the slice in place. Where it then makes several of it, for a batch, a dilation, a depth
+    multiplier, a third dimension or a transposed convolution, the parts get the offset or the padding of the whole.
+    """
+
+    name = "sliced-input"
+    point = "vela"
+    targets = ("ethos-u",)
+    satisfies = "npu-mismatch"
+
+    def sites(self, block: Block) -> Iterator[Site]:
+        return sites.edges(block, lambda producer, reader: producer.op == "SLICE" and reader.op in _TAKEN_APART)
