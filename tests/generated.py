@@ -6,6 +6,7 @@ from pathlib import Path
 
 from qpipe.cli._schemas import SCHEMAS
 from qpipe.report import reference
+from tests.npu import reproducers
 
 
 @functools.cache
@@ -15,5 +16,5 @@ def files():
 
 
 if __name__ == "__main__":
-    for name, text in files().items():
-        (Path(__file__).parent.parent / name).write_text(text)
+    for name, data in ({name: text.encode() for name, text in files().items()} | reproducers.files()).items():
+        (Path(__file__).parent.parent / name).write_bytes(data)

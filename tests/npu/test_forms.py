@@ -1,0 +1,31 @@
+"""Every form that a repair may choose gives the result of the graph that it replaces."""
+
+import numpy as np
+import pytest
+
+from qpipe.worker.tosa import reference_model
+from qpipe.worker.tosa.graph import Graph
+from qpipe.worker.vela import forms
+from qpipe.worker.vela.comparison import random_cases
+from tests.npu.support import graph_of
+
+
+def layers(f):
+    x = f.conv(f.input(1, 5, 6, 3), 40, (3, 3), padding=(1, 1))
+    y = f.transposed_conv(f.depthwise(x, 1, (3, 3), padding=(1, 1)), 20, (3, 3), out_pad=(-1, 0, 0, -1))
+    rows = f.reshape(y, 120, 20)
+    return f.binary("ADD", rows, f.reduce("MAX", rows, 1))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_forms_keep_the_result(dtype):
+    graph = Graph.read(graph_of(layers, dtype=dtype).serialized())
+    (case,) = random_cases(graph.main, 1)
+    expected = reference_model.run(graph.serialized(), case)
+    rewrites = list(forms.around(graph.main, graph.main.computations))
+    for rewrite in rewrites:
+        other = forms.rewritten(graph, [rewrite])
+        assert len(other.main.computations) > len(graph.main.computations)
+        assert np.array_equal(reference_model.run(other.serialized(), case), expected), rewrite.description
+    described = " ".join(rewrite.description for rewrite in rewrites)
+    assert all(kind in described for kind in (*forms.COPIES.values(), "a PAD", "a SLICE", "in groups"))
