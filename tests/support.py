@@ -19,7 +19,7 @@ QPIPE = [sys.executable, "-m", "qpipe"]
 
 
 def slow(*values):
-    """Parameters that CI has no time for."""
+    """Parameters that plain `make test` has no time for."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
