@@ -25,7 +25,7 @@ SIZES = {
 TARGETS = ("ethos-u85-256", "cortex-m55")
 
 
-def row(network, target):
+def write_spec(network, target, folder):
     def data(count, seed):
         source = "digits" if network == "small_vit" else "pictures"
         return {"source": f"{NETWORKS}:{source}", "args": {"size": SIZES[network], "count": count, "seed": seed}}
@@ -36,11 +36,15 @@ def row(network, target):
         "data": {"calibration": data(32, 1), "evaluation": data(8, 2)},
         "target": target,
     }
+    (file := Path(folder, f"{network}.yaml")).write_text(yaml.safe_dump(spec))
+    return file
+
+
+def row(network, target):
     start = f"| {network}, {SIZES[network]} px | {target} "
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "spec.yaml").write_text(yaml.safe_dump(spec))
         try:
-            report = qpipe.build(Path(folder, "spec.yaml"), out=Path(folder, "out"))
+            report = qpipe.build(write_spec(network, target, folder), out=Path(folder, "out"))
         except qpipe.QpipeError as error:
             return f"{start}| {error.message} | | | | | |"
     for finding in report.findings:
