@@ -47,6 +47,11 @@ class EthosU(Tosa):
         spec = EthosUCompileSpec(vela.accelerator, vela.system_config, vela.memory_mode, vela.flags, config)
         return {"compile_flags": " ".join(spec.compiler_flags), "target": vela.accelerator}
 
+    @staticmethod
+    def compile(graph: bytes, options: dict[str, str], folder: Path) -> Compiled:
+        stream = Vela.of(options, folder).compile(graph)
+        return Compiled(stream.blob, stream.estimate)
+
     def compile_partition(self, partition: Partition) -> Compiled:
         assert partition.expected
         expected = Expectation.load(Graph.read(partition.graph), partition.expected)
