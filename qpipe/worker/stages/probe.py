@@ -2,8 +2,7 @@
 
 import math
 import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,6 +21,9 @@ from qpipe.worker.tosa.graph import Block, Graph
 from qpipe.worker.vela import comparison
 from qpipe.worker.vela.comparison import Case, Expectation
 
+Recording = dict[bytes, list[Case]]
+"""By graph."""
+
 _FEWEST, _MOST = 2, 16
 _MACS = 200_000_000
 """The reference model takes about a second for these, and gets as many cases of each kind as they pay for."""
@@ -31,17 +33,26 @@ def run(job: Probe, out: Path) -> Written:
     pte = Pte((job.lower.folder / PROGRAM).read_bytes())
     payloads = [pte.payload(delegate) for delegate in pte.delegates]
     graphs = {data: Graph.read(data) for data in payloads}
+    if not graphs:
+        return Written()
     macs = sum(_macs(graph.main) for graph in graphs.values())
     count = min(max(_MACS // max(macs, 1), _FEWEST), _MOST)
-    seen = _on_samples(job, count) if graphs else {}
-    expected = {}
-    for data, graph in graphs.items():
-        samples = seen.get(data, [])
-        random = comparison.random_cases(graph.main, 0 if comparison.loops(graph) else count, samples)
-        expected[data] = Expectation.stacked(graph, [*samples, *comparison.completed(data, random)], len(samples))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        sampling = child.submit(_recorded, job, count)
+        expected = {data: _expectation(data, graph, count, sampling) for data, graph in graphs.items()}
     for index, data in enumerate(payloads):
         expected[data].save(out / f"{index}.npz")
     return Written()
+
+
+def _expectation(data: bytes, graph: Graph, count: int, sampling: Future[Recording]) -> Expectation:
+    def samples() -> list[Case]:
+        """There are none if the program crashes, which is for the evaluation to report."""
+        return [] if sampling.exception() else sampling.result().get(data, [])
+
+    inputs = comparison.random_cases(graph.main, 0 if comparison.loops(graph) else count, samples)
+    random = list(comparison.completed(data, inputs))  # while the samples run
+    return Expectation.stacked(graph, [*samples(), *random], len(samples()))
 
 
 def _macs(block: Block) -> int:
@@ -55,19 +66,12 @@ def _macs(block: Block) -> int:
     return sum(math.prod(block.tensors[x.output].shape) * per_result(x.op, x.inputs) for x in block.computations)
 
 
-def _on_samples(job: Probe, count: int) -> dict[bytes, list[Case]]:
-    """Nothing if the program does not run, which is for the evaluation to report."""
-    if job.samples:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child, suppress(BrokenProcessPool):
-            return child.submit(_recorded, job, count).result()
-    return {}
-
-
-def _recorded(job: Probe, count: int) -> dict[bytes, list[Case]]:
+def _recorded(job: Probe, count: int) -> Recording:
     """The inputs and outputs of every call of a delegate, in the program whose delegates still hold their graphs."""
-    assert job.samples
+    if not job.samples:
+        return {}
     program, ports = Program(job.lower.folder / PROGRAM, None, job.shim, False), job.lower.facts(LowerFacts).inputs
-    seen: dict[bytes, list[Case]] = {}
+    seen: Recording = {}
 
     def call(graph: bytes, values: list[Tensor]) -> None:
         before = [tosa.memory(value).copy() for value in values]  # an output may take an input's place

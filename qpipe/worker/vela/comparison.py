@@ -1,7 +1,7 @@
 """Hold a command stream to what the TOSA reference model makes of its graph."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,7 +25,7 @@ _SAMPLES = "number of samples"
 _STORED_TYPES = ("bool", "int8", "int16", "int32")
 
 
-def random_cases(block: Block, count: int, seen: Sequence[Case] = ()) -> Iterator[Case]:
+def random_cases(block: Block, count: int, seen: Callable[[], Sequence[Case]] = tuple) -> Iterator[Case]:
     """Codes over the whole range, and then ever closer around a random centre, so that some get past any saturation.
 
     A 32-bit input is most often an index, so it takes its values from the `seen` cases.
@@ -40,9 +40,9 @@ def random_cases(block: Block, count: int, seen: Sequence[Case] = ()) -> Iterato
             width = (limits.max - limits.min) // narrowing
             low = random.integers(limits.min, limits.max - width, endpoint=True)
             return random.integers(low, low + width, size, endpoint=True)
-        if tensor.dtype == "bool" or not seen:
+        if tensor.dtype == "bool" or not seen():
             return random.integers(0, 2, size)
-        values: Array = random.choice(np.concatenate([case[position].view(tensor.dtype) for case in seen]), size)
+        values: Array = random.choice(np.concatenate([case[position].view(tensor.dtype) for case in seen()]), size)
         return values
 
     for number in range(count):
