@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from qpipe.cache.keys import digest
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import ConfirmFacts, RunFacts
 from qpipe.jobs import Confirm
@@ -15,8 +16,11 @@ _SAMPLES = 2
 
 def run(job: Confirm, out: Path) -> ConfirmFacts:
     program, ports = execution.program_of(job), job.lower.facts(LowerFacts)
-    if failure := program.unproven() or job.evaluate.facts(RunFacts).failure:
+    evaluated = job.evaluate.facts(RunFacts)
+    if failure := program.unproven() or evaluated.failure:
         return ConfirmFacts(failure=failure)
+    if evaluated.sha256 == digest(program.pte.data) and not job.vulkan:  # only a GPU's driver might vary
+        return ConfirmFacts(failure=None)
     try:
         raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports.inputs, _SAMPLES)
         results = [integer_io.decode(outputs, ports.outputs) for outputs in raw]

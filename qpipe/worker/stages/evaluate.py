@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qpipe.cache.keys import digest
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
@@ -20,7 +21,7 @@ def run(job: Evaluate, out: Path) -> RunFacts:
     program, ports = execution.program_of(job), job.lower.facts(LowerFacts).inputs
     try:
         raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports)
-        return RunFacts(engines=program.engines, **compare(job, raw, out))
+        return RunFacts(engines=program.engines, sha256=digest(program.pte.data), **compare(job, raw, out))
     except execution.Failed as failure:
         return RunFacts(engines=program.engines, failure=str(failure))
 
