@@ -2,8 +2,9 @@
 
 import pytest
 
+from qpipe import StageError
 from tests.npu import reproducers
-from tests.npu.support import VELA_FIXES, repaired, trials
+from tests.npu.support import U55, VELA_FIXES, repaired, trials
 from tests.support import ROOT
 from tests.zoo import random_tosa
 from tests.zoo.vela_faults import FAULTS
@@ -35,6 +36,15 @@ def test_the_search_alone_repairs_all_but_a_fault_of_arithmetic(fault):
         assert (bool(outcome.fault), outcome.repairs) == (True, {})
     else:
         assert (outcome.fault, len(outcome.repairs[SEARCH])) == (None, 1)
+
+
+def test_a_crash_is_avoided_by_the_fix_for_its_pattern():
+    graph = next(fault.graph for fault in FAULTS if fault.layers.__name__ == "scaled_query")
+    asked = trials(graph, random_tosa.vela_flags(U55))
+    with pytest.raises(StageError, match=r"it crashed \(SIGSEGV\)"):
+        repaired(asked, U55, [])
+    outcome = repaired(asked, U55)
+    assert (outcome.fault, list(outcome.repairs)) == (None, ["sliced-input"])
 
 
 @pytest.mark.parametrize("seed", range(60))

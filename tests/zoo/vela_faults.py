@@ -94,6 +94,12 @@ def sliced_batch_into_convolution(f):
     return f.conv(f.slice(f.input(2, 6, 4, 2), (0, 2, 0, 0), (2, 4, 4, 2)), 2, (3, 3), padding=(1, 1))
 
 
+@fault("sliced-input", "u85-256")
+def scaled_query(f):
+    query = f.reshape(f.slice(f.input(3, 2, 2, 4, 16), (0, 0, 0, 0, 0), (1, 2, 2, 4, 16)), 2, 2, 4, 16)
+    return f.binary("MUL", query, f.constant(1, 1, 1, 1))
+
+
 @fault("depth-multiplier", "u55-128", "u85-256")
 def depthwise_into_concat(f):
     return f.concat(1, f.input(1, 4, 4, 16), f.depthwise(f.input(1, 4, 4, 8), 2, (1, 1)))

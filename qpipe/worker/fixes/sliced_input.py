@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from qpipe.worker.tosa.graph import Block
+from qpipe.worker.tosa.graph import Block, Operator
 from qpipe.worker.vela import sites
 from qpipe.worker.vela.sites import Site, VelaFix
 
@@ -10,10 +10,11 @@ _TAKEN_APART = (*sites.CONVOLUTIONS, "AVG_POOL2D", "MAX_POOL2D", "MATMUL", "RESI
 
 
 class SlicedInput(VelaFix):
-    """Copies a slice before a convolution, a pool or a matrix product that Vela takes apart.
+    """Copies a slice before an operator that Vela takes apart.
 
     Vela has the operator read the slice in place. Where it then makes several of it, for a batch, a dilation, a depth
     multiplier, a third dimension or a transposed convolution, the parts get the offset or the padding of the whole.
+    A slice of five dimensions that is reshaped to a batch, as attention's query is, also makes Vela crash for the U55.
     """
 
     name = "sliced-input"
@@ -22,4 +23,8 @@ class SlicedInput(VelaFix):
     satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
-        return sites.edges(block, lambda producer, reader: producer.op == "SLICE" and reader.op in _TAKEN_APART)
+        def is_risky(producer: Operator, reader: Operator) -> bool:
+            loses_axes = reader.op == "RESHAPE" and len(block.tensors[reader.inputs[0]].shape) > 4
+            return producer.op == "SLICE" and (reader.op in _TAKEN_APART or loses_axes)
+
+        return sites.edges(block, is_risky)

@@ -25,7 +25,7 @@ def compile_checked(
         changes = " and ".join(dict.fromkeys(rewrite.description for rewrite in rewrites))
         for rewrite in rewrites:
             origin = _origin(trials.block, trials.block.producers[rewrite.at], origins)
-            note = f"{changes}, for {_cycles(outcome.added_cycles[name])}"
+            note = f"{changes}, {_cost(outcome.added_cycles.get(name))}"
             repairs.append(Repair(fix=name, node=origin.node if origin else rewrite.at, origin=origin, note=note))
     check = StreamCheck(samples=trials.expected.samples, cases=len(trials.expected), repairs=repairs)
     if not outcome.fault:
@@ -44,7 +44,9 @@ def _origin(block: Block, operator: Operator, origins: Mapping[str, Origin]) -> 
     return next((origins[x.output] for x in nearest_first if x.output in origins), None)
 
 
-def _cycles(added: int) -> str:
+def _cost(added: int | None) -> str:
+    if added is None:
+        return "without which Vela crashes"
     if not added:
-        return "no more cycles"
-    return f"{abs(added):,} {'more' if added > 0 else 'fewer'} cycles"
+        return "for no more cycles"
+    return f"for {abs(added):,} {'more' if added > 0 else 'fewer'} cycles"

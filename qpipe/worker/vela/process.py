@@ -9,7 +9,7 @@ import traceback
 from pathlib import Path
 
 LOG = "log.txt"
-BAD_FLAGS, SEE_LOG = "bad flags", "see the log"
+BAD_FLAGS, SEE_LOG, CRASHED = "bad flags", "see the log", "it crashed"
 
 
 class VelaProcess:
@@ -40,7 +40,7 @@ class VelaProcess:
             failure: str | None = json.loads(answer)
             return failure
         status = self._child.wait()
-        return f"it crashed ({signal.Signals(-status).name})" if status < 0 else SEE_LOG
+        return f"{CRASHED} ({signal.Signals(-status).name})" if status < 0 else SEE_LOG
 
 
 def _serve() -> None:

@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from qpipe.errors import StageError
 from qpipe.worker.vela import comparison
 from qpipe.worker.vela.compiler import Stream
 from qpipe.worker.vela.forms import Rewrite
+from qpipe.worker.vela.process import CRASHED
 from qpipe.worker.vela.sites import VelaFix
 from qpipe.worker.vela.trials import Trials
 
@@ -20,6 +22,7 @@ class Outcome:
     fault: str | None
     repairs: Repairs
     added_cycles: dict[str, int]
+    """Empty if Vela crashes without the repairs."""
 
 
 def flat(repairs: Repairs) -> list[Rewrite]:
@@ -28,7 +31,12 @@ def flat(repairs: Repairs) -> list[Rewrite]:
 
 def repair(trials: Trials, graph: bytes, fixes: Sequence[VelaFix]) -> Outcome:
     """A graph that Vela gets right keeps its bytes."""
-    plain = trials.vela.compile(graph)
+    try:
+        plain = trials.vela.compile(graph)
+    except StageError as error:
+        if CRASHED in error.message and (outcome := _past_crash(trials, fixes)):
+            return outcome
+        raise
     fault = comparison.fault(plain, trials.block, trials.expected)
     repairs = _nonempty({fix.name: [x.rewrites[0] for x in fix.sites(trials.block)] for fix in fixes if fix.always})
     is_exact = trials.is_exact(flat(repairs)) if repairs else not fault
@@ -47,6 +55,12 @@ def repair(trials: Trials, graph: bytes, fixes: Sequence[VelaFix]) -> Outcome:
         repairs=repairs,
         added_cycles={name: after - before for name, before, after in zip(repairs, cycles, cycles[1:], strict=False)},
     )
+
+
+def _past_crash(trials: Trials, fixes: Sequence[VelaFix]) -> Outcome | None:
+    if not len(trials.expected) or not trials.is_exact(rewrites := flat(repairs := _needed(trials, fixes, []))):
+        return None
+    return Outcome(trials.serialized(rewrites), trials.compile(rewrites), None, repairs, {})
 
 
 def _nonempty(repairs: Repairs) -> Repairs:
