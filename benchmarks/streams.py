@@ -18,6 +18,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import qpipe
+from qpipe.fixes.catalog import catalog
 from qpipe.npu import Interpreter
 from qpipe.npu.blob import Blob
 from qpipe.worker.pte.file import Pte
@@ -42,16 +43,17 @@ def verdict(spec, npu, folder):
     outcome = next(check for check in report.checks if check.name == "npu-mismatch")
     if outcome.status != "passed":
         return f"{outcome.status}: {outcome.reason}"
-    repairs = [fix.name for fix in report.fixes if any("cycles" in note for note in fix.notes)]
+    repairs = [fix.name for fix in report.fixes if catalog()[fix.name].point == "vela"]
     return ", ".join(["exact", *repairs])
 
 
 def exactness(specs, folder):
     print(f"| Network | {' | '.join(NPUS)} |\n" + "|---" * (1 + len(NPUS)) + "|")
     with ThreadPoolExecutor(2) as threads:
-        rows = threads.map(lambda spec: [verdict(spec, npu, folder) for npu in NPUS], specs)
+        # The largest come last in the table, and start first.
+        rows = {x: threads.submit(lambda x=x: [verdict(x, npu, folder) for npu in NPUS]) for x in reversed(specs)}
         all_exact = True
-        for spec, row in zip(specs, rows, strict=True):
+        for spec, row in ((spec, rows[spec].result()) for spec in specs):
             print(f"| {spec.stem} | {' | '.join(row)} |", flush=True)
             all_exact &= all(cell.startswith("exact") for cell in row)
     return all_exact
