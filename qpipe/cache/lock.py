@@ -34,8 +34,10 @@ class Lock(Facts):
 
     def differences(self, now: "Lock") -> Iterator[str]:
         """Whatever `now` does not know yet is not compared."""
+        other_bytes = now.pte and now.pte != self.pte
         for name in sorted(self.tools):
-            if self.tools[name] != now.tools.get(name):
+            # An upgrade of qpipe that gives the same program breaks no lock.
+            if self.tools[name] != now.tools.get(name) and (name != "qpipe" or other_bytes):
                 yield f"{name} is {now.tools.get(name, 'not installed')}, locked at {self.tools[name]}"
         for name in sorted(self.settings.keys() | now.settings.keys()):
             if self.settings.get(name) != now.settings.get(name):
@@ -45,7 +47,7 @@ class Lock(Facts):
                 yield f"{name} " + (
                     "is new" if name not in self.inputs else "has changed" if name in now.inputs else "is gone"
                 )
-        if now.pte and now.pte != self.pte:
+        if now.pte and other_bytes:
             yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
     def require(self, now: "Lock", path: Path) -> None:
