@@ -2,7 +2,11 @@
 
 import csv
 import importlib
+import os
+import shutil
+import subprocess
 import sys
+import sysconfig
 import time
 from pathlib import Path
 
@@ -43,6 +47,15 @@ def zoo(name):
     if str(ZOO) not in sys.path:
         sys.path.append(str(ZOO))
     return importlib.import_module(name)
+
+
+def install(what, folder):
+    """Only the package itself, since the toolchain is this environment's. Gives the variables that find it."""
+    uv = shutil.which("uv", path=sysconfig.get_path("scripts")) or pytest.skip("uv is not installed")
+    subprocess.run(
+        [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", folder, what], check=True
+    )
+    return os.environ | {"PYTHONPATH": str(Path(folder).absolute())}
 
 
 def table(path):

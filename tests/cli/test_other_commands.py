@@ -1,9 +1,7 @@
-import json
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import jsonschema
@@ -12,7 +10,7 @@ import pytest
 import qpipe
 from qpipe.spec import layers, reader
 from tests import generated
-from tests.support import QPIPE, ROOT
+from tests.support import QPIPE, ROOT, install
 
 
 @pytest.mark.parametrize("name", generated.files())
@@ -77,77 +75,6 @@ def test_shell_completion():
 def test_sweep_is_the_function_whatever_was_imported_first():
     code = "import qpipe.sweep.space, qpipe; from qpipe.sweep import runner; assert callable(qpipe.sweep)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def install(what, folder):
-    """Only the package itself: the toolchain is this environment's."""
-    uv = shutil.which("uv", path=sysconfig.get_path("scripts")) or pytest.skip("uv is not installed")
-    subprocess.run(
-        [uv, "pip", "install", "--quiet", "--no-deps", "--python", sys.executable, "--target", folder, what], check=True
-    )
-    return os.environ | {"PYTHONPATH": str(Path(folder).absolute())}
-
-
-PLUGIN = {
-    "pyproject.toml": """
-[project]
-name = "tiny-plugin"
-version = "1"
-[project.entry-points."qpipe.checks"]
-small = "tiny_plugin:Small"
-[project.entry-points."qpipe.fixes"]
-look = "tiny_fix:Look"
-[project.entry-points."qpipe.targets"]
-board = "tiny_plugin:BOARD"
-[tool.setuptools]
-py-modules = ["tiny_plugin", "tiny_fix"]
-""",
-    "tiny_plugin.py": '''
-from qpipe.checks import Check, Finding
-from qpipe.facts.program import ProgramFacts
-from qpipe.spec.targets import Target
-
-BOARD = Target("my-board", "my-board", "tiny_fix:Board", schemes=(), delegates=False)
-
-class Small(Check):
-    """The program has few instructions."""
-    name = "small"
-    most: int = 100
-
-    def run(self, evidence):
-        if len(evidence[ProgramFacts].main.instructions) > self.most:
-            yield Finding(message="too many instructions", hint="use fewer")
-''',
-    "tiny_fix.py": '''
-from qpipe.fixes import Fix
-from qpipe.worker.backends.base import Backend
-
-class Board(Backend):
-    pass
-
-class Look(Fix):
-    """Looks at the output."""
-    name = "look"
-    float_builds = True
-
-    def apply(self, module, context):
-        yield module.graph.output_node()
-''',
-}
-
-
-def test_a_plugin_adds_a_check_a_fix_and_a_target(spec):
-    Path("plugin").mkdir()
-    for name, text in PLUGIN.items():
-        Path("plugin", name).write_text(text)
-    command = [*QPIPE, "build", spec(target="my-board", checks={"small": {"most": 1}}), "--json"]
-    result = subprocess.run(command, env=install("./plugin", "site"), capture_output=True)
-    report = json.loads(result.stdout)
-    assert (result.returncode, [x["check"] for x in report["findings"]], [x["name"] for x in report["fixes"]]) == (
-        1,
-        ["small"],
-        ["look"],
-    )
 
 
 @pytest.mark.parametrize("how", ["wheel", "git"])
