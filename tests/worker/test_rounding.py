@@ -1,0 +1,89 @@
+"""Telling a fault from rounding, on a graph of one Q and one DQ."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from qpipe.worker import reference, rounding
+from qpipe.worker.data.series import Series
+
+STEP = 1 / 16
+SHAPE = (1, 4, 6, 6)
+
+
+def quantized(x):
+    operators, encoding = torch.ops.quantized_decomposed, (STEP, 0, -128, 127, torch.int8)
+    return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *encoding), *encoding)
+
+
+def judged(program, samples, graph=quantized, exact=lambda x: x):
+    """The worst deviation of a program, which is a function of a sample's number and of the right result."""
+    import torch.ao.quantization.fx._decomposed  # noqa: F401 (registers Q and DQ)
+
+    module, inputs = make_fx(graph)(samples[0]), Series.write(Path("inputs"), ([x] for x in samples))
+    Series.write(Path("float"), ([exact(x)] for x in samples))
+    right = Series.write(Path("quantized"), reference.run(module, inputs))
+    rounding.record(module, inputs, Path())
+    actual = Series.write(Path("actual"), ([program(index, result.clone())] for index, (result,) in enumerate(right)))
+    return rounding.worst_deviation(Path(), actual, 0)
+
+
+def drawn(count=8):
+    return list(torch.randn(count, *SHAPE, generator=torch.Generator().manual_seed(0)))
+
+
+def shifted(steps, where=..., sample=None):
+    def program(index, result):
+        if sample in (None, index):
+            result[where] += steps * STEP
+        return result
+
+    return program
+
+
+def test_the_graph_itself_is_not_off():
+    assert judged(shifted(0), drawn()).steps == 0
+
+
+def test_ties_may_all_fall_the_other_way():
+    ties = [((x / STEP).round() * 2 + 0.5) * STEP for x in drawn()]  # the graph rounds each down, to the even code
+    worst = judged(shifted(1), ties)
+    assert 1 == worst.steps < worst.rounding
+
+
+@pytest.mark.parametrize(
+    ("program", "where"),
+    [
+        (shifted(1), "on average"),
+        (shifted(1, (0, 2)), "on average at index 2 of axis 1"),
+        (shifted(1, (..., 5)), "on average at index 5 of axis 3"),
+        (shifted(1, sample=3), "on average in sample 3"),
+        (shifted(9, (0, 1, 2, 3), sample=4), "at [0, 1, 2, 3] in sample 4"),
+        (shifted(float("nan"), (0, 0, 0, 0), sample=0), "at [0, 0, 0, 0] in sample 0"),
+    ],
+    ids=["everywhere", "channel", "column", "sample", "element", "nan"],
+)
+def test_a_small_fault_is_found_and_placed(program, where):
+    worst = judged(program, drawn())
+    assert (worst.steps > worst.rounding, worst.where) == (True, where)
+
+
+def test_one_element_may_be_a_step_off():
+    worst = judged(shifted(1, (0, 1, 2, 3), sample=4), drawn())
+    assert 0 < worst.steps < worst.rounding
+
+
+def test_a_sample_past_the_nudged_ones_is_still_judged():
+    worst = judged(shifted(5, sample=rounding.PROBES + 1), drawn(rounding.PROBES + 2))
+    assert (worst.steps > worst.rounding, worst.where) == (True, f"on average in sample {rounding.PROBES + 1}")
+
+
+def test_a_graph_that_amplifies_its_rounding_allows_more():
+    def amplifying(x):
+        return quantized(quantized(x) * 8)
+
+    ties = [((x / STEP / 8).round() + 0.5) * STEP for x in drawn()]
+    worst = judged(shifted(6), ties, amplifying, lambda x: x * 8)
+    assert 6 == worst.steps < worst.rounding
