@@ -111,3 +111,17 @@ def xnnpack_patterns():
         return F.scaled_dot_product_attention(y, y, y, torch.zeros(8, 8))
 
     return Net(forward, c=nn.Conv2d(2, 2, 1), norm=nn.BatchNorm2d(2)).eval(), torch.randn(1, 2, 4, 4)
+
+
+@case
+def every_kernel():
+    """One call of each CMSIS-NN kernel that has a rule of its own."""
+
+    def body(s, x):
+        y = s.depthwise(s.conv(x))
+        z = F.pad(y + x, (1, 0, 0, 1)).sigmoid()
+        return F.max_pool2d(y, 2), F.avg_pool2d(y, 2), s.up(y), z, s.linear(x.flatten(1)).softmax(-1)
+
+    convolutions = {"conv": nn.Conv2d(4, 4, 3, padding=1), "depthwise": nn.Conv2d(4, 4, 3, padding=1, groups=4)}
+    net = Net(body, **convolutions, up=nn.ConvTranspose2d(4, 2, 2, 2), linear=nn.Linear(64, 4))
+    return net, torch.randn(1, 4, 4, 4)
