@@ -18,8 +18,8 @@ from qpipe.pipeline.session import Progress, Session
 from qpipe.report import publish
 from qpipe.report.folder import Folder
 from qpipe.report.model import REPORT, Audit, PteFile, Report
-from qpipe.spec import layers, reader
-from qpipe.spec.target import TargetSpec
+from qpipe.spec import merging, reader
+from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate
 from qpipe.sweep.results import SweepResult
 
@@ -93,7 +93,7 @@ def check(
 ) -> Audit:
     """Audit a .pte from any source. `set` takes keys under `target` and `checks`."""
     name = reader.parse(json.dumps(target, ensure_ascii=False), "--target", Path.cwd())
-    tree = layers.apply_settings(name.holding({"target": {"name": name}}), _texts(set))
+    tree = merging.apply_settings(name.holding({"target": {"name": name}}), _texts(set))
     if others := [node for key, node in tree.items() if key not in ("target", "checks")]:
         raise UsageError("a file has only a target and checks to set", location=others[0].location)
     evidence = Evidence(validate(TargetSpec, tree.value["target"], ("target",)))

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from qpipe.facts import Facts, Port
 from qpipe.spec.fields import Reference
-from qpipe.spec.model import DataSpec, ModelSpec, Preprocess, QuantizerSpec, Rule
+from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess, QuantizerSpec, Rule
 
 F = TypeVar("F", bound=Facts)
 

@@ -8,8 +8,8 @@ from qpipe.facts import Facts, Origin
 from qpipe.facts.model import LowerFacts, Placement
 from qpipe.facts.program import Instruction
 from qpipe.spec.fields import Lower, Section
-from qpipe.spec.model import Spec
-from qpipe.spec.target import TargetSpec
+from qpipe.spec.sections import Spec
+from qpipe.spec.target_section import TargetSpec
 
 F = TypeVar("F", bound=Facts)
 Severity = Literal["warning", "error"]

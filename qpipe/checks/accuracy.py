@@ -7,7 +7,7 @@ from pydantic import Field
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
-from qpipe.spec.model import Spec
+from qpipe.spec.sections import Spec
 
 
 class Accuracy(Check):

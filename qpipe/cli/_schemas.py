@@ -8,8 +8,8 @@ from pydantic import BaseModel
 from qpipe import checks
 from qpipe.fixes.catalog import catalog
 from qpipe.report.model import Report
-from qpipe.spec import layers, targets
-from qpipe.spec.model import Spec
+from qpipe.spec import merging, targets
+from qpipe.spec.sections import Spec
 from qpipe.sweep.space import SweepSpec
 
 Schema = dict[str, Any]
@@ -35,7 +35,7 @@ def _spec() -> Schema:
     keys, parts = schema["properties"], schema["$defs"]
     names, off = _offering(list(targets.targets())), {"enum": ["off", "none", False]}
     parts["TargetSpec"]["properties"]["name"] |= names
-    parent = _offering([f"preset:{name}" for name in layers.presets()])
+    parent = _offering([f"preset:{name}" for name in merging.presets()])
     keys["extends"] = {
         "anyOf": [parent, {"type": "array", "items": parent}],
         "description": "Files and presets to start from.",

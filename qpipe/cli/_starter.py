@@ -8,8 +8,8 @@ from pathlib import Path
 from qpipe.errors import UsageError
 from qpipe.firmware import identifier
 from qpipe.pipeline import project
-from qpipe.spec import layers, reader
-from qpipe.spec.target import TargetSpec
+from qpipe.spec import merging, reader
+from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate
 
 _TEMPLATE = """\
@@ -68,7 +68,7 @@ def starter(source: str, target: str, shapes: list[str], weights: Path | None, d
     file = re.fullmatch(r"(.+\.(?:py|pt2))(:.*)?", source)
     inputs = ", ".join(f"{{shape: {_shape(shape)}}}" for shape in shapes)
     text = _TEMPLATE.format(
-        schema=(layers.shipped("schemas") / "spec.schema.json").as_uri(),
+        schema=(merging.shipped("schemas") / "spec.schema.json").as_uri(),
         name=_scalar(
             identifier(Path(file[1]).stem if file and not file[2] else source.rpartition(":")[2].partition(".")[0])
         ),
@@ -83,5 +83,5 @@ def starter(source: str, target: str, shapes: list[str], weights: Path | None, d
         target=kind.name,
         quantizer=_QUANTIZER if kind.schemes else "",
     )
-    project.from_tree(out, layers.expand(reader.parse(text, reader.display(out), out.parent)))
+    project.from_tree(out, merging.expand(reader.parse(text, reader.display(out), out.parent)))
     return text

@@ -4,7 +4,7 @@ from qpipe.cli import _common as cli
 def targets(as_json: cli.Json = False) -> None:
     """List the targets and the presets."""
     from qpipe.report import terminal
-    from qpipe.spec import layers, targets
+    from qpipe.spec import merging, targets
 
     with cli.exit_statuses(as_json):
         rows = [
@@ -13,7 +13,7 @@ def targets(as_json: cli.Json = False) -> None:
         ]
         presets = [
             {"name": name, "about": file.read_text().partition("\n")[0].lstrip("# ")}
-            for name, file in layers.presets().items()
+            for name, file in merging.presets().items()
         ]
         if as_json:
             cli.show_json({"format": 1, "targets": rows, "presets": presets})

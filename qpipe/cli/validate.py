@@ -7,14 +7,14 @@ from qpipe.errors import QpipeError
 def validate(specs: cli.SpecArguments, settings: cli.Set = None, as_json: cli.Json = False) -> None:
     """Check specs or sweep specs, without loading the model."""
     from qpipe.pipeline import project
-    from qpipe.spec import layers
+    from qpipe.spec import merging
     from qpipe.sweep import space
 
     with cli.exit_statuses(as_json):
         results, status = [], 0
         for spec in specs:
             try:
-                if layers.read_map(project.absolute(spec)).child("axes"):
+                if merging.read_map(project.absolute(spec)).child("axes"):
                     description = space.load(project.absolute(spec)).describe()
                 else:
                     description = f"builds for {project.load(spec, settings or ()).spec.target.name}"

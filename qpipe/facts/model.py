@@ -1,7 +1,7 @@
 """Facts about the model, its data, and its quantized and lowered graphs."""
 
 from qpipe.facts import Facts, Origin, Port, Repair
-from qpipe.spec.model import Preprocess
+from qpipe.spec.sections import Preprocess
 
 
 class ExportFacts(Facts):

@@ -10,7 +10,7 @@ import jinja2
 from qpipe.facts import Port
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts, Tensor
-from qpipe.spec.model import Spec
+from qpipe.spec.sections import Spec
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _KERNEL_LIBRARIES = {

@@ -12,7 +12,7 @@ from qpipe import plugins
 from qpipe.errors import ToolError
 from qpipe.fixes import Fix
 from qpipe.spec.fields import Reference
-from qpipe.spec.model import FixesSpec
+from qpipe.spec.sections import FixesSpec
 
 _BUILT_IN = Path(__file__).parent.parent / "worker" / "fixes"
 

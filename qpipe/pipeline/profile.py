@@ -1,8 +1,8 @@
 """Split a target into what each stage needs of it, so that a new target re-runs as little as it can."""
 
 from qpipe.jobs import Profile, VelaSettings
-from qpipe.spec.model import Spec
-from qpipe.spec.target import TargetSpec
+from qpipe.spec.sections import Spec
+from qpipe.spec.target_section import TargetSpec
 
 
 def _tosa(spec: Spec) -> str | None:

@@ -9,8 +9,8 @@ from qpipe import checks
 from qpipe.checks import Check
 from qpipe.errors import QpipeError, UsageError, suggest
 from qpipe.fixes.catalog import catalog
-from qpipe.spec import layers
-from qpipe.spec.model import Spec
+from qpipe.spec import merging
+from qpipe.spec.sections import Spec
 from qpipe.spec.tree import Node
 from qpipe.spec.validate import UnknownKeyError, validate
 
@@ -34,7 +34,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def load(path: str | os.PathLike[str], settings: Iterable[str] = ()) -> Project:
     file = absolute(path)
-    return from_tree(file, layers.apply_settings(layers.load(file), settings))
+    return from_tree(file, merging.apply_settings(merging.load(file), settings))
 
 
 def from_tree(path: Path, tree: Node) -> Project:

@@ -12,7 +12,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.fixes.catalog import named, select
 from qpipe.jobs import Artifact, Job
 from qpipe.pipeline import profile, vulkan
-from qpipe.spec.model import DataSpec, Spec
+from qpipe.spec.sections import DataSpec, Spec
 
 STAGES = ("export", "quantize", "lower", "serialize", "verify")
 _PROBES = DataSpec(random=True)

@@ -12,7 +12,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.steps import STAGES, STEPS
 from qpipe.report.model import AppliedFix, DelegateSummary, OutputQuality, PteFile, Report, Stage
-from qpipe.spec.model import Preprocess
+from qpipe.spec.sections import Preprocess
 
 Metric = tuple[str, int | float | None, str]
 METRICS = (

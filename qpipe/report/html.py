@@ -9,7 +9,7 @@ from qpipe.checks.budget import Budget
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report import drawing, layers, terminal
 from qpipe.report.model import Report
-from qpipe.spec.model import Spec
+from qpipe.spec.sections import Spec
 
 
 def number(value: Any) -> str:

@@ -15,7 +15,7 @@ from qpipe.pipeline import audit, project
 from qpipe.pipeline.session import Session
 from qpipe.report import terminal
 from qpipe.report.model import REPORT, Report
-from qpipe.spec.model import DataSpec
+from qpipe.spec.sections import DataSpec
 
 _SHOWN = 10
 

@@ -10,7 +10,7 @@ from qpipe.facts import Origin
 from qpipe.facts.numerics import Layer, TraceFacts
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.report import terminal
-from qpipe.spec.model import Spec
+from qpipe.spec.sections import Spec
 
 PLACES = {
     "input": "input",

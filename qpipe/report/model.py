@@ -9,7 +9,7 @@ from qpipe.checks import Finding, Outcome
 from qpipe.errors import UsageError
 from qpipe.facts import Facts, Origin, Port
 from qpipe.facts.program import Estimate
-from qpipe.spec.model import Preprocess
+from qpipe.spec.sections import Preprocess
 
 REPORT = "report.json"
 

@@ -11,7 +11,7 @@ from qpipe import checks
 from qpipe.errors import UsageError, suggest
 from qpipe.fixes.catalog import FixInfo, catalog
 from qpipe.spec.fields import Section
-from qpipe.spec.model import CheckSpec, Spec
+from qpipe.spec.sections import CheckSpec, Spec
 
 _GENERATED = "<!-- Generated from the code by `make generate`. -->\n"
 

@@ -16,9 +16,9 @@ from qpipe.pipeline import project
 from qpipe.pipeline.project import Project
 from qpipe.report import terminal
 from qpipe.report.assemble import METRICS
-from qpipe.spec import layers
+from qpipe.spec import merging
 from qpipe.spec.fields import Arguments, ExistingFile, Invalid, Lower, Section
-from qpipe.spec.model import FileName, FormatVersion
+from qpipe.spec.sections import FileName, FormatVersion
 from qpipe.spec.tree import Node
 from qpipe.spec.validate import UnknownKeyError, validate
 
@@ -135,7 +135,7 @@ class Space:
             return None
         tree = self.base
         for axis in self.spec.axes:
-            tree = layers.assign(tree, axis, chosen[axis])
+            tree = merging.assign(tree, axis, chosen[axis])
         try:
             return Point(number, params, project.from_tree(self.spec.base, tree))
         except UnknownKeyError:
@@ -182,9 +182,9 @@ class Space:
 
 
 def load(path: Path) -> Space:
-    tree = layers.read_map(path)
+    tree = merging.read_map(path)
     spec = validate(SweepSpec, tree)
-    space = Space(path, spec, tree, layers.load(spec.base))
+    space = Space(path, spec, tree, merging.load(spec.base))
     if spec.search.kind == "grid" and space.size > MAX_POINTS:
         hint = "use fewer values, or search: {kind: random, trials: 100}"
         raise UsageError(

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
-from qpipe.spec.model import QuantizerSpec
+from qpipe.spec.sections import QuantizerSpec
 from qpipe.worker import graphs, origins
 
 _ANNOTATION = "quantization_annotation"

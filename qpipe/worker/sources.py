@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qpipe.errors import ToolError, UsageError, suggest
-from qpipe.spec.model import InputSpec, ModelSpec, Preprocess
+from qpipe.spec.sections import InputSpec, ModelSpec, Preprocess
 from qpipe.worker import graphs, usercode, weights
 
 _SOURCE = ("model", "source")

@@ -13,7 +13,7 @@ import yaml
 from safetensors.numpy import save_file
 
 import qpipe
-from qpipe.spec import model as sections
+from qpipe.spec import sections
 from tests.support import QPIPE, rerun
 
 EVERYTHING = ["export", "quantize", "lower", "serialize", "verify"]

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 import qpipe
-from qpipe.spec import layers, reader
+from qpipe.spec import merging, reader
 from tests import generated
 from tests.support import QPIPE, ROOT, install
 
@@ -52,7 +52,7 @@ def test_look_ups(cli):
     assert "isa-contract" in typo.err
     listed = cli("targets", "--json").json
     assert {"ethos-u85-2048", "cortex-m35p", "portable"} < {target["name"] for target in listed["targets"]}
-    assert [preset["name"] for preset in listed["presets"]] == list(layers.presets())
+    assert [preset["name"] for preset in listed["presets"]] == list(merging.presets())
 
 
 def test_doctor(cli, monkeypatch):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from qpipe import UsageError
 from qpipe.pipeline import project
-from qpipe.spec import layers, reader
+from qpipe.spec import merging, reader
 
 MODEL = "qpipe: 1\nmodel: model.py:Net\ndata: {calibration: data.npz}\n"
 VALID = MODEL + "target: ethos-u55-128\n"
@@ -121,9 +121,9 @@ def test_set_reaches_into_short_forms_and_lists():
     assert refusal(VALID, "target.optimize=size").location.file == "--set"
 
 
-@pytest.mark.parametrize("preset", layers.presets())
+@pytest.mark.parametrize("preset", merging.presets())
 def test_every_preset_is_valid(preset):
-    has_target = "target" in layers.load(layers.presets()[preset]).value
+    has_target = "target" in merging.load(merging.presets()[preset]).value
     assert load(f"{MODEL if has_target else VALID}extends: preset:{preset}").spec.target.kind
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 import qpipe
 from qpipe.facts import Port
-from qpipe.spec.model import DataSpec
+from qpipe.spec.sections import DataSpec
 from qpipe.worker.data import sources
 from qpipe.worker.data.records import as_tensor
 

@@ -9,7 +9,7 @@ from PIL import Image, ImageOps
 
 from qpipe.errors import UsageError
 from qpipe.facts import Port
-from qpipe.spec.model import Preprocess
+from qpipe.spec.sections import Preprocess
 from qpipe.worker.data.records import Array, Record
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")

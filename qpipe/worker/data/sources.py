@@ -11,7 +11,7 @@ import torch
 from qpipe.cache.keys import visible_files
 from qpipe.errors import Key, UsageError
 from qpipe.facts import Port
-from qpipe.spec.model import DataSpec, Preprocess
+from qpipe.spec.sections import DataSpec, Preprocess
 from qpipe.worker import usercode
 from qpipe.worker.data import arrays, pictures, table
 from qpipe.worker.data.records import Record

@@ -10,7 +10,7 @@ from qpipe.errors import UsageError
 from qpipe.facts.model import Drift, ExportFacts, Island, QuantizeFacts, Unfused
 from qpipe.fixes import Context
 from qpipe.jobs import Quantize
-from qpipe.spec.model import Override, QuantizerSpec, Rule
+from qpipe.spec.sections import Override, QuantizerSpec, Rule
 from qpipe.worker import backends, graphs, origins, patterns, reference, rewrite, scoring
 from qpipe.worker.backends.base import Choice, Plan
 from qpipe.worker.data.series import Series

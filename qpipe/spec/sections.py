@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Positiv
 
 from qpipe.spec import targets
 from qpipe.spec.fields import Arguments, ExistingFile, ExistingPath, Invalid, Listed, Lower, Reference, Section
-from qpipe.spec.target import TargetSpec
+from qpipe.spec.target_section import TargetSpec
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]
 Output = Literal["c-array", "model-pte-header", "bundled", "etrecord", "html", "junit"]
