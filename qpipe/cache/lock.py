@@ -1,9 +1,7 @@
 """The lock file: what a build was made from, and what came out."""
 
-import functools
 import json
 from collections.abc import Iterator
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Literal
 
@@ -11,17 +9,6 @@ from pydantic import ValidationError
 
 from qpipe.errors import ToolError, UsageError
 from qpipe.facts import Facts
-
-_TOOLS = ("qpipe", "executorch", "torch", "torchao", "ethos-u-vela", "tosa-tools")
-
-
-@functools.cache
-def versions(vgf: bool) -> dict[str, str]:
-    """Of the packages that decide a program's bytes."""
-    found = {
-        tool: next(iter(distributions(name=tool)), None) for tool in (*_TOOLS, *["ai-ml-sdk-model-converter"] * vgf)
-    }
-    return {tool: package.version for tool, package in found.items() if package}
 
 
 class Lock(Facts):

@@ -7,7 +7,7 @@ from typing import Any
 from qpipe import jobs
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import ProgramFacts
-from qpipe.pipeline import vulkan
+from qpipe.host import vulkan
 from qpipe.pipeline.session import Session
 
 _READ_SECONDS = 60

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.cache import keys, store
-from qpipe.cache.lock import Lock, versions
+from qpipe.cache.lock import Lock
 from qpipe.facts.program import ProgramFacts
+from qpipe.host.tools import versions
 from qpipe.pipeline.builder import Build
 from qpipe.spec.fields import Reference
 

@@ -15,9 +15,9 @@ from pydantic import TypeAdapter, ValidationError
 from qpipe.cache import keys, store
 from qpipe.cache.store import Store
 from qpipe.errors import QpipeError, StageError, UsageError
+from qpipe.host import shim
+from qpipe.host.client import SERVER
 from qpipe.jobs import LOG, Artifact, Job
-from qpipe.pipeline import shim
-from qpipe.pipeline.workers import SERVER
 from qpipe.spec.fields import Size
 
 

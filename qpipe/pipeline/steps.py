@@ -10,8 +10,9 @@ from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, Lo
 from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes.catalog import named, select
+from qpipe.host import vulkan
 from qpipe.jobs import Artifact, Job
-from qpipe.pipeline import profile, vulkan
+from qpipe.pipeline import profile
 from qpipe.spec.sections import DataSpec, Spec
 
 STAGES = ("export", "quantize", "lower", "serialize", "verify")

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from qpipe.cache.lock import versions
 from qpipe.checks import Evidence, Verdict
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
 from qpipe.facts.program import ProgramFacts
+from qpipe.host.tools import versions
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.steps import STAGES, STEPS
 from qpipe.report.model import AppliedFix, DelegateSummary, OutputQuality, PteFile, Report, Stage

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.cache import keys
-from qpipe.cache.lock import versions
 from qpipe.errors import StageError, ToolError, UsageError
+from qpipe.host.tools import versions
 from qpipe.pipeline import locking, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Cancelled, Session

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import qpipe
-from qpipe.pipeline import vulkan
+from qpipe.host import vulkan
 from tests.support import QPIPE, ROOT, applied, fired, slow, sqnr_on_new_inputs, status, zoo_spec
 
 U55 = "ethos-u55-128"

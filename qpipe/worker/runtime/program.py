@@ -11,10 +11,10 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 from torch import Tensor
 
+from qpipe.host import shim, vulkan
 from qpipe.jobs import Artifact
 from qpipe.npu import Interpreter
 from qpipe.npu.blob import Blob
-from qpipe.pipeline import shim, vulkan
 from qpipe.worker.backends.vgf import Vgf
 from qpipe.worker.pte import kernels
 from qpipe.worker.pte.file import Pte

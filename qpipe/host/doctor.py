@@ -6,11 +6,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
 from qpipe.cache import store
-from qpipe.errors import QpipeError
 from qpipe.facts import Facts
-from qpipe.pipeline import project, shim, vulkan
-from qpipe.pipeline.builder import Build
-from qpipe.pipeline.session import Session
+from qpipe.host import shim, vulkan
 
 _NEEDED = ("qpipe", "torch", "executorch", "torchao", "ethos-u-vela", "tosa-tools")
 _EXTRAS = {
@@ -20,12 +17,6 @@ _EXTRAS = {
     "optuna": "optuna",
     "distributed": "dask",
 }
-_SPEC = """
-qpipe: 1
-model: {source: "torch.nn:Linear", args: {in_features: 8, out_features: 4}, inputs: [{shape: [1, 8]}]}
-data: {calibration: random}
-target: ethos-u55-128
-"""
 
 
 class Result(Facts):
@@ -63,16 +54,3 @@ def examine() -> Iterator[Result]:
     yield Result(
         name="cache", status="ok" if writable else "absent", detail=str(folder) + " is read-only" * (not writable)
     )
-    yield _trial_build()
-
-
-def _trial_build() -> Result:
-    name = "a verified build"
-    try:
-        with Session(cache=False) as session:
-            (spec := session.new_folder() / "doctor.yaml").write_text(_SPEC)
-            verdict = Build(project.load(spec), session).run()
-    except QpipeError as error:
-        return Result(name=name, status="failed", detail=error.message)
-    detail = "a linear layer for ethos-u55-128" if verdict.passed else verdict.findings[0].message
-    return Result(name=name, status="ok" if verdict.passed else "failed", detail=detail)

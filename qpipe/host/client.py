@@ -14,8 +14,8 @@ from pathlib import Path
 
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
+from qpipe.host import vulkan
 from qpipe.jobs import LOG, Job
-from qpipe.pipeline import vulkan
 
 _ENVIRONMENT = {
     # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.

@@ -1,0 +1,1 @@
+"""This machine: the worker's process, the C++ shim, Vulkan, and what is installed."""

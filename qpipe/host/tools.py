@@ -1,0 +1,15 @@
+"""The versions of the toolchain."""
+
+import functools
+from importlib.metadata import distributions
+
+_TOOLS = ("qpipe", "executorch", "torch", "torchao", "ethos-u-vela", "tosa-tools")
+
+
+@functools.cache
+def versions(vgf: bool) -> dict[str, str]:
+    """Of the packages that decide a program's bytes."""
+    found = {
+        tool: next(iter(distributions(name=tool)), None) for tool in (*_TOOLS, *["ai-ml-sdk-model-converter"] * vgf)
+    }
+    return {tool: package.version for tool, package in found.items() if package}
