@@ -7,16 +7,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from qpipe.cache import lock as lock_file
 from qpipe.checks import Evidence, judge
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.facts.numerics import ExpectationFacts
 from qpipe.jobs import Expect
-from qpipe.pipeline import audit, locking, project
+from qpipe.outputs import lock_file, locking, publish
+from qpipe.outputs.folder import Folder
+from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
-from qpipe.report import publish
-from qpipe.report.folder import Folder
 from qpipe.report.model import REPORT, Audit, PteFile, Report
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec

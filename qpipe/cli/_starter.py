@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from qpipe.errors import UsageError
-from qpipe.firmware import identifier
+from qpipe.outputs.firmware import identifier
 from qpipe.pipeline import project
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec

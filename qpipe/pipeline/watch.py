@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qpipe.cache import keys
 from qpipe.errors import QpipeError
-from qpipe.pipeline import locking
+from qpipe.pipeline import inputs
 from qpipe.pipeline.builder import Build
 from qpipe.spec.tree import Node
 
@@ -38,8 +38,8 @@ class Watcher:
         if build:
             self._paths |= {
                 *_spec_files(build.project.tree),
-                *locking.named_paths(build.spec),
-                *locking.traced_files(build),
+                *inputs.named_paths(build.spec),
+                *inputs.traced_files(build),
             }
             # A failed step leaves no trace of what it imported.
             self._paths |= {file for folder in keys.code_folders(build.spec) for file in folder.glob("*.py")}

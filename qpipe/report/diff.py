@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.text import Text
 
-from qpipe.pipeline.locking import flatten
 from qpipe.report import terminal
+from qpipe.report.flat import flatten
 from qpipe.report.model import Report
 
 

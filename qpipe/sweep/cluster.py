@@ -11,7 +11,7 @@ from typing import Any
 from qpipe.cache import keys
 from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
-from qpipe.pipeline import locking, project
+from qpipe.pipeline import inputs, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Cancelled, Session
 from qpipe.spec.fields import Reference
@@ -123,8 +123,8 @@ def _inputs(build: Build) -> list[Path]:
         file for code in later for file in (code.file or code.local_file() or code.folder / "_").parent.glob("*.py")
     ]
     paths = [
-        *locking.named_paths(build.spec),
-        *locking.traced_files(build),
+        *inputs.named_paths(build.spec),
+        *inputs.traced_files(build),
         *neighbours,
         *runner_files(build.project).values(),
     ]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from qpipe.errors import UsageError, listing
-from qpipe.report.folder import Folder
+from qpipe.outputs.folder import Folder
 from qpipe.sweep import tables
 from qpipe.sweep.results import SweepResult, Trial
 from qpipe.sweep.runner import trial_folder

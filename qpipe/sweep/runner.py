@@ -12,9 +12,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from qpipe.errors import UsageError
+from qpipe.outputs.folder import Folder
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Session
-from qpipe.report.folder import Folder
 from qpipe.sweep import tables, tpe
 from qpipe.sweep.results import SweepResult, Trial
 from qpipe.sweep.space import Point, Space

@@ -7,9 +7,9 @@ from pathlib import Path
 import yaml
 
 from qpipe.errors import StageError, UsageError
+from qpipe.outputs import publish
 from qpipe.pipeline.builder import Build, TimeLimit
 from qpipe.pipeline.project import Project
-from qpipe.report import publish
 from qpipe.report.model import Report
 from qpipe.sweep.results import Status
 

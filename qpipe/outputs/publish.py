@@ -9,9 +9,9 @@ from qpipe.errors import QpipeError, StageError
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import TraceFacts
 from qpipe.facts.program import ProgramFacts
+from qpipe.outputs.folder import Folder
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
-from qpipe.report.folder import Folder
 from qpipe.report.model import REPORT, Report
 
 REJECTED = "rejected"
@@ -67,7 +67,7 @@ def _program_files(build: Build) -> dict[str, bytes]:
 def _firmware_files(build: Build, pte: bytes) -> dict[str, bytes]:
     spec, files = build.spec, {}
     if {"c-array", "model-pte-header"}.intersection(spec.outputs):
-        from qpipe import firmware
+        from qpipe.outputs import firmware
 
         files = firmware.render(spec, pte, build.evidence[ProgramFacts], build.evidence[LowerFacts])
     if "bundled" in spec.outputs:
