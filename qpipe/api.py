@@ -16,7 +16,7 @@ from qpipe.outputs.folder import Folder
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
-from qpipe.report.model import REPORT, Audit, PteFile, Report
+from qpipe.report.documents import REPORT, Audit, PteFile, Report
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate

@@ -4,15 +4,15 @@ import functools
 import json
 from pathlib import Path
 
-from qpipe.cli._schemas import SCHEMAS
-from qpipe.report import reference
+from qpipe.manual import explain
+from qpipe.manual.schemas import SCHEMAS
 from tests.npu import reproducers
 
 
 @functools.cache
 def files():
     schemas = {f"schemas/{name}.schema.json": json.dumps(make(), indent=2) + "\n" for name, make in SCHEMAS.items()}
-    return schemas | reference.pages()
+    return schemas | explain.pages()
 
 
 if __name__ == "__main__":

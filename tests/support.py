@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qpipe.outputs.finished import infer
 from qpipe.pipeline.session import Session
-from qpipe.report.inference import infer
 
 ROOT = Path(__file__).parent.parent
 ZOO = ROOT / "tests" / "zoo"

@@ -58,7 +58,7 @@ def progress(verbose: bool = False, steps: bool = True) -> "Progress":
 
 def report_error(error: QpipeError) -> dict[str, Any]:
     """Show an error, and give its JSON form."""
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
 
     show(terminal.error(error), stderr=True)
     details = {"message": error.message, "hint": error.hint, "stage": error.stage, "exit_status": error.exit_status}

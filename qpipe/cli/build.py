@@ -25,7 +25,7 @@ def build(
     from qpipe.pipeline.builder import Build
     from qpipe.pipeline.session import Session
     from qpipe.pipeline.watch import Watcher
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
 
     watcher = Watcher(specs)
 

@@ -10,7 +10,7 @@ app = typer.Typer(help="Manage the cache.", no_args_is_help=True)
 def _tell(as_json: bool) -> None:
     from qpipe.cache import store
     from qpipe.pipeline.session import cache_limit
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
 
     folder = store.default_folder()
     usage = store.Store(folder).usage()

@@ -22,7 +22,7 @@ def check(
 ) -> None:
     """Audit a .pte from any source."""
     from qpipe import api
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
 
     with cli.exit_statuses(as_json):
         result = api.check(

@@ -12,8 +12,8 @@ def diff(
     as_json: cli.Json = False,
 ) -> None:
     """Compare two builds: settings, operators, size, memory, cycles and accuracy."""
-    from qpipe.report import diff
-    from qpipe.report.model import Report
+    from qpipe.report.documents import Report
+    from qpipe.report.views import diff
 
     with cli.exit_statuses(as_json):
         difference = diff.compare(Report.find(first)[0], Report.find(second)[0])

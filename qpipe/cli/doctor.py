@@ -8,7 +8,7 @@ def doctor(as_json: cli.Json = False) -> None:
     """Test the installation, with a small build. Exits 3 if something that every build needs is missing."""
     from qpipe.host import doctor
     from qpipe.pipeline.rehearsal import rehearse
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
 
     with cli.exit_statuses(as_json):
         results = [*doctor.examine(), rehearse()]

@@ -6,9 +6,9 @@ from qpipe.cli import _common as cli
 
 
 def _names() -> list[str]:
-    from qpipe.report import reference
+    from qpipe.manual import explain as pages
 
-    return [name for _, name, _ in reference.summaries()]
+    return [name for _, name, _ in pages.summaries()]
 
 
 def explain(
@@ -18,15 +18,14 @@ def explain(
     as_json: cli.Json = False,
 ) -> None:
     """Describe a check or a fix."""
-    from qpipe.report import reference, terminal
+    from qpipe.manual import explain as pages
+    from qpipe.report.views import terminal
 
     with cli.exit_statuses(as_json):
         if as_json:
-            everything = [dict(zip(("kind", "name", "summary"), row, strict=True)) for row in reference.summaries()]
-            cli.show_json({"format": 1} | (reference.explain(name) if name else {"entries": everything}))
+            everything = [dict(zip(("kind", "name", "summary"), row, strict=True)) for row in pages.summaries()]
+            cli.show_json({"format": 1} | (pages.explain(name) if name else {"entries": everything}))
         else:
             cli.show(
-                reference.explain(name)["text"].removeprefix("## ").rstrip()
-                if name
-                else terminal.table(reference.summaries())
+                pages.explain(name)["text"].removeprefix("## ").rstrip() if name else terminal.table(pages.summaries())
             )

@@ -5,7 +5,7 @@ def inspect(pte: cli.PteArgument, as_json: cli.Json = False) -> None:
     """Show a .pte's methods, inputs and outputs, operators, delegates and memory."""
     from qpipe.pipeline import audit, project
     from qpipe.pipeline.session import Session
-    from qpipe.report import inspection
+    from qpipe.report.views import inspection
 
     with cli.exit_statuses(as_json), Session() as session:
         described = inspection.describe(audit.read(project.absolute(pte), session))

@@ -5,7 +5,7 @@ def plan(spec: cli.SpecArgument, settings: cli.Set = None, as_json: cli.Json = F
     """Show which stages a build would run, and which input changed."""
     from qpipe.cache import store
     from qpipe.pipeline import plan, project
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
 
     with cli.exit_statuses(as_json):
         stages = plan.plan(project.load(spec, settings or ()), store.Store(store.default_folder()))

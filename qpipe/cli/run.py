@@ -23,13 +23,13 @@ def run(
     as_json: cli.Json = False,
 ) -> None:
     """Run a finished build on the host."""
+    from qpipe.outputs import finished
     from qpipe.pipeline.session import Session
-    from qpipe.report import inference
 
     with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
         if not (inputs := data or data_option):
             raise UsageError("there is no input to run it on", hint="qpipe run BUILD INPUT")
-        result = inference.infer(build, inputs, out, raw, session)
+        result = finished.infer(build, inputs, out, raw, session)
         if as_json:
             cli.show_json(result.document())
         else:

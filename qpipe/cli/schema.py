@@ -10,7 +10,7 @@ def schema(
     kind: Annotated[str, typer.Argument(help="spec, sweep or report.")] = "spec", as_json: cli.Json = False
 ) -> None:
     """Print a JSON Schema."""
-    from qpipe.cli._schemas import SCHEMAS
+    from qpipe.manual.schemas import SCHEMAS
 
     with cli.exit_statuses(as_json):
         if kind not in SCHEMAS:

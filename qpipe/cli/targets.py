@@ -3,7 +3,7 @@ from qpipe.cli import _common as cli
 
 def targets(as_json: cli.Json = False) -> None:
     """List the targets and the presets."""
-    from qpipe.report import terminal
+    from qpipe.report.views import terminal
     from qpipe.spec import merging, targets
 
     with cli.exit_statuses(as_json):

@@ -9,13 +9,13 @@ def trace(
     from qpipe.pipeline import project
     from qpipe.pipeline.builder import Build
     from qpipe.pipeline.session import Session
-    from qpipe.report import layers
+    from qpipe.report.views import tracing
 
     with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
         build = Build(project.load(spec, settings or ()), session)
         build.run(stop_early=False)
         facts = build.need("trace").facts(TraceFacts)
         if as_json:
-            cli.show_json(layers.document(facts, build.spec))
+            cli.show_json(tracing.document(facts, build.spec))
         else:
-            cli.show(layers.render(facts, build.spec))
+            cli.show(tracing.render(facts, build.spec))

@@ -12,7 +12,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.outputs.folder import Folder
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
-from qpipe.report.model import REPORT, Report
+from qpipe.report.documents import REPORT, Report
 
 REJECTED = "rejected"
 LOG = "build.log"
@@ -29,11 +29,11 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     names = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
     report = assemble(build, verdict, out / prefix).model_copy(update={"files": names})
     if "html" in build.spec.outputs:
-        from qpipe.report import html  # Jinja is slow to import
+        from qpipe.report.views import html  # Jinja is slow to import
 
         files[views["html"]] = html.build_page(report, layers, build.spec, build.project.checks).encode()
     if "junit" in build.spec.outputs:
-        from qpipe.report import junit
+        from qpipe.report.views import junit
 
         files[views["junit"]] = junit.render(report)
     files |= {LOG: build.log().encode(), REPORT: report.model_dump_json(indent=2).encode() + b"\n"}

@@ -1,1 +1,1 @@
-"""What a build tells and leaves behind: report.json, the terminal summary, HTML, JUnit, and the output folder."""
+"""What is said of a build: its documents, its metrics, and views of them."""

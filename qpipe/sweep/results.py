@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from qpipe.errors import UsageError
 from qpipe.facts import Facts
-from qpipe.report.model import PteFile
+from qpipe.report.documents import PteFile
 
 RESULTS = "results.json"
 Status = Literal["passed", "infeasible", "invalid", "crashed", "timeout"]

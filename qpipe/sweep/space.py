@@ -14,8 +14,8 @@ from qpipe.cache.keys import digest
 from qpipe.errors import UsageError, suggest
 from qpipe.pipeline import project
 from qpipe.pipeline.project import Project
-from qpipe.report import terminal
-from qpipe.report.assemble import METRICS
+from qpipe.report.metrics import METRICS
+from qpipe.report.views import terminal
 from qpipe.spec import merging
 from qpipe.spec.fields import Arguments, ExistingFile, Invalid, Lower, Section
 from qpipe.spec.sections import FileName, FormatVersion

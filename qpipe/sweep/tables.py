@@ -10,8 +10,8 @@ from typing import Any
 from rich.text import Text
 
 from qpipe.outputs.folder import Folder
-from qpipe.report import html, terminal
-from qpipe.report.assemble import METRICS
+from qpipe.report.metrics import METRICS
+from qpipe.report.views import html, terminal
 from qpipe.spec.reader import display
 from qpipe.sweep import plot
 from qpipe.sweep.results import RESULTS, SweepResult

@@ -10,7 +10,7 @@ from qpipe.errors import StageError, UsageError
 from qpipe.outputs import publish
 from qpipe.pipeline.builder import Build, TimeLimit
 from qpipe.pipeline.project import Project
-from qpipe.report.model import Report
+from qpipe.report.documents import Report
 from qpipe.sweep.results import Status
 
 SPEC = "spec.yaml"

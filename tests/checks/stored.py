@@ -15,7 +15,7 @@ from qpipe.facts import model, numerics, program
 from qpipe.pipeline import project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Session
-from qpipe.report import terminal
+from qpipe.report.views import terminal
 from tests.support import zoo_spec
 
 FOLDER = Path(__file__).with_name("facts")

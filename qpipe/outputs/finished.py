@@ -1,45 +1,18 @@
-"""What `qpipe run` does with a finished build."""
+"""Run a finished build from its output folder."""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from rich.text import Text
 
 from qpipe import jobs
 from qpipe.errors import UsageError
 from qpipe.facts.numerics import InferenceFacts
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.session import Session
-from qpipe.report import terminal
-from qpipe.report.model import REPORT, Report
+from qpipe.report.documents import REPORT, Report
+from qpipe.report.views.inference import Inference
 from qpipe.spec.sections import DataSpec
-
-_SHOWN = 10
-
-
-@dataclass(frozen=True)
-class Inference:
-    facts: InferenceFacts
-    outputs: dict[str, Any]
-    saved: Path | None
-
-    def document(self) -> dict[str, Any]:
-        outputs = {name: np.where(np.isfinite(x), x, None).tolist() for name, x in self.outputs.items()}  # type: ignore[call-overload]
-        return {"format": 1, "samples": self.facts.samples, "engines": self.facts.engines, "outputs": outputs}
-
-    def render(self) -> Text:
-        rows: list[tuple[object, ...]] = [("sample", "output", "argmax", "values")]
-        for index in range(min(self.facts.samples, _SHOWN)):
-            for name, array in self.outputs.items():
-                values = array[index].ravel()
-                shown = " ".join(f"{value:.4g}" for value in values[:12].tolist()) + " ..." * (values.size > 12)
-                rows.append((index, name, values.argmax(), shown))
-        rest = f"; saved to {self.saved}" if self.saved else "; --out saves them all" * (self.facts.samples > _SHOWN)
-        footer = f"\n{terminal.plural(self.facts.samples, 'sample')}, run by {' and '.join(self.facts.engines)}{rest}"
-        return terminal.table(rows, header=True).append(footer)
 
 
 def infer(build: Path, data: Path, out: Path | None, raw: bool, session: Session) -> Inference:

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from qpipe import checks
 from qpipe.fixes.catalog import catalog
-from qpipe.report.model import Report
+from qpipe.report.documents import Report
 from qpipe.spec import merging, targets
 from qpipe.spec.sections import Spec
 from qpipe.sweep.space import SweepSpec

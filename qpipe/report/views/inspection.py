@@ -8,7 +8,7 @@ from rich.text import Text
 
 from qpipe.facts import Port
 from qpipe.facts.program import Method, ProgramFacts
-from qpipe.report import terminal
+from qpipe.report.views import terminal
 from qpipe.spec.targets import NPUS
 
 

@@ -3,8 +3,8 @@
 import re
 from xml.etree import ElementTree
 
-from qpipe.report import terminal
-from qpipe.report.model import Report
+from qpipe.report.documents import Report
+from qpipe.report.views import terminal
 
 
 def _xml_safe(text: str) -> str:

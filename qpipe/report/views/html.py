@@ -7,8 +7,8 @@ import jinja2
 from qpipe.checks import Check
 from qpipe.checks.budget import Budget
 from qpipe.facts.numerics import TraceFacts
-from qpipe.report import drawing, layers, terminal
-from qpipe.report.model import Report
+from qpipe.report.documents import Report
+from qpipe.report.views import drawing, terminal, tracing
 from qpipe.spec.sections import Spec
 
 
@@ -25,7 +25,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "flow": layers.flow}
+_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "flow": tracing.flow}
 
 
 def page(template: str, **values: Any) -> str:
@@ -46,7 +46,7 @@ def build_page(report: Report, trace: TraceFacts | None, spec: Spec, checks: lis
         budgets=[row for row in budgets if row[1] is not None],
         picture=trace and drawing.draw(trace.layers),
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
-        places=layers.PLACES,
-        worst=layers.worst(trace) if trace else [],
-        overrides=layers.suggestion(trace, spec) if trace else [],
+        places=tracing.PLACES,
+        worst=tracing.worst(trace) if trace else [],
+        overrides=tracing.suggestion(trace, spec) if trace else [],
     )

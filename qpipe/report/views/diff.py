@@ -7,9 +7,9 @@ from typing import Any
 
 from rich.text import Text
 
-from qpipe.report import terminal
+from qpipe.report.documents import Report
 from qpipe.report.flat import flatten
-from qpipe.report.model import Report
+from qpipe.report.views import terminal
 
 
 def _changed(first: Mapping[str, Any], second: Mapping[str, Any], absent: Any = None) -> dict[str, dict[str, Any]]:

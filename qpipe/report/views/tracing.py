@@ -9,7 +9,7 @@ from qpipe.errors import listing
 from qpipe.facts import Origin
 from qpipe.facts.numerics import Layer, TraceFacts
 from qpipe.facts.operators import DATA_MOVEMENT
-from qpipe.report import terminal
+from qpipe.report.views import terminal
 from qpipe.spec.sections import Spec
 
 PLACES = {

@@ -1,0 +1,63 @@
+"""The figures of a report, each with its source."""
+
+from collections.abc import Iterator
+
+from qpipe.checks import Evidence
+from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts.program import ProgramFacts
+
+Metric = tuple[str, int | float | None, str]
+METRICS = (
+    *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
+    *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
+    *("pte_bytes", "ram_bytes", "arena_bytes", "delegates", "cpu_operators", "npu_cycles", "npu_macs"),
+    *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
+)
+_ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
+
+
+def gather(evidence: Evidence) -> tuple[dict[str, int | float | None], dict[str, str]]:
+    """Each metric's value, and what produced it."""
+    found = [x for x in (*_accuracy(evidence), *_resources(evidence.get(ProgramFacts))) if x[1] is not None]
+    values = dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in found}
+    return values, {name: source for name, _, source in found}
+
+
+def _accuracy(evidence: Evidence) -> Iterator[Metric]:
+    if not (measured := evidence.get(MeasureFacts)):
+        return
+    data = evidence.spec.data.evaluation or evidence.spec.data.calibration
+    kind = "random" if not data or data.random else "evaluation" if measured.held_out else "calibration"
+    score = "top1" if measured.metric in (None, "top1") else "score"
+    in_torch = f"PyTorch, on {measured.samples} {kind} samples"
+    yield f"float_{score}", measured.float_score, in_torch
+    yield f"quantized_{score}", measured.quantized_score, in_torch
+    yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
+    for prefix, run in (("", evidence.get(RunFacts)), ("runner_", evidence.get(RunnerFacts))):
+        if run and run.outputs:
+            engines = ", with ".join(filter(None, (run.engines[0], " and ".join(run.engines[1:]))))
+            source = f"{engines}, on {run.samples} {kind} samples"
+            yield prefix + score, run.score, source
+            yield f"{prefix}sqnr_db", min(output.float_sqnr_db for output in run.outputs), source
+            yield f"{prefix}lowering_sqnr_db", min(output.quantized_sqnr_db for output in run.outputs), source
+
+
+def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
+    if not program:
+        return
+    file, vela = "read from the .pte", "Vela's estimate, summed over the partitions"
+    work = [step for step in program.instructions() if step.op in program.operators and "quantize_per" not in step.name]
+    yield "pte_bytes", program.bytes, file
+    yield "delegates", len(program.delegates), file
+    yield "cpu_operators", len(work), f"{file}, without conversions to and from float"
+    yield "arena_bytes", program.arena_bytes, file
+    yield (
+        "ram_bytes",
+        program.ram_bytes,
+        "the .pte's arenas and NPU scratch, and Vela's fast scratch" if program.estimates else file,
+    )
+    if program.estimates:
+        yield "npu_scratch_bytes", program.scratch_bytes, f"{file}; the largest of any partition"
+        yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, "Vela; the largest of any partition"
+        for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes"):
+            yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), vela

@@ -1,0 +1,1 @@
+"""Facts and documents, as people read them. One module for each view."""
