@@ -71,7 +71,7 @@ class VelaSettings(Settings):
 
 class Job(Settings):
     step: ClassVar[str]
-    """The module under `worker/stages` that runs it."""
+    """The module under `worker/steps` that runs it."""
 
 
 class Export(Job):

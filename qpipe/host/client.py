@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
 }
+_BOOT = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.process.server import main; main(sys.argv[2:])"
 _POLL_SECONDS = 0.1
 
 
@@ -40,10 +41,9 @@ class Server:
                 return
             self._control, theirs = socket.socketpair()
             self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
-            boot = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.server import main; main(sys.argv[2:])"
             with theirs:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", boot, str(PACKAGE.parent), "serve", str(theirs.fileno())],
+                    [sys.executable, "-P", "-c", _BOOT, str(PACKAGE.parent), "serve", str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,

@@ -11,7 +11,8 @@ from qpipe.errors import UsageError
 from qpipe.facts import Repair
 from qpipe.fixes import Context, Fix, Point, Repaired
 from qpipe.spec.fields import Reference
-from qpipe.worker import origins, rewrite, usercode
+from qpipe.worker.ir import origins, rewrite
+from qpipe.worker.process import usercode
 
 _KEY = ("fixes", "enable")
 

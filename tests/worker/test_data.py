@@ -12,8 +12,8 @@ from PIL import Image
 import qpipe
 from qpipe.facts import Port
 from qpipe.spec.sections import DataSpec
-from qpipe.worker.data import sources
-from qpipe.worker.data.records import as_tensor
+from qpipe.worker.frontend.data import readers
+from qpipe.worker.frontend.data.records import as_tensor
 
 X = np.arange(24, dtype=np.float32).reshape(4, 1, 2, 3) / 4 - 1.25
 Y = np.array([2, 0, 1, 2])
@@ -21,7 +21,7 @@ PORT = Port(name="x", shape=[1, 1, 2, 3], dtype="float32")
 
 
 def read(path, ports=(PORT,), **keys):
-    records = list(sources.records(DataSpec(path=str(path), **keys), list(ports), None, 0, ("data",)))
+    records = list(readers.records(DataSpec(path=str(path), **keys), list(ports), None, 0, ("data",)))
     inputs = [np.stack([as_tensor(record.arrays[at], port) for record in records]) for at, port in enumerate(ports)]
     return inputs, [record.label for record in records]
 

@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from qpipe.worker import reference, rounding
-from qpipe.worker.data.series import Series
+from qpipe.worker.analysis import rounding
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
 
 STEP = 1 / 16
 SHAPE = (1, 4, 6, 6)
@@ -24,7 +25,7 @@ def judged(program, samples, graph=quantized, exact=lambda x: x):
 
     module, inputs = make_fx(graph)(samples[0]), Series.write(Path("inputs"), ([x] for x in samples))
     Series.write(Path("float"), ([exact(x)] for x in samples))
-    right = Series.write(Path("quantized"), reference.run(module, inputs))
+    right = Series.write(Path("quantized"), eager.run(module, inputs))
     rounding.record(module, inputs, Path())
     actual = Series.write(Path("actual"), ([program(index, result.clone())] for index, (result,) in enumerate(right)))
     return rounding.worst_deviation(Path(), actual, 0)

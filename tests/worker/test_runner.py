@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import qpipe
-from qpipe.worker.stages.runner import expand
+from qpipe.worker.steps.runner import expand
 from tests.support import finding
 
 ARGUMENTS = ["-m", "{pte}", "-i", "{input}", "-o", "{output}"]

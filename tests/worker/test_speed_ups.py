@@ -28,18 +28,18 @@ def test_the_bytes_are_the_same_without_them(spec, model, target):
 
 
 def test_speed_ups_are_tied_to_the_tested_versions(monkeypatch):
-    from qpipe.worker import compat
+    from qpipe.worker.toolchain import speed_ups
 
-    assert compat.speed_ups_apply()
-    monkeypatch.setitem(compat.TESTED_VERSIONS, "torchao", "0.0.1")
-    assert not compat.speed_ups_apply()
+    assert speed_ups.speed_ups_apply()
+    monkeypatch.setitem(speed_ups.TESTED_VERSIONS, "torchao", "0.0.1")
+    assert not speed_ups.speed_ups_apply()
 
 
 def test_the_quick_histogram_search_chooses_the_same_range():
     import torch
     from torchao.quantization.pt2e import HistogramObserver
 
-    from qpipe.worker.compat import histogram_range
+    from qpipe.worker.toolchain.speed_ups import histogram_range
 
     rng = np.random.default_rng(0)
     for values in (

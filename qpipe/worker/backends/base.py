@@ -1,6 +1,6 @@
 """What a backend is. By itself it is the portable target, with no quantizer and no delegate."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,25 +16,9 @@ from qpipe.facts import Origin
 from qpipe.facts.program import Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
 from qpipe.spec.fields import Reference
+from qpipe.worker.quantize.plan import Choice, Plan
 
-
-@dataclass(frozen=True)
-class Choice:
-    scheme: str
-    per_channel: bool
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How each node is to be quantized. A choice of None leaves it in float."""
-
-    default: Choice
-    others: list[Choice | None]
-    choose: Callable[[Node], Choice | None]
-    io: str
-
-    def nodes(self, module: GraphModule, choice: Choice | None) -> Iterator[Node]:
-        return (node for node in module.graph.nodes if self.choose(node) == choice)
+__all__ = ["Backend", "Choice", "Compiled", "Hooks", "Partition", "Plan"]
 
 
 @dataclass(frozen=True)

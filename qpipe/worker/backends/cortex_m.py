@@ -24,9 +24,9 @@ from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
-from qpipe.worker import graphs, patterns, rewrite
 from qpipe.worker.backends.base import Backend, Hooks, Plan
 from qpipe.worker.backends.tosa import Finder, known_to
+from qpipe.worker.ir import graphs, patterns, rewrite
 
 
 class CortexM(Backend):

@@ -18,8 +18,8 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.operator_support import create_op_support
 
-from qpipe.worker import graphs, origins
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
+from qpipe.worker.ir import graphs, origins
 
 
 class Finder:

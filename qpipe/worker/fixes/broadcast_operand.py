@@ -6,8 +6,8 @@ import torch
 from torch.fx import GraphModule
 
 from qpipe.fixes import Context, Fix, Repaired
-from qpipe.worker import graphs
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
 

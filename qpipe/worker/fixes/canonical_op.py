@@ -8,8 +8,8 @@ from torch.export import default_decompositions
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, moves, rewrite
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs, moves, rewrite
+from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
 _NOTHING = (

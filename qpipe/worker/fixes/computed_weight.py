@@ -8,8 +8,8 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs
-from qpipe.worker.rewrite import Builder, Constants
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
 

@@ -6,8 +6,9 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FixedQParamsObserver
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, observers
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.quantize import observers
 
 
 class FixedScale(Fix):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, patterns
+from qpipe.worker.ir import graphs, patterns
 
 _TAG = "delegation_tag"
 

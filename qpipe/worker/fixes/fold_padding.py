@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder
 
 _TO_NHWC = [0, 2, 3, 1]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, rewrite
+from qpipe.worker.ir import graphs, rewrite
 
 
 class Functionalize(Fix):

@@ -7,8 +7,8 @@ from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder
 
 
 class IntegerClamp(Fix):

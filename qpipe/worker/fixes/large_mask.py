@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix, Repaired
-from qpipe.worker import attention, graphs, reference
-from qpipe.worker.rewrite import Builder, Constants
+from qpipe.worker.ir import attention, eager, graphs
+from qpipe.worker.ir.rewrite import Builder, Constants
 
 _DEPTHS = [4 * 1.25**rung for rung in range(22)]
 _LARGE = 50
@@ -55,7 +55,7 @@ class LargeMask(Fix):
         def probabilities(depth: float) -> Iterator[Tensor]:
             for set_depth in setters:
                 set_depth(depth)
-            return itertools.chain.from_iterable(reference.run(reference.revealing(module, softmaxes), samples))
+            return itertools.chain.from_iterable(eager.run(eager.revealing(module, softmaxes), samples))
 
         exact = list(probabilities(math.inf))
 

@@ -8,8 +8,8 @@ from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node, map_arg
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, patterns
-from qpipe.worker.rewrite import Builder, Constants
+from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir.rewrite import Builder, Constants
 
 
 class LookupTable(Fix):

@@ -9,8 +9,8 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, patterns
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
 

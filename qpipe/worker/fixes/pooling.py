@@ -7,8 +7,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
 _EVERYWHERE = ("avg_pool1d", "adaptive_avg_pool1d", "adaptive_max_pool1d", "adaptive_max_pool2d")

@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, patterns
+from qpipe.worker.ir import graphs, patterns
 
 
 class RequantizeActivation(Fix):

@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.cmsis import row_convolution_is_unsafe
 from qpipe.fixes import Context, Fix, Repaired
-from qpipe.worker import graphs, origins
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import graphs, origins
+from qpipe.worker.ir.rewrite import Builder
 
 
 class RowConvolution(Fix):

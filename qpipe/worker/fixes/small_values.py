@@ -9,7 +9,8 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs, observers, reference
+from qpipe.worker.ir import eager, graphs
+from qpipe.worker.quantize import observers
 
 _SAMPLES = 8
 _ENOUGH_STEPS = {torch.int8: 32, torch.uint8: 32, torch.int16: 1024}
@@ -50,15 +51,15 @@ class SmallValues(Fix):
 def _peaks(module: GraphModule, places: list[Node], context: Context) -> dict[str, float]:
     peaks = dict.fromkeys((place.name for place in places), 0.0)
 
-    def watch(name: str) -> reference.Tap:
+    def watch(name: str) -> eager.Tap:
         def note(x: Tensor) -> Tensor:
             peaks[name] = max(peaks[name], float(x.abs().max()) if x.numel() else 0)
             return x
 
         return note
 
-    watched = observers.bypassed(reference.tapped(module, {place: watch(place.name) for place in places}))
-    for _ in reference.run(watched, itertools.islice(context.samples(), _SAMPLES)):
+    watched = observers.bypassed(eager.tapped(module, {place: watch(place.name) for place in places}))
+    for _ in eager.run(watched, itertools.islice(context.samples(), _SAMPLES)):
         pass
     return peaks
 

@@ -6,8 +6,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import attention, graphs
-from qpipe.worker.rewrite import Builder
+from qpipe.worker.ir import attention, graphs
+from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
 

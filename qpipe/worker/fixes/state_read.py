@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker import graphs
+from qpipe.worker.ir import graphs
 
 
 class StateRead(Fix):

@@ -6,13 +6,13 @@ from typing import Any
 from executorch.exir import schema
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
-from qpipe.worker import compat
+from qpipe.worker.toolchain import private
 
 
 class Pte:
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self._file = compat.pte_format().deserialize_pte_binary(data)
+        self._file = private.pte_format().deserialize_pte_binary(data)
         self.program = self._file.program
         self.delegates = _delegates(self.program)
 
@@ -42,13 +42,13 @@ class Pte:
                 CompileSpec(spec.key, options[spec.key].encode()) if spec.key in options else spec
                 for spec in delegate.compile_specs
             ]
-        return bytes(compat.pte_format().serialize_pte_binary(edited))
+        return bytes(private.pte_format().serialize_pte_binary(edited))
 
     def with_backend_renamed(self, old: str, new: str) -> bytes:
         edited = copy.deepcopy(self._file)
         for delegate in _delegates(edited.program):
             delegate.id = new if delegate.id == old else delegate.id
-        return bytes(compat.pte_format().serialize_pte_binary(edited))
+        return bytes(private.pte_format().serialize_pte_binary(edited))
 
 
 def _delegates(program: Any) -> list[Any]:

@@ -14,10 +14,11 @@ from torch import Tensor
 from qpipe.facts import Port
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.npu import StreamError
-from qpipe.worker import failure, integer_io
-from qpipe.worker.console import captured
-from qpipe.worker.data.series import Series
-from qpipe.worker.pte import reader
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.process import failure
+from qpipe.worker.process.console import captured
+from qpipe.worker.pte import contents
+from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.program import Program
 
 _CHUNK = 8
@@ -44,7 +45,7 @@ def outputs(
         raise Failed(str(error)) from None
     indices = range(min(count or len(samples), len(samples)))
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
-    serial = reader.describe(program.pte).main.state or len(chunks) < 3
+    serial = contents.describe(program.pte).main.state or len(chunks) < 3
     _inherited.update(program=program, samples=samples, ports=ports, loaded=False)
     processes = 1 if serial else min(os.cpu_count() or 1, 8)
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
@@ -64,7 +65,7 @@ def _run(indices: range) -> list[list[Any]]:
             if not _inherited["loaded"]:
                 program.load()
                 _inherited["loaded"] = True
-            return [[x.numpy() for x in program(integer_io.encode(samples[index], ports))] for index in indices]
+            return [[x.numpy() for x in program(interface.encode(samples[index], ports))] for index in indices]
     except Exception as error:
         # The runtime logs its reason, and raises only a number.
         print(output.getvalue())

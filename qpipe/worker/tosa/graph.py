@@ -11,7 +11,7 @@ import numpy as np
 import tosa_serializer as ts
 
 from qpipe.npu.memory import Array
-from qpipe.worker.console import captured
+from qpipe.worker.process.console import captured
 
 SHAPE = "shape"
 """The type of an operand that holds sizes, which the file keeps apart from tensors."""

@@ -7,7 +7,7 @@ import numpy as np
 import tosa_reference_model
 
 from qpipe.npu.memory import Array
-from qpipe.worker.console import captured
+from qpipe.worker.process.console import captured
 from qpipe.worker.pte.blobs import tosa_io
 
 io = functools.lru_cache(64)(tosa_io)

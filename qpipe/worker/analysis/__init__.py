@@ -1,0 +1,1 @@
+"""Measurements of graphs and of programs."""

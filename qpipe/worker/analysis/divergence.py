@@ -1,0 +1,90 @@
+"""Find the first instruction of a program whose result is not the quantized graph's."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.program import Instruction, ProgramFacts
+from qpipe.worker.analysis import sensitivity
+from qpipe.worker.ir import eager, graphs
+from qpipe.worker.quantize import interface
+from qpipe.worker.runtime.bridge import Handler
+from qpipe.worker.runtime.program import Program
+
+_STEPS = 0.3
+"""Rounding moves single codes, but hardly moves their sorted order on average."""
+
+
+def first(
+    program: Program, facts: ProgramFacts, lowered: LowerFacts, quantized: GraphModule, sample: eager.Sample
+) -> list[Instruction]:
+    """The first whose result is wrong, after any that feed it through tensors that cannot be seen.
+
+    The program's layout differs from the graph's, so tensors are compared with their elements sorted.
+    """
+    seen = _observe(program, facts, interface.encode(sample, lowered.inputs))
+    quantizers = sensitivity.results_by_call(quantized)
+    (codes,) = eager.run(eager.revealing(quantized, list(quantizers.values())), [sample])
+    expected = dict(zip(quantizers.values(), codes, strict=True))
+    unseen = None
+    for step in facts.main.instructions:
+        if "dequantize" in step.name or step.index not in lowered.placements:
+            continue
+        calls = {origin.node for origin in lowered.placements[step.index].origins}
+        # A Q of its own belongs to a neighbouring call, whose result it need not be.
+        results = expected if "quantize_per" in step.name else _results_of(calls, quantized, quantizers)
+        candidates = [expected[node] for node in results]
+        distances = [_distance(seen[x.base], candidates) for x in step.writes if x.base in seen]
+        if any(distance is not None and distance > _STEPS for distance in distances):
+            return _with_hidden_sources(step, facts, seen)
+        if all(distance is None for distance in distances) and "quantize_per" not in step.name:
+            unseen = unseen or step
+    delegates = [step for step in facts.main.instructions if step.delegate is not None]
+    return [unseen] if unseen else delegates * (len(delegates) == 1)
+
+
+def _with_hidden_sources(last: Instruction, facts: ProgramFacts, seen: dict[int, Tensor]) -> list[Instruction]:
+    steps = [last]
+    for step in reversed([step for step in facts.main.instructions if step.index < last.index]):
+        if {x.base for x in step.writes if x.base not in seen} & {x.base for later in steps for x in later.reads}:
+            steps.insert(0, step)
+    return steps
+
+
+def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, Node]) -> Iterator[Node]:
+    """The Q that ends each of some calls, or ends the activation that it was fused with."""
+    for node, name in sensitivity.call_ids(quantized).items():
+        if name in calls:
+            after = graphs.reachable(node, lambda x: [] if graphs.is_quantize(x) else list(x.users))
+            yield from (x for x in after if x in quantizers.values())
+
+
+def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
+    alike = [x for x in candidates if x.numel() == actual.numel() and x.dtype == actual.dtype]
+    steps = 256 if actual.dtype == torch.int16 else 1
+    ordered = actual.flatten().sort().values.float()
+    return min((float((x.flatten().sort().values - ordered).abs().mean()) / steps for x in alike), default=None)
+
+
+def _observe(program: Program, facts: ProgramFacts, inputs: list[Tensor]) -> dict[int, Tensor]:
+    """Every tensor that a kernel or delegate in Python gets to see, and the outputs."""
+    handlers, seen = program.handlers(), dict[int, Tensor]()
+    steps = iter(step for step in facts.main.instructions if step.op in handlers or step.op == "VgfBackend")
+
+    def watching(handler: Handler) -> Handler:
+        def call(blob: bytes, values: list[Any]) -> None:
+            step, tensors = next(steps), [value for value in values if isinstance(value, Tensor)]
+            declared = list(step.tensors.values()) or [*step.reads, *step.writes]
+            try:
+                handler(blob, values)
+            finally:
+                seen.update({x.base: value.clone() for x, value in zip(declared, tensors, strict=False)} | seen)
+
+        return call
+
+    program.load({name: watching(handler) for name, handler in handlers.items()})
+    return {x.base: value for x, value in zip(facts.main.outputs, program(inputs), strict=False)} | seen

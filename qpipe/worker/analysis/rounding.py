@@ -1,0 +1,115 @@
+"""Tell a wrong program from one that rounds differently.
+
+An integer kernel may round a value near a tie the other way than the quantized graph does. One such step stays one
+step in a shallow network, and spreads to every output in a deep one, so no fixed tolerance suits both. Instead the
+quantized graph is run several more times with its roundings nudged. That shows how far rounding alone can move each
+part of each output, on these very samples, and the program gets a few times that much.
+"""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.numerics import Deviation
+from qpipe.facts.operators import MATRIX_PRODUCTS
+from qpipe.worker.analysis import scoring
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager, graphs
+
+PROBES = 24
+_VARIANTS = ("up", "down", "random")
+_TIE = 0.01
+"""In steps: enough to settle every exact tie one way, as a kernel's rounding mode does."""
+_MARGIN = 3
+_FINEST_STEP = 2**-11
+"""Of an output's peak. Float kernels and interpolated 16-bit tables are no more exact than this."""
+
+
+def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> eager.Tap:
+    parameters: Any = quantize.args
+    scale, dtype = parameters[1], parameters[5]
+    producer = graphs.source(quantize)
+    producer = graphs.source(producer) if graphs.clamp_bounds(producer) else producer
+    # Matrix products accumulate exactly and round once. Other kernels round intermediate values too.
+    steps = 0.05 if graphs.is_call(producer, *MATRIX_PRODUCTS) else 0.25
+    if producer.op != "call_function" or graphs.moves_data(producer):
+        steps = _TIE
+    elif dtype == torch.int16:
+        steps *= 64
+
+    def nudge(x: Tensor) -> Tensor:
+        if variant == "random":
+            return x + torch.empty(x.shape).uniform_(-steps * scale, steps * scale, generator=generator)
+        return x + (_TIE if variant == "up" else -_TIE) * float(scale)
+
+    return nudge
+
+
+def output_step(output: Node) -> float:
+    while graphs.moves_data(output):
+        output = graphs.source(output)
+    scale: Any = output.args[1] if graphs.is_call(output, "dequantize_per_tensor") else 0
+    return float(scale)
+
+
+def record(quantized: GraphModule, samples: Series, folder: Path) -> None:
+    generator = torch.Generator().manual_seed(0)
+    for variant in _VARIANTS:
+        taps = {node: _nudge(node, variant, generator) for node in eager.activation_quantizers(quantized)}
+        Series.write(folder / variant, eager.run(eager.tapped(quantized, taps), samples.first(PROBES)))
+    Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in graphs.outputs(quantized)]])
+
+
+def worst_deviation(folder: Path, actual: Series, output: int) -> Deviation:
+    """The part of one output that is furthest beyond what rounding explains, or nearest to it."""
+    quantized, floats = Series(folder / "quantized"), Series(folder / "float")
+    count = min(PROBES, len(actual))
+    expected = quantized.stacked(count)[output]
+    peak = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
+    step = max(float(Series(folder / "steps")[0][output]), peak * _FINEST_STEP, 1e-30)
+
+    def distance(wanted: Tensor, got: Tensor) -> Tensor:
+        if not wanted.is_floating_point():  # class numbers and masks are right or wrong
+            return (wanted != got.reshape(wanted.shape)).double()
+        return (scoring.difference(wanted, got).abs() / step).clamp(max=1e9)
+
+    errors = distance(expected, actual.stacked(count)[output])
+    nudged = [distance(expected, Series(folder / variant).stacked(count)[output]) for variant in _VARIANTS]
+
+    def later_samples() -> Iterator[Deviation]:
+        """These have no nudged runs, so the error of quantization itself sets the scale."""
+        usual = max(float(variant.reshape(count, -1).mean(1).max()) for variant in nudged)
+        for index in range(count, len(actual)):
+            wanted = quantized[index][output]
+            noise = max(usual, float(distance(wanted, floats[index][output]).mean()))
+            error = float(distance(wanted, actual[index][output]).mean())
+            yield Deviation(where=f"on average in sample {index}", steps=error, rounding=2 * _MARGIN * noise + 2)
+
+    if not errors.numel():
+        return Deviation(where="in an empty output", steps=0, rounding=1)
+    return max(itertools.chain(_parts(errors, nudged), later_samples()), key=lambda part: part.steps / part.rounding)
+
+
+def _parts(errors: Tensor, nudged: list[Tensor]) -> Iterator[Deviation]:
+    """The worst element, the whole, and the worst slice along each axis. Axis 0 counts samples."""
+    sample, *element = (int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
+    largest = max(float(variant.max()) for variant in nudged)
+    yield Deviation(where=f"at {element} in sample {sample}", steps=float(errors.max()), rounding=_MARGIN * largest + 3)
+
+    overall = max(float(variant.mean()) for variant in nudged)
+
+    def allowed(usual: Any, elements: float) -> Any:
+        return _MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
+
+    yield Deviation(where="on average", steps=float(errors.mean()), rounding=allowed(overall, errors.numel()))
+    for axis, size in enumerate(errors.shape):
+        means = torch.stack([x.movedim(axis, 0).reshape(size, -1).mean(1) for x in (errors, *nudged)])
+        limits = allowed(means[1:].amax(0).clamp(min=overall), errors.numel() / size)
+        index = int((means[0] / limits).argmax())
+        where = f"at index {index} of axis {axis - 1}" if axis else f"in sample {index}"
+        yield Deviation(where=f"on average {where}", steps=float(means[0, index]), rounding=float(limits[index]))

@@ -1,0 +1,84 @@
+"""Count the values that each quantized tensor clips."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.numerics import Clipping
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager, graphs, origins
+
+_SAMPLES = 32
+_MARGIN = 0.02
+"""Of the range. Observers trim the tails on purpose, and a value just past the end loses little."""
+
+
+class _Counter:
+    def __init__(self, quantize: Node) -> None:
+        self.node, self.range = quantize, graphs.quantized_range(quantize)
+        self.matters = _bounds_that_matter(quantize)
+        self.clipped = self.total = 0
+        self.low, self.high = graphs.INFINITY, -graphs.INFINITY
+
+    def tap(self) -> eager.Tap:
+        def count(x: Tensor) -> Tensor:
+            if x.numel():
+                low, high = self.range
+                margin, values = (high - low) * _MARGIN, x.clamp(*self.matters)
+                smallest, largest = map(float, torch.aminmax(values))
+                if smallest < low - margin or largest > high + margin:
+                    self.clipped += int(((values < low - margin) | (values > high + margin)).sum())
+                self.low, self.high, self.total = (
+                    min(self.low, smallest),
+                    max(self.high, largest),
+                    self.total + x.numel(),
+                )
+            return x
+
+        return count
+
+
+def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
+    """Nothing is lost by clipping what the next operator clamps or flattens anyway."""
+    consumers = [user for dequantize in quantize.users for user in dequantize.users]
+    flat = {"exp": (-8.0, graphs.INFINITY), "sigmoid": (-8.0, 8.0), "tanh": (-4.0, 4.0)}
+    bounds = [graphs.clamp_bounds(user) or flat.get(origins.op_name(user)) for user in consumers]
+    known = [pair for pair in bounds if pair]
+    if not known or len(known) < len(bounds):
+        return -graphs.INFINITY, graphs.INFINITY
+    return min(low for low, _ in known), max(high for _, high in known)
+
+
+class Saturation:
+    def __init__(self, quantized: GraphModule, samples: Series) -> None:
+        self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]
+        taps = {counter.node: counter.tap() for counter in self._counters}
+        for _ in eager.run(eager.tapped(quantized, taps), samples.first(_SAMPLES)):
+            pass
+
+    def shares(self) -> dict[Node, float]:
+        return {counter.node: counter.clipped / max(counter.total, 1) for counter in self._counters}
+
+    def clipping(self) -> list[Clipping]:
+        return [
+            Clipping(
+                origin=origins.nearest(graphs.source(counter.node)),
+                tensor=_name(graphs.source(counter.node)),
+                share=counter.clipped / counter.total,
+                range=counter.range,
+                seen=(counter.low, counter.high),
+            )
+            for counter in self._counters
+            if counter.clipped
+        ]
+
+    @property
+    def input_overshoot(self) -> float:
+        inputs: list[Any] = [counter for counter in self._counters if graphs.source(counter.node).op == "placeholder"]
+        return max((max(-x.low, x.high) / x.node.args[1] for x in inputs if x.total), default=0.0)
+
+
+def _name(node: Node) -> str:
+    return f'input "{node.name}"' if node.op == "placeholder" else f"the result of {origins.op_name(node)}"

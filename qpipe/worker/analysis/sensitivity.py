@@ -1,0 +1,122 @@
+"""Measure each layer's share of the quantization error."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from qpipe.facts import Origin
+from qpipe.worker.analysis import scoring
+from qpipe.worker.ir import eager, graphs, origins
+
+
+def call_ids(module: GraphModule) -> dict[Node, str]:
+    """The call of the exported graph that each node belongs to. Inputs go by position, since passes rename them."""
+    inputs = {node: f"input {index}" for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    work = (node for node in graphs.calls(module) if not (graphs.is_quantize(node) or graphs.is_dequantize(node)))
+    return inputs | {node: origin.node for node in work if (origin := origins.of(node))}
+
+
+def results_by_call(quantized: GraphModule) -> dict[str, Node]:
+    """For each call whose result is quantized, its Q. A call that was decomposed has several; the last counts."""
+    ids = call_ids(quantized)
+    found: dict[str, Node] = {}
+    for node in eager.activation_quantizers(quantized):
+        if (source := graphs.source(node)) in ids:
+            found[ids[source]] = node
+    return found
+
+
+class _Recorder(Interpreter):
+    """Runs the float graph, keeping every result, and perhaps putting another tensor in the place of one."""
+
+    def __init__(self, module: GraphModule, replace: tuple[Node, Tensor] | None = None) -> None:
+        super().__init__(module)
+        self.replace, self.results = replace, dict[Node, Tensor]()
+
+    def run_node(self, n: Node) -> Any:
+        result = super().run_node(n)
+        if self.replace:
+            return self.replace[1].clone() if n is self.replace[0] else result
+        if isinstance(result, Tensor):
+            self.results[n] = result.clone()
+        return result
+
+
+class _Teacher(Interpreter):
+    """Runs the quantized graph, noting what each layer gives. With `floats`, each layer gets exact inputs."""
+
+    def __init__(self, module: GraphModule, watched: dict[Node, str], floats: dict[str, Tensor] | None) -> None:
+        super().__init__(module)
+        self.watched, self.floats = watched, floats
+        self.before_rounding: dict[str, Tensor] = {}
+        self.results: dict[str, Tensor] = {}
+
+    def run_node(self, n: Node) -> Any:
+        if self.floats and graphs.is_dequantize(n) and graphs.source(n) in self.watched:
+            return self.floats[self.watched[graphs.source(n)]].clone()
+        result = super().run_node(n)
+        if n in self.watched:
+            parameters: Any = n.args
+            self.before_rounding[self.watched[n]] = self.env[graphs.source(n)].clone()
+            self.results[self.watched[n]] = (result.float() - parameters[2]) * parameters[1]
+        return result
+
+
+@dataclass
+class Errors:
+    accumulated: scoring.Sqnr = field(default_factory=scoring.Sqnr)
+    alone: list[scoring.Sqnr] = field(default_factory=list)
+
+    @property
+    def alone_db(self) -> float:
+        return min(meter.db for meter in self.alone)
+
+
+class Attribution:
+    def __init__(self, exported: GraphModule, quantized: GraphModule) -> None:
+        self.exported, self.quantized = exported, quantized
+        ids = call_ids(exported)
+        self.nodes = {name: node for node, name in ids.items()}
+        self.watched: dict[Node, str] = {}
+        surviving = set(call_ids(quantized).values())
+        for name, node in results_by_call(quantized).items():
+            if name not in self.nodes:
+                continue
+            # A layer that has taken in its batch norm gives the norm's result.
+            norms = [user for user in self.nodes[name].users if graphs.is_call(user, "batch_norm")]
+            result = next((ids[norm] for norm in norms if ids[norm] not in surviving), name)
+            if getattr(graphs.value(self.nodes[result]), "shape", None) == graphs.value(node).shape:
+                self.watched[node] = result
+
+    def origin(self, name: str) -> Origin:
+        node = self.nodes[name]
+        return (node.op != "placeholder" and origins.of(node)) or Origin(node=name, op="input")
+
+    @staticmethod
+    def _run(interpreter: Interpreter, sample: eager.Sample) -> eager.Sample:
+        (outputs,) = eager.run(interpreter.module, [sample], interpreter.run)
+        return outputs
+
+    def measure(self, samples: list[eager.Sample], only_weights_of: list[str] | None = None) -> dict[str, Errors]:
+        """A layer's own error is seen at the model's outputs, since what it loses may matter only further on."""
+        errors = {name: Errors() for name in only_weights_of or self.watched.values()}
+        for sample in samples:
+            exact = self._run(recorder := _Recorder(self.exported), sample)
+            floats = {name: recorder.results[self.nodes[name]] for name in self.watched.values()}
+            self._run(free := _Teacher(self.quantized, self.watched, None), sample)
+            self._run(taught := _Teacher(self.quantized, self.watched, floats), sample)
+            for name, meters in errors.items():
+                meters.accumulated.add(floats[name], free.results[name])
+                local = (taught.before_rounding if only_weights_of else taught.results)[name]
+                outputs = (
+                    exact
+                    if torch.equal(local, floats[name])
+                    else self._run(_Recorder(self.exported, (self.nodes[name], local)), sample)
+                )
+                meters.alone = meters.alone or [scoring.Sqnr() for _ in exact]
+                for meter, *pair in zip(meters.alone, exact, outputs, strict=True):
+                    meter.add(*pair)
+        return errors

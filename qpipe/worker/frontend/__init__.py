@@ -1,0 +1,1 @@
+"""What the user brings: models, weights and data."""

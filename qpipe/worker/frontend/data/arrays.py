@@ -1,0 +1,103 @@
+"""Samples in .npz, .npy and .pt files, and in what Python code gives."""
+
+import math
+import pickle
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from qpipe.errors import UsageError
+from qpipe.facts import Port
+from qpipe.worker.frontend.data.records import Array, Column, Record, pick, split
+
+SUFFIXES = (".npz", ".npy", ".pt", ".pth")
+
+
+def _streamed(open_file: Callable[[], IO[bytes]], where: str) -> Column:
+    """An .npy whose rows are read as they are needed."""
+    file = open_file()
+    short_header = np.lib.format.read_magic(file) == (1, 0)  # type: ignore[no-untyped-call]
+    read_header: Any = np.lib.format.read_array_header_1_0 if short_header else np.lib.format.read_array_header_2_0
+    shape, column_major, dtype = read_header(file)
+    if dtype.kind not in "biuf":
+        file.close()
+        raise UsageError(f"{where} holds {dtype} values, not numbers", hint="save plain numeric arrays")
+    if column_major or not shape:
+        with file, open_file() as whole:
+            return Column.of(np.load(whole), where)
+
+    def rows() -> Iterator[Array]:
+        with file:
+            for _ in range(shape[0]):
+                yield np.frombuffer(file.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:])
+
+    return Column(shape, rows(), where)
+
+
+class Archive(Mapping[str, Column]):
+    """An .npz. Arrays that nobody asks for are never looked at."""
+
+    def __init__(self, path: Path) -> None:
+        self._zip, self._name = zipfile.ZipFile(path), path.name
+
+    def __iter__(self) -> Iterator[str]:
+        return (name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __contains__(self, name: object) -> bool:
+        return name in list(self)
+
+    def __getitem__(self, name: str) -> Column:
+        return _streamed(lambda: self._zip.open(f"{name}.npy"), f'"{name}" in {self._name}')
+
+
+DAMAGED = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, pickle.UnpicklingError)
+
+
+def read(path: Path, ports: list[Port], labels: str | None) -> Iterator[Record]:
+    try:
+        if path.suffix.lower() == ".npz":
+            yield from split(*pick(Archive(path), ports, labels, path.name), ports)
+        elif path.suffix.lower() == ".npy":
+            column = _streamed(lambda: path.open("rb"), path.name)
+            yield from split(*pick({"one array": column}, ports, labels, path.name), ports)
+        else:
+            yield from from_object(torch.load(path, map_location="cpu", weights_only=True), ports, labels, path.name)
+    except DAMAGED as error:
+        cause = "it holds more than tensors" if "Weights only" in str(error) else str(error).partition("\n")[0]
+        raise UsageError(f"{path.name} is not a readable {path.suffix} file: {cause}") from None
+
+
+def from_object(found: Any, ports: list[Port], labels: str | None, where: str) -> Iterator[Record]:
+    """An array, a dict of them, a tuple of them with any labels last, or a list of such things."""
+    if isinstance(found, Mapping):
+        inputs, label = pick(found, ports, labels, where)
+    elif not isinstance(found, list | tuple):
+        inputs, label = pick({"one array": found}, ports, labels, where)
+    elif len(found) == 2 and isinstance(found[0], list | tuple) and not isinstance(found[1], list | tuple):
+        yield from from_object((*found[0], found[1]), ports, labels, where)  # ((inputs...), label)
+        return
+    elif _is_one_sample(found, len(ports)):
+        if labels and len(found) == len(ports):
+            raise UsageError(f"{where} gives no label after the inputs", hint="remove `labels:`, or add them")
+        inputs, label = list(found[: len(ports)]), found[-1] if labels else None
+    else:
+        for item in found:
+            yield from from_object(item, ports, labels, where)
+        return
+    columns = [Column.of(item, where) for item in inputs]
+    yield from split(columns, None if label is None else Column.of(label, where), ports)
+
+
+def _is_one_sample(items: list[Any] | tuple[Any, ...], inputs: int) -> bool:
+    if any(isinstance(item, list | tuple | Mapping) for item in items):
+        return False
+    labelled = len(items) == inputs + 1 and (isinstance(items, tuple) or np.shape(items[-1]) != np.shape(items[0]))
+    return len(items) == inputs or labelled

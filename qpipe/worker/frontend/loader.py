@@ -1,0 +1,166 @@
+"""Turn the spec's `model:` into a module and inputs to call it with."""
+
+import importlib
+import inspect
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qpipe.errors import ToolError, UsageError, suggest
+from qpipe.spec.sections import InputSpec, ModelSpec, Preprocess
+from qpipe.worker.frontend import weights
+from qpipe.worker.ir import graphs
+from qpipe.worker.process import usercode
+
+_SOURCE = ("model", "source")
+
+
+@dataclass
+class Model:
+    module: nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    gave_examples: bool = False
+    preprocess: Preprocess | None = None
+
+
+def load(spec: ModelSpec) -> Model:
+    source = spec.source
+    if source.file and source.file.suffix == ".pt2":
+        model = _exported(source.file, bool(spec.inputs))
+    elif source.module in _ZOOS:
+        model = _ZOOS[source.module](_extra(source.module), spec)
+    else:
+        model = _from_code(spec)
+    if spec.weights:
+        weights.load(model.module, spec.weights)
+    if spec.inputs:
+        _declare_inputs(model, spec.inputs)
+    if not (model.args or model.kwargs):
+        hint = "add `inputs: [{shape: [1, 3, 96, 96]}]` under model, or return (module, example_inputs)"
+        raise UsageError("the shapes of the model's inputs are not known", hint=hint, key=_SOURCE)
+    if not isinstance(model.module, torch.fx.GraphModule):
+        model.module.eval()
+    # Gradients break the serialization of mutable buffers, and channels-last weights would reorder activations.
+    for tensor in (*model.module.parameters(), *model.module.buffers()):
+        tensor.data = tensor.data.contiguous()
+    model.module.float().requires_grad_(False)
+    return model
+
+
+def _from_code(spec: ModelSpec) -> Model:
+    found = usercode.load(spec.source, _SOURCE)
+    if not spec.source.name:
+        if not hasattr(found, "ModelUnderTest"):
+            names = [
+                name for name, value in vars(found).items() if getattr(value, "__module__", None) == found.__name__
+            ]
+            hint = f"write {spec.source}:NAME; {suggest('', names)}"
+            raise UsageError(f"{spec.source} names nothing, and defines no ModelUnderTest", hint=hint, key=_SOURCE)
+        found = found.ModelUnderTest, getattr(found, "ModelInputs", ())
+    elif callable(found) and not isinstance(found, nn.Module):
+        try:
+            inspect.signature(found).bind(**spec.args)
+        except TypeError as error:
+            raise UsageError(f"model.args do not fit {spec.source}: {error}", key=("model", "args")) from None
+        found = found(**spec.args)
+    elif spec.args:
+        raise UsageError(f"{spec.source} is made already, so it takes no args", key=("model", "args"))
+    module, *examples = found if isinstance(found, tuple | list) and found else (found,)
+    if not isinstance(module, nn.Module):
+        hint = "give a torch.nn.Module, or (module, example_inputs)"
+        raise UsageError(f"{spec.source} gives {type(module).__name__}", hint=hint, key=_SOURCE)
+    model = Model(getattr(module, "_orig_mod", module))
+    for example in examples:
+        if isinstance(example, dict):
+            model.kwargs |= example
+        else:
+            model.args += tuple(example) if isinstance(example, tuple | list) else (example,)
+    model.gave_examples = bool(model.args or model.kwargs)
+    return model
+
+
+def _exported(file: Path, shapes_declared: bool) -> Model:
+    try:
+        with file.open("rb") as stream:
+            program = torch.export.load(stream)
+    except Exception as error:
+        hint = f"save it with torch.export.save, from torch {torch.__version__.partition('+')[0]}"
+        raise UsageError(
+            f"{file.name} is not a readable exported program: {error}"[:300], hint=hint, key=_SOURCE
+        ) from None
+    module = graphs.unlift(program)
+    inputs = [graphs.value(node) for node in module.graph.find_nodes(op="placeholder")]
+    if any(isinstance(size, torch.SymInt) for x in inputs if isinstance(x, Tensor) for size in x.shape):
+        if not shapes_declared:
+            raise UsageError(f"{file.name} has dynamic shapes", hint="give fixed ones under model.inputs", key=_SOURCE)
+        return Model(module)
+    return Model(module, tuple(_example(list(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in inputs))
+
+
+def _extra(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        raise ToolError(
+            f"{name} is not installed", hint=f"install qpipe with its `{name}` extra", key=_SOURCE
+        ) from None
+
+
+def _from_zoo(make: Any, spec: ModelSpec, defaults: dict[str, Any]) -> nn.Module:
+    try:
+        module: nn.Module = make(spec.source.name, **defaults | spec.args)
+    except Exception as error:
+        cause = str(error).partition("\n")[0]
+        hint = "check its name and the network; without a download, name a file under model.weights"
+        raise UsageError(f"cannot load {spec.source}: {cause}", hint=hint, key=_SOURCE) from None
+    return module
+
+
+def _picture_model(module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, **steps: Any) -> Model:
+    shape = spec.inputs[0].shape if spec.inputs else shape
+    resize = int(min(shape[-2:]) / crop_share + 1e-6) if shape[-1] == shape[-2] else None
+    return Model(module, (_example(shape, torch.float32),), preprocess=Preprocess(resize=resize, **steps))
+
+
+def _timm(timm: Any, spec: ModelSpec) -> Model:
+    module = _from_zoo(timm.create_model, spec, {"pretrained": not spec.weights})
+    config = timm.data.resolve_model_data_config(module)
+    steps = {key: config[key] for key in ("mean", "std", "interpolation")}
+    return _picture_model(module, spec, [1, *config["input_size"]], config["crop_pct"], **steps)
+
+
+def _torchvision(torchvision: Any, spec: ModelSpec) -> Model:
+    module = _from_zoo(torchvision.models.get_model, spec, {"weights": None if spec.weights else "DEFAULT"})
+    own = torchvision.models.get_model_weights(spec.source.name)[spec.args.get("weights") or "DEFAULT"].transforms()
+    if not hasattr(own, "crop_size"):
+        return Model(module)
+    side, steps = own.crop_size[0], {"mean": own.mean, "std": own.std, "interpolation": own.interpolation.value}
+    return _picture_model(module, spec, [1, 3, side, side], side / own.resize_size[0], **steps)
+
+
+_ZOOS = {"timm": _timm, "torchvision": _torchvision}
+
+
+def _example(shape: list[int], dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape) if dtype.is_floating_point else torch.zeros(shape, dtype=dtype)
+
+
+def _declare_inputs(model: Model, inputs: list[InputSpec]) -> None:
+    """Inputs go by position, unless their names are `forward`'s own and say otherwise."""
+    signature = inspect.signature(model.module.forward)
+    examples = [_example(declared.shape, getattr(torch, declared.dtype)) for declared in inputs]
+    names = [declared.name or "" for declared in inputs]
+    positional = [name for name, parameter in signature.parameters.items() if parameter.kind != parameter.KEYWORD_ONLY]
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    by_name = [name in signature.parameters or (bool(name) and takes_any and not positional[:-1]) for name in names]
+    first = next((at for at, name in enumerate(names) if by_name[at] and positional[at : at + 1] != [name]), len(names))
+    model.args, model.kwargs = tuple(examples[:first]), dict(zip(names[first:], examples[first:], strict=True))
+    model.gave_examples = False
+    try:
+        signature.bind(*model.args, **model.kwargs)
+    except TypeError as error:
+        raise UsageError(f"model.inputs do not fit forward{signature}: {error}", key=("model", "inputs")) from None

@@ -1,0 +1,1 @@
+"""FX graphs: reading, rewriting and running them, and where their nodes came from."""

@@ -1,0 +1,90 @@
+"""Run a graph in PyTorch, as the reference that a program is held to."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils import _pytree as pytree
+
+from qpipe.worker.ir import graphs
+
+Sample = tuple[Tensor, ...]
+Tap = Callable[[Tensor], Tensor]
+
+
+def tensors(results: object) -> Sample:
+    return tuple(leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, Tensor))
+
+
+def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any = None) -> Iterator[Sample]:
+    """Call a module on each sample in turn, then put its state back as it was."""
+    buffers: Iterable[Tensor] = module.buffers()
+    if isinstance(module, GraphModule):  # whose other buffers may be observers', and are meant to change
+        buffers = [operator.attrgetter(name)(module) for name in graphs.written_buffers(module)]
+    state = [(buffer, buffer.clone()) for buffer in buffers]
+    try:
+        for sample in samples:
+            with torch.no_grad():
+                results = tensors((call or module)(*(tensor.clone() for tensor in sample)))
+            yield tuple(tensor.clone() for tensor in results)
+    finally:
+        for buffer, initial in state:
+            buffer.copy_(initial)
+
+
+def fork(module: GraphModule) -> GraphModule:
+    """A copy with a graph and a state of its own, which shares the weights."""
+    graph, copies = torch.fx.Graph(), dict[Node, Node]()
+    graph.output(graph.graph_copy(module.graph, copies))
+    for original, made in copies.items():
+        made.name = original.name
+    forked = GraphModule(module, graph)
+    for name in graphs.written_buffers(forked):
+        owner, _, field = name.rpartition(".")
+        setattr(forked.get_submodule(owner), field, copy.deepcopy(getattr(forked.get_submodule(owner), field)))
+    return forked
+
+
+def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
+    """A copy whose outputs are the results of some nodes."""
+    module = fork(module)
+    by_name = {node.name: node for node in module.graph.nodes}
+    module.graph.output_node().args = (tuple(by_name[node.name] for node in nodes),)
+    module.recompile()
+    return module
+
+
+def with_weights_dequantized(module: GraphModule) -> GraphModule:
+    """The same function, without redoing on every call what depends on the weights alone."""
+    module = fork(module)
+    fixed = graphs.constants(module)
+    for node in graphs.calls(module):
+        if graphs.is_dequantize(node) and node in fixed and all(x.op == "get_attr" for x in node.all_input_nodes):
+            target: Any = node.target
+            weight = target(*map_arg(node.args, lambda x: graphs.attribute(module, x)), **node.kwargs)
+            module.register_buffer(f"_{node.name}", weight)
+            node.op, node.target, node.args, node.kwargs = "get_attr", f"_{node.name}", (), {}
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return module
+
+
+def activation_quantizers(module: GraphModule) -> list[Node]:
+    fixed = graphs.constants(module)
+    return [node for node in graphs.calls(module, "quantize_per_tensor") if node not in fixed]
+
+
+def tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:
+    """A copy in which the first argument of some nodes passes through a function, which may change it."""
+    by_name = {node.name: tap for node, tap in taps.items()}
+    module = fork(module)
+    for node in list(module.graph.nodes):
+        if node.name in by_name:
+            with module.graph.inserting_before(node):
+                node.update_arg(0, module.graph.call_function(by_name[node.name], (node.args[0],)))
+    module.recompile()
+    return module

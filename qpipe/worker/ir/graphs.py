@@ -1,0 +1,210 @@
+"""Small tools for reading FX graphs, and for moving them between stages."""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+from torch.fx.graph import CodeGen
+from torch.fx.traceback import NodeSource
+
+from qpipe.facts.operators import DATA_MOVEMENT
+from qpipe.jobs import GRAPH, Artifact
+from qpipe.worker.ir.origins import op_name
+
+INFINITY = float("inf")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def value(node: Node) -> Any:
+    """The fake tensor, or tensors, that stand for the node's result."""
+    return node.meta.get("val")
+
+
+def shape(node: Node) -> list[int]:
+    return list(value(node).shape)
+
+
+def per_axis(given: int | Sequence[int], axes: int) -> list[int]:
+    """A stride, padding or the like, which may be given once for all axes."""
+    sizes = [given] if isinstance(given, int) else list(given)
+    return sizes * axes if len(sizes) == 1 else sizes
+
+
+def is_float(node: object) -> bool:
+    result = value(unobserved(node)) if isinstance(node, Node) else None
+    first = result[0] if isinstance(result, list | tuple) and result else result
+    return isinstance(first, Tensor) and first.is_floating_point()
+
+
+def calls(module: GraphModule, *names: str) -> list[Node]:
+    """The calls of some operators by their plain names, or all calls."""
+    return [node for node in module.graph.nodes if node.op == "call_function" and (not names or op_name(node) in names)]
+
+
+def is_call(node: object, *names: str) -> bool:
+    return isinstance(node, Node) and node.op == "call_function" and op_name(node) in names
+
+
+def is_quantize(node: object) -> bool:
+    return is_call(node, "quantize_per_tensor", "quantize_per_channel")
+
+
+def is_dequantize(node: object) -> bool:
+    return is_call(node, "dequantize_per_tensor", "dequantize_per_channel")
+
+
+def moves_data(node: Node) -> bool:
+    return node.op == "call_function" and op_name(node) in DATA_MOVEMENT
+
+
+def source(node: Node) -> Node:
+    """The first tensor argument."""
+    return node.all_input_nodes[0]
+
+
+def unobserved(node: Node) -> Node:
+    while node.op == "call_module":
+        node = source(node)
+    return node
+
+
+def outputs(module: GraphModule) -> list[Node]:
+    results: Any = module.graph.output_node().args[0]
+    return [results] if isinstance(results, Node) else list(results)
+
+
+def schema(node: Node) -> Any:
+    return getattr(node.target, "_schema", None)
+
+
+def mutates(node: Node) -> bool:
+    return bool(schema(node) and schema(node).is_mutable)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """Every argument of an operator by name, defaults included."""
+    declared = schema(node).arguments
+    defaults = {argument.name: argument.default_value for argument in declared}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def attribute(module: GraphModule, node: Node) -> Any:
+    return functools.reduce(getattr, str(node.target).split("."), module)
+
+
+def quantized_range(node: Node) -> tuple[float, float]:
+    """The real values that a per-tensor Q or DQ can represent."""
+    parameters: Any = node.args[1:5]
+    scale, zero_point, lowest, highest = parameters
+    return (lowest - zero_point) * scale, (highest - zero_point) * scale
+
+
+def clamp_bounds(node: Node) -> tuple[float, float] | None:
+    """The bounds of an activation that only clamps, or None for any other node."""
+    if is_call(node, "relu", "relu6"):
+        return 0.0, 6.0 if op_name(node) == "relu6" else INFINITY
+    if not is_call(node, "hardtanh", "clamp", "clip", "clamp_min", "clamp_max") or len(node.all_input_nodes) > 1:
+        return None
+    given = arguments(node)
+    low, high = given.get("min", given.get("min_val")), given.get("max", given.get("max_val"))
+    return -INFINITY if low is None else float(low), INFINITY if high is None else float(high)
+
+
+def storage(node: Node) -> Node:
+    """The node that first made the memory which this one's result views or overwrites."""
+    while node.op == "call_module" or _aliases(source(node) if is_call(node, "getitem") else node):
+        node = source(node)
+    return node
+
+
+def _aliases(node: Node) -> bool:
+    return bool(schema(node) and schema(node).returns and schema(node).returns[0].alias_info)
+
+
+def written_buffers(module: GraphModule) -> set[str]:
+    written = (storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes)
+    return {str(node.target) for node in written if node.op == "get_attr"}
+
+
+def live_state(module: GraphModule) -> list[str]:
+    """The buffers that a call writes, and whose earlier contents it uses."""
+    written = written_buffers(module)
+
+    def is_read(node: Node) -> bool:
+        overwrites = {user for user in node.users if mutates(user) and is_call(user, "copy") and user.args[0] is node}
+        return any(
+            is_read(user) if is_quantize(user) or is_dequantize(user) else True
+            for user in node.users.keys() - overwrites
+        )
+
+    buffers = module.graph.find_nodes(op="get_attr")
+    return sorted({node.target for node in buffers if node.target in written and is_read(node)})
+
+
+def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:
+    """The nodes whose values do not depend on inputs, state or chance. `lifted` names placeholders that are weights."""
+    written = written_buffers(module)
+    found = {node for node in module.graph.find_nodes(op="placeholder") if node.name in lifted}
+    overwritten = {storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes}
+    for node in module.graph.nodes:
+        pure = node.op == "call_module" or ((schema(node) or is_call(node, "getitem")) and not node.is_impure())
+        pure = pure and storage(node) not in overwritten
+        if (node.op == "get_attr" and node.target not in written) or (pure and found.issuperset(node.all_input_nodes)):
+            found.add(node)
+    return found
+
+
+def reachable(start: Node, neighbours: Callable[[Node], list[Node]]) -> list[Node]:
+    found, pending = {start: None}, [start]
+    while pending:
+        new = [node for node in neighbours(pending.pop()) if node not in found]
+        found |= dict.fromkeys(new)
+        pending += new
+    return list(found)
+
+
+def unlift(program: ExportedProgram) -> GraphModule:
+    """The program as a plain module that takes positional tensors, and gives a tensor or a tuple of them."""
+    module = program.module(check_guards=False)
+    graph = module.graph
+    if program.call_spec.out_spec and program.call_spec.out_spec.is_leaf():
+        graph.output_node().args = (outputs(module)[0],)
+    graph.set_codegen(CodeGen())
+    return GraphModule(module, graph)
+
+
+def export(module: GraphModule) -> ExportedProgram:
+    placeholders = map(value, module.graph.find_nodes(op="placeholder"))
+    return torch.export.export(module, tuple(torch.zeros(x.shape, dtype=x.dtype) for x in placeholders), strict=False)
+
+
+def save(program: ExportedProgram, folder: Path) -> None:
+    program.example_inputs = None  # they would be pickled
+    _number_ancestors(program.graph)
+    with (folder / GRAPH).open("wb") as file:
+        torch.export.save(program, file)
+
+
+def _number_ancestors(graph: torch.fx.Graph) -> None:
+    """Debug handles follow each node's oldest ancestor, whose graph is known by its memory address."""
+    numbers: dict[int, int] = {}
+    for node in graph.nodes:
+        if sources := node.meta.get("from_node"):
+            while sources[-1].from_node:
+                sources = sources[-1].from_node
+            oldest, number = NodeSource(None), numbers.setdefault(sources[-1].graph_id, len(numbers))
+            oldest.node_info = NodeSource.NodeInfo(sources[-1].name, "", number)
+            node.meta["from_node"] = [oldest]
+
+
+def load(artifact: Artifact) -> ExportedProgram:
+    with (artifact.folder / GRAPH).open("rb") as file:
+        return torch.export.load(file)

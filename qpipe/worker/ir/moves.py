@@ -1,0 +1,143 @@
+"""Express any data movement with `slice`, `reshape`, `permute`, `expand` and `cat`, which every target has.
+
+The operator is run on element numbers instead of values, which gives the source of each element of its result. That
+map is then matched against forms of rising cost.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder, Constants
+
+aten = torch.ops.aten
+_MOST_PIECES = 32
+Run = tuple[int, int, int]
+"""A start, a count, and a step of zero or more."""
+
+
+def spell_out(node: Node, build: Builder) -> Any:
+    """The nodes that replace one, or None if it would take too many."""
+    assert node.graph.owning_module
+    sources = [x for x in node.all_input_nodes if graphs.is_float(x)]
+    constants = Constants(node.graph.owning_module) if len(sources) < len(node.all_input_nodes) else None
+    if not all(x in sources or (constants and x in constants) for x in node.all_input_nodes):
+        return None  # indices that are only known at run time
+    ends = list(itertools.accumulate((math.prod(graphs.shape(x)) for x in sources), initial=1))
+    numbers = {
+        x: torch.arange(ends[at], ends[at + 1]).double().reshape(graphs.shape(x)) for at, x in enumerate(sources)
+    }
+    target: Any = node.target
+    args, kwargs = map_arg(
+        (node.args, node.kwargs), lambda x: numbers[x] if x in numbers or not constants else constants[x]
+    )
+    maps = target(*args, **kwargs)
+    results = [_gather(build, sources, numbers, x) for x in (maps if isinstance(maps, list | tuple) else [maps])]
+    if None in results:
+        return None
+    return results if isinstance(maps, list | tuple) else results[0]
+
+
+def _gather(build: Builder, sources: list[Node], numbers: dict[Node, Tensor], wanted: Tensor) -> Node | None:
+    if not wanted.numel():
+        return None
+    used = [
+        x for x in sources if numbers[x].numel() and ((wanted >= numbers[x].min()) & (wanted <= numbers[x].max())).any()
+    ]
+    if wanted.min() < 1:  # zeros that the operator adds, as `diag` does
+        zero = build.constant(torch.zeros([1] * max(1, wanted.dim())))
+        used, numbers = [zero, *used], numbers | {zero: torch.zeros(graphs.shape(zero), dtype=torch.float64)}
+    # Side by side along some axis, the sources may form one tensor of which the result picks whole rows and columns.
+    for axis in range(numbers[used[0]].dim()):
+        if len({numbers[x].movedim(axis, 0).shape[1:] if axis < numbers[x].dim() else None for x in used}) == 1:
+            joined = torch.cat([numbers[x] for x in used], axis)
+            if plan := _by_axis(joined, wanted):
+                return _reshaped(build, _pick_by_axis(build, used, axis, plan), wanted)
+    flat = torch.cat([numbers[x].flatten() for x in used])
+    if not (plan := _by_axis(flat, wanted.flatten())):
+        return None
+    flattened = [build(aten.reshape.default, x, [-1]) for x in used]
+    return _reshaped(build, _pick_by_axis(build, flattened, 0, plan), wanted)
+
+
+def _by_axis(source: Tensor, wanted: Tensor) -> tuple[list[list[int]], list[int]] | None:
+    """Indices to pick along each of the source's axes, and an order for those axes, that give the wanted elements."""
+    place = torch.full((int(source.max()) + 1,), -1).index_put((source.flatten().long(),), torch.arange(source.numel()))
+    coordinates = [x.flatten() for x in torch.unravel_index(place[wanted.long()], source.shape)]
+    for order in itertools.permutations(range(source.dim())) if source.dim() <= 4 else [tuple(range(source.dim()))]:
+        for shape in _shapes(source, wanted, coordinates, order):
+            grids = [
+                coordinates[axis].reshape(shape).movedim(at, 0).reshape(shape[at], -1) for at, axis in enumerate(order)
+            ]
+            if all((grid == grid[:, :1]).all() for grid in grids):
+                indices = [grids[order.index(axis)][:, 0].tolist() for axis in range(source.dim())]
+                if all(_repeats(picks) or len(_runs(picks)) <= _MOST_PIECES for picks in indices):
+                    return indices, list(order)
+    return None
+
+
+def _shapes(source: Tensor, wanted: Tensor, coordinates: list[Tensor], order: tuple[int, ...]) -> list[list[int]]:
+    """Ways to see the result as having the source's rank: as it is, or with one axis taking up all repetition."""
+    distinct = [len(coordinates[axis].unique()) for axis in order]
+    shapes = [list(wanted.shape)] * (wanted.dim() == source.dim())
+    for at in range(len(order)):
+        others = math.prod(distinct) // distinct[at]
+        shapes += [[*distinct[:at], wanted.numel() // others, *distinct[at + 1 :]]] * (wanted.numel() % others == 0)
+    return shapes
+
+
+def _runs(indices: list[int]) -> list[Run]:
+    runs: list[Run] = []
+    for index in indices:
+        start, count, step = runs[-1] if runs else (index + 1, 0, 0)
+        if count == 1 and index >= start:
+            runs[-1] = start, 2, index - start
+        elif count > 1 and index == start + count * step:
+            runs[-1] = start, count + 1, step
+        else:
+            runs.append((index, 1, 1))
+    return runs
+
+
+def _repeats(indices: list[int]) -> int:
+    """How often each index repeats, if they are 0, 0, 1, 1 and so on."""
+    times = indices.count(0)
+    return (
+        times
+        if times > 1 and indices == [at // times for at in range(len(indices))] and not len(indices) % times
+        else 0
+    )
+
+
+def _pick_by_axis(build: Builder, sources: list[Node], joined_on: int, plan: tuple[list[list[int]], list[int]]) -> Node:
+    indices, order = plan
+    result = _pick(build, sources, joined_on, indices[joined_on])
+    for axis in range(len(indices)):
+        result = result if axis == joined_on else _pick(build, [result], axis, indices[axis])
+    return result if order == sorted(order) else build(aten.permute.default, result, order)
+
+
+def _pick(build: Builder, sources: list[Node], axis: int, indices: list[int]) -> Node:
+    shape = graphs.shape(sources[0])
+    if len(sources) == 1 and (times := _repeats(indices)) and len(indices) == times * shape[axis] and shape[axis] > 1:
+        grouped = [math.prod(shape[: axis + 1]), 1, math.prod(shape[axis + 1 :])]
+        repeated = build(aten.expand.default, build(aten.reshape.default, sources[0], grouped), [-1, times, -1])
+        return build(aten.reshape.default, repeated, [*shape[:axis], len(indices), *shape[axis + 1 :]])
+    starts = list(itertools.accumulate((graphs.shape(x)[axis] for x in sources), initial=0))
+    pieces = []
+    for at, group in itertools.groupby(indices, lambda index: sum(index >= start for start in starts) - 1):
+        for start, count, step in _runs([index - starts[at] for index in group]):
+            piece = sources[at]
+            if (start, count if step else 1) != (0, graphs.shape(piece)[axis]):
+                piece = build(aten.slice.Tensor, piece, axis, start, start + (count - 1) * step + 1, step or 1)
+            pieces += [piece] * (1 if step else count)
+    return pieces[0] if len(pieces) == 1 else build(aten.cat.default, pieces, axis)
+
+
+def _reshaped(build: Builder, node: Node, wanted: Tensor) -> Node:
+    return node if graphs.shape(node) == list(wanted.shape) else build(aten.reshape.default, node, list(wanted.shape))

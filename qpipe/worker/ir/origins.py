@@ -1,0 +1,76 @@
+"""Tie each node, however often it is decomposed and retraced, to the call in the model that it came from.
+
+A node's stack trace is the one piece of metadata that every pass and `torch.export.save` carry along, so the origin
+is written there, as a frame of its own. That also keeps this machine's paths out of the cache.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from urllib.parse import quote, unquote
+
+from torch.fx import GraphModule, Node
+
+from qpipe.facts import Origin
+from qpipe.facts.operators import plain_name
+
+_FRAME = re.compile(r'File "([^"]+)", line (\d+), in ')
+_STAMP = re.compile(r'File "([^"]*)", line (\d+), in qpipe/(\w+)/(\w*)/(\S*)')
+
+
+def op_name(node: Node) -> str:
+    schema = getattr(node.target, "_schema", None)
+    return plain_name(schema.name if schema else getattr(node.target, "__name__", str(node.target)))
+
+
+def stamp(module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tuple[str, int]]) -> None:
+    """`source_line` picks the place to name, from the files and lines of a node's stack."""
+    for node in module.graph.nodes:
+        if node.op not in ("call_function", "placeholder"):
+            continue
+        file, line = source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
+        path = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        op = op_name(node) if node.op == "call_function" else "input"
+        function = f"qpipe/{node.name}/{op}/{quote(path[-1] if path else '')}"
+        node.meta["stack_trace"] = f'File "{quote(file)}", line {line}, in {function}\n    {op}'
+
+
+def of(node: Node) -> Origin | None:
+    if not (match := _STAMP.search(node.meta.get("stack_trace") or "")):
+        return None
+    file, line, name, op, module = match.groups()
+    return Origin(node=name, op=op, module=unquote(module), file=unquote(file) or None, line=int(line) or None)
+
+
+def nearest(node: Node) -> Origin | None:
+    """For a node that a pass made up, the origin of what feeds it, or failing that of what it feeds."""
+    for step in (lambda node: node.all_input_nodes, lambda node: list(node.users)):
+        current: Node | None = node
+        while current:
+            if origin := of(current):
+                return origin
+            current = next(iter(step(current)), None)
+    return None
+
+
+def lineage(module: GraphModule) -> dict[Origin | None, list[str]]:
+    """For `restore`: the stamps of each call's inputs."""
+    return {of(node): [x.meta["stack_trace"] for x in node.all_input_nodes if of(x)] for node in module.graph.nodes}
+
+
+def restore(module: GraphModule, before: dict[Origin | None, list[str]]) -> None:
+    """Some passes replace a node without its metadata. The replacement is the input that its user has lost."""
+    present = {node.meta.get("stack_trace", "").partition("\n")[0] for node in module.graph.nodes}
+    for node in reversed(module.graph.nodes):
+        if node.op == "call_function" and not of(node):
+            lost = (
+                stamp
+                for user in node.users
+                for stamp in before.get(of(user), ())
+                if stamp.partition("\n")[0] not in present
+            )
+            if stamp := next(lost, None):
+                node.meta["stack_trace"] = stamp
+
+
+def distinct(nodes: Iterable[Node]) -> list[Origin]:
+    return list(dict.fromkeys(filter(None, map(of, nodes))))

@@ -1,0 +1,99 @@
+"""Patterns in a quantized graph that both a check and a fix look for."""
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.worker.ir import graphs
+
+_UNTAGGED = (
+    "hardsigmoid",
+    "hardswish",
+    "leaky_relu",
+    "elu",
+    "selu",
+    "celu",
+    "softplus",
+    "mish",
+    "log_sigmoid",
+    "rsub",
+    "square",
+)
+
+
+def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
+    """Each clamp that has no Q before it and whose Q does not do the clamping, with that Q.
+
+    Backends fold such a clamp into the operator before it, trusting the output's range to do its work.
+    """
+    for node in graphs.calls(module):
+        bounds = graphs.clamp_bounds(node)
+        if not bounds or not graphs.is_float(node) or not _computes_on_codes(graphs.source(node)):
+            continue
+        for quantize in filter(graphs.is_quantize, node.users):
+            parameters: Any = quantize.args
+            (low, high), half_step = graphs.quantized_range(quantize), parameters[1] / 2
+            if low < bounds[0] - half_step or high > bounds[1] + half_step:
+                yield node, quantize
+                break
+
+
+def _computes_on_codes(node: Node) -> bool:
+    inputs = [x for x in node.all_input_nodes if graphs.is_float(x) and x.op != "get_attr"]
+    # Max pooling keeps its input's scale, and its kernel takes the bounds.
+    computes = node.op == "call_function" and not graphs.is_call(node, "max_pool2d", "getitem")
+    return computes and bool(inputs) and all(map(graphs.is_dequantize, inputs))
+
+
+def is_annotated(node: Node) -> bool:
+    """Whether one of Arm's quantizers took the node. A Q and a DQ around it may be just its neighbours'."""
+    return bool(node.meta.get("custom", {}).get("_arm_annotation_info", {}).get("quantized"))
+
+
+def is_pointwise(node: Node, constants: Container[Node]) -> bool:
+    """A function of each element by itself, in which any constant is a single number."""
+    if not graphs.schema(node) or graphs.is_dequantize(node) or node in constants:
+        return False
+    operator: Any = node.target
+    if torch.Tag.pointwise not in operator.tags and not graphs.is_call(node, *_UNTAGGED):
+        return False
+    return all(graphs.value(graphs.unobserved(x)).numel() == 1 for x in node.all_input_nodes if x in constants)
+
+
+def pointwise_root(node: Node, is_inside: Callable[[Node], bool], constants: Container[Node]) -> Node | None:
+    """The one tensor that a result is an elementwise function of, if there is just one."""
+    upstream = graphs.reachable(
+        node, lambda x: [y for y in x.all_input_nodes if y not in constants] if is_inside(x) else []
+    )
+    # Conversion gives each user a DQ of its own.
+    roots = {(x.target, *x.args) if graphs.is_dequantize(x) else x: x for x in upstream if not is_inside(x)}
+    return next(iter(roots.values())) if len(roots) == 1 else None
+
+
+def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> Iterator[Node]:
+    """Data movement in float, where only Q, DQ and the program's own edges surround it."""
+    fixed = graphs.constants(module)
+
+    def is_quantized(node: Node) -> bool:
+        return is_annotated(graphs.source(node) if graphs.is_call(node, "getitem") else node)
+
+    moves = [node for node in graphs.calls(module) if graphs.moves_data(node) and graphs.is_float(node)]
+    floating = {node for node in moves if node not in fixed and not graphs.mutates(node) and not is_quantized(node)}
+
+    def neighbours(node: Node) -> list[Node]:
+        return [*filter(graphs.is_float, node.all_input_nodes), *node.users] if node in floating else []
+
+    for node in moves:
+        # A view of a float buffer costs nothing, and the buffer has to be converted in any case.
+        is_free = graphs.is_call(node, "view") and graphs.source(node).op == "get_attr"
+        if node in floating and not graphs.is_call(node, "getitem") and not is_free:
+            around = [other for other in graphs.reachable(node, neighbours) if other not in fixed]
+            edges = [other for other in around if other not in floating and other.op == "call_function"]
+            if edges and all(map(_is_conversion, edges)) and not any(map(stays_float, around)):
+                yield node
+
+
+def _is_conversion(node: Node) -> bool:
+    return graphs.is_quantize(node) or graphs.is_dequantize(node)

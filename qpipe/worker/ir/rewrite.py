@@ -1,0 +1,138 @@
+"""Tools for changing FX graphs that keep shapes and origins up to date."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from qpipe.worker.ir import graphs
+from qpipe.worker.toolchain import private
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "debug_handle")
+
+
+class Builder:
+    """Makes nodes just before a given one, which they inherit their origin from."""
+
+    def __init__(self, node: Node, like: Node | None = None) -> None:
+        self.node, self.graph, self.like = node, node.graph, like or node
+        self.made: list[Node] = []
+        self._mode = private.fake_mode(self.graph)
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        with self.graph.inserting_before(self.node):
+            made = self.graph.call_function(target, args, kwargs)
+        with self._mode:
+            return self._described(made, target(*map_arg(args, self._fake), **map_arg(kwargs, self._fake)))
+
+    @staticmethod
+    def _fake(node: Node) -> Any:
+        return graphs.value(graphs.unobserved(node))
+
+    @property
+    def _module(self) -> GraphModule:
+        assert self.graph.owning_module
+        return self.graph.owning_module
+
+    def _described(self, made: Node, value: Any) -> Node:
+        made.meta = {key: self.like.meta[key] for key in _INHERITED if key in self.like.meta} | {"val": value}
+        self.made.append(made)
+        return made
+
+    def _free_name(self, stem: str) -> str:
+        return next(name for index in itertools.count() if not hasattr(self._module, name := f"{stem}_{index}"))
+
+    def constant(self, tensor: Tensor) -> Node:
+        tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
+        self._module.register_buffer(name := self._free_name("_constant"), tensor)
+        with self.graph.inserting_before(self.node):
+            return self._described(self.graph.get_attr(name), self._mode.from_tensor(tensor, static_shapes=True))
+
+    def observe(self, node: Node, observer: torch.nn.Module) -> Node:
+        self._module.add_module(name := self._free_name("activation_post_process_added"), observer)
+        with self.graph.inserting_before(self.node):
+            return self._described(self.graph.call_module(name, (node,)), self._fake(node))
+
+    def inline(self, traced: GraphModule, inputs: list[Node]) -> Any:
+        """Copy in a graph from `trace`, and give its result."""
+        made: dict[Node, Any] = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in traced.graph.nodes:
+            if node.op == "get_attr":
+                made[node] = self.constant(graphs.attribute(traced, node))
+            elif node.op == "call_function":
+                made[node] = self(node.target, *map_arg(node.args, made.get), **map_arg(node.kwargs, made.get))
+        return map_arg(traced.graph.output_node().args[0], made.get)
+
+    def replace(self, result: Any) -> None:
+        """Put a node, or one for each of several results, in the place of the given one."""
+        if isinstance(result, Node):
+            self.node.replace_all_uses_with(result)
+        else:
+            for item in list(self.node.users):
+                item.replace_all_uses_with(result[item.args[1]])
+                self.graph.erase_node(item)
+        self.graph.erase_node(self.node)
+
+
+class Constants:
+    """The nodes that depend on no input, and their values."""
+
+    def __init__(self, module: GraphModule, lifted: Mapping[str, Tensor] | None = None) -> None:
+        self.module, self._lifted = module, lifted or {}
+        self._nodes = graphs.constants(module, self._lifted)
+
+    def __contains__(self, node: object) -> bool:
+        return node in self._nodes
+
+    def __getitem__(self, node: Node) -> Any:
+        if node.op != "call_function":
+            return self._lifted[node.name] if node.op == "placeholder" else graphs.attribute(self.module, node)
+        target: Any = node.target
+        with torch.no_grad():
+            return target(*map_arg(node.args, self.__getitem__), **map_arg(node.kwargs, self.__getitem__))
+
+
+def fill_values(module: GraphModule) -> None:
+    """Conversion, and many a user's pass, adds nodes without the values that say their shapes."""
+    mode = private.fake_mode(module.graph)
+    for node in module.graph.nodes:
+        if (
+            graphs.value(node) is None
+            and node.op == "get_attr"
+            and isinstance(tensor := graphs.attribute(module, node), Tensor)
+        ):
+            node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
+        elif graphs.value(node) is None and graphs.schema(node) and graphs.schema(node).returns:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: graphs.value(graphs.unobserved(x)))
+            with mode:
+                node.meta["val"] = node.target(*args, **kwargs)
+
+
+def adopt(module: GraphModule, other: GraphModule) -> None:
+    """Give a module another's graph and tensors."""
+    for name, child in other.named_children():
+        setattr(module, name, child)
+    for node in other.graph.find_nodes(op="get_attr"):
+        if "." not in node.target and not hasattr(module, node.target):
+            module.register_buffer(node.target, getattr(other, node.target))
+        elif "." not in node.target:
+            setattr(module, node.target, getattr(other, node.target))
+    module.graph = other.graph
+
+
+def trace(node: Node, decompositions: dict[Any, Callable[..., Any]] | None = None) -> GraphModule:
+    """What PyTorch itself does for one call, as a graph whose inputs are the node's."""
+
+    def call(*tensors: Tensor) -> Any:
+        given = dict(zip(node.all_input_nodes, tensors, strict=True))
+        target: Any = node.target
+        return target(*map_arg(node.args, given.get), **map_arg(node.kwargs, given.get))
+
+    examples = [torch.zeros(x.shape, dtype=x.dtype) for x in map(graphs.value, node.all_input_nodes)]
+    traced: GraphModule = make_fx(call, decomposition_table=decompositions)(*examples)
+    traced.graph.eliminate_dead_code()
+    return traced

@@ -1,0 +1,74 @@
+"""Reduce a traceback through the toolchain to its root cause and a line of the model."""
+
+import linecache
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from torch.fx import Node
+
+from qpipe.errors import Location, QpipeError, StageError, ToolError
+from qpipe.worker.ir import origins
+from qpipe.worker.process import tracer
+
+
+def chain(error: BaseException) -> list[BaseException]:
+    """From the outermost exception to the root cause."""
+    errors = [error]
+    while (cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__)) not in (
+        None,
+        *errors,
+    ):
+        assert cause
+        errors.append(error := cause)
+    return errors
+
+
+def summary(error: BaseException) -> str:
+    root = chain(error)[-1]
+    lines = [line.strip() for line in str(root).splitlines() if line.strip()]
+    text = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    return f"{type(root).__name__}: {text[:400]}".removesuffix(": ")
+
+
+def explain(error: BaseException) -> QpipeError:
+    errors = chain(error)
+    if ours := next((error for error in errors if isinstance(error, QpipeError)), None):
+        return ours
+    with suppress(OSError):  # the disk may be what failed
+        traceback.print_exception(error)
+    location, hint = _user_line(errors), "build.log has the toolchain's output; so does -v"
+    if isinstance(errors[-1], ModuleNotFoundError) and not location:
+        return ToolError(str(errors[-1]), hint="`qpipe doctor` lists what is installed")
+    if "data-dependent" in str(error):
+        hint = "torch.export cannot follow Python control flow on tensor values; use torch.where or torch.cond"
+    message = summary(error)
+    if not location and (node := _node(errors)) and (origin := origins.of(node)):
+        message += f" (at {origin.op}" + (f' in module "{origin.module}")' if origin.module else ")")
+        location = Location(origin.file, origin.line) if origin.file else None
+    return StageError(message, hint=hint, location=location)
+
+
+def _user_line(errors: list[BaseException]) -> Location | None:
+    for error in reversed(errors):
+        places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+        if isinstance(error, SyntaxError) and error.filename:
+            places.append((error.filename, error.lineno))
+        for file, line in reversed(places):
+            if tracer.is_local(file) and Path(file).is_file():
+                return Location(tracer.shown(file), line, snippet=linecache.getline(file, line or 0).rstrip())
+    return None
+
+
+def _node(errors: list[BaseException]) -> Node | None:
+    """The node that the innermost pass or interpreter was working on."""
+    for error in reversed(errors):
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            for name in ("node", "n"):
+                if (
+                    isinstance(node := frame.f_locals.get(name), Node)
+                    and node.op == "call_function"
+                    and origins.of(node)
+                ):
+                    return node
+    return None

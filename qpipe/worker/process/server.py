@@ -1,0 +1,123 @@
+"""Import the toolchain once, then fork for each job.
+
+Every job starts from the same state, whatever ran before it, and a native crash costs one job. The server forks a
+supervisor, which forks the job and kills it if the driver hangs up.
+"""
+
+import gc
+import importlib
+import json
+import os
+import pickle
+import pkgutil
+import select
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import suppress
+from dataclasses import asdict
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+from qpipe.cache import keys
+from qpipe.errors import QpipeError
+from qpipe.jobs import FACTS, LOG, READS, Job
+
+_ALLOCATIONS_PER_COLLECTION = 500_000
+"""Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
+
+
+def main(arguments: list[str]) -> NoReturn:
+    gc.disable()  # a quarter of the import's time, with nothing to collect
+    mode, descriptor = arguments
+    if mode == "once":
+        _preload()
+        with Path(descriptor).open("rb") as request:
+            _work(*pickle.load(request))
+    if _forks():
+        _preload()
+    gc.freeze()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    control = socket.socket(fileno=int(descriptor))
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        if os.fork() == 0:
+            try:
+                control.close()
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                _supervise(Connection(descriptors[0]))
+            finally:
+                os._exit(0)
+        os.close(descriptors[0])
+    os._exit(0)
+
+
+def _forks() -> bool:
+    """macOS's system libraries do not survive a fork, so there each job imports the toolchain anew."""
+    return os.environ.get("QPIPE_START_METHOD", "fork" if sys.platform == "linux" else "spawn") == "fork"
+
+
+def _preload() -> None:
+    importlib.import_module("qpipe.worker.toolchain.speed_ups").import_toolchain()
+    for name in ("steps", "backends", "fixes"):
+        package = importlib.import_module(f"qpipe.worker.{name}")
+        for module in pkgutil.iter_modules(package.__path__):
+            if module.name != "bundle":  # rare, and it brings in pandas
+                importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def _supervise(driver: Connection) -> None:
+    job, out, environment = driver.recv()
+    with tempfile.TemporaryDirectory(dir=out.parent, ignore_cleanup_errors=True) as name:
+        scratch = Path(name)
+        ended, alive = os.pipe()
+        if (child := os.fork()) == 0:
+            driver.close()
+            os.setpgid(0, 0)
+            if _forks():
+                _work(job, out, environment, scratch)
+            (scratch / "request").write_bytes(pickle.dumps((job, out, environment, scratch)))
+            os.set_inheritable(alive, True)
+            os.execv(sys.executable, [*sys.orig_argv[:-2], "once", str(scratch / "request")])
+        os.close(alive)
+        # The pipe tells of the end at once, unless a process that the job left behind holds it open.
+        while not select.select([driver.fileno(), ended], [], [], 1)[0]:
+            if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+                break
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(child, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        result = pickle.loads((scratch / "result").read_bytes()) if (scratch / "result").exists() else status
+    driver.send(result)
+
+
+def _work(job: Job, out: Path, environment: dict[str, str], scratch: Path) -> NoReturn:
+    """Run a job with its output going to its log, and leave None or an error for the supervisor."""
+    from qpipe.worker.process import failure, tracer
+
+    result: QpipeError | None = None
+    try:
+        log = os.open(out / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        for stream in (1, 2):  # by descriptor, since Vela and the runtime write from C++
+            os.dup2(log, stream)
+        os.environ.clear()
+        os.environ.update(environment)
+        os.chdir(scratch)
+        tempfile.tempdir = str(scratch)
+        gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+        gc.enable()
+        tracer.TRACER.start(keys.code_folders(job), ignored=out.parent)
+        facts = importlib.import_module(f"qpipe.worker.steps.{job.step}").run(job, out)
+        (out / FACTS).write_text(facts.model_dump_json())
+        if seen := tracer.TRACER.observations():
+            (out / READS).write_text(json.dumps([asdict(observation) for observation in seen]))
+    except BaseException as error:  # the user's code and Vela may call sys.exit
+        result = failure.explain(error)
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        (scratch / "partial").write_bytes(pickle.dumps(result))
+        (scratch / "partial").rename(scratch / "result")
+    finally:
+        os._exit(0)  # an orderly shutdown of torch takes seconds

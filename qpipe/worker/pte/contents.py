@@ -1,0 +1,174 @@
+"""Facts about a program, from its bytes alone."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from executorch.exir import schema
+from executorch.exir.tensor import get_scalar_type
+
+from qpipe.cache.keys import digest
+from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, StreamCheck, Tensor
+from qpipe.worker.ir import graphs
+from qpipe.worker.pte import blobs, cmsis, kernels
+from qpipe.worker.pte.file import Pte
+
+
+def describe(
+    pte: Pte, estimates: Mapping[int, Estimate] | None = None, streams: Mapping[int, StreamCheck] | None = None
+) -> ProgramFacts:
+    """What is known of a delegate besides its bytes goes by its number."""
+    delegates = iter(
+        Delegate(
+            backend=delegate.id,
+            bytes=len(pte.payload(delegate)),
+            options=pte.options(delegate),
+            estimate=(estimates or {}).get(index),
+            stream=(streams or {}).get(index),
+            **blobs.describe(delegate.id, pte.payload(delegate)),
+        )
+        for index, delegate in enumerate(pte.delegates)
+    )
+    methods, constants = [], {}
+    for plan in pte.program.execution_plan:
+        reader = _MethodReader(pte, plan, [next(delegates) for _ in plan.delegates])
+        results = [reader.value(index) for index in plan.outputs]
+        if not plan.inputs and len(results) == 1 and isinstance(results[0], int | float):
+            constants[plan.name] = results[0]
+        else:
+            methods.append(reader.method())
+    facts = ProgramFacts(
+        sha256=digest(pte.data), bytes=len(pte.data), methods=methods, constants=constants, without_kernel=[]
+    )
+    return facts.model_copy(update={"without_kernel": [op for op in facts.operators if op not in kernels.on_device()]})
+
+
+def _tensors(value: object) -> list[Tensor]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Tensor)]
+
+
+class _MethodReader:
+    def __init__(self, pte: Pte, plan: Any, delegates: list[Delegate]) -> None:
+        self.pte, self.plan, self.delegates = pte, plan, delegates
+        self.calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
+        self.tensors = {
+            index: self._tensor(index, value.val)
+            for index, value in enumerate(plan.values)
+            if isinstance(value.val, schema.Tensor)
+        }
+        self._find_views()
+
+    @staticmethod
+    def _tensor(index: int, tensor: Any) -> Tensor:
+        place, external = tensor.allocation_info, tensor.extra_tensor_info and tensor.extra_tensor_info.location
+        return Tensor(
+            id=index,
+            dtype=graphs.dtype_name(get_scalar_type(tensor.scalar_type)),
+            shape=list(tensor.sizes),
+            dim_order=list(tensor.dim_order),
+            arena=place.memory_id if place else None,
+            offset=place.memory_offset if place else 0,
+            has_data=bool(tensor.data_buffer_idx or external),
+        )
+
+    def _find_views(self) -> None:
+        """A static view has no instruction. It is a later tensor in the same bytes, which nothing writes."""
+        written = {*self.plan.inputs, *(tensor.id for step in self._instructions() for tensor in step.writes)}
+        owners: dict[tuple[int, int, int, str], int] = {}
+        for index, tensor in self.tensors.items():
+            if tensor.arena is not None:
+                place = tensor.arena, tensor.offset, tensor.bytes, tensor.dtype
+                if index in written or place not in owners:
+                    owners[place] = index
+                else:
+                    self.tensors[index] = tensor.model_copy(update={"view_of": owners[place]})
+
+    def value(self, index: int) -> Any:
+        value = self.plan.values[index].val
+        match value:
+            case schema.Tensor():
+                return self.tensors[index]
+            case schema.IntList() | schema.TensorList() | schema.OptionalTensorList():
+                return [self.value(item) if item >= 0 else None for item in value.items]
+            case schema.Double():
+                return float(value.double_val)
+        return next(iter(vars(value).values()), None)
+
+    def method(self) -> Method:
+        instructions, inputs = list(self._instructions()), _tensors(list(map(self.value, self.plan.inputs)))
+        defined, state = {tensor.id for tensor in inputs}, dict[int, Tensor]()
+        for step in instructions:
+            unwritten = [x.base for x in step.reads if x.arena is not None and x.bytes and x.base not in defined]
+            state |= {index: self.tensors[index] for index in unwritten}
+            defined |= {tensor.id for tensor in step.writes}
+        return Method(
+            name=self.plan.name,
+            inputs=inputs,
+            outputs=_tensors(list(map(self.value, self.plan.outputs))),
+            state=list(state.values()),
+            instructions=instructions,
+            delegates=self.delegates,
+            arenas=[0, *self.plan.non_const_buffer_sizes[1:]],
+            branches=any(isinstance(call, schema.JumpFalseCall) for call in self.calls),
+        )
+
+    def _instructions(self) -> Iterator[Instruction]:
+        seen = max(self.plan.inputs, default=-1)
+        for index, call in enumerate(self.calls):
+            if isinstance(call, schema.KernelCall):
+                yield self._kernel(index, call)
+            elif isinstance(call, schema.DelegateCall):
+                yield self._delegate(index, call, seen)
+            elif isinstance(call, schema.MoveCall):
+                reads, writes = _tensors(self.value(call.move_from)), _tensors(self.value(call.move_to))
+                yield Instruction(index=index, op="move", reads=reads, writes=writes)
+            else:
+                yield Instruction(index=index, op=type(call).__name__.removesuffix("Call").lower(), reads=[], writes=[])
+            seen = max([seen, *getattr(call, "args", ())])
+
+    def _delegate(self, index: int, call: Any, seen: int) -> Instruction:
+        delegate, values = self.delegates[call.delegate_index], list(map(self.value, call.args))
+        # Nothing in the program marks where the results begin. If the blob does not say, they are what is new.
+        count = len(delegate.outputs or ()) or sum(value > seen for value in call.args[1:]) or 1
+        reads, writes = _tensors(values[:-count]), _tensors(values[-count:])
+        return Instruction(index=index, op=delegate.backend, delegate=call.delegate_index, reads=reads, writes=writes)
+
+    def _kernel(self, index: int, call: Any) -> Instruction:
+        operator = self.plan.operators[call.op_index]
+        op = ".".join(filter(None, (operator.name, operator.overload)))
+        values = list(map(self.value, call.args))
+        if (bound := kernels.bind(op, values)) is None or op.startswith("executorch_prim::"):
+            writes = _tensors(values[-1]) if values else []
+            reads = [tensor for value in values[:-1] for tensor in _tensors(value) if tensor not in writes]
+            return Instruction(index=index, op=op, reads=reads, writes=writes)
+        written = kernels.written(op)
+        tensors = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
+        options = {name: value for name, value in bound.items() if not _tensors(value)}
+        step = Instruction(
+            index=index,
+            op=op,
+            reads=[tensor for name, value in bound.items() if name not in written for tensor in _tensors(value)],
+            writes=[tensor for name, value in bound.items() if name in written for tensor in _tensors(value)],
+            tensors=tensors,
+            options=options,
+        )
+        return step.model_copy(update=self._cmsis_facts(step)) if step.namespace == "cortex_m" else step
+
+    def _array(self, tensor: Tensor) -> Any:
+        data = self.pte.constant(self.plan.values[tensor.id].val)
+        return np.frombuffer(data, tensor.dtype, tensor.elements).reshape(tensor.shape).astype(np.int64)
+
+    def _cmsis_facts(self, step: Instruction) -> dict[str, Any]:
+        tensors, options = step.tensors, step.options
+        shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get(
+            "requantize_shifts", []
+        )
+        if "requantize_shifts" in tensors and tensors["requantize_shifts"].has_data:
+            shifts += self._array(tensors["requantize_shifts"]).tolist()
+        facts: dict[str, Any] = {"shifts": (min(shifts), max(shifts)) if shifts else None}
+        if "kernel_sum" in tensors and tensors["kernel_sum"].has_data and tensors["weights"].has_data:
+            weights = self._array(tensors["weights"]) + options["filter_offset"]
+            folded = self._array(tensors["kernel_sum"]).ravel() - options["input_offset"] * weights.sum(-1)
+            given = self._array(tensors["bias"]).ravel() if "bias" in tensors else 0
+            facts["bias_in_kernel_sum"] = bool((folded != given).any())
+        return facts | {"scratch_needed": cmsis.scratch_needed(step.name, tensors, options)}

@@ -1,0 +1,64 @@
+"""Match the spec's `overrides` and `keep_on_cpu` rules against nodes."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Generic, TypeVar
+
+from torch.fx import Node
+
+from qpipe.errors import Key, UsageError, suggest
+from qpipe.facts.operators import same_operator
+from qpipe.spec.sections import Rule
+from qpipe.worker.ir import origins
+
+R = TypeVar("R", bound=Rule)
+
+
+class Rules(Generic[R]):
+    """Remembers which rules have matched, because the toolchain ignores one with a typo."""
+
+    def __init__(self, rules: Sequence[R], modules: dict[str, str], key: Key) -> None:
+        self.rules, self.modules, self.key = rules, modules, key
+        self._used: set[int] = set()
+        self._operators: set[str] = set()
+
+    def last_match(self, node: Node) -> R | None:
+        if not self.rules or node.op != "call_function" or "quantize_per" in str(node.target):
+            return None
+        matches = [index for index, rule in enumerate(self.rules) if self._matches(rule, node)]
+        self._used.update(matches)
+        return self.rules[matches[-1]] if matches else None
+
+    def _matches(self, rule: R, node: Node) -> bool:
+        origin = origins.of(node)
+        parts = origin.module.split(".") if origin and origin.module else []
+        enclosing = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+        operators = {origins.op_name(node), *([origin.op] if origin else [])}
+        self._operators |= operators
+        # With the dot, "block.*" also takes what block's own forward does.
+        names = [name + end for name in enclosing for end in ("", ".")]
+        return (
+            (rule.module is None or any(fnmatchcase(name, rule.module) for name in names))
+            and (rule.type is None or any(self.modules.get(name) == rule.type.rpartition(".")[2] for name in enclosing))
+            and (rule.op is None or any(same_operator(rule.op, operator) for operator in operators))
+        )
+
+    def see(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            self.last_match(node)
+
+    def require_matches(self, *, spare_operators: bool = False) -> None:
+        """An operator may be named as the edge graph has it, so `spare_operators` leaves those rules for later."""
+        for index, rule in enumerate(self.rules):
+            if index in self._used or (spare_operators and rule.op):
+                continue
+            if rule.op and not any(same_operator(rule.op, operator) for operator in self._operators):
+                hint = suggest(rule.op, sorted(self._operators))
+            elif rule.module is not None:
+                hint = suggest(rule.module, filter(None, self.modules))
+            else:
+                hint = suggest(rule.type, sorted(set(self.modules.values())))
+            text = ", ".join(
+                f"{key}: {value}" for key in Rule.model_fields if (value := getattr(rule, key)) is not None
+            )
+            raise UsageError(f"the rule {{{text}}} matches nothing in the model", hint=hint, key=(*self.key, index))

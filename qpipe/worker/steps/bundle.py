@@ -1,0 +1,32 @@
+"""Bundle the shipped bytes with test inputs and the outputs to expect, for ExecuTorch's own runners."""
+
+from pathlib import Path
+
+from executorch.devtools.bundled_program.config import MethodTestCase, MethodTestSuite
+from executorch.devtools.bundled_program.core import BundledProgram
+from executorch.devtools.bundled_program.serialize import serialize_from_bundled_program_to_flatbuffer
+
+from qpipe.errors import StageError
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import Written
+from qpipe.facts.program import ProgramFacts
+from qpipe.jobs import BUNDLE, PROGRAM, Bundle
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.quantize import interface
+from qpipe.worker.runtime import execution
+
+_CASES = 3
+
+
+def run(job: Bundle, out: Path) -> Written:
+    ports, samples = job.lower.facts(LowerFacts).inputs, Series(job.samples.folder / "inputs")
+    # A runner may start at any case, so with state only the first has a known answer.
+    count = 1 if job.program.facts(ProgramFacts).main.state else _CASES
+    try:
+        results = list(execution.outputs(execution.program_of(job), samples, ports, count))
+    except execution.Failed as failure:
+        raise StageError(f"the program does not run, so it cannot be bundled: {failure}") from None
+    cases = [MethodTestCase(interface.encode(samples[index], ports), outputs) for index, outputs in enumerate(results)]
+    bundle = BundledProgram(None, [MethodTestSuite("forward", cases)], pte_file_path=str(job.program.folder / PROGRAM))
+    (out / BUNDLE).write_bytes(serialize_from_bundled_program_to_flatbuffer(bundle))
+    return Written()

@@ -1,0 +1,33 @@
+"""Tie the bytes that ship to what was evaluated: each VGF blob to its TOSA graph, and the outputs bit for bit."""
+
+from pathlib import Path
+
+from qpipe.cache.keys import digest
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import ConfirmFacts, RunFacts
+from qpipe.jobs import Confirm
+from qpipe.worker.analysis import scoring
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.quantize import interface
+from qpipe.worker.runtime import execution
+from qpipe.worker.steps.evaluate import SHIPPED
+
+_SAMPLES = 2
+
+
+def run(job: Confirm, out: Path) -> ConfirmFacts:
+    program, ports = execution.program_of(job), job.lower.facts(LowerFacts)
+    evaluated = job.evaluate.facts(RunFacts)
+    if failure := program.unproven() or evaluated.failure:
+        return ConfirmFacts(failure=failure)
+    if evaluated.sha256 == digest(program.pte.data) and not job.vulkan:  # only a GPU's driver might vary
+        return ConfirmFacts(failure=None)
+    try:
+        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports.inputs, _SAMPLES)
+        results = [interface.decode(outputs, ports.outputs) for outputs in raw]
+    except execution.Failed as error:
+        return ConfirmFacts(failure=str(error))
+    same = (
+        min(scoring.sqnr_per_output(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
+    )
+    return ConfirmFacts(failure=None if same else "two runs on the same inputs gave different outputs")

@@ -1,0 +1,70 @@
+"""Run a .pte from any source on its owner's inputs, against the outputs that they expect."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from qpipe.errors import UsageError, listing
+from qpipe.facts import Port
+from qpipe.facts.numerics import ExpectationFacts, OutputError
+from qpipe.jobs import Expect
+from qpipe.worker.analysis import scoring
+from qpipe.worker.frontend.data import arrays, records
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte import contents
+from qpipe.worker.quantize import interface
+from qpipe.worker.runtime import execution
+from qpipe.worker.runtime.program import CannotRun, Program
+
+
+def run(job: Expect, out: Path) -> ExpectationFacts:
+    program = Program(job.pte, job.graphs, job.shim, job.vulkan)
+    facts = contents.describe(program.pte)
+    inputs = facts.ports(facts.main, "input")
+    outputs = [
+        x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in facts.ports(facts.main, "output")
+    ]
+    samples, expected = _read(job.data, inputs), _read(job.data, outputs)
+    if len(samples) != len(expected):
+        raise UsageError(f"{job.data.name} has {len(samples)} inputs and {len(expected)} expected outputs")
+    # Codes are compared as real values where the program says what they mean.
+    coded = [not x.is_floating_point() for x in expected[0]]
+    expected_ports = [
+        port if is_coded else port.model_copy(update={"scale": None})
+        for port, is_coded in zip(outputs, coded, strict=True)
+    ]
+    try:
+        if reason := program.unproven():
+            raise CannotRun(reason)
+        results = (interface.decode(raw, outputs) for raw in execution.outputs(program, samples, inputs))
+        sqnr = scoring.sqnr_per_output((interface.decode(wanted, expected_ports) for wanted in expected), results)
+    except CannotRun as reason:
+        return ExpectationFacts(cannot_run=str(reason))
+    except execution.Failed as failure:
+        return ExpectationFacts(engines=program.engines, failure=str(failure))
+    errors = [OutputError(name=f"output {index}", sqnr_db=db) for index, db in enumerate(sqnr)]
+    return ExpectationFacts(engines=program.engines, outputs=errors)
+
+
+def _read(file: Path, ports: list[Port]) -> Series:
+    def tensors(record: records.Record) -> list[torch.Tensor]:
+        return [
+            records.as_tensor(
+                array, port.model_copy(update={"dtype": "float32"}) if port.scale and array.dtype.kind == "f" else port
+            )
+            for array, port in zip(record.arrays, ports, strict=True)
+        ]
+
+    try:
+        archive = arrays.Archive(file)
+        if missing := [port.name for port in ports if port.name not in archive]:
+            hint = "name the arrays input_0, input_1, ... and expected_0, expected_1, ..."
+            raise UsageError(f"{file.name} has no {listing(missing)}; it holds {listing(archive)}", hint=hint)
+        found = records.split([archive[port.name] for port in ports], None, ports)
+        series = Series.write(Path(tempfile.mkdtemp(), "series"), map(tensors, found))
+    except arrays.DAMAGED as error:
+        raise UsageError(f"{file.name} is not a readable .npz file: {error}") from None
+    if not series:
+        raise UsageError(f"{file.name} holds no samples")
+    return series

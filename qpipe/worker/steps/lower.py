@@ -1,0 +1,94 @@
+"""Partition, select kernels and plan memory. Arm delegates hold their TOSA graphs until the serialize stage."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.delegate import executorch_call_delegate
+from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.model import ExportFacts, LowerFacts, Placement, QuantizeFacts
+from qpipe.fixes import Context
+from qpipe.jobs import ETRECORD, PROGRAM, Lower
+from qpipe.worker import backends
+from qpipe.worker.backends.base import Hooks
+from qpipe.worker.fixing import Fixes
+from qpipe.worker.ir import graphs, origins
+from qpipe.worker.quantize import interface
+from qpipe.worker.quantize.rules import Rules
+
+
+def run(job: Lower, out: Path) -> LowerFacts:
+    model, backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
+    program = graphs.load(job.quantize)
+    kept = Rules(job.keep_on_cpu, model.modules, ("partitioner", "keep_on_cpu"))
+    floats = set(job.quantize.facts(QuantizeFacts).kept_float)
+
+    def requested(node: Node) -> bool:
+        origin = origins.of(node)
+        return bool(kept.last_match(node) or (origin and origin.node in floats))
+
+    kept.see(program.graph.nodes)
+    fixes = Fixes(job.fixes, Context(job.profile.traits, backend.annotated(), lambda: iter(()), requested))
+
+    def edge(current: ExportedProgram) -> bool:
+        kept.see(current.graph.nodes)
+        kept.require_matches()
+        fixes.context = dataclasses.replace(fixes.context, **_lifted(current))
+        return fixes.apply("edge", current.graph_module)
+
+    inputs, outputs = (
+        interface.apply(program, model.inputs, model.outputs) if job.io != "float" else (model.inputs, model.outputs)
+    )
+    hooks = Hooks(
+        edge=edge,
+        partitioned=lambda module: fixes.apply("partitioned", module),
+        tosa=lambda module: fixes.apply("tosa", module),
+        keeps_on_cpu=lambda node: bool(kept.last_match(node)),
+        options={"constant_methods": interface.constant_methods(inputs, outputs), "generate_etrecord": job.etrecord},
+    )
+    lowered = backend.lower(program, hooks).to_executorch(
+        ExecutorchBackendConfig(extract_delegate_segments=backend.segments)
+    )
+    (out / PROGRAM).write_bytes(lowered.buffer)
+    if job.etrecord:
+        lowered.get_etrecord().save(str(out / ETRECORD))
+
+    refusals = {(origins.of(node), origins.op_name(node)): why for node, why in reversed(hooks.refusals.items())}
+    placements = {
+        node.meta["debug_handle"]: Placement(
+            origins=origins.distinct(covered) or list(filter(None, [origins.nearest(node)])),
+            requested=requested(node),
+            refusal=refusals.get((origins.of(node), origins.op_name(node))),
+            tensors=_names_within(covered, hooks) if node.target is executorch_call_delegate else {},
+        )
+        for node, covered in _instructions(lowered.exported_program().graph_module)
+    }
+    return LowerFacts(inputs=inputs, outputs=outputs, repairs=fixes.repairs, placements=placements)
+
+
+def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:
+    calls = {origin.node for origin in origins.distinct(partition)}
+    return max(hooks.tensor_names, key=lambda names: len(calls.intersection(names.values())), default={})
+
+
+def _lifted(program: ExportedProgram) -> dict[str, Any]:
+    """The fields of a fix's context that say what the placeholders are."""
+    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target in tensors}
+    state = frozenset(name for name, target in targets.items() if target in signature.buffers_to_mutate.values())
+    return {"state": state, "weights": {name: tensors[target] for name, target in targets.items() if name not in state}}
+
+
+def _instructions(module: GraphModule) -> Iterator[tuple[Node, list[Node]]]:
+    """Each node that became an instruction, whose index the emitter left as its debug handle, and what it computes."""
+    for node in graphs.calls(module):
+        if node.target is executorch_call_delegate:
+            delegate: Any = graphs.attribute(module, graphs.source(node))
+            inside = graphs.calls(delegate.original_module.graph_module)
+            yield node, [part for part in inside if not (graphs.is_quantize(part) or graphs.is_dequantize(part))]
+        elif graphs.schema(node) and node.meta.get("debug_handle") is not None:
+            yield node, [node]

@@ -1,0 +1,105 @@
+"""Repair the float graph, calibrate it, and convert it to Q and DQ."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from qpipe.errors import UsageError
+from qpipe.facts.model import Drift, ExportFacts, Island, QuantizeFacts, Unfused
+from qpipe.fixes import Context
+from qpipe.jobs import Quantize
+from qpipe.spec.sections import Override, QuantizerSpec, Rule
+from qpipe.worker import backends
+from qpipe.worker.analysis import scoring
+from qpipe.worker.backends.base import Choice, Plan
+from qpipe.worker.fixing import Fixes
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager, graphs, origins, patterns, rewrite
+from qpipe.worker.quantize.adapter import Adapted
+from qpipe.worker.quantize.rules import Rules
+
+_DRIFT_SAMPLES = 4
+
+
+def run(job: Quantize, out: Path) -> QuantizeFacts:
+    model, backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
+    module, samples = graphs.unlift(graphs.load(job.export)), Series(job.calibration.folder / "inputs")
+    settings = job.quantizer or QuantizerSpec()
+    if model.quantized and (not job.quantizer or settings.model_fields_set - {"io", "scheme"}):
+        hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
+        raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
+    overrides = Rules(settings.overrides, model.modules, ("quantizer", "overrides"))
+    kept = Rules(job.keep_on_cpu, model.modules, ("partitioner", "keep_on_cpu"))
+    plan = _plan(settings, overrides, kept)
+    for rules in (overrides, kept):
+        rules.see(module.graph.nodes)
+        rules.require_matches(spare_operators=True)
+
+    context = Context(
+        job.profile.traits, backend.annotated(), lambda: iter(samples), lambda node: not plan.choose(node)
+    )
+    fixes = Fixes(job.fixes, context)
+    drifts = [] if model.quantized else list(_fix_float_graph(module, fixes, samples))
+    if job.quantizer and not model.quantized:
+        module = prepare_pt2e(module, Adapted(backend.quantizer(plan), settings))
+        overrides.require_matches()
+        rewrite.fill_values(module)
+        fixes.apply("prepared", module)
+        for _ in eager.run(module, samples):
+            pass
+        module = convert_pt2e(module)
+    if job.quantizer:
+        rewrite.fill_values(module)
+        fixes.apply("converted", module)
+    backend.finish(module)
+    graphs.save(program := graphs.export(module), out)
+
+    module = graphs.unlift(program)
+    # XNNPACK takes data movement in float, so there it costs no trip to the CPU.
+    islands = patterns.float_islands(module, context.stays_float) if job.profile.family != "xnnpack" else ()
+    return QuantizeFacts(
+        quantized=bool(job.quantizer),
+        repairs=fixes.repairs,
+        drifts=drifts,
+        unfused=[_unfused(*pair) for pair in patterns.unfused_activations(module)],
+        islands=[Island(origin=origins.of(node), op=origins.op_name(node)) for node in islands],
+        kept_float=[origin.node for origin in origins.distinct(filter(context.stays_float, module.graph.nodes))],
+        live_buffers=len(graphs.live_state(module)),
+    )
+
+
+def _plan(settings: QuantizerSpec, overrides: Rules[Override], kept: Rules[Rule]) -> Plan:
+    default = Choice(settings.scheme, settings.per_channel)
+
+    def choice(rule: Override) -> Choice | None:
+        per_channel = default.per_channel if rule.per_channel is None else rule.per_channel
+        return None if rule.scheme == "float" else Choice(rule.scheme or default.scheme, per_channel)
+
+    def choose(node: Node) -> Choice | None:
+        rule = overrides.last_match(node)
+        return None if kept.last_match(node) else choice(rule) if rule else default
+
+    others = dict.fromkeys([*map(choice, settings.overrides), *[None] * bool(kept.rules)])
+    return Plan(default, [other for other in others if other != default], choose, settings.io)
+
+
+def _fix_float_graph(module: GraphModule, fixes: Fixes, samples: Series) -> Iterator[Drift]:
+    def results() -> list[eager.Sample]:
+        return list(eager.run(module, samples.first(_DRIFT_SAMPLES)))
+
+    before = results()
+    for name, exact in fixes.each("float", module):
+        yield Drift(fix=name, exact=exact, sqnr_db=min(scoring.sqnr_per_output(before, after := results())))
+        before = after
+
+
+def _unfused(activation: Node, quantize: Node) -> Unfused:
+    return Unfused(
+        origin=origins.of(activation),
+        op=origins.op_name(activation),
+        producer=origins.of(graphs.source(activation)),
+        clamp=graphs.clamp_bounds(activation),
+        output_range=graphs.quantized_range(quantize),
+    )

@@ -1,0 +1,99 @@
+"""Run the program through the user's own runner, and compare what it writes in the same way."""
+
+import math
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qpipe.errors import StageError, ToolError
+from qpipe.facts import Port
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import RunnerFacts
+from qpipe.facts.program import ProgramFacts, element_bytes
+from qpipe.jobs import DELEGATES, PROGRAM, Runner
+from qpipe.worker.analysis import scoring
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.quantize import interface
+from qpipe.worker.steps.evaluate import compare
+
+_KEY = ("verify", "command")
+
+
+def run(job: Runner, out: Path) -> RunnerFacts:
+    # Each call starts a program afresh, so with state only the first sample has a reference.
+    count = 1 if job.program.facts(ProgramFacts).main.state else job.count
+    compared = compare(job, _outputs(job, count), out)
+    float_score = scoring.score(
+        Series(job.measure.folder / "float"), Series(job.samples.folder / "labels"), job.metric, count
+    )
+    return RunnerFacts(engines=[Path(job.command[0]).name], float_score=float_score, **compared)
+
+
+def _outputs(job: Runner, count: int) -> Iterator[list[Tensor]]:
+    ports, program = job.lower.facts(LowerFacts), job.program.facts(ProgramFacts).main
+    for sample in Series(job.samples.folder / "inputs").first(count):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            # A copy, so that no runner can damage the cache.
+            shutil.copyfile(job.program.folder / PROGRAM, folder / PROGRAM)
+            if (job.program.folder / DELEGATES).exists():
+                shutil.copytree(job.program.folder / DELEGATES, folder / DELEGATES)
+            inputs = [folder / f"input-{index}.bin" for index in range(len(sample))]
+            for file, tensor in zip(inputs, interface.encode(sample, ports.inputs), strict=True):
+                file.write_bytes(tensor.numpy().tobytes())
+            _call(expand(job.command, folder / PROGRAM, inputs, folder / "output"), job, folder)
+            declared = zip(ports.outputs, program.outputs, strict=True)
+            yield [_read(folder / f"output-{index}.bin", port, x.dtype) for index, (port, x) in enumerate(declared)]
+
+
+def expand(command: list[str], pte: Path, inputs: list[Path], output: Path) -> list[str]:
+    """A word with `{input}` repeats for each input, together with the flag before it if there is one."""
+    words: list[str] = []
+    values = {"{pte}": pte, "{output}": output} | {f"{{input{index}}}": file for index, file in enumerate(inputs)}
+    for word in command:
+        for placeholder, value in values.items():
+            word = word.replace(placeholder, str(value))
+        if word == "{inputs}":
+            words += map(str, inputs)
+        elif "{input}" in word:
+            flag = [words.pop()] if word == "{input}" and words[-1].startswith("-") else []
+            words += [part for file in inputs for part in (*flag, word.replace("{input}", str(file)))]
+        else:
+            words.append(word)
+    return words
+
+
+def _call(command: list[str], job: Runner, folder: Path) -> None:
+    # It stays in the job's process group, which ends with the job, so nothing that it starts outlives the build.
+    with (folder / "log").open("w+", errors="replace") as log:
+        try:
+            status = subprocess.run(
+                command, cwd=job.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=job.timeout
+            ).returncode
+        except OSError as error:
+            raise ToolError(f"cannot start the runner {command[0]}: {error.strerror}", key=_KEY) from None
+        except subprocess.TimeoutExpired:
+            message = f"the runner did not finish within its time limit of {job.timeout:g} s"
+            raise StageError(message, hint="raise verify.timeout if it only needs longer", key=_KEY) from None
+        finally:
+            log.seek(0)
+            print(output := log.read())
+    if status:
+        raise StageError(
+            f"the runner ended with status {status}", hint=output.strip().rpartition("\n")[2] or None, key=_KEY
+        )
+
+
+def _read(file: Path, port: Port, dtype: str) -> Tensor:
+    expected = math.prod(port.shape) * element_bytes(dtype)
+    data = file.read_bytes() if file.exists() else None
+    if data is None or len(data) != expected:
+        wrote = f"no {file.name}" if data is None else f"{len(data)} bytes to {file.name}"
+        hint = "it has to write each output's raw bytes to {output}-0.bin, {output}-1.bin and so on"
+        raise StageError(f'the runner wrote {wrote}; output "{port.name}" has {expected} bytes', hint=hint, key=_KEY)
+    return torch.frombuffer(bytearray(data), dtype=getattr(torch, dtype)).reshape(port.shape)

@@ -1,0 +1,74 @@
+"""Read a set of samples once, into the form that every later step streams."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from qpipe.errors import UsageError
+from qpipe.facts import Port
+from qpipe.facts.model import ExportFacts, SampleFacts, Spread
+from qpipe.jobs import Samples
+from qpipe.worker.frontend.data import readers
+from qpipe.worker.frontend.data.records import Array, as_tensor
+from qpipe.worker.frontend.data.series import Series
+
+
+class _Tally:
+    def __init__(self, port: Port) -> None:
+        self.name = port.name
+        self.low, self.high = math.inf, -math.inf
+        self.samples = self.values = 0
+        self.total = self.squares = 0.0
+        self.first_not_finite: int | None = None
+        self.varies, self.whole = False, True
+
+    def add(self, stored: Array, converted: Array) -> None:
+        if not self.samples:
+            self.first, self.dtype = converted, stored.dtype.name
+        self.varies = self.varies or not np.array_equal(converted, self.first)
+        values = converted[np.isfinite(converted)].astype(np.float64)
+        if values.size < converted.size and self.first_not_finite is None:
+            self.first_not_finite = self.samples
+        self.samples += 1
+        self.values += values.size
+        self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
+        self.total, self.squares = self.total + values.sum(), self.squares + np.square(values).sum()
+        self.whole = self.whole and np.array_equal(values, values.round())
+
+    def spread(self) -> Spread:
+        count = max(self.values, 1)
+        return Spread(
+            name=self.name,
+            low=self.low,
+            high=self.high,
+            std=math.sqrt(max(0, self.squares / count - (self.total / count) ** 2)),
+            first_not_finite=self.first_not_finite,
+            varies=self.varies,
+            whole_numbers=self.whole,
+            stored_dtype=self.dtype,
+        )
+
+
+def run(job: Samples, out: Path) -> SampleFacts:
+    model, key = job.export.facts(ExportFacts), ("data", job.role)
+    if job.data.labels and job.data.random:
+        raise UsageError("random samples have no labels", key=(*key, "labels"))
+    tallies = [_Tally(port) for port in model.inputs]
+    with Series.writer(out / "inputs") as inputs, Series.writer(out / "labels") as labels:
+        for record in readers.records(job.data, model.inputs, model.preprocess, job.seed, key):
+            tensors = [as_tensor(array, port) for array, port in zip(record.arrays, model.inputs, strict=True)]
+            inputs.add(tensors)
+            if record.label is not None:
+                labels.add(
+                    [torch.from_numpy(record.label.astype(np.float32 if record.label.dtype.kind == "f" else np.int64))]
+                )
+            for tally, stored, tensor in zip(tallies, record.arrays, tensors, strict=True):
+                tally.add(stored, tensor.numpy())
+    return SampleFacts(
+        count=tallies[0].samples,
+        inputs=[tally.spread() for tally in tallies],
+        labelled=bool(job.data.labels),
+        random=job.data.random,
+    )

@@ -1,0 +1,1 @@
+"""All that reaches into torch and ExecuTorch beyond their public names."""
