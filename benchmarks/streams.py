@@ -21,10 +21,10 @@ import qpipe
 from qpipe.fixes.catalog import catalog
 from qpipe.npu import Interpreter
 from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.vela.comparison import random_cases
+from qpipe.worker.backends.tosa import reference_model
+from qpipe.worker.backends.tosa.graph import Graph
 from qpipe.worker.pte.file import Pte
-from qpipe.worker.tosa import reference_model
-from qpipe.worker.tosa.graph import Graph
-from qpipe.worker.vela.comparison import random_cases
 
 NPUS = ("u55-32", "u55-128", "u65-512", "u85-128", "u85-256", "u85-2048")
 TIMED = ("kws", "mobilenet_v2")

@@ -1,8 +1,8 @@
 """The manual's page of Vela's faults, and a TOSA file for each. `make generate` writes them."""
 
 from qpipe.fixes.catalog import catalog
-from qpipe.worker.tosa.graph import SHAPE
-from qpipe.worker.vela import blame, comparison
+from qpipe.worker.backends.ethos_u.vela import blame, comparison
+from qpipe.worker.backends.tosa.graph import SHAPE
 from tests.npu.support import trials
 from tests.zoo.vela_faults import FAULTS
 

@@ -4,11 +4,11 @@ import importlib
 from pathlib import Path
 
 from qpipe.fixes.catalog import catalog
-from qpipe.worker.vela import comparison
-from qpipe.worker.vela.comparison import Expectation
-from qpipe.worker.vela.compiler import Vela
-from qpipe.worker.vela.repair import repair
-from qpipe.worker.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela import comparison
+from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
+from qpipe.worker.backends.ethos_u.vela.compiler import Vela
+from qpipe.worker.backends.ethos_u.vela.repair import repair
+from qpipe.worker.backends.ethos_u.vela.trials import Trials
 from tests.zoo.random_tosa import vela_flags
 from tests.zoo.tosa_layers import Layers
 

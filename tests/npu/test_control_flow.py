@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from qpipe.worker.tosa.graph import Graph, Operator, Tensor
-from qpipe.worker.vela import comparison
+from qpipe.worker.backends.ethos_u.vela import comparison
+from qpipe.worker.backends.tosa.graph import Graph, Operator, Tensor
 from tests.npu.support import U85, compiled, graph_of
 from tests.zoo.tosa_layers import Layers, Value
 

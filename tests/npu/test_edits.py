@@ -10,8 +10,8 @@ import pytest
 from qpipe.npu import Interpreter, StreamError, commands
 from qpipe.npu.blob import Blob, unwrap
 from qpipe.npu.hardware import Hardware
-from qpipe.worker.tosa.graph import Graph
-from qpipe.worker.vela import blame, comparison
+from qpipe.worker.backends.ethos_u.vela import blame, comparison
+from qpipe.worker.backends.tosa.graph import Graph
 from tests.npu.support import U55, U85, graph_of, trials
 from tests.zoo.random_tosa import vela_flags
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from qpipe.worker.tosa import reference_model
-from qpipe.worker.tosa.graph import Graph
-from qpipe.worker.vela import forms
-from qpipe.worker.vela.comparison import random_cases
+from qpipe.worker.backends.ethos_u.vela import forms
+from qpipe.worker.backends.ethos_u.vela.comparison import random_cases
+from qpipe.worker.backends.tosa import reference_model
+from qpipe.worker.backends.tosa.graph import Graph
 from tests.npu.support import graph_of
 
 

@@ -59,7 +59,7 @@ def test_the_quick_histogram_search_chooses_the_same_range():
 def test_the_quick_convolution_is_upstreams_reference(depthwise):
     import torch
 
-    from qpipe.worker.runtime import cortex_m
+    from qpipe.worker.backends.cortex_m import emulation
 
     torch.manual_seed(0)
     name = f"quantized{'_depthwise' * depthwise}_conv2d_nhwc"
@@ -88,5 +88,5 @@ def test_the_quick_convolution_is_upstreams_reference(depthwise):
         scratch,
     ]
     expected = getattr(torch.ops.cortex_m, name)(*arguments)
-    cortex_m.call(f"cortex_m::{name}.out", [*arguments, out := torch.empty_like(expected), out])
+    emulation.call(f"cortex_m::{name}.out", [*arguments, out := torch.empty_like(expected), out])
     assert torch.equal(out, expected)

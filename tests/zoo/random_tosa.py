@@ -4,7 +4,7 @@ import math
 import random
 from dataclasses import dataclass, replace
 
-from qpipe.worker.tosa.graph import Graph
+from qpipe.worker.backends.tosa.graph import Graph
 from tests.zoo.tosa_layers import Layers
 
 FAMILIES = {"u55": (32, 64, 128, 256), "u65": (256, 512), "u85": (128, 256, 512, 1024, 2048)}

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tosa_serializer as ts
 
-from qpipe.worker.tosa.builder import PROPAGATE, Builder
-from qpipe.worker.tosa.graph import SHAPE, Block, Graph, Tensor
+from qpipe.worker.backends.tosa.builder import PROPAGATE, Builder
+from qpipe.worker.backends.tosa.graph import SHAPE, Block, Graph, Tensor
 
 
 @dataclass(frozen=True)

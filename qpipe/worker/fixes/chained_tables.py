@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from qpipe.worker.tosa.graph import Block, Operator
-from qpipe.worker.vela import sites
-from qpipe.worker.vela.sites import Site, VelaFix
-from qpipe.worker.vela.trials import upstream
+from qpipe.worker.backends.ethos_u.vela import sites
+from qpipe.worker.backends.ethos_u.vela.sites import Site, VelaFix
+from qpipe.worker.backends.ethos_u.vela.trials import upstream
+from qpipe.worker.backends.tosa.graph import Block, Operator
 
 _LONGEST_CHAIN = 8
 """In layers: four operations, each with an activation."""

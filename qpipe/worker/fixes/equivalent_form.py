@@ -1,9 +1,9 @@
 """The repair for faults of Vela's that have no pattern yet."""
 
-from qpipe.worker.vela import forms
-from qpipe.worker.vela.forms import Rewrite
-from qpipe.worker.vela.sites import VelaFix
-from qpipe.worker.vela.trials import Trials, upstream
+from qpipe.worker.backends.ethos_u.vela import forms
+from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
+from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
+from qpipe.worker.backends.ethos_u.vela.trials import Trials, upstream
 
 _LAYERS = 4
 """How far back from the first wrong layer a cause is looked for."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from qpipe.worker.tosa.graph import Block, Operator
-from qpipe.worker.vela import sites
-from qpipe.worker.vela.sites import Site, VelaFix
+from qpipe.worker.backends.ethos_u.vela import sites
+from qpipe.worker.backends.ethos_u.vela.sites import Site, VelaFix
+from qpipe.worker.backends.tosa.graph import Block, Operator
 
 
 class SplitRescale(VelaFix):

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from qpipe.worker.tosa.builder import Builder
-from qpipe.worker.tosa.graph import Block, Operator
-from qpipe.worker.vela import sites
-from qpipe.worker.vela.forms import Rewrite
-from qpipe.worker.vela.sites import Site, VelaFix
+from qpipe.worker.backends.ethos_u.vela import sites
+from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
+from qpipe.worker.backends.ethos_u.vela.sites import Site, VelaFix
+from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.graph import Block, Operator
 
 _FIXED_FACTOR = 1 << 14
 

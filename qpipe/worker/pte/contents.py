@@ -9,8 +9,9 @@ from executorch.exir.tensor import get_scalar_type
 
 from qpipe.cache.keys import digest
 from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, StreamCheck, Tensor
+from qpipe.worker.backends.cortex_m import scratch
 from qpipe.worker.ir import graphs
-from qpipe.worker.pte import blobs, cmsis, kernels
+from qpipe.worker.pte import blobs, kernels
 from qpipe.worker.pte.file import Pte
 
 
@@ -171,4 +172,4 @@ class _MethodReader:
             folded = self._array(tensors["kernel_sum"]).ravel() - options["input_offset"] * weights.sum(-1)
             given = self._array(tensors["bias"]).ravel() if "bias" in tensors else 0
             facts["bias_in_kernel_sum"] = bool((folded != given).any())
-        return facts | {"scratch_needed": cmsis.scratch_needed(step.name, tensors, options)}
+        return facts | {"scratch_needed": scratch.scratch_needed(step.name, tensors, options)}

@@ -15,10 +15,12 @@ from qpipe.host import shim, vulkan
 from qpipe.jobs import Artifact
 from qpipe.npu import Interpreter
 from qpipe.npu.blob import Blob
-from qpipe.worker.backends.vgf import Vgf
+from qpipe.worker.backends.cortex_m import emulation
+from qpipe.worker.backends.ethos_u import delegate as ethos_u
+from qpipe.worker.backends.tosa import delegate as tosa
+from qpipe.worker.backends.vgf.lowering import Vgf
 from qpipe.worker.pte import kernels
 from qpipe.worker.pte.file import Pte
-from qpipe.worker.runtime import cortex_m, ethos_u, tosa
 from qpipe.worker.runtime.bridge import Bridge, Handler
 
 _VGF_STAND_IN = "VgfThroughTosa"
@@ -123,7 +125,7 @@ class Program:
 
 
 def _kernel(op: str, _: bytes, values: list[Any]) -> None:
-    cortex_m.call(op, values)
+    emulation.call(op, values)
 
 
 def _laid_out(tensor: Tensor, declared: Any) -> Tensor:

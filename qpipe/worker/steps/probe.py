@@ -11,15 +11,14 @@ from torch import Tensor
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import Written
 from qpipe.jobs import PROGRAM, Probe
+from qpipe.worker.backends.ethos_u.vela import comparison
+from qpipe.worker.backends.ethos_u.vela.comparison import Case, Expectation
+from qpipe.worker.backends.tosa import delegate, reference_model
+from qpipe.worker.backends.tosa.graph import Block, Graph
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import interface
-from qpipe.worker.runtime import tosa
 from qpipe.worker.runtime.program import Program
-from qpipe.worker.tosa import reference_model
-from qpipe.worker.tosa.graph import Block, Graph
-from qpipe.worker.vela import comparison
-from qpipe.worker.vela.comparison import Case, Expectation
 
 Recording = dict[bytes, list[Case]]
 """By graph."""
@@ -74,10 +73,10 @@ def _recorded(job: Probe, count: int) -> Recording:
     seen: Recording = {}
 
     def call(graph: bytes, values: list[Tensor]) -> None:
-        before = [tosa.memory(value).copy() for value in values]  # an output may take an input's place
-        tosa.call(graph, values)
+        before = [delegate.memory(value).copy() for value in values]  # an output may take an input's place
+        delegate.call(graph, values)
         taken = len(reference_model.io(graph)[0])
-        seen.setdefault(graph, []).append([*before[:taken], *(tosa.memory(x).copy() for x in values[taken:])])
+        seen.setdefault(graph, []).append([*before[:taken], *(delegate.memory(x).copy() for x in values[taken:])])
 
     with suppress(Exception):
         program.load(program.handlers() | {"EthosUBackend": call})

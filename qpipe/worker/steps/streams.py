@@ -9,12 +9,12 @@ from qpipe.facts.program import ProgramFacts, StreamCheck
 from qpipe.jobs import Streams
 from qpipe.npu import Interpreter, StreamError
 from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.vela import blame, comparison
+from qpipe.worker.backends.ethos_u.vela.comparison import NOISES, Expectation
+from qpipe.worker.backends.ethos_u.vela.compiler import Vela
+from qpipe.worker.backends.tosa.graph import Graph
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.file import Pte
-from qpipe.worker.tosa.graph import Graph
-from qpipe.worker.vela import blame, comparison
-from qpipe.worker.vela.comparison import NOISES, Expectation
-from qpipe.worker.vela.compiler import Vela
 
 _CASES = 4
 

@@ -12,10 +12,10 @@ from qpipe.jobs import DELEGATES, Trace
 from qpipe.worker.analysis import divergence
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.analysis.sensitivity import Attribution, call_ids
+from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.runtime import execution
-from qpipe.worker.vela.compiler import Vela
 
 _SAMPLES = 8
 _WORST = 3

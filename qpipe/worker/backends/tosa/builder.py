@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tosa_serializer as ts
 
-from qpipe.worker.tosa.graph import SHAPE, Block, Operator, Tensor
+from qpipe.worker.backends.tosa.graph import SHAPE, Block, Operator, Tensor
 
 PROPAGATE = ts.NanPropagationMode.PROPAGATE
 

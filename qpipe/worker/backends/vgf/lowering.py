@@ -12,7 +12,7 @@ from executorch.backends.arm.vgf.model_converter import find_model_converter_bin
 
 from qpipe.errors import StageError, ToolError
 from qpipe.worker.backends.base import Compiled
-from qpipe.worker.backends.tosa import Tosa
+from qpipe.worker.backends.tosa.lowering import Tosa
 
 
 class Vgf(Tosa):

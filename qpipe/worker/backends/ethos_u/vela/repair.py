@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qpipe.errors import StageError
-from qpipe.worker.vela import comparison
-from qpipe.worker.vela.compiler import Stream
-from qpipe.worker.vela.forms import Rewrite
-from qpipe.worker.vela.process import CRASHED
-from qpipe.worker.vela.sites import VelaFix
-from qpipe.worker.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela import comparison
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream
+from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
+from qpipe.worker.backends.ethos_u.vela.process import CRASHED
+from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
+from qpipe.worker.backends.ethos_u.vela.trials import Trials
 
 Repairs = dict[str, list[Rewrite]]
 """By the name of the fix, in the order in which they are made."""

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from qpipe.npu import Interpreter
-from qpipe.worker.runtime.tosa import memory
+from qpipe.worker.backends.tosa.delegate import memory
 
 
 def call(interpreter: Interpreter, values: list[Tensor]) -> None:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
-from qpipe.worker.tosa.graph import Block, Operator
-from qpipe.worker.vela import forms
-from qpipe.worker.vela.forms import Rewrite
-from qpipe.worker.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela import forms
+from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
+from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.backends.tosa.graph import Block, Operator
 
 ASSEMBLING = ("CONCAT", "PAD", "TILE")
 """Vela has the producers of their operands write straight into the result, each at its offset."""

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe.worker.tosa.builder import PROPAGATE, Builder
-from qpipe.worker.tosa.graph import SHAPE, Block, Graph, Operator
+from qpipe.worker.backends.tosa.builder import PROPAGATE, Builder
+from qpipe.worker.backends.tosa.graph import SHAPE, Block, Graph, Operator
 
 Copy = Callable[[Builder, str], str]
 Form = Callable[[Builder, Operator], str]

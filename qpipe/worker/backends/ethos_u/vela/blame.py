@@ -12,9 +12,9 @@ from qpipe.npu import Interpreter, StreamError
 from qpipe.npu.blob import Blob
 from qpipe.npu.memory import CONSTANTS, Array
 from qpipe.npu.operations import Operation
-from qpipe.worker.vela import comparison
-from qpipe.worker.vela.comparison import Expectation
-from qpipe.worker.vela.compiler import Stream
+from qpipe.worker.backends.ethos_u.vela import comparison
+from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 
 _NOBODY, _RUNTIME = -1, -2
 

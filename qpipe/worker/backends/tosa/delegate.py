@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qpipe.npu.memory import Array
-from qpipe.worker.tosa import reference_model
+from qpipe.worker.backends.tosa import reference_model
 
 
 def memory(tensor: Tensor) -> Array:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from qpipe.errors import StageError
-from qpipe.worker.tosa.graph import Block, Operator
-from qpipe.worker.vela import comparison
-from qpipe.worker.vela.comparison import Expectation
-from qpipe.worker.vela.compiler import Stream, Vela
-from qpipe.worker.vela.forms import Rewrite, rewritten
+from qpipe.worker.backends.ethos_u.vela import comparison
+from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela
+from qpipe.worker.backends.ethos_u.vela.forms import Rewrite, rewritten
+from qpipe.worker.backends.tosa.graph import Block, Operator
 
 
 @dataclass(frozen=True)

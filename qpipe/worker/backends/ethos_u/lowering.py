@@ -15,12 +15,12 @@ from torch.export import ExportedProgram
 from qpipe.jobs import VelaSettings
 from qpipe.spec.reader import decode
 from qpipe.worker.backends.base import Compiled, Hooks, Partition
-from qpipe.worker.backends.tosa import Tosa
-from qpipe.worker.tosa.graph import Graph
-from qpipe.worker.vela.comparison import Expectation
-from qpipe.worker.vela.compiler import CONFIG, Vela
-from qpipe.worker.vela.delegate import compile_checked
-from qpipe.worker.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela.checked import compile_checked
+from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
+from qpipe.worker.backends.ethos_u.vela.compiler import CONFIG, Vela
+from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.backends.tosa.graph import Graph
+from qpipe.worker.backends.tosa.lowering import Tosa
 
 
 class EthosU(Tosa):

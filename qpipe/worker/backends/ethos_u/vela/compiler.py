@@ -16,7 +16,7 @@ from executorch.backends.arm import arm_vela
 
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
-from qpipe.worker.vela.process import BAD_FLAGS, LOG, SEE_LOG, VelaProcess
+from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, LOG, SEE_LOG, VelaProcess
 
 CONFIG = "vela.ini"
 

@@ -25,7 +25,7 @@ from torch.fx.node import map_aggregate
 from torch.overrides import TorchFunctionMode
 
 from qpipe.worker.backends.base import Backend, Hooks, Plan
-from qpipe.worker.backends.tosa import Finder, known_to
+from qpipe.worker.backends.tosa.lowering import Finder, known_to
 from qpipe.worker.ir import graphs, patterns, rewrite
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from qpipe.facts import Origin, Repair
 from qpipe.facts.program import StreamCheck
 from qpipe.spec.fields import Reference
-from qpipe.worker.tosa.graph import Block, Operator
-from qpipe.worker.vela import blame, repair
-from qpipe.worker.vela.repair import Outcome
-from qpipe.worker.vela.trials import Trials, upstream
+from qpipe.worker.backends.ethos_u.vela import blame, repair
+from qpipe.worker.backends.ethos_u.vela.repair import Outcome
+from qpipe.worker.backends.ethos_u.vela.trials import Trials, upstream
+from qpipe.worker.backends.tosa.graph import Block, Operator
 
 
 def compile_checked(

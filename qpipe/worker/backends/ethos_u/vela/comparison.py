@@ -13,9 +13,9 @@ import numpy as np
 from qpipe.npu import Interpreter, StreamError
 from qpipe.npu.blob import Blob
 from qpipe.npu.memory import Array
-from qpipe.worker.tosa import reference_model
-from qpipe.worker.tosa.graph import Block, Graph
-from qpipe.worker.vela.compiler import Stream
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream
+from qpipe.worker.backends.tosa import reference_model
+from qpipe.worker.backends.tosa.graph import Block, Graph
 
 Case = Sequence[Array]
 """The flat bytes of each input of a graph and, once they are known, of each output."""

@@ -1,0 +1,5 @@
+"""VGF, for Vulkan."""
+
+from qpipe.worker.backends.vgf.lowering import Vgf
+
+__all__ = ["Vgf"]
