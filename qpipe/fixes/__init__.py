@@ -1,4 +1,4 @@
-"""The interface of a fix. The built-in ones are in `worker/fixes`; a user's own subclass `Fix` in the same way."""
+"""The interface of a fix. The built-in ones are in `worker/passes`; a user's own subclass `Fix` in the same way."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -14,7 +14,7 @@ from qpipe.fixes import Fix
 from qpipe.spec.fields import Reference
 from qpipe.spec.sections import FixesSpec
 
-_BUILT_IN = Path(__file__).parent.parent / "worker" / "fixes"
+_BUILT_IN = Path(__file__).parent.parent / "worker" / "passes"
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def _declared(source: Path, module: str) -> Iterable[FixInfo]:
 @functools.cache
 def catalog() -> dict[str, FixInfo]:
     """Every named fix, in the order in which they run."""
-    found = [
-        fix for file in sorted(_BUILT_IN.glob("*.py")) for fix in _declared(file, f"qpipe.worker.fixes.{file.stem}")
-    ]
+    files = sorted(_BUILT_IN.glob("*/**/*.py"), key=lambda file: file.name)
+    modules = {file: ".".join(file.relative_to(_BUILT_IN.parents[2]).with_suffix("").parts) for file in files}
+    found = [fix for file, module in modules.items() for fix in _declared(file, module)]
     for point in plugins.declared("fixes"):
         try:
             module = importlib.util.find_spec(point.module)

@@ -60,11 +60,10 @@ def _forks() -> bool:
 
 def _preload() -> None:
     importlib.import_module("qpipe.worker.toolchain.speed_ups").import_toolchain()
-    for name in ("steps", "backends", "fixes"):
-        package = importlib.import_module(f"qpipe.worker.{name}")
-        for module in pkgutil.iter_modules(package.__path__):
-            if module.name != "bundle":  # rare, and it brings in pandas
-                importlib.import_module(f"{package.__name__}.{module.name}")
+    package = importlib.import_module("qpipe.worker")
+    for module in pkgutil.walk_packages(package.__path__, "qpipe.worker."):
+        if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
+            importlib.import_module(module.name)
 
 
 def _supervise(driver: Connection) -> None:

@@ -15,8 +15,8 @@ from qpipe.fixes import Context
 from qpipe.jobs import ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Hooks
-from qpipe.worker.fixing import Fixes
 from qpipe.worker.ir import graphs, origins
+from qpipe.worker.passes.manager import Fixes
 from qpipe.worker.quantize import interface
 from qpipe.worker.quantize.rules import Rules
 

@@ -14,9 +14,9 @@ from qpipe.spec.sections import Override, QuantizerSpec, Rule
 from qpipe.worker import backends
 from qpipe.worker.analysis import scoring
 from qpipe.worker.backends.base import Choice, Plan
-from qpipe.worker.fixing import Fixes
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, rewrite
+from qpipe.worker.passes.manager import Fixes
 from qpipe.worker.quantize.adapter import Adapted
 from qpipe.worker.quantize.rules import Rules
 

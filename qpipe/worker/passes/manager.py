@@ -74,7 +74,7 @@ class Fixes:
                 continue
             name, own = (
                 getattr(fix, "name", reference.name or ""),
-                not type(fix).__module__.startswith("qpipe.worker.fixes"),
+                not type(fix).__module__.startswith("qpipe.worker.passes"),
             )
 
             def apply(fix: Fix = fix, name: str = name) -> list[Repair]:

@@ -1,1 +1,0 @@
-"""The built-in fixes, one to a file. `qpipe.fixes.catalog` finds them."""

@@ -1,0 +1,1 @@
+"""Passes that rewrite an operator into what the target has."""

@@ -1,0 +1,1 @@
+"""Passes without which a program would be wrong."""

@@ -1,0 +1,1 @@
+"""Repairs of Vela's faults, on a partition's TOSA graph."""
