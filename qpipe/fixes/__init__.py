@@ -57,7 +57,7 @@ class Fix(ABC):
     float_builds: ClassVar[bool] = False
     """Whether a build without a quantizer needs it too."""
     after: ClassVar[tuple[str, ...]] = ()
-    """The fixes that must run first."""
+    """For a plugin's fix: the fixes that must run first."""
 
     @abstractmethod
     def apply(self, module: "GraphModule", context: Context) -> "Iterable[Node | Repaired]":

@@ -1,64 +1,60 @@
-"""What the fixes declare. The driver reads it from their source, because importing them would import torch."""
+"""Every named fix, and the choice of those that a build runs."""
 
-import ast
 import functools
 import graphlib
-import importlib.util
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from importlib.metadata import EntryPoint
 from pathlib import Path
+from typing import get_args
 
 from qpipe import plugins
-from qpipe.errors import ToolError
-from qpipe.fixes import Fix
+from qpipe.errors import ToolError, listing
+from qpipe.fixes import Point, declarations
+from qpipe.fixes.declarations import FixInfo
+from qpipe.fixes.order import ORDER, PLUGINS
 from qpipe.spec.fields import Reference
 from qpipe.spec.sections import FixesSpec
 
-_BUILT_IN = Path(__file__).parent.parent / "worker" / "passes"
-
-
-@dataclass(frozen=True)
-class FixInfo:
-    reference: str
-    doc: str
-    name: str
-    point: str = Fix.point
-    targets: tuple[str, ...] = Fix.targets
-    satisfies: str | None = Fix.satisfies
-    exact: bool = Fix.exact
-    float_builds: bool = Fix.float_builds
-    after: tuple[str, ...] = Fix.after
-
-
-def _declared(source: Path, module: str) -> Iterable[FixInfo]:
-    known = {field.name for field in fields(FixInfo)}
-    for definition in ast.parse(source.read_bytes()).body:
-        if isinstance(definition, ast.ClassDef) and any(ast.unparse(base).endswith("Fix") for base in definition.bases):
-            declared = {
-                ast.unparse(line.targets[0]): ast.literal_eval(line.value)
-                for line in definition.body
-                if isinstance(line, ast.Assign) and ast.unparse(line.targets[0]) in known
-            }
-            yield FixInfo(f"{module}:{definition.name}", ast.get_docstring(definition) or "", **declared)
+_PASSES = Path(__file__).parent.parent / "worker" / "passes"
 
 
 @functools.cache
 def catalog() -> dict[str, FixInfo]:
-    """Every named fix, in the order in which they run."""
-    files = sorted(_BUILT_IN.glob("*/**/*.py"), key=lambda file: file.name)
-    modules = {file: ".".join(file.relative_to(_BUILT_IN.parents[2]).with_suffix("").parts) for file in files}
-    found = [fix for file, module in modules.items() for fix in _declared(file, module)]
-    for point in plugins.declared("fixes"):
-        try:
-            module = importlib.util.find_spec(point.module)
-            declared = _declared(Path(module.origin or "" if module else ""), point.module)
-            found.append(next(fix for fix in declared if fix.reference == point.value))
-        except (ImportError, OSError, SyntaxError, StopIteration, TypeError, ValueError) as error:
-            hint = "it must be a subclass of qpipe.fixes.Fix whose name and other declarations are literals"
-            raise ToolError(f"the plugin {point.value} does not load", hint=hint) from error
-    by_name = {fix.name: fix for fix in found}
-    order = graphlib.TopologicalSorter({fix.name: fix.after for fix in found}).static_order()
-    return {name: by_name[name] for name in order if name in by_name}
+    """In the order in which they run."""
+    added = {fix.name: fix for fix in map(_of_plugin, plugins.declared("fixes"))}
+    known = _built_in() | added
+    order = [name for point, names in ORDER.items() for name in _with_plugins(point, list(names), added)]
+    return {name: known[name] for name in order}
+
+
+def _built_in() -> dict[str, FixInfo]:
+    found = {}
+    for file in _PASSES.glob("*/**/[!_]*.py"):
+        module = ".".join(file.relative_to(_PASSES).with_suffix("").parts)
+        fix = declarations.read(f"qpipe.worker.passes.{module}:{file.stem.title().replace('_', '')}")
+        found[fix.name] = fix
+    return found
+
+
+def _of_plugin(entry: EntryPoint) -> FixInfo:
+    try:
+        fix = declarations.read(f"{entry.module}:{entry.attr}")
+    except Exception as error:
+        hint = "it must be a subclass of qpipe.fixes.Fix, with a name"
+        raise ToolError(f"the plugin {entry.value} does not load: {error}", hint=hint) from error
+    if fix.point not in get_args(Point):
+        raise ToolError(
+            f'the plugin {entry.value} has the point "{fix.point}"', hint=f"choose from: {listing(get_args(Point))}"
+        )
+    return fix
+
+
+def _with_plugins(point: str, names: list[str], added: dict[str, FixInfo]) -> list[str]:
+    waiting = {name: fix.after for name, fix in added.items() if fix.point == point and name not in names}
+    for name in graphlib.TopologicalSorter(waiting).static_order():
+        if name in waiting:
+            earliest = [names.index(other) + 1 for other in waiting[name] if other in names]
+            names.insert(max([names.index(PLUGINS), *earliest]), name)
+    return [name for name in names if name != PLUGINS]
 
 
 def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from qpipe import checks
 from qpipe.errors import UsageError, suggest
-from qpipe.fixes.catalog import FixInfo, catalog
+from qpipe.fixes.catalog import catalog
+from qpipe.fixes.declarations import FixInfo
 from qpipe.spec.fields import Section
 from qpipe.spec.sections import CheckSpec, Spec
 

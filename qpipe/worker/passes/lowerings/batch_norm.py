@@ -23,7 +23,6 @@ class BatchNorm(Fix):
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
-    after = ("same-padding", "computed-weight", "canonical-op")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         norms = graphs.calls(module, "batch_norm", "native_batch_norm_legit_no_training")

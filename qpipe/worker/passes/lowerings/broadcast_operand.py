@@ -23,7 +23,6 @@ class BroadcastOperand(Fix):
     point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
-    after = ("softmax-axis", "canonical-op", "batch-norm")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
         for node in graphs.calls(module, "add", "sub", "mul", "div"):

@@ -46,7 +46,6 @@ class CanonicalOp(Fix):
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
     satisfies = "float-island"
-    after = ("functionalize", "same-padding", "large-mask", "computed-weight")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         fixed, hopeless = graphs.constants(module), set[Any]()

@@ -26,7 +26,6 @@ class ComputedWeight(Fix):
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
     satisfies = "cpu-fallback"
-    after = ("softmax-axis", "functionalize", "large-mask")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         constants = Constants(module)

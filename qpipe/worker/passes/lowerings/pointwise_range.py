@@ -28,7 +28,6 @@ class PointwiseRange(Fix):
     point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
-    after = ("canonical-op", "computed-weight", "scalar-select", "broadcast-operand", "pooling")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         fixed = graphs.constants(module)

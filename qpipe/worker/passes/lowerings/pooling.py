@@ -26,7 +26,6 @@ class Pooling(Fix):
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
-    after = ("functionalize", "computed-weight")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         for node in graphs.calls(module, *_EVERYWHERE, *_ON_CORTEX_M * ("cortex-m" in context.traits)):

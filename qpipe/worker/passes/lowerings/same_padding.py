@@ -27,7 +27,6 @@ class SamePadding(Fix):
     name = "same-padding"
     point = "float"
     satisfies = "cpu-fallback"
-    after = ("functionalize",)
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         for node in graphs.calls(module):

@@ -25,7 +25,6 @@ class ScalarSelect(Fix):
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
-    after = ("large-mask", "computed-weight")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         constants = Constants(module)

@@ -23,7 +23,6 @@ class SoftmaxAxis(Fix):
     point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
-    after = ("large-mask",)
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         for node in graphs.calls(module, "scaled_dot_product_attention"):

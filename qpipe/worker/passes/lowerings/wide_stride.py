@@ -27,7 +27,6 @@ class WideStride(Fix):
     point = "float"
     targets = ("u55",)
     satisfies = "cpu-fallback"
-    after = ("same-padding", "canonical-op", "pooling")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
         for node in graphs.calls(module, "avg_pool2d", "max_pool2d", "max_pool1d", "conv1d", "conv2d"):

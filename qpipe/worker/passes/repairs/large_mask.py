@@ -37,7 +37,6 @@ class LargeMask(Fix):
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "quantization-error"
     exact = False
-    after = ("functionalize",)
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
         for node in graphs.calls(module, "scaled_dot_product_attention"):

@@ -27,7 +27,6 @@ class SmallValues(Fix):
     name = "small-values"
     point = "prepared"
     satisfies = "quantization-error"
-    after = ("state-read", "fixed-scale")
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         fixed = graphs.constants(module)

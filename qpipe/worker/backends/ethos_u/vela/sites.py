@@ -27,6 +27,8 @@ class VelaFix:
     """It declares itself as a `Fix` does. Its pattern may be wide, since Vela is asked about every place."""
 
     name: ClassVar[str]
+    point: ClassVar[str] = "vela"
+    satisfies: ClassVar[str] = "npu-mismatch"
     always: ClassVar[bool] = False
     """For a fault that a trial may miss: the first rewrite is made wherever the pattern occurs."""
 

@@ -14,9 +14,7 @@ class ActivationOffset(VelaFix):
     """
 
     name = "activation-offset"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, reader: Operator) -> bool:

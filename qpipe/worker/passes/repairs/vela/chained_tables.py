@@ -18,9 +18,7 @@ class ChainedTables(VelaFix):
     """
 
     name = "chained-tables"
-    point = "vela"
     targets = ("u85",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_wide_table(operator: Operator) -> bool:

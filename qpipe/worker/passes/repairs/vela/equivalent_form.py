@@ -19,9 +19,7 @@ class EquivalentForm(VelaFix):
     """
 
     name = "equivalent-form"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def mend(self, trials: Trials, settled: list[Rewrite]) -> list[Rewrite]:
         found: list[Rewrite] = []

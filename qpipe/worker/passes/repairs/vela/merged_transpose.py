@@ -14,9 +14,7 @@ class MergedTranspose(VelaFix):
     """
 
     name = "merged-transpose"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         for reader in block.computations:

@@ -15,9 +15,7 @@ class ReductionSpace(VelaFix):
     """
 
     name = "reduction-space"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, reader: Operator) -> bool:

@@ -16,9 +16,7 @@ class RescaleOffset(VelaFix):
     """
 
     name = "rescale-offset"
-    point = "vela"
     targets = ("u55",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, reader: Operator) -> bool:

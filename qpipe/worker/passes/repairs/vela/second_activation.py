@@ -17,9 +17,7 @@ class SecondActivation(VelaFix):
     """
 
     name = "second-activation"
-    point = "vela"
     targets = ("u85",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, reader: Operator) -> bool:

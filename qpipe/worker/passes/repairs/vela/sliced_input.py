@@ -18,9 +18,7 @@ class SlicedInput(VelaFix):
     """
 
     name = "sliced-input"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, reader: Operator) -> bool:

@@ -16,9 +16,7 @@ class SplitKernel(VelaFix):
     """
 
     name = "split-kernel"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         for operator in block.computations:

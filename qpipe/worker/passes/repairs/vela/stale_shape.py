@@ -15,9 +15,7 @@ class StaleShape(VelaFix):
     """
 
     name = "stale-shape"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def reshapes(operator: Operator | None) -> bool:

@@ -19,9 +19,7 @@ class SummandScales(VelaFix):
     """
 
     name = "summand-scales"
-    point = "vela"
     targets = ("u55",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         for operator in block.computations:

@@ -15,9 +15,7 @@ class TableSpace(VelaFix):
     """
 
     name = "table-space"
-    point = "vela"
     targets = ("u55",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, reader: Operator) -> bool:

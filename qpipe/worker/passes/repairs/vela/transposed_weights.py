@@ -16,9 +16,7 @@ class TransposedWeights(VelaFix):
     """
 
     name = "transposed-weights"
-    point = "vela"
     targets = ("u85",)
-    satisfies = "npu-mismatch"
     always = True
 
     def sites(self, block: Block) -> Iterator[Site]:

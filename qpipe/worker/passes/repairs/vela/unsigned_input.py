@@ -14,9 +14,7 @@ class UnsignedInput(VelaFix):
     """
 
     name = "unsigned-input"
-    point = "vela"
     targets = ("ethos-u",)
-    satisfies = "npu-mismatch"
 
     def sites(self, block: Block) -> Iterator[Site]:
         def is_risky(producer: Operator, _: Operator) -> bool:

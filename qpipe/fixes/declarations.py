@@ -1,0 +1,122 @@
+"""What a fix declares. The driver reads that from its source, because importing a fix would import torch.
+
+Where the source leaves any doubt, the class is imported after all, so that a declaration is never misread.
+"""
+
+import ast
+import functools
+import importlib.util
+import inspect
+import pkgutil
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from qpipe.fixes import Fix
+
+
+@dataclass(frozen=True)
+class FixInfo:
+    reference: str
+    name: str
+    doc: str = ""
+    point: str = Fix.point
+    targets: tuple[str, ...] = Fix.targets
+    satisfies: str | None = Fix.satisfies
+    exact: bool = Fix.exact
+    float_builds: bool = Fix.float_builds
+    after: tuple[str, ...] = Fix.after
+
+
+_DECLARATIONS = {field.name for field in fields(FixInfo)} - {"reference", "doc"}
+
+
+class _Doubt(Exception):
+    """Only running the code would tell."""
+
+
+def read(reference: str) -> FixInfo:
+    try:
+        return FixInfo(reference, **_from_source(*reference.split(":")))
+    except _Doubt:
+        return FixInfo(reference, **_from_class(pkgutil.resolve_name(reference)))
+
+
+def _from_class(fix: type) -> dict[str, Any]:
+    if not issubclass(fix, Fix):
+        raise TypeError(f"{fix.__name__} is not a Fix")
+    return {key: getattr(fix, key) for key in _DECLARATIONS if hasattr(fix, key)} | {"doc": inspect.getdoc(fix) or ""}
+
+
+def _from_source(module: str, name: str) -> dict[str, Any]:
+    if (module, name) == ("qpipe.fixes", "Fix"):
+        return {}
+    match _definition(module, name):
+        case ast.ImportFrom(module=str(home), level=0, names=names):
+            return _from_source(home, next(x.name for x in names if (x.asname or x.name) == name))
+        case ast.ClassDef(bases=[ast.Name(id=base)], keywords=[]) as definition:
+            return _extended(_from_source(module, base), definition)
+        case ast.ClassDef(bases=[]) as definition if module.startswith("qpipe."):
+            return _extended({}, definition)
+    raise _Doubt
+
+
+def _extended(inherited: dict[str, Any], definition: ast.ClassDef) -> dict[str, Any]:
+    if any(
+        ast.unparse(x).partition("(")[0] not in ("dataclass", "dataclasses.dataclass")
+        for x in definition.decorator_list
+    ):
+        raise _Doubt
+    declared = inherited | {"doc": ast.get_docstring(definition) or inherited.get("doc", "")}
+    for line in definition.body:
+        match line:
+            case (
+                ast.Assign(targets=[ast.Name(id=key)], value=value)
+                | ast.AnnAssign(target=ast.Name(id=key), value=ast.expr() as value)
+            ):
+                if key in _DECLARATIONS:
+                    declared[key] = _literal(value)
+            case ast.FunctionDef(name=key) if key not in _DECLARATIONS:
+                pass
+            case ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None) | ast.Pass():
+                pass
+            case _:
+                raise _Doubt
+    return declared
+
+
+def _literal(value: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(value)
+    except ValueError:
+        raise _Doubt from None
+
+
+def _definition(module: str, name: str) -> ast.stmt:
+    """The one statement that gives a name its value, if nothing changes that value afterwards."""
+    found = []
+    for line in _statements(module):
+        if isinstance(line, ast.ImportFrom) and name in (x.asname or x.name for x in line.names):
+            found.append(line)
+        elif isinstance(line, ast.ClassDef | ast.FunctionDef):
+            if line.name == name:
+                found.append(line)
+        elif any(getattr(part, "id", getattr(part, "name", None)) == name for part in ast.walk(line)):
+            raise _Doubt
+    if len(found) != 1:
+        raise _Doubt
+    return found[0]
+
+
+@functools.cache
+def _statements(module: str) -> list[ast.stmt]:
+    """The file is found by its path, since `find_spec` would import the packages around it."""
+    top, *inner = module.split(".")
+    if not (package := importlib.util.find_spec(top)):
+        raise _Doubt
+    stems = [Path(folder, *inner) for folder in package.submodule_search_locations or ()]
+    files = [file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py"))]
+    for file in files or [Path(package.origin or "")]:
+        if file.suffix == ".py" and file.is_file():
+            return ast.parse(file.read_bytes()).body
+    raise _Doubt

@@ -1,0 +1,39 @@
+"""The order of the built-in passes, by point. Each name is a file under `worker/passes`, and a class in it."""
+
+PLUGINS = "*"
+"""Where a plugin's fix runs, unless its `after` names a later one. A user's own run first at their point."""
+
+ORDER: dict[str, tuple[str, ...]] = {
+    "float": (
+        "functionalize",  # the others take a graph with no writes through views
+        PLUGINS,
+        "large-mask",  # while a mask is still a constant of its own
+        "same-padding",
+        "softmax-axis",
+        "computed-weight",  # the two before it open attention up, which brings more constants
+        "canonical-op",  # from here on, each operator has one spelling
+        "pooling",
+        "scalar-select",
+        "batch-norm",  # once it is known which convolutions take their norms in
+        "wide-stride",  # also of the pools that `pooling` makes
+        "broadcast-operand",
+        "pointwise-range",  # last, since it annotates nodes for the quantizer
+    ),
+    "prepared": (
+        "fixed-scale",
+        "state-read",
+        PLUGINS,
+        "small-values",  # once it is settled which tensors share an observer
+    ),
+    "converted": ("requantize-activation", PLUGINS),
+    "edge": ("initial-state", "integer-clamp", "lookup-table", "row-convolution", "thin-padding", PLUGINS),
+    "partitioned": ("float-boundary", PLUGINS),
+    "tosa": ("fold-padding", PLUGINS),
+    # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.
+    "vela": (
+        *("activation-offset", "chain-offset", "chained-tables", "depth-multiplier", "equivalent-form"),
+        *("merged-transpose", "reduction-offset", "reduction-space", "rescale-offset", "second-activation"),
+        *("sliced-input", "split-kernel", "split-rescale", "stale-shape", "summand-scales", "table-space"),
+        *("transposed-weights", "unsigned-input", "widening-rescale"),
+    ),
+}
