@@ -5,7 +5,7 @@ A job is all that the worker gets, and all of it goes into the cache key, so a s
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
@@ -23,6 +23,7 @@ PROGRAM = "program.pte"
 DELEGATES = "delegates"
 ETRECORD = "etrecord.bin"
 BUNDLE = "program.bpte"
+DUMPS = "dumps"
 OUTPUTS = "outputs.npz"
 
 
@@ -69,6 +70,14 @@ class VelaSettings(Settings):
     config: Path | None
 
 
+class Selection(Settings):
+    """The fixes that a job runs, in order."""
+
+    references: list[Reference] = []
+    options: dict[str, dict[str, Any]] = {}
+    """By the name of the fix."""
+
+
 class Job(Settings):
     step: ClassVar[str]
     """The module under `worker/steps` that runs it."""
@@ -95,7 +104,8 @@ class Quantize(Job):
     profile: Profile
     quantizer: QuantizerSpec | None
     keep_on_cpu: list[Rule]
-    fixes: list[Reference]
+    fixes: Selection
+    dump: bool
 
 
 class Measure(Job):
@@ -114,8 +124,9 @@ class Lower(Job):
     profile: Profile
     io: str
     keep_on_cpu: list[Rule]
-    fixes: list[Reference]
+    fixes: Selection
     etrecord: bool
+    dump: bool
 
 
 class Probe(Job):
@@ -131,7 +142,7 @@ class Serialize(Job):
     profile: Profile
     vela: VelaSettings | None
     probe: Input | None
-    fixes: list[Reference]
+    fixes: Selection
 
 
 class Execution(Job):

@@ -33,6 +33,18 @@ class Port(Facts):
     zero_point: int | None = None
 
 
+class Decline(Facts):
+    """One place that a fix looked at and left alone."""
+
+    fix: str
+    op: str
+    origin: Origin | None = None
+    why: str
+
+    def __str__(self) -> str:
+        return f"{self.fix} declined {self.op}" + (f" at {self.origin}" if self.origin else "") + f": {self.why}"
+
+
 class Repair(Facts):
     """One place where a fix changed the graph."""
 

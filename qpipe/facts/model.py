@@ -1,6 +1,6 @@
 """Facts about the model, its data, and its quantized and lowered graphs."""
 
-from qpipe.facts import Facts, Origin, Port, Repair
+from qpipe.facts import Decline, Facts, Origin, Port, Repair
 from qpipe.spec.sections import Preprocess
 
 
@@ -83,6 +83,7 @@ class QuantizeFacts(Facts):
     """The calls that the spec keeps out of quantization, by `Origin.node`."""
     live_buffers: int
     """How many mutable buffers the quantized graph still reads. Passes rename them."""
+    declines: list[Decline] = []
 
 
 class Placement(Facts):
@@ -103,3 +104,4 @@ class LowerFacts(Facts):
     repairs: list[Repair]
     placements: dict[int, Placement]
     """By instruction."""
+    declines: list[Decline] = []

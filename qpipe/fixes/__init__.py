@@ -9,12 +9,15 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.fx import GraphModule, Node
 
-__all__ = ["Context", "Fix", "Point", "Repaired"]
+__all__ = ["Context", "Declined", "Fix", "Kind", "Point", "Repaired"]
 
-Point = Literal["float", "prepared", "converted", "edge", "partitioned", "tosa"]
+Kind = Literal["repair", "lowering", "optimization"]
+"""Without a repair the program is wrong; without a lowering it falls back to float; an optimization only saves."""
+
+Point = Literal["float", "prepared", "converted", "final", "edge", "partitioned", "tosa"]
 """In the order of a build: the exported float graph; the graph with its observers, before calibration; the graph with
-Q and DQ; the edge graph after the backend's own rewrites; that graph with the partitioner's tags; and, for Arm
-delegates, each partition once its convolutions are TOSA operators."""
+Q and DQ; the graph that goes to lowering, quantized or not; the edge graph after the backend's own rewrites; that graph
+with the partitioner's tags; and, for Arm delegates, each partition once its convolutions are TOSA operators."""
 
 
 @dataclass(frozen=True)
@@ -43,10 +46,22 @@ class Repaired:
     note: str
 
 
+@dataclass(frozen=True)
+class Declined:
+    """A node that a fix would have changed, and why it did not. `-v` shows these."""
+
+    node: "Node"
+    why: str
+
+
 class Fix(ABC):
-    """A rewrite of the graph at one point of the build."""
+    """A rewrite of the graph at one point of the build.
+
+    Any further attribute with a type and a default is an option, which a spec sets under `fixes.options`.
+    """
 
     name: ClassVar[str]
+    kind: ClassVar[Kind] = "repair"
     point: ClassVar[Point] = "float"
     targets: ClassVar[tuple[str, ...]] = ()
     """Families, `u55` (the U55 and U65), `u85` or instruction sets. Empty for all."""
@@ -56,9 +71,11 @@ class Fix(ABC):
     """Whether it keeps the float function. `export-mismatch` holds it to that."""
     float_builds: ClassVar[bool] = False
     """Whether a build without a quantizer needs it too."""
+    essential: ClassVar[bool] = False
+    """Whether it is part of the target's own flow, which `fixes: none` leaves on."""
     after: ClassVar[tuple[str, ...]] = ()
     """For a plugin's fix: the fixes that must run first."""
 
     @abstractmethod
-    def apply(self, module: "GraphModule", context: Context) -> "Iterable[Node | Repaired]":
-        """Rewrite the graph in place, and yield each node that was repaired."""
+    def apply(self, module: "GraphModule", context: Context) -> "Iterable[Node | Repaired | Declined]":
+        """Rewrite the graph in place. Yield each node before changing it, or leave qpipe to see what changed."""

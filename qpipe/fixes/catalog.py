@@ -2,17 +2,20 @@
 
 import functools
 import graphlib
+from collections.abc import Collection, Iterable
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import get_args
 
 from qpipe import plugins
-from qpipe.errors import ToolError, listing
+from qpipe.errors import Key, ToolError, UsageError, listing, suggest
 from qpipe.fixes import Point, declarations
 from qpipe.fixes.declarations import FixInfo
 from qpipe.fixes.order import ORDER, PLUGINS
+from qpipe.jobs import Selection
 from qpipe.spec.fields import Reference
 from qpipe.spec.sections import FixesSpec
+from qpipe.spec.validate import UnknownKeyError
 
 _PASSES = Path(__file__).parent.parent / "worker" / "passes"
 
@@ -57,19 +60,40 @@ def _with_plugins(point: str, names: list[str], added: dict[str, FixInfo]) -> li
     return [name for name in names if name != PLUGINS]
 
 
-def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:
+def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, *points: str) -> Selection:
     """The fixes for some points of a build. The user's own come first, and only the worker knows their points."""
-    return [fix for fix in wanted.enable if isinstance(fix, Reference)] + named(wanted, traits, quantized, points)
-
-
-def named(wanted: FixesSpec, traits: frozenset[str], quantized: bool, points: tuple[str, ...]) -> list[Reference]:
-    """Those of the catalog alone."""
-    return [
-        Reference.parse(fix.reference)
+    named = [
+        fix
         for fix in catalog().values()
         if fix.point in points
-        and (wanted.auto or fix.name in wanted.enable)
+        and (wanted.auto or fix.essential or fix.name in wanted.enable)
         and fix.name not in wanted.disable
         and (not fix.targets or traits.intersection(fix.targets))
         and (quantized or fix.float_builds)
     ]
+    references, names = [Reference.parse(fix.reference) for fix in named], {fix.name for fix in named}
+    if set(points) & set(get_args(Point)):
+        references[:0] = [fix for fix in wanted.enable if isinstance(fix, Reference)]
+        names |= wanted.options.keys() - catalog().keys()
+    return Selection(references=references, options={name: x for name, x in wanted.options.items() if name in names})
+
+
+def validate(wanted: FixesSpec) -> None:
+    """The names in the spec. The values of options are for the worker, which has their types."""
+    named: list[tuple[Key, object]] = [(("enable", index), name) for index, name in enumerate(wanted.enable)]
+    named += [(("disable", index), name) for index, name in enumerate(wanted.disable)]
+    if all(isinstance(fix, str) for fix in wanted.enable):
+        named += [(("options", name), name) for name in wanted.options]
+    for key, name in named:
+        if isinstance(name, str) and name not in catalog():
+            raise UsageError(f'unknown fix "{name}"', hint=suggest(name, catalog()), key=("fixes", *key))
+    for name, given in wanted.options.items():
+        if name in catalog():
+            require_options(name, given, catalog()[name].options)
+
+
+def require_options(fix: str, given: Iterable[str], known: Collection[str]) -> None:
+    for option in given:
+        if option not in known:
+            hint = suggest(option, known) if known else "it has none"
+            raise UnknownKeyError(f'{fix} has no option "{option}"', hint=hint, key=("fixes", "options", fix, option))

@@ -8,7 +8,8 @@ import functools
 import importlib.util
 import inspect
 import pkgutil
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,19 +17,28 @@ from qpipe.fixes import Fix
 
 
 @dataclass(frozen=True)
+class Option:
+    default: str
+    doc: str = ""
+
+
+@dataclass(frozen=True)
 class FixInfo:
     reference: str
     name: str
     doc: str = ""
+    kind: str = Fix.kind
     point: str = Fix.point
     targets: tuple[str, ...] = Fix.targets
     satisfies: str | None = Fix.satisfies
     exact: bool = Fix.exact
     float_builds: bool = Fix.float_builds
+    essential: bool = Fix.essential
     after: tuple[str, ...] = Fix.after
+    options: dict[str, Option] = field(default_factory=dict)
 
 
-_DECLARATIONS = {field.name for field in fields(FixInfo)} - {"reference", "doc"}
+_DECLARATIONS = {field.name for field in fields(FixInfo)} - {"reference", "doc", "options"}
 
 
 class _Doubt(Exception):
@@ -42,10 +52,21 @@ def read(reference: str) -> FixInfo:
         return FixInfo(reference, **_from_class(pkgutil.resolve_name(reference)))
 
 
+def option_names(fix: type) -> list[str]:
+    annotations = {key: x for owner in reversed(fix.__mro__) for key, x in inspect.get_annotations(owner).items()}
+    return [key for key, x in annotations.items() if hasattr(fix, key) and _is_option(key, str(x))]
+
+
+def _is_option(key: str, annotation: str) -> bool:
+    return key not in _DECLARATIONS and not key.startswith("_") and "ClassVar" not in annotation
+
+
 def _from_class(fix: type) -> dict[str, Any]:
     if not issubclass(fix, Fix):
         raise TypeError(f"{fix.__name__} is not a Fix")
-    return {key: getattr(fix, key) for key in _DECLARATIONS if hasattr(fix, key)} | {"doc": inspect.getdoc(fix) or ""}
+    declared = {key: getattr(fix, key) for key in _DECLARATIONS if hasattr(fix, key)}
+    options = {key: Option(repr(getattr(fix, key))) for key in option_names(fix)}
+    return declared | {"doc": inspect.getdoc(fix) or "", "options": options}
 
 
 def _from_source(module: str, name: str) -> dict[str, Any]:
@@ -68,7 +89,8 @@ def _extended(inherited: dict[str, Any], definition: ast.ClassDef) -> dict[str, 
     ):
         raise _Doubt
     declared = inherited | {"doc": ast.get_docstring(definition) or inherited.get("doc", "")}
-    for line in definition.body:
+    options = dict(inherited.get("options", {}))
+    for line, following in pairwise([*definition.body, ast.Pass()]):
         match line:
             case (
                 ast.Assign(targets=[ast.Name(id=key)], value=value)
@@ -76,13 +98,24 @@ def _extended(inherited: dict[str, Any], definition: ast.ClassDef) -> dict[str, 
             ):
                 if key in _DECLARATIONS:
                     declared[key] = _literal(value)
+                elif key in options or (
+                    isinstance(line, ast.AnnAssign) and _is_option(key, ast.unparse(line.annotation))
+                ):
+                    options[key] = Option(ast.unparse(value), _text(following))
             case ast.FunctionDef(name=key) if key not in _DECLARATIONS:
                 pass
             case ast.Expr(value=ast.Constant()) | ast.AnnAssign(value=None) | ast.Pass():
                 pass
             case _:
                 raise _Doubt
-    return declared
+    return declared | {"options": options}
+
+
+def _text(line: ast.stmt) -> str:
+    match line:
+        case ast.Expr(value=ast.Constant(value=str(text))):
+            return " ".join(text.split())
+    return ""
 
 
 def _literal(value: ast.expr) -> Any:

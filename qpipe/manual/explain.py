@@ -53,12 +53,20 @@ def check_page(check: type[checks.Check]) -> str:
 
 def fix_page(fix: FixInfo) -> str:
     facts = [
+        f"Kind: {fix.kind}.",
         f"Targets: {', '.join(fix.targets) or 'all'}.",
         f"Point: `{fix.point}`.",
-        *[f"Satisfies: `{fix.satisfies}`."] * bool(fix.satisfies),
-        "Keeps the float function exactly." if fix.exact else "Approximates.",
     ]
-    return f"## {fix.name}\n\n{fix.doc}\n\n{' '.join(facts)}\n"
+    if fix.satisfies:
+        facts.append(f"Satisfies: `{fix.satisfies}`.")
+    facts.append("Keeps the float function exactly." if fix.exact else "Approximates.")
+    if fix.essential:
+        facts.append("`fixes: none` leaves it on.")
+    lines = [f"## {fix.name}", "", fix.doc, "", " ".join(facts)]
+    if fix.options:
+        lines += ["", "| Option | Default | Meaning |", "|---|---|---|"]
+        lines += [f"| `{name}` | `{option.default}` | {option.doc} |" for name, option in fix.options.items()]
+    return "\n".join(lines) + "\n"
 
 
 def explain(name: str) -> dict[str, str]:

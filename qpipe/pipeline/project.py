@@ -8,7 +8,7 @@ from pathlib import Path
 from qpipe import checks
 from qpipe.checks import Check
 from qpipe.errors import QpipeError, UsageError, suggest
-from qpipe.fixes.catalog import catalog
+from qpipe.fixes import catalog
 from qpipe.spec import merging
 from qpipe.spec.sections import Spec
 from qpipe.spec.tree import Node
@@ -43,11 +43,11 @@ def from_tree(path: Path, tree: Node) -> Project:
     if (name := tree.child("name")) is None or name.value is None:
         tree = tree.holding(tree.value | {"name": path.stem})
     spec = validate(Spec, tree)
-    for key in ("enable", "disable"):
-        for index, fix in enumerate(getattr(spec.fixes, key)):
-            if isinstance(fix, str) and fix not in catalog():
-                where = tree.nearest(("fixes", key, index)).location
-                raise UsageError(f'unknown fix "{fix}"', hint=suggest(fix, catalog()), location=where)
+    try:
+        catalog.validate(spec.fixes)
+    except UsageError as error:
+        error.location = tree.nearest(error.key or ()).location
+        raise
     return Project(path, tree, spec, configure_checks(tree))
 
 

@@ -9,7 +9,7 @@ from qpipe.facts import Facts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
 from qpipe.facts.program import ProgramFacts
-from qpipe.fixes.catalog import named, select
+from qpipe.fixes.catalog import select
 from qpipe.host import vulkan
 from qpipe.jobs import Artifact, Job
 from qpipe.pipeline import profile
@@ -50,8 +50,8 @@ def needs_shim(spec: Spec) -> bool:
 class Steps:
     """Makes each step's job from the spec and from the artifacts of the steps before it."""
 
-    def __init__(self, spec: Spec, done: Mapping[str, Artifact], folder: str) -> None:
-        self.spec, self.done, self.folder = spec, done, folder
+    def __init__(self, spec: Spec, done: Mapping[str, Artifact], folder: str, dump: bool = False) -> None:
+        self.spec, self.done, self.folder, self.dump = spec, done, folder, dump
         self.quantizing, self.lowering = profile.for_quantizing(spec), profile.for_lowering(spec)
 
     def phases(self) -> list[list[str]]:
@@ -99,11 +99,12 @@ class Steps:
             "export": self.done["export"],
             "profile": target,
             "keep_on_cpu": self.spec.partitioner.keep_on_cpu,
-            "fixes": select(self.spec.fixes, target.traits, bool(self.spec.quantization), points),
+            "fixes": select(self.spec.fixes, target.traits, bool(self.spec.quantization), *points),
+            "dump": self.dump,
         }
 
     def _quantize(self) -> Job:
-        shared = self._shared(self.quantizing, "float", "prepared", "converted")
+        shared = self._shared(self.quantizing, "float", "prepared", "converted", "final")
         return jobs.Quantize(calibration=self.done["calibration"], quantizer=self.spec.quantization, **shared)
 
     def _measure(self) -> Job:
@@ -134,7 +135,7 @@ class Steps:
             profile=self.lowering,
             vela=profile.vela(self.spec.target),
             probe=self.done["probe"] if self._has_streams else None,
-            fixes=named(self.spec.fixes, self.lowering.traits, bool(self.spec.quantization), ("vela",)),
+            fixes=select(self.spec.fixes, self.lowering.traits, bool(self.spec.quantization), "vela"),
         )
 
     def _execution(self) -> dict[str, Any]:

@@ -184,6 +184,8 @@ class FixesSpec(Section):
     """Names of fixes, or your own as `file.py:name`."""
     disable: Annotated[list[Annotated[str, Lower]], Listed] = []
     """Names of fixes."""
+    options: dict[str, Arguments] = {}
+    """For each fix by name, values for its options."""
 
 
 class CheckSpec(Section):

@@ -90,4 +90,5 @@ def test_a_built_in_pass_is_what_the_catalog_says(name):
     read = catalog.catalog()[name]
     imported = pkgutil.resolve_name(read.reference)
     assert (read.name, read.point, read.targets) == (imported.name, imported.point, imported.targets)
+    assert f".{read.kind}s." in read.reference
     assert read.satisfies in checks.registry()

@@ -1,6 +1,6 @@
 """What a backend is. By itself it is the portable target, with no quantizer and no delegate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +15,6 @@ from torch.fx import GraphModule, Node
 from qpipe.facts import Origin
 from qpipe.facts.program import Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
-from qpipe.spec.fields import Reference
 from qpipe.worker.quantize.plan import Choice, Plan
 
 __all__ = ["Backend", "Choice", "Compiled", "Hooks", "Partition", "Plan"]
@@ -56,7 +55,8 @@ class Partition:
     folder: Path
     expected: Path | None
     """What the probe step found that it has to give."""
-    fixes: list[Reference]
+    fixes: Sequence[Any]
+    """Those of the point that comes after `tosa`, which have an interface of the backend's own."""
     origins: dict[str, Origin]
     """By the name of a tensor."""
 
@@ -87,7 +87,7 @@ class Backend:
         raise NotImplementedError(f"{type(self).__name__} has no quantizer")
 
     def finish(self, module: GraphModule) -> None:
-        """Last changes to the graph before it is exported for lowering."""
+        """Last changes to the graph before it is exported for lowering. A fix at the point `final` does the same."""
 
     def partitioner(self, hooks: Hooks) -> Any:
         return None

@@ -1,101 +1,83 @@
-"""Run the fixes of one point of the build, built in or the user's own."""
+"""Run passes, point by point, and keep the record of what each did and declined to do."""
 
-import importlib
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, get_args
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from pathlib import Path
 
 from torch.fx import GraphModule, Node
 
-from qpipe.errors import UsageError
-from qpipe.facts import Repair
-from qpipe.fixes import Context, Fix, Point, Repaired
-from qpipe.spec.fields import Reference
+from qpipe.facts import Decline, Repair
+from qpipe.fixes import Context, Declined, Point, Repaired
 from qpipe.worker.ir import origins, rewrite
-from qpipe.worker.process import usercode
-
-_KEY = ("fixes", "enable")
-
-
-class _Function(Fix):
-    """A plain function of the float graph, which need not say what it changed."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-
-    def apply(self, module: GraphModule, context: Context) -> Iterable[Node | Repaired]:
-        before = _snapshot(module)
-        result = self.function(*(module, context)[: len(inspect.signature(self.function).parameters)])
-        if isinstance(result, GraphModule) and result is not module:
-            raise UsageError(
-                f"{self.function.__name__} returns a new module", hint="change the graph in place", key=_KEY
-            )
-        if isinstance(result, Iterable) and not isinstance(result, tuple) and (repaired := list(result)):
-            return repaired
-        after = _snapshot(module)
-        return [node for node in before | after if before.get(node) != after.get(node)]
+from qpipe.worker.passes.changes import Snapshot
+from qpipe.worker.passes.loading import Pass
+from qpipe.worker.process.tracer import TRACER
 
 
-def _snapshot(module: GraphModule) -> dict[Node, object]:
-    tensors = {name: hash(tensor.detach().numpy().tobytes()) for name, tensor in module.state_dict().items()}
-    return {
-        node: (node.target, repr((node.args, node.kwargs)), tensors.get(node.target)) for node in module.graph.nodes
-    }
+class PassManager:
+    """With `dumps`, it writes the graph into that folder as it reaches each point, and after each pass."""
 
+    def __init__(self, passes: Iterable[Pass], context: Context, dumps: Path | None = None) -> None:
+        self.passes = [x for x in passes if not x.fix.targets or context.traits.intersection(x.fix.targets)]
+        self.context, self.dumps = context, dumps
+        self.repairs: list[Repair] = []
+        self.declines: list[Decline] = []
 
-class Fixes:
-    def __init__(self, references: list[Reference], context: Context) -> None:
-        self.context, self.repairs = context, list[Repair]()
-        loaded = [(reference, self._load(reference)) for reference in references]
-        self._fixes = [
-            (reference, fix) for reference, fix in loaded if not fix.targets or context.traits.intersection(fix.targets)
-        ]
-
-    @staticmethod
-    def _load(reference: Reference) -> Fix:
-        if (reference.module or "").startswith("qpipe."):
-            found = getattr(importlib.import_module(reference.module or ""), reference.name or "")
-        else:
-            found = usercode.load(reference, _KEY)
-        if inspect.isfunction(found):
-            return _Function(found)
-        fix = found() if isinstance(found, type) and issubclass(found, Fix) else found
-        if not isinstance(fix, Fix) or fix.point not in get_args(Point):
-            hint = (
-                f"name a function of the graph, or a qpipe.fixes.Fix whose point is one of {', '.join(get_args(Point))}"
-            )
-            raise UsageError(f"{reference} is not a fix", hint=hint, key=_KEY)
-        return fix
-
-    def each(self, point: Point, module: GraphModule) -> Iterator[tuple[str, bool]]:
-        """Apply a point's fixes. After each one that may have changed the graph, yield its name and exactness."""
-        for reference, fix in self._fixes:
-            if fix.point != point:
-                continue
-            name, own = (
-                getattr(fix, "name", reference.name or ""),
-                not type(fix).__module__.startswith("qpipe.worker.passes"),
-            )
-
-            def apply(fix: Fix = fix, name: str = name) -> list[Repair]:
-                # A fix may erase a node as soon as it has yielded it.
-                return [_repair(name, repaired) for repaired in fix.apply(module, self.context) or ()]
-
-            repairs = usercode.traced(reference, apply)() if own else apply()
-            self.repairs += repairs
-            if (repairs or own) and point != "partitioned":
-                module.graph.eliminate_dead_code()
-                module.graph.lint()
-                if point != "tosa":
-                    rewrite.fill_values(module)
-                module.recompile()
-                yield name, fix.exact
-
-    def apply(self, point: Point, module: GraphModule) -> bool:
+    def run(self, point: Point, module: GraphModule) -> bool:
+        """Whether the graph may have changed."""
         return bool(list(self.each(point, module)))
 
+    def each(self, point: Point, module: GraphModule) -> Iterator[Pass]:
+        """Run a point's passes, and yield after each one that may have changed what the graph computes."""
+        self._dump(point, module)
+        for step in self.passes:
+            if step.fix.point != point:
+                continue
+            repairs = self._apply(step, module)
+            self.repairs += repairs
+            # A pass from elsewhere may change what no snapshot holds, such as a module's plain attribute.
+            acted = bool(repairs or step.source) and point != "partitioned"
+            if acted:
+                _tidy(module, point)
+            self._dump(f"{point}-{step.name}", module)
+            if acted:
+                yield step
 
-def _repair(fix: str, repaired: Node | Repaired) -> Repair:
-    node, note = (repaired.node, repaired.note) if isinstance(repaired, Repaired) else (repaired, None)
+    def _apply(self, step: Pass, module: GraphModule) -> list[Repair]:
+        before = Snapshot(module, self.context.weights, thorough=step.source is not None)
+        repairs = []
+        with TRACER.watching(step.source) if step.source else nullcontext():
+            # Each result is recorded at once, since a pass may erase a node as soon as it has yielded it.
+            for result in step.fix.apply(module, self.context) or ():
+                if isinstance(result, Declined):
+                    self._decline(step, result)
+                else:
+                    repairs.append(_repair(step, result))
+        return repairs or [_repair(step, node) for node in before.changed()]
+
+    def _decline(self, step: Pass, declined: Declined) -> None:
+        node = declined.node
+        decline = Decline(fix=step.name, op=origins.op_name(node), origin=origins.nearest(node), why=declined.why)
+        if decline not in self.declines:
+            self.declines.append(decline)
+
+    def _dump(self, title: str, module: GraphModule) -> None:
+        if self.dumps:
+            self.dumps.mkdir(exist_ok=True)
+            number, name = len(list(self.dumps.iterdir())), re.sub(r"[^\w.-]+", "_", title)[:100]
+            (self.dumps / f"{number:04d}-{name}").write_text(module.print_readable(print_output=False), "utf-8")
+
+
+def _repair(step: Pass, result: Node | Repaired) -> Repair:
+    node, note = (result.node, result.note) if isinstance(result, Repaired) else (result, None)
     origin = origins.nearest(node)
-    return Repair(fix=fix, node=origin.node if origin else node.name, origin=origin, note=note)
+    return Repair(fix=step.name, node=origin.node if origin else node.name, origin=origin, note=note)
+
+
+def _tidy(module: GraphModule, point: Point) -> None:
+    module.graph.eliminate_dead_code()
+    module.graph.lint()
+    if point != "tosa":  # Arm's next pass traces the graph again
+        rewrite.fill_values(module)
+    module.recompile()

@@ -12,11 +12,12 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.model import ExportFacts, LowerFacts, Placement, QuantizeFacts
 from qpipe.fixes import Context
-from qpipe.jobs import ETRECORD, PROGRAM, Lower
+from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Hooks
 from qpipe.worker.ir import graphs, origins
-from qpipe.worker.passes.manager import Fixes
+from qpipe.worker.passes import loading
+from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize import interface
 from qpipe.worker.quantize.rules import Rules
 
@@ -32,21 +33,22 @@ def run(job: Lower, out: Path) -> LowerFacts:
         return bool(kept.last_match(node) or (origin and origin.node in floats))
 
     kept.see(program.graph.nodes)
-    fixes = Fixes(job.fixes, Context(job.profile.traits, backend.annotated(), lambda: iter(()), requested))
+    context = Context(job.profile.traits, backend.annotated(), lambda: iter(()), requested)
+    fixes = PassManager(loading.load(job.fixes), context, out / DUMPS if job.dump else None)
 
     def edge(current: ExportedProgram) -> bool:
         kept.see(current.graph.nodes)
         kept.require_matches()
         fixes.context = dataclasses.replace(fixes.context, **_lifted(current))
-        return fixes.apply("edge", current.graph_module)
+        return fixes.run("edge", current.graph_module)
 
     inputs, outputs = (
         interface.apply(program, model.inputs, model.outputs) if job.io != "float" else (model.inputs, model.outputs)
     )
     hooks = Hooks(
         edge=edge,
-        partitioned=lambda module: fixes.apply("partitioned", module),
-        tosa=lambda module: fixes.apply("tosa", module),
+        partitioned=lambda module: fixes.run("partitioned", module),
+        tosa=lambda module: fixes.run("tosa", module),
         keeps_on_cpu=lambda node: bool(kept.last_match(node)),
         options={"constant_methods": interface.constant_methods(inputs, outputs), "generate_etrecord": job.etrecord},
     )
@@ -67,7 +69,9 @@ def run(job: Lower, out: Path) -> LowerFacts:
         )
         for node, covered in _instructions(lowered.exported_program().graph_module)
     }
-    return LowerFacts(inputs=inputs, outputs=outputs, repairs=fixes.repairs, placements=placements)
+    return LowerFacts(
+        inputs=inputs, outputs=outputs, repairs=fixes.repairs, declines=fixes.declines, placements=placements
+    )
 
 
 def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:

@@ -9,14 +9,15 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from qpipe.errors import UsageError
 from qpipe.facts.model import Drift, ExportFacts, Island, QuantizeFacts, Unfused
 from qpipe.fixes import Context
-from qpipe.jobs import Quantize
+from qpipe.jobs import DUMPS, Quantize
 from qpipe.spec.sections import Override, QuantizerSpec, Rule
 from qpipe.worker import backends
 from qpipe.worker.analysis import scoring
-from qpipe.worker.backends.base import Choice, Plan
+from qpipe.worker.backends.base import Backend, Choice, Plan
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, rewrite
-from qpipe.worker.passes.manager import Fixes
+from qpipe.worker.passes import loading
+from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize.adapter import Adapted
 from qpipe.worker.quantize.rules import Rules
 
@@ -40,20 +41,20 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     context = Context(
         job.profile.traits, backend.annotated(), lambda: iter(samples), lambda node: not plan.choose(node)
     )
-    fixes = Fixes(job.fixes, context)
+    fixes = PassManager([*loading.load(job.fixes), *_finish(backend)], context, out / DUMPS if job.dump else None)
     drifts = [] if model.quantized else list(_fix_float_graph(module, fixes, samples))
     if job.quantizer and not model.quantized:
         module = prepare_pt2e(module, Adapted(backend.quantizer(plan), settings))
         overrides.require_matches()
         rewrite.fill_values(module)
-        fixes.apply("prepared", module)
+        fixes.run("prepared", module)
         for _ in eager.run(module, samples):
             pass
         module = convert_pt2e(module)
     if job.quantizer:
         rewrite.fill_values(module)
-        fixes.apply("converted", module)
-    backend.finish(module)
+        fixes.run("converted", module)
+    fixes.run("final", module)
     graphs.save(program := graphs.export(module), out)
 
     module = graphs.unlift(program)
@@ -62,12 +63,24 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     return QuantizeFacts(
         quantized=bool(job.quantizer),
         repairs=fixes.repairs,
+        declines=fixes.declines,
         drifts=drifts,
         unfused=[_unfused(*pair) for pair in patterns.unfused_activations(module)],
         islands=[Island(origin=origins.of(node), op=origins.op_name(node)) for node in islands],
         kept_float=[origin.node for origin in origins.distinct(filter(context.stays_float, module.graph.nodes))],
         live_buffers=len(graphs.live_state(module)),
     )
+
+
+def _finish(backend: Backend) -> list[loading.Pass]:
+    """A plugin's `Backend.finish` is a pass like any other."""
+
+    class Finish(loading.Function):
+        point = "final"
+
+    if type(backend).finish is Backend.finish:
+        return []
+    return [loading.Pass(f"{type(backend).__name__}.finish", Finish(backend.finish))]
 
 
 def _plan(settings: QuantizerSpec, overrides: Rules[Override], kept: Rules[Rule]) -> Plan:
@@ -85,13 +98,15 @@ def _plan(settings: QuantizerSpec, overrides: Rules[Override], kept: Rules[Rule]
     return Plan(default, [other for other in others if other != default], choose, settings.io)
 
 
-def _fix_float_graph(module: GraphModule, fixes: Fixes, samples: Series) -> Iterator[Drift]:
+def _fix_float_graph(module: GraphModule, fixes: PassManager, samples: Series) -> Iterator[Drift]:
     def results() -> list[eager.Sample]:
         return list(eager.run(module, samples.first(_DRIFT_SAMPLES)))
 
     before = results()
-    for name, exact in fixes.each("float", module):
-        yield Drift(fix=name, exact=exact, sqnr_db=min(scoring.sqnr_per_output(before, after := results())))
+    for step in fixes.each("float", module):
+        yield Drift(
+            fix=step.name, exact=step.fix.exact, sqnr_db=min(scoring.sqnr_per_output(before, after := results()))
+        )
         before = after
 
 

@@ -8,6 +8,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import DELEGATES, PROGRAM, Serialize
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Compiled, Partition
+from qpipe.worker.passes import loading
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.file import Pte
 
@@ -26,7 +27,7 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
                 options=pte.options(delegate) | options,
                 folder=folder,
                 expected=job.probe.folder / f"{index}.npz" if job.probe else None,
-                fixes=job.fixes,
+                fixes=[step.fix for step in loading.load(job.fixes)],
                 origins=origins.get(index, {}),
             )
             compiled.append(backend.compile_partition(partition))

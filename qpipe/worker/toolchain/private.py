@@ -17,3 +17,8 @@ def fake_mode(graph: torch.fx.Graph) -> Any:
     """New nodes need values from the same mode as their neighbours'."""
     inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     return detect_fake_mode(inputs) or FakeTensorMode()
+
+
+def writes_to(tensor: torch.Tensor) -> int:
+    """How often it has been changed in place, other than through `.data`."""
+    return int(tensor._version)

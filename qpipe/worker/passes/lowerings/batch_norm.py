@@ -20,6 +20,7 @@ class BatchNorm(Fix):
     """
 
     name = "batch-norm"
+    kind = "lowering"
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"

@@ -20,6 +20,7 @@ class BroadcastOperand(Fix):
     """
 
     name = "broadcast-operand"
+    kind = "lowering"
     point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"

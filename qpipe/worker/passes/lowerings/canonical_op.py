@@ -43,6 +43,7 @@ class CanonicalOp(Fix):
     """
 
     name = "canonical-op"
+    kind = "lowering"
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
     satisfies = "float-island"

@@ -23,6 +23,7 @@ class ComputedWeight(Fix):
     """
 
     name = "computed-weight"
+    kind = "lowering"
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
     satisfies = "cpu-fallback"

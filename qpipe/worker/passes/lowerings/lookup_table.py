@@ -20,6 +20,7 @@ class LookupTable(Fix):
     """
 
     name = "lookup-table"
+    kind = "lowering"
     point = "edge"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"

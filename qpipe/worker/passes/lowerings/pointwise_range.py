@@ -25,6 +25,7 @@ class PointwiseRange(Fix):
     """
 
     name = "pointwise-range"
+    kind = "lowering"
     point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"

@@ -23,6 +23,7 @@ class Pooling(Fix):
     """
 
     name = "pooling"
+    kind = "lowering"
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"

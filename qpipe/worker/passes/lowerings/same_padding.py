@@ -25,6 +25,7 @@ class SamePadding(Fix):
     """
 
     name = "same-padding"
+    kind = "lowering"
     point = "float"
     satisfies = "cpu-fallback"
 

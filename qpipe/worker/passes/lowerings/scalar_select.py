@@ -22,6 +22,7 @@ class ScalarSelect(Fix):
     """
 
     name = "scalar-select"
+    kind = "lowering"
     point = "float"
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"

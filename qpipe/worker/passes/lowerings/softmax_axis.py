@@ -20,6 +20,7 @@ class SoftmaxAxis(Fix):
     """
 
     name = "softmax-axis"
+    kind = "lowering"
     point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"

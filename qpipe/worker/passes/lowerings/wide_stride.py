@@ -24,6 +24,7 @@ class WideStride(Fix):
     """
 
     name = "wide-stride"
+    kind = "lowering"
     point = "float"
     targets = ("u55",)
     satisfies = "cpu-fallback"

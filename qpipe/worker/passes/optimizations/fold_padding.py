@@ -21,6 +21,7 @@ class FoldPadding(Fix):
     """
 
     name = "fold-padding"
+    kind = "optimization"
     point = "tosa"
     targets = ("ethos-u",)
     satisfies = "budget"

@@ -1,24 +1,22 @@
 """From a partition's TOSA graph to a stream that has been run, with the facts of how that went."""
 
-import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from qpipe.facts import Origin, Repair
 from qpipe.facts.program import StreamCheck
-from qpipe.spec.fields import Reference
 from qpipe.worker.backends.ethos_u.vela import blame, repair
 from qpipe.worker.backends.ethos_u.vela.repair import Outcome
+from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
 from qpipe.worker.backends.ethos_u.vela.trials import Trials, upstream
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
 
 def compile_checked(
-    trials: Trials, graph: bytes, fixes: list[Reference], origins: Mapping[str, Origin]
+    trials: Trials, graph: bytes, fixes: Sequence[VelaFix], origins: Mapping[str, Origin]
 ) -> tuple[Outcome, StreamCheck]:
     """`origins` has the user's layer for a tensor's name."""
-    loaded = [getattr(importlib.import_module(fix.module or ""), fix.name or "")() for fix in fixes]
-    outcome = repair.repair(trials, graph, loaded)
+    outcome = repair.repair(trials, graph, fixes)
     sys.stdout.write(outcome.stream.log)
     repairs = []
     for name, rewrites in outcome.repairs.items():
