@@ -26,6 +26,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "small-values",  # once it is settled which tensors share an observer
     ),
     "converted": ("requantize-activation", PLUGINS),
+    "final": ("clamp-bounds", "portable-form", PLUGINS),
     "edge": ("initial-state", "integer-clamp", "lookup-table", "row-convolution", "thin-padding", PLUGINS),
     "partitioned": ("float-boundary", PLUGINS),
     "tosa": ("fold-padding", PLUGINS),

@@ -19,14 +19,11 @@ from executorch.backends.cortex_m.quantizer.quantizer_support import CORTEX_M_EX
 from executorch.backends.cortex_m.target_config import CortexM as Core
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
-from torch.export import ExportedProgram, default_decompositions
-from torch.fx import GraphModule
-from torch.fx.node import map_aggregate
+from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from qpipe.worker.backends.base import Backend, Hooks, Plan
 from qpipe.worker.backends.tosa.lowering import Finder, known_to
-from qpipe.worker.ir import graphs, patterns, rewrite
 
 
 class CortexM(Backend):
@@ -44,22 +41,6 @@ class CortexM(Backend):
         if None in plan.others:
             quantizer.quantizers.insert(0, PatternQuantizer(None, Finder(plan, None), matcher))
         return quantizer
-
-    def finish(self, module: GraphModule) -> None:
-        # The passes turn some clamps' bounds into codes, and leave others. Only their type tells which.
-        for node in graphs.calls(module, "clamp"):
-            if graphs.is_float(node):
-                node.args, node.kwargs = map_aggregate(
-                    (node.args, node.kwargs), lambda x: float(x) if isinstance(x, int) else x
-                )
-        # The edge config keeps some operators whole for CMSIS-NN's sake. In float they have no portable kernel.
-        whole = cortex_m_edge_compile_config().preserve_ops
-        for node in graphs.calls(module):
-            if node.target in whole and not patterns.is_annotated(node):
-                builder = rewrite.Builder(node)
-                traced = rewrite.trace(node, default_decompositions().materialize())
-                builder.replace(builder.inline(traced, node.all_input_nodes))
-        module.recompile()
 
     def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
         # The validation refuses any float convolution or pooling, even one that the spec asks for. The checks
