@@ -48,10 +48,6 @@ class CpuFallback(Check):
             yield _finding(steps, evidence)
 
 
-def _is_conversion(step: Instruction) -> bool:
-    return "quantize_per" in step.name
-
-
 def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
     edges = {tensor.base for tensor in (*method.inputs, *method.outputs, *method.state)}
     writers = {tensor.base: step for step in method.instructions for tensor in step.writes}
@@ -60,10 +56,10 @@ def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
         at_edge = any(tensor.base in edges for tensor in tensors)
         if step.namespace in ("", "executorch_prim"):
             continue
-        if _is_conversion(step):
+        if step.converts:
             # One beside a float operator is that operator's fault. Two in a row are a requantization in float.
             source = writers.get(step.reads[0].base) if step.reads else None
-            if source and source.name.startswith("dequantize") and step.reads[0].base not in edges:
+            if source and source.dequantizes and step.reads[0].base not in edges:
                 yield step
         elif plain_name(step.name) in ("copy", "to_dim_order") and at_edge:
             continue  # writes state back, or narrows an int64 input

@@ -58,7 +58,7 @@ class IsaContract(Check):
             for (problem, why), hint in faults:
                 yield Finding(message=f"{step.name} {problem}", why=why, hint=hint, origin=evidence.origin(step))
         measured = evidence.get(MeasureFacts)
-        quantizes = any(step.name == "quantize_per_tensor" and step.writes[0].dtype == "int8" for step in kernels)
+        quantizes = any(step.quantizes and step.writes[0].dtype == "int8" for step in kernels)
         if isa == "mve" and quantizes and measured and measured.input_overshoot > _MVE_QUANTIZE_LIMIT:
             yield Finding(
                 message=f"an input reaches {measured.input_overshoot:,.0f} steps of its scale",
@@ -107,11 +107,9 @@ def _refusals(step: Instruction) -> Iterator[Fault]:
     """What the C code of every instruction set cannot do."""
     name, tensors, options = step.name.removesuffix("_nhwc"), step.tensors, step.options
     fails, first = "the C kernel fails or aborts", step.reads[0]
-    narrow = (
-        ("int8", "int16") if name in ("quantize_per_tensor", "dequantize_per_tensor", "quantized_div") else ("int8",)
-    )
+    narrow = ("int8", "int16") if step.converts or name == "quantized_div" else ("int8",)
     for argument, tensor in tensors.items():
-        is_real = (name, argument) in (("quantize_per_tensor", "input"), ("dequantize_per_tensor", "out"))
+        is_real = (step.quantizes and argument == "input") or (step.dequantizes and argument == "out")
         allowed = ("float32",) if is_real else ("int32",) if argument in _WIDE_ARGUMENTS else narrow
         if tensor.dtype not in allowed and not argument.endswith("scratch"):
             yield f"gets {tensor.dtype} for {argument}", f"the C kernel takes {' or '.join(allowed)}"

@@ -51,8 +51,12 @@ def _views(views: list[tuple[Tensor, Tensor]]) -> Iterator[str]:
             yield f"uses {_described(view)} as a view of {_described(base)}"
 
 
+def _converts_whole(step: Instruction) -> bool:
+    return step.converts and step.name.endswith("_per_tensor")
+
+
 def _kernel(step: Instruction) -> Iterator[str]:
-    if not step.tensors or not (step.namespace == "cortex_m" or "quantize_per_tensor" in step.name):
+    if not step.tensors or not (step.namespace == "cortex_m" or _converts_whole(step)):
         return
     name, out = step.name, step.tensors["out"]
     data = {key: x for key, x in step.tensors.items() if not key.endswith("scratch") and key != "lut"}
@@ -63,7 +67,7 @@ def _kernel(step: Instruction) -> Iterator[str]:
         # The C code takes any tensor that could be channels-last to be so, and pads it as such.
         if data["input"].is_stored_as(_CHANNELS_LAST):
             orders = dict.fromkeys(data, _CHANNELS_LAST)
-    elif name in _SAME_ORDER or "quantize_per_tensor" in name:
+    elif name in _SAME_ORDER or _converts_whole(step):
         if all(x.shape == out.shape for x in data.values()):
             orders = dict.fromkeys(data, out.dim_order)
         elif name.startswith("quantized_"):

@@ -30,7 +30,7 @@ class UnfusedActivation(Check):
             for step in instructions
             if step.op == "XnnpackBackend" or (step.delegate is None and step.reads and step.reads[0].is_float)
             for origin in (placements[step.index].origins if step.index in placements else ())
-            if not step.name.endswith("quantize_per_tensor")
+            if not step.converts
         }
         for suspect in suspects:
             if suspect.origin not in unharmed:

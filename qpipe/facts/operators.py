@@ -35,6 +35,15 @@ def plain_name(op: str) -> str:
     return name if name == "index_copy" else name.removesuffix("_copy")
 
 
+def quantizes(name: str) -> bool:
+    """Whether an operator, by its plain name, is a Q: one that turns real values into codes."""
+    return name.startswith("quantize_per_")
+
+
+def dequantizes(name: str) -> bool:
+    return name.startswith("dequantize_per_")
+
+
 def same_operator(first: str, second: str) -> bool:
     """Whether two names mean one operator, as the model or the edge graph has it."""
     names = {plain_name(first).lower(), plain_name(second).lower()}

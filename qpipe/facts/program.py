@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from qpipe.facts import Facts, Origin, Port, Repair
+from qpipe.facts import Facts, Origin, Port, Repair, operators
 
 _ELEMENT_BYTES = {"bool": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
 
@@ -131,6 +131,19 @@ class Instruction(Facts):
     def name(self) -> str:
         """Without namespace and overload."""
         return self.op.rpartition("::")[2].partition(".")[0]
+
+    @property
+    def quantizes(self) -> bool:
+        return operators.quantizes(self.name)
+
+    @property
+    def dequantizes(self) -> bool:
+        return operators.dequantizes(self.name)
+
+    @property
+    def converts(self) -> bool:
+        """Whether it is a Q or a DQ."""
+        return self.quantizes or self.dequantizes
 
 
 class Method(Facts):

@@ -127,7 +127,7 @@ def _literal(value: ast.expr) -> Any:
 
 def _definition(module: str, name: str) -> ast.stmt:
     """The one statement that gives a name its value, if nothing changes that value afterwards."""
-    found = []
+    found: list[ast.stmt] = []
     for line in _statements(module):
         if isinstance(line, ast.ImportFrom) and name in (x.asname or x.name for x in line.names):
             found.append(line)

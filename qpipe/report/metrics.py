@@ -46,7 +46,7 @@ def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
     if not program:
         return
     file, vela = "read from the .pte", "Vela's estimate, summed over the partitions"
-    work = [step for step in program.instructions() if step.op in program.operators and "quantize_per" not in step.name]
+    work = [step for step in program.instructions() if step.op in program.operators and not step.converts]
     yield "pte_bytes", program.bytes, file
     yield "delegates", len(program.delegates), file
     yield "cpu_operators", len(work), f"{file}, without conversions to and from float"

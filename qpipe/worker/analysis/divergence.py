@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import Instruction, ProgramFacts
 from qpipe.worker.analysis import sensitivity
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.bridge import Handler
 from qpipe.worker.runtime.program import Program
@@ -32,16 +32,16 @@ def first(
     expected = dict(zip(quantizers.values(), codes, strict=True))
     unseen = None
     for step in facts.main.instructions:
-        if "dequantize" in step.name or step.index not in lowered.placements:
+        if step.dequantizes or step.index not in lowered.placements:
             continue
         calls = {origin.node for origin in lowered.placements[step.index].origins}
         # A Q of its own belongs to a neighbouring call, whose result it need not be.
-        results = expected if "quantize_per" in step.name else _results_of(calls, quantized, quantizers)
+        results = expected if step.converts else _results_of(calls, quantized, quantizers)
         candidates = [expected[node] for node in results]
         distances = [_distance(seen[x.base], candidates) for x in step.writes if x.base in seen]
         if any(distance is not None and distance > _STEPS for distance in distances):
             return _with_hidden_sources(step, facts, seen)
-        if all(distance is None for distance in distances) and "quantize_per" not in step.name:
+        if all(distance is None for distance in distances) and not step.converts:
             unseen = unseen or step
     delegates = [step for step in facts.main.instructions if step.delegate is not None]
     return [unseen] if unseen else delegates * (len(delegates) == 1)
@@ -59,7 +59,7 @@ def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, N
     """The Q that ends each of some calls, or ends the activation that it was fused with."""
     for node, name in sensitivity.call_ids(quantized).items():
         if name in calls:
-            after = graphs.reachable(node, lambda x: [] if graphs.is_quantize(x) else list(x.users))
+            after = graphs.reachable(node, lambda x: [] if qdq.is_quantize(x) else list(x.users))
             yield from (x for x in after if x in quantizers.values())
 
 

@@ -19,7 +19,7 @@ from qpipe.facts.numerics import Deviation
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import eager, graphs, qdq
 
 PROBES = 24
 _VARIANTS = ("up", "down", "random")
@@ -31,8 +31,7 @@ _FINEST_STEP = 2**-11
 
 
 def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> eager.Tap:
-    parameters: Any = quantize.args
-    scale, dtype = parameters[1], parameters[5]
+    scale, dtype = qdq.encoding(quantize).scale, qdq.encoding(quantize).dtype
     producer = graphs.source(quantize)
     producer = graphs.source(producer) if graphs.clamp_bounds(producer) else producer
     # Matrix products accumulate exactly and round once. Other kernels round intermediate values too.
@@ -53,8 +52,7 @@ def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> eager.Ta
 def output_step(output: Node) -> float:
     while graphs.moves_data(output):
         output = graphs.source(output)
-    scale: Any = output.args[1] if graphs.is_call(output, "dequantize_per_tensor") else 0
-    return float(scale)
+    return float(qdq.encoding(output).scale) if qdq.is_dequantize(output) and qdq.has_encoding(output) else 0.0
 
 
 def record(quantized: GraphModule, samples: Series, folder: Path) -> None:

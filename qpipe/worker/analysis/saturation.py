@@ -1,14 +1,12 @@
 """Count the values that each quantized tensor clips."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Clipping
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.ir import eager, graphs, origins, qdq
 
 _SAMPLES = 32
 _MARGIN = 0.02
@@ -17,7 +15,7 @@ _MARGIN = 0.02
 
 class _Counter:
     def __init__(self, quantize: Node) -> None:
-        self.node, self.range = quantize, graphs.quantized_range(quantize)
+        self.node, self.encoding = quantize, qdq.encoding(quantize)
         self.matters = _bounds_that_matter(quantize)
         self.clipped = self.total = 0
         self.low, self.high = graphs.INFINITY, -graphs.INFINITY
@@ -25,7 +23,7 @@ class _Counter:
     def tap(self) -> eager.Tap:
         def count(x: Tensor) -> Tensor:
             if x.numel():
-                low, high = self.range
+                low, high = self.encoding.range
                 margin, values = (high - low) * _MARGIN, x.clamp(*self.matters)
                 smallest, largest = map(float, torch.aminmax(values))
                 if smallest < low - margin or largest > high + margin:
@@ -67,7 +65,7 @@ class Saturation:
                 origin=origins.nearest(graphs.source(counter.node)),
                 tensor=_name(graphs.source(counter.node)),
                 share=counter.clipped / counter.total,
-                range=counter.range,
+                range=counter.encoding.range,
                 seen=(counter.low, counter.high),
             )
             for counter in self._counters
@@ -76,8 +74,8 @@ class Saturation:
 
     @property
     def input_overshoot(self) -> float:
-        inputs: list[Any] = [counter for counter in self._counters if graphs.source(counter.node).op == "placeholder"]
-        return max((max(-x.low, x.high) / x.node.args[1] for x in inputs if x.total), default=0.0)
+        inputs = [counter for counter in self._counters if graphs.source(counter.node).op == "placeholder"]
+        return max((max(-x.low, x.high) / x.encoding.scale for x in inputs if x.total), default=0.0)
 
 
 def _name(node: Node) -> str:

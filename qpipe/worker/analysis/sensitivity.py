@@ -9,13 +9,13 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from qpipe.facts import Origin
 from qpipe.worker.analysis import scoring
-from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.ir import eager, graphs, origins, qdq
 
 
 def call_ids(module: GraphModule) -> dict[Node, str]:
     """The call of the exported graph that each node belongs to. Inputs go by position, since passes rename them."""
     inputs = {node: f"input {index}" for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
-    work = (node for node in graphs.calls(module) if not (graphs.is_quantize(node) or graphs.is_dequantize(node)))
+    work = (node for node in graphs.calls(module) if not qdq.is_conversion(node))
     return inputs | {node: origin.node for node in work if (origin := origins.of(node))}
 
 
@@ -55,13 +55,12 @@ class _Teacher(Interpreter):
         self.results: dict[str, Tensor] = {}
 
     def run_node(self, n: Node) -> Any:
-        if self.floats and graphs.is_dequantize(n) and graphs.source(n) in self.watched:
+        if self.floats and qdq.is_dequantize(n) and graphs.source(n) in self.watched:
             return self.floats[self.watched[graphs.source(n)]].clone()
         result = super().run_node(n)
         if n in self.watched:
-            parameters: Any = n.args
             self.before_rounding[self.watched[n]] = self.env[graphs.source(n)].clone()
-            self.results[self.watched[n]] = (result.float() - parameters[2]) * parameters[1]
+            self.results[self.watched[n]] = qdq.encoding(n).decode(result)
         return result
 
 

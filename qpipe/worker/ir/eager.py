@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, qdq
 
 Sample = tuple[Tensor, ...]
 Tap = Callable[[Tensor], Tensor]
@@ -63,7 +63,7 @@ def with_weights_dequantized(module: GraphModule) -> GraphModule:
     module = fork(module)
     fixed = graphs.constants(module)
     for node in graphs.calls(module):
-        if graphs.is_dequantize(node) and node in fixed and all(x.op == "get_attr" for x in node.all_input_nodes):
+        if qdq.is_dequantize(node) and node in fixed and all(x.op == "get_attr" for x in node.all_input_nodes):
             target: Any = node.target
             weight = target(*map_arg(node.args, lambda x: graphs.attribute(module, x)), **node.kwargs)
             module.register_buffer(f"_{node.name}", weight)
@@ -75,7 +75,7 @@ def with_weights_dequantized(module: GraphModule) -> GraphModule:
 
 def activation_quantizers(module: GraphModule) -> list[Node]:
     fixed = graphs.constants(module)
-    return [node for node in graphs.calls(module, "quantize_per_tensor") if node not in fixed]
+    return [node for node in qdq.quantizers(module) if node not in fixed]
 
 
 def tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:

@@ -14,6 +14,7 @@ from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
+from qpipe.worker.ir import qdq
 from qpipe.worker.ir.origins import op_name
 
 INFINITY = float("inf")
@@ -51,14 +52,6 @@ def calls(module: GraphModule, *names: str) -> list[Node]:
 
 def is_call(node: object, *names: str) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and op_name(node) in names
-
-
-def is_quantize(node: object) -> bool:
-    return is_call(node, "quantize_per_tensor", "quantize_per_channel")
-
-
-def is_dequantize(node: object) -> bool:
-    return is_call(node, "dequantize_per_tensor", "dequantize_per_channel")
 
 
 def moves_data(node: Node) -> bool:
@@ -100,13 +93,6 @@ def attribute(module: GraphModule, node: Node) -> Any:
     return functools.reduce(getattr, str(node.target).split("."), module)
 
 
-def quantized_range(node: Node) -> tuple[float, float]:
-    """The real values that a per-tensor Q or DQ can represent."""
-    parameters: Any = node.args[1:5]
-    scale, zero_point, lowest, highest = parameters
-    return (lowest - zero_point) * scale, (highest - zero_point) * scale
-
-
 def clamp_bounds(node: Node) -> tuple[float, float] | None:
     """The bounds of an activation that only clamps, or None for any other node."""
     if is_call(node, "relu", "relu6"):
@@ -140,10 +126,7 @@ def live_state(module: GraphModule) -> list[str]:
 
     def is_read(node: Node) -> bool:
         overwrites = {user for user in node.users if mutates(user) and is_call(user, "copy") and user.args[0] is node}
-        return any(
-            is_read(user) if is_quantize(user) or is_dequantize(user) else True
-            for user in node.users.keys() - overwrites
-        )
+        return any(is_read(user) if qdq.is_conversion(user) else True for user in node.users.keys() - overwrites)
 
     buffers = module.graph.find_nodes(op="get_attr")
     return sorted({node.target for node in buffers if node.target in written and is_read(node)})

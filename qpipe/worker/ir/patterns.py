@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, qdq
 
 _UNTAGGED = (
     "hardsigmoid",
@@ -32,9 +32,9 @@ def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
         bounds = graphs.clamp_bounds(node)
         if not bounds or not graphs.is_float(node) or not _computes_on_codes(graphs.source(node)):
             continue
-        for quantize in filter(graphs.is_quantize, node.users):
-            parameters: Any = quantize.args
-            (low, high), half_step = graphs.quantized_range(quantize), parameters[1] / 2
+        for quantize in filter(qdq.is_quantize, node.users):
+            codes = qdq.encoding(quantize)
+            (low, high), half_step = codes.range, codes.scale / 2
             if low < bounds[0] - half_step or high > bounds[1] + half_step:
                 yield node, quantize
                 break
@@ -44,7 +44,7 @@ def _computes_on_codes(node: Node) -> bool:
     inputs = [x for x in node.all_input_nodes if graphs.is_float(x) and x.op != "get_attr"]
     # Max pooling keeps its input's scale, and its kernel takes the bounds.
     computes = node.op == "call_function" and not graphs.is_call(node, "max_pool2d", "getitem")
-    return computes and bool(inputs) and all(map(graphs.is_dequantize, inputs))
+    return computes and bool(inputs) and all(map(qdq.is_dequantize, inputs))
 
 
 def is_annotated(node: Node) -> bool:
@@ -54,7 +54,7 @@ def is_annotated(node: Node) -> bool:
 
 def is_pointwise(node: Node, constants: Container[Node]) -> bool:
     """A function of each element by itself, in which any constant is a single number."""
-    if not graphs.schema(node) or graphs.is_dequantize(node) or node in constants:
+    if not graphs.schema(node) or qdq.is_dequantize(node) or node in constants:
         return False
     operator: Any = node.target
     if torch.Tag.pointwise not in operator.tags and not graphs.is_call(node, *_UNTAGGED):
@@ -68,7 +68,7 @@ def pointwise_root(node: Node, is_inside: Callable[[Node], bool], constants: Con
         node, lambda x: [y for y in x.all_input_nodes if y not in constants] if is_inside(x) else []
     )
     # Conversion gives each user a DQ of its own.
-    roots = {(x.target, *x.args) if graphs.is_dequantize(x) else x: x for x in upstream if not is_inside(x)}
+    roots = {(x.target, *x.args) if qdq.is_dequantize(x) else x: x for x in upstream if not is_inside(x)}
     return next(iter(roots.values())) if len(roots) == 1 else None
 
 
@@ -91,9 +91,5 @@ def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> I
         if node in floating and not graphs.is_call(node, "getitem") and not is_free:
             around = [other for other in graphs.reachable(node, neighbours) if other not in fixed]
             edges = [other for other in around if other not in floating and other.op == "call_function"]
-            if edges and all(map(_is_conversion, edges)) and not any(map(stays_float, around)):
+            if edges and all(map(qdq.is_conversion, edges)) and not any(map(stays_float, around)):
                 yield node
-
-
-def _is_conversion(node: Node) -> bool:
-    return graphs.is_quantize(node) or graphs.is_dequantize(node)

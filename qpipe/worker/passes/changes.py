@@ -47,6 +47,6 @@ class Snapshot:
             return stored, [self._fingerprint(x) for x in (*stored.parameters(), *stored.buffers())]
         if not isinstance(stored, Tensor):
             return None
-        if self._thorough:
+        if self._thorough and type(stored) in (Tensor, torch.nn.Parameter) and not stored.is_sparse:
             return stored.shape, zlib.crc32(stored.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
         return id(stored), private.writes_to(stored)

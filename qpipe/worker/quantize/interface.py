@@ -16,12 +16,12 @@ from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import Node
 
 from qpipe.facts import Port
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, qdq
 
 
 def _coded(port: Port, conversion: Node) -> Port:
-    parameters: Any = conversion.args
-    update = {"scale": parameters[1], "zero_point": parameters[2], "dtype": graphs.dtype_name(parameters[5])}
+    codes = qdq.encoding(conversion)
+    update = {"scale": codes.scale, "zero_point": codes.zero_point, "dtype": graphs.dtype_name(codes.dtype)}
     return port.model_copy(update=update)
 
 
@@ -32,7 +32,7 @@ def apply(program: ExportedProgram, inputs: list[Port], outputs: list[Port]) -> 
     for index, name in enumerate(signature.user_inputs):
         node = placeholders[name]
         users = list(node.users)
-        if users and all(graphs.is_quantize(user) and user.args[1:] == users[0].args[1:] for user in users):
+        if users and all(qdq.is_quantize(user) and qdq.encoding(user) == qdq.encoding(users[0]) for user in users):
             inputs[index], node.meta["val"] = _coded(inputs[index], users[0]), graphs.value(users[0])
             node.meta.pop("tensor_meta", None)
             for user in users:
@@ -40,7 +40,7 @@ def apply(program: ExportedProgram, inputs: list[Port], outputs: list[Port]) -> 
     results = graphs.outputs(program.graph_module)
     places = [at for at, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
     for index, place in enumerate(places):
-        if graphs.is_call(results[place], "dequantize_per_tensor"):
+        if qdq.is_dequantize(results[place]) and qdq.has_encoding(results[place]):
             outputs[index], results[place] = _coded(outputs[index], results[place]), graphs.source(results[place])
             signature.output_specs[place].arg = TensorArgument(results[place].name)
     graph.output_node().args = (tuple(results),)

@@ -9,7 +9,7 @@ from torch.fx import Node
 from qpipe.errors import Key, UsageError, suggest
 from qpipe.facts.operators import same_operator
 from qpipe.spec.sections import Rule
-from qpipe.worker.ir import origins
+from qpipe.worker.ir import origins, qdq
 
 R = TypeVar("R", bound=Rule)
 
@@ -23,7 +23,7 @@ class Rules(Generic[R]):
         self._operators: set[str] = set()
 
     def last_match(self, node: Node) -> R | None:
-        if not self.rules or node.op != "call_function" or "quantize_per" in str(node.target):
+        if not self.rules or node.op != "call_function" or qdq.is_conversion(node):
             return None
         matches = [index for index, rule in enumerate(self.rules) if self._matches(rule, node)]
         self._used.update(matches)

@@ -18,7 +18,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.jobs import Export
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend import loader
-from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.ir import eager, graphs, origins, qdq
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.process import tracer, usercode
 
@@ -69,7 +69,7 @@ def run(job: Export, out: Path) -> ExportFacts:
         sqnr_db=scoring.sqnr_per_output(expected, eager.run(module, probes)),
         state=graphs.live_state(module),
         modules={name: type(part).__name__ for name, part in model.module.named_modules()} | _traced_modules(module),
-        quantized=any(map(graphs.is_dequantize, module.graph.nodes)),
+        quantized=any(map(qdq.is_dequantize, module.graph.nodes)),
         example_peaks=[float(x.float().abs().max()) for x in examples] if model.gave_examples else None,
         preprocess=model.preprocess,
     )

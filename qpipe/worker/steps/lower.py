@@ -15,7 +15,7 @@ from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Hooks
-from qpipe.worker.ir import graphs, origins
+from qpipe.worker.ir import graphs, origins, qdq
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize import interface
@@ -93,6 +93,6 @@ def _instructions(module: GraphModule) -> Iterator[tuple[Node, list[Node]]]:
         if node.target is executorch_call_delegate:
             delegate: Any = graphs.attribute(module, graphs.source(node))
             inside = graphs.calls(delegate.original_module.graph_module)
-            yield node, [part for part in inside if not (graphs.is_quantize(part) or graphs.is_dequantize(part))]
+            yield node, [part for part in inside if not qdq.is_conversion(part)]
         elif graphs.schema(node) and node.meta.get("debug_handle") is not None:
             yield node, [node]

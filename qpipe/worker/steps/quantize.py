@@ -15,7 +15,7 @@ from qpipe.worker import backends
 from qpipe.worker.analysis import scoring
 from qpipe.worker.backends.base import Backend, Choice, Plan
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins, patterns, rewrite
+from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize.adapter import Adapted
@@ -116,5 +116,5 @@ def _unfused(activation: Node, quantize: Node) -> Unfused:
         op=origins.op_name(activation),
         producer=origins.of(graphs.source(activation)),
         clamp=graphs.clamp_bounds(activation),
-        output_range=graphs.quantized_range(quantize),
+        output_range=qdq.encoding(quantize).range,
     )

@@ -105,11 +105,7 @@ def _place(step: Instruction) -> str:
 
 def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
     """A call that is split goes by its slowest part."""
-    steps = [
-        step
-        for step in program.main.instructions
-        if step.index in lowered.placements and "quantize_per" not in step.name
-    ]
+    steps = [step for step in program.main.instructions if step.index in lowered.placements and not step.converts]
     steps.sort(key=lambda step: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(step)))
     return {origin.node: _place(step) for step in steps for origin in lowered.placements[step.index].origins}
 

@@ -8,7 +8,7 @@ from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node, map_arg
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir import graphs, patterns, qdq
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 
@@ -31,10 +31,10 @@ class LookupTable(Fix):
         def is_inside(node: Node) -> bool:
             return patterns.is_pointwise(node, constants) and not context.stays_float(node)
 
-        for quantize in graphs.calls(module, "quantize_per_tensor"):
+        for quantize in qdq.quantizers(module):
             result = graphs.source(quantize)
             root = patterns.pointwise_root(result, is_inside, constants)
-            if not (root and graphs.is_dequantize(root) and graphs.shape(root) == graphs.shape(quantize)):
+            if not (root and qdq.is_dequantize(root) and graphs.shape(root) == graphs.shape(quantize)):
                 continue
             codes = graphs.source(root)
             if graphs.value(codes).dtype == graphs.value(quantize).dtype == torch.int8:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir import graphs, patterns, qdq
 
 _TAG = "delegation_tag"
 
@@ -31,7 +31,7 @@ class FloatBoundary(Fix):
         # A constant belongs to a partition only if all its users do, and a partition of conversions alone is empty.
         for tag in {node.meta.get(_TAG) for node in module.graph.nodes} - {None}:
             members = [node for node in graphs.calls(module) if node.meta.get(_TAG) == tag]
-            if all(graphs.is_quantize(x) or graphs.is_dequantize(x) or graphs.is_call(x, "view") for x in members):
+            if all(qdq.is_conversion(x) or graphs.is_call(x, "view") for x in members):
                 for node in members:
                     del node.meta[_TAG]
         for node in module.graph.find_nodes(op="placeholder"):
@@ -50,4 +50,4 @@ def _is_cut_off(node: Node) -> bool:
 def _works_on_codes(node: Node) -> bool:
     if graphs.is_call(node, "getitem"):
         return _works_on_codes(graphs.source(node))
-    return patterns.is_annotated(node) and not (graphs.is_quantize(node) or graphs.is_dequantize(node))
+    return patterns.is_annotated(node) and not qdq.is_conversion(node)

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir import graphs, patterns, qdq
 
 
 class RequantizeActivation(Fix):
@@ -22,13 +21,6 @@ class RequantizeActivation(Fix):
     satisfies = "unfused-activation"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        operators = torch.ops.quantized_decomposed
         for activation, quantize in list(patterns.unfused_activations(module)):
             yield activation
-            with module.graph.inserting_before(activation):
-                codes = module.graph.call_function(
-                    operators.quantize_per_tensor.default, (graphs.source(activation), *quantize.args[1:])
-                )
-                activation.update_arg(
-                    0, module.graph.call_function(operators.dequantize_per_tensor.default, (codes, *quantize.args[1:]))
-                )
+            activation.update_arg(0, qdq.round_trip(graphs.source(activation), qdq.encoding(quantize), activation))
