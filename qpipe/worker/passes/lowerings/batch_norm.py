@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
 
@@ -25,7 +25,7 @@ class BatchNorm(Fix):
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         norms = graphs.calls(module, "batch_norm", "native_batch_norm_legit_no_training")
         constants = Constants(module)
         for node in norms:
@@ -35,7 +35,10 @@ class BatchNorm(Fix):
                 [given[key] for key in ("weight", "bias", "running_mean", "running_var")],
             )
             frozen = not given.get("training") and all(x in constants for x in parameters if x) and all(parameters[2:])
-            if not frozen or context.stays_float(node) or _folds(source):
+            if _folds(source):
+                continue
+            if context.stays_float(node) or not frozen:
+                yield Declined(node, "the spec keeps it in float" if frozen else "its statistics are not constants")
                 continue
             yield node
             weight, bias, mean, variance = (x and constants[x] for x in parameters)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule
 
-from qpipe.fixes import Context, Fix, Repaired
+from qpipe.fixes import Context, Declined, Fix, Repaired
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -25,15 +25,17 @@ class BroadcastOperand(Fix):
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired | Declined]:
         for node in graphs.calls(module, "add", "sub", "mul", "div"):
             operands = node.all_input_nodes
-            if len(operands) != 2 or not all(map(graphs.is_float, operands)) or context.stays_float(node):
+            if len(operands) != 2 or not all(map(graphs.is_float, operands)):
                 continue
             # A single constant is the fix `lookup-table`'s, which needs no memory for it.
             if any(x.op == "get_attr" and graphs.value(x).numel() == 1 for x in operands):
                 continue
-            for operand in operands:
-                if graphs.shape(operand) != graphs.shape(node):
+            for operand in (x for x in operands if graphs.shape(x) != graphs.shape(node)):
+                if context.stays_float(node):
+                    yield Declined(node, "the spec keeps it in float")
+                else:
                     yield Repaired(node, f"{graphs.value(node).numel():,} more bytes are copied")
                     node.replace_input_with(operand, Builder(node)(aten.expand.default, operand, graphs.shape(node)))

@@ -7,7 +7,7 @@ import torch
 from torch.export import default_decompositions
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs, moves, rewrite
 from qpipe.worker.ir.rewrite import Builder
 
@@ -48,7 +48,7 @@ class CanonicalOp(Fix):
     targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
     satisfies = "float-island"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         fixed, hopeless = graphs.constants(module), set[Any]()
         pending = [node for node in graphs.calls(module) if node not in fixed]
         while pending:
@@ -57,6 +57,7 @@ class CanonicalOp(Fix):
                 continue
             build = Builder(node)
             if (result := _rewritten(node, build, context)) is None:
+                yield Declined(node, "it has no form in operators that the quantizer knows")
                 hopeless |= set() if graphs.moves_data(node) or graphs.is_call(node, *_NOTHING) else {node.target}
                 continue
             if node.users or not graphs.is_call(node, "assert_tensor_metadata"):

@@ -7,7 +7,7 @@ import torch
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node, map_arg
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs, patterns, qdq
 from qpipe.worker.ir.rewrite import Builder, Constants
 
@@ -25,7 +25,7 @@ class LookupTable(Fix):
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         constants = Constants(module, context.weights)
 
         def is_inside(node: Node) -> bool:
@@ -35,6 +35,8 @@ class LookupTable(Fix):
             result = graphs.source(quantize)
             root = patterns.pointwise_root(result, is_inside, constants)
             if not (root and qdq.is_dequantize(root) and graphs.shape(root) == graphs.shape(quantize)):
+                if is_inside(result):
+                    yield Declined(result, "it is not a function of one quantized tensor")
                 continue
             codes = graphs.source(root)
             if graphs.value(codes).dtype == graphs.value(quantize).dtype == torch.int8:

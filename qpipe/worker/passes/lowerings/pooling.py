@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -28,12 +28,12 @@ class Pooling(Fix):
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         for node in graphs.calls(module, *_EVERYWHERE, *_ON_CORTEX_M * ("cortex-m" in context.traits)):
-            wants_indices = any(
-                graphs.is_call(user, "getitem") and user.args[1] == 1 and user.users for user in node.users
-            )
-            if not graphs.is_float(graphs.source(node)) or context.stays_float(node) or wants_indices:
+            if not graphs.is_float(graphs.source(node)):
+                continue
+            if why := _obstacle(node, context):
+                yield Declined(node, why)
                 continue
             if not (plan := _mean(node) if graphs.is_call(node, "mean") else _pool(node)):
                 continue
@@ -49,14 +49,41 @@ class Pooling(Fix):
             build.replace(pooled if isinstance(result, torch.Tensor) else [pooled, pooled])
 
 
+def _obstacle(node: Node, context: Context) -> str | None:
+    given, shape = graphs.arguments(node), graphs.shape(graphs.source(node))
+    if context.stays_float(node):
+        return "the spec keeps it in float"
+    if any(graphs.is_call(user, "getitem") and user.args[1] == 1 and user.users for user in node.users):
+        return "its indices are used"
+    if "output_size" in given:
+        counts = graphs.per_axis(given["output_size"], _pooled_axes(node))
+        if any(size % count for size, count in zip(shape[-len(counts) :], counts, strict=True)):
+            return "its windows are not all of one size"
+    if graphs.is_call(node, "mean"):
+        axes = _averaged_axes(node)
+        if given["dtype"]:
+            return "it changes the type"
+        if not axes or axes[-1] - axes[0] != len(axes) - 1:
+            return "its axes are not adjacent"
+    return None
+
+
+def _pooled_axes(node: Node) -> int:
+    return 1 if "1d" in str(node.target) else 2
+
+
+def _averaged_axes(node: Node) -> list[int]:
+    rank = len(graphs.shape(graphs.source(node)))
+    return sorted(axis % rank for axis in graphs.arguments(node).get("dim") or range(rank))
+
+
 def _pool(node: Node) -> tuple[Any, ...] | None:
-    """The shape to see the input as, and then the arguments of the 2-D operator."""
-    given, shape, axes = graphs.arguments(node), graphs.shape(graphs.source(node)), 1 if "1d" in str(node.target) else 2
+    """The shape to see the input as, and then the arguments of the 2-D operator. None if the target has it as it is."""
+    given, shape, axes = graphs.arguments(node), graphs.shape(graphs.source(node)), _pooled_axes(node)
     picture = [*[1] * (axes + 2 - len(shape)), *shape[:-axes], *[1] * (2 - axes), *shape[-axes:]]
     if "output_size" in given:
         counts = [*[1] * (2 - axes), *graphs.per_axis(given["output_size"], axes)]
-        is_native = graphs.is_call(node, "adaptive_avg_pool2d") and counts == [1, 1]
-        if is_native or any(size % count for size, count in zip(picture[2:], counts, strict=True)):
+        if graphs.is_call(node, "adaptive_avg_pool2d") and counts == [1, 1]:
             return None
         window = [size // count for size, count in zip(picture[2:], counts, strict=True)]
         return picture, window, window
@@ -71,9 +98,8 @@ def _pool(node: Node) -> tuple[Any, ...] | None:
 
 
 def _mean(node: Node) -> tuple[Any, ...] | None:
-    given, shape = graphs.arguments(node), graphs.shape(graphs.source(node))
-    axes = sorted(axis % len(shape) for axis in given.get("dim") or range(len(shape)))
-    if not axes or given["dtype"] or axes[-1] - axes[0] != len(axes) - 1 or (len(shape), axes) == (4, [2, 3]):
+    shape, axes = graphs.shape(graphs.source(node)), _averaged_axes(node)
+    if (len(shape), axes) == (4, [2, 3]):
         return None
     before, size, after = (
         torch.Size(part).numel() for part in (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
 
@@ -27,7 +27,7 @@ class ScalarSelect(Fix):
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         constants = Constants(module)
         for node in graphs.calls(module, "masked_fill", "where"):
             if len(node.args) != 3 or not graphs.is_float(node) or node in constants or context.stays_float(node):
@@ -37,7 +37,10 @@ class ScalarSelect(Fix):
                 (operands[1], operands[2], operands[0]) if graphs.is_call(node, "masked_fill") else operands
             )
             numbers = [x for x in choices if not isinstance(x, Node)]
-            if len(numbers) != 1 or not math.isfinite(numbers[0]):
+            if len(numbers) != 1:
+                continue
+            if not math.isfinite(numbers[0]):
+                yield Declined(node, f"{numbers[0]} has no code")
                 continue
             build, fills_where_true = Builder(node), choices[0] is numbers[0]
             if "u55" in context.traits and mask in constants:

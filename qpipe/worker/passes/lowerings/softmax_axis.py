@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import attention, graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -25,7 +25,7 @@ class SoftmaxAxis(Fix):
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         for node in graphs.calls(module, "scaled_dot_product_attention"):
             scores = [*graphs.shape(node)[:-1], graphs.shape(graphs.arguments(node)["key"])[-2]]
             if _looks_channels_last(scores) and not context.stays_float(node):
@@ -33,7 +33,10 @@ class SoftmaxAxis(Fix):
         for node in graphs.calls(module, "softmax"):
             shape, axis = graphs.shape(node), graphs.arguments(node)["dim"]
             is_last = axis % max(1, len(shape)) == len(shape) - 1
-            if (is_last and not _looks_channels_last(shape)) or not shape or context.stays_float(node):
+            if (is_last and not _looks_channels_last(shape)) or not shape:
+                continue
+            if context.stays_float(node):
+                yield Declined(node, "the spec keeps it in float")
                 continue
             yield node
             build, source = Builder(node), graphs.source(node)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix, Repaired
+from qpipe.fixes import Context, Declined, Fix, Repaired
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -29,12 +29,18 @@ class WideStride(Fix):
     targets = ("u55",)
     satisfies = "cpu-fallback"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
         for node in graphs.calls(module, "avg_pool2d", "max_pool2d", "max_pool1d", "conv1d", "conv2d"):
             given = graphs.arguments(node)
             axes = 1 if "1d" in str(node.target) else 2
             strides = graphs.per_axis(given["stride"] or given["kernel_size"], axes)
-            if max(strides) <= _LIMIT or context.stays_float(node) or _backend_copes(node, given, axes):
+            if max(strides) <= _LIMIT:
+                continue
+            if context.stays_float(node):
+                yield Declined(node, "the spec keeps it in float")
+                continue
+            if _backend_copes(node, given, axes):
+                yield Declined(node, "Vela splits this one itself")
                 continue
             counts = graphs.shape(node)[-axes:]
             narrow = [_narrowed(stride, count) for stride, count in zip(strides, counts, strict=True)]
@@ -47,7 +53,8 @@ class WideStride(Fix):
                 (have - 1) * new < (need - 1) * old
                 for have, need, new, old in zip(graphs.shape(result)[-axes:], counts, narrow, strides, strict=True)
             ):
-                continue  # ceil mode gave it a last window that a narrower stride does not have
+                yield Declined(node, "ceil mode gives it a last window that a narrower stride does not have")
+                continue
             for axis, count, step in zip(range(-axes, 0), counts, map(int.__floordiv__, strides, narrow), strict=True):
                 if graphs.shape(result)[axis] != count:
                     result = build(aten.slice.Tensor, result, axis, 0, (count - 1) * step + 1, step if count > 1 else 1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -26,7 +26,7 @@ class FoldPadding(Fix):
     targets = ("ethos-u",)
     satisfies = "budget"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         for convolution in graphs.calls(module, "CONV2D", "DEPTHWISE_CONV2D"):
             arguments: Any = convolution.args
             turn, weight, _, _, own, dilation = arguments[:6]
@@ -50,6 +50,8 @@ class FoldPadding(Fix):
                 unpadded.meta = turn.meta | {"val": graphs.value(unpadded)}
                 build.replace(unpadded)
                 convolution.update_arg(4, total)
+            else:
+                yield Declined(pad, "the NPU pads by at most half a window")
 
 
 def _zero_padding(node: Node) -> list[int] | None:

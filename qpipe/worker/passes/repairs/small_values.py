@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.facts.operators import MATRIX_PRODUCTS
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.quantize import observers
 
@@ -28,7 +28,7 @@ class SmallValues(Fix):
     point = "prepared"
     satisfies = "quantization-error"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         fixed = graphs.constants(module)
         groups = {
             observer: places
@@ -45,6 +45,8 @@ class SmallValues(Fix):
                 if floor < epsilon:
                     observer.eps.fill_(floor)
                     yield graphs.source(places[0])
+                else:
+                    yield Declined(graphs.source(places[0]), "the bias of the next layer would overflow 32 bits")
 
 
 def _peaks(module: GraphModule, places: list[Node], context: Context) -> dict[str, float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix
+from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -23,7 +23,7 @@ class ThinPadding(Fix):
     targets = ("cortex-m",)
     satisfies = "layout"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         for node in graphs.calls(module, "pad"):
             source, before, after, value = graphs.arguments(node).values()
             if graphs.value(node).is_contiguous() or not graphs.value(source).is_contiguous():
@@ -34,3 +34,5 @@ class ThinPadding(Fix):
                 amounts = ([0, channels, height, width] for _, height, width, channels in (before, after))
                 padded = build(node.target, build(view, source, graphs.shape(source)[1:]), *amounts, value)
                 build.replace(build(view, padded, graphs.shape(node)))
+            else:
+                yield Declined(node, "with a batch it needs all four axes")
