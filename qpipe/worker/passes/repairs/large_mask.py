@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from pydantic import PositiveFloat
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -16,8 +17,6 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 _DEPTHS = [4 * 1.25**rung for rung in range(22)]
 _LARGE = 50
-_LEAK = 5e-4
-"""The most that any probability may change by."""
 _SAMPLES = 16
 _CARRIERS = ("add", "sub", "rsub", "mul", "div", "masked_fill", "where", "to", "type_as", "baddbmm", "full_like", "neg")
 
@@ -27,7 +26,7 @@ class LargeMask(Fix):
 
     A mask of -1e9 or -inf takes the whole quantized range, so every real logit rounds to the same code. The mask,
     whether filled in or added, and whether in `scaled_dot_product_attention` or not, is raised as far as it can be
-    without any probability changing by more than 0.0005 on calibration samples. That is an approximation, and the
+    without any probability changing by more than `leak` on calibration samples. That is an approximation, and the
     report gives the new value. A mask that comes in through an input as large numbers cannot be repaired; pass it as
     booleans, or as zeros and ones.
     """
@@ -37,6 +36,9 @@ class LargeMask(Fix):
     targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "quantization-error"
     exact = False
+
+    leak: PositiveFloat = 5e-4
+    """The most that any probability may change by."""
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
         for node in graphs.calls(module, "scaled_dot_product_attention"):
@@ -61,7 +63,7 @@ class LargeMask(Fix):
         def is_deep_enough(depth: float) -> bool:
             # A row that is masked whole is NaN in float, and may be anything.
             return all(
-                (old - new).nan_to_num().abs().max() <= _LEAK
+                (old - new).nan_to_num().abs().max() <= self.leak
                 for old, new in zip(exact, probabilities(depth), strict=True)
             )
 
@@ -73,7 +75,7 @@ class LargeMask(Fix):
         for node, _ in masks:
             yield Repaired(
                 node,
-                f"the mask is now {-depth:.3g}, so probabilities change by up to {_LEAK}"
+                f"the mask is now {-depth:.3g}, so probabilities change by up to {self.leak}"
                 if depth < math.inf
                 else "no smaller mask does the same",
             )
