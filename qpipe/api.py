@@ -21,6 +21,7 @@ from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate
 from qpipe.sweep.results import SweepResult
+from qpipe.text import display
 
 __all__ = ["Audit", "Report", "SweepResult", "build", "check", "sweep"]
 
@@ -71,9 +72,7 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> 
     except StageError as error:
         with suppress(QpipeError):
             publish.write(out, publish.crash_files(work, error))
-            error.hint = (error.hint or "").replace(
-                "build.log", reader.display(out / publish.REJECTED / publish.LOG)
-            ) or None
+            error.hint = (error.hint or "").replace("build.log", display(out / publish.REJECTED / publish.LOG)) or None
         raise
     publish.write(out, files)
     if lock and report.passed:

@@ -58,6 +58,14 @@ class StageError(QpipeError):
     exit_status = 4
 
 
+class Invalid(ValueError):
+    """What a validator raises to add a hint, or to blame a key below the one being validated."""
+
+    def __init__(self, message: str, hint: str | None = None, key: Key = ()) -> None:
+        super().__init__(message)
+        self.hint, self.key = hint, key
+
+
 def suggest(word: object, choices: Iterable[object]) -> str:
     """A hint that offers the nearest choice, or else lists them."""
     names = {str(choice).lower(): str(choice) for choice in choices}

@@ -6,7 +6,7 @@ from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.cmsis import row_convolution_is_unsafe
 from qpipe.facts.numerics import MeasureFacts
 from qpipe.facts.program import Instruction, ProgramFacts
-from qpipe.spec.targets import NPUS
+from qpipe.targets import NPUS
 
 _MVE_QUANTIZE_LIMIT = 32767
 _WIDE_ARGUMENTS = ("bias", "kernel_sum", "requantize_multipliers", "requantize_shifts")

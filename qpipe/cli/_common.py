@@ -92,6 +92,6 @@ def exit_statuses(as_json: bool = False) -> Iterator[None]:
 
 def target_names() -> list[str]:
     """For shell completion."""
-    from qpipe.spec.targets import targets
+    from qpipe.targets import targets
 
     return list(targets())

@@ -11,6 +11,7 @@ from qpipe.pipeline import project
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate
+from qpipe.text import display
 
 _TEMPLATE = """\
 # yaml-language-server: $schema={schema}
@@ -83,5 +84,5 @@ def starter(source: str, target: str, shapes: list[str], weights: Path | None, d
         target=kind.name,
         quantizer=_QUANTIZER if kind.schemes else "",
     )
-    project.from_tree(out, merging.expand(reader.parse(text, reader.display(out), out.parent)))
+    project.from_tree(out, merging.expand(reader.parse(text, display(out), out.parent)))
     return text

@@ -3,8 +3,9 @@ from qpipe.cli import _common as cli
 
 def targets(as_json: cli.Json = False) -> None:
     """List the targets and the presets."""
+    from qpipe import targets
     from qpipe.report.views import terminal
-    from qpipe.spec import merging, targets
+    from qpipe.spec import merging
 
     with cli.exit_statuses(as_json):
         rows = [

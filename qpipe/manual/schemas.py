@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from qpipe import checks
+from qpipe import checks, targets
 from qpipe.fixes.catalog import catalog
 from qpipe.report.documents import Report
-from qpipe.spec import merging, targets
+from qpipe.spec import merging
 from qpipe.spec.sections import Spec
 from qpipe.sweep.space import SweepSpec
 

@@ -20,16 +20,8 @@ from pydantic import (
     model_validator,
 )
 
-from qpipe.errors import Key, suggest
-from qpipe.spec.reader import display
-
-
-class Invalid(ValueError):
-    """What a validator raises to add a hint, or to blame a key below the one being validated."""
-
-    def __init__(self, message: str, hint: str | None = None, key: Key = ()) -> None:
-        super().__init__(message)
-        self.hint, self.key = hint, key
+from qpipe.errors import Invalid, suggest
+from qpipe.text import display
 
 
 class Section(BaseModel):

@@ -4,8 +4,6 @@ Only PyYAML's parser is used. Its constructors can run code, read `1e-3` as text
 duplicate keys; scalars here follow the YAML 1.2 core schema instead.
 """
 
-import codecs
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,6 +14,7 @@ import yaml
 
 from qpipe.errors import Location, UsageError
 from qpipe.spec.tree import Node
+from qpipe.text import decode, display
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 64
@@ -26,27 +25,6 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,30}(_[0-9]{3}){0,10}")
 _HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,30}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 _STRING_TAG = "tag:yaml.org,2002:str"
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
-
-
-def display(path: Path) -> str:
-    """A path as the user would type it."""
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
-
-
-def decode(raw: bytes, name: str) -> str:
-    """Text from UTF-8, -16 or -32, with any kind of line ending made `\\n`."""
-    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        where = Location(name, raw.count(b"\n", 0, error.start) + 1)
-        raise UsageError("the file is not UTF-8 or UTF-16 text", hint="save it as UTF-8", location=where) from None
 
 
 def read(path: Path) -> Node:

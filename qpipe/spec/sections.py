@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
-from qpipe.spec import targets
-from qpipe.spec.fields import Arguments, ExistingFile, ExistingPath, Invalid, Listed, Lower, Reference, Section
+from qpipe import targets
+from qpipe.errors import Invalid
+from qpipe.spec.fields import Arguments, ExistingFile, ExistingPath, Listed, Lower, Reference, Section
 from qpipe.spec.target_section import TargetSpec
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]

@@ -4,10 +4,10 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, model_validator
 
-from qpipe.errors import suggest
-from qpipe.spec import targets
-from qpipe.spec.fields import ExistingFile, Invalid, Listed, Lower, Section
-from qpipe.spec.vela import VelaConfig, check_flag
+from qpipe import targets
+from qpipe.errors import Invalid, suggest
+from qpipe.spec.fields import ExistingFile, Listed, Lower, Section
+from qpipe.targets.vela_config import VelaConfig, check_flag
 
 Isa = Literal["scalar", "dsp", "mve"]
 Name = Annotated[

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from qpipe.errors import Key, UsageError, suggest
-from qpipe.spec.fields import Invalid, UnknownKey
+from qpipe.errors import Invalid, Key, UsageError, suggest
+from qpipe.spec.fields import UnknownKey
 from qpipe.spec.tree import Node
 
 M = TypeVar("M", bound=BaseModel)

@@ -11,13 +11,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, model_validator
 
 from qpipe.cache.keys import digest
-from qpipe.errors import UsageError, suggest
+from qpipe.errors import Invalid, UsageError, suggest
 from qpipe.pipeline import project
 from qpipe.pipeline.project import Project
 from qpipe.report.metrics import METRICS
 from qpipe.report.views import terminal
 from qpipe.spec import merging
-from qpipe.spec.fields import Arguments, ExistingFile, Invalid, Lower, Section
+from qpipe.spec.fields import Arguments, ExistingFile, Lower, Section
 from qpipe.spec.sections import FileName, FormatVersion
 from qpipe.spec.tree import Node
 from qpipe.spec.validate import UnknownKeyError, validate

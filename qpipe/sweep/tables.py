@@ -12,9 +12,9 @@ from rich.text import Text
 from qpipe.outputs.folder import Folder
 from qpipe.report.metrics import METRICS
 from qpipe.report.views import html, terminal
-from qpipe.spec.reader import display
 from qpipe.sweep import plot
 from qpipe.sweep.results import RESULTS, SweepResult
+from qpipe.text import display
 
 FILES = ("results.csv", "results.html", RESULTS)
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qpipe.npu.scaling import Rounding, shift_right
-from qpipe.spec.targets import targets
+from qpipe.targets import targets
 from qpipe.worker.backends.ethos_u.vela import comparison
 from tests.npu.support import U55, U65, U85, compiled, graph_of
 

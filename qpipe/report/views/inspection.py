@@ -9,7 +9,7 @@ from rich.text import Text
 from qpipe.facts import Port
 from qpipe.facts.program import Method, ProgramFacts
 from qpipe.report.views import terminal
-from qpipe.spec.targets import NPUS
+from qpipe.targets import NPUS
 
 
 def describe(program: ProgramFacts) -> dict[str, Any]:

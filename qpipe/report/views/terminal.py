@@ -9,7 +9,7 @@ from rich.text import Text
 from qpipe.checks import Finding
 from qpipe.errors import QpipeError, listing
 from qpipe.report.documents import Judged, Report
-from qpipe.spec.reader import display
+from qpipe.text import display
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "passed": "bold green", "failed": "bold red"}
 _SHOWN_PER_CHECK = 6

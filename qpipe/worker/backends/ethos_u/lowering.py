@@ -13,7 +13,7 @@ from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
 from qpipe.jobs import VelaSettings
-from qpipe.spec.reader import decode
+from qpipe.text import decode
 from qpipe.worker.backends.base import Compiled, Hooks, Partition
 from qpipe.worker.backends.ethos_u.vela.checked import compile_checked
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation

@@ -11,7 +11,7 @@ import numpy as np
 
 from qpipe.errors import Location, UsageError, suggest
 from qpipe.facts import Port
-from qpipe.spec.reader import decode, display
+from qpipe.text import decode, display
 from qpipe.worker.frontend.data.records import Record
 
 SUFFIXES = (".csv", ".tsv")

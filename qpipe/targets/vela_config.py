@@ -5,9 +5,8 @@ import importlib.util
 import re
 from pathlib import Path
 
-from qpipe.errors import ToolError, suggest
-from qpipe.spec.fields import Invalid
-from qpipe.spec.reader import decode
+from qpipe.errors import Invalid, ToolError, suggest
+from qpipe.text import decode
 
 _OWN_FLAGS = {
     "--accelerator-config": "name",
