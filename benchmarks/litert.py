@@ -17,7 +17,7 @@ from ai_edge_litert import interpreter as litert
 
 from qpipe.npu import Interpreter
 from qpipe.npu.blob import Blob, Slot
-from qpipe.targets import NPUS
+from qpipe.targets.ethos_u import NPUS
 
 TARGETS = ("ethos-u55-128", "ethos-u65-512", "ethos-u85-256")
 SAMPLES = 32

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 from qpipe.facts import Facts, Port
 from qpipe.spec.fields import Reference
 from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess, QuantizerSpec, Rule
+from qpipe.targets import Capabilities
 
 F = TypeVar("F", bound=Facts)
 
@@ -52,14 +53,16 @@ class Profile(Settings):
     backend: str
     tosa: str | None = None
     isa: str | None = None
+    words: tuple[str, ...] = ()
+    """The traits that the family adds."""
+    capabilities: Capabilities = Capabilities()
 
     @property
     def traits(self) -> frozenset[str]:
         """The words by which a fix can name this target."""
-        words = {self.family, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])}
-        if self.family == "ethos-u" and "u55" not in words:
-            words.add("u85")
-        return frozenset(words)
+        return frozenset(
+            {self.family, *self.words, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])}
+        )
 
 
 class VelaSettings(Settings):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import NonNegativeInt
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.program import ProgramFacts
 from qpipe.spec.fields import Size
@@ -56,7 +57,7 @@ class Budget(Check):
                 "the NPU takes {:,} cycles",
                 program.npu_cycles,
                 self.npu_cycles,
-                "by Vela's estimate",
+                f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate",
                 f"{smaller}, or more MACs",
             ),
         ):

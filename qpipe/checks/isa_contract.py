@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.cmsis import row_convolution_is_unsafe
 from qpipe.facts.numerics import MeasureFacts
-from qpipe.facts.program import Instruction, ProgramFacts
-from qpipe.targets import NPUS
+from qpipe.facts.program import Delegate, Instruction, ProgramFacts
+from qpipe.targets.cortex_m import CMSIS_NN
+from qpipe.targets.ethos_u import accelerator
 
 _MVE_QUANTIZE_LIMIT = 32767
 _WIDE_ARGUMENTS = ("bias", "kernel_sum", "requantize_multipliers", "requantize_shifts")
@@ -34,8 +36,8 @@ class IsaContract(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program, isa = evidence[ProgramFacts], evidence.target.instruction_set
         yield from _npu_findings(evidence)
-        kernels = [step for step in program.instructions() if step.namespace == "cortex_m"]
-        if not kernels and not any(delegate.backend == "EthosUBackend" for delegate in program.delegates):
+        kernels = [step for step in program.instructions() if CMSIS_NN.has(step.op)]
+        if not kernels and not any(map(_has_stream, program.delegates)):
             raise Skip("the program has neither CMSIS-NN kernels nor an Ethos-U delegate")
         if kernels and not isa:
             raise Skip(f"{evidence.target.name} has no Cortex-M core")
@@ -69,17 +71,20 @@ class IsaContract(Check):
             raise Skip(f"qpipe does not know this signature of {unknown[0]}")
 
 
+def _has_stream(delegate: Delegate) -> bool:
+    return targets.delegate_kind(delegate.backend).has_streams
+
+
 def _npu_findings(evidence: Evidence) -> Iterator[Finding]:
-    products = {npu.product: name for name, npu in NPUS.items()}
     for index, delegate in enumerate(evidence[ProgramFacts].delegates):
-        if delegate.backend == "EthosUBackend" and evidence.target.kind.npu and not delegate.unreadable:
+        if _has_stream(delegate) and evidence.target.kind.npu and not delegate.unreadable:
             if delegate.npu_product is None:
                 raise Skip("the command stream is outside the file")
-            built_for = f"ethos-{products.get(delegate.npu_product, 'unknown')}-{delegate.npu_macs}"
-            if built_for != evidence.target.name:
+            built_for = accelerator(delegate.npu_product, delegate.npu_macs)
+            if built_for != evidence.target.kind.chip:
                 yield Finding(
                     message=f"delegate {index} is compiled for {built_for}",
-                    why=f"the driver of an {evidence.target.name} refuses its command stream",
+                    why=f"the driver of an {evidence.target.kind.chip} refuses its command stream",
                     hint=f"build it with target: {evidence.target.name}",
                 )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.facts.operators import DATA_MOVEMENT, plain_name
 from qpipe.facts.program import Instruction, Method, ProgramFacts
@@ -59,7 +60,9 @@ def _codes(method: Method) -> set[int]:
     def narrow(step: Instruction) -> set[int]:
         return {tensor.base for tensor in (*step.reads, *step.writes) if tensor.dtype in _CODES}
 
-    sources = [step for step in method.instructions if step.namespace in ("cortex_m", "quantized_decomposed")]
+    sources = [
+        step for step in method.instructions if (library := targets.kernel_library(step.op)) and library.takes_codes
+    ]
     codes = set[int]().union(*map(narrow, sources))
     # A delegate's narrow result is a code, but its input may be the model's own integer.
     codes |= {

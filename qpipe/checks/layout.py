@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
+from qpipe.targets.cortex_m import CMSIS_NN
 
 _CHANNELS_LAST = [0, 2, 3, 1]
 _SAME_ORDER = ("quantized_add", "quantized_mul", "quantized_div", "quantized_activation", "minimum", "maximum")
@@ -56,7 +58,7 @@ def _converts_whole(step: Instruction) -> bool:
 
 
 def _kernel(step: Instruction) -> Iterator[str]:
-    if not step.tensors or not (step.namespace == "cortex_m" or _converts_whole(step)):
+    if not step.tensors or not (CMSIS_NN.has(step.op) or _converts_whole(step)):
         return
     name, out = step.name, step.tensors["out"]
     data = {key: x for key, x in step.tensors.items() if not key.endswith("scratch") and key != "lut"}
@@ -78,7 +80,7 @@ def _kernel(step: Instruction) -> Iterator[str]:
 
 
 def _delegate(step: Instruction, method: Method) -> Iterator[str]:
-    if step.delegate is None or step.op == "XnnpackBackend":  # which follows dim orders
+    if step.delegate is None or targets.delegate_kind(step.op).follows_dim_order:
         return
     delegate = method.delegates[step.delegate]
     for tensor, slot in zip(

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from pydantic import BeforeValidator
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.facts.program import ProgramFacts
 
-_BACKENDS = {"ethos-u": "EthosUBackend", "tosa": "TOSABackend", "vgf": "VgfBackend", "xnnpack": "XnnpackBackend"}
 _Operators = BeforeValidator(lambda given: re.findall(r"[^\s,;]+", given) if isinstance(given, str) else given)
 
 
@@ -42,11 +42,9 @@ class MissingKernels(Check):
             elif self.available is not None and not self._lists(op):
                 hint = f"set EXECUTORCH_SELECT_OPS_LIST to {','.join(program.operators)}"
                 yield Finding(message=f"{op} is not among the firmware's operators", why=why, hint=hint, origin=origin)
-        family = evidence.target.kind.family
-        if family in (*_BACKENDS, "cortex-m", "portable"):
-            for backend in sorted({delegate.backend for delegate in program.delegates} - {_BACKENDS.get(family)}):
-                message = f"the program delegates to {backend}, which {evidence.target.name} does not have"
-                yield Finding(message=message, why=why, hint=f"build it with target: {evidence.target.name}")
+        for backend in targets.foreign_delegates(evidence.target.kind, (x.backend for x in program.delegates)):
+            message = f"the program delegates to {backend}, which {evidence.target.name} does not have"
+            yield Finding(message=message, why=why, hint=f"build it with target: {evidence.target.name}")
 
     def _lists(self, op: str) -> bool:
         return bool({op, op.partition(".")[0], op.partition("::")[0] + "::*"}.intersection(self.available or ()))

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.model import LowerFacts, QuantizeFacts
-from qpipe.facts.program import ProgramFacts
+from qpipe.facts.program import Instruction, ProgramFacts
 
 
 class UnfusedActivation(Check):
@@ -28,7 +29,7 @@ class UnfusedActivation(Check):
         unharmed = {
             origin
             for step in instructions
-            if step.op == "XnnpackBackend" or (step.delegate is None and step.reads and step.reads[0].is_float)
+            if _keeps_its_clamp(step)
             for origin in (placements[step.index].origins if step.index in placements else ())
             if not step.converts
         }
@@ -43,3 +44,9 @@ class UnfusedActivation(Check):
                     hint=evidence.fix_hint("requantize-activation") or "give the activation an output range of its own",
                     origin=suspect.origin,
                 )
+
+
+def _keeps_its_clamp(step: Instruction) -> bool:
+    if step.delegate is not None:
+        return targets.delegate_kind(step.op).keeps_clamps
+    return bool(step.reads) and step.reads[0].is_float

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
+from qpipe.targets import Capabilities
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.fx import GraphModule, Node
@@ -36,6 +38,7 @@ class Context:
     """From the `edge` point on, constants are placeholders. These are their values, by node name."""
     state: frozenset[str] = frozenset()
     """Likewise, the names of the placeholders that are mutable buffers."""
+    target: Capabilities = field(default_factory=Capabilities)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,7 @@ _TOOLS = ("qpipe", "executorch", "torch", "torchao", "ethos-u-vela", "tosa-tools
 
 
 @functools.cache
-def versions(vgf: bool) -> dict[str, str]:
-    """Of the packages that decide a program's bytes."""
-    found = {
-        tool: next(iter(distributions(name=tool)), None) for tool in (*_TOOLS, *["ai-ml-sdk-model-converter"] * vgf)
-    }
+def versions(further: tuple[str, ...] = ()) -> dict[str, str]:
+    """Of the packages that decide a program's bytes. `further` are a family's own."""
+    found = {tool: next(iter(distributions(name=tool)), None) for tool in (*_TOOLS, *further)}
     return {tool: package.version for tool, package in found.items() if package}

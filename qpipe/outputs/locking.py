@@ -18,7 +18,7 @@ def describe(build: Build) -> Lock:
     spec, home = build.spec, build.project.path.parent
     paths = [path for section in _DECIDE_THE_BYTES for path in named_paths(getattr(spec, section))]
     inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in (*paths, *traced_files(build))}
-    tools, program = versions(spec.target.kind.family == "vgf"), build.evidence.get(ProgramFacts)
+    tools, program = versions(spec.target.family.tools), build.evidence.get(ProgramFacts)
     # Defaults are left out, so that a setting added by a later release does not break an old lock.
     settings = spec.model_dump(mode="json", include=set(_DECIDE_THE_BYTES), exclude_defaults=True, context=home)
     return Lock(

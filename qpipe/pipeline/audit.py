@@ -4,7 +4,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from qpipe import jobs
+from qpipe import jobs, targets
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import ProgramFacts
 from qpipe.host import vulkan
@@ -51,7 +51,7 @@ def _require_header(path: Path) -> None:
 
 
 def with_streams_run(path: Path, program: ProgramFacts, session: Session) -> ProgramFacts:
-    if all(delegate.backend != "EthosUBackend" for delegate in program.delegates):
+    if not any(targets.delegate_kind(delegate.backend).has_streams for delegate in program.delegates):
         return program
     return session.run(jobs.Streams(pte=path, graphs=_graphs(path)), "verify").artifact.facts(ProgramFacts)
 
@@ -64,12 +64,12 @@ def _graphs(path: Path) -> Path | None:
 
 def execution(path: Path, program: ProgramFacts, session: Session) -> dict[str, Any]:
     """The fields of a job that runs the file."""
-    backends = {delegate.backend for delegate in program.delegates}
-    native_vgf = "VgfBackend" in backends and vulkan.available()
-    called_back = backends - {"XnnpackBackend"} or any(op.startswith("cortex_m::") for op in program.operators)
+    hosts = {targets.delegate_kind(delegate.backend).runs_in for delegate in program.delegates}
+    on_vulkan = "vulkan" in hosts and vulkan.available()
+    emulated = any(library and library.support for library in map(targets.kernel_library, program.operators))
     return {
         "pte": path,
-        "graphs": _graphs(path) if "VgfBackend" in backends and not native_vgf else None,
-        "shim": session.shim() if called_back else None,
-        "vulkan": native_vgf,
+        "graphs": None if on_vulkan else _graphs(path),
+        "shim": session.shim() if emulated or hosts - {"runtime"} else None,
+        "vulkan": on_vulkan,
     }

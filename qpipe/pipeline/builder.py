@@ -10,7 +10,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.jobs import LOG, Artifact
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import Cancelled, Session, Step
-from qpipe.pipeline.steps import STEPS, Steps, needs_shim
+from qpipe.pipeline.steps import STEPS, Steps
 
 
 class Build:
@@ -31,7 +31,7 @@ class Build:
 
     def run(self, *, stop_early: bool = True) -> Verdict:
         """A doomed build stops short of the slow lowering. Past it, going on is cheap and gives more evidence."""
-        if self.spec.verify.enabled and needs_shim(self.spec):
+        if self.spec.verify.enabled and self.spec.target.family.needs_shim:
             self.artifacts["shim"] = self.session.shim()
         try:
             for phase in self.jobs.phases():
@@ -70,7 +70,7 @@ class Build:
 
     def need(self, name: str) -> Artifact:
         """A step's files, running it unless it has run."""
-        if name in ("trace", "bundle") and "shim" not in self.artifacts and needs_shim(self.spec):
+        if name in ("trace", "bundle") and "shim" not in self.artifacts and self.spec.target.family.needs_shim:
             self.artifacts["shim"] = self.session.shim()
         if name not in self.steps:
             self._record(name, self._execute(name))

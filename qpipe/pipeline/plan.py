@@ -6,7 +6,7 @@ from qpipe.facts import Facts
 from qpipe.jobs import Artifact
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import key_of, shim_key
-from qpipe.pipeline.steps import STAGES, STEPS, Steps, needs_shim
+from qpipe.pipeline.steps import STAGES, STEPS, Steps
 
 
 class PlannedStage(Facts):
@@ -16,7 +16,7 @@ class PlannedStage(Facts):
 
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
-    done = {"shim": Artifact(cache.root, shim_key())} if needs_shim(project.spec) else {}
+    done = {"shim": Artifact(cache.root, shim_key())} if project.spec.target.family.needs_shim else {}
     steps, last = Steps(project.spec, done, ""), cache.recall(str(project.path))
     reasons: dict[str, list[str]] = {}
     for name in (name for phase in steps.phases() for name in phase):
@@ -68,6 +68,8 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
 
     def spelled(name: str) -> str:
         head, dot, rest = name.partition(".")
+        if head == "profile" and rest.startswith(("words", "capabilities")):
+            return "target"
         return head if head == "fixes" else spec_names.get(head, head) + dot + rest.replace("accelerator", "name")
 
     return [f"{spelled(name)} changed" for name in changed] or ["its cache entry is gone"]

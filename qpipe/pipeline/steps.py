@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qpipe import jobs
+from qpipe import jobs, targets
 from qpipe.facts import Facts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
@@ -42,16 +42,12 @@ STEPS = {
 }
 
 
-def needs_shim(spec: Spec) -> bool:
-    """The wheel's runtime runs XNNPACK and the portable kernels by itself."""
-    return spec.target.kind.family not in ("xnnpack", "portable")
-
-
 class Steps:
     """Makes each step's job from the spec and from the artifacts of the steps before it."""
 
     def __init__(self, spec: Spec, done: Mapping[str, Artifact], folder: str, dump: bool = False) -> None:
         self.spec, self.done, self.folder, self.dump = spec, done, folder, dump
+        self.delegate = targets.delegate_of(spec.target.kind) or targets.DelegateKind("")
         self.quantizing, self.lowering = profile.for_quantizing(spec), profile.for_lowering(spec)
 
     def phases(self) -> list[list[str]]:
@@ -65,7 +61,7 @@ class Steps:
             ["probe"] if self._has_streams else [],
             ["serialize"],
             ["evaluate"] * verify,
-            ["confirm"] * (verify and spec.target.kind.family in ("ethos-u", "vgf")),
+            ["confirm"] * (verify and self.delegate.is_compiled),
             ["runner"] * (verify and bool(spec.verify.command)),
         ]
         return [phase for phase in phases if phase]
@@ -76,7 +72,7 @@ class Steps:
 
     @property
     def _has_streams(self) -> bool:
-        return self.spec.target.kind.npu is not None
+        return self.delegate.has_streams
 
     @property
     def _samples(self) -> Artifact:
@@ -144,7 +140,7 @@ class Steps:
             "lower": self.done["lower"],
             "samples": self._samples,
             "shim": self.done.get("shim"),
-            "vulkan": self.lowering.family == "vgf" and vulkan.available(),
+            "vulkan": self.delegate.runs_in == "vulkan" and vulkan.available(),
         }
 
     def _evaluate(self) -> Job:

@@ -46,7 +46,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         spec=spec.model_copy(update={"quantizer": spec.quantization or "none"}).model_dump(
             mode="json", context=build.project.path.parent
         ),
-        versions=versions(spec.target.kind.family == "vgf"),
+        versions=versions(spec.target.family.tools),
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qpipe import targets
 from qpipe.checks import Evidence
 from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
 from qpipe.facts.program import ProgramFacts
@@ -45,7 +46,8 @@ def _accuracy(evidence: Evidence) -> Iterator[Metric]:
 def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
     if not program:
         return
-    file, vela = "read from the .pte", "Vela's estimate, summed over the partitions"
+    file, tool = "read from the .pte", targets.estimator(x.backend for x in program.delegates)
+    summed = f"{tool}'s estimate, summed over the partitions"
     work = [step for step in program.instructions() if step.op in program.operators and not step.converts]
     yield "pte_bytes", program.bytes, file
     yield "delegates", len(program.delegates), file
@@ -54,10 +56,10 @@ def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
     yield (
         "ram_bytes",
         program.ram_bytes,
-        "the .pte's arenas and NPU scratch, and Vela's fast scratch" if program.estimates else file,
+        f"the .pte's arenas and NPU scratch, and {tool}'s fast scratch" if program.estimates else file,
     )
     if program.estimates:
         yield "npu_scratch_bytes", program.scratch_bytes, f"{file}; the largest of any partition"
-        yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, "Vela; the largest of any partition"
+        yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, f"{tool}; the largest of any partition"
         for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes"):
-            yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), vela
+            yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), summed

@@ -7,7 +7,11 @@ from pydantic import AfterValidator, BeforeValidator, model_validator
 from qpipe import targets
 from qpipe.errors import Invalid, suggest
 from qpipe.spec.fields import ExistingFile, Listed, Lower, Section
-from qpipe.targets.vela_config import VelaConfig, check_flag
+from qpipe.targets import ethos_u
+from qpipe.targets.cortex_m import CORES
+from qpipe.targets.family import Family
+from qpipe.targets.tosa import is_tosa
+from qpipe.targets.vela_config import check_flag
 
 Isa = Literal["scalar", "dsp", "mve"]
 Name = Annotated[
@@ -44,23 +48,20 @@ class TargetSpec(Section):
         raise Invalid(f'unknown target "{self.name}"', suggest(self.name, targets.targets()), ("name",))
 
     @property
+    def family(self) -> Family:
+        return targets.family_of(self.kind)
+
+    @property
     def core(self) -> str | None:
         """The Cortex-M that runs whatever is not delegated."""
-        if npu := self.kind.npu:
-            return self.cpu or npu.cpu
-        return self.name if self.name in targets.CORES else None
+        return self.family.core(self)
 
     @property
     def instruction_set(self) -> str | None:
-        return self.isa or (targets.CORES[self.core][-1] if self.core else None)
+        return self.isa or (CORES[self.core][-1] if self.core else None)
 
     def vela_system(self) -> tuple[str, str]:
-        """The system configuration and memory mode, as Vela's configuration spells them."""
-        npu, model = self.kind.npu, self.name.split("-")[1]
-        assert npu
-        config = VelaConfig(self.vela_config)
-        system = config.system_config(self.system_config or npu.system_config, model)
-        return system, config.memory_mode(self.memory_mode or npu.memory_mode, model, system)
+        return ethos_u.vela_system(self)
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
@@ -71,13 +72,12 @@ class TargetSpec(Section):
                 hint + (", ".join(self.kind.options) or "no options"),
                 (option,),
             )
-        if self.cpu and self.cpu not in targets.CORES:
-            raise Invalid(f'unknown core "{self.cpu}"', suggest(self.cpu, targets.CORES), ("cpu",))
-        if self.isa and self.core and self.isa not in targets.CORES[self.core]:
-            hint = f"choose from: {', '.join(targets.CORES[self.core])}"
+        if self.cpu and self.cpu not in CORES:
+            raise Invalid(f'unknown core "{self.cpu}"', suggest(self.cpu, CORES), ("cpu",))
+        if self.isa and self.core and self.isa not in CORES[self.core]:
+            hint = f"choose from: {', '.join(CORES[self.core])}"
             raise Invalid(f"{self.core} has no {self.isa.upper()} instructions", hint, ("isa",))
-        if self.tosa and not targets.is_tosa(self.tosa):
+        if self.tosa and not is_tosa(self.tosa):
             raise Invalid(f'"{self.tosa}" is not a TOSA specification', "write it like tosa-1.0+int+fp", ("tosa",))
-        if self.kind.npu:
-            self.vela_system()
+        self.family.validate(self)
         return self

@@ -1,4 +1,4 @@
-"""Where plugins have always found `Target`."""
+"""Plugins import `Target` from here too."""
 
 from qpipe.targets import Target
 

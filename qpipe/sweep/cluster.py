@@ -22,8 +22,8 @@ _CONNECT_SECONDS = 15
 _SPEC = ".qpipe-trial.yaml"
 
 
-def toolchain(vgf: bool) -> dict[str, str]:
-    return versions(vgf) | {"qpipe's source": keys.source_digest()[:12]}
+def toolchain(tools: tuple[str, ...]) -> dict[str, str]:
+    return versions(tools) | {"qpipe's source": keys.source_digest()[:12]}
 
 
 def _require_toolchain(worker: str, theirs: object, ours: dict[str, str]) -> None:
@@ -47,7 +47,7 @@ class Cluster(AbstractContextManager["Cluster"]):
         except ModuleNotFoundError:
             raise ToolError("--scheduler needs Dask", hint="install qpipe with its `dask` extra") from None
         self.session, self._dask = session, distributed
-        self._vgf = any(point.project and point.project.spec.target.kind.family == "vgf" for point in points)
+        self._tools = tuple(sorted({tool for x in points if x.project for tool in x.project.spec.target.family.tools}))
         self._files: dict[str, Any] = {}
         self._guard = threading.Lock()
         try:
@@ -60,9 +60,9 @@ class Cluster(AbstractContextManager["Cluster"]):
     def __enter__(self) -> "Cluster":
         try:
             workers = self._client.scheduler_info(n_workers=-1)["workers"]
-            for address, theirs in self._client.run(toolchain, self._vgf, on_error="return").items():
+            for address, theirs in self._client.run(toolchain, self._tools, on_error="return").items():
                 _require_toolchain(
-                    f"{workers.get(address, {}).get('name', '')} ({address})", theirs, toolchain(self._vgf)
+                    f"{workers.get(address, {}).get('name', '')} ({address})", theirs, toolchain(self._tools)
                 )
         except BaseException:
             self._client.close()
@@ -86,7 +86,7 @@ class Cluster(AbstractContextManager["Cluster"]):
             standalone_spec(build.project, root),
             [(str(file.relative_to(root)), file.stat().st_mode & 0o777) for file in files],
             list(map(self._upload, files)),
-            (str(out), build.strict, build.timeout, self._vgf, toolchain(self._vgf)),
+            (str(out), build.strict, build.timeout, self._tools, toolchain(self._tools)),
             key=f"qpipe-trial-{out.name}-{uuid.uuid4().hex}",
         )
         while not self.session.cancelled.wait(0.05):
@@ -137,9 +137,9 @@ def _attempt_on_worker(
 ) -> Outcome:
     from distributed import get_worker
 
-    out, strict, timeout, vgf, wanted = settings
+    out, strict, timeout, tools, wanted = settings
     _require_toolchain(
-        f"{get_worker().name} ({get_worker().address})", toolchain(vgf), wanted
+        f"{get_worker().name} ({get_worker().address})", toolchain(tools), wanted
     )  # it may have joined late
     with tempfile.TemporaryDirectory(prefix="qpipe-trial-") as name, Session() as session:
         for (relative, mode), data in zip([*names, (_SPEC, 0o644)], [*contents, spec], strict=True):

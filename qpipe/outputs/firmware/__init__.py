@@ -2,28 +2,18 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jinja2
 
+from qpipe import targets
 from qpipe.facts import Port
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts, Tensor
 from qpipe.spec.sections import Spec
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
-_KERNEL_LIBRARIES = {
-    "cortex_m": "cortex_m_kernels",
-    "quantized_decomposed": "quantized_kernels",
-    "aten": "portable_kernels",
-    "dim_order_ops": "portable_kernels",
-}
-_BACKEND_LIBRARIES = {
-    "EthosUBackend": "executorch_delegate_ethos_u",
-    "VgfBackend": "vgf_backend",
-    "XnnpackBackend": "xnnpack_backend",
-}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__),
     undefined=jinja2.StrictUndefined,
@@ -44,8 +34,9 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
     """The files that the spec's `outputs` ask for, by name."""
     # The name is also in an #include, so only a plain one is kept as it is.
     stem = spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else identifier(spec.name)
-    namespaces = {op.partition("::")[0] for op in program.operators}
-    backends = {delegate.backend for delegate in program.delegates}
+    used = {delegate.backend for delegate in program.delegates}
+    kernels = [x for x in targets.KERNEL_LIBRARIES if any(map(x.has, program.operators))]
+    backends = [x for x in targets.delegate_kinds().values() if x.id in used]
     values = {
         "stem": stem,
         "symbol": identifier(spec.name),
@@ -60,8 +51,8 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
             "output": list(_ports(lowered.outputs, program.main.outputs)),
         },
         "firmware": spec.firmware,
-        "kernel_libraries": _libraries(_KERNEL_LIBRARIES, namespaces),
-        "backend_libraries": _libraries(_BACKEND_LIBRARIES, backends),
+        "kernel_libraries": list(dict.fromkeys(x.library for x in kernels)),
+        "backend_libraries": [x.library for x in backends if x.library],
     }
     files = (
         {f"{stem}.{suffix}": f"model.{suffix}" for suffix in ("h", "c", "cmake")} if "c-array" in spec.outputs else {}
@@ -71,10 +62,6 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
     return {
         name: _TEMPLATES.get_template(f"{template}.jinja").render(values).encode() for name, template in files.items()
     }
-
-
-def _libraries(table: dict[str, str], used: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(library for key, library in table.items() if key in used))
 
 
 def _ports(ports: list[Port], tensors: list[Tensor]) -> Iterator[dict[str, Any]]:

@@ -9,7 +9,7 @@ from rich.text import Text
 from qpipe.facts import Port
 from qpipe.facts.program import Method, ProgramFacts
 from qpipe.report.views import terminal
-from qpipe.targets import NPUS
+from qpipe.targets.ethos_u import accelerator
 
 
 def describe(program: ProgramFacts) -> dict[str, Any]:
@@ -23,7 +23,6 @@ def describe(program: ProgramFacts) -> dict[str, Any]:
 
 
 def _method(method: Method, program: ProgramFacts) -> dict[str, Any]:
-    products = {npu.product: name for name, npu in NPUS.items()}
     return {
         "name": method.name,
         "inputs": program.ports(method, "input"),
@@ -34,9 +33,7 @@ def _method(method: Method, program: ProgramFacts) -> dict[str, Any]:
                 "backend": x.backend,
                 "bytes": x.bytes,
                 "scratch_bytes": x.scratch_bytes,
-                "npu": None
-                if x.npu_product is None
-                else f"ethos-{products.get(x.npu_product, 'unknown')}-{x.npu_macs}",
+                "npu": None if x.npu_product is None else accelerator(x.npu_product, x.npu_macs),
                 "options": x.options,
             }
             for x in method.delegates

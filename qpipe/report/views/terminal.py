@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rich.text import Text
 
+from qpipe import targets
 from qpipe.checks import Finding
 from qpipe.errors import QpipeError, listing
 from qpipe.report.documents import Judged, Report
@@ -102,7 +103,8 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     )
     yield "RAM", size(metrics["ram_bytes"])
     if "npu_cycles" in metrics:
-        yield "NPU", f"{metrics['npu_cycles']:,} cycles, by Vela's estimate"
+        tool = targets.estimator(x.backend for x in report.delegates)
+        yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
     for name, label in (("top1", "top-1"), ("score", "score")):
         if name in metrics:
             yield label, f"{metrics[name]:.4f}, against {metrics[f'float_{name}']:.4f} in float"

@@ -73,7 +73,7 @@ def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
 def _observe(program: Program, facts: ProgramFacts, inputs: list[Tensor]) -> dict[int, Tensor]:
     """Every tensor that a kernel or delegate in Python gets to see, and the outputs."""
     handlers, seen = program.handlers(), dict[int, Tensor]()
-    steps = iter(step for step in facts.main.instructions if step.op in handlers or step.op == "VgfBackend")
+    steps = iter(step for step in facts.main.instructions if step.op in handlers)
 
     def watching(handler: Handler) -> Handler:
         def call(blob: bytes, values: list[Any]) -> None:

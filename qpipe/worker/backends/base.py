@@ -15,9 +15,10 @@ from torch.fx import GraphModule, Node
 from qpipe.facts import Origin
 from qpipe.facts.program import Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
+from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
 from qpipe.worker.quantize.plan import Choice, Plan
 
-__all__ = ["Backend", "Choice", "Compiled", "Hooks", "Partition", "Plan"]
+__all__ = ["Backend", "Choice", "Compiled", "DelegateSupport", "Hooks", "Partition", "Payload", "Plan", "Signature"]
 
 
 @dataclass(frozen=True)

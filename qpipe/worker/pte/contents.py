@@ -9,27 +9,17 @@ from executorch.exir.tensor import get_scalar_type
 
 from qpipe.cache.keys import digest
 from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, StreamCheck, Tensor
-from qpipe.worker.backends.cortex_m import scratch
 from qpipe.worker.ir import graphs
-from qpipe.worker.pte import blobs, kernels
+from qpipe.worker.pte import kernels, support
 from qpipe.worker.pte.file import Pte
+from qpipe.worker.pte.support import Payload
 
 
 def describe(
     pte: Pte, estimates: Mapping[int, Estimate] | None = None, streams: Mapping[int, StreamCheck] | None = None
 ) -> ProgramFacts:
     """What is known of a delegate besides its bytes goes by its number."""
-    delegates = iter(
-        Delegate(
-            backend=delegate.id,
-            bytes=len(pte.payload(delegate)),
-            options=pte.options(delegate),
-            estimate=(estimates or {}).get(index),
-            stream=(streams or {}).get(index),
-            **blobs.describe(delegate.id, pte.payload(delegate)),
-        )
-        for index, delegate in enumerate(pte.delegates)
-    )
+    delegates = iter(_delegate(x, (estimates or {}).get(x.index), (streams or {}).get(x.index)) for x in pte.payloads())
     methods, constants = [], {}
     for plan in pte.program.execution_plan:
         reader = _MethodReader(pte, plan, [next(delegates) for _ in plan.delegates])
@@ -42,6 +32,19 @@ def describe(
         sha256=digest(pte.data), bytes=len(pte.data), methods=methods, constants=constants, without_kernel=[]
     )
     return facts.model_copy(update={"without_kernel": [op for op in facts.operators if op not in kernels.on_device()]})
+
+
+def _delegate(payload: Payload, estimate: Estimate | None, stream: StreamCheck | None) -> Delegate:
+    hooks = support.for_delegate(payload.id)
+    known = Delegate(
+        backend=payload.id, bytes=len(payload.blob), options=payload.options, estimate=estimate, stream=stream
+    )
+    try:
+        signature = hooks.read(payload.blob)
+    except Exception as error:
+        return known.model_copy(update={"unreadable": f"{type(error).__name__}: {error}"})
+    said = vars(signature) if signature else {}
+    return known.model_copy(update=said | {"estimate": estimate or hooks.estimate(payload)})
 
 
 def _tensors(value: object) -> list[Tensor]:
@@ -153,23 +156,9 @@ class _MethodReader:
             tensors=tensors,
             options=options,
         )
-        return step.model_copy(update=self._cmsis_facts(step)) if step.namespace == "cortex_m" else step
+        library = support.for_kernel(op)
+        return library.describe(step, self._array) if library else step
 
     def _array(self, tensor: Tensor) -> Any:
         data = self.pte.constant(self.plan.values[tensor.id].val)
         return np.frombuffer(data, tensor.dtype, tensor.elements).reshape(tensor.shape).astype(np.int64)
-
-    def _cmsis_facts(self, step: Instruction) -> dict[str, Any]:
-        tensors, options = step.tensors, step.options
-        shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get(
-            "requantize_shifts", []
-        )
-        if "requantize_shifts" in tensors and tensors["requantize_shifts"].has_data:
-            shifts += self._array(tensors["requantize_shifts"]).tolist()
-        facts: dict[str, Any] = {"shifts": (min(shifts), max(shifts)) if shifts else None}
-        if "kernel_sum" in tensors and tensors["kernel_sum"].has_data and tensors["weights"].has_data:
-            weights = self._array(tensors["weights"]) + options["filter_offset"]
-            folded = self._array(tensors["kernel_sum"]).ravel() - options["input_offset"] * weights.sum(-1)
-            given = self._array(tensors["bias"]).ravel() if "bias" in tensors else 0
-            facts["bias_in_kernel_sum"] = bool((folded != given).any())
-        return facts | {"scratch_needed": scratch.scratch_needed(step.name, tensors, options)}

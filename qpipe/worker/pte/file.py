@@ -1,11 +1,13 @@
 """A .pte as ExecuTorch's own schema objects."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 from executorch.exir import schema
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+from qpipe.worker.pte.support import Payload
 from qpipe.worker.toolchain import private
 
 
@@ -28,6 +30,13 @@ class Pte:
         store = self._file.named_data
         return {key: bytes(store.buffers[x.buffer_index]) for key, x in store.pte_data.items()} if store else {}
 
+    def payloads(self, folder: Path | None = None) -> list[Payload]:
+        """`folder` is the build's delegates/."""
+        named = self.named_data
+        return [
+            Payload(x.id, at, self.payload(x), self.options(x), named, folder) for at, x in enumerate(self.delegates)
+        ]
+
     def constant(self, tensor: Any) -> bytes:
         return bytes(self.program.constant_buffer[tensor.data_buffer_idx].storage)
 
@@ -44,10 +53,10 @@ class Pte:
             ]
         return bytes(private.pte_format().serialize_pte_binary(edited))
 
-    def with_backend_renamed(self, old: str, new: str) -> bytes:
+    def with_backends_renamed(self, names: dict[str, str]) -> bytes:
         edited = copy.deepcopy(self._file)
         for delegate in _delegates(edited.program):
-            delegate.id = new if delegate.id == old else delegate.id
+            delegate.id = names.get(delegate.id, delegate.id)
         return bytes(private.pte_format().serialize_pte_binary(edited))
 
 

@@ -6,9 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-import executorch.backends.cortex_m.ops.operators
-import executorch.kernels.quantized  # noqa: F401 (likewise, and the host's kernels)
+import executorch.kernels.quantized  # noqa: F401 (registers the operators, and the host's kernels)
 import torch
+
+from qpipe import targets
+from qpipe.worker.pte import support
 
 T = TypeVar("T")
 
@@ -16,22 +18,22 @@ _LIBRARIES = (
     "kernels/portable/functions.yaml",
     "kernels/portable/custom_ops.yaml",
     "kernels/quantized/quantized.yaml",
-    "backends/cortex_m/ops/operators.yaml",
 )
-_LATER_ARGUMENTS = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
-"""What Cortex-M kernels have gained since ExecuTorch 1.1."""
 
 
 @functools.cache
 def on_device() -> frozenset[str]:
     """What firmware can link. The host's runtime has more, such as optimized kernels for Linear."""
-    texts = (importlib.resources.files("executorch").joinpath(library).read_text() for library in _LIBRARIES)
+    emulated = filter(None, (support.for_kernel(f"{x.namespace}::") for x in targets.KERNEL_LIBRARIES))
+    manifests = *_LIBRARIES, *(library.manifest for library in emulated)
+    texts = (importlib.resources.files("executorch").joinpath(manifest).read_text() for manifest in manifests)
     names = (name for text in texts for name in re.findall(r"^- (?:op|func): ([\w:.]+)", text, re.MULTILINE))
     return frozenset(name if "::" in name else f"aten::{name}" for name in names)
 
 
 def operator(name: str) -> Any:
     """The torch operator for a name such as `aten::add.out`, or None."""
+    support.for_kernel(name)  # which registers it
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
     try:
@@ -46,7 +48,8 @@ def bind(name: str, values: Sequence[T]) -> dict[str, T] | None:
         return None
     names = [argument.name for argument in known._schema.arguments]
     count = len(values) - min(1, len(known._schema.returns))
-    for later in _LATER_ARGUMENTS if name.startswith("cortex_m::") else ():
+    library = support.for_kernel(name)
+    for later in library.later_arguments if library else ():
         if len(names) > count and later in names:
             names.remove(later)
     return dict(zip(names, values, strict=False)) if len(names) in (count, len(values)) else None

@@ -13,21 +13,17 @@ from torch import Tensor
 
 from qpipe.facts import Port
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
-from qpipe.npu import StreamError
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import failure
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte import contents
+from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.program import Program
 
 _CHUNK = 8
 _inherited: dict[str, Any] = {}
 """How a forked process gets what cannot be pickled."""
-
-
-class Failed(Exception):
-    """The program does not load, or does not run."""
 
 
 def program_of(job: Execution) -> Program:
@@ -38,11 +34,7 @@ def outputs(
     program: Program, samples: Series, ports: Sequence[Port], count: int | None = None
 ) -> Iterator[list[Tensor]]:
     """The program's raw outputs for the first so many samples, in one unbroken run if it has state."""
-    program.require_host_support()
-    try:
-        _ = program.interpreters  # planned here, once, for all the forks
-    except StreamError as error:
-        raise Failed(str(error)) from None
+    program.prepare()
     indices = range(min(count or len(samples), len(samples)))
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
     serial = contents.describe(program.pte).main.state or len(chunks) < 3

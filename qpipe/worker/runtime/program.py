@@ -11,106 +11,78 @@ from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 from torch import Tensor
 
+from qpipe import targets
 from qpipe.host import shim, vulkan
 from qpipe.jobs import Artifact
-from qpipe.npu import Interpreter
-from qpipe.npu.blob import Blob
-from qpipe.worker.backends.cortex_m import emulation
-from qpipe.worker.backends.ethos_u import delegate as ethos_u
-from qpipe.worker.backends.tosa import delegate as tosa
-from qpipe.worker.backends.vgf.lowering import Vgf
-from qpipe.worker.pte import kernels
+from qpipe.worker.pte import kernels, support
 from qpipe.worker.pte.file import Pte
+from qpipe.worker.pte.support import CannotRun, Runner
 from qpipe.worker.runtime.bridge import Bridge, Handler
-
-_VGF_STAND_IN = "VgfThroughTosa"
-
-
-class CannotRun(Exception):
-    """The host lacks something. That says nothing about the program."""
 
 
 class Program:
-    """`graphs` is the folder with the TOSA graph of each VGF delegate, which runs in its place without Vulkan."""
+    """`graphs` is the build's delegates/. Each delegate and kernel that the runtime lacks is run by its support."""
 
-    def __init__(self, path: Path, graphs: Path | None, shim: Artifact | None, native_vgf: bool) -> None:
-        self.pte, self.graphs, self.shim, self.native_vgf = Pte(path.read_bytes()), graphs, shim, native_vgf
+    def __init__(self, path: Path, graphs: Path | None, shim: Artifact | None, on_vulkan: bool) -> None:
+        self.pte, self.shim = Pte(path.read_bytes()), shim
         plans = self.pte.program.execution_plan
         self.plan = next((plan for plan in plans if plan.name == "forward"), plans[0])
-        self.backends = {delegate.id for delegate in self.pte.delegates}
-        self.kernels = sorted(
-            {f"{op.name}.{op.overload}" for op in self.plan.operators if op.name.startswith("cortex_m::")}
-        )
+        self.payloads = self.pte.payloads(graphs)
+        self.backends = sorted({payload.id for payload in self.payloads})
+        self.kinds = list(map(targets.delegate_kind, self.backends))
+        native = ("runtime", "vulkan") if on_vulkan else ("runtime",)
+        self.emulated = [kind.id for kind in self.kinds if kind.support and kind.runs_in not in native]
+        operators = sorted({f"{op.name}.{op.overload}" for op in self.plan.operators})
+        self.kernels = {op: library for op in operators if (library := support.for_kernel(op))}
         self.bridge: Bridge | None = None
 
     @property
     def engines(self) -> list[str]:
         """What computes the outputs, for the report."""
-        vgf = "VGF on Vulkan, through Arm's emulation layer"
-        stand_ins = {
-            "EthosUBackend": "qpipe's interpreter for the Ethos-U command streams",
-            "TOSABackend": "the TOSA reference model for TOSA delegates",
-            "VgfBackend": vgf if self.native_vgf else "the TOSA reference model for VGF delegates (no Vulkan driver)",
-            "XnnpackBackend": "XNNPACK",
-        }
-        references = ["Python references for CMSIS-NN kernels"] * bool(self.kernels)
-        return ["the ExecuTorch runtime", *references, *(stand_ins.get(name, name) for name in sorted(self.backends))]
-
-    def graph(self, index: int) -> bytes:
-        if not (self.graphs and (self.graphs / f"{index}.tosa").is_file()):
-            backend = self.pte.delegates[index].id
-            raise CannotRun(
-                f"this machine cannot run {backend} blobs, and delegates/{index}.tosa is not beside the file"
-            )
-        return (self.graphs / f"{index}.tosa").read_bytes()
+        libraries = dict.fromkeys(library.engine for library in self.kernels.values())
+        delegates = (support.for_delegate(id).engine(native=id not in self.emulated) or id for id in self.backends)
+        return ["the ExecuTorch runtime", *libraries, *delegates]
 
     def unproven(self) -> str | None:
-        """Compile each VGF graph again, to show that it is the one behind its blob."""
-        for index, delegate in enumerate(self.pte.delegates):
-            if delegate.id == Vgf.delegate and self.graphs:
-                compiled = Vgf.compile(self.graph(index), self.pte.options(delegate), self.graphs)
-                if compiled.blob != self.pte.payload(delegate):
-                    return f"delegates/{index}.tosa does not compile to the blob of delegate {index}"
-        return None
+        """Why some delegate's graph is not the one behind its blob."""
+        return next(filter(None, (support.for_delegate(x.id).unproven(x) for x in self.payloads)), None)
 
     @functools.cached_property
-    def interpreters(self) -> dict[bytes, Interpreter]:
-        blobs = dict.fromkeys(self.pte.payload(x) for x in self.pte.delegates if x.id == "EthosUBackend")
-        return {blob: Interpreter(Blob.read(blob, self.pte.named_data)) for blob in blobs}
+    def _runners(self) -> dict[tuple[str, bytes], Runner]:
+        distinct = {(x.id, x.blob): x for x in self.payloads if x.id in self.emulated}
+        return {key: support.for_delegate(x.id).runner(x) for key, x in distinct.items()}
 
     def handlers(self) -> dict[str, Handler]:
-        handlers: dict[str, Handler] = {op: functools.partial(_kernel, op) for op in self.kernels}
-        if "TOSABackend" in self.backends:
-            handlers["TOSABackend"] = tosa.call
-        if "EthosUBackend" in self.backends:
-            handlers["EthosUBackend"] = lambda blob, values: ethos_u.call(self.interpreters[blob], values)
-        if "VgfBackend" in self.backends and not self.native_vgf:
-            graphs = {
-                self.pte.payload(delegate): self.graph(index)
-                for index, delegate in enumerate(self.pte.delegates)
-                if delegate.id == Vgf.delegate
-            }
-            handlers[_VGF_STAND_IN] = lambda blob, values: tosa.call(graphs[blob], values)
-        return handlers
+        """By the name of the kernel or the id of the delegate."""
 
-    def require_host_support(self) -> None:
-        known = {*self.handlers(), *Runtime.get().backend_registry.registered_backend_names}
-        missing = sorted(self.backends - known) + [op for op in self.kernels if not kernels.operator(op)]
+        def kernel(op: str) -> Handler:
+            return lambda _, values: self.kernels[op].call(op, values)
+
+        def delegate(id: str) -> Handler:
+            return lambda blob, values: self._runners[id, blob](values)
+
+        return {op: kernel(op) for op in self.kernels} | {id: delegate(id) for id in self.emulated}
+
+    def prepare(self) -> None:
+        """Find all that the host needs, and make each delegate's runner once for any number of forks."""
+        missing = [id for id in self.backends if id not in (*self.emulated, *_in_the_runtime())]
+        missing += [op for op in self.kernels if not kernels.operator(op)]
         if missing:
             raise CannotRun(f"this machine has nothing to run {missing[0]} with")
+        _ = self._runners
 
     def load(self, handlers: dict[str, Handler] | None = None) -> None:
-        handlers = handlers or self.handlers()
+        handlers, data = dict(handlers or self.handlers()), self.pte.data
+        # The runtime's own backends cannot be unregistered, so an emulation of one goes by another name.
+        if renamed := {id: f"Emulated{id}" for id in _in_the_runtime() if id in handlers}:
+            data = self.pte.with_backends_renamed(renamed)
         if handlers:
             if not self.shim:
                 raise CannotRun("running it needs a C++ compiler")
             self.bridge = Bridge(self.shim.folder / shim.LIBRARY)
             for name, handler in handlers.items():
-                self.bridge.register(name, handler)
-        data = self.pte.data
-        if _VGF_STAND_IN in handlers:  # the wheel's own VGF backend cannot be unregistered
-            data = self.pte.with_backend_renamed("VgfBackend", _VGF_STAND_IN)
-        elif "VgfBackend" in self.backends:
+                self.bridge.register(renamed.get(name, name), handler)
+        if any(kind.runs_in == "vulkan" and kind.id not in handlers for kind in self.kinds):
             os.environ.update(vulkan.environment())
         self._program = Runtime.get().load_program(data)
         self._method = self._program.load_method(self.plan.name)
@@ -124,8 +96,8 @@ class Program:
         return [result for result in results if isinstance(result, Tensor)]
 
 
-def _kernel(op: str, _: bytes, values: list[Any]) -> None:
-    emulation.call(op, values)
+def _in_the_runtime() -> list[str]:
+    return list(Runtime.get().backend_registry.registered_backend_names)
 
 
 def _laid_out(tensor: Tensor, declared: Any) -> Tensor:

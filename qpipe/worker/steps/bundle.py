@@ -12,6 +12,7 @@ from qpipe.facts.numerics import Written
 from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import BUNDLE, PROGRAM, Bundle
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
 
@@ -24,7 +25,7 @@ def run(job: Bundle, out: Path) -> Written:
     count = 1 if job.program.facts(ProgramFacts).main.state else _CASES
     try:
         results = list(execution.outputs(execution.program_of(job), samples, ports, count))
-    except execution.Failed as failure:
+    except Failed as failure:
         raise StageError(f"the program does not run, so it cannot be bundled: {failure}") from None
     cases = [MethodTestCase(interface.encode(samples[index], ports), outputs) for index, outputs in enumerate(results)]
     bundle = BundledProgram(None, [MethodTestSuite("forward", cases)], pte_file_path=str(job.program.folder / PROGRAM))

@@ -8,6 +8,7 @@ from qpipe.facts.numerics import ConfirmFacts, RunFacts
 from qpipe.jobs import Confirm
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
 from qpipe.worker.steps.evaluate import SHIPPED
@@ -25,7 +26,7 @@ def run(job: Confirm, out: Path) -> ConfirmFacts:
     try:
         raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports.inputs, _SAMPLES)
         results = [interface.decode(outputs, ports.outputs) for outputs in raw]
-    except execution.Failed as error:
+    except Failed as error:
         return ConfirmFacts(failure=str(error))
     same = (
         min(scoring.sqnr_per_output(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB

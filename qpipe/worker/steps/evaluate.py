@@ -12,6 +12,7 @@ from qpipe.facts.numerics import RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
 from qpipe.worker.analysis import rounding, scoring
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
 
@@ -23,7 +24,7 @@ def run(job: Evaluate, out: Path) -> RunFacts:
     try:
         raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports)
         return RunFacts(engines=program.engines, sha256=digest(program.pte.data), **compare(job, raw, out))
-    except execution.Failed as failure:
+    except Failed as failure:
         return RunFacts(engines=program.engines, failure=str(failure))
 
 
@@ -33,7 +34,7 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
     def decoded(results: list[Tensor]) -> list[Tensor]:
         shapes = [list(result.shape) for result in results]
         if [result.numel() for result in results] != [x.numel() for x in Series(measured / "float")[0]]:
-            raise execution.Failed(f"its outputs are {shapes}, and the model's are {[port.shape for port in ports]}")
+            raise Failed(f"its outputs are {shapes}, and the model's are {[port.shape for port in ports]}")
         return [x.reshape(port.shape) for x, port in zip(interface.decode(results, ports), ports, strict=True)]
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw))

@@ -13,9 +13,10 @@ from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data import arrays, records
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte import contents
+from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
-from qpipe.worker.runtime.program import CannotRun, Program
+from qpipe.worker.runtime.program import Program
 
 
 def run(job: Expect, out: Path) -> ExpectationFacts:
@@ -41,7 +42,7 @@ def run(job: Expect, out: Path) -> ExpectationFacts:
         sqnr = scoring.sqnr_per_output((interface.decode(wanted, expected_ports) for wanted in expected), results)
     except CannotRun as reason:
         return ExpectationFacts(cannot_run=str(reason))
-    except execution.Failed as failure:
+    except Failed as failure:
         return ExpectationFacts(engines=program.engines, failure=str(failure))
     errors = [OutputError(name=f"output {index}", sqnr_db=db) for index, db in enumerate(sqnr)]
     return ExpectationFacts(engines=program.engines, outputs=errors)

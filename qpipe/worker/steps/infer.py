@@ -11,9 +11,10 @@ from qpipe.jobs import OUTPUTS, Infer
 from qpipe.worker.frontend.data import readers
 from qpipe.worker.frontend.data.records import Record, as_tensor
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
-from qpipe.worker.runtime.program import CannotRun, Program
+from qpipe.worker.runtime.program import Program
 
 
 def run(job: Infer, out: Path) -> InferenceFacts:
@@ -36,7 +37,7 @@ def run(job: Infer, out: Path) -> InferenceFacts:
         results = Series.write(out / "outputs", raw if job.raw else (interface.decode(x, job.outputs) for x in raw))
     except CannotRun as reason:
         raise UsageError(f"cannot run {job.pte.name}: {reason}", hint="build it again") from None
-    except execution.Failed as failure:
+    except Failed as failure:
         raise StageError(f"the program does not run: {failure}") from None
     arrays = {port.name: x.numpy() for port, x in zip(job.outputs, results.stacked(len(results)), strict=True)}
     np.savez(out / OUTPUTS, **arrays)

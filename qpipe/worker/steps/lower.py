@@ -33,7 +33,9 @@ def run(job: Lower, out: Path) -> LowerFacts:
         return bool(kept.last_match(node) or (origin and origin.node in floats))
 
     kept.see(program.graph.nodes)
-    context = Context(job.profile.traits, backend.annotated(), lambda: iter(()), requested)
+    context = Context(
+        job.profile.traits, backend.annotated(), lambda: iter(()), requested, target=job.profile.capabilities
+    )
     fixes = PassManager(loading.load(job.fixes), context, out / DUMPS if job.dump else None)
 
     def edge(current: ExportedProgram) -> bool:

@@ -1,85 +1,14 @@
-"""Work out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
+"""Work out what each partition has to give, before it is compiled."""
 
-import math
-import multiprocessing
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
-from torch import Tensor
-
-from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import Written
 from qpipe.jobs import PROGRAM, Probe
-from qpipe.worker.backends.ethos_u.vela import comparison
-from qpipe.worker.backends.ethos_u.vela.comparison import Case, Expectation
-from qpipe.worker.backends.tosa import delegate, reference_model
-from qpipe.worker.backends.tosa.graph import Block, Graph
-from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte import support
 from qpipe.worker.pte.file import Pte
-from qpipe.worker.quantize import interface
-from qpipe.worker.runtime.program import Program
-
-Recording = dict[bytes, list[Case]]
-"""By graph."""
-
-_FEWEST, _MOST = 2, 16
-_MACS = 200_000_000
-"""The reference model takes about a second for these, and gets as many cases of each kind as they pay for."""
 
 
 def run(job: Probe, out: Path) -> Written:
-    pte = Pte((job.lower.folder / PROGRAM).read_bytes())
-    payloads = [pte.payload(delegate) for delegate in pte.delegates]
-    graphs = {data: Graph.read(data) for data in payloads}
-    if not graphs:
-        return Written()
-    macs = sum(_macs(graph.main) for graph in graphs.values())
-    count = min(max(_MACS // max(macs, 1), _FEWEST), _MOST)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        sampling = child.submit(_recorded, job, count)
-        expected = {data: _expectation(data, graph, count, sampling) for data, graph in graphs.items()}
-    for index, data in enumerate(payloads):
-        expected[data].save(out / f"{index}.npz")
+    for id in {delegate.id for delegate in Pte((job.lower.folder / PROGRAM).read_bytes()).delegates}:
+        support.for_delegate(id).probe(job, out)
     return Written()
-
-
-def _expectation(data: bytes, graph: Graph, count: int, sampling: Future[Recording]) -> Expectation:
-    def samples() -> list[Case]:
-        """There are none if the program crashes, which is for the evaluation to report."""
-        return [] if sampling.exception() else sampling.result().get(data, [])
-
-    inputs = comparison.random_cases(graph.main, 0 if comparison.loops(graph) else count, samples)
-    random = list(comparison.completed(data, inputs))  # while the samples run
-    return Expectation.stacked(graph, [*samples(), *random], len(samples()))
-
-
-def _macs(block: Block) -> int:
-    def per_result(op: str, inputs: tuple[str, ...]) -> int:
-        if op == "DEPTHWISE_CONV2D":
-            return math.prod(block.tensors[inputs[1]].shape[:2])
-        if op == "MATMUL":
-            return block.tensors[inputs[0]].shape[2]
-        return math.prod(block.tensors[inputs[1]].shape[1:]) if "CONV" in op else 1
-
-    return sum(math.prod(block.tensors[x.output].shape) * per_result(x.op, x.inputs) for x in block.computations)
-
-
-def _recorded(job: Probe, count: int) -> Recording:
-    """The inputs and outputs of every call of a delegate, in the program whose delegates still hold their graphs."""
-    if not job.samples:
-        return {}
-    program, ports = Program(job.lower.folder / PROGRAM, None, job.shim, False), job.lower.facts(LowerFacts).inputs
-    seen: Recording = {}
-
-    def call(graph: bytes, values: list[Tensor]) -> None:
-        before = [delegate.memory(value).copy() for value in values]  # an output may take an input's place
-        delegate.call(graph, values)
-        taken = len(reference_model.io(graph)[0])
-        seen.setdefault(graph, []).append([*before[:taken], *(delegate.memory(x).copy() for x in values[taken:])])
-
-    with suppress(Exception):
-        program.load(program.handlers() | {"EthosUBackend": call})
-        for sample in Series(job.samples.folder / "inputs").first(count):
-            program(interface.encode(sample, ports))
-    return seen

@@ -39,7 +39,11 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         rules.require_matches(spare_operators=True)
 
     context = Context(
-        job.profile.traits, backend.annotated(), lambda: iter(samples), lambda node: not plan.choose(node)
+        job.profile.traits,
+        backend.annotated(),
+        lambda: iter(samples),
+        lambda node: not plan.choose(node),
+        target=job.profile.capabilities,
     )
     fixes = PassManager([*loading.load(job.fixes), *_finish(backend)], context, out / DUMPS if job.dump else None)
     drifts = [] if model.quantized else list(_fix_float_graph(module, fixes, samples))
@@ -58,8 +62,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     graphs.save(program := graphs.export(module), out)
 
     module = graphs.unlift(program)
-    # XNNPACK takes data movement in float, so there it costs no trip to the CPU.
-    islands = patterns.float_islands(module, context.stays_float) if job.profile.family != "xnnpack" else ()
+    islands = () if context.target.takes_float else patterns.float_islands(module, context.stays_float)
     return QuantizeFacts(
         quantized=bool(job.quantizer),
         repairs=fixes.repairs,

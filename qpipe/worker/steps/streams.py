@@ -1,73 +1,14 @@
-"""Run the command streams of a .pte from any source: against their graphs if it has them, or on their own."""
+"""Run the command streams of a .pte from any source."""
 
 from pathlib import Path
 
-import numpy as np
-
-from qpipe.errors import QpipeError
-from qpipe.facts.program import ProgramFacts, StreamCheck
+from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import Streams
-from qpipe.npu import Interpreter, StreamError
-from qpipe.npu.blob import Blob
-from qpipe.worker.backends.ethos_u.vela import blame, comparison
-from qpipe.worker.backends.ethos_u.vela.comparison import NOISES, Expectation
-from qpipe.worker.backends.ethos_u.vela.compiler import Vela
-from qpipe.worker.backends.tosa.graph import Graph
-from qpipe.worker.pte import contents
+from qpipe.worker.pte import contents, support
 from qpipe.worker.pte.file import Pte
-
-_CASES = 4
 
 
 def run(job: Streams, out: Path) -> ProgramFacts:
-    pte, checks = Pte(job.pte.read_bytes()), {}
-    for index, delegate in enumerate(pte.delegates):
-        if delegate.id == "EthosUBackend":
-            blob, graph = pte.payload(delegate), job.graphs and job.graphs / f"{index}.tosa"
-            compared = (
-                _against(graph, Vela.of(pte.options(delegate), graph.parent), blob)
-                if graph and graph.is_file()
-                else None
-            )
-            checks[index] = compared or _on_its_own(blob, pte.named_data)
-    return contents.describe(pte, streams=checks)
-
-
-def _against(file: Path, vela: Vela, blob: bytes) -> StreamCheck | None:
-    """None unless the graph is the one behind the blob, which it shows by compiling to it."""
-    data = file.read_bytes()
-    try:
-        stream = vela.compile(data)
-    except QpipeError:
-        return None
-    if stream.blob != blob or comparison.loops(graph := Graph.read(data)):
-        return None
-    expected = Expectation.stacked(graph, comparison.completed(data, comparison.random_cases(graph.main, _CASES)))
-    if not len(expected):
-        return None
-    fault = comparison.fault(stream, graph.main, expected)
-    operation = blame.first_wrong_operation(stream, expected) if fault else None
-    return StreamCheck(cases=len(expected), fault=fault, operation=operation)
-
-
-def _on_its_own(data: bytes, named_data: dict[str, bytes]) -> StreamCheck:
-    """With no graph, a stream still has to stay in its regions, and to write all that it reads."""
-    try:
-        blob = Blob.read(data, named_data)
-        if blob.driver_payload is None or blob.constants is None or blob.has_state:
-            return StreamCheck(cases=0)
-        interpreter, random = Interpreter(blob), np.random.default_rng(0)
-        if interpreter.branches:
-            return StreamCheck(cases=0)
-        # A 32-bit input is most often an index, and only 0 is sure to be in range.
-        inputs = [
-            random.integers(256 if x.element_bytes < 4 else 1, size=(_CASES, x.bytes), dtype=np.uint8)
-            for x in blob.inputs
-        ]
-        runs = [interpreter.run(inputs, noise=noise) for noise in NOISES]
-    except StreamError as error:
-        return StreamCheck(cases=0, fault=str(error))
-    for index, (first, second) in enumerate(zip(*runs, strict=True)):
-        if (first != second).any():
-            return StreamCheck(cases=0, fault=f"its output {index} changes with what the scratch held")
-    return StreamCheck(cases=0)
+    pte = Pte(job.pte.read_bytes())
+    checks = {x.index: support.for_delegate(x.id).check_stream(x) for x in pte.payloads(job.graphs)}
+    return contents.describe(pte, streams={index: check for index, check in checks.items() if check})

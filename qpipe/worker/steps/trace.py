@@ -5,21 +5,22 @@ from pathlib import Path
 
 from torch.fx import Node
 
+from qpipe import targets
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import Layer, TraceFacts
 from qpipe.facts.program import Instruction, ProgramFacts
-from qpipe.jobs import DELEGATES, Trace
+from qpipe.jobs import DELEGATES, PROGRAM, Trace
 from qpipe.worker.analysis import divergence
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.analysis.sensitivity import Attribution, call_ids
-from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs
+from qpipe.worker.pte import support
+from qpipe.worker.pte.file import Pte
 from qpipe.worker.runtime import execution
 
 _SAMPLES = 8
 _WORST = 3
-_PLACES = {"EthosUBackend": "npu", "TOSABackend": "delegate", "VgfBackend": "delegate", "XnnpackBackend": "delegate"}
 
 
 def run(job: Trace, out: Path) -> TraceFacts:
@@ -99,7 +100,7 @@ def _layers(attribution: Attribution) -> list[tuple[list[str], list[str]]]:
 
 def _place(step: Instruction) -> str:
     if step.delegate is not None:
-        return _PLACES.get(step.op, "delegate")
+        return targets.delegate_kind(step.op).place
     return "cpu-float" if any(tensor.is_float for tensor in step.reads) else "cpu-int"
 
 
@@ -111,15 +112,14 @@ def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
 
 
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
-    """Vela names each of its operators after a TOSA tensor, at times with a suffix of its own."""
-    cycles, folder = Counter[str](), job.program.folder / DELEGATES
+    """By call. A compiler names each of its operators after a tensor, at times with a suffix of its own."""
+    cycles = Counter[str]()
+    payloads = Pte((job.program.folder / PROGRAM).read_bytes()).payloads(job.program.folder / DELEGATES)
     for step in program.main.instructions:
-        if step.op == "EthosUBackend" and step.delegate is not None:
-            vela = Vela.of(program.main.delegates[step.delegate].options, folder)
-            names = lowered.placements[step.index].tensors
-            for result, count in vela.cycles_by_tensor((folder / f"{step.delegate}.tosa").read_bytes()):
-                if tensor := max(
-                    (name for name in names if f"{result}_".startswith(f"{name}_")), key=len, default=None
-                ):
-                    cycles[names[tensor]] += count
+        if step.delegate is None or step.index not in lowered.placements:
+            continue
+        names = lowered.placements[step.index].tensors
+        for result, count in support.for_delegate(step.op).cycles_by_tensor(payloads[step.delegate]):
+            if tensor := max((name for name in names if f"{result}_".startswith(f"{name}_")), key=len, default=None):
+                cycles[names[tensor]] += count
     return cycles

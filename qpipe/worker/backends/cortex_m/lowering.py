@@ -22,8 +22,8 @@ from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
 from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
+from qpipe.worker.backends.arm_quantizers import Finder, known_to
 from qpipe.worker.backends.base import Backend, Hooks, Plan
-from qpipe.worker.backends.tosa.lowering import Finder, known_to
 
 
 class CortexM(Backend):

@@ -1,12 +1,51 @@
 """A delegate that runs its command stream on the interpreter."""
 
+import functools
+from dataclasses import asdict
+from pathlib import Path
+
 from torch import Tensor
 
-from qpipe.npu import Interpreter
+from qpipe.facts.program import Slot, StreamCheck
+from qpipe.jobs import Probe
+from qpipe.npu import Interpreter, StreamError
+from qpipe.npu.blob import Blob, unwrap
+from qpipe.worker.backends.ethos_u import audit, probing
+from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.backends.tosa.delegate import memory
+from qpipe.worker.pte.support import DelegateSupport, Failed, Payload, Runner, Signature
 
 
-def call(interpreter: Interpreter, values: list[Tensor]) -> None:
+class Streams(DelegateSupport):
+    def engine(self, native: bool) -> str:
+        return "qpipe's interpreter for the Ethos-U command streams"
+
+    def read(self, blob: bytes) -> Signature:
+        parts = Blob.read(blob)
+        inputs, outputs = ([Slot(is_float=False, **asdict(x)) for x in side] for side in (parts.inputs, parts.outputs))
+        if parts.driver_payload is None:
+            return Signature(inputs, outputs, parts.scratch_bytes)
+        configuration, _ = unwrap(parts.driver_payload)
+        return Signature(inputs, outputs, parts.scratch_bytes, configuration >> 28, 1 << (configuration & 0xF))
+
+    def runner(self, payload: Payload) -> Runner:
+        try:
+            return functools.partial(_call, Interpreter(Blob.read(payload.blob, dict(payload.named_data))))
+        except StreamError as error:
+            raise Failed(str(error)) from None
+
+    def cycles_by_tensor(self, payload: Payload) -> list[tuple[str, int]]:
+        assert payload.folder
+        return Vela.of(payload.options, payload.folder).cycles_by_tensor(payload.graph())
+
+    def probe(self, job: Probe, out: Path) -> None:
+        probing.probe(job, out)
+
+    def check_stream(self, payload: Payload) -> StreamCheck:
+        return audit.check(payload)
+
+
+def _call(interpreter: Interpreter, values: list[Tensor]) -> None:
     blob, memories = interpreter.blob, list(map(memory, values))
     given, declared = [x.size for x in memories], [slot.bytes for slot in (*blob.inputs, *blob.outputs)]
     if given != declared:

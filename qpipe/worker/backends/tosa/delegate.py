@@ -1,13 +1,31 @@
 """A delegate that runs a TOSA graph on Arm's reference model."""
 
+import functools
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from qpipe.facts.program import Slot, element_bytes
 from qpipe.npu.memory import Array
 from qpipe.worker.backends.tosa import reference_model
+from qpipe.worker.pte.support import DelegateSupport, Payload, Runner, Signature
+
+
+class ReferenceModel(DelegateSupport):
+    def engine(self, native: bool) -> str:
+        return "the TOSA reference model for TOSA delegates"
+
+    def read(self, blob: bytes) -> Signature:
+        inputs, outputs = (
+            [Slot(shape=shape, element_bytes=element_bytes(dtype), is_float="float" in dtype) for dtype, shape in side]
+            for side in reference_model.io(blob)
+        )
+        return Signature(inputs, outputs)
+
+    def runner(self, payload: Payload) -> Runner:
+        return functools.partial(call, payload.blob)
 
 
 def memory(tensor: Tensor) -> Array:

@@ -1,13 +1,12 @@
 """TOSA, and what Ethos-U and VGF share with it: Arm's quantizer and partitioner."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
 from executorch.backends.arm._passes import EnsureUniqueOutputNodesPass, RewriteConvPass, arm_pass_manager
 from executorch.backends.arm.quantizer import arm_quantizer
-from executorch.backends.arm.quantizer.arm_quantizer_utils import SharedQspecQuantizer
 from executorch.backends.arm.quantizer.quantizer_support import TOSA_QUANTIZER_SUPPORT_DICT
 from executorch.backends.arm.tosa import partitioner as tosa_partitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
@@ -18,22 +17,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.operator_support import create_op_support
 
+from qpipe.worker.backends.arm_quantizers import Finder, known_to
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
 from qpipe.worker.ir import graphs, origins
-
-
-class Finder:
-    """The nodes with one choice, in the form that Arm's pattern quantizers take."""
-
-    def __init__(self, plan: Plan, choice: Choice | None) -> None:
-        self.plan, self.choice = plan, choice
-
-    def find_nodes(self, module: GraphModule) -> Iterator[Node]:
-        return self.plan.nodes(module, self.choice)
-
-
-def known_to(patterns: Any) -> frozenset[Any]:
-    return frozenset(op for pattern in patterns for op in pattern) | {*SharedQspecQuantizer.SHARED_QSPEC_OPS_DEFAULT}
 
 
 def _config(choice: Choice | None) -> Any:

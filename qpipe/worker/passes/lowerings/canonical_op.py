@@ -78,12 +78,12 @@ def _is_candidate(node: Node, context: Context) -> bool:
         return False
     if graphs.mutates(node) and graphs.storage(node).op == "get_attr":
         return False  # the write of a state
-    if "xnnpack" in context.traits:  # it takes data movement in float, so only these cost it anything
+    if context.target.takes_float:  # then only these cost it anything
         return node.target not in context.annotated and bool(
             graphs.clamp_bounds(node) or _threshold_bounds(node) or graphs.is_call(node, "detach", "alias")
         )
     padded_otherwise = min(graphs.arguments(node)["pad"]) < 0 if _is_constant_pad(node) else graphs.is_call(node, "pad")
-    refused = "u55" in context.traits and graphs.is_call(node, "flip", "index", "index_select")
+    refused = graphs.moves_data(node) and graphs.is_call(node, *context.target.lacks)
     return (
         node.target not in context.annotated
         or node.target in _FALL_APART
@@ -178,8 +178,6 @@ def _as_torch_has_it(node: Node, build: Builder, context: Context) -> Any:
 
 
 def _as_moves(node: Node, build: Builder, context: Context) -> Any:
-    # The Arm backends have their own nearest-neighbour upsampling.
-    is_move = graphs.moves_data(node) or (
-        "cortex-m" in context.traits and graphs.is_call(node, "upsample_nearest1d", "upsample_nearest2d")
-    )
+    upsamples = graphs.is_call(node, "upsample_nearest1d", "upsample_nearest2d")
+    is_move = graphs.moves_data(node) or (upsamples and graphs.is_call(node, *context.target.lacks))
     return moves.spell_out(node, build) if is_move else None

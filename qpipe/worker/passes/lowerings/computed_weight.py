@@ -34,7 +34,7 @@ class ComputedWeight(Fix):
             if node in constants or not _is_affected(node, context):
                 continue
             build = Builder(node)
-            if "xnnpack" not in context.traits and (linear := _as_linear(node, constants)):
+            if not context.target.takes_float and (linear := _as_linear(node, constants)):
                 yield node
                 source, *parameters = linear
                 build.replace(build(aten.linear.default, source, *map(build.constant, parameters)))
@@ -47,10 +47,11 @@ class ComputedWeight(Fix):
 
 
 def _is_affected(node: Node, context: Context) -> bool:
-    """XNNPACK minds only weights. The TOSA backends fold constants themselves, and then trip over those of `addmm`."""
-    if "cortex-m" in context.traits:
-        return True
-    return graphs.is_call(node, *MATRIX_PRODUCTS) if "xnnpack" in context.traits else graphs.is_call(node, "addmm")
+    if context.target.takes_float:  # only a weight has to be a constant
+        return graphs.is_call(node, *MATRIX_PRODUCTS)
+    if context.target.folds_constants:  # and then trips over those of `addmm`
+        return graphs.is_call(node, "addmm")
+    return True
 
 
 def _as_linear(node: Node, constants: Constants) -> tuple[Any, ...] | None:

@@ -12,7 +12,7 @@ from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
 _EVERYWHERE = ("avg_pool1d", "adaptive_avg_pool1d", "adaptive_max_pool1d", "adaptive_max_pool2d")
-_ON_CORTEX_M = ("max_pool1d", "adaptive_avg_pool2d", "mean")
+_ON_SOME_TARGETS = ("max_pool1d", "adaptive_avg_pool2d", "mean")
 
 
 class Pooling(Fix):
@@ -29,7 +29,8 @@ class Pooling(Fix):
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
-        for node in graphs.calls(module, *_EVERYWHERE, *_ON_CORTEX_M * ("cortex-m" in context.traits)):
+        lacking = [name for name in _ON_SOME_TARGETS if name in context.target.lacks]
+        for node in graphs.calls(module, *_EVERYWHERE, *lacking):
             if not graphs.is_float(graphs.source(node)):
                 continue
             if why := _obstacle(node, context):

@@ -43,14 +43,12 @@ class ScalarSelect(Fix):
                 yield Declined(node, f"{numbers[0]} has no code")
                 continue
             build, fills_where_true = Builder(node), choices[0] is numbers[0]
-            if "u55" in context.traits and mask in constants:
+            if "where" in context.target.lacks and mask in constants:
                 yield node
                 filled = (constants[mask] == fills_where_true).float()
                 kept = build(aten.mul.Tensor, choices[fills_where_true], build.constant(1 - filled))
                 build.replace(build(aten.add.Tensor, kept, build.constant(filled * numbers[0])))
-            elif (
-                "cortex-m" in context.traits or node.target is aten.where.ScalarSelf
-            ):  # the TOSA backends do the others
+            elif "masked_fill" in context.target.lacks or node.target is aten.where.ScalarSelf:
                 yield node
                 number = build.constant(torch.full([1] * len(graphs.shape(node)), float(numbers[0])))
                 build.replace(build(aten.where.self, mask, *(x if isinstance(x, Node) else number for x in choices)))

@@ -1,0 +1,118 @@
+"""What the driver knows of a target, of its delegate and of its kernels."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from qpipe.errors import ToolError, suggest
+
+ALL_SCHEMES = ("a8w8", "a16w8", "a8w4")
+ALL_IO = ("float", "int8", "uint8", "int16")
+
+
+class Capabilities(BaseModel):
+    """What passes need to know of a target. They ask this, and never its name."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    lacks: tuple[str, ...] = ()
+    """Operators, by their plain names, that it has no integer form of, whatever its quantizer says."""
+    takes_float: bool = False
+    """Whether its delegate mixes float with codes, so that what stays in float costs no trip to the CPU."""
+    folds_constants: bool = False
+    """Whether its own lowering computes ahead of time what depends on weights alone."""
+
+
+@dataclass(frozen=True)
+class DelegateKind:
+    """A kind of delegate, in a program from any source."""
+
+    id: str
+    """As the .pte names it."""
+    support: str | None = None
+    """`module:Class` of the worker's `DelegateSupport`, which reads and runs its blobs."""
+    library: str | None = None
+    """The CMake target that firmware links for it."""
+    runs_in: Literal["emulation", "runtime", "vulkan"] = "emulation"
+    """On the host: its support, the runtime in ExecuTorch's wheel, or that runtime if there is a Vulkan driver."""
+    place: Literal["npu", "delegate"] = "delegate"
+    """How `qpipe trace` shows its layers."""
+    estimator: str | None = None
+    """Whom the report credits with its cycles."""
+    is_compiled: bool = False
+    """Whether its blob is compiled from a graph in delegates/, so that a build has to tie the two together."""
+    has_streams: bool = False
+    """Whether its blob is a command stream, which `npu-mismatch` holds to that graph."""
+    follows_dim_order: bool = False
+    """Otherwise it takes every tensor to be contiguous."""
+    keeps_clamps: bool = False
+    """Otherwise it folds a clamp into the operator before it, and trusts the output's range."""
+
+
+@dataclass(frozen=True)
+class KernelLibrary:
+    """The CPU kernels of one namespace."""
+
+    namespace: str
+    library: str
+    """The CMake target that firmware links for them."""
+    support: str | None = None
+    """`module:Class` of the worker's `KernelSupport`, if the runtime in ExecuTorch's wheel lacks them."""
+    takes_codes: bool = False
+
+    def has(self, op: str) -> bool:
+        return op.startswith(f"{self.namespace}::")
+
+
+@dataclass(frozen=True)
+class Npu:
+    macs: tuple[int, ...]
+    tosa: str
+    product: int
+    """How a command stream names this NPU."""
+    cpu: str
+    system_config: str
+    memory_mode: str
+
+
+@dataclass(frozen=True)
+class Target:
+    """A plugin adds one through the entry point `qpipe.targets`."""
+
+    name: str
+    family: str
+    backend: str
+    """`module:Class` of the worker's backend."""
+    schemes: tuple[str, ...] = ("a8w8",)
+    io: tuple[str, ...] = ("float",)
+    options: tuple[str, ...] = ()
+    """The keys under `target:` that apply, besides `name`."""
+    runs_float: bool = True
+    delegates: bool = True
+    hardware: str | None = None
+    """For a board of a built-in family: the built-in target that is on it."""
+    delegate_kind: DelegateKind | None = None
+    """For a backend with a delegate of its own."""
+    capabilities: Capabilities | None = None
+    """By default its family's."""
+
+    @staticmethod
+    def like(hardware: str, name: str, **differences: Any) -> "Target":
+        """A board that is a built-in target under another name, and perhaps with other fields."""
+        from qpipe import targets  # which imports this module
+
+        if not (model := targets.built_in(hardware)):
+            raise ToolError(f'there is no built-in target "{hardware}"', hint=suggest(hardware, targets.BUILT_IN))
+        return replace(model, name=name, hardware=hardware, **differences)
+
+    @property
+    def chip(self) -> str:
+        """The name that the toolchain knows it by."""
+        return self.hardware or self.name
+
+    @property
+    def npu(self) -> Npu | None:
+        from qpipe import targets
+
+        return targets.family_of(self).npu(self)

@@ -1,0 +1,52 @@
+"""Cortex-M, with CMSIS-NN's kernels."""
+
+from typing import TYPE_CHECKING
+
+from qpipe.targets.base import Capabilities, KernelLibrary, Target
+from qpipe.targets.family import Family
+
+if TYPE_CHECKING:
+    from qpipe.spec.target_section import TargetSpec
+
+CORES = {
+    "cortex-m0": ("scalar",),
+    "cortex-m0plus": ("scalar",),
+    "cortex-m3": ("scalar",),
+    "cortex-m4": ("scalar", "dsp"),
+    "cortex-m7": ("scalar", "dsp"),
+    "cortex-m23": ("scalar",),
+    "cortex-m33": ("scalar", "dsp"),
+    "cortex-m35p": ("scalar", "dsp"),
+    "cortex-m55": ("scalar", "dsp", "mve"),
+    "cortex-m85": ("scalar", "dsp", "mve"),
+}
+"""The instruction sets that CMSIS-NN can use on each core. The last is the default."""
+
+
+CMSIS_NN = KernelLibrary(
+    "cortex_m", "cortex_m_kernels", "qpipe.worker.backends.cortex_m.kernels:Cmsis", takes_codes=True
+)
+
+_BACKEND = "qpipe.worker.backends.cortex_m:CortexM"
+_LACKS = ("max_pool1d", "adaptive_avg_pool2d", "mean", "upsample_nearest1d", "upsample_nearest2d", "masked_fill")
+
+
+class CortexM(Family):
+    name = "cortex-m"
+    targets = tuple(
+        Target(core, "cortex-m", _BACKEND, io=("float", "int8"), options=("isa",), delegates=False) for core in CORES
+    )
+    kernels = (CMSIS_NN,)
+
+    def capabilities(self, target: Target) -> Capabilities:
+        return Capabilities(lacks=_LACKS)
+
+    def core(self, section: "TargetSpec") -> str | None:
+        return section.kind.chip if section.kind.chip in CORES else None
+
+    def lowers_for(self, section: "TargetSpec") -> str | None:
+        return section.instruction_set
+
+    def validate(self, section: "TargetSpec") -> None:
+        if section.kind.hardware or (section.kind.backend == _BACKEND and not section.isa):
+            self.require_hardware(section.kind)

@@ -1,0 +1,76 @@
+"""Ethos-U55, U65 and U85."""
+
+from typing import TYPE_CHECKING
+
+from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, DelegateKind, Npu, Target
+from qpipe.targets.family import Family
+from qpipe.targets.vela_config import VelaConfig
+
+if TYPE_CHECKING:
+    from qpipe.spec.sections import Spec
+    from qpipe.spec.target_section import TargetSpec
+
+NPUS = {
+    "u55": Npu((32, 64, 128, 256), "+u55", 0, "cortex-m55", "Ethos_U55_High_End_Embedded", "Shared_Sram"),
+    "u65": Npu((256, 512), "+u55", 1, "cortex-m55", "Ethos_U65_High_End", "Dedicated_Sram_384KB"),
+    "u85": Npu((128, 256, 512, 1024, 2048), "+cf", 2, "cortex-m85", "Ethos_U85_SYS_DRAM_Mid", "Sram_Only"),
+}
+"""The defaults are ExecuTorch's own."""
+
+_BACKEND = "qpipe.worker.backends.ethos_u:EthosU"
+_OPTIONS = ("cpu", "isa", "system_config", "memory_mode", "optimise", "vela_config", "vela_flags")
+
+
+class EthosU(Family):
+    name = "ethos-u"
+    targets = tuple(
+        Target(f"ethos-{model}-{macs}", "ethos-u", _BACKEND, ALL_SCHEMES, ALL_IO, _OPTIONS, runs_float=False)
+        for model, npu in NPUS.items()
+        for macs in npu.macs
+    )
+    delegate = DelegateKind(
+        "EthosUBackend",
+        "qpipe.worker.backends.ethos_u.delegate:Streams",
+        "executorch_delegate_ethos_u",
+        place="npu",
+        estimator="Vela",
+        is_compiled=True,
+        has_streams=True,
+    )
+
+    def capabilities(self, target: Target) -> Capabilities:
+        lacks = () if _model(target) == "u85" else ("flip", "index", "index_select", "where")
+        return Capabilities(lacks=lacks, folds_constants=True)
+
+    def traits(self, target: Target) -> tuple[str, ...]:
+        return ("u85",) if _model(target) == "u85" else ("u55",)
+
+    def npu(self, target: Target) -> Npu:
+        self.require_hardware(target)
+        return NPUS[_model(target)]
+
+    def core(self, section: "TargetSpec") -> str:
+        return section.cpu or self.npu(section.kind).cpu
+
+    def tosa(self, spec: "Spec") -> str:
+        return f"TOSA-1.0+INT+int16+int4{self.npu(spec.target.kind).tosa}"
+
+    def validate(self, section: "TargetSpec") -> None:
+        vela_system(section)
+
+
+def _model(target: Target) -> str:
+    return target.chip.split("-")[1]
+
+
+def vela_system(section: "TargetSpec") -> tuple[str, str]:
+    """The system configuration and memory mode, as Vela's configuration spells them."""
+    npu, model, config = EthosU().npu(section.kind), _model(section.kind), VelaConfig(section.vela_config)
+    system = config.system_config(section.system_config or npu.system_config, model)
+    return system, config.memory_mode(section.memory_mode or npu.memory_mode, model, system)
+
+
+def accelerator(product: int, macs: int | None) -> str:
+    """The target that a command stream says that it was compiled for."""
+    model = next((name for name, npu in NPUS.items() if npu.product == product), "unknown")
+    return f"ethos-{model}-{macs}"

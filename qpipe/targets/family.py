@@ -1,0 +1,57 @@
+"""What the targets of one family have in common."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+from qpipe.errors import ToolError, listing
+from qpipe.targets.base import Capabilities, DelegateKind, KernelLibrary, Npu, Target
+
+if TYPE_CHECKING:
+    from qpipe.spec.sections import Spec
+    from qpipe.spec.target_section import TargetSpec
+
+
+class Family:
+    """By itself, a plugin's own family, of which nothing is known but what its targets say."""
+
+    name: ClassVar[str] = ""
+    targets: ClassVar[tuple[Target, ...]] = ()
+    delegate: ClassVar[DelegateKind | None] = None
+    kernels: ClassVar[tuple[KernelLibrary, ...]] = ()
+    tools: ClassVar[tuple[str, ...]] = ()
+    """The packages, besides those of every build, that decide its bytes."""
+    needs_shim: ClassVar[bool] = True
+    """Whether its programs may hold something that the runtime in ExecuTorch's wheel lacks."""
+
+    def find(self, name: str) -> Target | None:
+        return next((target for target in self.targets if target.name == name), None)
+
+    def capabilities(self, target: Target) -> Capabilities:
+        return Capabilities()
+
+    def traits(self, target: Target) -> tuple[str, ...]:
+        """Further words by which a fix can name the target."""
+        return ()
+
+    def npu(self, target: Target) -> Npu | None:
+        return None
+
+    def core(self, section: "TargetSpec") -> str | None:
+        """The Cortex-M that runs whatever is not delegated."""
+        return None
+
+    def lowers_for(self, section: "TargetSpec") -> str | None:
+        """The instruction set, if the program depends on it."""
+        return None
+
+    def tosa(self, spec: "Spec") -> str | None:
+        """The TOSA specification, with the extensions that the schemes need, as ExecuTorch spells it."""
+        return None
+
+    def validate(self, section: "TargetSpec") -> None:
+        """Refuse settings that cannot work."""
+
+    def require_hardware(self, target: Target) -> None:
+        if not self.find(target.chip):
+            choices = listing((x.name for x in self.targets), 20)
+            hint = f"the plugin has to give its Target `hardware=`, one of: {choices}"
+            raise ToolError(f"{target.name} does not say which {self.name} target it is", hint=hint)

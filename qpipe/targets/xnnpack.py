@@ -1,0 +1,21 @@
+"""XNNPACK, for application cores."""
+
+from qpipe.targets.base import Capabilities, DelegateKind, Target
+from qpipe.targets.family import Family
+
+
+class Xnnpack(Family):
+    name = "xnnpack"
+    targets = (Target("xnnpack", "xnnpack", "qpipe.worker.backends.xnnpack:Xnnpack", io=("float", "int8")),)
+    delegate = DelegateKind(
+        "XnnpackBackend",
+        "qpipe.worker.backends.xnnpack.delegate:Subgraphs",
+        "xnnpack_backend",
+        runs_in="runtime",
+        follows_dim_order=True,
+        keeps_clamps=True,
+    )
+    needs_shim = False
+
+    def capabilities(self, target: Target) -> Capabilities:
+        return Capabilities(takes_float=True)

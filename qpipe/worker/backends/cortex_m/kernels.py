@@ -1,0 +1,35 @@
+"""CMSIS-NN's kernels, in a program from any source."""
+
+from collections.abc import Callable
+from typing import Any
+
+import executorch.backends.cortex_m.ops.operators  # noqa: F401 (registers them)
+
+from qpipe.facts.program import Instruction, Tensor
+from qpipe.worker.backends.cortex_m import emulation, scratch
+from qpipe.worker.pte.support import KernelSupport
+
+
+class Cmsis(KernelSupport):
+    engine = "Python references for CMSIS-NN kernels"
+    manifest = "backends/cortex_m/ops/operators.yaml"
+    later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
+
+    def describe(self, step: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
+        tensors, options = step.tensors, step.options
+        shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get(
+            "requantize_shifts", []
+        )
+        if "requantize_shifts" in tensors and tensors["requantize_shifts"].has_data:
+            shifts += constant(tensors["requantize_shifts"]).tolist()
+        facts: dict[str, Any] = {"shifts": (min(shifts), max(shifts)) if shifts else None}
+        if "kernel_sum" in tensors and tensors["kernel_sum"].has_data and tensors["weights"].has_data:
+            weights = constant(tensors["weights"]) + options["filter_offset"]
+            folded = constant(tensors["kernel_sum"]).ravel() - options["input_offset"] * weights.sum(-1)
+            given = constant(tensors["bias"]).ravel() if "bias" in tensors else 0
+            facts["bias_in_kernel_sum"] = bool((folded != given).any())
+        facts["scratch_needed"] = scratch.scratch_needed(step.name, tensors, options)
+        return step.model_copy(update=facts)
+
+    def call(self, op: str, values: list[Any]) -> None:
+        emulation.call(op, values)

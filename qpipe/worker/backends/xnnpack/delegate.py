@@ -1,0 +1,35 @@
+"""XNNPACK's blobs. The runtime in ExecuTorch's wheel runs them itself."""
+
+import struct
+
+from qpipe.facts.program import Slot
+from qpipe.worker.pte.flat_tables import Record
+from qpipe.worker.pte.support import DelegateSupport, Signature
+
+_TYPES = {
+    1: (4, True),
+    2: (2, True),
+    3: (1, False),
+    4: (1, False),
+    5: (4, False),
+    12: (4, False),
+    14: (2, True),
+}
+
+
+class Subgraphs(DelegateSupport):
+    def engine(self, native: bool) -> str:
+        return "XNNPACK"
+
+    def read(self, blob: bytes) -> Signature:
+        start, size = struct.unpack_from("<II", blob, 10) if blob[4:8] == b"XH00" else (0, len(blob))
+        entries = Record(blob[start : start + size], 0).records(2)
+        values = [entry.record(1).record(0) if entry.number(0, "B") == 2 else entry.record(1) for entry in entries]
+        external = sorted((value for value in values if value.number(5)), key=lambda value: value.number(4))
+
+        def slot(value: Record) -> Slot:
+            size, is_float = _TYPES[value.number(0, "B")]
+            return Slot(shape=value.numbers(2, "I"), element_bytes=size, is_float=is_float)
+
+        inputs, outputs = ([slot(value) for value in external if value.number(5) & flag] for flag in (1, 2))
+        return Signature(inputs, outputs)

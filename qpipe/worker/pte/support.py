@@ -1,0 +1,124 @@
+"""The hooks through which a backend explains its delegates and kernels. They serve a program from any source."""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from qpipe import targets
+from qpipe.facts import program
+from qpipe.facts.program import Estimate, Instruction, Slot, StreamCheck
+from qpipe.jobs import Probe
+
+Runner = Callable[[list[Tensor]], None]
+"""Takes a delegate's inputs and then its outputs, which it fills. The tensors are the runtime's own memory."""
+
+
+class CannotRun(Exception):
+    """The host lacks something. That says nothing about the program."""
+
+
+class Failed(Exception):
+    """The program does not load, or does not run."""
+
+
+@dataclass(frozen=True)
+class Payload:
+    """One delegate of a program."""
+
+    id: str
+    index: int
+    blob: bytes
+    options: dict[str, str]
+    """Its compile specs."""
+    named_data: Mapping[str, bytes] = field(default_factory=dict)
+    folder: Path | None = None
+    """The build's delegates/, if that is at hand."""
+
+    def graph(self) -> bytes:
+        """What the blob was compiled from."""
+        if not (self.folder and (file := self.folder / f"{self.index}.tosa").is_file()):
+            missing = f"delegates/{self.index}.tosa is not beside the file"
+            raise CannotRun(f"this machine cannot run {self.id} blobs, and {missing}")
+        return file.read_bytes()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a blob says of itself, which `delegate-boundary` holds the program to."""
+
+    inputs: list[Slot]
+    outputs: list[Slot]
+    scratch_bytes: int = 0
+    npu_product: int | None = None
+    npu_macs: int | None = None
+
+
+class DelegateSupport:
+    """Each hook is optional, but for `runner` where the runtime in ExecuTorch's wheel lacks the delegate."""
+
+    def engine(self, native: bool) -> str | None:
+        """What computes its outputs on the host, for the report."""
+        return None
+
+    def read(self, blob: bytes) -> Signature | None:
+        """Any exception means that the blob is damaged."""
+        return None
+
+    def runner(self, payload: Payload) -> Runner:
+        """It is made once, and called for each sample."""
+        raise CannotRun(f"this machine has nothing to run {payload.id} with")
+
+    def estimate(self, payload: Payload) -> Estimate | None:
+        """Its cost, where the compiler has given none."""
+        return None
+
+    def cycles_by_tensor(self, payload: Payload) -> list[tuple[str, int]]:
+        """For `qpipe trace`, by the names in `Placement.tensors`. A name may have a suffix after an underscore."""
+        return []
+
+    def unproven(self, payload: Payload) -> str | None:
+        """Why the graph that `runner` would use is not the one behind the blob, if it is not."""
+        return None
+
+    def probe(self, job: Probe, out: Path) -> None:
+        """For a kind with streams: write what each partition has to give, as `<index>.npz`."""
+
+    def check_stream(self, payload: Payload) -> StreamCheck | None:
+        """For a kind with streams, in a file from elsewhere."""
+        return None
+
+
+class KernelSupport:
+    """Importing a subclass registers its operators with torch."""
+
+    engine: ClassVar[str]
+    manifest: ClassVar[str]
+    """The file that lists its kernels, within the executorch package."""
+    later_arguments: ClassVar[tuple[str, ...]] = ()
+    """What its kernels have gained since ExecuTorch 1.1, the latest first."""
+
+    def describe(self, step: Instruction, constant: Callable[[program.Tensor], Any]) -> Instruction:
+        """A call with what only this library knows of it. `constant` gives a tensor's values."""
+        return step
+
+    def call(self, op: str, values: list[Any]) -> None:
+        raise NotImplementedError
+
+
+@functools.cache
+def for_delegate(id: str) -> DelegateSupport:
+    name = targets.delegate_kind(id).support
+    support: DelegateSupport = pkgutil.resolve_name(name)() if name else DelegateSupport()
+    return support
+
+
+@functools.cache
+def for_kernel(op: str) -> KernelSupport | None:
+    """None for a kernel that the host's runtime has itself."""
+    library = targets.kernel_library(op)
+    return pkgutil.resolve_name(library.support)() if library and library.support else None
