@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 Key = tuple[str | int, ...]
@@ -29,6 +30,8 @@ class QpipeError(Exception):
     stage: str | None = None
     log: str = ""
     """What the toolchain printed on the way to the failure."""
+    folder: Path | None = None
+    """What the failed step had written, for as long as the command runs."""
 
     def __init__(
         self, message: str, *, hint: str | None = None, location: Location | None = None, key: Key | None = None

@@ -5,7 +5,7 @@ A job is all that the worker gets, and all of it goes into the cache key, so a s
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
@@ -82,18 +82,22 @@ class Selection(Settings):
 
 
 class Job(Settings):
-    step: ClassVar[str]
-    """The module under `worker/steps` that runs it."""
+    @classmethod
+    def kind(cls) -> str:
+        return cls.__name__.lower()
+
+    @classmethod
+    def function(cls) -> str:
+        """What the worker calls with the job and a folder, for the facts."""
+        return f"qpipe.worker.steps.{cls.kind()}:run"
 
 
 class Export(Job):
-    step = "export"
     model: ModelSpec
     seed: int
 
 
 class Samples(Job):
-    step = "samples"
     role: str
     data: DataSpec
     export: Input
@@ -101,7 +105,6 @@ class Samples(Job):
 
 
 class Quantize(Job):
-    step = "quantize"
     export: Input
     calibration: Input
     profile: Profile
@@ -112,7 +115,6 @@ class Quantize(Job):
 
 
 class Measure(Job):
-    step = "measure"
     export: Input
     quantize: Input
     samples: Input
@@ -121,7 +123,6 @@ class Measure(Job):
 
 
 class Lower(Job):
-    step = "lower"
     export: Input
     quantize: Input
     profile: Profile
@@ -133,14 +134,12 @@ class Lower(Job):
 
 
 class Probe(Job):
-    step = "probe"
     lower: Input
     samples: Input | None
     shim: Input | None
 
 
 class Serialize(Job):
-    step = "serialize"
     lower: Input
     profile: Profile
     vela: VelaSettings | None
@@ -158,20 +157,17 @@ class Execution(Job):
 
 
 class Evaluate(Execution):
-    step = "evaluate"
     samples: Input
     measure: Input
     metric: Reference | None
 
 
 class Confirm(Execution):
-    step = "confirm"
     samples: Input
     evaluate: Input
 
 
 class Runner(Job):
-    step = "runner"
     program: Input
     lower: Input
     samples: Input
@@ -184,12 +180,10 @@ class Runner(Job):
 
 
 class Bundle(Execution):
-    step = "bundle"
     samples: Input
 
 
 class Trace(Execution):
-    step = "trace"
     export: Input
     quantize: Input
     samples: Input
@@ -197,18 +191,15 @@ class Trace(Execution):
 
 
 class Read(Job):
-    step = "read"
     pte: Path
 
 
 class Streams(Job):
-    step = "streams"
     pte: Path
     graphs: Path | None
 
 
 class Expect(Job):
-    step = "expect"
     pte: Path
     graphs: Path | None
     data: Path
@@ -217,7 +208,6 @@ class Expect(Job):
 
 
 class Infer(Job):
-    step = "infer"
     pte: Path
     graphs: Path | None
     data: DataSpec

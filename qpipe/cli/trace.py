@@ -5,16 +5,15 @@ def trace(
     spec: cli.SpecArgument, settings: cli.Set = None, verbose: cli.Verbose = False, as_json: cli.Json = False
 ) -> None:
     """Show each layer's error, saturation, place and cycles, and suggest an override. It writes no files."""
-    from qpipe.facts.numerics import TraceFacts
-    from qpipe.pipeline import project
+    from qpipe.pipeline import project, steps
     from qpipe.pipeline.builder import Build
     from qpipe.pipeline.session import Session
     from qpipe.report.views import tracing
 
     with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
         build = Build(project.load(spec, settings or ()), session)
-        build.run(stop_early=False)
-        facts = build.need("trace").facts(TraceFacts)
+        build.verify(stop_early=False)
+        facts = build.need(steps.trace)
         if as_json:
             cli.show_json(tracing.document(facts, build.spec))
         else:

@@ -1,4 +1,4 @@
-"""Turn a finished build into files."""
+"""Turn a finished build into files. It starts no job, so nothing here can change the verdict."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import TraceFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.outputs.folder import Folder
+from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
 from qpipe.report.documents import REPORT, Report
@@ -20,10 +21,9 @@ LOG = "build.log"
 
 def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, bytes]]:
     """The report, and every file by its name within `out`. What a failed build makes goes under `rejected/`."""
-    files = _program_files(build) if "serialize" in build.steps else {}
+    files = _program_files(build) if steps.serialize in build.results else {}
     if verdict.passed:
         files |= _firmware_files(build, files[f"{build.spec.name}.pte"])
-    layers = _layers(build) if "html" in build.spec.outputs else None
     prefix = "" if verdict.passed else f"{REJECTED}/"
     views = {"html": "report.html", "junit": "junit.xml"}
     names = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
@@ -31,7 +31,9 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     if "html" in build.spec.outputs:
         from qpipe.report.views import html  # Jinja is slow to import
 
-        files[views["html"]] = html.build_page(report, layers, build.spec, build.project.checks).encode()
+        files[views["html"]] = html.build_page(
+            report, build.evidence.get(TraceFacts), build.spec, build.project.checks, build.trace_error
+        ).encode()
     if "junit" in build.spec.outputs:
         from qpipe.report.views import junit
 
@@ -47,11 +49,11 @@ def write(out: Path, files: dict[str, bytes]) -> None:
 
 
 def crash_files(build: Build, error: QpipeError) -> dict[str, bytes]:
-    return {f"{REJECTED}/{LOG}": f"{build.log()}== {error.stage}\n{error.log}".encode()}
+    return {f"{REJECTED}/{LOG}": build.log(error).encode()}
 
 
 def _program_files(build: Build) -> dict[str, bytes]:
-    folder = build.artifacts["serialize"].folder
+    folder = build.folder(steps.serialize)
     try:
         data = (folder / jobs.PROGRAM).read_bytes()
         graphs = {
@@ -71,11 +73,7 @@ def _firmware_files(build: Build, pte: bytes) -> dict[str, bytes]:
 
         files = firmware.render(spec, pte, build.evidence[ProgramFacts], build.evidence[LowerFacts])
     if "bundled" in spec.outputs:
-        files[f"{spec.name}.bpte"] = (build.need("bundle").folder / jobs.BUNDLE).read_bytes()
+        files[f"{spec.name}.bpte"] = (build.folder(steps.bundle) / jobs.BUNDLE).read_bytes()
     if "etrecord" in spec.outputs:
-        files[f"{spec.name}.etrecord"] = (build.artifacts["lower"].folder / jobs.ETRECORD).read_bytes()
+        files[f"{spec.name}.etrecord"] = (build.folder(steps.lower) / jobs.ETRECORD).read_bytes()
     return files
-
-
-def _layers(build: Build) -> TraceFacts | None:
-    return build.need("trace").facts(TraceFacts) if "serialize" in build.steps else None

@@ -3,97 +3,130 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict, judge
 from qpipe.errors import QpipeError, StageError, UsageError
-from qpipe.facts.model import ExportFacts
-from qpipe.jobs import LOG, Artifact
+from qpipe.facts import Facts
+from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.jobs import DUMPS, LOG, Artifact, Job
+from qpipe.pipeline import graph, steps
+from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
-from qpipe.pipeline.session import Cancelled, Session, Step
-from qpipe.pipeline.steps import STEPS, Steps
+from qpipe.pipeline.session import Cancelled, Result, Session, TimeLimit
 
 
 class Build:
-    """One project on its way to a verdict."""
+    """One project on its way to a verdict. With `dump`, its steps keep the graph after each pass."""
 
     def __init__(
-        self, project: Project, session: Session, *, strict: bool = False, timeout: float | None = None
+        self,
+        project: Project,
+        session: Session,
+        *,
+        strict: bool = False,
+        timeout: float | None = None,
+        dump: bool = False,
     ) -> None:
         self.project, self.session, self.strict, self.timeout = project, session, strict, timeout
         self.spec = project.spec
-        self.steps: dict[str, Step] = {}
-        self.artifacts: dict[str, Artifact] = {}
+        self.request = Request(self.spec, session.shim, str(project.tree.nearest(("verify", "command")).folder), dump)
+        self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.spec.target, self.spec)
-        command = project.tree.nearest(("verify", "command"))
-        self.jobs = Steps(self.spec, self.artifacts, str(command.folder))
+        self.trace_error: StageError | None = None
         self._stopped = threading.Event()
-        self._worked: dict[str, float] = {}
+        self._worked: dict[Step[Facts], float] = {}
 
-    def run(self, *, stop_early: bool = True) -> Verdict:
+    def run(self) -> Verdict:
+        """Reach a verdict, and then make what the spec's `outputs` need."""
+        verdict = self.verify()
+        if verdict.passed and "bundled" in self.spec.outputs:
+            self.need(steps.bundle)
+        if steps.serialize in self.results and "html" in self.spec.outputs:
+            try:
+                self.need(steps.trace)
+            except StageError as error:  # it only describes the program, so the verdict stands
+                self.trace_error = error
+                self.session.progress.say(f"warning: report.html has no layers, because {error.message}")
+        return verdict
+
+    def verify(self, *, stop_early: bool = True) -> Verdict:
         """A doomed build stops short of the slow lowering. Past it, going on is cheap and gives more evidence."""
         if self.spec.verify.enabled and self.spec.target.family.needs_shim:
-            self.artifacts["shim"] = self.session.shim()
+            self.session.shim()  # now, so that a missing compiler wastes no work
         try:
-            for phase in self.jobs.phases():
-                if self._phase(phase, stop_early and "lower" not in self.steps):
+            for wave in graph.waves(steps.JUDGED, self.spec):
+                if not self._run_wave(wave, stop_early):
                     self.evidence.why_missing = "the build stopped at an earlier error"
                     break
             else:
                 self.evidence.why_missing = "verification is off"
         finally:
-            self.session.store.remember(
-                str(self.project.path), {name: step.inputs for name, step in self.steps.items()}
-            )
+            inputs = {step.name: result.inputs for step, result in self.results.items()}
+            self.session.store.remember(str(self.project.path), inputs)
         return self.verdict()
 
     def verdict(self) -> Verdict:
         return judge(self.project.checks, self.evidence, self.strict)
 
-    def _phase(self, names: list[str], may_stop: bool) -> bool:
-        """Whether the build is doomed. The first step runs here, and the others start beside it."""
-        first, *others = names
+    def need(self, step: Step[F]) -> F:
+        """A step's facts, running it and its ancestors unless they have run."""
+        if step not in self.results:
+            for parent in step.parents(self.spec).values():
+                self.need(parent)
+            self._record(step, self._execute(step))
+        return self.evidence[step.facts]
+
+    def job(self, step: Step[Facts]) -> Job:
+        done: dict[Step[Facts], Artifact] = {x: self.results[x].artifact for x in step.parents(self.spec).values()}
+        return step.job(self.request, done)
+
+    def folder(self, step: Step[Facts]) -> Path:
+        """Of a step that has run."""
+        return self.results[step].artifact.folder
+
+    def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> bool:
+        """Whether to go on. The first step runs here, and the others start beside it."""
+
+        def is_doomed() -> bool:
+            return stop_early and steps.lower not in self.results and not self.verdict().passed
+
+        first, *others = wave
         with ThreadPoolExecutor() as threads:
-            beside = [threads.submit(self._execute, name) for name in others]
+            beside = {step: threads.submit(self._execute, step) for step in others}
             try:
                 self.need(first)
-                if may_stop and not self.verdict().passed:
-                    return True
-                for name, future in zip(others, beside, strict=True):
-                    self._record(name, future.result())
+                if is_doomed():
+                    return False
+                for step, future in beside.items():
+                    self._record(step, future.result())
             finally:
                 self._stopped.set()
-                for future in beside:
+                for future in beside.values():
                     with suppress(Cancelled, QpipeError):
                         future.result()
                 self._stopped.clear()
-        return may_stop and bool(others) and "lower" not in names and not self.verdict().passed
+        return not (others and is_doomed())
 
-    def need(self, name: str) -> Artifact:
-        """A step's files, running it unless it has run."""
-        if name in ("trace", "bundle") and "shim" not in self.artifacts and self.spec.target.family.needs_shim:
-            self.artifacts["shim"] = self.session.shim()
-        if name not in self.steps:
-            self._record(name, self._execute(name))
-        return self.artifacts[name]
-
-    def _execute(self, name: str) -> Step:
+    def _execute(self, step: Step[Facts]) -> Result:
         def watch(seconds: float) -> None:
-            self._worked[name] = seconds
+            self._worked[step] = seconds
             if self._stopped.is_set():
                 raise Cancelled
             if self.timeout and sum(list(self._worked.values())) > self.timeout:
                 raise TimeLimit(f"it passed the time limit of {self.timeout:g} s")
 
         try:
-            # A board may answer differently tomorrow, so the user's runner is asked every time.
-            return self.session.run(self.jobs.job(name), STEPS[name].stage, keep=name != "runner", watch=watch)
+            return self.session.run(self.job(step), step.stage, name=step.name, keep=step.cached, watch=watch)
         except QpipeError as error:
             self.project.locate(error)
             raise
 
-    def _record(self, name: str, step: Step) -> None:
-        self.steps[name], self.artifacts[name] = step, step.artifact
-        self.evidence.add(facts := step.artifact.facts(STEPS[name].facts))
+    def _record(self, step: Step[Facts], result: Result) -> None:
+        self.results[step] = result
+        self.evidence.add(facts := result.artifact.facts(step.facts))
+        if isinstance(facts, QuantizeFacts | LowerFacts):
+            self.session.progress.log(_declines(facts))
         if (
             isinstance(facts, ExportFacts)
             and self.spec.quantization
@@ -102,10 +135,23 @@ class Build:
             hint = "the exported program is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
 
-    def log(self) -> str:
-        logs = {name: step.artifact.folder / LOG for name, step in self.steps.items()}
-        return "".join(f"== {name}\n{log.read_text(errors='replace')}" for name, log in logs.items() if log.exists())
+    def log(self, error: QpipeError | None = None) -> str:
+        """Each step's output, and that of the step that failed."""
+        parts = []
+        for step in self.results:
+            if (log := self.folder(step) / LOG).exists():
+                parts += [f"== {step.name}\n", log.read_text(errors="replace"), _declines(self.evidence[step.facts])]
+        if error := error or self.trace_error:
+            parts.append(f"== {error.stage}\n{error.log}")
+        return "".join(parts)
+
+    def dumps(self, error: QpipeError | None = None) -> list[Path]:
+        """The graph after each pass, in order, as far as the build got."""
+        folders = [*map(self.folder, self.results), *([error.folder] if error and error.folder else [])]
+        return [file for folder in folders for file in sorted(folder.glob(f"{DUMPS}/*"))]
 
 
-class TimeLimit(StageError):
-    """A sweep's trial took too long."""
+def _declines(facts: Facts) -> str:
+    return (
+        "".join(f"{decline}\n" for decline in facts.declines) if isinstance(facts, QuantizeFacts | LowerFacts) else ""
+    )

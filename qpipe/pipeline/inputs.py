@@ -15,8 +15,8 @@ def named_paths(settings: object) -> list[Path]:
 def traced_files(build: Build) -> list[Path]:
     """What the user's code was seen to read, but for downloads."""
     return [
-        keys.code_folders(build.jobs.job(name))[seen.folder] / seen.name
-        for name, step in build.steps.items()
-        for seen in store.observations(step.artifact)
+        keys.code_folders(build.job(step))[seen.folder] / seen.name
+        for step, result in build.results.items()
+        for seen in store.observations(result.artifact)
         if seen.kind == "file" and seen.digest not in (None, "folder") and not Path(seen.name).is_absolute()
     ]

@@ -1,12 +1,15 @@
 """Say what a build would run, and why, without running it."""
 
+from itertools import chain
+
 from qpipe.cache import keys, store
 from qpipe.cache.store import Store
 from qpipe.facts import Facts
 from qpipe.jobs import Artifact
+from qpipe.pipeline import graph, steps
+from qpipe.pipeline.graph import STAGES, Request, Step
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import key_of, shim_key
-from qpipe.pipeline.steps import STAGES, STEPS, Steps
 
 
 class PlannedStage(Facts):
@@ -16,26 +19,25 @@ class PlannedStage(Facts):
 
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
-    done = {"shim": Artifact(cache.root, shim_key())} if project.spec.target.family.needs_shim else {}
-    steps, last = Steps(project.spec, done, ""), cache.recall(str(project.path))
+    request = Request(project.spec, lambda: Artifact(cache.root, shim_key()))
+    last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     reasons: dict[str, list[str]] = {}
-    for name in (name for phase in steps.phases() for name in phase):
-        why = reasons.setdefault(STEPS[name].stage, [])
-        try:
-            job = steps.job(name)
-        except KeyError as missing:
-            if (stage := STEPS[missing.args[0]].stage) != STEPS[name].stage:
-                why.append(f"{stage} runs")
+    for step in chain.from_iterable(graph.waves(steps.JUDGED, project.spec)):
+        why = reasons.setdefault(step.stage, [])
+        if waiting := [parent.stage for parent in step.parents(project.spec).values() if parent not in done]:
+            earlier = [stage for stage in STAGES[: STAGES.index(step.stage)] if stage in waiting]
+            why += [f"{stage} runs" for stage in earlier[-1:]]
             continue
+        job = step.job(request, done)
         inputs, folders = keys.describe(job), keys.code_folders(job)
-        if name == "runner":
+        if not step.cached:
             why.append("verify.command runs every time")
         elif found := cache.find(key_of(job, inputs), folders):
-            done[name] = found
+            done[step] = found
         elif entry := next(cache.candidates(key_of(job, inputs)), None):
             why += [f"{seen.name} changed" for seen in store.observations(entry) if not seen.holds(folders)]
         else:
-            why += _changes(name, inputs, last.get(name))
+            why += _changes(step.name, inputs, last.get(step.name))
     return [
         PlannedStage(name=stage, cached=not reasons[stage], reasons=list(dict.fromkeys(reasons[stage])))
         for stage in STAGES

@@ -19,7 +19,7 @@ def rehearse() -> Result:
     try:
         with Session(cache=False) as session:
             (spec := session.new_folder() / "doctor.yaml").write_text(_SPEC)
-            verdict = Build(project.load(spec), session).run()
+            verdict = Build(project.load(spec), session).verify()
     except QpipeError as error:
         return Result(name=name, status="failed", detail=error.message)
     detail = "a linear layer for ethos-u55-128" if verdict.passed else verdict.findings[0].message

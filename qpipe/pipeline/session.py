@@ -25,6 +25,10 @@ class Cancelled(Exception):
     """Nobody wants the job's result any more."""
 
 
+class TimeLimit(StageError):
+    """A sweep's trial took too long."""
+
+
 class Progress:
     """What a front end hears of a build, from any thread."""
 
@@ -32,14 +36,14 @@ class Progress:
         """A step missed the cache and has started."""
 
     def say(self, text: str) -> None:
-        """A sweep has news."""
+        """A sweep has news, or there is a warning."""
 
     def log(self, text: str) -> None:
-        """The toolchain printed something."""
+        """The toolchain printed something, or a pass declined a node."""
 
 
 @dataclass(frozen=True)
-class Step:
+class Result:
     artifact: Artifact
     inputs: dict[str, str]
     cached: bool
@@ -69,6 +73,7 @@ class Session:
         self.store = Store(store.default_folder() if cache else Path(self._scratch.name))
         self._cores = threading.Semaphore(jobs or max(2, os.cpu_count() or 1))
         self._grew = False
+        self._shim: Artifact | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -82,13 +87,15 @@ class Session:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
-    def run(self, job: Job, stage: str, *, keep: bool = True, watch: Callable[[float], None] | None = None) -> Step:
+    def run(
+        self, job: Job, stage: str, *, name: str = "", keep: bool = True, watch: Callable[[float], None] | None = None
+    ) -> Result:
         """`watch` is told how long the job has been running, and stops it by raising."""
         started = time.perf_counter()
         inputs = keys.describe(job)
 
         def produce(folder: Path) -> None:
-            self._work(job, stage, folder, watch)
+            self._work(job, name or job.kind(), stage, folder, watch)
             if changed := [name for name, text in keys.describe(job).items() if text != inputs[name]]:
                 raise UsageError(f"{changed[0]} changed while it was being read", hint="run the command again")
 
@@ -97,7 +104,7 @@ class Session:
         else:
             produce(folder := self.new_folder())
             artifact, cached = Artifact(folder, store.identity(folder)), False
-        return Step(artifact, inputs, cached, time.perf_counter() - started)
+        return Result(artifact, inputs, cached, time.perf_counter() - started)
 
     def shim(self) -> Artifact:
         def produce(folder: Path) -> None:
@@ -105,7 +112,9 @@ class Session:
                 SERVER.start()  # its import and the compiler each take a core
             shim.compile_into(folder)
 
-        return Artifact(self._through_cache(shim_key(), [], produce)[0].folder, shim_key())
+        if not self._shim:
+            self._shim = Artifact(self._through_cache(shim_key(), [], produce)[0].folder, shim_key())
+        return self._shim
 
     def _through_cache(self, key: str, folders: list[Path], produce: Callable[[Path], None]) -> tuple[Artifact, bool]:
         if found := self.store.find(key, folders):
@@ -117,7 +126,7 @@ class Session:
             self._grew = True
             return self.store.add(key, folder), False
 
-    def _work(self, job: Job, stage: str, folder: Path, watch: Callable[[float], None] | None) -> None:
+    def _work(self, job: Job, name: str, stage: str, folder: Path, watch: Callable[[float], None] | None) -> None:
         shown, started = 0, time.monotonic()
 
         def forward_log() -> None:
@@ -140,10 +149,11 @@ class Session:
 
         with self._cores:
             waiting()
-            self.progress.step(getattr(job, "role", job.step), stage)
+            self.progress.step(name, stage)
             try:
                 SERVER.run(job, folder, waiting)
             except QpipeError as error:
+                error.folder = folder
                 error.log = (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""
                 if isinstance(error, StageError):
                     error.stage, error.message = stage, f"the {stage} stage failed: {error.message}"
@@ -153,7 +163,7 @@ class Session:
 
 
 def key_of(job: Job, inputs: dict[str, str]) -> str:
-    return keys.digest([job.step, inputs])
+    return keys.digest([job.kind(), inputs])
 
 
 def shim_key() -> str:

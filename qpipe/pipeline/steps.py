@@ -1,182 +1,146 @@
-"""The steps of a build: for each, its stage, the facts that it gives, and its job."""
+"""The graph of steps. Each is declared here once, with its stage, its facts, its parents and its job."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from qpipe import jobs, targets
-from qpipe.facts import Facts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
 from qpipe.facts.program import ProgramFacts
-from qpipe.fixes.catalog import select
+from qpipe.fixes import catalog
 from qpipe.host import vulkan
-from qpipe.jobs import Artifact, Job
+from qpipe.jobs import Artifact, Job, Profile, Selection
 from qpipe.pipeline import profile
+from qpipe.pipeline.graph import Request, step
 from qpipe.spec.sections import DataSpec, Spec
-
-STAGES = ("export", "quantize", "lower", "serialize", "verify")
-_PROBES = DataSpec(random=True)
+from qpipe.targets import DelegateKind
 
 
-@dataclass(frozen=True)
-class Definition:
-    stage: str
-    facts: type[Facts]
+def _delegate(spec: Spec) -> DelegateKind:
+    return targets.delegate_of(spec.target.kind) or DelegateKind("none")
 
 
-STEPS = {
-    "export": Definition("export", ExportFacts),
-    "calibration": Definition("quantize", CalibrationFacts),
-    "evaluation": Definition("verify", EvaluationFacts),
-    "quantize": Definition("quantize", QuantizeFacts),
-    "measure": Definition("verify", MeasureFacts),
-    "lower": Definition("lower", LowerFacts),
-    "probe": Definition("serialize", Written),
-    "serialize": Definition("serialize", ProgramFacts),
-    "evaluate": Definition("verify", RunFacts),
-    "confirm": Definition("verify", ConfirmFacts),
-    "runner": Definition("verify", RunnerFacts),
-    "trace": Definition("verify", TraceFacts),
-    "bundle": Definition("serialize", Written),
-}
+def _fixes(spec: Spec, target: Profile, *points: str) -> Selection:
+    return catalog.select(spec.fixes, target.traits, bool(spec.quantization), *points)
 
 
-class Steps:
-    """Makes each step's job from the spec and from the artifacts of the steps before it."""
+def _rewriting(request: Request, target: Profile, *points: str) -> dict[str, Any]:
+    """The fields of a job that runs passes."""
+    kept, fixes = request.spec.partitioner.keep_on_cpu, _fixes(request.spec, target, *points)
+    return {"profile": target, "keep_on_cpu": kept, "fixes": fixes, "dump": request.dump}
 
-    def __init__(self, spec: Spec, done: Mapping[str, Artifact], folder: str, dump: bool = False) -> None:
-        self.spec, self.done, self.folder, self.dump = spec, done, folder, dump
-        self.delegate = targets.delegate_of(spec.target.kind) or targets.DelegateKind("")
-        self.quantizing, self.lowering = profile.for_quantizing(spec), profile.for_lowering(spec)
 
-    def phases(self) -> list[list[str]]:
-        """Steps in groups that can run side by side. The checks judge between groups."""
-        spec, verify = self.spec, self.spec.verify.enabled
-        phases = [
-            ["export"],
-            ["calibration", *["evaluation"] * bool(spec.data.evaluation)],
-            ["quantize"],
-            ["measure", "lower"],
-            ["probe"] if self._has_streams else [],
-            ["serialize"],
-            ["evaluate"] * verify,
-            ["confirm"] * (verify and self.delegate.is_compiled),
-            ["runner"] * (verify and bool(spec.verify.command)),
-        ]
-        return [phase for phase in phases if phase]
+def _host(request: Request) -> dict[str, Any]:
+    """The fields of a job that runs the program."""
+    return {
+        "shim": request.shim() if request.spec.target.family.needs_shim else None,
+        "vulkan": _delegate(request.spec).runs_in == "vulkan" and vulkan.available(),
+    }
 
-    def job(self, name: str) -> Job:
-        make: Callable[[], Job] = getattr(self, f"_{name}")
-        return make()
 
-    @property
-    def _has_streams(self) -> bool:
-        return self.delegate.has_streams
+@step("export", ExportFacts)
+def export(request: Request) -> Job:
+    return jobs.Export(model=request.spec.model, seed=request.spec.seed)
 
-    @property
-    def _samples(self) -> Artifact:
-        return self.done["evaluation" if self.spec.data.evaluation else "calibration"]
 
-    def _export(self) -> Job:
-        return jobs.Export(model=self.spec.model, seed=self.spec.seed)
+@step("quantize", CalibrationFacts, export=export)
+def calibration(request: Request, **parents: Any) -> Job:
+    data = request.spec.data.calibration or DataSpec(random=True)  # a float build is verified on something too
+    return jobs.Samples(role="calibration", data=data, seed=request.spec.seed, **parents)
 
-    def _data(self, role: str, data: DataSpec) -> Job:
-        return jobs.Samples(role=role, data=data, export=self.done["export"], seed=self.spec.seed)
 
-    def _calibration(self) -> Job:
-        return self._data("calibration", self.spec.data.calibration or _PROBES)
+@step("verify", EvaluationFacts, wanted=lambda spec: spec.data.evaluation, export=export)
+def evaluation(request: Request, **parents: Any) -> Job:
+    assert request.spec.data.evaluation
+    return jobs.Samples(role="evaluation", data=request.spec.data.evaluation, seed=request.spec.seed, **parents)
 
-    def _evaluation(self) -> Job:
-        return self._data("evaluation", self.spec.data.evaluation or _PROBES)
 
-    def _shared(self, target: jobs.Profile, *points: str) -> dict[str, Any]:
-        return {
-            "export": self.done["export"],
-            "profile": target,
-            "keep_on_cpu": self.spec.partitioner.keep_on_cpu,
-            "fixes": select(self.spec.fixes, target.traits, bool(self.spec.quantization), *points),
-            "dump": self.dump,
-        }
+_SAMPLES = evaluation, calibration
 
-    def _quantize(self) -> Job:
-        shared = self._shared(self.quantizing, "float", "prepared", "converted", "final")
-        return jobs.Quantize(calibration=self.done["calibration"], quantizer=self.spec.quantization, **shared)
 
-    def _measure(self) -> Job:
-        return jobs.Measure(
-            export=self.done["export"],
-            quantize=self.done["quantize"],
-            samples=self._samples,
-            held_out=bool(self.spec.data.evaluation),
-            metric=self.spec.verify.metric,
-        )
+@step("quantize", QuantizeFacts, export=export, calibration=calibration)
+def quantize(request: Request, **parents: Any) -> Job:
+    fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared", "converted", "final")
+    return jobs.Quantize(quantizer=request.spec.quantization, **fields, **parents)
 
-    def _lower(self) -> Job:
-        return jobs.Lower(
-            quantize=self.done["quantize"],
-            io=self.spec.quantization.io if self.spec.quantization else "float",
-            etrecord="etrecord" in self.spec.outputs,
-            **self._shared(self.lowering, "edge", "partitioned", "tosa"),
-        )
 
-    def _probe(self) -> Job:
-        if self.spec.verify.enabled:
-            return jobs.Probe(lower=self.done["lower"], samples=self.done["calibration"], shim=self.done["shim"])
-        return jobs.Probe(lower=self.done["lower"], samples=None, shim=None)
+@step("verify", MeasureFacts, export=export, samples=_SAMPLES, quantize=quantize)
+def measure(request: Request, **parents: Any) -> Job:
+    return jobs.Measure(held_out=bool(request.spec.data.evaluation), metric=request.spec.verify.metric, **parents)
 
-    def _serialize(self) -> Job:
-        return jobs.Serialize(
-            lower=self.done["lower"],
-            profile=self.lowering,
-            vela=profile.vela(self.spec.target),
-            probe=self.done["probe"] if self._has_streams else None,
-            fixes=select(self.spec.fixes, self.lowering.traits, bool(self.spec.quantization), "vela"),
-        )
 
-    def _execution(self) -> dict[str, Any]:
-        return {
-            "program": self.done["serialize"],
-            "lower": self.done["lower"],
-            "samples": self._samples,
-            "shim": self.done.get("shim"),
-            "vulkan": self.delegate.runs_in == "vulkan" and vulkan.available(),
-        }
+@step("lower", LowerFacts, export=export, quantize=quantize)
+def lower(request: Request, **parents: Any) -> Job:
+    spec = request.spec
+    fields = _rewriting(request, profile.for_lowering(spec), "edge", "partitioned", "tosa")
+    io = spec.quantization.io if spec.quantization else "float"
+    return jobs.Lower(io=io, etrecord="etrecord" in spec.outputs, **fields, **parents)
 
-    def _evaluate(self) -> Job:
-        execution = self._execution()
-        streams = [delegate.stream for delegate in self.done["serialize"].facts(ProgramFacts).delegates]
-        if self._has_streams and all(stream and stream.samples and not stream.fault for stream in streams):
-            # Streams that compute their graphs give the same outputs, whatever Vela's settings were.
-            # Such builds share this step, and `confirm` ties each one's bytes to it.
-            execution["program"] = Artifact(self.done["serialize"].folder, self.done["lower"].identity)
-        return jobs.Evaluate(measure=self.done["measure"], metric=self.spec.verify.metric, **execution)
 
-    def _confirm(self) -> Job:
-        return jobs.Confirm(evaluate=self.done["evaluate"], **self._execution())
+@step("serialize", Written, wanted=lambda spec: _delegate(spec).has_streams, samples=calibration, lower=lower)
+def probe(request: Request, samples: Artifact, lower: Artifact) -> Job:
+    if request.spec.verify.enabled:
+        return jobs.Probe(lower=lower, samples=samples, shim=request.shim())
+    return jobs.Probe(lower=lower, samples=None, shim=None)
 
-    def _runner(self) -> Job:
-        verify = self.spec.verify
-        return jobs.Runner(
-            program=self.done["serialize"],
-            lower=self.done["lower"],
-            samples=self._samples,
-            measure=self.done["measure"],
-            metric=verify.metric,
-            command=verify.command,
-            folder=self.folder,
-            timeout=verify.timeout,
-            count=verify.samples,
-        )
 
-    def _bundle(self) -> Job:
-        return jobs.Bundle(**self._execution())
+@step("serialize", ProgramFacts, probe=probe, lower=lower)
+def serialize(request: Request, **parents: Any) -> Job:
+    spec, target = request.spec, profile.for_lowering(request.spec)
+    return jobs.Serialize(profile=target, vela=profile.vela(spec.target), fixes=_fixes(spec, target, "vela"), **parents)
 
-    def _trace(self) -> Job:
-        run = self.done["evaluate"].facts(RunFacts) if "evaluate" in self.done else None
-        return jobs.Trace(
-            export=self.done["export"],
-            quantize=self.done["quantize"],
-            diverges=bool(run and any(output.worst.steps > output.worst.rounding for output in run.outputs)),
-            **self._execution(),
-        )
+
+_PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": serialize}
+
+
+@step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, measure=measure, **_PROGRAM)
+def evaluate(request: Request, program: Artifact, **parents: Any) -> Job:
+    streams = [delegate.stream for delegate in program.facts(ProgramFacts).delegates]
+    if _delegate(request.spec).has_streams and all(x and x.samples and not x.fault for x in streams):
+        # Streams that compute their graphs give the same outputs, whatever the compiler's settings were.
+        # Such builds share this step, and `confirm` ties each one's bytes to it.
+        program = Artifact(program.folder, parents["lower"].identity)
+    return jobs.Evaluate(program=program, metric=request.spec.verify.metric, **_host(request), **parents)
+
+
+def _needs_confirming(spec: Spec) -> bool:
+    return spec.verify.enabled and _delegate(spec).is_compiled
+
+
+@step("verify", ConfirmFacts, wanted=_needs_confirming, evaluate=evaluate, **_PROGRAM)
+def confirm(request: Request, **parents: Any) -> Job:
+    return jobs.Confirm(**_host(request), **parents)
+
+
+def _has_runner(spec: Spec) -> bool:
+    return spec.verify.enabled and bool(spec.verify.command)
+
+
+# A board may answer differently tomorrow, so it is asked every time.
+@step("verify", RunnerFacts, wanted=_has_runner, cached=False, measure=measure, **_PROGRAM)
+def runner(request: Request, **parents: Any) -> Job:
+    verify = request.spec.verify
+    return jobs.Runner(
+        metric=verify.metric,
+        command=verify.command,
+        folder=request.runner_folder,
+        timeout=verify.timeout,
+        count=verify.samples,
+        **parents,
+    )
+
+
+@step("serialize", Written, **_PROGRAM)
+def bundle(request: Request, **parents: Any) -> Job:
+    return jobs.Bundle(**_host(request), **parents)
+
+
+@step("verify", TraceFacts, export=export, quantize=quantize, evaluate=evaluate, **_PROGRAM)
+def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
+    outputs = evaluate.facts(RunFacts).outputs if evaluate else []
+    if any(output.worst.steps > output.worst.rounding for output in outputs):
+        return jobs.Trace(diverges=True, **_host(request), **parents)
+    return jobs.Trace(diverges=False, shim=None, vulkan=False, **parents)
+
+
+JUDGED = (export, calibration, evaluation, measure, serialize, evaluate, confirm, runner)
+"""These, where they are wanted, and their ancestors give the facts for a verdict."""

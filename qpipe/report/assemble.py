@@ -9,8 +9,8 @@ from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.host.tools import versions
+from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.steps import STAGES, STEPS
 from qpipe.report import metrics
 from qpipe.report.documents import AppliedFix, DelegateSummary, OutputQuality, PteFile, Report, Stage
 from qpipe.spec.sections import Preprocess
@@ -59,16 +59,12 @@ def _preprocess(build: Build) -> Preprocess | None:
 
 
 def _stages(build: Build) -> Iterator[Stage]:
-    for stage in STAGES:
-        # Reading the evaluation data early, or measuring the graph, is not yet a verification.
-        main = "evaluate" if stage == "verify" else stage
-        if main in build.steps:
-            steps = [step for name, step in build.steps.items() if STEPS[name].stage == stage]
-            yield Stage(
-                name=stage,
-                cached=all(step.cached for step in steps),
-                seconds=round(sum(step.seconds for step in steps), 3),
-            )
+    """A stage counts once its main step has run: to read the evaluation data is not yet to verify."""
+    for main in (steps.export, steps.quantize, steps.lower, steps.serialize, steps.evaluate):
+        if main in build.results:
+            results = [result for step, result in build.results.items() if step.stage == main.stage]
+            seconds = round(sum(result.seconds for result in results), 3)
+            yield Stage(name=main.stage, cached=all(result.cached for result in results), seconds=seconds)
 
 
 def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:

@@ -11,7 +11,7 @@ from typing import Any
 from qpipe.cache import keys
 from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
-from qpipe.pipeline import inputs, project
+from qpipe.pipeline import inputs, project, steps
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Cancelled, Session
 from qpipe.spec.fields import Reference
@@ -114,8 +114,8 @@ class Cluster(AbstractContextManager["Cluster"]):
 
 def _inputs(build: Build) -> list[Path]:
     """Every file that a trial reads. Only running the user's code shows what it imports, so that runs here first."""
-    for phase in build.jobs.phases()[:2]:
-        for step in phase:
+    for step in (steps.calibration, steps.evaluation):
+        if step.wanted(build.spec):
             build.need(step)
     # Fixes and metrics run later, so their neighbours come along instead.
     later = [x for _, x in keys.leaves([build.spec.fixes, build.spec.verify]) if isinstance(x, Reference)]

@@ -6,6 +6,7 @@ import jinja2
 
 from qpipe.checks import Check
 from qpipe.checks.budget import Budget
+from qpipe.errors import StageError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report.documents import Report
 from qpipe.report.views import drawing, terminal, tracing
@@ -32,7 +33,9 @@ def page(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.html.jinja").render(values)
 
 
-def build_page(report: Report, trace: TraceFacts | None, spec: Spec, checks: list[Check]) -> str:
+def build_page(
+    report: Report, trace: TraceFacts | None, spec: Spec, checks: list[Check], trace_error: StageError | None
+) -> str:
     budget, metrics = next(check for check in checks if isinstance(check, Budget)), report.metrics
     budgets = [
         ("Program", metrics["pte_bytes"], budget.pte, terminal.size),
@@ -43,6 +46,7 @@ def build_page(report: Report, trace: TraceFacts | None, spec: Spec, checks: lis
         "build",
         report=report,
         trace=trace,
+        trace_error=trace_error,
         budgets=[row for row in budgets if row[1] is not None],
         picture=trace and drawing.draw(trace.layers),
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),

@@ -107,7 +107,7 @@ def _work(job: Job, out: Path, environment: dict[str, str], scratch: Path) -> No
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         gc.enable()
         tracer.TRACER.start(keys.code_folders(job), ignored=out.parent)
-        facts = importlib.import_module(f"qpipe.worker.steps.{job.step}").run(job, out)
+        facts = pkgutil.resolve_name(job.function())(job, out)
         (out / FACTS).write_text(facts.model_dump_json())
         if seen := tracer.TRACER.observations():
             (out / READS).write_text(json.dumps([asdict(observation) for observation in seen]))

@@ -1,0 +1,79 @@
+"""What a step is, and the order in which steps can run."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+from qpipe.facts import Facts
+from qpipe.jobs import Artifact, Job
+from qpipe.spec.sections import Spec
+
+F = TypeVar("F", bound=Facts, covariant=True)
+Stage = Literal["export", "quantize", "lower", "serialize", "verify"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that a job is made from, besides its parents. With another, a step runs again with other parameters."""
+
+    spec: Spec
+    shim: Callable[[], Artifact]
+    runner_folder: str = ""
+    """Where `verify.command` starts."""
+    dump: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Step(Generic[F]):
+    name: str
+    stage: Stage
+    facts: type[F]
+    choices: Mapping[str, tuple["Step[Facts]", ...]]
+    """For each of its job's inputs, the steps that may give it. The first that is wanted does."""
+    wanted: Callable[[Spec], object]
+    cached: bool
+    make: Callable[..., Job]
+
+    def parents(self, spec: Spec) -> dict[str, "Step[Facts]"]:
+        """By the input that each gives."""
+        first = {name: next((x for x in steps if x.wanted(spec)), None) for name, steps in self.choices.items()}
+        return {name: parent for name, parent in first.items() if parent}
+
+    def job(self, request: Request, done: Mapping["Step[Facts]", Artifact]) -> Job:
+        """An input whose steps are all unwanted is None."""
+        given = {name: done[parent] for name, parent in self.parents(request.spec).items()}
+        return self.make(request, **dict.fromkeys(self.choices) | given)
+
+
+def step(
+    stage: Stage,
+    facts: type[F],
+    *,
+    wanted: Callable[[Spec], object] = lambda _: True,
+    cached: bool = True,
+    **parents: Step[Any] | tuple[Step[Any], ...],
+) -> Callable[[Callable[..., Job]], Step[F]]:
+    """Declare a step, on the function that makes its job from a request and from its parents' artifacts."""
+    choices = {name: given if isinstance(given, tuple) else (given,) for name, given in parents.items()}
+    return lambda make: Step(make.__name__, stage, facts, choices, wanted, cached, make)
+
+
+def waves(goals: Iterable[Step[Facts]], spec: Spec) -> list[list[Step[Facts]]]:
+    """The wanted goals and all that they need, in groups that can run side by side."""
+    found: list[list[Step[Facts]]] = []
+
+    def add(step: Step[Facts]) -> None:
+        if any(step in wave for wave in found):
+            return
+        parents = step.parents(spec).values()
+        for parent in parents:
+            add(parent)
+        if not found or any(parent in found[-1] for parent in parents):
+            found.append([])
+        found[-1].append(step)
+
+    for goal in goals:
+        if goal.wanted(spec):
+            add(goal)
+    return found
