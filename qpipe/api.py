@@ -45,14 +45,16 @@ def build(
     cache: bool = True,
     lock: bool = False,
     locked: bool = False,
+    dump_graphs: StrPath | None = None,
 ) -> Report:
     """Compile and verify a spec, into `out` or else `build/<name>`."""
     loaded = project.load(spec, _texts(set))
     with Session(cache=cache) as session:
-        return finish(Build(loaded, session, strict=strict), Path(out or Path("build", loaded.spec.name)), lock, locked)
+        work, folder = Build(loaded, session, strict=strict, dump=bool(dump_graphs)), Path("build", loaded.spec.name)
+        return finish(work, Path(out or folder), lock, locked, Path(dump_graphs) if dump_graphs else None)
 
 
-def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> Report:
+def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dumps: Path | None = None) -> Report:
     """Run a build and write its files. Whatever can refuse it cheaply does so first."""
     if lock and locked:
         raise UsageError(
@@ -60,6 +62,8 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> 
         )
     out, lock_path = project.absolute(out), lock_file.path_for(work.project.path)
     Folder(out).require_free([REPORT, publish.LOG])
+    if dumps:
+        Folder(dumps).require_free([])
     if expected := lock_file.read(lock_path) if locked else None:
         expected.require(locking.describe(work), lock_path)
     if lock:
@@ -73,8 +77,12 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False) -> 
         with suppress(QpipeError):
             publish.write(out, publish.crash_files(work, error))
             error.hint = (error.hint or "").replace("build.log", display(out / publish.REJECTED / publish.LOG)) or None
+            if dumps:
+                publish.write_dumps(dumps, work.dumps(error))
         raise
     publish.write(out, files)
+    if dumps:
+        publish.write_dumps(dumps, work.dumps())
     if lock and report.passed:
         lock_file.write(lock_path, locking.describe(work))
     return report

@@ -26,7 +26,9 @@ Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", hel
 Out = Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="By default build/NAME.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Make warnings errors.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
-Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show the toolchain's own output.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show the toolchain's own output, and why a pass declined a node.")
+]
 
 
 def show(text: Any, *, stderr: bool = False) -> None:

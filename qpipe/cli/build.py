@@ -16,6 +16,7 @@ def build(
     lock: Annotated[bool, typer.Option("--lock", help="Write a lock file beside the spec.")] = False,
     locked: Annotated[bool, typer.Option("--locked", help="Exit 3 unless the build matches its lock file.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Build again whenever an input changes.")] = False,
+    dump_graphs: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the graph after each pass.")] = None,
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,
 ) -> None:
@@ -30,10 +31,12 @@ def build(
     watcher = Watcher(specs)
 
     def build_one(work: Build) -> tuple[Any, int]:
+        def folder(given: Path) -> Path:
+            return given if len(specs) == 1 else given / work.spec.name
+
         try:
-            report = api.finish(
-                work, out if out and len(specs) == 1 else Path(out or "build", work.spec.name), lock, locked
-            )
+            dumps = folder(dump_graphs) if dump_graphs else None
+            report = api.finish(work, folder(out) if out else Path("build", work.spec.name), lock, locked, dumps)
         except QpipeError as error:
             return cli.report_error(error), error.exit_status
         finally:
@@ -50,9 +53,8 @@ def build(
                 f'two specs are named "{repeated}", so they would share a folder', hint="give each its own `name:`"
             )
         with Session(cache=not no_cache, progress=cli.progress(verbose)) as session:
-            documents, statuses = zip(
-                *(build_one(Build(loaded, session, strict=strict)) for loaded in projects), strict=True
-            )
+            builds = (Build(loaded, session, strict=strict, dump=bool(dump_graphs)) for loaded in projects)
+            documents, statuses = zip(*map(build_one, builds), strict=True)
         if as_json:
             overall = ("passed", "failed", "error")[min(max(statuses), 2)]
             cli.show_json(documents[0] if len(specs) == 1 else {"format": 1, "status": overall, "builds": documents})

@@ -17,6 +17,7 @@ from qpipe.report.documents import REPORT, Report
 
 REJECTED = "rejected"
 LOG = "build.log"
+_DUMP = ".graph.txt"
 
 
 def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, bytes]]:
@@ -46,6 +47,12 @@ def write(out: Path, files: dict[str, bytes]) -> None:
     """A failure replaces only the last failure. A success replaces everything."""
     failed = all(name.startswith(f"{REJECTED}/") for name in files)
     Folder(out).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
+
+
+def write_dumps(folder: Path, dumps: list[Path]) -> None:
+    """Numbered through all the steps, in place of an earlier build's."""
+    files = {f"{at:03d}-{x.name.partition('-')[2]}{_DUMP}": x.read_bytes() for at, x in enumerate(dumps)}
+    Folder(folder).write(files, supersedes=lambda name: name.endswith(_DUMP))
 
 
 def crash_files(build: Build, error: QpipeError) -> dict[str, bytes]:
