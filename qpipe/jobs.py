@@ -104,7 +104,9 @@ class Samples(Job):
     seed: int
 
 
-class Quantize(Job):
+class Preparing(Job):
+    """A job that takes the float graph as far as its observers."""
+
     export: Input
     calibration: Input
     profile: Profile
@@ -112,6 +114,14 @@ class Quantize(Job):
     keep_on_cpu: list[Rule]
     fixes: Selection
     dump: bool
+
+
+class Calibrate(Preparing):
+    pass
+
+
+class Quantize(Preparing):
+    ranges: Input | None
 
 
 class Measure(Job):

@@ -48,6 +48,13 @@ class EvaluationFacts(SampleFacts):
     pass
 
 
+class RangeFacts(Facts):
+    """The scales and zero points themselves are in a file beside these."""
+
+    graph: str | None
+    """A digest of the graph that was calibrated. None for a model that came quantized."""
+
+
 class Drift(Facts):
     """The float graph after a fix, against the graph before it."""
 

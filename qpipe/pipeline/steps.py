@@ -3,7 +3,7 @@
 from typing import Any
 
 from qpipe import jobs, targets
-from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
@@ -57,7 +57,13 @@ def evaluation(request: Request, **parents: Any) -> Job:
 _SAMPLES = evaluation, calibration
 
 
-@step("quantize", QuantizeFacts, export=export, calibration=calibration)
+@step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
+def calibrate(request: Request, **parents: Any) -> Job:
+    fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared")
+    return jobs.Calibrate(quantizer=request.spec.quantization, **fields, **parents)
+
+
+@step("quantize", QuantizeFacts, export=export, calibration=calibration, ranges=calibrate)
 def quantize(request: Request, **parents: Any) -> Job:
     fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared", "converted", "final")
     return jobs.Quantize(quantizer=request.spec.quantization, **fields, **parents)

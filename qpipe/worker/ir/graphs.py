@@ -24,6 +24,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def raw_bytes(tensor: Tensor) -> memoryview:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().data
+
+
 def value(node: Node) -> Any:
     """The fake tensor, or tensors, that stand for the node's result."""
     return node.meta.get("val")

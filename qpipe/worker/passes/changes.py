@@ -48,5 +48,5 @@ class Snapshot:
         if not isinstance(stored, Tensor):
             return None
         if self._thorough and type(stored) in (Tensor, torch.nn.Parameter) and not stored.is_sparse:
-            return stored.shape, zlib.crc32(stored.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+            return stored.shape, zlib.crc32(graphs.raw_bytes(stored))
         return id(stored), private.writes_to(stored)

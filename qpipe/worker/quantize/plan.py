@@ -5,6 +5,9 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule, Node
 
+from qpipe.spec.sections import Override, QuantizerSpec, Rule
+from qpipe.worker.quantize.rules import Rules
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -23,3 +26,20 @@ class Plan:
 
     def nodes(self, module: GraphModule, choice: Choice | None) -> Iterator[Node]:
         return (node for node in module.graph.nodes if self.choose(node) == choice)
+
+
+def from_spec(settings: QuantizerSpec, overrides: Rules[Override], kept: Rules[Rule]) -> Plan:
+    default = Choice(settings.scheme, settings.per_channel)
+
+    def choice(rule: Override) -> Choice | None:
+        per_channel = default.per_channel if rule.per_channel is None else rule.per_channel
+        return None if rule.scheme == "float" else Choice(rule.scheme or default.scheme, per_channel)
+
+    def choose(node: Node) -> Choice | None:
+        rule = overrides.last_match(node)
+        return None if kept.last_match(node) else choice(rule) if rule else default
+
+    others = dict.fromkeys(map(choice, settings.overrides))
+    if kept.rules:
+        others[None] = None
+    return Plan(default, [other for other in others if other != default], choose, settings.io)

@@ -1,0 +1,56 @@
+"""What calibration finds: each observer's scale and zero point, kept apart from the graph that they are for."""
+
+import hashlib
+import zlib
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, map_arg
+from torchao.quantization.pt2e import PlaceholderObserver
+
+from qpipe.worker.ir import graphs
+from qpipe.worker.quantize import observers
+
+_FILE = "ranges.safetensors"
+
+
+def save(calibrated: GraphModule, folder: Path) -> None:
+    found = {}
+    for index, observer in enumerate(_observers(calibrated)):
+        scale, zero_point = observer.calculate_qparams()
+        _pin(observer, scale, zero_point)  # a bias asks its input's observer again, whose search is slow
+        found[f"{index}.scale"] = torch.as_tensor(scale).contiguous().clone()
+        found[f"{index}.zero_point"] = torch.as_tensor(zero_point).contiguous().clone()
+    safetensors.torch.save_file(found, folder / _FILE)
+
+
+def restore(prepared: GraphModule, folder: Path) -> None:
+    """Make a graph that has seen no sample answer as the calibrated one did."""
+    found = safetensors.torch.load((folder / _FILE).read_bytes())
+    for index, observer in enumerate(_observers(prepared)):
+        _pin(observer, found[f"{index}.scale"], found[f"{index}.zero_point"])
+
+
+def _observers(module: GraphModule) -> list[Any]:
+    """A placeholder stands where nothing is quantized ahead of time."""
+    candidates = observers.groups(module)
+    return [x for x in candidates if hasattr(x, "calculate_qparams") and not isinstance(x, PlaceholderObserver)]
+
+
+def _pin(observer: Any, scale: Tensor, zero_point: Tensor) -> None:
+    observer.calculate_qparams = lambda: (scale, zero_point)
+
+
+def digest(prepared: GraphModule) -> str:
+    """Of the operators, their arguments and the weights, whatever their names."""
+    numbers = {node: index for index, node in enumerate(prepared.graph.nodes)}
+    summary = hashlib.sha256()
+    for node in numbers:
+        stored = graphs.attribute(prepared, node) if node.op == "get_attr" else None
+        weight = zlib.crc32(graphs.raw_bytes(stored)) if isinstance(stored, Tensor) else None
+        operator = graphs.schema(node) or node.op
+        summary.update(f"{operator} {map_arg((node.args, node.kwargs), numbers.get)} {weight}".encode())
+    return summary.hexdigest()

@@ -1,0 +1,23 @@
+"""Run the samples past the observers, and keep the ranges that they choose."""
+
+import shutil
+from pathlib import Path
+
+from qpipe.facts.model import ExportFacts, RangeFacts
+from qpipe.jobs import DUMPS, Calibrate
+from qpipe.worker.ir import eager
+from qpipe.worker.quantize import ranges
+from qpipe.worker.steps.preparation import Preparation
+
+
+def run(job: Calibrate, out: Path) -> RangeFacts:
+    if job.export.facts(ExportFacts).quantized:
+        return RangeFacts(graph=None)
+    work = Preparation(job, out)
+    work.passes.run("float", work.module)
+    digest = ranges.digest(module := work.with_observers())
+    for _ in eager.run(module, work.samples):
+        pass
+    ranges.save(module, out)
+    shutil.rmtree(out / DUMPS, ignore_errors=True)  # they serve only if this fails, since conversion writes them too
+    return RangeFacts(graph=digest)

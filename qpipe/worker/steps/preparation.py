@@ -1,0 +1,70 @@
+"""The way from the exported graph to one with observers.
+
+Calibration and conversion each go it, since a graph with observers cannot be saved.
+"""
+
+from pathlib import Path
+
+from torch.fx import GraphModule
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+
+from qpipe.errors import UsageError
+from qpipe.facts.model import ExportFacts
+from qpipe.fixes import Context
+from qpipe.jobs import DUMPS, Preparing
+from qpipe.spec.sections import QuantizerSpec
+from qpipe.worker import backends
+from qpipe.worker.backends.base import Backend
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import graphs, rewrite
+from qpipe.worker.passes import loading
+from qpipe.worker.passes.manager import PassManager
+from qpipe.worker.process import usercode
+from qpipe.worker.quantize import plan
+from qpipe.worker.quantize.adapter import Adapted
+from qpipe.worker.quantize.rules import Rules
+
+
+class Preparation:
+    def __init__(self, job: Preparing, out: Path) -> None:
+        usercode.seed(0)  # so that a fix which draws numbers draws the same ones both times
+        self.model, self.backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
+        self.module, self.samples = graphs.unlift(graphs.load(job.export)), Series(job.calibration.folder / "inputs")
+        self.settings = job.quantizer or QuantizerSpec()
+        if self.model.quantized and (not job.quantizer or self.settings.model_fields_set - {"io", "scheme"}):
+            hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
+            raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
+        self.overrides = Rules(self.settings.overrides, self.model.modules, ("quantizer", "overrides"))
+        kept = Rules(job.keep_on_cpu, self.model.modules, ("partitioner", "keep_on_cpu"))
+        self.plan = plan.from_spec(self.settings, self.overrides, kept)
+        for rules in (self.overrides, kept):
+            rules.see(self.module.graph.nodes)
+            rules.require_matches(spare_operators=True)
+        context = Context(
+            job.profile.traits,
+            self.backend.annotated(),
+            lambda: iter(self.samples),
+            lambda node: not self.plan.choose(node),
+            target=job.profile.capabilities,
+        )
+        passes = [*loading.load(job.fixes), *_finish(self.backend)]
+        self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
+
+    def with_observers(self) -> GraphModule:
+        """Once the passes of the point `float` have run."""
+        module: GraphModule = prepare_pt2e(self.module, Adapted(self.backend.quantizer(self.plan), self.settings))
+        self.overrides.require_matches()
+        rewrite.fill_values(module)
+        self.passes.run("prepared", module)
+        return module
+
+
+def _finish(backend: Backend) -> list[loading.Pass]:
+    """A plugin's `Backend.finish` is a pass like any other."""
+
+    class Finish(loading.Function):
+        point = "final"
+
+    if type(backend).finish is Backend.finish:
+        return []
+    return [loading.Pass(f"{type(backend).__name__}.finish", Finish(backend.finish))]
