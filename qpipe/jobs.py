@@ -193,8 +193,14 @@ class Bundle(Execution):
     samples: Input
 
 
-class Trace(Execution):
+class Sensitivity(Job):
     export: Input
+    quantize: Input
+    samples: Input
+
+
+class Trace(Execution):
+    sensitivity: Input
     quantize: Input
     samples: Input
     diverges: bool

@@ -125,9 +125,16 @@ class Layer(Facts):
         return "+".join(origin.op for origin in self.members)
 
 
-class TraceFacts(Facts):
+class SensitivityFacts(Facts):
+    """The layers before there is a program, so with no place and no cycles."""
+
     samples: int
     layers: list[Layer]
+
+
+class TraceFacts(SensitivityFacts):
+    """The layers of a program."""
+
     divergence: str | None = None
     """The first partition or kernel whose result is not the quantized graph's."""
     diverging: list[Origin] = []

@@ -4,7 +4,15 @@ from typing import Any
 
 from qpipe import jobs, targets
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
-from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts, TraceFacts, Written
+from qpipe.facts.numerics import (
+    ConfirmFacts,
+    MeasureFacts,
+    RunFacts,
+    RunnerFacts,
+    SensitivityFacts,
+    TraceFacts,
+    Written,
+)
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
 from qpipe.host import vulkan
@@ -140,7 +148,12 @@ def bundle(request: Request, **parents: Any) -> Job:
     return jobs.Bundle(**_host(request), **parents)
 
 
-@step("verify", TraceFacts, export=export, quantize=quantize, evaluate=evaluate, **_PROGRAM)
+@step("verify", SensitivityFacts, export=export, samples=_SAMPLES, quantize=quantize)
+def sensitivity(request: Request, **parents: Any) -> Job:
+    return jobs.Sensitivity(**parents)
+
+
+@step("verify", TraceFacts, sensitivity=sensitivity, quantize=quantize, evaluate=evaluate, **_PROGRAM)
 def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
     outputs = evaluate.facts(RunFacts).outputs if evaluate else []
     if any(output.worst.steps > output.worst.rounding for output in outputs):
