@@ -11,9 +11,10 @@ from qpipe.facts import Facts
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.jobs import DUMPS, LOG, Artifact, Job
 from qpipe.pipeline import graph, steps
+from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
-from qpipe.pipeline.session import Cancelled, Result, Session, TimeLimit
+from qpipe.pipeline.session import Cancelled, Result, Session
 
 
 class Build:

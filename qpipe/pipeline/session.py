@@ -4,8 +4,9 @@ import os
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -18,15 +19,12 @@ from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.host import shim
 from qpipe.host.client import SERVER
 from qpipe.jobs import LOG, Artifact, Job
+from qpipe.pipeline.failures import Failures, Watch
 from qpipe.spec.fields import Size
 
 
 class Cancelled(Exception):
     """Nobody wants the job's result any more."""
-
-
-class TimeLimit(StageError):
-    """A sweep's trial took too long."""
 
 
 class Progress:
@@ -72,6 +70,8 @@ class Session:
         self._scratch = tempfile.TemporaryDirectory(prefix="qpipe-", ignore_cleanup_errors=True)
         self.store = Store(store.default_folder() if cache else Path(self._scratch.name))
         self._cores = threading.Semaphore(jobs or max(2, os.cpu_count() or 1))
+        self.failures = Failures()
+        self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
         self._grew = False
         self._shim: Artifact | None = None
 
@@ -87,20 +87,20 @@ class Session:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
-    def run(
-        self, job: Job, stage: str, *, name: str = "", keep: bool = True, watch: Callable[[float], None] | None = None
-    ) -> Result:
-        """`watch` is told how long the job has been running, and stops it by raising."""
+    def run(self, job: Job, stage: str, *, name: str = "", keep: bool = True, watch: Watch | None = None) -> Result:
+        """`name` is for the progress. Without `keep`, the job runs whatever happened before."""
         started = time.perf_counter()
         inputs = keys.describe(job)
+        key, folders = key_of(job, inputs), keys.code_folders(job)
 
         def produce(folder: Path) -> None:
-            self._work(job, name or job.kind(), stage, folder, watch)
-            if changed := [name for name, text in keys.describe(job).items() if text != inputs[name]]:
+            with self.failures.once(key, folders, watch) if keep else nullcontext(watch) as watching:
+                self._work(job, name or job.kind(), stage, folder, watching)
+            if changed := [field for field, text in keys.describe(job).items() if text != inputs[field]]:
                 raise UsageError(f"{changed[0]} changed while it was being read", hint="run the command again")
 
         if keep:
-            artifact, cached = self._through_cache(key_of(job, inputs), keys.code_folders(job), produce)
+            artifact, cached = self._through_cache(key, folders, produce)
         else:
             produce(folder := self.new_folder())
             artifact, cached = Artifact(folder, store.identity(folder)), False
@@ -119,14 +119,14 @@ class Session:
     def _through_cache(self, key: str, folders: list[Path], produce: Callable[[Path], None]) -> tuple[Artifact, bool]:
         if found := self.store.find(key, folders):
             return found, True
-        with self.store.lock(key):
+        with self._turns[key], self.store.lock(key):
             if found := self.store.find(key, folders):
                 return found, True
             produce(folder := self.new_folder())
             self._grew = True
             return self.store.add(key, folder), False
 
-    def _work(self, job: Job, name: str, stage: str, folder: Path, watch: Callable[[float], None] | None) -> None:
+    def _work(self, job: Job, name: str, stage: str, folder: Path, watch: Watch | None) -> None:
         shown, started = 0, time.monotonic()
 
         def forward_log() -> None:

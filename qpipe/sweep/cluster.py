@@ -1,5 +1,6 @@
 """Run trials on Dask workers that share no files with this machine or with each other."""
 
+import functools
 import os
 import tempfile
 import threading
@@ -13,6 +14,7 @@ from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
 from qpipe.pipeline import inputs, project, steps
 from qpipe.pipeline.builder import Build
+from qpipe.pipeline.failures import Failures
 from qpipe.pipeline.session import Cancelled, Session
 from qpipe.spec.fields import Reference
 from qpipe.sweep.space import Point
@@ -48,6 +50,7 @@ class Cluster(AbstractContextManager["Cluster"]):
             raise ToolError("--scheduler needs Dask", hint="install qpipe with its `dask` extra") from None
         self.session, self._dask = session, distributed
         self._tools = tuple(sorted({tool for x in points if x.project for tool in x.project.spec.target.family.tools}))
+        self._sweep = uuid.uuid4().hex
         self._files: dict[str, Any] = {}
         self._guard = threading.Lock()
         try:
@@ -86,7 +89,7 @@ class Cluster(AbstractContextManager["Cluster"]):
             standalone_spec(build.project, root),
             [(str(file.relative_to(root)), file.stat().st_mode & 0o777) for file in files],
             list(map(self._upload, files)),
-            (str(out), build.strict, build.timeout, self._tools, toolchain(self._tools)),
+            (self._sweep, str(out), build.strict, build.timeout, self._tools, toolchain(self._tools)),
             key=f"qpipe-trial-{out.name}-{uuid.uuid4().hex}",
         )
         while not self.session.cancelled.wait(0.05):
@@ -132,16 +135,23 @@ def _inputs(build: Build) -> list[Path]:
     return sorted({project.absolute(file) for file in files})
 
 
+@functools.lru_cache(8)
+def _failures_of(sweep: str) -> Failures:
+    """On a worker, where each trial has a session of its own."""
+    return Failures()
+
+
 def _attempt_on_worker(
     spec: bytes, names: list[tuple[str, int]], contents: list[bytes], settings: tuple[Any, ...]
 ) -> Outcome:
     from distributed import get_worker
 
-    out, strict, timeout, tools, wanted = settings
+    sweep, out, strict, timeout, tools, wanted = settings
     _require_toolchain(
         f"{get_worker().name} ({get_worker().address})", toolchain(tools), wanted
     )  # it may have joined late
     with tempfile.TemporaryDirectory(prefix="qpipe-trial-") as name, Session() as session:
+        session.failures = Failures(Path(name), _failures_of(sweep).known)
         for (relative, mode), data in zip([*names, (_SPEC, 0o644)], [*contents, spec], strict=True):
             file = Path(name, relative)
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -9,8 +9,8 @@ import yaml
 from qpipe.errors import StageError, UsageError
 from qpipe.outputs import publish
 from qpipe.pipeline.builder import Build
+from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.project import Project
-from qpipe.pipeline.session import TimeLimit
 from qpipe.report.documents import Report
 from qpipe.sweep.results import Status
 

@@ -1,0 +1,55 @@
+"""The jobs that have failed during one command. The cache never holds a failure, since its cause may pass."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from qpipe.errors import QpipeError, StageError
+
+Watch = Callable[[float], None]
+"""Is told how long a job has been running, and stops it by raising."""
+
+
+class TimeLimit(StageError):
+    """A sweep's trial took too long."""
+
+
+@dataclass
+class Failures:
+    home: Path = Path("/")
+    """The folder that the user's code is named from, for a record that outlives one copy of the project."""
+    known: dict[tuple[str, ...], tuple[QpipeError, float]] = field(default_factory=dict)
+
+    @contextmanager
+    def once(self, key: str, code_folders: list[Path], watch: Watch | None) -> Iterator[Watch]:
+        """Fail as the job did before, or else run the block, which has to use the watch that it is given."""
+        # A key does not cover what the code imports, so the same file in another folder is another job.
+        job, elapsed = (key, *(os.path.relpath(folder, self.home) for folder in code_folders)), 0.0
+
+        def timing(seconds: float) -> None:
+            nonlocal elapsed
+            elapsed = seconds
+            if watch:
+                watch(seconds)
+
+        if job in self.known and _would_fail_again(*self.known[job], timing):
+            raise copy.copy(self.known[job][0])  # each build points the error at its own spec
+        try:
+            yield timing
+        except QpipeError as error:
+            self.known[job] = copy.copy(error), elapsed
+            raise
+
+
+def _would_fail_again(error: QpipeError, seconds: float, watch: Watch) -> bool:
+    """A job that was stopped runs again only for a trial that has more time left."""
+    if not isinstance(error, TimeLimit):
+        return True
+    try:
+        watch(seconds)
+    except TimeLimit:
+        return True
+    return False
