@@ -45,11 +45,12 @@ def build(
     cache: bool = True,
     lock: bool = False,
     locked: bool = False,
+    jobs: int | None = None,
     dump_graphs: StrPath | None = None,
 ) -> Report:
     """Compile and verify a spec, into `out` or else `build/<name>`."""
     loaded = project.load(spec, _texts(set))
-    with Session(cache=cache) as session:
+    with Session(cache=cache, jobs=jobs) as session:
         work, folder = Build(loaded, session, strict=strict, dump=bool(dump_graphs)), Path("build", loaded.spec.name)
         return finish(work, Path(out or folder), lock, locked, Path(dump_graphs) if dump_graphs else None)
 

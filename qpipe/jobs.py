@@ -5,7 +5,7 @@ A job is all that the worker gets, and all of it goes into the cache key, so a s
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
@@ -82,6 +82,9 @@ class Selection(Settings):
 
 
 class Job(Settings):
+    processes: ClassVar[int] = 1
+    """How many cores it can keep busy."""
+
     @classmethod
     def kind(cls) -> str:
         return cls.__name__.lower()
@@ -90,6 +93,16 @@ class Job(Settings):
     def function(cls) -> str:
         """What the worker calls with the job and a folder, for the facts."""
         return f"qpipe.worker.steps.{cls.kind()}:run"
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, with what does not decide its result."""
+
+    job: Job
+    out: Path
+    cores: int
+    environment: dict[str, str]
 
 
 class Export(Job):
@@ -144,12 +157,14 @@ class Lower(Job):
 
 
 class Probe(Job):
+    processes = 2
     lower: Input
     samples: Input | None
     shim: Input | None
 
 
 class Serialize(Job):
+    processes = 2
     lower: Input
     profile: Profile
     vela: VelaSettings | None
@@ -167,6 +182,7 @@ class Execution(Job):
 
 
 class Evaluate(Execution):
+    processes = 8
     samples: Input
     measure: Input
     metric: Reference | None
@@ -211,11 +227,13 @@ class Read(Job):
 
 
 class Streams(Job):
+    processes = 2
     pte: Path
     graphs: Path | None
 
 
 class Expect(Job):
+    processes = 8
     pte: Path
     graphs: Path | None
     data: Path
@@ -224,6 +242,7 @@ class Expect(Job):
 
 
 class Infer(Job):
+    processes = 8
     pte: Path
     graphs: Path | None
     data: DataSpec

@@ -26,6 +26,10 @@ Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", hel
 Out = Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="By default build/NAME.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Make warnings errors.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
+Jobs = Annotated[
+    int | None,
+    typer.Option("--jobs", "-j", min=1, metavar="N", help="Processes at work at once. By default one for each core."),
+]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show the toolchain's own output, and why a pass declined a node.")
 ]

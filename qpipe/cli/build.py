@@ -16,6 +16,7 @@ def build(
     lock: Annotated[bool, typer.Option("--lock", help="Write a lock file beside the spec.")] = False,
     locked: Annotated[bool, typer.Option("--locked", help="Exit 3 unless the build matches its lock file.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Build again whenever an input changes.")] = False,
+    jobs: cli.Jobs = None,
     dump_graphs: Annotated[Path | None, typer.Option(metavar="DIR", help="Write the graph after each pass.")] = None,
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,
@@ -52,7 +53,7 @@ def build(
             raise UsageError(
                 f'two specs are named "{repeated}", so they would share a folder', hint="give each its own `name:`"
             )
-        with Session(cache=not no_cache, progress=cli.progress(verbose)) as session:
+        with Session(cache=not no_cache, jobs=jobs, progress=cli.progress(verbose)) as session:
             builds = (Build(loaded, session, strict=strict, dump=bool(dump_graphs)) for loaded in projects)
             documents, statuses = zip(*map(build_one, builds), strict=True)
         if as_json:

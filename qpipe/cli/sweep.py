@@ -8,10 +8,7 @@ from qpipe.cli import _common as cli
 def sweep(
     spec: cli.SpecArgument,
     out: cli.Out = None,
-    jobs: Annotated[
-        int | None,
-        typer.Option("--jobs", "-j", min=1, metavar="N", help="Steps at once. By default one for each core."),
-    ] = None,
+    jobs: cli.Jobs = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the trials on a Dask cluster.")] = None,
     shard: Annotated[
         str | None, typer.Option(metavar="I/N", help="Run part I of N, counting from 1; `qpipe merge` joins them.")

@@ -15,7 +15,7 @@ from pathlib import Path
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
 from qpipe.host import vulkan
-from qpipe.jobs import LOG, Job
+from qpipe.jobs import LOG, Job, Order
 
 _ENVIRONMENT = {
     # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
@@ -61,7 +61,7 @@ class Server:
                 self._output.close()
                 self._process = None
 
-    def run(self, job: Job, folder: Path, waiting: Callable[[], None]) -> None:
+    def run(self, job: Job, folder: Path, cores: int, waiting: Callable[[], None]) -> None:
         """Have the job write into `folder`. If `waiting` raises, the connection closes, which kills the job."""
         self.start()
         ours, theirs = socket.socketpair()
@@ -69,7 +69,7 @@ class Server:
             try:
                 with self._guard, theirs:
                     socket.send_fds(self._control, [b"j"], [theirs.fileno()])
-                connection.send((job, folder, dict(os.environ) | _ENVIRONMENT))
+                connection.send(Order(job, folder, cores, dict(os.environ) | _ENVIRONMENT))
                 while not connection.poll(_POLL_SECONDS):
                     waiting()
                 result = connection.recv()

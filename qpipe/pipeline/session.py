@@ -18,6 +18,7 @@ from qpipe.cache.store import Store
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.host import shim
 from qpipe.host.client import SERVER
+from qpipe.host.cores import Cores
 from qpipe.jobs import LOG, Artifact, Job
 from qpipe.pipeline.failures import Failures, Watch
 from qpipe.spec.fields import Size
@@ -69,7 +70,7 @@ class Session:
         self.cancelled = threading.Event()
         self._scratch = tempfile.TemporaryDirectory(prefix="qpipe-", ignore_cleanup_errors=True)
         self.store = Store(store.default_folder() if cache else Path(self._scratch.name))
-        self._cores = threading.Semaphore(jobs or max(2, os.cpu_count() or 1))
+        self._cores = Cores(jobs)
         self.failures = Failures()
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
         self._grew = False
@@ -108,9 +109,10 @@ class Session:
 
     def shim(self) -> Artifact:
         def produce(folder: Path) -> None:
-            if shim.compiler():
-                SERVER.start()  # its import and the compiler each take a core
-            shim.compile_into(folder)
+            with self._cores.up_to(2) as cores:
+                if cores > 1 and shim.compiler():
+                    SERVER.start()  # its import and the compiler each take a core
+                shim.compile_into(folder)
 
         if not self._shim:
             self._shim = Artifact(self._through_cache(shim_key(), [], produce)[0].folder, shim_key())
@@ -147,11 +149,11 @@ class Session:
             if watch:
                 watch(time.monotonic() - started)
 
-        with self._cores:
+        with self._cores.up_to(job.processes) as cores:
             waiting()
             self.progress.step(name, stage)
             try:
-                SERVER.run(job, folder, waiting)
+                SERVER.run(job, folder, cores, waiting)
             except QpipeError as error:
                 error.folder = folder
                 error.log = (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""

@@ -23,7 +23,8 @@ from typing import NoReturn
 
 from qpipe.cache import keys
 from qpipe.errors import QpipeError
-from qpipe.jobs import FACTS, LOG, READS, Job
+from qpipe.jobs import FACTS, LOG, READS, Order
+from qpipe.worker.process import share
 
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
@@ -67,16 +68,16 @@ def _preload() -> None:
 
 
 def _supervise(driver: Connection) -> None:
-    job, out, environment = driver.recv()
-    with tempfile.TemporaryDirectory(dir=out.parent, ignore_cleanup_errors=True) as name:
+    order = driver.recv()
+    with tempfile.TemporaryDirectory(dir=order.out.parent, ignore_cleanup_errors=True) as name:
         scratch = Path(name)
         ended, alive = os.pipe()
         if (child := os.fork()) == 0:
             driver.close()
             os.setpgid(0, 0)
             if _forks():
-                _work(job, out, environment, scratch)
-            (scratch / "request").write_bytes(pickle.dumps((job, out, environment, scratch)))
+                _work(order, scratch)
+            (scratch / "request").write_bytes(pickle.dumps((order, scratch)))
             os.set_inheritable(alive, True)
             os.execv(sys.executable, [*sys.orig_argv[:-2], "once", str(scratch / "request")])
         os.close(alive)
@@ -91,17 +92,18 @@ def _supervise(driver: Connection) -> None:
     driver.send(result)
 
 
-def _work(job: Job, out: Path, environment: dict[str, str], scratch: Path) -> NoReturn:
+def _work(order: Order, scratch: Path) -> NoReturn:
     """Run a job with its output going to its log, and leave None or an error for the supervisor."""
     from qpipe.worker.process import failure, tracer
 
+    job, out, share.cores = order.job, order.out, order.cores
     result: QpipeError | None = None
     try:
         log = os.open(out / LOG, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
         for stream in (1, 2):  # by descriptor, since Vela and the runtime write from C++
             os.dup2(log, stream)
         os.environ.clear()
-        os.environ.update(environment)
+        os.environ.update(order.environment)
         os.chdir(scratch)
         tempfile.tempdir = str(scratch)
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)

@@ -1,7 +1,6 @@
 """Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
 
 import multiprocessing
-import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -14,7 +13,7 @@ from torch import Tensor
 from qpipe.facts import Port
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.process import failure
+from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.support import Failed
@@ -39,7 +38,7 @@ def outputs(
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
     serial = contents.describe(program.pte).main.state or len(chunks) < 3
     _inherited.update(program=program, samples=samples, ports=ports, loaded=False)
-    processes = 1 if serial else min(os.cpu_count() or 1, 8)
+    processes = 1 if serial else share.cores
     with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
         try:
             for results in pool.map(_run, chunks):

@@ -2,7 +2,7 @@
 
 import math
 import multiprocessing
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from qpipe.worker.backends.ethos_u.vela.comparison import Case, Expectation
 from qpipe.worker.backends.tosa import delegate, reference_model
 from qpipe.worker.backends.tosa.graph import Block, Graph
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.process import share
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.program import Program
@@ -35,6 +36,8 @@ def probe(job: Probe, out: Path) -> None:
     count = min(max(_MACS // max(macs, 1), _FEWEST), _MOST)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         sampling = child.submit(_recorded, job, count)
+        if share.cores == 1:
+            wait([sampling])
         expected = {data: _expectation(data, graph, count, sampling) for data, graph in graphs.items()}
     for index, data in enumerate(payloads):
         expected[data].save(out / f"{index}.npz")

@@ -17,6 +17,7 @@ from executorch.backends.arm import arm_vela
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
 from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, LOG, SEE_LOG, VelaProcess
+from qpipe.worker.process import share
 
 CONFIG = "vela.ini"
 
@@ -62,6 +63,8 @@ class Vela:
                 if (self.folder / CONFIG).exists():
                     shutil.copyfile(self.folder / CONFIG, folder / CONFIG)
                 process.start(folder, [*flags, "--output-dir=output", "out.tosa"])
+                if share.cores == 1:
+                    process.finish()
             for failure, folder in zip([process.finish() for process in processes], folders, strict=True):
                 if failure or not (folder / "output" / "out_vela.npz").exists():
                     raise _explained(failure or SEE_LOG, _log(folder))

@@ -21,6 +21,8 @@ class VelaProcess:
     def __init__(self, filling: int) -> None:
         self.environment = {"MALLOC_PERTURB_": str(filling), "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
         self._child: subprocess.Popen[str] | None = None
+        self._is_busy = False
+        self._failure: str | None = None
 
     def start(self, folder: Path, arguments: list[str]) -> None:
         if self._child is None or self._child.poll() is not None:
@@ -32,9 +34,15 @@ class VelaProcess:
                 env=os.environ | self.environment,
             )
         print(json.dumps([str(folder), arguments]), file=self._child.stdin, flush=True)
+        self._is_busy = True
 
     def finish(self) -> str | None:
-        """Why it failed, if it did."""
+        """Wait for the last graph, and say why it failed, if it did."""
+        if self._is_busy:
+            self._is_busy, self._failure = False, self._answer()
+        return self._failure
+
+    def _answer(self) -> str | None:
         assert self._child and self._child.stdout
         if answer := self._child.stdout.readline():
             failure: str | None = json.loads(answer)
