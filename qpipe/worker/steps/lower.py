@@ -41,7 +41,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
     def edge(current: ExportedProgram) -> bool:
         kept.see(current.graph.nodes)
         kept.require_matches()
-        fixes.context = dataclasses.replace(fixes.context, **_lifted(current))
+        fixes.context = dataclasses.replace(fixes.context, **lifted(current))
         return fixes.run("edge", current.graph_module)
 
     inputs, outputs = (
@@ -81,7 +81,7 @@ def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:
     return max(hooks.tensor_names, key=lambda names: len(calls.intersection(names.values())), default={})
 
 
-def _lifted(program: ExportedProgram) -> dict[str, Any]:
+def lifted(program: ExportedProgram) -> dict[str, Any]:
     """The fields of a fix's context that say what the placeholders are."""
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target in tensors}

@@ -1,0 +1,156 @@
+"""Run one pass from graph to graph, on the graph that the real toolchain has at its point."""
+
+import copy
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+from qpipe.fixes import Context
+from qpipe.fixes.catalog import catalog
+from qpipe.jobs import Selection
+from qpipe.pipeline import profile
+from qpipe.spec.sections import Spec
+from qpipe.worker import backends
+from qpipe.worker.analysis import scoring
+from qpipe.worker.backends.base import Choice, Hooks, Plan
+from qpipe.worker.ir import eager, graphs, origins, qdq, rewrite
+from qpipe.worker.passes import loading
+from qpipe.worker.passes.manager import PassManager
+from qpipe.worker.quantize.adapter import Adapted
+from qpipe.worker.steps.lower import lifted
+
+M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
+
+
+def assert_same_function(before, after, min_db=100):
+    """Each is a list of outputs for each sample. By default they may differ by float rounding alone."""
+    assert [[x.shape for x in sample] for sample in before] == [[x.shape for x in sample] for sample in after]
+    assert min(scoring.sqnr_per_output(before, after)) >= min_db
+
+
+class Function(nn.Module):
+    def __init__(self, function, parts):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(parts)
+
+    def forward(self, x):
+        return self.function(*self.parts, x)
+
+
+def model(function, *parts, shape=(1, 4, 6, 6)):
+    """As the zoo gives one. The function takes the parts, and then the input."""
+    torch.manual_seed(0)
+    return Function(function, parts).eval(), (torch.randn(shape),)
+
+
+def exported(module, examples):
+    graph = graphs.unlift(torch.export.export(module.requires_grad_(False), examples, strict=False))
+    origins.stamp(graph, lambda frames: ("model.py", 1))
+    return graph
+
+
+def operators(module):
+    return [origins.op_name(node) for node in graphs.calls(module) if not qdq.is_conversion(node)]
+
+
+@dataclass
+class Rewritten:
+    module: torch.fx.GraphModule
+    before: list[str]
+    after: list[str]
+    notes: list[str | None]
+    """One for each repair."""
+    declined: list[str]
+    old_outputs: list
+    new_outputs: list
+    float_outputs: list
+
+
+class _Reached(BaseException):
+    """Ends the lowering from inside, past the toolchain's own handlers."""
+
+
+def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), **options):
+    """`earlier` are passes to run on the way, and `kept` the operators that the spec keeps in float."""
+    try:
+        _Flow(name, model, target, earlier, scheme, kept, options).go()
+    except _Reached as reached:
+        return reached.args[0]
+    raise AssertionError(f"the flow never came to the point of {name}")
+
+
+@functools.cache
+def _target(target, scheme):
+    keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}, "target": {"name": target}}
+    spec = Spec.model_validate({"qpipe": 1, "quantizer": scheme and {"scheme": scheme}, **keys})
+    return profile.for_lowering(spec), spec.quantization
+
+
+class _Flow:
+    def __init__(self, name, model, target, earlier, scheme, kept, options):
+        self.name, self.point, self.options = name, catalog()[name].point, options
+        self.profile, self.settings = _target(target, scheme)
+        self.backend, self.module = backends.for_profile(self.profile), exported(*model)
+        torch.manual_seed(1)
+        self.samples = [tuple(torch.randn_like(x) * x.std() for x in model[1]) for _ in range(8)]
+        self.floats, self.earlier = list(eager.run(self.module, self.samples)), earlier
+        self.context = Context(
+            self.profile.traits,
+            self.backend.annotated(),
+            lambda: iter(self.samples),
+            lambda node: graphs.is_call(node, *kept),
+            target=self.profile.capabilities,
+        )
+
+    def go(self):
+        self._at("float", module := self.module, self._outputs)
+        choice = Choice(self.settings.scheme, True)
+        plan = Plan(choice, [None], lambda node: None if self.context.stays_float(node) else choice, "float")
+        module = prepare_pt2e(module, Adapted(self.backend.quantizer(plan), self.settings))
+        rewrite.fill_values(module)
+        self._at("prepared", module, lambda x: self._outputs(self._converted(copy.deepcopy(x))))
+        self._at("converted", module := self._converted(module), self._outputs)
+        self._at("final", module, self._outputs)
+        hooks = Hooks(
+            edge=self._at_edge,
+            partitioned=lambda x: self._at("partitioned", x, lambda _: []),
+            tosa=lambda x: self._at("tosa", x, lambda _: []),
+            keeps_on_cpu=lambda _: False,
+            options={},
+        )
+        self.backend.lower(graphs.export(module), hooks)
+
+    def _outputs(self, module):
+        return list(eager.run(module, self.samples))
+
+    def _converted(self, module):
+        self._outputs(module)
+        rewrite.fill_values(module := convert_pt2e(module))
+        return module
+
+    def _at_edge(self, program):
+        self.context = dataclasses.replace(self.context, **lifted(program))
+        inputs = [node.name for node in program.graph.find_nodes(op="placeholder")]
+        fixed = [self.context.weights[name] for name in inputs if name in self.context.weights]
+
+        def outputs(module):
+            return [] if self.context.state else list(eager.run(module, [(*fixed, *x) for x in self.samples]))
+
+        return self._at("edge", program.graph_module, outputs)
+
+    def _manager(self, *names, **options):
+        selection = Selection(references=[catalog()[name].reference for name in names], options=options)
+        return PassManager(loading.load(selection), self.context)
+
+    def _at(self, point, module, outputs):
+        changed = self._manager(*self.earlier).run(point, module)
+        if point != self.point:
+            return changed
+        before, old, manager = operators(module), outputs(module), self._manager(self.name, **{self.name: self.options})
+        manager.run(point, module)
+        notes, declined = [x.note for x in manager.repairs], [x.why for x in manager.declines]
+        raise _Reached(Rewritten(module, before, operators(module), notes, declined, old, outputs(module), self.floats))

@@ -1,0 +1,89 @@
+"""The passes from the observers on. Those that repair a wrong graph are held to the float model."""
+
+import pytest
+import torch.nn.functional as F
+from torch import nn
+
+from qpipe.worker.ir import graphs, patterns
+from tests.passes.support import M55, U55, U85, assert_same_function, model, rewritten
+from tests.support import zoo
+
+CASES, FAULTS = zoo("cases"), zoo("faults")
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "target", "keys"),
+    [
+        ("fixed-scale", CASES.softmax_cat, M55, {}),
+        ("state-read", CASES.running_state, M55, {}),
+        ("small-values", CASES.quiet_mlp, U85, {"scheme": "a16w8"}),
+        ("integer-clamp", CASES.relu_after_view, M55, {}),
+    ],
+)
+def test_a_wrong_graph_becomes_right(name, source, target, keys):
+    done = rewritten(name, source(), target, **keys)
+    with pytest.raises(AssertionError):
+        assert_same_function(done.float_outputs, done.old_outputs, min_db=24)
+    assert_same_function(done.float_outputs, done.new_outputs, min_db=24)
+
+
+def test_an_activation_gets_a_q_that_changes_no_code():
+    done = rewritten("requantize-activation", CASES.conv_relu_cat(), U55)
+    assert (len(done.notes), list(patterns.unfused_activations(done.module))) == (1, [])
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+
+
+def test_whole_bounds_become_floats():
+    done = rewritten("clamp-bounds", model(lambda x: x.clamp(0, 2)), M55)
+    assert repr(graphs.calls(done.module, "clamp")[0].args[1:]) == "(0.0, 2.0)"
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+    assert not rewritten("clamp-bounds", model(lambda x: x.clamp(0.5, 2.0)), M55).notes
+
+
+def test_only_an_operator_in_float_is_taken_apart():
+    done = rewritten("portable-form", CASES.quiet_linear(), M55, kept=["linear"])
+    assert ("linear" in done.before, "linear" in done.after) == (True, False)
+    assert_same_function(done.old_outputs, done.new_outputs)
+    assert not rewritten("portable-form", CASES.quiet_linear(), M55).notes
+
+
+def test_a_state_is_marked_for_the_emitter():
+    done = rewritten("initial-state", CASES.running_state(), M55, earlier=["state-read"])
+    assert sum(bool(node.meta.get("et_init_buffer")) for node in done.module.graph.nodes) == len(done.notes) == 1
+
+
+def test_a_table_holds_what_the_float_operators_gave():
+    done = rewritten("lookup-table", model(lambda x: (1 - x.sigmoid()) / 2), M55, earlier=["pointwise-range"])
+    assert done.after == ["quantized_activation"] * 2
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+
+
+def test_a_row_becomes_a_column():
+    done = rewritten("row-convolution", CASES.strided_row_conv(), M55)
+    (convolution,) = graphs.calls(done.module, "quantized_conv2d_nhwc")
+    assert graphs.shape(graphs.source(convolution)) == [1, 64, 1, 8]
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+
+
+def test_a_thin_tensor_is_padded_on_three_axes():
+    done = rewritten("thin-padding", FAULTS.padded_channels(), M55, earlier=["broadcast-operand"])
+    assert [len(graphs.shape(node)) for node in graphs.calls(done.module, "pad")] == [3]
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+
+
+def test_no_partition_ends_on_a_view():
+    done = rewritten("float-boundary", CASES.roll_output(), "tosa-1.0+int+fp")
+    tagged = [node.name for node in graphs.calls(done.module) if node.meta.get("delegation_tag")]
+    assert (done.after, bool(done.notes)) == (done.before, True)
+    assert any("linear" in name for name in tagged)
+    assert not any("view" in name for name in tagged)
+
+
+def test_padding_is_folded_up_to_half_a_window():
+    def padded(amounts):
+        source = model(lambda conv, x: conv(F.pad(x, amounts)), nn.Conv2d(4, 4, 3))
+        done = rewritten("fold-padding", source, U55)
+        return list(graphs.calls(done.module, "CONV2D")[0].args[4]), done.declined
+
+    assert padded((0, 1, 1, 0)) == ([1, 0, 0, 1], [])
+    assert padded((0, 2, 0, 0)) == ([0, 0, 0, 0], ["the NPU pads by at most half a window"])
