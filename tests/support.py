@@ -14,12 +14,22 @@ import numpy as np
 import pytest
 
 from qpipe.outputs.finished import infer
-from qpipe.pipeline.session import Session
+from qpipe.pipeline.session import Progress, Session
 
 ROOT = Path(__file__).parent.parent
 ZOO = ROOT / "tests" / "zoo"
 PTE = ROOT / "tests" / "pte"
 QPIPE = [sys.executable, "-m", "qpipe"]
+
+
+class Steps(Progress):
+    """The names of the steps that ran."""
+
+    def __init__(self):
+        self.names = []
+
+    def step(self, name, stage):
+        self.names.append(name)
 
 
 def slow(*values):

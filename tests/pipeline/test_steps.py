@@ -1,0 +1,102 @@
+"""The graph of steps, and what a build does with it."""
+
+import json
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import qpipe
+from qpipe import jobs
+from qpipe.host.client import SERVER
+from qpipe.outputs import publish
+from qpipe.pipeline import graph, project, steps
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.session import Session
+from tests.support import Steps
+
+U55, TINY = "ethos-u55-128", "cases:quiet_linear"
+START = "export | calibration evaluation"
+
+
+@pytest.mark.parametrize(
+    ("target", "keys", "order"),
+    [
+        (U55, {}, "calibrate | quantize | measure lower | probe | serialize | evaluate | confirm"),
+        (U55, {"verify": "off"}, "calibrate | quantize | measure lower | probe | serialize"),
+        ("vgf", {}, "calibrate | quantize | measure lower | serialize | evaluate | confirm"),
+        ("portable", {}, "quantize | measure lower | serialize | evaluate"),
+        (
+            "portable",
+            {"verify": {"command": ["{pte}", "{output}"]}},
+            "quantize | measure lower | serialize | evaluate runner",
+        ),
+    ],
+)
+def test_the_order_follows_from_the_parents(spec, target, keys, order):
+    waves = graph.waves(steps.JUDGED, project.load(spec(target=target, **keys)).spec)
+    assert " | ".join(" ".join(step.name for step in wave) for wave in waves) == f"{START} | {order}"
+
+
+def test_a_step_runs_again_with_other_parameters_and_its_ancestors_do_not(spec, own_cache):
+    def ran(step, *settings):
+        with Session(progress=(progress := Steps())) as session:
+            Build(project.load(spec(TINY), settings), session).need(step)
+        return progress.names
+
+    assert ran(steps.quantize) == ["export", "calibration", "calibrate", "quantize"]
+    assert ran(steps.quantize, "fixes.disable=[requantize-activation]") == ["quantize"]
+    assert ran(steps.sensitivity) == ["evaluation", "sensitivity"]
+    assert ran(steps.sensitivity, "target=cortex-m4") == []
+
+
+def test_a_fix_that_differs_from_run_to_run_cannot_spoil_the_ranges(build):
+    Path("passes.py").write_text(
+        "import random, secrets\n"
+        "def seeded(module): next(module.parameters()).data += 1e-9 * random.random()\n"
+        "def unseeded(module): next(module.parameters()).data += secrets.SystemRandom().random()\n"
+    )
+    assert build(TINY, fixes={"enable": ["passes.py:seeded"]}, verify="off").passed
+    with pytest.raises(qpipe.StageError, match="not the one that was calibrated"):
+        build(TINY, fixes={"enable": ["passes.py:unseeded"]})
+
+
+def test_publishing_starts_no_job(spec):
+    with Session() as session:
+        build = Build(project.load(spec(TINY, outputs=["html", "c-array"])), session)
+        verdict = build.run()
+        session.run = None
+        assert b'id="layers"' in publish.render(build, verdict, Path("out"))[1]["report.html"]
+
+
+def test_a_crash_in_the_trace_costs_only_the_layers(spec, cli, monkeypatch):
+    crashing = jobs.Export(model={"source": "os:abort"}, seed=0)
+    monkeypatch.setattr(jobs, "Trace", lambda **_: crashing)
+    result = cli("build", spec(TINY, outputs=["html"]))
+    assert (result.status, "report.html has no layers" in result.err) == (0, True)
+    assert json.loads(Path("build/model/report.json").read_text())["status"] == "passed"
+    assert "SIGABRT" in Path("build/model/report.html").read_text()
+    assert cli("trace", "model.yaml").status == 4
+
+
+@pytest.mark.slow
+def test_with_one_job_one_process_works_and_the_bytes_are_the_same(digits, own_cache):
+    """Every few milliseconds it counts the worker's processes that are running. Handing over takes two for a moment."""
+    expected, counts, done = qpipe.build(digits, cache=False).pte.sha256, [], threading.Event()
+
+    def count():
+        server = psutil.Process(SERVER._process.pid)
+        while not done.wait(0.01):
+            with suppress(psutil.Error):
+                counts.append(sum(x.status() == psutil.STATUS_RUNNING for x in server.children(recursive=True)))
+
+    (counter := threading.Thread(target=count)).start()
+    try:
+        assert qpipe.build(digits, jobs=1).pte.sha256 == expected
+    finally:
+        done.set()
+        counter.join()
+    assert counts.count(1) > 0
+    assert sum(count > 1 for count in counts) < counts.count(1) / 10
