@@ -51,7 +51,7 @@ class Budget(Check):
                 program.ram_bytes,
                 self.ram,
                 parts,
-                "try quantizer: {io: int8}" + ", or target: {optimise: size}" * bool(npu),
+                "try quantizer: {io: int8}" + (", or target: {optimise: size}" if npu else ""),
             ),
             (
                 "the NPU takes {:,} cycles",

@@ -80,7 +80,7 @@ def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
     accept = f"accept it with checks: {{cpu-fallback: {{allow: [{op}]}}}}"
     return Finding(
         severity="error" if heavy else "warning",
-        message=f"{subject} runs {'in float ' * in_float}on the CPU{splits}",
+        message=f"{subject} runs {'in float ' if in_float else ''}on the CPU{splits}",
         why=" ".join(refusal.split())
         if refusal
         else f"{evidence.target.name} has no integer form of it, as it is used here",

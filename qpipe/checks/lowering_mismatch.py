@@ -35,7 +35,7 @@ class LoweringMismatch(Check):
             for output in result.outputs:
                 worst = output.worst
                 if worst.steps > self.tolerance * worst.rounding:
-                    under = f" under {result.engines[0]}" * (result is board)
+                    under = f" under {result.engines[0]}" if result is board else ""
                     amount, sqnr = f"{worst.steps:.3g} steps {worst.where}", f"{output.quantized_sqnr_db:.1f} dB"
                     yield Finding(
                         message=f'the serialized program{under} gets "{output.name}" wrong, by {amount}',

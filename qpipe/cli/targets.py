@@ -9,7 +9,12 @@ def targets(as_json: cli.Json = False) -> None:
 
     with cli.exit_statuses(as_json):
         rows = [
-            {"name": x.name, "schemes": [*x.schemes, *["none"] * x.runs_float], "io": x.io, "options": x.options}
+            {
+                "name": x.name,
+                "schemes": [*x.schemes, "none"] if x.runs_float else x.schemes,
+                "io": x.io,
+                "options": x.options,
+            }
             for x in targets.targets().values()
         ]
         presets = [

@@ -52,5 +52,7 @@ def examine() -> Iterator[Result]:
     folder = store.default_folder()
     writable = os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK)
     yield Result(
-        name="cache", status="ok" if writable else "absent", detail=str(folder) + " is read-only" * (not writable)
+        name="cache",
+        status="ok" if writable else "absent",
+        detail=str(folder) if writable else f"{folder} is read-only",
     )

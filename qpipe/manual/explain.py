@@ -39,8 +39,11 @@ def _fields(model: type[BaseModel], without: tuple[str, ...] = ()) -> list[str]:
             else f"`{json.dumps(default)}`".replace('"', "")
         )
         choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
-        about = " ".join((field.description or "").split()) + f" One of {choices}." * (choices.count(",") > 0)
-        rows += [f"| `{name}` | {plain} | {about.strip()} |"] * (name not in without and bool(about))
+        about = " ".join((field.description or "").split())
+        if "," in choices:
+            about += f" One of {choices}."
+        if about and name not in without:
+            rows.append(f"| `{name}` | {plain} | {about.strip()} |")
     return ["| Key | Default | Meaning |", "|---|---|---|", *rows] if rows else []
 
 

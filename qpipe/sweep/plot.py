@@ -71,8 +71,9 @@ def draw(result: SweepResult) -> Plot | None:
     dots = [(across.at(x), up.at(y), trial) for x, y, trial in measured]
     best: dict[tuple[float, float], list[str]] = {}
     for x, y, trial in dots:
-        best.setdefault((x, y), []).extend([str(trial.number)] * trial.pareto)
+        if trial.pareto:
+            best.setdefault((x, y), []).append(str(trial.number))
     labels = [
-        (x, y, ", ".join(numbers[:4]) + "…" * (len(numbers) > 4)) for (x, y), numbers in sorted(best.items()) if numbers
+        (x, y, ", ".join(numbers[:4]) + ("…" if len(numbers) > 4 else "")) for (x, y), numbers in sorted(best.items())
     ]
     return Plot(across, up, dots, labels, " ".join(f"{x},{y}" for x, y, _ in labels) if len(names) == 2 else "")

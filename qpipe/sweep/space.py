@@ -176,9 +176,8 @@ class Space:
     def describe(self) -> str:
         points = self.points()
         invalid = sum(point.project is None for point in points)
-        return f"a sweep of {terminal.plural(len(points) - invalid, 'trial')}" + f", and {invalid} invalid" * bool(
-            invalid
-        )
+        valid = f"a sweep of {terminal.plural(len(points) - invalid, 'trial')}"
+        return f"{valid}, and {invalid} invalid" if invalid else valid
 
 
 def load(path: Path) -> Space:

@@ -73,9 +73,9 @@ def summary(result: SweepResult) -> Text:
     metrics = _headline_metrics(result)
     rows = [
         (
-            *("*" * trial.pareto, trial.number, *map(text, trial.params.values()), trial.status),
+            *("*" if trial.pareto else "", trial.number, *map(text, trial.params.values()), trial.status),
             *(html.number(trial.metrics.get(name)) for name in metrics),
-            trial.reason or terminal.plural(trial.warnings, "warning") * bool(trial.warnings),
+            trial.reason or (terminal.plural(trial.warnings, "warning") if trial.warnings else ""),
         )
         for trial in result.trials
     ]

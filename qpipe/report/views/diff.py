@@ -62,7 +62,7 @@ def _change(name: str, first: Any, second: Any) -> str:
 
 def render(difference: dict[str, Any], first: str, second: str) -> Text:
     rows = [
-        (section * (index == 0), name, _shown(pair["a"]), _shown(pair["b"]), _change(name, pair["a"], pair["b"]))
+        (section if index == 0 else "", name, _shown(pair["a"]), _shown(pair["b"]), _change(name, pair["a"], pair["b"]))
         for section, changes in difference.items()
         if isinstance(changes, dict)
         for index, (name, pair) in enumerate(changes.items())

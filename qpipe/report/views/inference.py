@@ -28,8 +28,13 @@ class Inference:
         for index in range(min(self.facts.samples, _SHOWN)):
             for name, array in self.outputs.items():
                 values = array[index].ravel()
-                shown = " ".join(f"{value:.4g}" for value in values[:12].tolist()) + " ..." * (values.size > 12)
+                shown = " ".join(f"{value:.4g}" for value in values[:12].tolist()) + (
+                    " ..." if values.size > 12 else ""
+                )
                 rows.append((index, name, values.argmax(), shown))
-        rest = f"; saved to {self.saved}" if self.saved else "; --out saves them all" * (self.facts.samples > _SHOWN)
+        if self.saved:
+            rest = f"; saved to {self.saved}"
+        else:
+            rest = "; --out saves them all" if self.facts.samples > _SHOWN else ""
         footer = f"\n{terminal.plural(self.facts.samples, 'sample')}, run by {' and '.join(self.facts.engines)}{rest}"
         return terminal.table(rows, header=True).append(footer)

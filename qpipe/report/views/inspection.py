@@ -54,7 +54,7 @@ def _rows(method: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for port in (*method["inputs"], *method["outputs"]):
         yield port.name.replace("_", " "), _port(port)
     for op, count in method["operators"].items():
-        yield "operator", op + f" x{count}" * (count > 1)
+        yield "operator", f"{op} x{count}" if count > 1 else op
     for index, delegate in enumerate(method["delegates"]):
         npu = (
             f", for {delegate['npu']}, {terminal.size(delegate['scratch_bytes'])} of scratch" if delegate["npu"] else ""

@@ -31,7 +31,7 @@ def decibels(value: float | None) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "", header: bool = False) -> Text:

@@ -38,7 +38,7 @@ def worst(trace: TraceFacts) -> list[Layer]:
 
 
 def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
-    """Overrides for the worst layer. A tensor is only as fine as its readers take it, so they are included."""
+    """Overrides for the worst layer. The layers that read it are included, or they would round it to 8 bits again."""
     if not (ranked := worst(trace)) or not spec.quantization:
         return []
     layer = ranked[0]
@@ -55,7 +55,8 @@ def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
     for other in trace.layers:
         if set(passing).intersection(other.inputs):
             chosen.append(other)
-            passing += [other.id] * _shares_its_scale(other)
+            if _shares_its_scale(other):
+                passing.append(other.id)
     members = [origin for other in chosen for origin in other.members if origin.op != "input"]
     rules = [_rule(origin, trace) | change for origin in members]
     return [rule for index, rule in enumerate(rules) if rule not in rules[:index]]

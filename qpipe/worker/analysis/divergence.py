@@ -44,7 +44,9 @@ def first(
         if all(distance is None for distance in distances) and not step.converts:
             unseen = unseen or step
     delegates = [step for step in facts.main.instructions if step.delegate is not None]
-    return [unseen] if unseen else delegates * (len(delegates) == 1)
+    if unseen:
+        return [unseen]
+    return delegates if len(delegates) == 1 else []
 
 
 def _with_hidden_sources(last: Instruction, facts: ProgramFacts, seen: dict[int, Tensor]) -> list[Instruction]:

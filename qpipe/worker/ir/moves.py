@@ -84,10 +84,11 @@ def _by_axis(source: Tensor, wanted: Tensor) -> tuple[list[list[int]], list[int]
 def _shapes(source: Tensor, wanted: Tensor, coordinates: list[Tensor], order: tuple[int, ...]) -> list[list[int]]:
     """Ways to see the result as having the source's rank: as it is, or with one axis taking up all repetition."""
     distinct = [len(coordinates[axis].unique()) for axis in order]
-    shapes = [list(wanted.shape)] * (wanted.dim() == source.dim())
+    shapes = [list(wanted.shape)] if wanted.dim() == source.dim() else []
     for at in range(len(order)):
         others = math.prod(distinct) // distinct[at]
-        shapes += [[*distinct[:at], wanted.numel() // others, *distinct[at + 1 :]]] * (wanted.numel() % others == 0)
+        if wanted.numel() % others == 0:
+            shapes.append([*distinct[:at], wanted.numel() // others, *distinct[at + 1 :]])
     return shapes
 
 

@@ -52,7 +52,7 @@ class PointwiseRange(Fix):
         chain = list(filter(has_no_kernel, graphs.calls(module)))
         for node in chain:
             node.meta[PatternMatcher.Q_PATTERN_MATCHED_KEY] = True  # so that no pattern claims it
-            ends = [node] * any(user not in chain for user in node.users)
+            ends = [node] if any(user not in chain for user in node.users) else []
             yield from ends
             for state in [x for x in node.all_input_nodes if x.op == "get_attr" and x not in fixed]:
                 # An annotation on the buffer itself is lost when the quantizer traces the graph again.

@@ -36,7 +36,8 @@ class SamePadding(Fix):
             given, kernel = graphs.arguments(node), graphs.shape(graphs.arguments(node)["weight"])[2:]
             dilation = graphs.per_axis(given["dilation"], len(kernel))
             totals = [
-                step * (size - 1) * (given["padding"] == "same") for size, step in zip(kernel, dilation, strict=True)
+                step * (size - 1) if given["padding"] == "same" else 0
+                for size, step in zip(kernel, dilation, strict=True)
             ]
             uneven = [amount for total in reversed(totals) for amount in (0, total % 2)]
             if node.target in context.annotated and not any(uneven):
