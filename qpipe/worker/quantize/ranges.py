@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.fx import GraphModule, map_arg
 from torchao.quantization.pt2e import PlaceholderObserver
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import eager, graphs
 from qpipe.worker.quantize import observers
 
 _FILE = "ranges.safetensors"
@@ -27,17 +28,19 @@ def save(calibrated: GraphModule, folder: Path) -> None:
     safetensors.torch.save_file(found, folder / _FILE)
 
 
-def restore(prepared: GraphModule, folder: Path) -> None:
-    """Make a graph that has seen no sample answer as the calibrated one did."""
-    found = safetensors.torch.load((folder / _FILE).read_bytes())
-    for index, observer in enumerate(_observers(prepared)):
+def restore(prepared: GraphModule, folder: Path, sample: Sequence[Tensor]) -> None:
+    """Make a graph that has not been calibrated answer as the calibrated one did."""
+    found, waiting = safetensors.torch.load((folder / _FILE).read_bytes()), _observers(prepared)
+    if any(hasattr(observer, "convert") for observer in observers.groups(prepared)):
+        list(eager.run(prepared, [sample]))  # such an observer writes its own Q and DQ, from the shapes that it saw
+    for index, observer in enumerate(waiting):
         _pin(observer, found[f"{index}.scale"], found[f"{index}.zero_point"])
 
 
 def _observers(module: GraphModule) -> list[Any]:
-    """A placeholder stands where nothing is quantized ahead of time."""
-    candidates = observers.groups(module)
-    return [x for x in candidates if hasattr(x, "calculate_qparams") and not isinstance(x, PlaceholderObserver)]
+    """Those that choose a range ahead of time."""
+    choosing = (x for x in observers.groups(module) if hasattr(x, "calculate_qparams"))
+    return [x for x in choosing if not isinstance(x, PlaceholderObserver) and not getattr(x, "is_dynamic", False)]
 
 
 def _pin(observer: Any, scale: Tensor, zero_point: Tensor) -> None:

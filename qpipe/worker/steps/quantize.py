@@ -24,7 +24,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     module, passes, context = work.module, work.passes, work.passes.context
     drifts = [] if work.model.quantized else list(_fix_float_graph(module, passes, work.samples))
     if job.ranges and not work.model.quantized:
-        module = _converted(work.with_observers(), job.ranges)
+        module = _converted(work.with_observers(), job.ranges, work.samples)
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
@@ -45,11 +45,11 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     )
 
 
-def _converted(prepared: GraphModule, calibrated: Artifact) -> GraphModule:
+def _converted(prepared: GraphModule, calibrated: Artifact, samples: Series) -> GraphModule:
     if ranges.digest(prepared) != calibrated.facts(RangeFacts).graph:
         hint = "a fix of your own has to do the same on every run; seed whatever it draws"
         raise StageError("the graph is not the one that was calibrated", hint=hint, key=("fixes", "enable"))
-    ranges.restore(prepared, calibrated.folder)
+    ranges.restore(prepared, calibrated.folder, samples[0])
     converted: GraphModule = convert_pt2e(prepared)
     return converted
 
