@@ -78,10 +78,9 @@ def _load(path: Path, chain: tuple[Path, ...], visited: list[Path]) -> Node:
     chain = (*chain, path.resolve())
     root = expand(read_map(path))
     extends = root.value.pop("extends", None) or root.holding(None)
-    if isinstance(extends.value, list):
-        parents = extends.value
-    else:
-        parents = [] if extends.value is None else [extends]
+    parents = extends.value if isinstance(extends.value, list) else [extends]
+    if extends.value is None:
+        parents = []
     merged = root.holding({})
     for parent in parents:
         file = _find(parent)
