@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict, judge
-from qpipe.errors import QpipeError, StageError, UsageError
+from qpipe.errors import QpipeError, UsageError
 from qpipe.facts import Facts
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.jobs import DUMPS, LOG, Artifact, Job
@@ -34,7 +34,7 @@ class Build:
         self.request = Request(self.spec, session.shim, str(project.tree.nearest(("verify", "command")).folder), dump)
         self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.spec.target, self.spec)
-        self.trace_error: StageError | None = None
+        self.trace_error: QpipeError | None = None
         self._stopped = threading.Event()
         self._worked: dict[Step[Facts], float] = {}
 
@@ -46,7 +46,7 @@ class Build:
         if steps.serialize in self.results and "html" in self.spec.outputs:
             try:
                 self.need(steps.trace)
-            except StageError as error:  # it only describes the program, so the verdict stands
+            except QpipeError as error:  # it only describes the program, so the verdict stands
                 self.trace_error = error
                 self.session.progress.say(f"warning: report.html has no layers, because {error.message}")
         return verdict

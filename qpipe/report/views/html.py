@@ -6,7 +6,7 @@ import jinja2
 
 from qpipe.checks import Check
 from qpipe.checks.budget import Budget
-from qpipe.errors import StageError
+from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report.documents import Report
 from qpipe.report.views import drawing, terminal, tracing
@@ -34,7 +34,7 @@ def page(template: str, **values: Any) -> str:
 
 
 def build_page(
-    report: Report, trace: TraceFacts | None, spec: Spec, checks: list[Check], trace_error: StageError | None
+    report: Report, trace: TraceFacts | None, spec: Spec, checks: list[Check], trace_error: QpipeError | None
 ) -> str:
     budget, metrics = next(check for check in checks if isinstance(check, Budget)), report.metrics
     budgets = [
