@@ -66,6 +66,7 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         "samples": "the data",
         "probe": "what the streams are compared on",
         "shim": "verify",
+        "ranges": "the calibration",
         "dump": "--dump-graphs",
     }
 
