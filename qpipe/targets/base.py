@@ -91,7 +91,7 @@ class Target:
     runs_float: bool = True
     delegates: bool = True
     hardware: str | None = None
-    """For a board of a built-in family: the built-in target that is on it."""
+    """In a family of several chips: the built-in target that this one is, under whatever name."""
     delegate_kind: DelegateKind | None = None
     """For a backend with a delegate of its own."""
     capabilities: Capabilities | None = None
@@ -104,7 +104,7 @@ class Target:
 
         if not (model := targets.built_in(hardware)):
             raise ToolError(f'there is no built-in target "{hardware}"', hint=suggest(hardware, targets.BUILT_IN))
-        return replace(model, name=name, hardware=hardware, **differences)
+        return replace(model, name=name, **differences)
 
     @property
     def chip(self) -> str:

@@ -34,7 +34,8 @@ _LACKS = ("max_pool1d", "adaptive_avg_pool2d", "mean", "upsample_nearest1d", "up
 class CortexM(Family):
     name = "cortex-m"
     targets = tuple(
-        Target(core, "cortex-m", _BACKEND, io=("float", "int8"), options=("isa",), delegates=False) for core in CORES
+        Target(core, "cortex-m", _BACKEND, io=("float", "int8"), options=("isa",), delegates=False, hardware=core)
+        for core in CORES
     )
     kernels = (CMSIS_NN,)
 

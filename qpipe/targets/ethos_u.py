@@ -21,13 +21,13 @@ _BACKEND = "qpipe.worker.backends.ethos_u:EthosU"
 _OPTIONS = ("cpu", "isa", "system_config", "memory_mode", "optimise", "vela_config", "vela_flags")
 
 
+def _target(name: str) -> Target:
+    return Target(name, "ethos-u", _BACKEND, ALL_SCHEMES, ALL_IO, _OPTIONS, runs_float=False, hardware=name)
+
+
 class EthosU(Family):
     name = "ethos-u"
-    targets = tuple(
-        Target(f"ethos-{model}-{macs}", "ethos-u", _BACKEND, ALL_SCHEMES, ALL_IO, _OPTIONS, runs_float=False)
-        for model, npu in NPUS.items()
-        for macs in npu.macs
-    )
+    targets = tuple(_target(f"ethos-{model}-{macs}") for model, npu in NPUS.items() for macs in npu.macs)
     delegate = DelegateKind(
         "EthosUBackend",
         "qpipe.worker.backends.ethos_u.delegate:Streams",

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from qpipe.spec.sections import Spec
     from qpipe.spec.target_section import TargetSpec
 
+_BACKEND = "qpipe.worker.backends.tosa:Tosa"
 _EXTENSIONS = {"int": ("int16", "int4", "var", "cf"), "fp": ("bf16", "fp8e4m3", "fp8e5m2", "fft", "var", "cf")}
 
 
@@ -33,7 +34,7 @@ def spelled(name: str, spec: "Spec") -> str:
 
 def _target(name: str) -> Target:
     schemes, io = (ALL_SCHEMES, ALL_IO) if "int" in name.split("+") else ((), ("float",))
-    return Target(name, "tosa", "qpipe.worker.backends.tosa:Tosa", schemes, io, runs_float="fp" in name.split("+"))
+    return Target(name, "tosa", _BACKEND, schemes, io, runs_float="fp" in name.split("+"), hardware=name)
 
 
 class Tosa(Family):
@@ -51,5 +52,5 @@ class Tosa(Family):
         return spelled(spec.target.kind.chip, spec)
 
     def validate(self, section: "TargetSpec") -> None:
-        if section.kind.hardware or section.kind.backend == self.targets[0].backend:
+        if section.kind.hardware or section.kind.backend == _BACKEND:
             self.require_hardware(section.kind)
