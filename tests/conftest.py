@@ -17,13 +17,14 @@ from tests.support import ROOT, zoo_spec
 
 
 def pytest_addoption(parser):
-    parser.addoption("--graphs", default="0:6", metavar="FIRST:END", help="the seeds of test_promise's random graphs")
+    parser.addoption("--graphs", metavar="FIRST:END", help="the seeds of test_promise's random graphs")
     parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
-        pytest.skip("it is slow; pass --slow")
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 def pytest_configure():

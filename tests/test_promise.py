@@ -1,35 +1,58 @@
 """The promise itself, on random graphs: a build is refused, says that it is inexact, or is right.
 
-For a long run: make test ARGS="tests/test_promise.py --graphs 0:600"
+The first seeds have their outcomes pinned, so that refusing everything does not pass. For a long run:
+make test ARGS="tests/test_promise.py --slow --graphs 0:600"
 """
 
 from pathlib import Path
 
-import pytest
 import yaml
 
 import qpipe
-from tests.support import fired, sqnr_on_new_inputs, zoo_spec
+from qpipe import targets
+from tests.support import fired, slow, sqnr_on_new_inputs, zoo_spec
 
-TARGETS = ("cortex-m55", "ethos-u55-128", "cortex-m4", "ethos-u85-256", "cortex-m55", "tosa-1.0+int+fp", "xnnpack")
 MODEL = "random_graphs:graph"
+TARGETS = (
+    *("cortex-m55", "ethos-u55-128", "cortex-m4", "ethos-u85-256", "cortex-m55", "tosa-1.0+int+fp", "xnnpack"),
+    *("vgf", "portable", "ethos-u65-256", "cortex-m0plus"),
+)
+OUTCOMES = dict.fromkeys(range(14), "right") | {2: "refused by cpu-fallback"}
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(*map(int, metafunc.config.getoption("graphs").split(":"))))
+    if "seed" in metafunc.fixturenames:
+        chosen = metafunc.config.getoption("graphs")
+        seeds = range(*map(int, chosen.split(":"))) if chosen else OUTCOMES
+        metafunc.parametrize("seed", [seed if seed == 0 else slow(seed) for seed in seeds])
 
 
-def test_a_build_is_refused_warns_or_is_right(seed):
-    settings = {"fixes": "none" if seed % 3 == 2 else "auto", "quantizer": {"io": "int8" if seed % 4 == 3 else "float"}}
+def outcome(seed):
     target = TARGETS[seed % len(TARGETS)]
+    settings = {"fixes": "none" if seed % 3 == 2 else "auto"}
+    if seed % 4 == 3 and "int8" in targets.find(target).io:
+        settings["quantizer"] = {"io": "int8"}
     Path("spec.yaml").write_text(yaml.safe_dump(zoo_spec(MODEL, target, args={"seed": seed}) | settings))
     try:
         report = qpipe.build("spec.yaml")
     except qpipe.StageError as error:
-        pytest.skip(f"refused on {target} with fixes {settings['fixes']}: {error.message}")
+        return f"stops in {error.stage}"
     if not report.passed:
-        pytest.skip(f"refused on {target} with fixes {settings['fixes']}: {report.findings[0].message}")
+        return f"refused by {', '.join(sorted(fired(report, 'error')))}"
     # A warning about speed is no excuse for a wrong result.
-    if not fired(report) & {"quantization-error", "saturation"}:
-        # The check warns under 20 dB on its own samples, and these are others.
-        assert sqnr_on_new_inputs(report, MODEL, args={"seed": seed}) > 17
+    if fired(report) & {"quantization-error", "saturation"}:
+        return "says that it is inexact"
+    # The check warns under 20 dB on its own samples, and these are others.
+    return "right" if sqnr_on_new_inputs(report, MODEL, args={"seed": seed}) > 17 else "silently wrong"
+
+
+def test_a_build_is_refused_warns_or_is_right(seed):
+    found = outcome(seed)
+    assert found != "silently wrong"
+    if seed in OUTCOMES:
+        assert found == OUTCOMES[seed]
+
+
+def test_every_target_has_a_seed_that_is_right():
+    assert {TARGETS[seed % len(TARGETS)] for seed, pinned in OUTCOMES.items() if pinned == "right"} == set(TARGETS)
+    assert {targets.find(name).family for name in TARGETS} == {family.name for family in targets.FAMILIES}
