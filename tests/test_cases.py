@@ -6,40 +6,46 @@ import yaml
 from qpipe import StageError
 from tests.support import ZOO, applied, fired, sqnr_on_new_inputs, table
 
-SLOW = ("encoder_layer@ethos-u85-256", "attention@ethos-u85-256", "masked_softmax@ethos-u85-256", "lstm@ethos-u55-128")
-
-
-def case(row, target):
-    name = f"{row['model']}@{target}"
-    values = f"cases:{row['model']}", target, row["expect"], yaml.safe_load(row["extra"])
-    return pytest.param(*values, id=name, marks=[pytest.mark.slow] if name in SLOW else [])
-
-
-CASES = [case(row, target) for row in table(ZOO / "cases.tsv") for target in row["targets"].split(",")]
+ROWS = {(row["model"], target): row for row in table(ZOO / "cases.tsv") for target in row["targets"].split(",")}
 CONTROLS = ("plain_cnn", "residual_inplace", "quiet_linear", "lstm", "small_softmax")
+LARGE = ("encoder_layer", "attention")
+CRASH_WITHOUT_FIXES = {
+    ("computed_weight", "cortex-m55"): "the lower stage failed: .*symmetric weight",
+    ("wide_stride_depthwise", "ethos-u55-128"): "the serialize stage failed: .*could not run on NPU",
+}
 
 
-@pytest.mark.parametrize(("model", "target", "expect", "extra"), CASES)
-def test_case(build, model, target, expect, extra):
-    report = build(model, target, **extra)
-    if expect == "flagged" and "quantization-error" in fired(report):
+def case(model, target):
+    """Plain `make test` builds each fault for one target."""
+    is_quick = model not in (*CONTROLS, *LARGE) and ROWS[model, target]["targets"].endswith(target)
+    return pytest.param(model, target, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("model", "target"), [case(*key) for key in ROWS])
+def test_a_case_builds_right(build, model, target):
+    row = ROWS[model, target]
+    report = build(f"cases:{model}", target, **yaml.safe_load(row["extra"]))
+    if row["expect"] == "flagged":
+        assert fired(report) == {"quantization-error"}
         return
     assert report.passed
-    assert sqnr_on_new_inputs(report, model) >= 24
-    if expect == "integer":
+    assert sqnr_on_new_inputs(report, f"cases:{model}") >= 24
+    if row["expect"] == "integer":
         assert not report.findings
-    if not applied(report):
+    if model in CONTROLS:
+        assert not applied(report), "a healthy model needs no fix"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "target"), [key for key in ROWS if key[0] not in CONTROLS])
+def test_without_fixes_a_case_is_not_silently_wrong(build, model, target):
+    extra = yaml.safe_load(ROWS[model, target]["extra"])
+    if cause := CRASH_WITHOUT_FIXES.get((model, target)):
+        with pytest.raises(StageError, match=cause):
+            build(f"cases:{model}", target, fixes="none", **extra)
         return
-    assert not model.endswith(CONTROLS), "a healthy model needs no fix"
-
-    unfixed = _built_or_none(build, model, target, fixes="none", **extra)
-    if unfixed and unfixed.passed and "quantization-error" not in fired(unfixed):
-        assert sqnr_on_new_inputs(unfixed, model) >= 24
-        assert "cpu-fallback" in fired(unfixed), "what a fix spared the CPU has to be named without it"
-
-
-def _built_or_none(build, *arguments, **keys):
-    try:
-        return build(*arguments, **keys)
-    except StageError:
-        return None
+    unfixed = build(f"cases:{model}", target, fixes="none", **extra)
+    if unfixed.passed and "quantization-error" not in fired(unfixed):
+        assert sqnr_on_new_inputs(unfixed, f"cases:{model}") >= 24
+        if applied(build(f"cases:{model}", target, **extra)) - applied(unfixed):
+            assert "cpu-fallback" in fired(unfixed), "what a fix spared the CPU has to be named without it"
