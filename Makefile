@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: install demo test lint generate lock
+.PHONY: install demo test coverage lint generate lock
 
 install: $(READY)
 
@@ -23,6 +23,12 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+coverage: $(READY)
+	$(BIN)/coverage erase
+	$(BIN)/coverage run --module pytest --numprocesses 2 --slow $(ARGS)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 lint: $(READY)
 	$(BIN)/ruff check .
