@@ -31,6 +31,7 @@ qpipe.build(sys.argv[1])
 """
 
 
+@pytest.mark.slow
 def test_corrupt_entries_are_misses(spec, own_cache):
     good = qpipe.build(spec()).pte
     for damage in (lambda data: data[: len(data) // 2], lambda data: bytes([data[0] ^ 1]) + data[1:] if data else b"x"):
@@ -44,6 +45,7 @@ def test_corrupt_entries_are_misses(spec, own_cache):
     assert (rerun(report := qpipe.build(spec())), report.pte) == (["lower", "serialize"], good)
 
 
+@pytest.mark.slow
 def test_a_build_killed_while_it_fills_the_cache(spec, own_cache):
     killed = subprocess.run([sys.executable, "-c", KILLED_AT, spec(), "rename", "4"])
     assert killed.returncode == -signal.SIGKILL
@@ -51,6 +53,7 @@ def test_a_build_killed_while_it_fills_the_cache(spec, own_cache):
     assert qpipe.build(spec()).pte == qpipe.build(spec(), cache=False).pte
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "count"), [("write_bytes", 1), ("replace", 0), ("replace", 1), ("replace", 2), ("replace", 4)]
 )
@@ -66,6 +69,7 @@ def test_a_build_killed_while_it_writes_its_output(spec, call, count):
     assert sorted(os.listdir("build/model")) == [".qpipe-files.json", "build.log", "model.pte", "report.json"]  # noqa: PTH208
 
 
+@pytest.mark.slow
 def test_two_builds_at_once_do_each_step_once(spec, own_cache):
     builds = [
         subprocess.Popen([*QPIPE, "build", spec(), "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
@@ -81,13 +85,6 @@ def test_two_builds_at_once_do_each_step_once(spec, own_cache):
     assert len(steps) == len(set(steps)) > 5
 
 
-def test_a_cache_that_cannot_be_written(spec, monkeypatch):
-    good = qpipe.build(spec()).pte
-    Path("file").touch()
-    monkeypatch.setenv("QPIPE_CACHE_DIR", "file/cache")
-    assert qpipe.build(spec()).pte == good
-
-
 @pytest.fixture
 def small_disk(tmp_path):
     (folder := tmp_path / "disk").mkdir()
@@ -97,6 +94,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", folder], check=True)
 
 
+@pytest.mark.slow
 def test_a_full_disk(spec, small_disk, monkeypatch, cli):
     good = qpipe.build(spec(), out=small_disk / "out").pte
     monkeypatch.setenv("QPIPE_CACHE_DIR", str(small_disk / "cache"))
@@ -111,6 +109,7 @@ def test_a_full_disk(spec, small_disk, monkeypatch, cli):
     assert not Path("other/model.pte").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_workers_and_exits_130(spec):
     Path("slow.py").write_text(
         "import pathlib, time\ndef net():\n    pathlib.Path('started').touch()\n    time.sleep(600)\n"
@@ -140,28 +139,6 @@ def test_watch_builds_again_when_an_imported_file_changes(spec):
         finally:
             watch.send_signal(signal.SIGINT)
     assert watch.returncode == 130
-
-
-def test_cache_commands_touch_only_the_cache(spec, own_cache, cli):
-    qpipe.build(spec())
-    (own_cache / "mine.txt").touch()
-    full = cli("cache", "info", "--json").json
-    pruned = cli("cache", "prune", "--max-size", full["bytes"] // 2, "--json").json
-    assert pruned["bytes"] <= full["bytes"] // 2
-    assert 0 < pruned["entries"] < full["entries"]
-    assert qpipe.build(spec()).passed
-    assert cli("cache", "clear", "--json").json["entries"] == 0
-    assert (own_cache / "mine.txt").exists()
-
-
-def test_a_build_prunes_old_entries_to_the_limit(spec, own_cache, monkeypatch):
-    qpipe.build(spec())
-    old = list(own_cache.glob("*/entries/*/*"))
-    for entry in old:
-        os.utime(entry, (0, 0))
-    monkeypatch.setenv("QPIPE_CACHE_SIZE", "1k")
-    qpipe.build(spec(target="cortex-m4"))
-    assert 0 < sum(not entry.exists() for entry in old) < len(old)
 
 
 def test_the_cache_is_not_measured_after_every_build(own_cache):

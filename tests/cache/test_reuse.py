@@ -85,6 +85,7 @@ CHANGES = {
     "quantizer.overrides=[{op: tanh, scheme: float}]": EVERYTHING[1:],
     "partitioner.keep_on_cpu=[{op: tanh}]": EVERYTHING[1:],
     "fixes.disable=[pooling]": ["quantize"],
+    "fixes.options.large-mask.leak=0.1": ["quantize"],
     "fixes.disable=[float-boundary]": ["lower"],
     "checks.accuracy.max_drop=0.5": [],
     "verify.metric=project/hooks.py:score": ["verify"],
@@ -93,6 +94,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 def test_each_field_reruns_exactly_its_stages(project, cli):
     assert {setting.partition("=")[0].partition(".")[0] for setting in CHANGES} == set(sections.Spec.model_fields) - {
         "qpipe"
@@ -102,6 +104,7 @@ def test_each_field_reruns_exactly_its_stages(project, cli):
     assert actual == CHANGES
 
 
+@pytest.mark.slow
 def test_cortex_m_cores_share_their_quantization(project):
     qpipe.build(project, set=["target=cortex-m55"])
     assert rerun(qpipe.build(project, set=["target=cortex-m85"])) == []
@@ -115,6 +118,7 @@ def edit_unnoticeably(path, change):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
+@pytest.mark.slow
 def test_an_edit_that_keeps_size_and_mtime_is_seen(project, cli, monkeypatch):
     helper = project.with_name("helper.py")
     py_compile.compile(helper)  # which Python would go on trusting
@@ -133,6 +137,7 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(project, cli, monkeypatch):
     assert rerun(qpipe.build(project)) == EVERYTHING
 
 
+@pytest.mark.slow
 def test_what_a_users_fix_imports_is_traced(project):
     project.with_name("hooks.py").write_text("import tuning\ndef nothing(module): pass\n")
     project.with_name("tuning.py").write_text("A = 1")
@@ -148,6 +153,7 @@ def test_plan_names_the_input_that_changed(project, cli):
     assert (stages[1]["reasons"], stages[2]["reasons"]) == (["quantizer.observer changed"], ["quantize runs"])
 
 
+@pytest.mark.slow
 def test_a_moved_project_hits_and_needs_no_torch(project, tmp_path):
     first = qpipe.build(project)
     moved = shutil.move(project.parent, tmp_path / "a" / "moved project")
@@ -163,6 +169,7 @@ def test_a_moved_project_hits_and_needs_no_torch(project, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_same_bytes_from_another_folder_hash_seed_and_core_count(project, tmp_path):
     first = qpipe.build(project, set=["target=tosa-1.0+int"])
     copy = shutil.copytree(project.parent, tmp_path / "elsewhere")
@@ -178,6 +185,7 @@ def test_the_same_bytes_from_another_folder_hash_seed_and_core_count(project, tm
     assert str(tmp_path).encode() not in data
 
 
+@pytest.mark.slow
 def test_lock_file(project, cli):
     assert cli("build", project, "--locked").status == 3
     assert cli("build", project, "--lock").status == 0

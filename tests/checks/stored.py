@@ -90,7 +90,7 @@ class Stored:
 
 
 def record(name, session):
-    (build := Build(load_project(name), session)).run()
+    (build := Build(load_project(name), session)).verify()
     found = filter(None, map(build.evidence.get, KINDS))
     lines = (f'"{type(facts).__name__}": {facts.model_dump_json(exclude_defaults=True)}' for facts in found)
     (FOLDER / f"{name}.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -19,10 +19,10 @@ SKIP = "miscompiled:skip_connection"
     [
         ("skip_connection", U55, "rescale-offset"),
         slow("minimum_between_others", "ethos-u65-256", "rescale-offset"),
-        ("causal_gate", U55, "activation-offset"),
+        slow("causal_gate", U55, "activation-offset"),
         slow("channel_extremes", U55, "reduction-offset"),
         slow("channel_extremes", U85, "reduction-offset"),
-        ("few_channels_joined", U85, "transposed-weights"),
+        slow("few_channels_joined", U85, "transposed-weights"),
         slow("distance_features", U85, "chain-offset"),
     ],
 )
@@ -35,6 +35,7 @@ def test_a_miscompiled_model_is_repaired_or_refused(build, model, target, fix):
     assert (unrepaired.passed, status(unrepaired, "npu-mismatch")) == (False, "failed")
 
 
+@pytest.mark.slow
 def test_the_summary_says_what_ran_what_was_done_and_its_cost(cli, spec):
     result = cli("build", spec(SKIP, U55, fixes={"disable": ["rescale-offset"]}))
     assert result.status == 0
@@ -61,6 +62,7 @@ def test_accuracy_comes_from_the_stream(wrong, build):
     assert wrong.metrics["sqnr_db"] < 10 < build(SKIP, U55).metrics["sqnr_db"]
 
 
+@pytest.mark.slow
 def test_the_streams_are_checked_without_verification_too(build):
     assert "npu-mismatch" in fired(build(SKIP, U55, fixes="none", verify="off"), "error")
 
@@ -70,6 +72,7 @@ def test_check_compares_a_file_with_the_graphs_beside_it(wrong, build):
     assert status(qpipe.check(build(SKIP, U55).pte.path, U55), "npu-mismatch") == "passed"
 
 
+@pytest.mark.slow
 def test_a_file_alone_runs_and_is_checked_against_data(wrong, build, cli):
     good, inputs = build(SKIP, U55), np.random.default_rng(0).normal(size=(4, 1, 2, 6, 10)).astype(np.float32)
     np.savez("data.npz", input_0=inputs, expected_0=(expected := run(good, [inputs])[0]))
@@ -83,6 +86,7 @@ def test_a_file_alone_runs_and_is_checked_against_data(wrong, build, cli):
     assert fired(qpipe.check("wrong.pte", U55, data="data.npz")) >= {"output-mismatch"}
 
 
+@pytest.mark.slow
 def test_a_graph_that_is_not_behind_the_blob_proves_nothing(wrong, build):
     good = Path(build(SKIP, U55).pte.path)
     shutil.copy(Path(wrong.pte.path).with_name("delegates") / "0.tosa", good.with_name("delegates"))

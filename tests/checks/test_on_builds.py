@@ -1,4 +1,4 @@
-"""Each check that needs the model fires on a real fault, and is quiet on a healthy build."""
+"""Builds give the checks the facts that they need. What a check makes of them is in test_on_facts.py."""
 
 from pathlib import Path
 
@@ -6,50 +6,22 @@ import numpy as np
 import pytest
 
 import qpipe
-from qpipe import checks
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.session import Session
+from tests.checks.stored import FAULTY, HEALTHY, Stored, load_project
 from tests.support import finding, fired, status, zoo_spec
 
 M55, U55 = "cortex-m55", "ethos-u55-128"
 
 
-def test_every_check_passes_on_some_healthy_build(build, digits):
-    reports = [
-        qpipe.build(digits, set={"checks.budget": {"pte": "64k", "ram": "64k", "npu_cycles": 100_000}}),
-        build("cases:running_state", M55),
-    ]
-    assert not any(report.findings for report in reports)
-    passed = {check.name for report in reports for check in report.checks if check.status == "passed"}
-    assert passed == set(checks.registry()) - {"output-mismatch"}
-    assert all(check.reason for report in reports for check in report.checks if check.status == "skipped")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", HEALTHY | FAULTY)
+def test_a_real_build_is_judged_as_its_stored_facts_are(name):
+    def essence(verdict):
+        return [(x.name, x.status) for x in verdict.checks], [(x.check, x.severity, x.hint) for x in verdict.findings]
 
-
-@pytest.mark.parametrize(
-    ("check", "model", "target", "text"),
-    [
-        ("export-mismatch", "faults:python_state", M55, "does not compute"),
-        ("float-island", "cases:narrow_input", U55, "narrow only moves data"),
-        ("cpu-fallback", "cases:functional_relu6", U55, "splitting the delegated work"),
-        ("cpu-fallback", "cases:same_padding", U55, "nothing is delegated"),
-        ("unfused-activation", "cases:conv_relu_cat", U55, "relu is folded into conv2d"),
-        ("lowering-mismatch", "cases:conv_relu_cat", U55, "of axis 1"),
-        ("lowering-mismatch", "cases:relu_after_view", M55, "wrong"),
-        ("lowering-mismatch", "spellings:slightly_negative", U55, "wrong"),
-        ("lowering-mismatch", "cases:running_state", "xnnpack", "in sample 0"),
-        ("lowering-mismatch", "cases:linear_relu_cat", M55, "does not run"),
-        ("delegate-boundary", "cases:roll_output", "tosa-1.0+int+fp", "declared float32, and the blob has int8"),
-        ("kernel-dtype", "cases:conv_relu_cat", M55, "aten::convolution.out"),
-        ("isa-contract", "cases:strided_row_conv", M55, "single row"),
-        ("state", "cases:running_state", M55, "froze the buffer state"),
-        ("state", "cases:running_state", "xnnpack", "no initial value"),
-        ("quantization-error", "cases:boxes_and_scores", U55, "output[:, 4:8]"),
-        ("saturation", "cases:softmax_cat", M55, "clips"),
-        ("missing-kernels", "faults:no_kernel", M55, "aten::lgamma"),
-    ],
-)
-def test_fires(build, check, model, target, text):
-    report = build(model, target, fixes="none")
-    assert text in finding(report, check).message
-    assert status(report, check) == "failed"
+    with Session() as session:
+        assert essence(Build(load_project(name), session).verify()) == essence(Stored(name).verdict())
 
 
 def test_a_finding_names_the_module_and_the_line(digits):
@@ -61,27 +33,10 @@ def test_a_finding_names_the_module_and_the_line(digits):
     assert "self.head(" in (digits.parent / "model.py").read_text().splitlines()[found.origin.line - 1]
 
 
-def test_the_partitioner_says_why_and_the_hint_is_valid_yaml(build):
-    keys = {"fixes": "none", "quantizer": {"overrides": [{"op": "linear", "per_channel": False}]}}
-    found = finding(build("cases:narrow_input", U55, **keys), "cpu-fallback")
-    assert "not marked as quantized" in found.why
-    assert found.hint.endswith("checks: {cpu-fallback: {allow: [narrow]}}")
-    assert "cpu-fallback" not in fired(
-        build("cases:narrow_input", U55, checks={"cpu-fallback": {"allow": ["narrow"]}}, **keys)
-    )
-
-
-def test_severity_and_strict(spec):
-    path = spec("cases:narrow_input", U55, fixes="none")
-    assert qpipe.build(path).passed
-    assert not qpipe.build(path, strict=True).passed
-    assert fired(qpipe.build(path, set={"checks.cpu-fallback": "error"}), "error") == {"cpu-fallback"}
-    assert status(qpipe.build(path, set={"checks.float-island": "off"}), "float-island") == "skipped"
-
-
 SAMPLES = np.random.default_rng(0).normal(size=(16, 3, 8, 8)).astype(np.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("calibration", "text"),
     [
@@ -108,20 +63,14 @@ def test_a_doomed_build_stops_before_quantizing(build):
     assert status(report, "lowering-mismatch") == "skipped"
 
 
-def test_random_calibration_warns(build):
-    assert "accuracy means nothing" in finding(build(data={"calibration": "random"}), "calibration-data").message
-
-
-def test_mve_quantize_wraps_on_an_outlier(build):
+@pytest.mark.slow
+def test_an_outlier_is_measured_in_steps(build):
     np.save("held_out.npy", np.where(np.arange(SAMPLES.size).reshape(SAMPLES.shape) == 0, 1e4, SAMPLES))
-    keys = {
-        "data": zoo_spec("cases:plain_cnn", M55)["data"] | {"evaluation": "held_out.npy"},
-        "checks": {"quantization-error": "off"},
-    }
-    assert "wraps" in finding(build(target=M55, **keys), "isa-contract").why
-    assert "isa-contract" not in fired(build(target="cortex-m4", **keys))
+    data = zoo_spec("cases:plain_cnn", M55)["data"] | {"evaluation": "held_out.npy"}
+    assert "wraps" in finding(build(data=data, checks={"quantization-error": "off"}), "isa-contract").why
 
 
+@pytest.mark.slow
 def test_accuracy_and_the_error_that_it_excuses(digits):
     assert "quantization-error" in fired(
         qpipe.build(digits, set={"checks.quantization-error": {"warning_db": 90, "error_db": 90}}), "warning"
@@ -132,6 +81,7 @@ def test_accuracy_and_the_error_that_it_excuses(digits):
     assert fired(qpipe.build(digits, set=miscalibrated | {"checks.quantization-error": "off"}), "error") == {"accuracy"}
 
 
+@pytest.mark.slow
 def test_a_metric_of_ones_own(digits):
     Path("metric.py").write_text(
         "def margin(logits, labels):\n    return logits.gather(2, labels.view(-1, 1, 1)).mean()\n"
@@ -142,13 +92,7 @@ def test_a_metric_of_ones_own(digits):
     assert report.metrics["score"] > 2
 
 
-@pytest.mark.parametrize(("key", "metric"), [("pte", "pte_bytes"), ("ram", "ram_bytes"), ("npu_cycles", "npu_cycles")])
-def test_budget_holds_to_the_byte(digits, key, metric):
-    used = qpipe.build(digits).metrics[metric]
-    assert qpipe.build(digits, set={f"checks.budget.{key}": used}).passed
-    assert fired(qpipe.build(digits, set={f"checks.budget.{key}": used - 1})) == {"budget"}
-
-
+@pytest.mark.slow
 def test_io_contract(build):
     Path("passes.py").write_text(
         "from qpipe.fixes import Fix\nimport torch\n"

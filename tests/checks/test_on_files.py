@@ -105,6 +105,7 @@ def test_edited_program(source, edit, check, text):
     assert any(text in found.message for found in result.findings if found.check == check)
 
 
+@pytest.mark.slow
 def test_a_view_in_another_order_is_a_lost_copy(build):
     def reorder_the_view(program, calls, argument):
         values = [value.val for value in program.execution_plan[0].values]
@@ -154,6 +155,7 @@ def test_a_bad_file_gets_one_line_and_exit_2(cli, command, content):
     assert result.err.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_corrupted_bytes_never_crash_the_audit(cli):
     rng = random.Random(0)
     for _ in range(40):

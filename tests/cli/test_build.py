@@ -28,6 +28,7 @@ def test_the_driver_imports_no_torch(spec, arguments):
     assert not imported & {"torch", "executorch", "numpy"}
 
 
+@pytest.mark.slow
 def test_json_is_all_that_goes_to_stdout(cli, spec, own_cache):
     result = cli("build", spec(target=U55), "--json", "-v")
     assert result.json == json.loads(Path("build/model/report.json").read_text())
@@ -39,6 +40,7 @@ def test_json_is_all_that_goes_to_stdout(cli, spec, own_cache):
     assert "Network summary" in result.err
 
 
+@pytest.mark.slow
 def test_the_toolchains_output_goes_to_the_log(cli, spec, own_cache):
     result = cli("build", spec("cases:conv_relu_cat", U55))
     assert "Network summary" not in result.out + result.err
@@ -56,6 +58,7 @@ def test_an_error_is_json_too(cli, spec):
     )
 
 
+@pytest.mark.slow
 def test_a_failed_build_leaves_the_last_good_files_alone(cli, spec):
     path, out = spec("cases:conv_relu_cat", U55), Path("build/model")
     cli("build", path, "--set", "outputs=[c-array]")
@@ -92,6 +95,7 @@ def test_several_specs(cli, spec):
     assert cli("build", good, good).status == 2
 
 
+@pytest.mark.slow
 def test_run_gives_the_verified_outputs(cli, digits):
     report = qpipe.build(digits, set={"quantizer.io": "int8"})
     data = digits.with_name("evaluation.npz")
@@ -103,6 +107,7 @@ def test_run_gives_the_verified_outputs(cli, digits):
     assert cli("run", "build/digits", data, "--out", "real.npz").status == 2
 
 
+@pytest.mark.slow
 def test_a_vgf_graph_that_is_not_behind_the_blob_is_refused(cli, digits, monkeypatch):
     monkeypatch.setenv("VK_ICD_FILENAMES", "")
     qpipe.build(digits, out="other", set={"target": "vgf", "quantizer.per_channel": False})
@@ -112,6 +117,7 @@ def test_a_vgf_graph_that_is_not_behind_the_blob_is_refused(cli, digits, monkeyp
     assert (result.status, "does not compile to the blob" in result.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_diff(cli, digits):
     qpipe.build(digits, out="a")
     qpipe.build(digits, out="b", set={"quantizer.io": "int8"})

@@ -26,6 +26,7 @@ def test_the_schemas_accept_the_recipes_and_not_a_typo(cli, path):
         jsonschema.validate(document | {"quantiser": "none"}, schema)
 
 
+@pytest.mark.slow
 def test_init_writes_a_spec_that_builds(cli, digits):
     arguments = [
         "init",
@@ -55,6 +56,7 @@ def test_look_ups(cli):
     assert [preset["name"] for preset in listed["presets"]] == list(merging.presets())
 
 
+@pytest.mark.slow
 def test_doctor(cli, monkeypatch):
     assert cli("doctor").status == 0
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -77,6 +79,7 @@ def test_sweep_is_the_function_whatever_was_imported_first():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["wheel", "git"])
 def test_an_installed_copy_builds_outside_the_checkout(digits, tmp_path, how):
     for name in ("qpipe", "configs", "schemas"):

@@ -82,6 +82,7 @@ def test_the_graph_is_dumped_after_each_pass(gained, cli):
     assert {file.name for file in Path("graphs").glob("[!.]*")} == {"000-float.graph.txt", "notes.txt"}
 
 
+@pytest.mark.slow
 def test_a_backend_with_its_own_delegate():
     (metadata := Path("site/toy-1.dist-info")).mkdir(parents=True)
     (metadata / "METADATA").write_text("Name: toy\nVersion: 1\n")

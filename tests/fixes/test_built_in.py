@@ -1,19 +1,22 @@
 """Each fix is needed on the pinned release. When one of these fails, upstream may have mended the fault.
 
-The fixes for Vela's faults are in tests/npu/test_faults.py.
+What each does to a graph is in tests/passes. The fixes for Vela's faults are in tests/npu/test_faults.py.
 """
 
 import pytest
 
 from qpipe import StageError, checks
 from qpipe.fixes.catalog import catalog
-from tests.support import applied, fired, slow, sqnr_on_new_inputs
+from tests.support import applied, fired, sqnr_on_new_inputs
+
+pytestmark = pytest.mark.slow
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
 NEEDED_BY = {
     "batch-norm": ("spellings:preactivation", M55, {}),
     "broadcast-operand": ("spellings:squeeze_and_excite", M55, {}),
     "canonical-op": ("cases:narrow_input", U55, {}),
+    "clamp-bounds": ("faults:whole_bounds", M55, {}),
     "computed-weight": ("cases:computed_weight", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
@@ -25,6 +28,7 @@ NEEDED_BY = {
     "lookup-table": ("cases:scalar_gate", M55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
     "pooling": ("faults:other_axes", M55, {}),
+    "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
     "requantize-activation": ("cases:conv_relu_cat", U55, {}),
     "row-convolution": ("cases:strided_row_conv", M55, {}),
     "same-padding": ("cases:same_padding", M55, {}),
@@ -56,48 +60,31 @@ def test_a_fix_is_needed(build, name):
         assert check in fired(build(model, target, **without))
 
 
-# Plain `make test` builds each for one of the two targets.
-SPELLINGS = {
-    M55: (
-        "moves",
-        "activations",
-        "streaming_state",
-        "probabilities_last",
-        "computed_weights",
-        "row_convolutions",
-        "scalars",
-    ),
-    U55: ("unfused", "writes_through_views", "named_padding", "wide_strides"),
-}
-
-
-@pytest.mark.parametrize(
-    ("model", "target"),
-    [
-        (model, target) if target == usual else slow(model, target)
-        for usual, models in SPELLINGS.items()
-        for model in models
-        for target in SPELLINGS
-    ],
+SPELLINGS = (
+    *("moves", "activations", "streaming_state", "probabilities_last", "computed_weights", "row_convolutions"),
+    *("scalars", "unfused", "writes_through_views", "named_padding", "wide_strides"),
 )
+
+
+@pytest.mark.parametrize("target", [M55, U55])
+@pytest.mark.parametrize("model", SPELLINGS)
 def test_other_spellings_build_right_and_in_integers(build, model, target):
     report = build(f"spellings:{model}", target)
     assert not report.findings
     assert sqnr_on_new_inputs(report, f"spellings:{model}") >= 24
 
 
-@pytest.mark.parametrize("target", [M55, slow(U85)])
+@pytest.mark.parametrize("target", [M55, U85])
 def test_masks_of_every_kind_are_softened_and_say_by_how_much(build, target):
     report = build("spellings:masks", target)
     assert sqnr_on_new_inputs(report, "spellings:masks") >= 24
     assert "probabilities change by up to" in next(fix for fix in report.fixes if fix.name == "large-mask").notes[0]
 
 
-def test_a_fix_that_costs_work_says_how_much(build):
-    (fix,) = build("cases:wide_stride_depthwise", U55).fixes
-    assert fix.notes == ["9.0 times the work, for a stride of [5, 5]"]
-
-
 @pytest.mark.parametrize("target", [M55, U55, "xnnpack"])
 def test_a_healthy_model_keeps_its_bytes(build, target):
     assert build(target=target).pte.sha256 == build(target=target, fixes="none").pte.sha256
+
+
+def test_an_essential_pass_runs_and_is_reported_without_fixes(build):
+    assert applied(build("faults:whole_bounds", M55, fixes="none")) == {"clamp-bounds"}

@@ -49,6 +49,7 @@ def test_a_pass_that_changes_the_function_is_refused_before_lowering(with_pass):
     assert report.pte is None
 
 
+@pytest.mark.slow
 def test_a_class_chooses_its_point_and_its_targets(with_pass):
     assert "census" in applied(with_pass("Census", "cortex-m4"))
     assert "census" not in applied(with_pass("Census", "cortex-m55"))

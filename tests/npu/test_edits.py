@@ -141,6 +141,7 @@ def test_any_cut_of_a_blob_is_refused(good):
             Interpreter(Blob.read(good.stream.blob[:size]))
 
 
+@pytest.mark.slow
 def test_random_damage_is_an_answer_and_never_a_crash(good):
     rng = random.Random(0)
     damaged = (good.with_command(rng.randrange(len(good.words)), "B", rng.randrange(256)) for _ in range(60))

@@ -5,7 +5,7 @@ import pytest
 from qpipe import StageError
 from tests.npu import reproducers
 from tests.npu.support import U55, VELA_FIXES, repaired, trials
-from tests.support import ROOT
+from tests.support import ROOT, slow
 from tests.zoo import random_tosa
 from tests.zoo.vela_faults import FAULTS
 
@@ -29,6 +29,7 @@ def test_a_fault_is_repaired_by_its_own_fix(fault):
     assert (outcome.fault, list(outcome.repairs)) == (None, [fault.fix])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
 def test_the_search_alone_repairs_all_but_a_fault_of_arithmetic(fault):
     outcome = repaired(trials(fault.graph, fault.flags), fault.target, [SEARCH])
@@ -38,6 +39,7 @@ def test_the_search_alone_repairs_all_but_a_fault_of_arithmetic(fault):
         assert (outcome.fault, len(outcome.repairs[SEARCH])) == (None, 1)
 
 
+@pytest.mark.slow
 def test_a_crash_is_avoided_by_the_fix_for_its_pattern():
     graph = next(fault.graph for fault in FAULTS if fault.layers.__name__ == "scaled_query")
     asked = trials(graph, random_tosa.vela_flags(U55))
@@ -47,7 +49,7 @@ def test_a_crash_is_avoided_by_the_fix_for_its_pattern():
     assert (outcome.fault, list(outcome.repairs)) == (None, ["sliced-input"])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 60))])
 def test_a_random_graph_is_exact_or_is_made_so(seed):
     drawn = random_tosa.draw(seed)
     asked = trials(drawn.graph, drawn.flags)

@@ -90,6 +90,7 @@ def test_a_build_replaces_the_folder_and_keeps_its_keys_and_its_c(old):
         assert set(before[name].splitlines()) <= set(after[name].splitlines())
 
 
+@pytest.mark.slow
 def test_shards_merge_with_each_other_and_with_new_ones(old, cli):
     assert cli("merge", old / "shard1", old / "shard2", "--out", "merged").status == 0
     qpipe.sweep(old / "sweep.yaml", shard="2/2", out="new")
@@ -99,6 +100,7 @@ def test_shards_merge_with_each_other_and_with_new_ones(old, cli):
     assert [Path(x.pte.path).read_bytes() for x in merged] == [Path(x.pte.path).read_bytes() for x in mixed]
 
 
+@pytest.mark.slow
 def test_a_plugin_adds_a_check_a_fix_and_targets(spec):
     environment = install(shutil.copytree(RELEASE / "plugin", Path("plugin").absolute()), "site")
     plain = spec(target="plain-board", file="plain.yaml", name="plain", checks={"small": {"most": 1}})

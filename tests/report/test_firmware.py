@@ -41,6 +41,7 @@ def test_it_compiles_for_its_own_instruction_set_only(build, target, core, langu
                 assert " R model_pte" in tool("arm-none-eabi-nm", "model.o").stdout
 
 
+@pytest.mark.slow
 def test_the_header_holds_what_the_report_does(build):
     report = build(target="ethos-u65-256", quantizer={"io": "int8"}, outputs=["c-array"])
     Path("main.c").write_text(
@@ -81,6 +82,7 @@ def test_a_rejected_build_gets_no_firmware(build):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["ethos-u55-128", "cortex-m55", "xnnpack"])
 def test_upstream_reads_the_bundle_and_the_etrecord(build, target):
     from executorch.devtools.bundled_program.serialize import deserialize_from_flatbuffer_to_bundled_program

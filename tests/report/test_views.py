@@ -6,12 +6,12 @@ import pytest
 import yaml
 
 import qpipe
-from tests.support import slow
 
 U55 = "ethos-u55-128"
 
 
-@pytest.mark.parametrize("target", [U55, slow("cortex-m55")])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, "cortex-m55"])
 def test_trace_finds_the_ill_scaled_layer_and_its_override_helps(cli, spec, target):
     path = spec("faults:ill_scaled", target, checks={"quantization-error": "warning"})
     assert cli("trace", path, "--json").json["worst"][0]["module"] == "1"
@@ -20,6 +20,7 @@ def test_trace_finds_the_ill_scaled_layer_and_its_override_helps(cli, spec, targ
     assert after > before + 6
 
 
+@pytest.mark.slow
 def test_trace_measures_a_layer_after_its_folded_batch_norm(cli, spec):
     layers = cli("trace", spec("faults:linear_bottleneck"), "--json").json["layers"]
     assert [x["op"] for x in layers] == ["input", "conv2d+batch_norm", "conv2d"]
@@ -63,6 +64,7 @@ def test_the_page(browser, digits):
     assert cycles == sorted(cycles)
 
 
+@pytest.mark.slow
 def test_a_module_named_like_a_tag_stays_text(browser, build):
     build("faults:named_like_html", outputs=["html"], name="<b>")
     page = browser("build/<b>/report.html")

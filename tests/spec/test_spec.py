@@ -186,6 +186,7 @@ def test_arbitrary_text(text):
     loads_or_is_located(text)
 
 
+@pytest.mark.slow
 def test_mutated_specs():
     whole = (
         "qpipe: 1\nextends: [preset:corstone-300]\nname: n\nseed: 0\n"

@@ -13,9 +13,8 @@ import pytest
 import yaml
 
 import qpipe
-from qpipe.pipeline.session import Progress
 from qpipe.sweep.results import Trial, pareto_front
-from tests.support import QPIPE, ZOO, wait_for
+from tests.support import QPIPE, ZOO, Steps, wait_for
 
 U55 = "ethos-u55-128"
 NPUS = {"target.name": ["ethos-u55-32", U55], "target.optimise": ["performance", "size"]}
@@ -36,18 +35,11 @@ def cheap(spec):
     return path
 
 
-class Steps(Progress):
-    def __init__(self):
-        self.names = []
-
-    def step(self, name, stage):
-        self.names.append(name)
-
-
 def essence(trials):
     return [(x.number, x.params, x.status, x.pte and x.pte.sha256, x.metrics, x.pareto) for x in trials]
 
 
+@pytest.mark.slow
 def test_shared_work_is_done_once_and_the_bytes_are_a_cold_builds(spec, own_cache):
     base = spec("faults:two_partitions", U55, partitioner={"keep_on_cpu": [{"op": "softmax"}]})
     result = qpipe.sweep(sweep_spec(base, NPUS), jobs=3, progress=(steps := Steps()))
@@ -95,6 +87,13 @@ def test_no_outcome_stops_the_rest(cheap, cli):
     )
     assert cli("sweep", sweep_spec(cheap, {"checks.budget.pte": [1, 2]})).status == 1
     assert sorted(os.listdir("build/sweep/trials")) == ["0000", "0001"]  # noqa: PTH208
+
+
+def test_a_shared_step_that_fails_runs_once(cheap):
+    axes = {"model.args.how": ["crashes"], "target.isa": ["scalar", "dsp", "mve"]}
+    result = qpipe.sweep(sweep_spec(cheap, axes), progress=(steps := Steps()))
+    assert steps.names == ["export"]
+    assert [(x.status, "SIGABRT" in x.reason) for x in result.trials] == [("crashed", True)] * 3
 
 
 @pytest.mark.parametrize(
@@ -150,6 +149,7 @@ def test_shards_merge_into_the_whole(cheap, cli):
     assert cli("sweep", path, "--shard", "0/2").status == 2
 
 
+@pytest.mark.slow
 def test_text_stays_text_and_the_page_sorts(cheap, browser):
     axes = {"name": ["=1+1", "<i>x"], "model.args.width": [4, 200, 30]}
     result = qpipe.sweep(sweep_spec(cheap, axes))
@@ -166,6 +166,7 @@ def test_text_stays_text_and_the_page_sorts(cheap, browser):
             assert values == sorted(values, reverse=descending)
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes(cheap, own_cache):
     command = [
         *QPIPE,
@@ -231,6 +232,7 @@ def cluster():
         yield address, add_worker
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, digits):
     address, add_worker = cluster
     digits.with_name("wrapper.py").write_text(
@@ -253,6 +255,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, digits):
     assert any(Path("second/cache").glob("*/entries/*/*/program.pte"))
 
 
+@pytest.mark.slow
 def test_a_worker_with_another_toolchain_is_refused_by_name(cluster, cheap):
     address, add_worker = cluster
     Path("other/ethos_u_vela-4.0.dist-info").mkdir(parents=True)

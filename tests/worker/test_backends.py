@@ -18,12 +18,14 @@ U55 = "ethos-u55-128"
 @pytest.mark.parametrize(
     "target",
     [
-        "ethos-u55-32",
-        "ethos-u65-256",
+        U55,
+        slow("ethos-u55-32"),
+        slow("ethos-u65-256"),
         slow("ethos-u85-2048"),
-        "cortex-m0",
-        "cortex-m33",
-        "cortex-m85",
+        "cortex-m55",
+        slow("cortex-m0"),
+        slow("cortex-m33"),
+        slow("cortex-m85"),
         "tosa-1.0+int",
         slow("tosa-1.0+fp"),
         "vgf",
@@ -40,16 +42,17 @@ def test_digits_keep_their_accuracy(digits, target):
     assert Path("build/digits/delegates/0.tosa").exists() == target.startswith(("ethos", "tosa", "vgf"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "io"),
     [
         (U55, "int8"),
         (U55, "uint8"),
         (U55, "int16"),
-        slow("ethos-u85-256", "uint8"),
+        ("ethos-u85-256", "uint8"),
         ("cortex-m4", "int8"),
-        slow("tosa-1.0+int+fp", "int8"),
-        slow("xnnpack", "int8"),
+        ("tosa-1.0+int+fp", "int8"),
+        ("xnnpack", "int8"),
     ],
 )
 def test_quantized_io(digits, target, io):
@@ -61,12 +64,14 @@ def test_quantized_io(digits, target, io):
         assert report.operators == {}
 
 
+@pytest.mark.slow
 def test_schemes_rank_by_their_bits(build):
     sqnr = [build(target=U55, quantizer=scheme).metrics["sqnr_db"] for scheme in ("a8w4", "a8w8", "a16w8")]
     assert 15 < sqnr[0] < sqnr[1] - 8 < sqnr[2] - 12
 
 
-@pytest.mark.parametrize("target", [slow(U55), "cortex-m55", slow("xnnpack")])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, "cortex-m55", "xnnpack"])
 def test_each_quantizer_setting_reaches_the_bytes(build, target):
     data = zoo_spec("cases:plain_cnn", target)["data"]
     data["calibration"]["args"]["count"] = 200  # enough values for a percentile to drop some
@@ -91,6 +96,7 @@ def test_the_last_override_wins(build):
     assert bytes_with(head, everything) == bytes_with(everything) != bytes_with(everything, head)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "rule", "kernel"),
     [
@@ -120,6 +126,7 @@ def test_a_rule_that_matches_nothing_is_a_located_error(build, keys, hint):
     assert failure.value.location.file == "model.yaml"
 
 
+@pytest.mark.slow
 def test_estimates_are_summed_over_partitions(build):
     report = build("faults:two_partitions", U55, partitioner={"keep_on_cpu": [{"op": "softmax"}]})
     cycles = [delegate.estimate.cycles for delegate in report.delegates]
@@ -127,6 +134,7 @@ def test_estimates_are_summed_over_partitions(build):
     assert {"delegates/0.tosa", "delegates/1.tosa"} < set(report.files)
 
 
+@pytest.mark.slow
 def test_fast_scratch_counts_as_ram(digits):
     metrics = qpipe.build(digits, set={"target": "ethos-u65-256"}).metrics
     assert metrics["npu_fast_scratch_bytes"] > 0
@@ -136,6 +144,7 @@ def test_fast_scratch_counts_as_ram(digits):
     )
 
 
+@pytest.mark.slow
 def test_own_vela_ini_and_flags_in_paths_with_spaces(build, tmp_path, monkeypatch, own_cache):
     (folder := tmp_path / "my böard").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
@@ -159,6 +168,7 @@ def test_own_vela_ini_and_flags_in_paths_with_spaces(build, tmp_path, monkeypatc
         build(target={"name": U55, "vela_flags": ["--no-such-flag"]})
 
 
+@pytest.mark.slow
 def test_vgf_without_a_driver_gives_the_same_outputs(build, monkeypatch):
     if not vulkan.available():
         pytest.skip("there is no Vulkan driver; install mesa-vulkan-drivers")
@@ -170,6 +180,7 @@ def test_vgf_without_a_driver_gives_the_same_outputs(build, monkeypatch):
     assert native.metrics == through_tosa.metrics
 
 
+@pytest.mark.slow
 def test_without_a_compiler(cli, spec, own_cache, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     result = cli("build", spec())
@@ -184,7 +195,8 @@ def test_without_a_compiler(cli, spec, own_cache, monkeypatch):
     )
 
 
-@pytest.mark.parametrize("target", [slow("ethos-u85-256"), "cortex-m55", "portable"])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["ethos-u85-256", "cortex-m55", "portable"])
 def test_integer_inputs_overwritten_inputs_and_dict_outputs(build, target):
     report = build("faults:rich_signature", target)
     assert not fired(report, "error")
@@ -198,6 +210,7 @@ def test_a_float_build_keeps_its_state(build):
     assert sqnr_on_new_inputs(report, "spellings:streaming_state") > 80
 
 
+@pytest.mark.slow
 def test_the_bytes_are_upstreams(digits):
     """A fresh process runs the plain flows, with no speed-up."""
     targets = [U55, "cortex-m55", "xnnpack"]

@@ -164,6 +164,7 @@ def test_resize_and_crop_are_torchvisions():
     assert np.allclose(inputs[0, 0], expected)
 
 
+@pytest.mark.slow
 def test_a_dataset_and_a_data_loader(digits):
     digits.with_name("data.py").write_text(
         "import numpy as np, torch\n"

@@ -11,7 +11,8 @@ import yaml
 from safetensors.torch import load_file
 
 import qpipe
-from tests.support import ROOT, ZOO, run, slow, status
+from qpipe.worker.frontend import weights
+from tests.support import ROOT, ZOO, run, status
 
 NET = """
 import torch
@@ -29,6 +30,7 @@ def portable(model, **files):
     return qpipe.build("spec.yaml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "imports", "more"),
     [
@@ -58,6 +60,7 @@ def test_a_file_written_for_upstreams_script():
     assert portable("net.py", **{"net.py": text}).inputs[0].shape == [1, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declared", [True, False])
 def test_keyword_inputs(declared):
     text = (
@@ -122,12 +125,10 @@ WRAPPINGS = {
 
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
 def test_checkpoints(digits, wrapping):
-    torch.save(WRAPPINGS[wrapping](load_file(digits.with_name("weights.safetensors"))), "checkpoint.pt")
-    settings = {"target": "portable", "data.evaluation.limit": 8}
-    assert (
-        qpipe.build(digits, set=settings | {"model.weights": "checkpoint.pt"}).pte.sha256
-        == qpipe.build(digits, set=settings).pte.sha256
-    )
+    state = load_file(digits.with_name("weights.safetensors"))
+    torch.save(WRAPPINGS[wrapping](state), "checkpoint.pt")
+    weights.load(module := runpy.run_path(str(digits.with_name("model.py")))["Digits"](), Path("checkpoint.pt"))
+    assert all(torch.equal(module.state_dict()[key], x) for key, x in state.items())
 
 
 @pytest.mark.parametrize(
@@ -148,6 +149,7 @@ def test_checkpoints_that_do_not_fit(digits, change, message):
         qpipe.build(digits, set={"model.weights": "checkpoint.pt"})
 
 
+@pytest.mark.slow
 def test_exported_programs_float_and_quantized(digits):
     from executorch.backends.arm.ethosu import EthosUCompileSpec
     from executorch.backends.arm.quantizer import EthosUQuantizer, get_symmetric_quantization_config
@@ -176,9 +178,10 @@ def test_exported_programs_float_and_quantized(digits):
         built("float.pt2", **{"data.calibration": None})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "args"),
-    [("timm:test_resnet", {"pretrained": False}), slow("torchvision:squeezenet1_1", {"weights": None})],
+    [("timm:test_resnet", {"pretrained": False}), ("torchvision:squeezenet1_1", {"weights": None})],
 )
 def test_model_zoos_bring_their_preprocessing(source, args):
     pytest.importorskip(source.partition(":")[0])

@@ -32,6 +32,7 @@ def with_runner(build):
     return run
 
 
+@pytest.mark.slow
 def test_a_runner_that_executes_the_program(with_runner):
     report = with_runner(EXECUTES)
     assert report.passed
@@ -56,6 +57,7 @@ def test_a_runner_that_fails(with_runner, code, message):
         with_runner(code)
 
 
+@pytest.mark.slow
 def test_a_runner_that_hangs_is_stopped_with_its_children(with_runner):
     code = "import subprocess; subprocess.run('echo $$ > pid; exec sleep 600', shell=True)"
     with pytest.raises(qpipe.StageError, match="time limit of 3 s"):

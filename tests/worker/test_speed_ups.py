@@ -21,7 +21,6 @@ from tests.support import QPIPE
     ],
 )
 def test_the_bytes_are_the_same_without_them(spec, model, target):
-    """CI makes do with test_the_bytes_are_upstreams."""
     file, plain = spec(model, target, verify="off"), os.environ | {"QPIPE_SPEED_UPS": "0"}
     subprocess.run([*QPIPE, "build", file, "--no-cache", "--out", "plain"], check=True, capture_output=True, env=plain)
     assert Path(qpipe.build(file).pte.path).read_bytes() == Path("plain/model.pte").read_bytes()

@@ -125,3 +125,8 @@ def every_kernel():
     convolutions = {"conv": nn.Conv2d(4, 4, 3, padding=1), "depthwise": nn.Conv2d(4, 4, 3, padding=1, groups=4)}
     net = Net(body, **convolutions, up=nn.ConvTranspose2d(4, 2, 2, 2), linear=nn.Linear(64, 4))
     return net, torch.randn(1, 4, 4, 4)
+
+
+@case
+def whole_bounds():
+    return Net(lambda s, x: s.l(x).view(2, 16).clamp(0, 1), l=nn.Linear(8, 8)), torch.randn(4, 8)
