@@ -10,19 +10,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, slow
+from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", slow("recipes/README.md")])
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "recipes/README.md"])
 def test_commands(cli, page):
-    """A block of YAML that starts with a file's name is that file. A comment may give an exit status and findings."""
+    """A block of YAML that starts with a file's name is that file, and one of text is from the last command's output.
+
+    A comment may give an exit status and findings.
+    """
     shutil.copytree(ROOT / "recipes", "recipes")
-    commands = 0
+    commands, result = 0, None
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
         if named := re.match(r"# (\S+\.(yaml|py))\n", block):
             Path(named[1]).write_text(block)
+        if language == "text":
+            assert block in result.out
         for line in block.splitlines() if language == "sh" else ():
             words, expected = shlex.split(line, comments=True), re.search(r"# exit (\d)(?:: (.*))?", line)
             if words[0] == "qpipe":
