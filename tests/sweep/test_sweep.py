@@ -263,3 +263,16 @@ def test_a_worker_with_another_toolchain_is_refused_by_name(cluster, cheap):
     add_worker("outdated", PYTHONPATH=str(Path("other").absolute()))
     with pytest.raises(qpipe.ToolError, match=r"worker outdated .* ethos-u-vela 4\.0 for"):
         qpipe.sweep(sweep_spec(cheap, {"seed": [0]}), scheduler=address)
+
+
+@pytest.mark.slow
+def test_a_shared_step_that_fails_runs_once_on_a_worker(cluster, cheap):
+    address, add_worker = cluster
+    add_worker("only")
+    Path("passes.py").write_text(
+        f"def fail(module):\n    open({str(Path('runs').absolute())!r}, 'a').write('x')\n    1 / 0\n"
+    )
+    axes = {"fixes.enable": ["passes.py:fail"], "target.isa": ["scalar", "dsp", "mve"]}
+    trials = qpipe.sweep(sweep_spec(cheap, axes), scheduler=address).trials
+    assert [(x.status, "ZeroDivisionError" in x.reason) for x in trials] == [("crashed", True)] * 3
+    assert Path("runs").read_text() == "x"
