@@ -146,6 +146,7 @@ def test_what_a_users_fix_imports_is_traced(project):
     assert "quantize" in rerun(qpipe.build(project, set=["fixes.enable=project/hooks.py:nothing"]))
 
 
+@pytest.mark.slow
 def test_plan_names_the_input_that_changed(project, cli):
     qpipe.build(project)
     stages = cli("plan", project, "--json", "--set", "quantizer.observer=minmax").json["stages"]

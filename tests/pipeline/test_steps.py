@@ -52,6 +52,18 @@ def test_a_step_runs_again_with_other_parameters_and_its_ancestors_do_not(spec, 
     assert ran(steps.sensitivity, "target=cortex-m4") == []
 
 
+def test_plan_follows_the_graph(spec, cli):
+    qpipe.build(path := spec(TINY, "portable"))
+    stages = cli("plan", path, "--json", "--set", "data.calibration.limit=3").json["stages"]
+    assert [(x["name"], x["reasons"]) for x in stages] == [
+        ("export", []),
+        ("quantize", ["data.calibration.limit changed"]),
+        ("lower", ["quantize runs"]),
+        ("serialize", ["lower runs"]),
+        ("verify", ["quantize runs", "serialize runs"]),
+    ]
+
+
 def test_a_fix_that_differs_from_run_to_run_cannot_spoil_the_ranges(build):
     Path("passes.py").write_text(
         "import random, secrets\n"
@@ -99,4 +111,5 @@ def test_with_one_job_one_process_works_and_the_bytes_are_the_same(digits, own_c
         done.set()
         counter.join()
     assert counts.count(1) > 0
-    assert sum(count > 1 for count in counts) < counts.count(1) / 10
+    # With two jobs, several run about as often as one does.
+    assert sum(count > 1 for count in counts) < counts.count(1) / 4

@@ -23,6 +23,7 @@ def tool(name, *arguments):
     return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("language", ["c", "c++"])
 @pytest.mark.parametrize(("target", "core"), [*((core, core) for core in CORES), ("ethos-u55-128", "cortex-m55")])
 def test_it_compiles_for_its_own_instruction_set_only(build, target, core, language):

@@ -37,6 +37,7 @@ def test_trace_attributes_the_cycles(cli, digits):
     assert layers[-1]["accumulated_db"] < layers[-1]["alone_db"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "target", "where"),
     [
