@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts.cmsis import row_convolution_is_unsafe
+from qpipe.facts.cmsis import Call, Limit, broken_limits
 from qpipe.facts.numerics import MeasureFacts
 from qpipe.facts.program import Delegate, Instruction, ProgramFacts
 from qpipe.targets.cortex_m import CMSIS_NN
@@ -12,6 +12,7 @@ from qpipe.targets.ethos_u import accelerator
 
 _MVE_QUANTIZE_LIMIT = 32767
 _WIDE_ARGUMENTS = ("bias", "kernel_sum", "requantize_multipliers", "requantize_shifts")
+_AVOID = "change the operator, or keep it in float with an override"
 Fault = tuple[str, str]
 
 
@@ -23,12 +24,15 @@ class IsaContract(Check):
 
     - Linear on MVE reads its bias from `kernel_sum`; elsewhere it reads `bias`, and silently ignores `kernel_sum`.
     - Scratch buffers differ in size, and the runtime does not check them by default.
-    - On MVE, a strided convolution over one row is wrong unless its windows fit the row exactly.
+    - Some calls are silently wrong, or write past their buffers: convolutions over tens of thousands of positions or
+      with more padding than their windows, strided ones over a single row on MVE, grouped ones without a bias,
+      transposes of very wide matrices, and a `minimum` or `maximum` with one value for each channel.
     - On MVE, quantizing wraps round for values beyond 32,767 steps.
     - The C kernels refuse types, shapes, shifts and options that the references take.
     - An Ethos-U runs only a command stream for its own product and number of MACs.
 
-    Build for the core that the firmware is compiled for. The header from `outputs: [c-array]` enforces that.
+    `fixes: auto` rewrites those calls. Build for the core that the firmware is compiled for. The header from `outputs:
+    [c-array]` enforces that.
     """
 
     name = "isa-contract"
@@ -44,19 +48,11 @@ class IsaContract(Check):
         rebuild = f"build it for this core: target: {{name: {evidence.target.name}, isa: {isa}}}"
         for step in filter(lambda step: step.tensors, kernels):
             faults = [(fault, rebuild) for fault in _isa_faults(step, isa or "")]
-            faults += [
-                (fault, "change the operator, or keep it in float with an override") for fault in _refusals(step)
-            ]
-            if isa == "mve" and row_convolution_is_unsafe(
-                step.name, {k: x.shape for k, x in step.tensors.items()}, step.options
-            ):
-                fault = (
-                    "is strided or padded over a single row",
-                    "the MVE kernel for one row fails or miscomputes its ends",
-                )
-                faults.append(
-                    (fault, evidence.fix_hint("row-convolution") or "pad and trim the row to fit the windows")
-                )
+            if refusals := list(_refusals(step)):
+                faults += [(fault, _AVOID) for fault in refusals]
+            else:  # the limits are those of calls that the C code takes
+                limits = broken_limits(Call.in_program(step, isa or ""))
+                faults += [((limit.problem, limit.why), _remedy(limit, evidence)) for limit in limits]
             for (problem, why), hint in faults:
                 yield Finding(message=f"{step.name} {problem}", why=why, hint=hint, origin=evidence.origin(step))
         measured = evidence.get(MeasureFacts)
@@ -69,6 +65,14 @@ class IsaContract(Check):
             )
         if unknown := [step.op for step in kernels if not step.tensors]:
             raise Skip(f"qpipe does not know this signature of {unknown[0]}")
+        if any(_has_stream(x) and x.npu_product is None and not x.unreadable for x in program.delegates):
+            raise Skip("the command stream is outside the file")
+
+
+def _remedy(limit: Limit, evidence: Evidence) -> str:
+    if evidence.is_audit:
+        return "build the model with `qpipe build`, which avoids such calls"
+    return (limit.fix and evidence.fix_hint(limit.fix)) or _AVOID
 
 
 def _has_stream(delegate: Delegate) -> bool:
@@ -77,9 +81,7 @@ def _has_stream(delegate: Delegate) -> bool:
 
 def _npu_findings(evidence: Evidence) -> Iterator[Finding]:
     for index, delegate in enumerate(evidence[ProgramFacts].delegates):
-        if _has_stream(delegate) and evidence.target.kind.npu and not delegate.unreadable:
-            if delegate.npu_product is None:
-                raise Skip("the command stream is outside the file")
+        if _has_stream(delegate) and evidence.target.kind.npu and delegate.npu_product is not None:
             built_for = accelerator(delegate.npu_product, delegate.npu_macs)
             if built_for != evidence.target.kind.chip:
                 yield Finding(

@@ -1,20 +1,216 @@
-"""Facts about CMSIS-NN's C code that both a check and a fix need."""
+"""The calls that CMSIS-NN's C code takes and gets wrong. `isa-contract` refuses them, and the fixes avoid them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from qpipe.facts.program import Instruction, ProgramFacts
+from qpipe.targets.cortex_m import CMSIS_NN
+
+CONVOLUTION, DEPTHWISE, TRANSPOSED = (f"quantized_{kind}conv2d" for kind in ("", "depthwise_", "transpose_"))
+_INT16_MAX, _UINT16_MAX = (1 << 15) - 1, (1 << 16) - 1
+_MVE_LANES = 8
 
 
-def row_convolution_is_unsafe(name: str, shapes: Mapping[str, Sequence[int]], options: Mapping[str, Any]) -> bool:
-    """Whether a call reaches the MVE kernel for one row, with a geometry that the kernel gets wrong."""
-    if name.removesuffix("_nhwc") not in ("quantized_conv2d", "quantized_depthwise_conv2d"):
+@dataclass(frozen=True)
+class Call:
+    """One call of a kernel on one instruction set. A convolution's input and result are NHWC, whatever its layout."""
+
+    name: str
+    isa: str
+    shapes: Mapping[str, Sequence[int]]
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of(cls, name: str, isa: str, shapes: Mapping[str, Sequence[int]], options: Mapping[str, Any]) -> Self:
+        if name in (CONVOLUTION, DEPTHWISE, TRANSPOSED):
+            shapes = {**shapes, **{key: [shapes[key][axis] for axis in (0, 2, 3, 1)] for key in ("input", "out")}}
+        return cls(name.removesuffix("_nhwc"), isa, shapes, options)
+
+    @classmethod
+    def in_program(cls, step: Instruction, isa: str) -> Self:
+        return cls.of(step.name, isa, {key: tensor.shape for key, tensor in step.tensors.items()}, step.options)
+
+    @property
+    def window(self) -> Sequence[int]:
+        return self.shapes["weight"][1:3]
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.name == CONVOLUTION and self.shapes["input"][3] != self.shapes["weight"][3]
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether a convolution goes to the kernel for windows of one element."""
+        is_single = max(*self.window, *self.options["dilation"]) == 1
+        return is_single and not any(self.options["padding"][:2]) and not self.is_grouped
+
+    @property
+    def is_reversed(self) -> bool:
+        """Whether a transposed convolution runs as an ordinary one over its input, spread out by the stride."""
+        return self.name == TRANSPOSED and self.shapes["input"][3] > 16 and max(self.options["stride"]) <= 2
+
+    @property
+    def is_scattered(self) -> bool:
+        """Whether a transposed convolution instead adds each input row into a rolling buffer of output rows."""
+        return self.name == TRANSPOSED and not self.is_reversed
+
+    @property
+    def longest_axis(self) -> int | None:
+        """How many positions its kernel can count."""
+        if self.name == DEPTHWISE:
+            return _INT16_MAX
+        if self.is_reversed or (self.name == CONVOLUTION and not self.is_pointwise):
+            return _UINT16_MAX
+        return None
+
+    def extent(self, axis: int) -> int:
+        """The positions that a convolution counts along one axis, padding included."""
+        source, result = self.shapes["input"][axis], self.shapes["out"][axis]
+        if axis == 3:
+            return max(source, result)
+        stride = self.options["stride"][axis - 1]
+        if self.name == TRANSPOSED:
+            return int(max(source * stride, result))
+        return int(max(source, (result - 1) * stride + 1))
+
+    @property
+    def swaps_matrices(self) -> bool:
+        """Whether a transpose goes to the kernel that swaps the last two axes, whatever order it is given."""
+        if self.name != "transpose":
+            return False
+        order = list(self.options["perm"])
+        return len(order) == 2 or (self.isa == "mve" and len(order) == 4 and order[:2] == [0, 1])
+
+
+@dataclass(frozen=True)
+class Limit:
+    problem: str
+    why: str
+    fix: str | None
+    """None where ExecuTorch 1.6 makes no such call."""
+    is_broken_by: Callable[[Call], bool]
+
+
+def _broadcasts_over_a_plane(call: Call) -> bool:
+    if call.name not in ("minimum", "maximum"):
         return False
-    source, (_, kernel_height, kernel_width, kernel_channels) = shapes["input"], shapes["weight"]
-    height, width, channels = source[1:] if name.endswith("_nhwc") else (*source[2:], source[1])
-    stride, (padding_height, padding) = options["stride"][-1], options["padding"][:2]
+    first, second = ([1, 1, 1, *call.shapes[key]][-3:] for key in ("self", "other"))
+    return any(a[0] > 1 and a[1:] == [1, 1] and b[1] > 1 for a, b in ((first, second), (second, first)))
+
+
+def _writes_rows_past_its_end(call: Call) -> bool:
+    return call.is_scattered and bool(call.options["padding"][0] > call.window[0] - call.options["stride"][0])
+
+
+def _crops_a_whole_window(call: Call) -> bool:
+    return call.is_reversed and any(map(int.__ge__, call.options["padding"], call.window))
+
+
+def _has_a_long_axis(call: Call) -> bool:
+    return bool(call.longest_axis and max(map(call.extent, (1, 2, 3))) > call.longest_axis)
+
+
+def _swaps_a_wide_matrix(call: Call) -> bool:
+    if not call.swaps_matrices:
+        return False
+    rows, columns = call.shapes["input"][-2:]
+    furthest_lane = (min(rows, _MVE_LANES) - 1) * columns if call.isa == "mve" else 0
+    return max(rows, columns, furthest_lane) > _UINT16_MAX
+
+
+def _swaps_unasked(call: Call) -> bool:
+    order = list(call.options.get("perm", ()))
+    return call.swaps_matrices and order == sorted(order) and min(call.shapes["input"][-2:]) > 1
+
+
+def _is_grouped_without_bias(call: Call) -> bool:
+    return call.is_grouped and "bias" not in call.shapes
+
+
+def _pads_more_than_a_window(call: Call) -> bool:
+    if call.name != DEPTHWISE or call.isa != "dsp":
+        return False
+    is_optimized = call.options["depth_multiplier"] == max(call.options["dilation"]) == 1
+    return is_optimized and max(call.options["padding"][::2]) > call.window[0]
+
+
+def _misfits_its_row(call: Call) -> bool:
+    if call.name not in (CONVOLUTION, DEPTHWISE) or call.isa != "mve":
+        return False
+    (_, height, width, channels), (window_height, window) = call.shapes["input"], call.window
+    stride, (padding_height, padding) = call.options["stride"][-1], call.options["padding"][:2]
     # A depthwise convolution of one channel is handed to the ordinary one.
-    ordinary = channels == 1 and kernel_channels > 1 if "depthwise" in name else channels == kernel_channels
-    pointwise = kernel_width == 1 and padding == padding_height == 0
-    if not (ordinary and height == kernel_height == options["dilation"][-1] == 1) or pointwise or stride * channels % 4:
+    is_ordinary = channels == 1 < call.shapes["out"][3] if call.name == DEPTHWISE else not call.is_grouped
+    is_one_row = height == window_height == call.options["dilation"][-1] == 1 and stride * channels % 4 == 0
+    if not (is_ordinary and is_one_row) or call.is_pointwise:
         return False
-    fits = stride == 1 or ((width + 2 * padding - kernel_width) % stride == 0 and padding <= 1)
+    fits = stride == 1 or ((width + 2 * padding - window) % stride == 0 and padding <= 1)
     return padding_height > 0 or not fits
+
+
+LIMITS = (
+    Limit(
+        "broadcasts one value for each channel over a plane",
+        "the C kernel skips every other value of that operand",
+        "extremum-broadcast",
+        _broadcasts_over_a_plane,
+    ),
+    Limit(
+        "has more padding in height than its window less its stride",
+        "the C kernel writes past its output, into other tensors",
+        "transposed-padding",
+        _writes_rows_past_its_end,
+    ),
+    Limit(
+        "has padding of a whole window or more",
+        "the C kernel turns that into a negative padding, which it takes as a huge one",
+        "transposed-padding",
+        _crops_a_whole_window,
+    ),
+    Limit(
+        "has too long an axis",
+        f"the C kernel counts in 16 bits: to {_INT16_MAX:,} if it is depthwise, and else to {_UINT16_MAX:,}",
+        "long-axis",
+        _has_a_long_axis,
+    ),
+    Limit(
+        "swaps the axes of too large a matrix",
+        f"the C kernel's offsets have 16 bits, which on MVE is {_UINT16_MAX // (_MVE_LANES - 1):,} columns",
+        "matrix-transpose",
+        _swaps_a_wide_matrix,
+    ),
+    Limit("keeps the order of its axes", "the C kernel swaps the last two anyway", "matrix-transpose", _swaps_unasked),
+    Limit(
+        "has groups and no bias",
+        "after the first group, the C kernel reads a bias from just past address 0",
+        None,
+        _is_grouped_without_bias,
+    ),
+    Limit(
+        "has more padding than its window is high",
+        "the DSP kernel writes past its scratch buffer, into other tensors",
+        "depthwise-padding",
+        _pads_more_than_a_window,
+    ),
+    Limit(
+        "is strided or padded over a single row",
+        "the MVE kernel for one row fails or miscomputes its ends",
+        "row-convolution",
+        _misfits_its_row,
+    ),
+)
+
+
+def broken_limits(call: Call) -> list[Limit]:
+    return [limit for limit in LIMITS if limit.is_broken_by(call)]
+
+
+def requirements(program: ProgramFacts) -> dict[str, str]:
+    """The least version of CMSIS-NN, if the program has any of its kernels."""
+    if not (kernels := [step for step in program.instructions() if CMSIS_NN.has(step.op)]):
+        return {}
+    calls = (Call.in_program(step, "scalar") for step in kernels if step.tensors)
+    # ExecuTorch's kernels need 7.0.0, in which such a transposed convolution has its rows in the wrong places.
+    is_shifted = any(x.is_scattered and x.options["padding"][0] % x.options["stride"][0] for x in calls)
+    return {"CMSIS-NN": "8.0.0" if is_shifted else "7.0.0"}

@@ -27,7 +27,13 @@ ORDER: dict[str, tuple[str, ...]] = {
     ),
     "converted": ("requantize-activation", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
-    "edge": ("initial-state", "integer-clamp", "lookup-table", "row-convolution", "thin-padding", PLUGINS),
+    "edge": (
+        *("initial-state", "integer-clamp", "lookup-table"),
+        "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break
+        *("transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose", "extremum-broadcast"),
+        "thin-padding",
+        PLUGINS,
+    ),
     "partitioned": ("float-boundary", PLUGINS),
     "tosa": ("fold-padding", PLUGINS),
     # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.

@@ -8,6 +8,7 @@ from qpipe.targets.family import Family
 if TYPE_CHECKING:
     from qpipe.spec.target_section import TargetSpec
 
+INSTRUCTION_SETS = ("scalar", "dsp", "mve")
 CORES = {
     "cortex-m0": ("scalar",),
     "cortex-m0plus": ("scalar",),

@@ -18,6 +18,8 @@ NEEDED_BY = {
     "canonical-op": ("cases:narrow_input", U55, {}),
     "clamp-bounds": ("faults:whole_bounds", M55, {}),
     "computed-weight": ("cases:computed_weight", M55, {}),
+    "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
+    "extremum-broadcast": ("kernel_limits:ceiling_by_channel", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
     "fold-padding": ("faults:uneven_padding", U55, {"checks": {"budget": {"npu_cycles": 3000}}}),
@@ -25,7 +27,9 @@ NEEDED_BY = {
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
     "large-mask": ("cases:masked_softmax", M55, {}),
+    "long-axis": ("kernel_limits:long_depthwise", M55, {}),
     "lookup-table": ("cases:scalar_gate", M55, {}),
+    "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
@@ -37,6 +41,7 @@ NEEDED_BY = {
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
     "thin-padding": ("faults:padded_channels", M55, {}),
+    "transposed-padding": ("kernel_limits:cropping_deconvolution", M55, {}),
     "wide-stride": ("cases:wide_stride_depthwise", U55, {}),
 }
 CRASH_WITHOUT = {"computed-weight": "symmetric weight", "wide-stride": "could not run on NPU"}

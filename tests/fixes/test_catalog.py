@@ -20,7 +20,7 @@ PLAIN = {
     "inherited": "class Base(Fix):\n point = 'edge'\nclass Mine(Base):\n name = 'mine'",
     "overridden": "class Base(Fix):\n point = 'tosa'\nclass Mine(Base):\n name = 'mine'\n point = 'edge'",
     "imported": "from my_bases import AtEdge as Base\nclass Mine(Base):\n name = 'mine'",
-    "from a built-in": "from qpipe.worker.passes.repairs.thin_padding import ThinPadding\n"
+    "from a built-in": "from qpipe.worker.passes.repairs.cmsis.thin_padding import ThinPadding\n"
     "class Mine(ThinPadding):\n name = 'mine'",
 }
 COMPUTED = {

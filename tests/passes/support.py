@@ -17,6 +17,7 @@ from qpipe.spec.sections import Spec
 from qpipe.worker import backends
 from qpipe.worker.analysis import scoring
 from qpipe.worker.backends.base import Choice, Hooks, Plan
+from qpipe.worker.backends.cortex_m import emulation
 from qpipe.worker.ir import eager, graphs, origins, qdq, rewrite
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
@@ -68,6 +69,17 @@ class Rewritten:
     old_outputs: list
     new_outputs: list
     float_outputs: list
+
+
+class _Host(torch.fx.Interpreter):
+    """With the convolution that verification uses, since ExecuTorch's own reference cannot dilate."""
+
+    def run_node(self, node):
+        if not graphs.is_call(node, "quantized_conv2d_nhwc", "quantized_depthwise_conv2d_nhwc"):
+            return super().run_node(node)
+        values, out = self.fetch_args_kwargs_from_env(node)[0], torch.empty(graphs.shape(node), dtype=torch.int8)
+        emulation.call(f"{graphs.schema(node).name}.out", [*values, out, out])
+        return out
 
 
 class _Reached(BaseException):
@@ -138,7 +150,8 @@ class _Flow:
         fixed = [self.context.weights[name] for name in inputs if name in self.context.weights]
 
         def outputs(module):
-            return [] if self.context.state else list(eager.run(module, [(*fixed, *x) for x in self.samples]))
+            samples = [] if self.context.state else [(*fixed, *x) for x in self.samples]
+            return list(eager.run(module, samples, _Host(module).run))
 
         return self._at("edge", program.graph_module, outputs)
 

@@ -5,15 +5,14 @@ from typing import Any
 from executorch.backends.cortex_m.library import cmsis_nn
 
 from qpipe.facts.program import Tensor
+from qpipe.targets.cortex_m import INSTRUCTION_SETS
 
 
 def scratch_needed(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> dict[str, dict[str, int]]:
     """Before ExecuTorch planned scratch buffers, kernels allocated their own, so there is nothing to ask."""
     if "scratch" not in tensors:
         return {}
-    return {
-        isa: _sizes(getattr(cmsis_nn.Backend, isa.upper()), name, tensors, options) for isa in ("scalar", "dsp", "mve")
-    }
+    return {isa: _sizes(getattr(cmsis_nn.Backend, isa.upper()), name, tensors, options) for isa in INSTRUCTION_SETS}
 
 
 def _sizes(isa: Any, name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> dict[str, int]:
@@ -42,7 +41,9 @@ def _sizes(isa: Any, name: str, tensors: dict[str, Tensor], options: dict[str, A
     if "transpose" not in name:
         return {"scratch": cmsis_nn.convolve_wrapper_buffer_size(*kind, output_nhwc=result, **geometry)}
     geometry["padding_offsets_hw"] = options["output_padding"]
-    return {
-        "scratch": cmsis_nn.transpose_conv_buffer_size(*kind, output_nhwc=result, **geometry),
-        "output_scratch": cmsis_nn.transpose_conv_reverse_conv_buffer_size(*kind, **geometry),
-    }
+    scratch = cmsis_nn.transpose_conv_buffer_size(*kind, output_nhwc=result, **geometry)
+    if not (reversed_weights := cmsis_nn.transpose_conv_reverse_conv_buffer_size(*kind, **geometry)):
+        # Its answer takes the stride in height for that in width, and the kernel does not.
+        (channels, height, width, _), (down, across) = weight, options["stride"]
+        scratch = max(scratch, 4 * channels * max(height, down) * ((source[2] - 1) * across + max(width, across)))
+    return {"scratch": scratch, "output_scratch": reversed_weights}

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
-from qpipe.facts.cmsis import row_convolution_is_unsafe
 from qpipe.fixes import Context, Fix, Repaired
-from qpipe.worker.ir import graphs, origins
+from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.passes.repairs.cmsis import _calls as calls
 
 
 class RowConvolution(Fix):
@@ -25,14 +25,10 @@ class RowConvolution(Fix):
     satisfies = "isa-contract"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
-        for node in graphs.calls(module, "quantized_conv2d_nhwc", "quantized_depthwise_conv2d_nhwc"):
-            given = graphs.arguments(node)
-            shapes = {key: graphs.shape(given[key]) for key in ("input", "weight")}
-            if not row_convolution_is_unsafe(origins.op_name(node), shapes, given):
-                continue
+        for node, call in calls.needing(self.name, module, context):
             yield Repaired(node, "it takes the general kernel instead of the one for a row")
-            build = Builder(node)
-            given |= {key: _turned(build, given[key]) for key in shapes}
+            build, given = Builder(node), dict(call.options)
+            given |= {key: _turned(build, given[key]) for key in ("input", "weight")}
             given |= {key: given[key][::-1] for key in ("stride", "padding", "dilation")}
             column = build(node.target, *given.values())
             if min(graphs.shape(column)[1:3]) == 1:
@@ -43,4 +39,4 @@ class RowConvolution(Fix):
 
 def _turned(build: Builder, node: Node) -> Node:
     count, height, width, channels = graphs.shape(node)
-    return build(ops.edge.aten.view_copy.default, node, [count, width, height, channels])
+    return calls.viewed(build, node, [count, width, height, channels])

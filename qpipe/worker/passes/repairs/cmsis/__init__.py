@@ -1,0 +1,1 @@
+"""Rewrites of the calls that CMSIS-NN's C code gets wrong."""

@@ -1,0 +1,56 @@
+"""Find the calls that break one of CMSIS-NN's limits, and make others in their place. Pictures are NHWC here."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from executorch.exir import memory
+from executorch.exir.dialects._ops import ops
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.cmsis import Call, broken_limits
+from qpipe.fixes import Context
+from qpipe.targets.cortex_m import CMSIS_NN, INSTRUCTION_SETS
+from qpipe.worker.ir import graphs, origins
+from qpipe.worker.ir.rewrite import Builder
+
+aten = ops.edge.aten
+
+
+def needing(fix: str, module: GraphModule, context: Context) -> Iterator[tuple[Node, Call]]:
+    for node in graphs.calls(module):
+        if graphs.schema(node) and CMSIS_NN.has(graphs.schema(node).name):
+            given, (isa,) = graphs.arguments(node), context.traits.intersection(INSTRUCTION_SETS)
+            shapes = {key: graphs.shape(x) for key, x in given.items() if isinstance(x, Node) and "scratch" not in key}
+            call = Call.of(origins.op_name(node), isa, shapes | {"out": graphs.shape(node)}, given)
+            if any(limit.fix == fix for limit in broken_limits(call)):
+                yield node, call
+
+
+def again(build: Builder, **changes: Any) -> Node:
+    """The call with other arguments, and with scratch buffers of its own, which the backend sizes later."""
+    given = graphs.arguments(build.node)
+    scratch = {key: build(memory.alloc, *x.args) for key, x in given.items() if key.endswith("scratch")}
+    return build(build.node.target, *(given | scratch | changes).values())
+
+
+def viewed(build: Builder, node: Node, shape: Sequence[int]) -> Node:
+    return build(aten.view_copy.default, node, list(shape))
+
+
+def cropped(build: Builder, node: Node, axis: int, start: int, stop: int) -> Node:
+    if start <= 0 and stop >= graphs.shape(node)[axis]:
+        return node
+    return build(aten.slice_copy.Tensor, node, axis, max(start, 0), min(stop, graphs.shape(node)[axis]))
+
+
+def padding(call: Call) -> list[int]:
+    """Top, left, bottom and right."""
+    return (list(call.options["padding"]) * 2)[:4]
+
+
+def padded(build: Builder, node: Node, call: Call, amounts: Sequence[int]) -> Node:
+    """With the code of zero, as the convolution itself would pad."""
+    top, left, bottom, right = amounts
+    if not any(amounts):
+        return node
+    return build(aten.constant_pad_nd.default, node, [0, 0, left, right, top, bottom], -call.options["input_offset"])
