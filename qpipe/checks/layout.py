@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from qpipe import targets
-from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
 from qpipe.targets.cortex_m import CMSIS_NN
 
@@ -40,6 +40,9 @@ class Layout(Check):
                         hint="keep the operator in float with an override, or build it with qpipe",
                         origin=evidence.origin(step),
                     )
+        steps = evidence[ProgramFacts].instructions()
+        if unknown := [step.op for step in steps if _assumes_an_order(step) and not step.tensors]:
+            raise Skip(f"qpipe does not know this signature of {unknown[0]}")
 
 
 def _described(tensor: Tensor) -> str:
@@ -57,8 +60,12 @@ def _converts_whole(step: Instruction) -> bool:
     return step.converts and step.name.endswith("_per_tensor")
 
 
+def _assumes_an_order(step: Instruction) -> bool:
+    return CMSIS_NN.has(step.op) or _converts_whole(step)
+
+
 def _kernel(step: Instruction) -> Iterator[str]:
-    if not step.tensors or not (CMSIS_NN.has(step.op) or _converts_whole(step)):
+    if not step.tensors or not _assumes_an_order(step):
         return
     name, out = step.name, step.tensors["out"]
     data = {key: x for key, x in step.tensors.items() if not key.endswith("scratch") and key != "lut"}

@@ -73,7 +73,7 @@ def test_accepted(case):
 def test_an_unknown_signature_is_not_passed():
     stored = Stored("kernels")
     stored.change_main(instructions=[step.model_copy(update={"tensors": {}}) for step in stored.main.instructions])
-    assert status(stored.verdict(), "isa-contract") == "skipped"
+    assert status(stored.verdict(), "isa-contract") == status(stored.verdict(), "layout") == "skipped"
 
 
 def test_a_row_is_refused_on_mve_alone():
