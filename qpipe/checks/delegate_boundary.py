@@ -13,7 +13,8 @@ class DelegateBoundary(Check):
     """Each delegate argument's count, type, size and offset match the blob's own table of inputs and outputs.
 
     Arguments pass as raw memory, by position, and the runtime checks little. When a partition ends on a view, the
-    program can declare float32 where the NPU writes int8; the next kernel then reads four codes as one float.
+    program can declare float32 where the NPU writes int8; the next kernel then reads four codes as one float. On
+    an Ethos-U, inputs and outputs have to lie in the scratch region, so Vela's `--separate-io-regions` is refused.
 
     The fix `float-boundary` moves such nodes out of the partition. For a file from elsewhere, build it again.
     """
@@ -30,12 +31,18 @@ class DelegateBoundary(Check):
                     yield Finding(
                         message=f"delegate {step.delegate}: {message}",
                         why=why,
-                        hint=evidence.fix_hint("float-boundary")
-                        or "keep the operators at that boundary on the CPU, and build again",
+                        hint=_hint(method.delegates[step.delegate or 0], evidence),
                         origin=next(reversed(evidence.placement(step).origins), None),
                     )
         if unknown := [x.backend for x in program.delegates if x.inputs is None and not x.unreadable]:
             raise Skip(f"qpipe cannot read {unknown[0]} blobs")
+
+
+def _hint(delegate: Delegate, evidence: Evidence) -> str:
+    regions = {slot.region for slot in (*(delegate.inputs or ()), *(delegate.outputs or ()))}
+    if regions - {None, _SCRATCH_REGION}:
+        return "build it without Vela's --separate-io-regions, which is for the NPU's Linux driver"
+    return evidence.fix_hint("float-boundary") or "keep the operators at that boundary on the CPU, and build again"
 
 
 def _faults(step: Instruction, delegate: Delegate) -> Iterator[tuple[str, str]]:
@@ -65,10 +72,13 @@ def _mismatches(tensor: Tensor, slot: Slot, delegate: Delegate) -> Iterator[tupl
         )
     elif tensor.elements != math.prod(slot.shape):
         yield f"is declared {tensor}, and the blob has shape {slot.shape}", "the copy overruns or falls short"
-    if slot.offset is None or "--separate-io-regions" in delegate.options.get("compile_flags", ""):
+    if slot.offset is None:
         return
     if slot.region != _SCRATCH_REGION:
-        yield f"is in memory region {slot.region}", "the runtime copies it to the scratch region regardless"
+        yield (
+            f"is in memory region {slot.region}",
+            "on a Cortex-M the runtime gives the NPU no such region, and copies it to the scratch regardless",
+        )
     elif not 0 <= slot.offset <= delegate.scratch_bytes - math.prod(slot.shape) * slot.element_bytes:
         yield (
             f"at offset {slot.offset} leaves the scratch memory of {delegate.scratch_bytes} bytes",
