@@ -9,6 +9,7 @@ from typing import Any
 
 from qpipe.checks import Evidence, judge
 from qpipe.errors import QpipeError, StageError, UsageError
+from qpipe.facts import cmsis
 from qpipe.facts.numerics import ExpectationFacts
 from qpipe.jobs import Expect
 from qpipe.outputs import lock_file, locking, publish
@@ -115,6 +116,7 @@ def check(
         status="passed" if verdict.passed else "failed",
         checks=verdict.checks,
         findings=verdict.findings,
+        requires=cmsis.requirements(program),
         pte=PteFile(path=str(path), sha256=program.sha256, bytes=program.bytes),
         target=evidence.target.name,
     )

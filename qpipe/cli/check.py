@@ -36,5 +36,7 @@ def check(
                 terminal.verdict(result, f"{pte.name} for {result.target}"),
             ):
                 cli.show(text)
+            for row in terminal.requirements(result):
+                cli.show(terminal.table([row], indent="  "))
             cli.show(terminal.table(((x.name, x.status, x.reason or "") for x in result.checks), indent="  "))
         raise typer.Exit(int(not result.passed))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict
+from qpipe.facts import cmsis
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.program import ProgramFacts
@@ -25,6 +26,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         status="passed" if verdict.passed else "failed",
         checks=verdict.checks,
         findings=verdict.findings,
+        requires=cmsis.requirements(program) if program else {},
         name=spec.name,
         target=spec.target.name,
         pte=pte,

@@ -53,6 +53,8 @@ class Judged(Facts):
     status: Literal["passed", "failed"]
     checks: list[Outcome]
     findings: list[Finding]
+    requires: dict[str, str] = {}
+    """The least version of each library that the firmware needs, besides ExecuTorch."""
 
     @property
     def passed(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 
 from qpipe import targets
-from qpipe.facts import Port
+from qpipe.facts import Port, cmsis
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts, Tensor
 from qpipe.spec.sections import Spec
@@ -50,6 +50,7 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
             "input": list(_ports(lowered.inputs, program.main.inputs)),
             "output": list(_ports(lowered.outputs, program.main.outputs)),
         },
+        "requires": {identifier(name).upper(): version for name, version in cmsis.requirements(program).items()},
         "firmware": spec.firmware,
         "kernel_libraries": list(dict.fromkeys(x.library for x in kernels)),
         "backend_libraries": [x.library for x in backends if x.library],

@@ -86,6 +86,11 @@ def verdict(result: Judged, subject: str) -> Text:
     )
 
 
+def requirements(result: Judged) -> Iterator[tuple[str, str]]:
+    for library, version in result.requires.items():
+        yield "needs", f"{library} {version} or later"
+
+
 def summary(report: Report) -> Text:
     lines = [*findings(report.findings), verdict(report, f"{report.name} for {report.target}")]
     return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
@@ -101,6 +106,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         "runs as",
         f"{plural(len(report.delegates), 'delegate')}, {plural(int(metrics['cpu_operators']), 'CPU operator')}",
     )
+    yield from requirements(report)
     yield "RAM", size(metrics["ram_bytes"])
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
