@@ -11,7 +11,8 @@ class ExportMismatch(Check):
 
     `torch.export` records one call. Whatever Python decides outside tensors, such as a counter, a random number or
     dropout that is left on, is frozen at that call's value. The graph is therefore compared with the module over
-    several calls, and again after each fix that rewrites it.
+    several calls, after each fix that rewrites it, and after the quantizer has folded its batch norms and taken its
+    operators apart.
 
     Keep state in registered buffers, and take randomness out of `forward`.
     """
@@ -22,6 +23,8 @@ class ExportMismatch(Check):
     """The least SQNR for the exported graph, and for a fix that claims to be exact."""
     min_approximate_db: float = 40
     """The least SQNR for a fix that says that it approximates."""
+    min_prepared_db: float = 50
+    """The least SQNR for the quantizer's own rewrites."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         model = evidence[ExportFacts]
@@ -41,3 +44,9 @@ class ExportMismatch(Check):
                     hint=f"mend the fix, or leave it out; for a built-in one, fixes: {{disable: [{drift.fix}]}}",
                     origin=next((repair.origin for repair in quantized.repairs if repair.fix == drift.fix), None),
                 )
+        if quantized.prepared_db is not None and quantized.prepared_db < self.min_prepared_db:
+            yield Finding(
+                message=f"preparing to quantize changed what the float model computes ({quantized.prepared_db:.1f} dB)",
+                why="nothing is rounded yet, so prepare_pt2e has rewritten the graph wrongly",
+                hint=evidence.fix_hint() or "fold the batch norms yourself, and report the model as a fault of qpipe",
+            )

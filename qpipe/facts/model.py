@@ -91,6 +91,8 @@ class QuantizeFacts(Facts):
     live_buffers: int
     """How many mutable buffers the quantized graph still reads. Passes rename them."""
     declines: list[Decline] = []
+    prepared_db: float | None = None
+    """The float graph after the quantizer's own rewrites, against the graph before them."""
 
 
 class Placement(Facts):

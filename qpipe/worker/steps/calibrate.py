@@ -15,7 +15,8 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
         return RangeFacts(graph=None)
     work = Preparation(job, out)
     work.passes.run("float", work.module)
-    digest = ranges.digest(module := work.with_observers())
+    work.passes.run("prepared", module := work.with_observers())
+    digest = ranges.digest(module)
     for _ in eager.run(module, work.samples):
         pass
     ranges.save(module, out)

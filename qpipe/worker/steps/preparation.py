@@ -51,11 +51,10 @@ class Preparation:
         self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
 
     def with_observers(self) -> GraphModule:
-        """Once the passes of the point `float` have run."""
+        """Between the passes of the points `float` and `prepared`."""
         module: GraphModule = prepare_pt2e(self.module, Adapted(self.backend.quantizer(self.plan), self.settings))
         self.overrides.require_matches()
         rewrite.fill_values(module)
-        self.passes.run("prepared", module)
         return module
 
 

@@ -1,6 +1,5 @@
 """Convert the repaired float graph to Q and DQ, with the ranges that calibration found."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from torch.fx import GraphModule, Node
@@ -12,8 +11,7 @@ from qpipe.jobs import Artifact, Quantize
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
-from qpipe.worker.passes.manager import PassManager
-from qpipe.worker.quantize import ranges
+from qpipe.worker.quantize import observers, ranges
 from qpipe.worker.steps.preparation import Preparation
 
 _DRIFT_SAMPLES = 4
@@ -22,9 +20,16 @@ _DRIFT_SAMPLES = 4
 def run(job: Quantize, out: Path) -> QuantizeFacts:
     work = Preparation(job, out)
     module, passes, context = work.module, work.passes, work.passes.context
-    drifts = [] if work.model.quantized else list(_fix_float_graph(module, passes, work.samples))
-    if job.ranges and not work.model.quantized:
-        module = _converted(work.with_observers(), job.ranges, work.samples)
+    drifts, prepared_db = list[Drift](), None
+    if not work.model.quantized:
+        function = _Function(module, work.samples)
+        drifts = [
+            Drift(fix=x.name, exact=x.fix.exact, sqnr_db=function.db(module)) for x in passes.each("float", module)
+        ]
+        if job.ranges:
+            prepared_db = function.db(module := work.with_observers())
+            passes.run("prepared", module)
+            module = _converted(module, job.ranges, work.samples)
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
@@ -38,6 +43,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         repairs=passes.repairs,
         declines=passes.declines,
         drifts=drifts,
+        prepared_db=prepared_db,
         unfused=[_unfused(*pair) for pair in patterns.unfused_activations(module)],
         islands=[Island(origin=origins.of(node), op=origins.op_name(node)) for node in islands],
         kept_float=[origin.node for origin in origins.distinct(filter(context.stays_float, module.graph.nodes))],
@@ -54,16 +60,20 @@ def _converted(prepared: GraphModule, calibrated: Artifact, samples: Series) -> 
     return converted
 
 
-def _fix_float_graph(module: GraphModule, passes: PassManager, samples: Series) -> Iterator[Drift]:
-    def results() -> list[eager.Sample]:
-        return list(eager.run(module, samples.first(_DRIFT_SAMPLES)))
+class _Function:
+    """What the float graph computes, as it goes from one rewrite to the next."""
 
-    before = results()
-    for step in passes.each("float", module):
-        yield Drift(
-            fix=step.name, exact=step.fix.exact, sqnr_db=min(scoring.sqnr_per_output(before, after := results()))
-        )
-        before = after
+    def __init__(self, module: GraphModule, samples: Series) -> None:
+        self._samples = list(samples.first(_DRIFT_SAMPLES))
+        self._results = self._run(module)
+
+    def db(self, module: GraphModule) -> float:
+        """The SQNR of the worst output, against the last graph."""
+        before, self._results = self._results, self._run(module)
+        return min(scoring.sqnr_per_output(before, self._results))
+
+    def _run(self, module: GraphModule) -> list[eager.Sample]:
+        return list(eager.run(observers.bypassed(eager.fork(module)), self._samples))
 
 
 def _unfused(activation: Node, quantize: Node) -> Unfused:
