@@ -15,6 +15,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "pooling",
         "scalar-select",
         "batch-norm",  # once it is known which convolutions take their norms in
+        "shared-weight",  # once each norm that is left will be folded
         "wide-stride",  # also of the pools that `pooling` makes
         "broadcast-operand",
         "pointwise-range",  # last, since it annotates nodes for the quantizer

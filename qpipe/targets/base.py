@@ -22,6 +22,8 @@ class Capabilities(BaseModel):
     """Whether its delegate mixes float with codes, so that what stays in float costs no trip to the CPU."""
     folds_constants: bool = False
     """Whether its own lowering computes ahead of time what depends on weights alone."""
+    shares_weights: bool = True
+    """Whether several quantized layers may use one weight."""
 
 
 @dataclass(frozen=True)

@@ -18,4 +18,4 @@ class Xnnpack(Family):
     needs_shim = False
 
     def capabilities(self, target: Target) -> Capabilities:
-        return Capabilities(takes_float=True)
+        return Capabilities(takes_float=True, shares_weights=False)

@@ -4,13 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
 from qpipe.fixes.catalog import catalog
-from qpipe.worker.ir import graphs
-from tests.passes.support import M55, U55, U85, assert_same_function, model, rewritten
+from qpipe.worker.ir import eager, graphs
+from tests.passes.support import M55, U55, U85, assert_same_function, exported, model, rewritten
 from tests.support import slow, zoo
 
-CASES, SPELLINGS = zoo("cases"), zoo("spellings")
+CASES, SPELLINGS, MISCOMPILED = zoo("cases"), zoo("spellings"), zoo("miscompiled")
 MASK = torch.ones(6, 6).triu(1).bool()
 
 
@@ -31,6 +33,7 @@ def masked(value):
 REWRITES = [
     ("batch-norm", layer(norm()), M55, "conv2d"),
     ("batch-norm", layer(nn.BatchNorm1d(4), (2, 4)), U55, "reshape conv2d reshape"),
+    ("batch-norm", MISCOMPILED.norm_beside_a_skip(), "xnnpack", "conv2d conv2d relu add"),
     ("broadcast-operand", model(lambda x: x * x[:, :1]), M55, "slice expand mul"),
     ("canonical-op", model(lambda x: x.narrow(1, 1, 2)), U55, "slice"),
     ("canonical-op", model(F.relu6), "xnnpack", "hardtanh"),
@@ -43,12 +46,15 @@ REWRITES = [
     ("same-padding", layer(nn.Conv2d(4, 4, 4, padding="same")), U55, "pad conv2d"),
     ("scalar-select", masked(-3), U55, "mul add"),
     ("scalar-select", masked(-3), M55, "where"),
+    ("shared-weight", MISCOMPILED.linear_twice(), "xnnpack", "linear relu linear"),
     ("softmax-axis", layer(nn.Softmax(1)), M55, "transpose reshape softmax reshape transpose"),
     ("wide-stride", layer(nn.AvgPool2d(6)), U55, "avg_pool2d"),
     ("wide-stride", layer(nn.MaxPool2d(4), (1, 4, 8, 8)), U55, "max_pool2d slice slice"),
     ("pointwise-range", model(lambda x: 1 - x), M55, "mul add"),
 ]
 LEFT_ALONE = [
+    ("shared-weight", MISCOMPILED.linear_twice(), M55, (), None),
+    ("batch-norm", layer(norm()), "xnnpack", (), None),
     ("batch-norm", layer(nn.Sequential(nn.Conv2d(4, 4, 1), norm())), M55, (), None),
     ("batch-norm", layer(norm(track_running_stats=False)), M55, (), "its statistics are not constants"),
     ("batch-norm", layer(norm()), M55, ["batch_norm"], "the spec keeps it in float"),
@@ -139,3 +145,23 @@ def test_the_mask_inside_attention_is_reached():
     done = rewritten("large-mask", model(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True)), U85)
     assert " ".join(done.after) == "transpose matmul mul add softmax matmul"
     assert_same_function(done.old_outputs, done.new_outputs, min_db=60)
+
+
+@pytest.mark.parametrize("target", [M55, "xnnpack"])
+@pytest.mark.parametrize(
+    "name", ["tower_with_two_norms", "linear_with_one_norm", "norm_beside_a_skip", "two_norms_in_a_row"]
+)
+def test_the_quantizer_folds_batch_norms_rightly(name, target):
+    def folded(module):
+        return list(eager.run(prepare_pt2e(module, ComposableQuantizer([])), [inputs]))
+
+    source = getattr(MISCOMPILED, name)
+    right = list(eager.run(source()[0], [inputs := source()[1]]))
+    assert_same_function(right, folded(rewritten("shared-weight", source(), target, earlier=["batch-norm"]).module))
+    with pytest.raises(AssertionError):
+        assert_same_function(right, folded(exported(*source())), min_db=30)
+
+
+def test_a_norm_that_stays_in_float_is_kept_out_of_its_neighbour_too():
+    done = rewritten("batch-norm", MISCOMPILED.norm_beside_a_skip(), M55, kept=["batch_norm"])
+    assert "batch_norm" not in done.after

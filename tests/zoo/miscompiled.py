@@ -1,4 +1,4 @@
-"""Ordinary models whose graphs Vela compiles into wrong streams."""
+"""Ordinary models that Vela, the quantizer or the 16-bit tables get wrong."""
 
 import torch
 import torch.nn.functional as F
@@ -51,3 +51,78 @@ def distance_features():
 def branches():
     body = lambda s, x: torch.cond(x.sum() > 0, s.a, s.b, (x,))  # noqa: E731
     return Net(body, a=nn.Linear(8, 4), b=nn.Linear(8, 4)), torch.randn(1, 8)
+
+
+def _trained(norm):
+    for tensor in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        tensor.data.uniform_(0.5, 1.5)
+    return norm
+
+
+@case
+def tower_with_two_norms():
+    parts = {"c": nn.Conv2d(3, 4, 3), "m": _trained(nn.BatchNorm2d(4)), "n": _trained(nn.BatchNorm2d(4))}
+    return Net2(lambda s, x, y: (s.m(s.c(x)), s.n(s.c(y))), **parts), torch.randn(1, 3, 6, 6), torch.randn(1, 3, 4, 4)
+
+
+@case
+def linear_with_one_norm():
+    parts = {"l": nn.Linear(6, 6), "n": _trained(nn.BatchNorm1d(6))}
+    return Net(lambda s, x: s.l(s.n(s.l(x)).relu()), **parts), torch.randn(2, 6)
+
+
+@case
+def convolution_twice():
+    return Net(lambda s, x: s.c(s.c(x).relu()), c=nn.Conv2d(4, 4, 3, padding=1)), torch.randn(1, 4, 6, 6)
+
+
+@case
+def row_convolution_twice():
+    return Net2(lambda s, x, y: s.c(x) + s.c(y * 4), c=nn.Conv1d(4, 4, 3)), *torch.randn(2, 1, 4, 6)
+
+
+@case
+def linear_twice():
+    return Net(lambda s, x: s.l(s.l(x).relu()), l=nn.Linear(6, 6)), torch.randn(2, 6)
+
+
+@case
+def norm_beside_a_skip():
+    body = lambda s, x: (y := s.c(x)) + s.n(y).relu()  # noqa: E731
+    return Net(body, c=nn.Conv2d(3, 4, 3), n=_trained(nn.BatchNorm2d(4))), torch.randn(1, 3, 6, 6)
+
+
+@case
+def two_norms_in_a_row():
+    layers = nn.Conv2d(3, 4, 3), *(_trained(nn.BatchNorm2d(4)) for _ in range(3))
+    return nn.Sequential(*layers), torch.randn(1, 3, 6, 6)
+
+
+@case
+def norms_of_the_input():
+    return nn.Sequential(*(_trained(nn.BatchNorm2d(4)) for _ in range(3))), torch.randn(1, 4, 6, 6)
+
+
+def _uneven_tokens(norm, gain=20):
+    gains = torch.tensor([gain, 1, 2, 1.0]).view(1, 4, 1)
+    return Net(lambda s, x: norm(s, x * s.gains), gains=gains, n=nn.LayerNorm(48)), torch.randn(1, 4, 48)
+
+
+@case
+def uneven_layer_norm():
+    return _uneven_tokens(lambda s, x: s.n(x))
+
+
+@case
+def uneven_rms_norm():
+    return _uneven_tokens(lambda s, x: x * torch.rsqrt((x * x).mean(-1, True) + 1e-6))
+
+
+@case
+def uneven_division():
+    return _uneven_tokens(lambda s, x: x / (x * x).sum(-1, True).sqrt())
+
+
+@case
+def even_layer_norm():
+    return _uneven_tokens(lambda s, x: s.n(x), gain=2)

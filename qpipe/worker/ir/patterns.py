@@ -1,4 +1,4 @@
-"""Patterns in a quantized graph that both a check and a fix look for."""
+"""Patterns that more than one pass or check looks for."""
 
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -45,6 +45,17 @@ def _computes_on_codes(node: Node) -> bool:
     # Max pooling keeps its input's scale, and its kernel takes the bounds.
     computes = node.op == "call_function" and not graphs.is_call(node, "max_pool2d", "getitem")
     return computes and bool(inputs) and all(map(qdq.is_dequantize, inputs))
+
+
+def is_norm(node: Node) -> bool:
+    return graphs.is_call(node, "batch_norm", "native_batch_norm_legit_no_training")
+
+
+def takes_a_norm_in(node: Node) -> bool:
+    """Whether `prepare_pt2e` folds a batch norm of this result into the layer's weights. It does so unasked."""
+    if graphs.is_call(node, "linear"):
+        return len(graphs.shape(node)) == 2
+    return graphs.is_call(node, "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 
 
 def is_annotated(node: Node) -> bool:

@@ -52,6 +52,13 @@ class Builder:
         with self.graph.inserting_before(self.node):
             return self._described(self.graph.get_attr(name), self._mode.from_tensor(tensor, static_shapes=True))
 
+    def parameter(self, tensor: Tensor) -> Node:
+        """A constant that the quantizer can fold a batch norm into."""
+        node = self.constant(tensor)
+        stored = graphs.attribute(self._module, node)
+        setattr(self._module, str(node.target), torch.nn.Parameter(stored, requires_grad=False))
+        return node
+
     def observe(self, node: Node, observer: torch.nn.Module) -> Node:
         self._module.add_module(name := self._free_name("activation_post_process_added"), observer)
         with self.graph.inserting_before(self.node):

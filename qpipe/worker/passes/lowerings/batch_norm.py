@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, patterns
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
@@ -17,16 +17,19 @@ class BatchNorm(Fix):
 
     A batch norm normally disappears into the convolution before it. One that follows a `cat` or an addition, as in
     DenseNet and pre-activation ResNets, has none, and no integer kernel of its own.
+
+    The quantizer also folds a norm into a convolution that has other readers, such as a skip connection, and they then
+    get the normalized values. Such a norm is turned on XNNPACK too, and where the spec keeps it in float.
     """
 
     name = "batch-norm"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
-        norms = graphs.calls(module, "batch_norm", "native_batch_norm_legit_no_training")
+        norms = list(filter(patterns.is_norm, graphs.calls(module)))
         constants = Constants(module)
         for node in norms:
             given = graphs.arguments(node)
@@ -35,9 +38,10 @@ class BatchNorm(Fix):
                 [given[key] for key in ("weight", "bias", "running_mean", "running_var")],
             )
             frozen = not given.get("training") and all(x in constants for x in parameters if x) and all(parameters[2:])
-            if _folds(source):
+            is_at_risk = _would_be_misfolded(source)
+            if _folds(source) or (context.target.takes_float and not is_at_risk):
                 continue
-            if context.stays_float(node) or not frozen:
+            if not frozen or (context.stays_float(node) and not is_at_risk):
                 yield Declined(node, "the spec keeps it in float" if frozen else "its statistics are not constants")
                 continue
             yield node
@@ -55,7 +59,13 @@ class BatchNorm(Fix):
 
 
 def _folds(source: Node) -> bool:
-    is_linear = graphs.is_call(source, "linear") and len(graphs.shape(source)) == 2
-    return len(source.users) == 1 and (
-        is_linear or graphs.is_call(source, "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d")
-    )
+    return len(source.users) == 1 and patterns.takes_a_norm_in(source) and not graphs.is_call(source, "conv3d")
+
+
+def _would_be_misfolded(source: Node) -> bool:
+    """Into a layer that has other readers, or that has taken one norm in already."""
+    if graphs.is_call(source, "getitem"):
+        source = graphs.source(source)
+    if patterns.is_norm(source):
+        return patterns.takes_a_norm_in(graphs.source(source))
+    return len(source.users) > 1 and patterns.takes_a_norm_in(source)
