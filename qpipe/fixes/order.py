@@ -26,7 +26,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         PLUGINS,
         "small-values",  # once it is settled which tensors share an observer
     ),
-    "converted": ("requantize-activation", PLUGINS),
+    "converted": ("requantize-activation", "steep-table", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),

@@ -12,6 +12,7 @@ from tests.support import applied, fired, sqnr_on_new_inputs
 pytestmark = pytest.mark.slow
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
+WIDE = {"scheme": "a16w8", "observer": "minmax"}
 NEEDED_BY = {
     "batch-norm": ("spellings:preactivation", M55, {}),
     "broadcast-operand": ("spellings:squeeze_and_excite", M55, {}),
@@ -37,9 +38,11 @@ NEEDED_BY = {
     "row-convolution": ("cases:strided_row_conv", M55, {}),
     "same-padding": ("cases:same_padding", M55, {}),
     "scalar-select": ("cases:masked_softmax", M55, {}),
+    "shared-weight": ("miscompiled:tower_with_two_norms", U55, {}),
     "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
+    "steep-table": ("miscompiled:uneven_layer_norm", U85, {"quantizer": WIDE}),
     "thin-padding": ("faults:padded_channels", M55, {}),
     "transposed-padding": ("kernel_limits:cropping_deconvolution", M55, {}),
     "wide-stride": ("cases:wide_stride_depthwise", U55, {}),
@@ -89,6 +92,24 @@ def test_masks_of_every_kind_are_softened_and_say_by_how_much(build, target):
 @pytest.mark.parametrize("target", [M55, U55, "xnnpack"])
 def test_a_healthy_model_keeps_its_bytes(build, target):
     assert build(target=target).pte.sha256 == build(target=target, fixes="none").pte.sha256
+
+
+@pytest.mark.parametrize("model", ["convolution_twice", "row_convolution_twice", "linear_twice", "norm_beside_a_skip"])
+def test_a_layer_with_several_uses_builds_right_for_xnnpack(build, model):
+    report = build(f"miscompiled:{model}", "xnnpack")
+    assert not report.findings
+    assert sqnr_on_new_inputs(report, f"miscompiled:{model}") >= 24
+
+
+def test_a_misfolded_norm_is_not_blamed_on_quantization(build):
+    assert fired(build("miscompiled:norm_beside_a_skip", "xnnpack", fixes="none")) == {"export-mismatch"}
+
+
+@pytest.mark.parametrize(("model", "target"), [("layer_norm", U55), ("rms_norm", U85), ("division", "tosa-1.0+int")])
+def test_a_16_bit_norm_of_uneven_tokens_keeps_its_precision(build, model, target):
+    report = build(f"miscompiled:uneven_{model}", target, quantizer=WIDE)
+    assert not report.findings
+    assert report.metrics["lowering_sqnr_db"] > 55
 
 
 def test_an_essential_pass_runs_and_is_reported_without_fixes(build):

@@ -87,3 +87,10 @@ def test_padding_is_folded_up_to_half_a_window():
 
     assert padded((0, 1, 1, 0)) == ([1, 0, 0, 1], [])
     assert padded((0, 2, 0, 0)) == ([0, 0, 0, 0], ["the NPU pads by at most half a window"])
+
+
+@pytest.mark.parametrize(("name", "tables"), [("uneven_layer_norm", 3), ("uneven_division", 5), ("even_layer_norm", 1)])
+def test_a_steep_table_is_split(name, tables):
+    done = rewritten("steep-table", getattr(zoo("miscompiled"), name)(), U85, scheme="a16w8")
+    assert sum(map(done.after.count, ("rsqrt", "pow", "reciprocal"))) == tables
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=55)
