@@ -1,6 +1,7 @@
 """The ways in which a command ends early, each with its exit status."""
 
 import difflib
+import signal
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,6 +60,14 @@ class StageError(QpipeError):
     """The model or the toolchain failed during a stage."""
 
     exit_status = 4
+
+
+KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
+"""The signals that come from outside a process, unlike those of a crash."""
+
+
+class Killed(BaseException):
+    """A job's own process was ended from outside. No handler may take that for a result, so it is no `Exception`."""
 
 
 class Invalid(ValueError):

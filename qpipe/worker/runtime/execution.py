@@ -1,15 +1,16 @@
 """Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
 
-import multiprocessing
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.context import ForkContext, ForkProcess
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from qpipe.errors import KILLS, Killed
 from qpipe.facts import Port
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
@@ -23,6 +24,22 @@ from qpipe.worker.runtime.program import Program
 _CHUNK = 8
 _inherited: dict[str, Any] = {}
 """How a forked process gets what cannot be pickled."""
+
+
+class _Forks(ForkContext):
+    """Keeps its processes, so that their ends tell a program's crash from a kill, which says nothing of the program."""
+
+    def __init__(self) -> None:
+        self.started: list[ForkProcess] = []
+
+    def Process(self, **keywords: Any) -> ForkProcess:  # type: ignore[override]
+        self.started.append(ForkProcess(**keywords))
+        return self.started[-1]
+
+    def cause(self) -> Failed | Killed:
+        if any(process.exitcode and -process.exitcode not in KILLS for process in self.started):
+            return Failed("the runtime crashed")
+        return Killed("the runtime")
 
 
 def program_of(job: Execution) -> Program:
@@ -39,12 +56,13 @@ def outputs(
     serial = contents.describe(program.pte).main.state or len(chunks) < 3
     _inherited.update(program=program, samples=samples, ports=ports, loaded=False)
     processes = 1 if serial else share.cores
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(processes, forks := _Forks()) as pool:
         try:
             for results in pool.map(_run, chunks):
                 yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
         except BrokenProcessPool:
-            raise Failed("the runtime crashed") from None
+            pool.shutdown()
+            raise forks.cause() from None
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -57,6 +75,8 @@ def _run(indices: range) -> list[list[Any]]:
                 program.load()
                 _inherited["loaded"] = True
             return [[x.numpy() for x in program(interface.encode(samples[index], ports))] for index in indices]
+    except (MemoryError, OSError):
+        raise  # the machine's failures, not the program's
     except Exception as error:
         # The runtime logs its reason, and raises only a number.
         print(output.getvalue())

@@ -47,7 +47,11 @@ class VelaProcess:
         if answer := self._child.stdout.readline():
             failure: str | None = json.loads(answer)
             return failure
+        from qpipe.errors import KILLS, Killed  # not at the top, since Vela's process runs this file by itself
+
         status = self._child.wait()
+        if -status in KILLS:
+            raise Killed("Vela")
         return f"{CRASHED} ({signal.Signals(-status).name})" if status < 0 else SEE_LOG
 
 
