@@ -53,6 +53,10 @@ class Build:
 
     def verify(self, *, stop_early: bool = True) -> Verdict:
         """A doomed build stops short of the slow lowering. Past it, going on is cheap and gives more evidence."""
+        if self.strict and not self.spec.verify.enabled:
+            where = self.project.tree.nearest(("verify",)).location
+            hint = "a program that has not been run cannot be held to everything; remove one of the two"
+            raise UsageError("--strict and `verify: off` exclude each other", hint=hint, location=where)
         if self.spec.verify.enabled and self.spec.target.family.needs_shim:
             self.session.shim()  # now, so that a missing compiler wastes no work
         try:
