@@ -24,6 +24,8 @@ class Finding(Facts):
     """What it means on the device."""
     hint: str
     origin: Origin | None = None
+    also: list[Origin] = []
+    """Further places of which it says exactly the same."""
 
 
 class Skip(Exception):

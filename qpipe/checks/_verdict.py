@@ -1,6 +1,6 @@
 """Run the checks and add up what they say."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
@@ -25,7 +25,7 @@ class Verdict(Facts):
 
 
 def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> Verdict:
-    outcomes, findings = [], []
+    outcomes, findings = list[Outcome](), list[Finding]()
     for check in checks:
         found: list[Finding] = []
         reason = None
@@ -34,8 +34,7 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
                 raise Skip("it is turned off")
             for finding in check.run(evidence):
                 severity = "error" if strict else check.severity or finding.severity
-                if (finding := finding.model_copy(update={"check": check.name, "severity": severity})) not in found:
-                    found.append(finding)
+                found.append(finding.model_copy(update={"check": check.name, "severity": severity}))
         except Skip as skip:
             reason = str(skip)
         except Exception as error:
@@ -46,5 +45,15 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
             ) from error
         status: Literal["passed", "failed", "skipped"] = "failed" if found else "skipped" if reason else "passed"
         outcomes.append(Outcome(name=check.name, status=status, reason=None if found else reason))
-        findings += found
+        findings += _merged(found)
     return Verdict(checks=outcomes, findings=sorted(findings, key=lambda finding: finding.severity))
+
+
+def _merged(findings: list[Finding]) -> Iterator[Finding]:
+    """Those that differ only in their places become one."""
+    alike: dict[tuple[str | None, ...], list[Finding]] = {}
+    for finding in findings:
+        alike.setdefault((finding.severity, finding.message, finding.why, finding.hint), []).append(finding)
+    for group in alike.values():
+        places = list(dict.fromkeys(place for x in group for place in (x.origin, *x.also) if place))
+        yield group[0].model_copy(update={"origin": next(iter(places), None), "also": places[1:]})

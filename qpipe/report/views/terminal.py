@@ -59,7 +59,9 @@ def error(failure: QpipeError) -> Text:
 
 def finding(item: Finding) -> Text:
     text = Text.assemble((f"{item.severity}[{item.check}]", _COLOURS[item.severity]), ": ", (item.message, "bold"))
-    for prefix, line in (("  --> ", item.origin), ("   = why: ", item.why), ("   = help: ", item.hint)):
+    elsewhere = listing(dict.fromkeys(x.module or str(x) for x in item.also if str(x) != str(item.origin)), 4)
+    lines = ("  --> ", item.origin), ("   = also: ", elsewhere), ("   = why: ", item.why), ("   = help: ", item.hint)
+    for prefix, line in lines:
         text.append(f"\n{prefix}{line}" if line else "")
     return text
 
