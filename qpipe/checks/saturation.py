@@ -13,7 +13,7 @@ class Saturation(Check):
 
     A value outside a tensor's calibrated range becomes the nearest end of the range, with no error on the device. A
     few trimmed outliers are intended; many mean that calibration saw other data than the model will. Clipping that
-    the next operator would do anyway is not counted.
+    the next operator would do anyway is not counted, and only the first tensor to clip on any path is named.
 
     Calibrate on more representative samples, or use the `minmax` observer.
     """
@@ -27,17 +27,19 @@ class Saturation(Check):
         if not evidence.spec.quantization:
             raise Skip("nothing is quantized")
         measured = evidence[MeasureFacts]
-        for tensor in measured.clipping:
-            if tensor.share > self.max_share:
-                ranges = "its range is {:.3g} to {:.3g}, and it reaches {:.3g} to {:.3g}".format(
-                    *tensor.range, *tensor.seen
-                )
-                yield Finding(
-                    severity="warning",
-                    message=f"{tensor.tensor} clips {tensor.share:.0%} of its values",
-                    why=ranges,
-                    hint="calibrate on samples like the real inputs, or try quantizer: {observer: minmax}",
-                    origin=tensor.origin,
-                )
+        clipping = [tensor for tensor in measured.clipping if tensor.share > self.max_share]
+        causes = [tensor for tensor in clipping if tensor.upstream_share <= self.max_share]
+        later = f"; {len(clipping) - len(causes)} more clip further on" if len(clipping) > len(causes) else ""
+        for tensor in causes:
+            ranges = "its range is {:.3g} to {:.3g}, and it reaches {:.3g} to {:.3g}".format(
+                *tensor.range, *tensor.seen
+            )
+            yield Finding(
+                severity="warning",
+                message=f"{tensor.tensor} clips {tensor.share:.0%} of its values",
+                why=ranges + later,
+                hint="calibrate on samples like the real inputs, or try quantizer: {observer: minmax}",
+                origin=tensor.origin,
+            )
         if not measured.held_out:
             raise Skip("there are no held-out samples; add data.evaluation")

@@ -24,6 +24,42 @@ class Clipping(Facts):
     """Of the tensor's values, those well outside its range."""
     range: tuple[float, float]
     seen: tuple[float, float]
+    upstream_share: float = 0
+    """The largest share of any tensor that it is computed from."""
+
+
+class NotFinite(Facts):
+    """The first tensor on the way to an output that has NaN or infinity."""
+
+    tensor: str
+    value: str
+    role: str
+    sample: int
+    origin: Origin | None = None
+
+
+class Score(Facts):
+    """Top-1 or the user's metric, beside what it would be if outputs had nothing to do with their labels."""
+
+    metric: str
+    value: float
+    chance: float
+    spread: float
+    """The standard deviation of a score by chance."""
+    without: list[float]
+    """For each output: the score if that one alone had nothing to do with the labels."""
+
+
+class BaselineFacts(Facts):
+    """The model as it was given, run by PyTorch."""
+
+    samples: int
+    not_finite: NotFinite | None = None
+    constant: list[str] = []
+    """The outputs that are the same for every sample."""
+    score: Score | None = None
+    first_layer_size: float | None = None
+    """The root mean square of the first matrix product's result, after any batch norm."""
 
 
 class MeasureFacts(Facts):

@@ -51,6 +51,7 @@ def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
 
 class Saturation:
     def __init__(self, quantized: GraphModule, samples: Series) -> None:
+        self._graph = quantized.graph
         self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]
         taps = {counter.node: counter.tap() for counter in self._counters}
         for _ in eager.run(eager.tapped(quantized, taps), samples.first(_SAMPLES)):
@@ -60,12 +61,16 @@ class Saturation:
         return {counter.node: counter.clipped / max(counter.total, 1) for counter in self._counters}
 
     def clipping(self) -> list[Clipping]:
+        shares, upstream = self.shares(), dict[Node, float]()
+        for node in self._graph.nodes:
+            upstream[node] = max((max(upstream[x], shares.get(x, 0)) for x in node.all_input_nodes), default=0)
         return [
             Clipping(
                 origin=origins.nearest(graphs.source(counter.node)),
-                tensor=_name(graphs.source(counter.node)),
+                tensor=graphs.described(_computed(counter.node)),
                 share=counter.clipped / counter.total,
                 range=counter.encoding.range,
+                upstream_share=upstream[counter.node],
                 seen=(counter.low, counter.high),
             )
             for counter in self._counters
@@ -78,5 +83,7 @@ class Saturation:
         return max((max(-x.low, x.high) / x.encoding.scale for x in inputs if x.total), default=0.0)
 
 
-def _name(node: Node) -> str:
-    return f'input "{node.name}"' if node.op == "placeholder" else f"the result of {origins.op_name(node)}"
+def _computed(node: Node) -> Node:
+    while qdq.is_conversion(node):
+        node = graphs.source(node)
+    return node

@@ -73,6 +73,13 @@ def unobserved(node: Node) -> Node:
     return node
 
 
+def described(node: Node) -> str:
+    """A tensor, in a message."""
+    if node.op == "call_function":
+        return f"the result of {op_name(node)}"
+    return f'input "{node.name}"' if node.op == "placeholder" else f'the weight "{node.target}"'
+
+
 def outputs(module: GraphModule) -> list[Node]:
     results: Any = module.graph.output_node().args[0]
     return [results] if isinstance(results, Node) else list(results)
