@@ -6,14 +6,16 @@ from typing import Self
 from pydantic import Field
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
 from qpipe.spec.sections import Spec
 
 
 class Accuracy(Check):
-    """Top-1, or your own metric, of the serialized program is close to the float model's.
+    """Top-1, or your own metric, of the serialized program is close to the model's, and at least `min`.
 
-    It needs `labels` in the evaluation data, or a function under `verify.metric`.
+    It needs `labels` in the evaluation data, or a function under `verify.metric`. A .pt2 that came quantized has
+    no float model, so the program is compared with that quantized one, and only `min` holds it to anything more.
 
     `qpipe trace` finds the layers that lose the most, and `qpipe sweep` compares quantizer settings.
     """
@@ -22,6 +24,8 @@ class Accuracy(Check):
 
     max_drop: float | None = Field(None, ge=0)
     """How far the score may fall. By default 0.01, or for top-1 one sample if that is more."""
+    min: float | None = None
+    """The least score, whatever the model's own is."""
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
@@ -38,19 +42,31 @@ class Accuracy(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         measured = evidence[MeasureFacts]
-        if measured.float_score is None:
+        if measured.float_score is None or measured.quantized_score is None:
+            if self.min is not None:
+                hint = "name the labels with data.evaluation.labels, or a function with verify.metric"
+                yield Finding(message=f"the score has to be {self.min:g}, and there are no labels to score", hint=hint)
             raise Skip("the evaluation data has no labels")
+        if not evidence.spec.verify.enabled:
+            yield from self._below_least(f"{measured.metric} of the quantized graph", measured.quantized_score)
         if (run := evidence[RunFacts]).score is None:
             raise Skip("the program does not run")
+        yield from self._below_least(f"{measured.metric} of the program", run.score)
+        reference = "for the quantized model that was given" if evidence[ExportFacts].quantized else "in float"
         runs: list[tuple[str, MeasureFacts, RunFacts]] = [("the program", measured, run)]
         if board := evidence.get(RunnerFacts):
             subset = measured.model_copy(update={"float_score": board.float_score, "samples": board.samples})
             runs.append((f"the program under {board.engines[0]}", subset, board))
         for subject, baseline, run in runs:
             if not self.holds(baseline, run.score):
-                scores = f"{run.score:.4f}, against {baseline.float_score:.4f} in float"
+                scores = f"{run.score:.4f}, against {baseline.float_score:.4f} {reference}"
                 yield Finding(
                     message=f"{baseline.metric} of {subject} is {scores}",
                     why=f"on {run.samples} samples it may drop by {self._limit(baseline.metric, run.samples):.4g}",
                     hint="see `qpipe trace`, or allow more with checks: {accuracy: {max_drop: 0.02}}",
                 )
+
+    def _below_least(self, subject: str, score: float) -> Iterator[Finding]:
+        if self.min is not None and round(score, 9) < self.min:
+            hint = "see `qpipe trace`, and whether the model itself scores as much"
+            yield Finding(message=f"{subject} is {score:.4f}, and has to be at least {self.min:g}", hint=hint)
