@@ -137,7 +137,15 @@ class Quantize(Preparing):
     ranges: Input | None
 
 
+class Baseline(Job):
+    export: Input
+    calibration: Input
+    evaluation: Input | None
+    metric: Reference | None
+
+
 class Measure(Job):
+    baseline: Input
     export: Input
     quantize: Input
     samples: Input
@@ -184,6 +192,7 @@ class Execution(Job):
 class Evaluate(Execution):
     processes = 8
     samples: Input
+    baseline: Input
     measure: Input
     metric: Reference | None
 
@@ -197,6 +206,7 @@ class Runner(Job):
     program: Input
     lower: Input
     samples: Input
+    baseline: Input
     measure: Input
     metric: Reference | None
     command: list[str]

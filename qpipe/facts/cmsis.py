@@ -132,7 +132,7 @@ def _pads_more_than_a_window(call: Call) -> bool:
     if call.name != DEPTHWISE or call.isa != "dsp":
         return False
     is_optimized = call.options["depth_multiplier"] == max(call.options["dilation"]) == 1
-    return is_optimized and max(call.options["padding"][::2]) > call.window[0]
+    return bool(is_optimized and max(call.options["padding"][::2]) > call.window[0])
 
 
 def _misfits_its_row(call: Call) -> bool:

@@ -15,6 +15,8 @@ class OutputError(Facts):
     name: str
     sqnr_db: float
     parts: list[Part] = []
+    is_choice: bool = False
+    """Whether it holds indices, a mask or other integers. The SQNR is then that of the scores behind it."""
 
 
 class Clipping(Facts):
@@ -89,6 +91,9 @@ class ShippedOutput(Facts):
     float_sqnr_db: float
     quantized_sqnr_db: float
     worst: Deviation
+    allowance: float = 0
+    """What rounding can explain on average, as a share of the output's size. Of a choice, the share left open."""
+    is_choice: bool = False
 
 
 class RunFacts(Facts):

@@ -5,6 +5,7 @@ from typing import Any
 from qpipe import jobs, targets
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
+    BaselineFacts,
     ConfirmFacts,
     MeasureFacts,
     RunFacts,
@@ -65,6 +66,11 @@ def evaluation(request: Request, **parents: Any) -> Job:
 _SAMPLES = evaluation, calibration
 
 
+@step("verify", BaselineFacts, export=export, calibration=calibration, evaluation=evaluation)
+def baseline(request: Request, **parents: Any) -> Job:
+    return jobs.Baseline(metric=request.spec.verify.metric, **parents)
+
+
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
     fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared")
@@ -77,7 +83,7 @@ def quantize(request: Request, **parents: Any) -> Job:
     return jobs.Quantize(quantizer=request.spec.quantization, **fields, **parents)
 
 
-@step("verify", MeasureFacts, export=export, samples=_SAMPLES, quantize=quantize)
+@step("verify", MeasureFacts, export=export, baseline=baseline, samples=_SAMPLES, quantize=quantize)
 def measure(request: Request, **parents: Any) -> Job:
     return jobs.Measure(held_out=bool(request.spec.data.evaluation), metric=request.spec.verify.metric, **parents)
 
@@ -106,7 +112,7 @@ def serialize(request: Request, **parents: Any) -> Job:
 _PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": serialize}
 
 
-@step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, measure=measure, **_PROGRAM)
+@step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, baseline=baseline, measure=measure, **_PROGRAM)
 def evaluate(request: Request, program: Artifact, **parents: Any) -> Job:
     streams = [delegate.stream for delegate in program.facts(ProgramFacts).delegates]
     if _delegate(request.spec).has_streams and all(x and x.samples and not x.fault for x in streams):
@@ -130,7 +136,7 @@ def _has_runner(spec: Spec) -> bool:
 
 
 # A board may answer differently tomorrow, so it is asked every time.
-@step("verify", RunnerFacts, wanted=_has_runner, cached=False, measure=measure, **_PROGRAM)
+@step("verify", RunnerFacts, wanted=_has_runner, cached=False, baseline=baseline, measure=measure, **_PROGRAM)
 def runner(request: Request, **parents: Any) -> Job:
     verify = request.spec.verify
     return jobs.Runner(
@@ -161,5 +167,5 @@ def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
     return jobs.Trace(diverges=False, shim=None, vulkan=False, **parents)
 
 
-JUDGED = (export, calibration, evaluation, measure, serialize, evaluate, confirm, runner)
+JUDGED = (export, calibration, evaluation, baseline, measure, serialize, evaluate, confirm, runner)
 """These, where they are wanted, and their ancestors give the facts for a verdict."""

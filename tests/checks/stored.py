@@ -22,7 +22,7 @@ FOLDER = Path(__file__).with_name("facts")
 M55, U55 = "cortex-m55", "ethos-u55-128"
 KINDS = (
     *(model.ExportFacts, model.CalibrationFacts, model.EvaluationFacts, model.QuantizeFacts, model.LowerFacts),
-    *(numerics.MeasureFacts, numerics.RunFacts, numerics.ConfirmFacts, program.ProgramFacts),
+    *(numerics.BaselineFacts, numerics.MeasureFacts, numerics.RunFacts, numerics.ConfirmFacts, program.ProgramFacts),
 )
 HEALTHY = {
     "npu": ("cases:plain_cnn", U55),

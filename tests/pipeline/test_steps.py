@@ -24,14 +24,14 @@ START = "export | calibration evaluation"
 @pytest.mark.parametrize(
     ("target", "keys", "order"),
     [
-        (U55, {}, "calibrate | quantize | measure lower | probe | serialize | evaluate | confirm"),
-        (U55, {"verify": "off"}, "calibrate | quantize | measure lower | probe | serialize"),
-        ("vgf", {}, "calibrate | quantize | measure lower | serialize | evaluate | confirm"),
-        ("portable", {}, "quantize | measure lower | serialize | evaluate"),
+        (U55, {}, "baseline calibrate | quantize | measure lower | probe | serialize | evaluate | confirm"),
+        (U55, {"verify": "off"}, "baseline calibrate | quantize | measure lower | probe | serialize"),
+        ("vgf", {}, "baseline calibrate | quantize | measure lower | serialize | evaluate | confirm"),
+        ("portable", {}, "baseline quantize | measure lower | serialize | evaluate"),
         (
             "portable",
             {"verify": {"command": ["{pte}", "{output}"]}},
-            "quantize | measure lower | serialize | evaluate runner",
+            "baseline quantize | measure lower | serialize | evaluate runner",
         ),
     ],
 )

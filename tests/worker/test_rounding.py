@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from qpipe.worker.analysis import rounding
+from qpipe.worker.analysis import rounding, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager
 
@@ -19,16 +19,22 @@ def quantized(x):
     return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *encoding), *encoding)
 
 
-def judged(program, samples, graph=quantized, exact=lambda x: x):
+def compared(program, samples, graph=quantized, exact=lambda x: x):
     """The worst deviation of a program, which is a function of a sample's number and of the right result."""
     import torch.ao.quantization.fx._decomposed  # noqa: F401 (registers Q and DQ)
 
     module, inputs = make_fx(graph)(samples[0]), Series.write(Path("inputs"), ([x] for x in samples))
-    Series.write(Path("float"), ([exact(x)] for x in samples))
+    floats = Series.write(Path("float"), ([exact(x)] for x in samples))
     right = Series.write(Path("quantized"), eager.run(module, inputs))
     rounding.record(module, inputs, Path())
     actual = Series.write(Path("actual"), ([program(index, result.clone())] for index, (result,) in enumerate(right)))
-    return rounding.worst_deviation(Path(), actual, 0)
+    if right[0][0].is_floating_point():
+        return rounding.worst_deviation(Path(), floats, actual, 0)
+    return rounding.worst_choice(Path(), actual, 0)
+
+
+def judged(*arguments):
+    return compared(*arguments)[0]
 
 
 def drawn(count=8):
@@ -88,3 +94,49 @@ def test_a_graph_that_amplifies_its_rounding_allows_more():
     ties = [((x / STEP / 8).round() + 0.5) * STEP for x in drawn()]
     worst = judged(shifted(6), ties, amplifying, lambda x: x * 8)
     assert 6 == worst.steps < worst.rounding
+
+
+def test_the_allowance_is_given_as_a_share_of_the_output():
+    assert compared(shifted(0), [x * 0.02 for x in drawn()])[1] > 0.25
+
+
+CHOICES = {
+    "mask": lambda x: x > 0.3,
+    "class": lambda x: x.argmax(1),
+    "indices": lambda x: x.topk(3)[1],
+    "count": lambda x: (x > 0.3).sum(),
+    "bytes": lambda x: (x.clamp(0, 2) * 20).to(torch.uint8),
+}
+
+
+@pytest.mark.parametrize("kind", CHOICES)
+def test_a_choice_of_nothing_but_zeros_is_wrong(kind):
+    worst = judged(lambda _, result: torch.zeros_like(result), drawn(), lambda x: CHOICES[kind](quantized(x)))
+    assert worst.steps > worst.rounding
+
+
+@pytest.mark.parametrize("kind", CHOICES)
+def test_a_choice_may_follow_scores_that_are_a_step_off(kind):
+    samples, generator = drawn(40), torch.Generator().manual_seed(1)
+    moved = [quantized(x) + STEP * torch.randint(-1, 2, SHAPE, generator=generator) for x in samples]
+    assert any((CHOICES[kind](quantized(x)) != CHOICES[kind](y)).any() for x, y in zip(samples, moved, strict=True))
+    worst, left_open = compared(lambda at, _: CHOICES[kind](moved[at]), samples, lambda x: CHOICES[kind](quantized(x)))
+    assert worst.steps <= worst.rounding
+    assert left_open < 0.9
+
+
+def test_one_wrong_element_of_a_mask_is_found_in_a_late_sample():
+    samples, late = drawn(rounding.PROBES + 2), rounding.PROBES + 1
+    samples[late][0, 1, 2, 3] = 1
+
+    def program(index, mask):
+        mask[0, 1, 2, 3] &= index != late
+        return mask
+
+    assert judged(program, samples, lambda x: quantized(x) > 0).where == f"at [0, 1, 2, 3] in sample {late}"
+
+
+def test_a_nan_in_both_is_not_exact():
+    nan = [[torch.tensor([1, torch.nan])]]
+    assert scoring.sqnr_per_output(nan, nan) == [-scoring.EXACT_DB]
+    assert scoring.rewrite_sqnr(nan, nan) == [scoring.EXACT_DB]

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Deviation
 from qpipe.facts.operators import MATRIX_PRODUCTS
-from qpipe.worker.analysis import scoring
+from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, qdq
 
@@ -26,6 +26,10 @@ _VARIANTS = ("up", "down", "random")
 _TIE = 0.01
 """In steps: enough to settle every exact tie one way, as a kernel's rounding mode does."""
 _MARGIN = 3
+_ARITHMETIC = MATRIX_PRODUCTS | {"add", "sub", "mul", "sum", "mean", "avg_pool2d", "adaptive_avg_pool2d"}
+_INTERPOLATED = 16
+"""In steps: any other 16-bit operator is taken for a table, which interpolates."""
+_DRAWS = 16
 _FINEST_STEP = 2**-11
 """Of an output's peak. Float kernels and interpolated 16-bit tables are no more exact than this."""
 
@@ -38,8 +42,8 @@ def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> eager.Ta
     steps = 0.05 if graphs.is_call(producer, *MATRIX_PRODUCTS) else 0.25
     if producer.op != "call_function" or graphs.moves_data(producer):
         steps = _TIE
-    elif dtype == torch.int16:
-        steps *= 64
+    elif dtype == torch.int16 and not (graphs.is_call(producer, *_ARITHMETIC) or qdq.is_dequantize(producer)):
+        steps = _INTERPOLATED
 
     def nudge(x: Tensor) -> Tensor:
         if variant == "random":
@@ -56,24 +60,85 @@ def output_step(output: Node) -> float:
 
 
 def record(quantized: GraphModule, samples: Series, folder: Path) -> None:
-    generator = torch.Generator().manual_seed(0)
+    generator, variants = torch.Generator().manual_seed(0), []
     for variant in _VARIANTS:
         taps = {node: _nudge(node, variant, generator) for node in eager.activation_quantizers(quantized)}
-        Series.write(folder / variant, eager.run(eager.tapped(quantized, taps), samples.first(PROBES)))
-    Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in graphs.outputs(quantized)]])
+        variants.append(eager.tapped(quantized, taps))
+        Series.write(folder / variant, eager.run(variants[-1], samples.first(PROBES)))
+    outputs = graphs.outputs(quantized)
+    Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in outputs]])
+    for index, output in enumerate(outputs):
+        if choices.is_choice(output):
+            Series.write(folder / f"bounds-{index}", _bounds(quantized, variants, output, samples, generator))
 
 
-def worst_deviation(folder: Path, actual: Series, output: int) -> Deviation:
-    """The part of one output that is furthest beyond what rounding explains, or nearest to it."""
-    quantized, floats = Series(folder / "quantized"), Series(folder / "float")
-    count = min(PROBES, len(actual))
+def _step(node_step: float, values: Tensor) -> float:
+    peak = float(values.double().nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0
+    return max(node_step, peak * _FINEST_STEP, 1e-30)
+
+
+def _bounds(
+    quantized: GraphModule, variants: list[GraphModule], output: Node, samples: Series, generator: torch.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The least and the most that a choice comes to, as its scores move by all that rounding explains."""
+    decide, sources = choices.decision(output)
+    scores = set(choices.scores(quantized, output))
+
+    def seen(module: GraphModule, count: int) -> Iterator[eager.Sample]:
+        return eager.run(eager.revealing(module, sources), samples.first(count))
+
+    largest = {at: 0.0 for at, node in enumerate(sources) if node in scores and graphs.value(node).numel()}
+    for exact, *nudged in zip(*(seen(module, PROBES) for module in (quantized, *variants)), strict=True):
+        for at in largest:
+            moves = (scoring.difference(exact[at], other[at]).abs().nan_to_num(posinf=0) for other in nudged)
+            largest[at] = max(largest[at], *(float(move.max()) for move in moves))
+
+    bits = max((graphs.value(sources[at]).numel().bit_length() for at in largest), default=0)
+    for values in seen(quantized, len(samples)):
+        reach = {at: _MARGIN * largest[at] + _step(output_step(sources[at]), values[at]) for at in largest}
+        low = high = decide(*values).double()
+        for directions in zip(*(_directions(values[at], bits, generator) for at in reach), strict=True):
+            shifts = dict(zip(reach, directions, strict=True))
+            moved = decide(*(x + shifts[at] * reach[at] if at in reach else x for at, x in enumerate(values)))
+            low, high = low.minimum(moved), high.maximum(moved)
+        if choices.is_index(output):  # once it is in doubt, a third place may be as near as the two that were drawn
+            low, high = low.masked_fill(low != high, -graphs.INFINITY), high.masked_fill(low != high, graphs.INFINITY)
+        yield low, high
+
+
+def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """All elements together, by degrees; then each against each other one, by a bit of their places; then at random."""
+    yield from torch.linspace(-1, 1, _DRAWS)
+    places = torch.arange(scores.numel()).view(scores.shape)
+    for bit in range(bits):
+        signs = 2 * (places >> bit & 1) - 1
+        yield from (signs, -signs)
+    for _ in range(_DRAWS):
+        yield 2 * torch.randint(2, scores.shape, generator=generator) - 1
+
+
+def worst_choice(folder: Path, actual: Series, output: int) -> tuple[Deviation, float]:
+    """The first element that rounding cannot explain, and the share of elements that it could turn into anything."""
+    quantized, bounds = Series(folder / "quantized"), Series(folder / f"bounds-{output}")
+    worst, undecided, total = None, 0, 0
+    for index, (results, (low, high)) in enumerate(zip(actual, bounds, strict=False)):
+        wanted, got = quantized[index][output].double(), results[output].double()
+        is_open = low != high if results[output].dtype == torch.bool else low.isinf()
+        undecided, total = undecided + int(is_open.sum()), total + is_open.numel()
+        if not worst and len(wrong := ((got < low) | (got > high)).nonzero()):
+            at = tuple(wrong[0].tolist())
+            steps, explained = (abs(float(x[at] - wanted[at])) for x in (got, got.clamp(low, high)))
+            worst = Deviation(where=f"at {list(at)} in sample {index}", steps=steps, rounding=explained)
+    return worst or Deviation(where="anywhere", steps=0, rounding=0), undecided / max(total, 1)
+
+
+def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -> tuple[Deviation, float]:
+    """The part that is furthest beyond what rounding explains, and the share of the output's size that it explains."""
+    quantized, count = Series(folder / "quantized"), min(PROBES, len(actual))
     expected = quantized.stacked(count)[output]
-    peak = float(expected.double().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0
-    step = max(float(Series(folder / "steps")[0][output]), peak * _FINEST_STEP, 1e-30)
+    step = _step(float(Series(folder / "steps")[0][output]), expected)
 
     def distance(wanted: Tensor, got: Tensor) -> Tensor:
-        if not wanted.is_floating_point():  # class numbers and masks are right or wrong
-            return (wanted != got.reshape(wanted.shape)).double()
         return (scoring.difference(wanted, got).abs() / step).clamp(max=1e9)
 
     errors = distance(expected, actual.stacked(count)[output])
@@ -89,8 +154,14 @@ def worst_deviation(folder: Path, actual: Series, output: int) -> Deviation:
             yield Deviation(where=f"on average in sample {index}", steps=error, rounding=2 * _MARGIN * noise + 2)
 
     if not errors.numel():
-        return Deviation(where="in an empty output", steps=0, rounding=1)
-    return max(itertools.chain(_parts(errors, nudged), later_samples()), key=lambda part: part.steps / part.rounding)
+        return Deviation(where="in an empty output", steps=0, rounding=1), 0
+    worst = max(itertools.chain(_parts(errors, nudged), later_samples()), key=lambda part: part.steps / part.rounding)
+    allowed = _allowed(max(float(variant.mean()) for variant in nudged), errors.numel())
+    return worst, allowed / max(float(distance(expected, torch.zeros_like(expected)).mean()), allowed)
+
+
+def _allowed(usual: Any, elements: float) -> Any:
+    return _MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
 
 
 def _parts(errors: Tensor, nudged: list[Tensor]) -> Iterator[Deviation]:
@@ -100,14 +171,10 @@ def _parts(errors: Tensor, nudged: list[Tensor]) -> Iterator[Deviation]:
     yield Deviation(where=f"at {element} in sample {sample}", steps=float(errors.max()), rounding=_MARGIN * largest + 3)
 
     overall = max(float(variant.mean()) for variant in nudged)
-
-    def allowed(usual: Any, elements: float) -> Any:
-        return _MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
-
-    yield Deviation(where="on average", steps=float(errors.mean()), rounding=allowed(overall, errors.numel()))
+    yield Deviation(where="on average", steps=float(errors.mean()), rounding=_allowed(overall, errors.numel()))
     for axis, size in enumerate(errors.shape):
         means = torch.stack([x.movedim(axis, 0).reshape(size, -1).mean(1) for x in (errors, *nudged)])
-        limits = allowed(means[1:].amax(0).clamp(min=overall), errors.numel() / size)
+        limits = _allowed(means[1:].amax(0).clamp(min=overall), errors.numel() / size)
         index = int((means[0] / limits).argmax())
         where = f"at index {index} of axis {axis - 1}" if axis else f"in sample {index}"
         yield Deviation(where=f"on average {where}", steps=float(means[0, index]), rounding=float(limits[index]))

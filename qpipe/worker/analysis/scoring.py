@@ -1,4 +1,4 @@
-"""Signal-to-noise ratios and accuracy, accumulated one sample at a time."""
+"""Signal-to-noise ratios, accumulated one sample at a time."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,20 +6,14 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from qpipe.errors import UsageError
-from qpipe.spec.fields import Reference
-from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.process import usercode
-
 EXACT_DB = 200.0
 """Stands for no error at all, and its negative for no signal, since JSON has no infinity."""
 
 
 def difference(expected: Tensor, actual: Tensor) -> Tensor:
-    """Zero where both have the same NaN or infinity, and infinite where only one has."""
+    """Zero where both have the same infinity. Infinite where only one has, and wherever there is a NaN."""
     expected, actual = expected.double(), actual.double().reshape(expected.shape)
-    same = (expected == actual) | (expected.isnan() & actual.isnan())
-    return torch.where(same, 0, (actual - expected).nan_to_num(math.inf, math.inf, -math.inf))
+    return torch.where(expected == actual, 0, (actual - expected).nan_to_num(math.inf, math.inf, -math.inf))
 
 
 class Sqnr:
@@ -41,6 +35,20 @@ class Sqnr:
         return round(max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(self.signal / self.noise))), 2)
 
 
+def _without_shared_nan(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    if [x.shape for x in expected] != [x.shape for x in actual]:
+        return list(expected), list(actual)
+    shared = [x.isnan() & y.isnan() for x, y in zip(expected, actual, strict=True)]
+    first, second = ([x.masked_fill(at, 0) for x, at in zip(side, shared, strict=True)] for side in (expected, actual))
+    return first, second
+
+
+def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:
+    """For two forms of one function, where a NaN that both give is the function's own. `float-model` names that."""
+    pairs = [_without_shared_nan(*pair) for pair in zip(before, after, strict=True)]
+    return sqnr_per_output(*zip(*pairs, strict=True))
+
+
 def sqnr_per_output(expected: Iterable[Sequence[Tensor]], actual: Iterable[Sequence[Tensor]]) -> list[float]:
     meters: list[Sqnr] = []
     for wanted, got in zip(expected, actual, strict=True):
@@ -50,43 +58,3 @@ def sqnr_per_output(expected: Iterable[Sequence[Tensor]], actual: Iterable[Seque
         for meter, *pair in zip(meters, wanted, got, strict=True):
             meter.add(*pair)
     return [meter.db for meter in meters]
-
-
-def score(outputs: Series, labels: Series, metric: Reference | None, count: int | None = None) -> float | None:
-    """Top-1 of the first output, or the user's metric of all of them."""
-    count = min(count or len(outputs), len(outputs))
-    if metric:
-        function = usercode.traced(metric, usercode.load(metric, ("verify", "metric")))
-        stacked = outputs.stacked(count)
-        result = function(stacked[0] if len(stacked) == 1 else stacked, labels.stacked(count)[0] if labels else None)
-        if not (hasattr(result, "__float__") and math.isfinite(result)):
-            raise UsageError(f"{metric} returned {result!r}, not a finite number", key=("verify", "metric"))
-        return float(result)
-    if not labels:
-        return None
-    hits = [_hits(outputs[index][0], labels[index][0]) for index in range(count)]
-    return sum(int(hit.sum()) for hit in hits) / sum(hit.numel() for hit in hits)
-
-
-def _hits(scores: Tensor, labels: Tensor) -> Tensor:
-    key = ("data", "evaluation", "labels")
-    hint = "for anything but classification, name a function under verify.metric"
-    if labels.is_floating_point() and not labels.eq(labels.round()).all():
-        raise UsageError("the labels are not class numbers", hint=hint, key=key)
-    if not scores.is_floating_point() and scores.numel() == labels.numel():
-        return scores.flatten() == labels.flatten()
-    if labels.numel() == scores.numel() > 1 and labels.sum(-1).eq(1).all():
-        labels = labels.argmax(-1)  # one-hot
-    # Classes are on the last axis, or on the second as in segmentation.
-    axes = [axis for axis in (scores.dim() - 1, 1) if 0 <= axis < scores.dim() and scores.shape[axis] > 1]
-    axes = [axis for axis in axes if scores.numel() == labels.numel() * scores.shape[axis]]
-    if not axes:
-        raise UsageError(
-            f"labels of shape {list(labels.shape)} do not fit scores {list(scores.shape)}", hint=hint, key=key
-        )
-    axis = 1 if 1 in axes and scores.dim() == 4 else axes[0]
-    if labels.min() < 0 or labels.max() >= scores.shape[axis]:
-        wrong = int(labels.min() if labels.min() < 0 else labels.max())
-        message = f"the label {wrong} is not one of the model's {scores.shape[axis]} classes"
-        raise UsageError(message, hint="classes count from 0", key=key)
-    return scores.argmax(axis).flatten() == labels.flatten()

@@ -28,7 +28,5 @@ def run(job: Confirm, out: Path) -> ConfirmFacts:
         results = [interface.decode(outputs, ports.outputs) for outputs in raw]
     except Failed as error:
         return ConfirmFacts(failure=str(error))
-    same = (
-        min(scoring.sqnr_per_output(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
-    )
+    same = min(scoring.rewrite_sqnr(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
     return ConfirmFacts(failure=None if same else "two runs on the same inputs gave different outputs")

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from qpipe.cache.keys import digest
 from qpipe.facts.model import LowerFacts
-from qpipe.facts.numerics import RunFacts, ShippedOutput
+from qpipe.facts.numerics import MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
-from qpipe.worker.analysis import rounding, scoring
+from qpipe.worker.analysis import accuracy, rounding, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
+from qpipe.worker.steps.baseline import OUTPUTS
 
 SHIPPED = "shipped"
 
@@ -30,26 +31,33 @@ def run(job: Evaluate, out: Path) -> RunFacts:
 
 def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> dict[str, Any]:
     ports, measured = job.lower.facts(LowerFacts).outputs, job.measure.folder
+    floats, quantized = Series(job.baseline.folder / OUTPUTS), Series(measured / "quantized")
 
     def decoded(results: list[Tensor]) -> list[Tensor]:
         shapes = [list(result.shape) for result in results]
-        if [result.numel() for result in results] != [x.numel() for x in Series(measured / "float")[0]]:
+        if [result.numel() for result in results] != [x.numel() for x in floats[0]]:
             raise Failed(f"its outputs are {shapes}, and the model's are {[port.shape for port in ports]}")
         return [x.reshape(port.shape) for x, port in zip(interface.decode(results, ports), ports, strict=True)]
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw))
-    floats, quantized = (
-        scoring.sqnr_per_output(Series(measured / graph).first(len(shipped)), shipped)
-        for graph in ("float", "quantized")
+    against_float, against_quantized = (
+        scoring.sqnr_per_output(graph.first(len(shipped)), shipped) for graph in (floats, quantized)
     )
-    outputs = [
-        ShippedOutput(
-            name=port.name,
-            float_sqnr_db=floats[index],
-            quantized_sqnr_db=quantized[index],
-            worst=rounding.worst_deviation(measured, shipped, index),
+    outputs = []
+    for index, output in enumerate(job.measure.facts(MeasureFacts).outputs):
+        if output.is_choice:
+            worst, allowance = rounding.worst_choice(measured, shipped, index)
+        else:
+            worst, allowance = rounding.worst_deviation(measured, floats, shipped, index)
+        outputs.append(
+            ShippedOutput(
+                name=output.name,
+                float_sqnr_db=against_float[index],
+                quantized_sqnr_db=against_quantized[index],
+                worst=worst,
+                allowance=allowance,
+                is_choice=output.is_choice,
+            )
         )
-        for index, port in enumerate(ports)
-    ]
-    score = scoring.score(shipped, Series(job.samples.folder / "labels"), job.metric)
+    score = accuracy.score(shipped, Series(job.samples.folder / "labels"), job.metric)
     return {"samples": len(shipped), "outputs": outputs, "score": score}

@@ -66,7 +66,7 @@ def run(job: Export, out: Path) -> ExportFacts:
     return ExportFacts(
         inputs=_ports([given or name for given, name in zip(declared or names, names, strict=True)], examples),
         outputs=_ports(_output_names(results[0]), expected[0]),
-        sqnr_db=scoring.sqnr_per_output(expected, eager.run(module, probes)),
+        sqnr_db=scoring.rewrite_sqnr(expected, eager.run(module, probes)),
         state=graphs.live_state(module),
         modules={name: type(part).__name__ for name, part in model.module.named_modules()} | _traced_modules(module),
         quantized=any(map(qdq.is_dequantize, module.graph.nodes)),

@@ -1,4 +1,4 @@
-"""Run the float and the quantized graph, and keep their outputs for the program to be held to."""
+"""Run the quantized graph, compare it with the float one, and keep its outputs for the program to be held to."""
 
 import math
 from collections.abc import Iterator
@@ -11,39 +11,52 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import MeasureFacts, OutputError, Part
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, Part
 from qpipe.jobs import Measure
-from qpipe.worker.analysis import rounding, scoring
+from qpipe.worker.analysis import accuracy, choices, rounding, scoring
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 
 def run(job: Measure, out: Path) -> MeasureFacts:
     samples, labels = Series(job.samples.folder / "inputs"), Series(job.samples.folder / "labels")
     module = graphs.unlift(graphs.load(job.export))
     quantized = eager.with_weights_dequantized(graphs.unlift(graphs.load(job.quantize)))
-    floats = Series.write(out / "float", eager.run(module, samples))
+    floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
     results = Series.write(out / "quantized", eager.run(quantized, samples))
     rounding.record(quantized, samples, out)
     saturation = Saturation(quantized, samples)
 
-    ports, sqnr = job.export.facts(ExportFacts).outputs, scoring.sqnr_per_output(floats, results)
+    sqnr, behind = scoring.sqnr_per_output(floats, results), _sqnr_of_scores(job, quantized, samples)
+    ports = zip(job.export.facts(ExportFacts).outputs, graphs.outputs(module), strict=True)
     outputs = [
-        OutputError(name=ports[index].name, sqnr_db=sqnr[index], parts=list(_parts(module, index, floats, results)))
-        for index in range(len(ports))
+        OutputError(name=port.name, sqnr_db=behind.get(index, sqnr[index]), is_choice=True)
+        if choices.is_choice(node)
+        else OutputError(name=port.name, sqnr_db=sqnr[index], parts=list(_parts(module, index, floats, results)))
+        for index, (port, node) in enumerate(ports)
     ]
-    float_score = scoring.score(floats, labels, job.metric)
     return MeasureFacts(
         samples=len(samples),
         held_out=job.held_out,
         outputs=outputs,
         clipping=saturation.clipping(),
         input_overshoot=saturation.input_overshoot,
-        metric=None if float_score is None else job.metric.name if job.metric else "top1",
-        float_score=float_score,
-        quantized_score=scoring.score(results, labels, job.metric),
+        metric=baseline.metric if baseline else None,
+        float_score=baseline.value if baseline else None,
+        quantized_score=accuracy.score(results, labels, job.metric),
     )
+
+
+def _sqnr_of_scores(job: Measure, quantized: GraphModule, samples: Series) -> dict[int, float]:
+    """By output, where the two graphs make a choice from the same scores."""
+    if not (job.baseline.folder / SCORES).exists():
+        return {}
+    floats = Series(job.baseline.folder / SCORES)
+    results = list(eager.run(choices.with_scores(quantized), samples.first(len(floats))))
+    sqnr = scoring.sqnr_per_output(floats, results)
+    return {at: db for at, db in enumerate(sqnr) if floats[0][at].shape == results[0][at].shape}
 
 
 def _parts(module: GraphModule, output: int, floats: Series, results: Series) -> Iterator[Part]:

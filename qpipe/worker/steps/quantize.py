@@ -8,7 +8,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from qpipe.errors import StageError
 from qpipe.facts.model import Drift, Island, QuantizeFacts, RangeFacts, Unfused
 from qpipe.jobs import Artifact, Quantize
-from qpipe.worker.analysis import scoring
+from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.quantize import observers, ranges
@@ -27,8 +27,9 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
             Drift(fix=x.name, exact=x.fix.exact, sqnr_db=function.db(module)) for x in passes.each("float", module)
         ]
         if job.ranges:
-            prepared_db = function.db(module := work.with_observers())
-            passes.run("prepared", module)
+            module = work.with_observers()
+            if all(step.fix.exact for step in list(passes.each("prepared", module))):
+                prepared_db = function.db(module)
             module = _converted(module, job.ranges, work.samples)
     if job.quantizer:
         rewrite.fill_values(module)
@@ -70,10 +71,10 @@ class _Function:
     def db(self, module: GraphModule) -> float:
         """The SQNR of the worst output, against the last graph."""
         before, self._results = self._results, self._run(module)
-        return min(scoring.sqnr_per_output(before, self._results))
+        return min(scoring.rewrite_sqnr(before, self._results))
 
     def _run(self, module: GraphModule) -> list[eager.Sample]:
-        return list(eager.run(observers.bypassed(eager.fork(module)), self._samples))
+        return list(eager.run(choices.with_scores(observers.bypassed(eager.fork(module))), self._samples))
 
 
 def _unfused(activation: Node, quantize: Node) -> Unfused:

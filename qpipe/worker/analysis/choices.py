@@ -1,0 +1,65 @@
+"""Outputs that are chosen and not computed: class numbers, indices and masks.
+
+The distance between two indices means nothing. So a choice is judged by its scores, which are the real values that it
+is made from.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from qpipe.worker.ir import eager, graphs
+
+_INDEXING = ("argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk")
+
+
+def is_choice(node: Node) -> bool:
+    values = pytree.tree_leaves(graphs.value(node))
+    return any(isinstance(value, Tensor) and not value.is_floating_point() for value in values)
+
+
+def deciding(output: Node) -> list[Node]:
+    """The calls between a choice and its scores, in order."""
+    upstream = graphs.reachable(output, lambda node: list(filter(is_choice, node.all_input_nodes)))
+    return sorted(node for node in upstream if node.op == "call_function")
+
+
+def scores(module: GraphModule, output: Node) -> list[Node]:
+    """One for each use, which is the same list before and after quantizing."""
+    if not is_choice(output):
+        return []
+    fixed = graphs.constants(module)
+    return [x for node in deciding(output) for x in node.all_input_nodes if not is_choice(x) and x not in fixed]
+
+
+def is_index(output: Node) -> bool:
+    return any(graphs.is_call(node, *_INDEXING) for node in deciding(output))
+
+
+def decision(output: Node) -> tuple[GraphModule, list[Node]]:
+    """The calls that make a choice, as a graph of their own, and the nodes whose results it takes."""
+    calls, graph = deciding(output), Graph()
+    needed = [*(x for node in calls for x in node.all_input_nodes), output]
+    sources = [node for node in dict.fromkeys(needed) if node not in calls]
+    copies = {node: graph.placeholder(f"source_{at}") for at, node in enumerate(sources)}
+    for node in calls:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(copies[output])
+    return GraphModule({}, graph), sources
+
+
+def with_scores(module: GraphModule) -> GraphModule:
+    """The graph with each choice replaced by its scores, all in a row. A graph with no choice is given back."""
+    if not any(scores(module, output) for output in graphs.outputs(module)):
+        return module
+    module = eager.fork(module)
+    behind = [(output, scores(module, output)) for output in graphs.outputs(module)]
+    with module.graph.inserting_before(end := module.graph.output_node()):
+        end.args = (tuple(module.graph.call_function(_row, (nodes,)) if nodes else x for x, nodes in behind),)
+    module.recompile()
+    return module
+
+
+def _row(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten() for tensor in tensors])

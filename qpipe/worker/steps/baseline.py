@@ -1,0 +1,63 @@
+"""Run the float model: see whether it works at all, and keep its outputs for everything else to be held to."""
+
+from pathlib import Path
+
+import torch
+from torch.fx import GraphModule
+
+from qpipe.facts.model import ExportFacts
+from qpipe.facts.numerics import BaselineFacts, NotFinite
+from qpipe.facts.operators import MATRIX_PRODUCTS
+from qpipe.jobs import Baseline
+from qpipe.worker.analysis import accuracy, choices, finiteness
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager, graphs, patterns
+
+OUTPUTS, SCORES = "outputs", "scores"
+_SCORED_SAMPLES = 32
+
+
+def run(job: Baseline, out: Path) -> BaselineFacts:
+    module, ports = graphs.unlift(graphs.load(job.export)), job.export.facts(ExportFacts).outputs
+    calibration = Series(job.calibration.folder / "inputs")
+    samples, labels = (Series((job.evaluation or job.calibration).folder / name) for name in ("inputs", "labels"))
+    real = results = Series.write(out / OUTPUTS, eager.run(module, samples))
+    if (scoring_module := choices.with_scores(module)) is not module:
+        real = Series.write(out / SCORES, eager.run(scoring_module, samples.first(_SCORED_SAMPLES)))
+
+    def not_finite() -> NotFinite | None:
+        role = "evaluation" if job.evaluation else "calibration"
+        found = finiteness.first(module, samples, results, role)
+        if not found and real is not results:
+            found = finiteness.first(scoring_module, samples, real, role)
+        if not found and job.evaluation:
+            found = finiteness.first(module, calibration, eager.run(module, calibration), "calibration")
+        return found
+
+    if found := not_finite():
+        return BaselineFacts(samples=len(samples), not_finite=found)
+    return BaselineFacts(
+        samples=len(samples),
+        constant=[port.name for port, varies in zip(ports, _vary(real), strict=True) if not varies],
+        score=accuracy.against_chance(results, labels, job.metric),
+        first_layer_size=_first_layer_size(module, calibration[0]),
+    )
+
+
+def _vary(results: Series) -> list[bool]:
+    """For each output, whether it changes by more than float32 rounds."""
+    first, varies = results[0], [False] * len(results[0])
+    for other in results:
+        if all(varies):
+            break
+        pairs = zip(varies, first, other, strict=True)
+        varies = [known or not torch.allclose(x.double(), y.double(), rtol=1e-6, atol=0) for known, x, y in pairs]
+    return varies
+
+
+def _first_layer_size(module: GraphModule, sample: eager.Sample) -> float | None:
+    fixed = graphs.constants(module)
+    if not (layer := next((x for x in graphs.calls(module, *MATRIX_PRODUCTS) if x not in fixed), None)):
+        return None
+    ((result, *_),) = eager.run(eager.revealing(module, [next(filter(patterns.is_norm, layer.users), layer)]), [sample])
+    return float(result.double().square().mean().sqrt())
