@@ -2,19 +2,23 @@
 
 from collections.abc import Iterator
 
+from pydantic import PositiveInt
+
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
+from qpipe.checks.float_model import is_at_chance
 from qpipe.facts import Origin
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import MeasureFacts, RunFacts
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts
 
 
 class QuantizationError(Check):
     """The quantized graph is close to the float one, in each output and in each concatenated part of one.
 
     Parts count separately because one scale serves a whole output: beside pixel coordinates, probabilities round to
-    zero while the output as a whole looks exact. Under `error_db` the finding is an error, unless there are labels
-    and accuracy holds.
+    zero while the output as a whole looks exact. Under `error_db` the finding is an error, unless accuracy holds
+    and that shows something: on `min_samples` or more, for a float model that beats chance, and for an output without
+    which accuracy would not hold. Indices and masks are judged by the scores that they are chosen from.
 
     `qpipe trace` finds the layers that lose the most. Give them 16-bit activations, and return tensors of very
     different ranges as separate outputs.
@@ -26,6 +30,8 @@ class QuantizationError(Check):
     """The SQNR under which it warns."""
     error_db: float = 10
     """The SQNR under which it is an error."""
+    min_samples: PositiveInt = 50
+    """How many labelled samples it takes for accuracy to excuse an error."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not evidence.spec.quantization:
@@ -33,28 +39,36 @@ class QuantizationError(Check):
         if evidence[ExportFacts].quantized:
             raise Skip("the model came quantized, so there is no float one to compare with")
         measured, shipped = evidence[MeasureFacts], evidence.get(RunFacts)
-        excused = Accuracy.of(evidence.spec).holds(measured, measured.quantized_score)
-
-        def finding(subject: str, sqnr: float, hint: str, origin: Origin | None = None) -> Finding:
-            return Finding(
-                severity="error" if sqnr < self.error_db and not excused else "warning",
-                message=f"{subject} is only {sqnr:.1f} dB from the float model",
-                why=f"its error is {min(10 ** (-sqnr / 20), 99):.0%} of its size",
-                hint=hint,
-                origin=origin,
-            )
-
         wider = ", or try quantizer: {scheme: a16w8}" if "a16w8" in evidence.target.kind.schemes else ""
         for index, output in enumerate(measured.outputs):
-            sqnr = output.sqnr_db
-            if shipped and shipped.outputs and (run := shipped.outputs[index]).worst.steps <= run.worst.rounding:
+            sqnr, subject = output.sqnr_db, f'quantized output "{output.name}"'
+            if output.is_choice:
+                subject = f'what output "{output.name}" is chosen from'
+            elif shipped and shipped.outputs and (run := shipped.outputs[index]).worst.steps <= run.worst.rounding:
                 sqnr = min(sqnr, run.float_sqnr_db)  # rounding in the kernels is part of quantizing
             if sqnr < self.warning_db:
-                yield finding(
-                    f'quantized output "{output.name}"', sqnr, f"find the worst layers with `qpipe trace`{wider}"
-                )
-                continue
-            for part in output.parts:
-                if part.sqnr_db < self.warning_db:
-                    hint = f"it shares one scale with larger values: return it as an output of its own{wider}"
-                    yield finding(f"the part {output.name}{part.where}", part.sqnr_db, hint, part.origin)
+                hint = f"find the worst layers with `qpipe trace`{wider}"
+                yield self._finding(subject, sqnr, hint, excused=self._accuracy_excuses(index, evidence))
+            elif lost := sorted((x for x in output.parts if x.sqnr_db < self.warning_db), key=lambda x: x.sqnr_db):
+                others = f", the worst of {len(lost)}," if len(lost) > 1 else ""
+                subject = f"the part {output.name}{lost[0].where}{others}"
+                hint = f"it shares one scale with larger values: return it as an output of its own{wider}"
+                yield self._finding(subject, lost[0].sqnr_db, hint, lost[0].origin)
+
+    def _finding(
+        self, subject: str, sqnr: float, hint: str, origin: Origin | None = None, excused: bool = False
+    ) -> Finding:
+        return Finding(
+            severity="error" if sqnr < self.error_db and not excused else "warning",
+            message=f"{subject} is only {sqnr:.1f} dB from the float model",
+            why=f"its error is {min(10 ** (-sqnr / 20), 99):.0%} of its size",
+            hint=hint,
+            origin=origin,
+        )
+
+    def _accuracy_excuses(self, output: int, evidence: Evidence) -> bool:
+        model, measured, accuracy = evidence[BaselineFacts], evidence[MeasureFacts], Accuracy.of(evidence.spec)
+        if not model.score or model.samples < self.min_samples or is_at_chance(model):
+            return False
+        is_measured = not accuracy.holds(measured, model.score.without[output])
+        return is_measured and accuracy.holds(measured, measured.quantized_score)
