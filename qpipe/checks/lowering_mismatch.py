@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 from pydantic import PositiveFloat
 
-from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.model import QuantizeFacts
-from qpipe.facts.numerics import ConfirmFacts, RunFacts, RunnerFacts
+from qpipe.facts.numerics import ConfirmFacts, RunFacts, RunnerFacts, ShippedOutput
+
+_WARNING_DB = 20
 
 
 class LoweringMismatch(Check):
@@ -15,7 +17,11 @@ class LoweringMismatch(Check):
     The bytes that ship run on the ExecuTorch runtime, on every evaluation sample, in one unbroken run if the model has
     state. What rounding can explain is measured, not assumed: the quantized graph is run again with its roundings
     nudged, and each element, sample, channel, row and column of each output may be off by three times as much. So a
-    fault of a few steps in one channel stands out, and a deep network's accumulated rounding does not.
+    fault of a few steps in one channel stands out, and a deep network's accumulated rounding does not. An index or a
+    mask has to be exact wherever rounding cannot tip its scores.
+
+    Where rounding explains more than a quarter of an output, a fault could hide in it. The check is then skipped and
+    says so, or warns if the output is under 20 dB from the quantized graph's. Under `min_db` it is always an error.
 
     `qpipe trace` names the first partition or kernel that diverges; keep that operator on the CPU or in float.
     """
@@ -24,6 +30,8 @@ class LoweringMismatch(Check):
 
     tolerance: PositiveFloat = 1
     """A factor on what rounding can explain."""
+    min_db: float = 12
+    """The least SQNR against the quantized graph, however much rounding explains."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         run, confirmed, board = evidence[RunFacts], evidence.get(ConfirmFacts), evidence.get(RunnerFacts)
@@ -32,14 +40,32 @@ class LoweringMismatch(Check):
             yield Finding(message=f"the serialized program does not run as it should: {failure}", hint=trace)
         suspect = next((activation.origin for activation in evidence[QuantizeFacts].unfused), None)
         for result in filter(None, (run, board)):
+            subject = "the serialized program" + (f" under {result.engines[0]}" if result is board else "")
+            hint = "compare the runner's firmware with the spec's target" if result is board else trace
             for output in result.outputs:
-                worst = output.worst
-                if worst.steps > self.tolerance * worst.rounding:
-                    under = f" under {result.engines[0]}" if result is board else ""
-                    amount, sqnr = f"{worst.steps:.3g} steps {worst.where}", f"{output.quantized_sqnr_db:.1f} dB"
-                    yield Finding(
-                        message=f'the serialized program{under} gets "{output.name}" wrong, by {amount}',
-                        why=f"rounding explains {worst.rounding:.2g} steps; it is {sqnr} from the quantized graph",
-                        hint="compare the runner's firmware with the spec's target" if under else trace,
-                        origin=suspect,
-                    )
+                if finding := self._judge(output, subject, hint):
+                    yield finding.model_copy(update={"origin": suspect})
+        if blind := [x for result in filter(None, (run, board)) for x in result.outputs if _is_blind(x)]:
+            raise Skip(f'rounding is too large to judge "{blind[0].name}": it explains {blind[0].allowance:.0%} of it')
+
+    def _judge(self, output: ShippedOutput, subject: str, hint: str) -> Finding | None:
+        worst, sqnr = output.worst, output.quantized_sqnr_db
+        if worst.steps > self.tolerance * worst.rounding:
+            if output.is_choice:
+                amount, why = worst.where, "the scores that it is chosen from are too far from a tie for rounding"
+            else:
+                amount = f"by {worst.steps:.3g} steps {worst.where}"
+                why = f"rounding explains {worst.rounding:.2g} steps; it is {sqnr:.1f} dB from the quantized graph"
+            return Finding(message=f'{subject} gets "{output.name}" wrong, {amount}', why=why, hint=hint)
+        if not output.is_choice and (sqnr < self.min_db or (_is_blind(output) and sqnr < _WARNING_DB)):
+            return Finding(
+                severity="error" if sqnr < self.min_db else "warning",
+                message=f'{subject} gives "{output.name}" only {sqnr:.1f} dB from the quantized graph',
+                why=f"rounding is too large to tell from a fault: it explains {output.allowance:.0%} of the output",
+                hint=hint,
+            )
+        return None
+
+
+def _is_blind(output: ShippedOutput) -> bool:
+    return output.allowance > (0.9 if output.is_choice else 0.25)
