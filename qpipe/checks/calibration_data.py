@@ -6,6 +6,9 @@ from pydantic import Field
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, Spread
+from qpipe.facts.numerics import BaselineFacts
+
+_LARGE_RESULT = 16
 
 
 class CalibrationData(Check):
@@ -43,12 +46,10 @@ class CalibrationData(Check):
             )
         for index, spread in enumerate(calibration.inputs):
             if spread.first_not_finite is None and model.inputs[index].dtype == "float32":
-                peak = model.example_peaks[index] if model.example_peaks else None
-                yield from self._judge(
-                    spread, calibration.count, evaluation.inputs[index] if evaluation else None, peak
-                )
+                held_out = evaluation.inputs[index] if evaluation else None
+                yield from self._judge(spread, calibration.count, held_out, _takes_small_values(index, evidence))
 
-    def _judge(self, own: Spread, count: int, held_out: Spread | None, example_peak: float | None) -> Iterator[Finding]:
+    def _judge(self, own: Spread, count: int, held_out: Spread | None, takes_small: bool) -> Iterator[Finding]:
         subject = f'input "{own.name}"'
         if own.low == own.high or not own.varies:
             what = f"is {own.low:g} throughout the" if own.low == own.high else f"is the same in all {count}"
@@ -62,7 +63,7 @@ class CalibrationData(Check):
                 if bytes_and_not
                 else "preprocess both alike",
             )
-        elif _is_bytes(own) and (0 < example_peak < 8 if example_peak else own.stored_dtype == "uint8"):
+        elif _is_bytes(own) and takes_small:
             yield _warning(
                 f"{subject} spans {_span(own)}, like raw 0-255 pixels, and the model seems to take 0-1",
                 "divide by 255 and normalize as in training; if 0-255 is meant, set checks: {calibration-data: off}",
@@ -76,6 +77,14 @@ class CalibrationData(Check):
             or own.std > self.max_ratio * held_out.std > 0
             or held_out.std > self.max_ratio * own.std
         )
+
+
+def _takes_small_values(index: int, evidence: Evidence) -> bool:
+    """By the source's own example, or else because stored bytes make a trained layer's result far too large."""
+    if (peaks := evidence[ExportFacts].example_peaks) and peaks[index]:
+        return peaks[index] < 8
+    stored, baseline = evidence[CalibrationFacts].inputs[index].stored_dtype, evidence.get(BaselineFacts)
+    return stored == "uint8" and bool(baseline and (baseline.first_layer_size or 0) > _LARGE_RESULT)
 
 
 def _is_bytes(spread: Spread) -> bool:
