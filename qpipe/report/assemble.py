@@ -32,6 +32,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         pte=pte,
         stages=list(_stages(build)),
         fixes=list(_fixes(evidence)),
+        reference="quantized" if evidence[ExportFacts].quantized else "float",
         metrics=values,
         provenance=provenance,
         inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
@@ -88,9 +89,10 @@ def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
 def _quality(evidence: Evidence) -> Iterator[OutputQuality]:
     measured, run = evidence.get(MeasureFacts), evidence.get(RunFacts)
     for index, output in enumerate(measured.outputs if measured else ()):
-        shipped = run.outputs[index] if run and run.outputs else None
+        shipped = run.outputs[index] if run and run.outputs and not output.is_choice else None
         yield OutputQuality(
             name=output.name,
+            is_choice=output.is_choice,
             float_to_quantized_db=output.sqnr_db,
             quantized_to_shipped_db=shipped.quantized_sqnr_db if shipped else None,
             float_to_shipped_db=shipped.float_sqnr_db if shipped else None,

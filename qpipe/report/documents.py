@@ -39,6 +39,8 @@ class OutputQuality(Facts):
     float_to_quantized_db: float
     quantized_to_shipped_db: float | None = None
     float_to_shipped_db: float | None = None
+    is_choice: bool = False
+    """Whether it holds indices or a mask. Its one SQNR is then that of the scores that it is chosen from."""
 
 
 class DelegateSummary(Facts):
@@ -77,6 +79,8 @@ class Report(Judged):
     """None if the build stopped before there was one."""
     stages: list[Stage]
     fixes: list[AppliedFix]
+    reference: Literal["float", "quantized"] = "float"
+    """What the program is compared with: the float model, or a .pt2 that came quantized."""
     metrics: dict[str, int | float | None]
     provenance: dict[str, str] = {}
     """For each metric, what produced it."""

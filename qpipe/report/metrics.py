@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from qpipe import targets
 from qpipe.checks import Evidence
+from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
 from qpipe.facts.program import ProgramFacts
 
@@ -14,14 +15,17 @@ METRICS = (
     *("pte_bytes", "ram_bytes", "arena_bytes", "delegates", "cpu_operators", "npu_cycles", "npu_macs"),
     *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
 )
+_MEANINGLESS = ""
+"""The source of a metric that this model cannot have. It is null, for the programs that read it."""
 _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
 
 
 def gather(evidence: Evidence) -> tuple[dict[str, int | float | None], dict[str, str]]:
     """Each metric's value, and what produced it."""
-    found = [x for x in (*_accuracy(evidence), *_resources(evidence.get(ProgramFacts))) if x[1] is not None]
+    every = (*_accuracy(evidence), *_resources(evidence.get(ProgramFacts)))
+    found = [(name, value, source) for name, value, source in every if value is not None or source == _MEANINGLESS]
     values = dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in found}
-    return values, {name: source for name, _, source in found}
+    return values, {name: source for name, _, source in found if source}
 
 
 def _accuracy(evidence: Evidence) -> Iterator[Metric]:
@@ -31,16 +35,27 @@ def _accuracy(evidence: Evidence) -> Iterator[Metric]:
     kind = "random" if not data or data.random else "evaluation" if measured.held_out else "calibration"
     score = "top1" if measured.metric in (None, "top1") else "score"
     in_torch = f"PyTorch, on {measured.samples} {kind} samples"
-    yield f"float_{score}", measured.float_score, in_torch
-    yield f"quantized_{score}", measured.quantized_score, in_torch
-    yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
+    against = ", against the quantized model that was given" if evidence[ExportFacts].quantized else ""
+    if against:
+        yield f"quantized_{score}", measured.quantized_score, f"{in_torch}; the model came quantized, with no float one"
+        yield "quantized_sqnr_db", None, _MEANINGLESS
+        if measured.metric:
+            yield f"float_{score}", None, _MEANINGLESS
+    else:
+        yield f"float_{score}", measured.float_score, in_torch
+        yield f"quantized_{score}", measured.quantized_score, in_torch
+        yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
     for prefix, run in (("", evidence.get(RunFacts)), ("runner_", evidence.get(RunnerFacts))):
         if run and run.outputs:
             engines = ", with ".join(filter(None, (run.engines[0], " and ".join(run.engines[1:]))))
             source = f"{engines}, on {run.samples} {kind} samples"
             yield prefix + score, run.score, source
-            yield f"{prefix}sqnr_db", min(output.float_sqnr_db for output in run.outputs), source
-            yield f"{prefix}lowering_sqnr_db", min(output.quantized_sqnr_db for output in run.outputs), source
+            real = [output for output in run.outputs if not output.is_choice]
+            # The scores behind a choice are inside the program, so the quantized graph's stand in for them.
+            behind = [output.sqnr_db for output in measured.outputs if output.is_choice]
+            yield f"{prefix}sqnr_db", min([*(output.float_sqnr_db for output in real), *behind]), source + against
+            lowering = min((output.quantized_sqnr_db for output in real), default=None)
+            yield f"{prefix}lowering_sqnr_db", lowering, source if real else _MEANINGLESS
 
 
 def _resources(program: ProgramFacts | None) -> Iterator[Metric]:

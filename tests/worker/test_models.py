@@ -11,8 +11,9 @@ import yaml
 from safetensors.torch import load_file
 
 import qpipe
+from qpipe.report.views import terminal
 from qpipe.worker.frontend import weights
-from tests.support import ROOT, ZOO, run, status
+from tests.support import ROOT, ZOO, fired, run, status
 
 NET = """
 import torch
@@ -174,6 +175,13 @@ def test_exported_programs_float_and_quantized(digits):
         "passed",
         "skipped",
     )
+    assert (report.reference, report.metrics["float_top1"], report.metrics["quantized_sqnr_db"]) == (
+        "quantized",
+        None,
+        None,
+    )
+    assert "float" not in terminal.summary(report).plain
+    assert fired(built("quantized.pt2", **{"data.calibration": None, "checks.accuracy.min": 0.9999})) == {"accuracy"}
     with pytest.raises(qpipe.UsageError, match="needs calibration data"):
         built("float.pt2", **{"data.calibration": None})
 

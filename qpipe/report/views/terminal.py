@@ -98,6 +98,21 @@ def summary(report: Report) -> Text:
     return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
 
 
+def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
+    came_quantized = report.reference == "quantized"
+    if came_quantized:
+        yield "reference", "the model came quantized, so what quantizing lost is NOT measured"
+    for name, label in (("top1", "top-1"), ("score", "score")):
+        if (value := report.metrics.get(name)) is not None:
+            own = report.metrics[f"{report.reference}_{name}"]
+            yield label, f"{value:.4f}, against {own:.4f} {'for the model as given' if came_quantized else 'in float'}"
+    for output in report.quality:
+        steps = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
+        steps += [] if output.is_choice else [f"quantized to shipped {decibels(output.quantized_to_shipped_db)}"]
+        if steps:
+            yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(steps)}"
+
+
 def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     metrics = {name: value for name, value in report.metrics.items() if value is not None}
     if not report.pte:
@@ -113,19 +128,12 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
         yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
-    for name, label in (("top1", "top-1"), ("score", "score")):
-        if name in metrics:
-            yield label, f"{metrics[name]:.4f}, against {metrics[f'float_{name}']:.4f} in float"
-    for output in report.quality:
-        quantizing, lowering = decibels(output.float_to_quantized_db), decibels(output.quantized_to_shipped_db)
-        yield "SQNR", f"{output.name}: float to quantized {quantizing}, quantized to shipped {lowering}"
+    yield from _quality_rows(report)
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
         yield "repaired", f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else "")
     yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")
     if "runner_sqnr_db" in metrics:
-        yield (
-            "and by",
-            f"{report.provenance['runner_sqnr_db']}: {decibels(metrics['runner_lowering_sqnr_db'])} from quantized",
-        )
+        lowering = decibels(metrics.get("runner_lowering_sqnr_db"))
+        yield "and by", f"{report.provenance['runner_sqnr_db']}: {lowering} from quantized"
     yield "stages", ", ".join(f"{x.name} {'cached' if x.cached else f'{x.seconds:.1f} s'}" for x in report.stages)
