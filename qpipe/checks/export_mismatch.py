@@ -44,7 +44,8 @@ class ExportMismatch(Check):
                     hint=f"mend the fix, or leave it out; for a built-in one, fixes: {{disable: [{drift.fix}]}}",
                     origin=next((repair.origin for repair in quantized.repairs if repair.fix == drift.fix), None),
                 )
-        if quantized.prepared_db is not None and quantized.prepared_db < self.min_prepared_db:
+        keeps_state = quantized.live_buffers >= len(model.state)  # or else `state` names the cause
+        if keeps_state and quantized.prepared_db is not None and quantized.prepared_db < self.min_prepared_db:
             yield Finding(
                 message=f"preparing to quantize changed what the float model computes ({quantized.prepared_db:.1f} dB)",
                 why="nothing is rounded yet, so prepare_pt2e has rewritten the graph wrongly",

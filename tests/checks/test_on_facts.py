@@ -3,16 +3,32 @@
 import pytest
 
 from qpipe import checks
-from qpipe.facts.model import CalibrationFacts, Drift, EvaluationFacts, QuantizeFacts
-from qpipe.facts.numerics import ConfirmFacts, MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts import Origin
+from qpipe.facts.model import CalibrationFacts, Drift, EvaluationFacts, ExportFacts, Island, QuantizeFacts
+from qpipe.facts.numerics import (
+    BaselineFacts,
+    Clipping,
+    ConfirmFacts,
+    MeasureFacts,
+    NotFinite,
+    RunFacts,
+    RunnerFacts,
+    Score,
+)
 from qpipe.facts.program import ProgramFacts
 from tests.checks.stored import FAULTY, HEALTHY, Stored
 from tests.support import fired, status
 
 
-def scored(stored, in_float, quantized, shipped):
-    stored.change(MeasureFacts, metric="top1", samples=200, float_score=in_float, quantized_score=quantized)
-    return stored.change(RunFacts, samples=200, score=shipped)
+def scored(stored, in_float, quantized, shipped, samples=200, **fields):
+    score = Score(**{"metric": "top1", "value": in_float, "chance": 0.1, "spread": 0.02, "without": [0.1]} | fields)
+    stored.change(BaselineFacts, samples=samples, score=score)
+    stored.change(MeasureFacts, metric=score.metric, samples=samples, float_score=in_float, quantized_score=quantized)
+    return stored.change(RunFacts, samples=samples, score=shipped)
+
+
+def with_output(stored, **fields):
+    return stored.change(RunFacts, outputs=[stored.evidence[RunFacts].outputs[0].model_copy(update=fields)])
 
 
 def with_spread(stored, kind, **fields):
@@ -90,6 +106,92 @@ def test_accuracy_that_holds_makes_a_warning_of_the_quantization_error():
     strict = {"quantization-error": {"warning_db": 90, "error_db": 90}}
     assert fired(scored(Stored("npu", checks=strict), 0.9, 0.9, 0.9).verdict(), "warning") == {"quantization-error"}
     assert fired(scored(Stored("npu", checks=strict), 0.9, 0.8, 0.9).verdict(), "error") == {"quantization-error"}
+
+
+@pytest.mark.parametrize(
+    ("score", "fields"),
+    [(1, {"samples": 49}), (0.12, {}), (0.9, {"without": [0.9]})],
+    ids=["few samples", "wrong labels", "an output that is not read"],
+)
+def test_accuracy_that_shows_nothing_excuses_nothing(score, fields):
+    stored = Stored("npu", checks={"quantization-error": {"warning_db": 90, "error_db": 90}})
+    assert fired(scored(stored, score, score, score, **fields).verdict(), "error") == {"quantization-error"}
+
+
+def test_the_least_accuracy(snapshot):
+    def least(value, **keys):
+        return Stored("npu", checks={"accuracy": {"min": value}}, **keys)
+
+    assert not scored(least(0.9), 0.9, 0.9, 0.9).text()
+    assert scored(least(0.91), 0.9, 0.9, 0.9).text() == snapshot
+    assert "of the quantized graph is 0.9000" in scored(least(0.91, verify="off"), 0.9, 0.9, 0.9).text()
+    assert "there are no labels" in least(0.5).text()
+
+
+def test_a_model_that_came_quantized_is_not_called_float():
+    text = scored(Stored("npu"), 0.9, 0.9, 0.8).change(ExportFacts, quantized=True).text()
+    assert "against 0.9000 for the quantized model that was given" in text
+
+
+def test_a_float_model_that_does_not_work(snapshot):
+    nan = NotFinite(tensor="the result of log", value="NaN", role="evaluation", sample=3)
+    assert Stored("npu").change(BaselineFacts, not_finite=nan).text() == snapshot
+    assert Stored("npu").change(BaselineFacts, constant=["output"]).text() == snapshot
+    assert scored(Stored("npu"), 0.19, 0.19, 0.19).text() == snapshot
+
+
+@pytest.mark.parametrize(
+    ("score", "fields", "warns"),
+    [
+        (0.21, {}, False),
+        (0.12, {"chance": 0.001, "spread": 0.002}, False),
+        (0.55, {"chance": 0.5, "spread": 0.035}, True),
+        (0.7, {"chance": 0.5, "spread": 0.035}, False),
+        (0, {"samples": 2}, False),
+        (0.8, {"chance": 0.8, "spread": 0}, False),
+        (-3, {"metric": "error", "chance": -3.1, "spread": 0.1}, True),
+        (-1, {"metric": "error", "chance": -3.1, "spread": 0.1}, False),
+    ],
+    ids=["weak", "many classes", "coin", "two classes", "two samples", "one class", "own metric", "own and good"],
+)
+def test_chance(score, fields, warns):
+    assert bool(scored(Stored("npu"), score, score, score, **fields).text("float-model")) == warns
+
+
+@pytest.mark.parametrize(
+    ("allowance", "sqnr", "outcome", "severities"),
+    [
+        (0.2, 15, "passed", []),
+        (0.3, 25, "skipped", []),
+        (0.3, 15, "failed", ["warning"]),
+        (0.9, 7, "failed", ["error"]),
+    ],
+)
+def test_rounding_that_is_too_large_to_judge_by(allowance, sqnr, outcome, severities):
+    verdict = with_output(Stored("npu"), allowance=allowance, quantized_sqnr_db=sqnr).verdict()
+    assert (status(verdict, "lowering-mismatch"), [x.severity for x in verdict.findings]) == (outcome, severities)
+    assert outcome == "passed" or "rounding is too large" in verdict.model_dump_json()
+
+
+@pytest.mark.parametrize(("size", "warns"), [(2, False), (200, True)])
+def test_stored_bytes_are_suspect_only_if_they_overdrive_the_model(size, warns):
+    stored = Stored("npu").change(ExportFacts, example_peaks=None).change(BaselineFacts, first_layer_size=size)
+    for kind in (CalibrationFacts, EvaluationFacts):
+        with_spread(stored, kind, low=0, high=255, std=70, stored_dtype="uint8")
+    assert ("seems to take 0-1" in stored.text()) == warns
+
+
+def test_only_the_first_tensor_to_clip_is_named(snapshot):
+    first = Clipping(origin=None, tensor='input "x"', share=0.4, range=(-1, 1), seen=(-3, 3))
+    later = [first.model_copy(update={"tensor": f"layer {at}", "upstream_share": 0.4}) for at in range(9)]
+    assert Stored("npu").change(MeasureFacts, clipping=[first, *later]).text() == snapshot
+
+
+def test_findings_that_differ_only_in_their_places_are_one(snapshot):
+    places = [Origin(node=f"n{at}", op="narrow", module=f"blocks.{at}", file="model.py", line=7) for at in range(10)]
+    stored = Stored("npu").change(QuantizeFacts, islands=[Island(origin=place, op="narrow") for place in places])
+    assert [[x.origin, *x.also] for x in stored.verdict().findings] == [places]
+    assert stored.text() == snapshot
 
 
 def test_a_board_that_disagrees(snapshot):
