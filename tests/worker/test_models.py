@@ -214,3 +214,24 @@ def test_the_resnet_recipe_sees_the_coffee(cli, target):
     assert qpipe.build(recipe, set={"target": target}).passed
     scores = cli("run", "build/resnet18", "resnet18/photos/coffee.jpg", "--json").json["outputs"]["output"]
     assert np.argmax(scores) in (967, 968)  # ImageNet's espresso and cup
+
+
+@pytest.mark.parametrize(
+    ("layer", "tracer", "is_refused"),
+    [
+        ("BatchNorm1d(4)", "torch.fx.symbolic_trace({})", False),
+        ("BatchNorm1d(4)", "torch.export.export({}, (torch.ones(2, 4),)).module()", True),
+        ("Dropout()", "torch.export.export({}, (torch.ones(2, 4),)).module()", True),
+        ("BatchNorm1d(4, track_running_stats=False)", "torch.export.export({}, (torch.ones(2, 4),)).module()", False),
+    ],
+)
+def test_a_graph_module_in_training_mode(layer, tracer, is_refused):
+    traced = tracer.format(f"torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.{layer})")
+    Path("model.py").write_text(f"import torch\nnet = lambda: ({traced}, torch.randn(2, 4))\n")
+    Path("spec.yaml").write_text("qpipe: 1\nmodel: model.py:net\ntarget: portable\n")
+    if is_refused:
+        with pytest.raises(qpipe.UsageError, match="traced in training mode"):
+            qpipe.build("spec.yaml")
+    else:
+        report = qpipe.build("spec.yaml")
+        assert status(report, "state") == "skipped", "a norm that still trains would write its statistics"

@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import statistics
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from qpipe.errors import ToolError, UsageError, suggest
 from qpipe.spec.sections import InputSpec, ModelSpec, Preprocess
 from qpipe.worker.frontend import weights
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, origins
 from qpipe.worker.process import usercode
 
 _SOURCE = ("model", "source")
@@ -42,13 +44,27 @@ def load(spec: ModelSpec) -> Model:
     if not (model.args or model.kwargs):
         hint = "add `inputs: [{shape: [1, 3, 96, 96]}]` under model, or return (module, example_inputs)"
         raise UsageError("the shapes of the model's inputs are not known", hint=hint, key=_SOURCE)
-    if not isinstance(model.module, torch.fx.GraphModule):
+    with suppress(NotImplementedError):  # from what `torch.export` made, whose mode is part of its graph
         model.module.eval()
+    if isinstance(model.module, torch.fx.GraphModule):
+        _require_evaluation_mode(model.module)
     # Gradients break the serialization of mutable buffers, and channels-last weights would reorder activations.
     for tensor in (*model.module.parameters(), *model.module.buffers()):
         tensor.data = tensor.data.contiguous()
     model.module.float().requires_grad_(False)
     return model
+
+
+def _require_evaluation_mode(module: torch.fx.GraphModule) -> None:
+    """A traced call keeps the mode that it was traced in."""
+    for node in graphs.calls(module):
+        if "dropout" not in (name := origins.op_name(node)) and "batch_norm" not in name:
+            continue
+        given = graphs.arguments(node) if graphs.schema(node) else node.kwargs
+        # A norm with no running statistics is in that mode for good.
+        if given.get("training", given.get("train")) and given.get("p", given.get("running_mean", True)):
+            hint = "call .eval() on the model before you trace or export it"
+            raise UsageError(f"the model was traced in training mode, which its {name} keeps", hint=hint, key=_SOURCE)
 
 
 def _from_code(spec: ModelSpec) -> Model:
