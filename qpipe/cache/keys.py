@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from qpipe.cache.files import visible_files, visible_folders
 from qpipe.errors import UsageError
 from qpipe.jobs import Artifact
 from qpipe.spec.fields import Reference
@@ -29,26 +30,12 @@ def file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def visible_files(folder: Path) -> list[Path]:
-    """Every file below a folder, without what editors, file managers and Python leave lying about."""
-
-    def visible(name: str) -> bool:
-        return not name.startswith((".", "__MACOSX", "__pycache__")) and name.lower() not in (
-            "thumbs.db",
-            "desktop.ini",
-        )
-
-    found = []
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = filter(visible, folders)
-        found += [Path(parent, name) for name in files if visible(name)]
-    return sorted(found)
-
-
 def content_digest(path: Path) -> str:
     try:
         if path.is_dir():
             return digest([(file.relative_to(path).as_posix(), file_digest(file)) for file in visible_files(path)])
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is neither a file nor a folder", hint="save what it gives to a file")
         return file_digest(path)
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -78,6 +65,9 @@ def describe(job: BaseModel) -> dict[str, str]:
         match value:
             case Artifact():
                 return value.identity
+            case Path() if value.is_dir():  # an empty folder may be a class
+                files = content_digest(value)
+                return f"{files} {digest([x.relative_to(value).as_posix() for x in visible_folders(value)])}"
             case Path():
                 return f"{value.suffix.lower()} {content_digest(value)}"
             case Reference():

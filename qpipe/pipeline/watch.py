@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from qpipe.cache import keys
+from qpipe.cache.files import visible_files
 from qpipe.errors import QpipeError
 from qpipe.pipeline import inputs
 from qpipe.pipeline.builder import Build
@@ -15,7 +16,7 @@ _POLL_SECONDS = 0.3
 
 def _signature(path: Path) -> list[tuple[Path, int, int]]:
     try:
-        files = keys.visible_files(path) if path.is_dir() else [path]
+        files = visible_files(path) if path.is_dir() else [path]
         return [(file, file.stat().st_ctime_ns, file.stat().st_size) for file in files]
     except OSError:
         return []

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.cache import keys
+from qpipe.cache.files import visible_files
 from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
 from qpipe.pipeline import inputs, project, steps
@@ -131,7 +132,7 @@ def _inputs(build: Build) -> list[Path]:
         *neighbours,
         *runner_files(build.project).values(),
     ]
-    files = (file for path in paths for file in (keys.visible_files(path) if path.is_dir() else [path]))
+    files = (file for path in paths for file in (visible_files(path) if path.is_dir() else [path]))
     return sorted({project.absolute(file) for file in files})
 
 
