@@ -33,11 +33,24 @@ class Spread(Facts):
     stored_dtype: str
 
 
+class Reading(Facts):
+    """What was taken from the user's files."""
+
+    columns: list[str] = []
+    """The CSV columns or the arrays, in order."""
+    labels: str | None = None
+    classes: list[str] = []
+    """The names of the classes, where folders or a file of labels give them."""
+    skipped: int = 0
+    """How many files in a folder are of other kinds."""
+
+
 class SampleFacts(Facts):
     count: int
     inputs: list[Spread]
     labelled: bool
     random: bool
+    reading: Reading = Reading()
 
 
 class CalibrationFacts(SampleFacts):

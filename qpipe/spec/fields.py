@@ -13,6 +13,7 @@ from pydantic import (
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
+    InstanceOf,
     PlainSerializer,
     SerializationInfo,
     WithJsonSchema,
@@ -51,7 +52,7 @@ class UnknownKey(Invalid):
     """The fault is in the key, not in its value."""
 
 
-def _path(value: Any) -> Path:
+def existing_path(value: Any) -> Path:
     if isinstance(value, Path):
         return value
     if not isinstance(value, str) or not value:
@@ -73,13 +74,17 @@ def _file(path: Path) -> Path:
     return path
 
 
-def _write_path(path: Path, info: SerializationInfo) -> str:
+def _write_path(path: Path | str, info: SerializationInfo) -> str:
     """Relative to the folder in the serialization context, where there is one."""
-    return os.path.relpath(path, info.context) if info.context else str(path)
+    return os.path.relpath(path, info.context) if info.context and isinstance(path, Path) else str(path)
 
 
-ExistingPath = Annotated[Path, BeforeValidator(_path), PlainSerializer(_write_path, when_used="json")]
+ExistingPath = Annotated[Path, BeforeValidator(existing_path), PlainSerializer(_write_path, when_used="json")]
 ExistingFile = Annotated[ExistingPath, AfterValidator(_file)]
+Labels = Annotated[
+    str | InstanceOf[Path], PlainSerializer(_write_path, when_used="json"), WithJsonSchema({"type": "string"})
+]
+"""A name, or a file."""
 
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 """For a choice that may be written in any letter case."""
@@ -122,7 +127,7 @@ class Reference(BaseModel):
         if not isinstance(text, str):
             raise Invalid("expected file.py:name or package.module:name")
         if match := re.fullmatch(r"(.+\.(?:py|pt2))(?::([\w.]+))?", text):
-            file = _file(_path(getattr(text, "folder", Path.cwd()).joinpath(match[1]).as_posix()))
+            file = _file(existing_path(getattr(text, "folder", Path.cwd()).joinpath(match[1]).as_posix()))
             return {"file": file, "name": match[2], "folder": file.parent}
         if match := re.fullmatch(r"([^\W\d][\w.]*):([\w.:/-]+)", text):
             return {"module": match[1], "name": match[2], "folder": getattr(text, "folder", Path.cwd())}

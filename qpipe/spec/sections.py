@@ -1,13 +1,24 @@
 """The spec's data model. Field docstrings become the JSON Schema and the manual's reference."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from qpipe import targets
 from qpipe.errors import Invalid
-from qpipe.spec.fields import Arguments, ExistingFile, ExistingPath, Listed, Lower, Reference, Section
+from qpipe.spec.fields import (
+    Arguments,
+    ExistingFile,
+    ExistingPath,
+    Labels,
+    Listed,
+    Lower,
+    Reference,
+    Section,
+    existing_path,
+)
 from qpipe.spec.target_section import TargetSpec
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]
@@ -68,6 +79,9 @@ class Preprocess(Section):
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     """The shorter side, or `[height, width]`. By default just enough to cover the crop."""
+    fit: Annotated[Literal["stretch", "cover", "contain"], Lower] = "stretch"
+    """For a `resize` of `[height, width]`: change the proportions, or keep them and cover that size, or keep them and
+    fit within it. The border that `contain` leaves has the colour `mean`."""
     crop: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     """A side, or `[height, width]`. By default the input's size."""
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic"], Lower] = "bilinear"
@@ -91,9 +105,15 @@ class DataSpec(Section):
     """Draw normally distributed samples. Accuracy then means nothing."""
     limit: PositiveInt | None = None
     """Use only the first so many samples; from class folders, the first of each class in turn."""
-    labels: str | None = None
-    """The array, key or CSV column that holds the labels. For pictures, `folders`: the class folders' sorted
-    order, or their numbers where all are numbers. For `source`, any name: labels come last in each sample."""
+    labels: Labels | None = None
+    """The array, key or CSV column that holds the labels, or `first` or `last`. For a folder, also `folders`: the
+    class folders' sorted order, or their numbers where all are numbers; or a .csv file of file names and labels. For
+    `source`, any name: labels come last in each sample."""
+    columns: Annotated[list[str], Listed] = []
+    """The CSV columns or the arrays that make the inputs, in order: names, numbers from 1, or ranges such as `a..f`.
+    For a .csv file of labels, its column of file names and its column of labels."""
+    header: bool | None = None
+    """Whether a CSV file's first row names its columns. Needed only where that row could be a sample."""
     preprocess: Preprocess | None = None
     """For pictures. By default a timm or torchvision model's own."""
 
@@ -107,6 +127,21 @@ class DataSpec(Section):
         if isinstance(text, str) and re.fullmatch(r"(.+\.py|[\w.]{2,}):[\w.]+", text):
             return data | {"path": None, "source": text}
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _label_file(cls, data: Any) -> Any:
+        """Like any path it starts from the spec, but its usual home is among the samples."""
+        name = data.get("labels") if isinstance(data, dict) else None
+        if not (isinstance(name, str) and name.lower().endswith((".csv", ".tsv"))):
+            return data
+        try:
+            return data | {"labels": existing_path(name)}
+        except Invalid as error:
+            with suppress(Invalid):
+                if (file := existing_path(data.get("path")) / name).is_file():
+                    return data | {"labels": file}
+            raise Invalid(str(error), error.hint, ("labels",)) from None
 
     @model_validator(mode="after")
     def _one_origin(self) -> Self:

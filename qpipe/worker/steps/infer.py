@@ -9,6 +9,7 @@ from qpipe.errors import StageError, UsageError
 from qpipe.facts.numerics import InferenceFacts
 from qpipe.jobs import OUTPUTS, Infer
 from qpipe.worker.frontend.data import readers
+from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Record, as_tensor
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import CannotRun, Failed
@@ -28,7 +29,7 @@ def run(job: Infer, out: Path) -> InferenceFacts:
             for array, port in zip(record.arrays, job.inputs, strict=True)
         ]
 
-    found = readers.records(job.data, job.inputs, job.preprocess, 0, ("data",))
+    found = readers.records(Query(job.data, job.inputs, ("data",)), job.preprocess, 0)
     samples = Series.write(out / "inputs", map(tensors, found))
     try:
         if reason := program.unproven():

@@ -11,6 +11,7 @@ from qpipe.facts import Port
 from qpipe.facts.model import ExportFacts, SampleFacts, Spread
 from qpipe.jobs import Samples
 from qpipe.worker.frontend.data import readers
+from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, as_tensor
 from qpipe.worker.frontend.data.series import Series
 
@@ -55,9 +56,9 @@ def run(job: Samples, out: Path) -> SampleFacts:
     model, key = job.export.facts(ExportFacts), ("data", job.role)
     if job.data.labels and job.data.random:
         raise UsageError("random samples have no labels", key=(*key, "labels"))
-    tallies = [_Tally(port) for port in model.inputs]
+    tallies, query = [_Tally(port) for port in model.inputs], Query(job.data, model.inputs, key)
     with Series.writer(out / "inputs") as inputs, Series.writer(out / "labels") as labels:
-        for record in readers.records(job.data, model.inputs, model.preprocess, job.seed, key):
+        for record in readers.records(query, model.preprocess, job.seed):
             tensors = [as_tensor(array, port) for array, port in zip(record.arrays, model.inputs, strict=True)]
             inputs.add(tensors)
             if record.label is not None:
@@ -71,4 +72,5 @@ def run(job: Samples, out: Path) -> SampleFacts:
         inputs=[tally.spread() for tally in tallies],
         labelled=bool(job.data.labels),
         random=job.data.random,
+        reading=query.reading(),
     )

@@ -6,15 +6,16 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
 
-from qpipe.errors import UsageError
-from qpipe.facts import Port
-from qpipe.worker.frontend.data.records import Array, Column, Record, pick, split
+from qpipe.errors import UsageError, listing
+from qpipe.worker.frontend.data.query import Query
+from qpipe.worker.frontend.data.records import Array, Column, Record, rows_per_sample, split
 
+T = TypeVar("T")
 SUFFIXES = (".npz", ".npy", ".pt", ".pth")
 
 
@@ -61,43 +62,58 @@ class Archive(Mapping[str, Column]):
 DAMAGED = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, pickle.UnpicklingError)
 
 
-def read(path: Path, ports: list[Port], labels: str | None) -> Iterator[Record]:
+def read(path: Path, query: Query) -> Iterator[Record]:
     try:
         if path.suffix.lower() == ".npz":
-            yield from split(*pick(Archive(path), ports, labels, path.name), ports)
+            yield from split(*query.pick(Archive(path), path.name), query.ports)
         elif path.suffix.lower() == ".npy":
             column = _streamed(lambda: path.open("rb"), path.name)
-            yield from split(*pick({"one array": column}, ports, labels, path.name), ports)
+            yield from split([_only(column, query, path.name)], None, query.ports)
         else:
-            yield from from_object(torch.load(path, map_location="cpu", weights_only=True), ports, labels, path.name)
+            found = torch.load(path, map_location="cpu", weights_only=True)
+            for item in found if _are_batches(found, query) else [found]:
+                yield from from_object(item, query, path.name)
     except DAMAGED as error:
         cause = "it holds more than tensors" if "Weights only" in str(error) else str(error).partition("\n")[0]
         raise UsageError(f"{path.name} is not a readable {path.suffix} file: {cause}") from None
 
 
-def from_object(found: Any, ports: list[Port], labels: str | None, where: str) -> Iterator[Record]:
+def _only(array: T, query: Query, where: str) -> T:
+    if len(query.ports) > 1:
+        raise UsageError(f"{where} holds one array, and the model takes [{listing(x.name for x in query.ports)}]")
+    if query.labels or query.wanted:
+        raise UsageError(f"{where} holds one array, with no name and no labels", hint="remove `labels:` and `columns:`")
+    return array
+
+
+def _are_batches(found: Any, query: Query) -> bool:
+    """Whether a file's list is of batches for one input. A pair of them would otherwise be one, with its labels."""
+    if not isinstance(found, list) or len(query.ports) > 1 or query.labels or len(found) != 2:
+        return False
+    try:
+        rows_per_sample(Column.of(found[-1], "").shape, query.ports[0], "")
+    except UsageError:
+        return False
+    return True
+
+
+def from_object(found: Any, query: Query, where: str) -> Iterator[Record]:
     """An array, a dict of them, a tuple of them with any labels last, or a list of such things."""
+    ports = query.ports
     if isinstance(found, Mapping):
-        inputs, label = pick(found, ports, labels, where)
+        inputs, label = query.pick(found, where)
     elif not isinstance(found, list | tuple):
-        inputs, label = pick({"one array": found}, ports, labels, where)
+        inputs, label = [_only(found, query, where)], None
     elif len(found) == 2 and isinstance(found[0], list | tuple) and not isinstance(found[1], list | tuple):
-        yield from from_object((*found[0], found[1]), ports, labels, where)  # ((inputs...), label)
+        yield from from_object((*found[0], found[1]), query, where)  # ((inputs...), label)
         return
-    elif _is_one_sample(found, len(ports)):
-        if labels and len(found) == len(ports):
+    elif len(found) - len(ports) in (0, 1) and not any(isinstance(item, list | tuple | Mapping) for item in found):
+        if query.labels and len(found) == len(ports):
             raise UsageError(f"{where} gives no label after the inputs", hint="remove `labels:`, or add them")
-        inputs, label = list(found[: len(ports)]), found[-1] if labels else None
+        inputs, label = list(found[: len(ports)]), found[-1] if query.labels else None
     else:
         for item in found:
-            yield from from_object(item, ports, labels, where)
+            yield from from_object(item, query, where)
         return
     columns = [Column.of(item, where) for item in inputs]
     yield from split(columns, None if label is None else Column.of(label, where), ports)
-
-
-def _is_one_sample(items: list[Any] | tuple[Any, ...], inputs: int) -> bool:
-    if any(isinstance(item, list | tuple | Mapping) for item in items):
-        return False
-    labelled = len(items) == inputs + 1 and (isinstance(items, tuple) or np.shape(items[-1]) != np.shape(items[0]))
-    return len(items) == inputs or labelled

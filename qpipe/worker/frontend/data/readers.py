@@ -8,72 +8,102 @@ from typing import Any
 import numpy as np
 import torch
 
-from qpipe.cache.keys import visible_files
-from qpipe.errors import Key, UsageError
+from qpipe.cache.files import visible_files
+from qpipe.errors import UsageError
 from qpipe.facts import Port
-from qpipe.spec.sections import DataSpec, Preprocess
-from qpipe.worker.frontend.data import arrays, pictures, table
+from qpipe.spec.fields import Reference
+from qpipe.spec.sections import Preprocess
+from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, table
+from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Record
 from qpipe.worker.process import usercode
+from qpipe.worker.process.tracer import TRACER
 
 _RANDOM_SAMPLES = 32
+_KINDS = {"pictures": pictures.SUFFIXES, "arrays": arrays.SUFFIXES, "tables": csv_file.SUFFIXES}
 
 
-def records(data: DataSpec, ports: list[Port], preprocess: Preprocess | None, seed: int, key: Key) -> Iterator[Record]:
+def records(query: Query, preprocess: Preprocess | None, seed: int) -> Iterator[Record]:
     """`preprocess` is the model's own, for whatever the spec leaves unsaid."""
+    data = query.data
     if data.path:
-        found = _from_path(data.path, data, ports, preprocess or Preprocess())
+        found = _from_path(data.path, query, preprocess or Preprocess())
     elif data.source:
-        found = _from_code(data, ports, seed, key)
+        found = _from_code(data.source, query, seed)
     else:
-        found = _random(ports, data.limit or _RANDOM_SAMPLES, np.random.default_rng([seed, *str(key).encode()]))
+        generator = np.random.default_rng([seed, *str(query.key).encode()])
+        found = _random(query.ports, data.limit or _RANDOM_SAMPLES, generator)
     try:
         if (first := next(found, None)) is None:
             raise UsageError(f"{data.path.name if data.path else data.source} holds no samples")
         yield from itertools.islice(itertools.chain([first], found), data.limit)
     except UsageError as error:
-        error.key = error.key or key
+        error.key = error.key or query.key
         raise
 
 
-def _from_path(path: Path, data: DataSpec, ports: list[Port], preprocess: Preprocess) -> Iterator[Record]:
-    files = visible_files(path) if path.is_dir() else [path]
-    images = [file for file in files if file.suffix.lower() in pictures.SUFFIXES]
-    tensors = [file for file in files if file.suffix.lower() in arrays.SUFFIXES]
-    if images and tensors:
-        raise UsageError(f"{path.name} holds both pictures and arrays, such as {images[0].name} and {tensors[0].name}")
-    if images:
-        given = data.preprocess.model_dump(exclude_unset=True) if data.preprocess else {}
-        folder = path if path.is_dir() else path.parent
-        yield from pictures.read(folder, images, ports, bool(data.labels), preprocess.model_copy(update=given))
-        return
-    if data.preprocess:
+def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Record]:
+    data, folder = query.data, path if path.is_dir() else path.parent
+    kind, files = _samples_in(path, query)
+    if kind != "pictures" and data.preprocess:
         raise UsageError(f"preprocess applies to pictures, and {path.name} holds none")
-    tables = [file for file in files if file.suffix.lower() in table.SUFFIXES]
-    if not (tensors or tables or path.is_dir()):
-        kinds = ", ".join((*arrays.SUFFIXES, *table.SUFFIXES))
-        raise UsageError(f"{path.name} is not of a kind that qpipe reads", hint=f"give one of {kinds}, or a folder")
-    for file in tensors or tables:
-        yield from (arrays if tensors else table).read(file, ports, data.labels)
+    if kind == "pictures" and (query.wanted or Path(query.labels or "").suffix not in ("", *csv_file.SUFFIXES)):
+        hint = "for pictures, `labels:` is `folders` or a .csv file, and `columns:` are that file's"
+        raise UsageError(f"{path.name} holds pictures, which have no columns or arrays to name", hint=hint)
+    is_outside = kind == "pictures" or isinstance(data.labels, Path) or (data.labels == "folders" and path.is_dir())
+    query.labels_are_outside = bool(data.labels) and is_outside
+    classes = folders.labels(folder, files, query) if query.labels_are_outside else {}
+    groups = folders.by_class(folder, files, classes)
+
+    def read(group: list[Path]) -> Iterator[Record]:
+        for file in group:
+            for record in (arrays if kind == "arrays" else table).read(file, query):
+                yield Record(record.arrays, np.array(classes[file])) if classes else record
+
+    if kind == "pictures":
+        steps = preprocess.model_copy(update=data.preprocess.model_dump(exclude_unset=True) if data.preprocess else {})
+        yield from pictures.read(list(folders.in_turns(groups)), classes, query.ports, steps)
+    elif data.limit:
+        yield from folders.in_turns(map(read, groups))
+    else:
+        yield from read(files)
 
 
-def _from_code(data: DataSpec, ports: list[Port], seed: int, key: Key) -> Iterator[Record]:
-    assert data.source
+def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
+    """The one kind of file that holds them, and those files."""
+    files = [file for file in (visible_files(path) if path.is_dir() else [path]) if file != query.data.labels]
+    found = {kind: [x for x in files if x.suffix.lower() in suffixes] for kind, suffixes in _KINDS.items()}
+    # A table beside pictures describes them. Beside arrays, it could as well be more samples.
+    kinds = [kind for kind in found if found[kind] and not (kind == "tables" and found["pictures"])]
+    if len(kinds) > 1:
+        examples = " and ".join(found[kind][0].name for kind in kinds[:2])
+        hint = "move one kind away; name a .csv file of labels with `labels:`"
+        raise UsageError(f"{path.name} holds both {kinds[0]} and {kinds[1]}, such as {examples}", hint=hint)
+    if not kinds and not path.is_dir():
+        known = ", ".join((*arrays.SUFFIXES, *csv_file.SUFFIXES))
+        raise UsageError(f"{path.name} is not of a kind that qpipe reads", hint=f"give one of {known}, or a folder")
+    kind = kinds[0] if kinds else "arrays"
+    query.skipped = len(files) - len(found[kind])
+    return kind, found[kind]
+
+
+def _from_code(source: Reference, query: Query, seed: int) -> Iterator[Record]:
+    if isinstance(query.data.labels, Path):
+        raise UsageError(f"a file of labels goes with a folder of samples, and not with {source}")
     usercode.seed(seed)
-    found: Any = usercode.load(data.source, key)
-    if callable(found):
-        found = usercode.traced(data.source, found)(**data.args)
-    if isinstance(found, torch.Tensor | np.ndarray | Mapping | tuple):
-        found = [found]
-    elif not hasattr(found, "__iter__") and hasattr(found, "__len__"):
-        found = map(found.__getitem__, range(len(found)))
-    elif not hasattr(found, "__iter__"):
-        raise UsageError(
-            f"{data.source} gives {type(found).__name__}, not samples", hint="yield them, or return a Dataset"
-        )
-    items, end = usercode.traced(data.source, iter)(found), object()
-    while (item := usercode.traced(data.source, next)(items, end)) is not end:
-        yield from arrays.from_object(item, ports, data.labels, f"what {data.source} gives")
+    with TRACER.watching(source):  # throughout, since a thread of the user's may be reading ahead
+        found: Any = usercode.load(source, query.key)
+        if callable(found):
+            found = found(**query.data.args)
+        if isinstance(found, torch.Tensor | np.ndarray | Mapping | tuple):
+            found = [found]
+        elif not hasattr(found, "__iter__") and hasattr(found, "__len__"):
+            found = map(found.__getitem__, range(len(found)))
+        elif not hasattr(found, "__iter__"):
+            hint = "yield them, or return a Dataset"
+            raise UsageError(f"{source} gives {type(found).__name__}, not samples", hint=hint)
+        for item in found:
+            yield from arrays.from_object(item, query, f"what {source} gives")
 
 
 def _random(ports: list[Port], count: int, generator: np.random.Generator) -> Iterator[Record]:

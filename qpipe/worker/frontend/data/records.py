@@ -1,19 +1,18 @@
 """Fit what a reader found to the model's inputs, or say why it does not fit."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from qpipe.errors import UsageError, listing, suggest
+from qpipe.errors import UsageError
 from qpipe.facts import Port
 
 Array = NDArray[Any]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,25 +34,6 @@ def as_array(value: Any, where: str) -> Array:
     if array.dtype.kind not in "biuf":
         raise UsageError(f"{where} holds {type(value).__name__} of {array.dtype}, not an array of numbers")
     return array
-
-
-def pick(found: Mapping[str, T], ports: list[Port], labels: str | None, where: str) -> tuple[list[T], T | None]:
-    """One item for each input, by name or else in order, and the labels."""
-    if labels and labels not in found:
-        raise UsageError(f'{where} has no "{labels}" to take the labels from', hint=suggest(labels, found))
-    label = found[labels] if labels else None
-    names = [port.name for port in ports]
-    if all(name in found for name in names):
-        return [found[name] for name in names], label
-    # Without `labels:`, one file can still serve for calibration.
-    unused = ("label", "labels", "target", "targets", "y") if len(found) > len(ports) + bool(labels) else ()
-    rest = [name for name in found if name != labels and (name in names or name.lower() not in unused)]
-    if len(rest) != len(ports) or any(name in names and names.index(name) != at for at, name in enumerate(rest)):
-        hint = (
-            "name the arrays after the inputs, or give exactly one for each, in order; name any labels with `labels:`"
-        )
-        raise UsageError(f"{where} holds [{listing(found)}], and the model takes [{listing(names)}]", hint=hint)
-    return [found[name] for name in rest], label
 
 
 def rows_per_sample(shape: Sequence[int], port: Port, where: str) -> int | None:

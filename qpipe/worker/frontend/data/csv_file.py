@@ -1,0 +1,190 @@
+"""A CSV file as people save it: its delimiter, any title and header, and its numbers."""
+
+import csv
+import io
+import math
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+from qpipe.errors import Location, UsageError, suggest
+from qpipe.text import decode, display
+
+SUFFIXES = (".csv", ".tsv")
+_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_COMMENT = re.compile(r"```|#(?!#+$|N/A$|[A-Z/0]+[!?]$)")
+"""A spreadsheet's errors, such as #DIV/0!, are cells."""
+_MISSING = re.compile(r"|#?n/?a|null|none|missing|[-?.]+|#.*", re.IGNORECASE)
+_INTEGER = re.compile(r"[-+]?\d+")
+_DECIMAL_COMMA = re.compile(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    cells: list[str]
+    """Without the empty ones at its end."""
+    written: int
+    """How many it has with those."""
+
+
+class HeaderInDoubt(UsageError):
+    """The first row could be a header, or a sample."""
+
+
+def _text(path: Path) -> str:
+    raw = path.read_bytes()
+    try:
+        return decode(raw, path.name)
+    except UsageError:  # a spreadsheet's code page, which only titles and headers can be affected by
+        return decode(raw.decode("cp1252", errors="replace").encode(), path.name)
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
+        written = len(cells)
+        while cells and not cells[-1]:
+            cells.pop()
+        if cells and not _COMMENT.match(cells[0]):
+            yield Row(reader.line_num, cells, written)
+
+
+def _delimiter(text: str, elements: int) -> str:
+    """The first that cuts the last lines wide enough. The comma comes late, since it may be a decimal mark."""
+    tail = [line for line in text.splitlines()[-20:] if re.search(r"\d", line)]
+    for enough in (max(2, elements), 2):
+        for delimiter in "\t;|, ":
+            if sum(len(row.cells) >= enough for row in _rows("\n".join(tail), delimiter)) * 2 > len(tail):
+                return delimiter
+    return ","
+
+
+def _is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.replace(",", ".")))
+
+
+class CsvFile:
+    """`elements` is how many cells a row needs at the least."""
+
+    def __init__(self, path: Path, elements: int) -> None:
+        self.name, self._text = display(path), _text(path)
+        try:
+            self.rows = list(_rows(self._text, _delimiter(self._text, elements)))
+        except csv.Error as error:
+            raise UsageError(f"{path.name} is not a readable CSV file: {error}") from None
+        self.header: list[str] = []
+        widths = Counter(len(row.cells) for row in self.rows)
+        self.width = max(widths, key=lambda width: (widths[width], width), default=0)
+
+    def take_header(self, declared: bool | None, names: Collection[str]) -> None:
+        """Leave only samples in `rows`. `names` are those that the spec expects to find in a header."""
+        full = [row for row in self.rows if len(row.cells) >= self.width]
+        last = full[-20:]
+        numeric = [at for at in range(self.width) if any(_is_number(row.cells[at]) for row in last[len(last) // 2 :])]
+
+        def numbers(row: Row) -> int:
+            return sum(_is_number(row.cells[at]) for at in numeric if at < len(row.cells))
+
+        def has_words(row: Row) -> bool:
+            cells = row.cells if len(row.cells) < self.width else [row.cells[at] for at in numeric]
+            return not all(_is_number(cell) or _MISSING.fullmatch(cell) for cell in cells)
+
+        start = next((at for at, row in enumerate(self.rows) if not has_words(row)), len(self.rows))
+        wide = [row for row in self.rows[:start] if len(row.cells) >= self.width]
+        asked = {name.casefold() for name in names if not _is_number(name)}
+        naming = (row for row in wide if asked.intersection(map(str.casefold, row.cells)))
+        header = next(naming, None) or next((row for row in wide if not numbers(row)), None)
+        first = wide[0] if wide else self.rows[start] if start < len(self.rows) else None
+        if declared is False:
+            header = None
+        elif first and not header and (declared or self._is_header(first, bool(wide))):
+            header = first
+        if not header:
+            self.rows = self.rows[self.rows.index(first) :] if first else []
+            return
+        self.header, self.width = header.cells, len(header.cells)
+        self.rows = self.rows[self.rows.index(header) + 1 :]
+        while self.rows and has_words(self.rows[0]) and not numbers(self.rows[0]):  # units
+            self.rows.pop(0)
+
+    def _is_header(self, row: Row, has_words: bool) -> bool:
+        """For a first row with numbers in it. Only pandas's own 0, 1, 2 and so on are beyond doubt."""
+        others = [other.cells for other in self.rows if other.line > row.line and len(other.cells) == len(row.cells)]
+        numeric = [at for at, cell in enumerate(row.cells) if _is_number(cell)]
+        values = [float(row.cells[at].replace(",", ".")) for at in numeric]
+        below = [[float(x[at].replace(",", ".")) for at in numeric if _is_number(x[at])] for x in others]
+        is_whole = all(_INTEGER.fullmatch(row.cells[at]) for at in numeric)
+        stands_out = is_whole and any(not any(_INTEGER.fullmatch(x[at]) for x in others) for at in numeric) and others
+        counts = is_whole and len(values) > 1 and values == list(range(len(values)))
+        if counts and stands_out and (len(values) > 2 or has_words or not row.cells[0]):
+            return True
+        rises = len(values) > 1 and all(a < b for a, b in pairwise(values))
+        peak = max((abs(x) for cells in below for x in cells), default=math.inf)
+        is_beyond = rises and values[-1] > 2 * peak
+        is_scale = rises and _is_evenly_spaced(values) and not (below and _is_evenly_spaced(below[0]))
+        if has_words or counts or is_beyond or is_scale or (rises and stands_out):
+            message = "the first row could be a header, or a sample"
+            raise HeaderInDoubt(message, location=self._location(row))
+        return False
+
+    def column(self, name: str) -> int:
+        """By its name, or else by its number from 1."""
+        alike = [at for at, own in enumerate(self.header) if own.casefold() == name.casefold()]
+        found = [at for at in alike if self.header[at] == name] or alike
+        if len(found) > 1:
+            raise UsageError(f'{self.name} has {len(found)} columns named "{name}"', hint="give their numbers, from 1")
+        if found:
+            return found[0]
+        if name.isdecimal() and 0 < int(name) <= self.width:
+            return int(name) - 1
+        hint = suggest(name, self.header) if self.header else f"with no header, they count from 1 to {self.width}"
+        raise UsageError(f'{self.name} has no column "{name}"', hint=hint)
+
+    def columns(self, names: list[str]) -> list[int]:
+        found: list[int] = []
+        for name in names:
+            first, dots, last = name.partition("..")
+            if dots and name not in self.header:
+                found += range(self.column(first), self.column(last) + 1)
+            else:
+                found.append(self.column(name))
+        return found
+
+    def title(self, column: int) -> str:
+        return (self.header[column] if self.header else "") or str(column + 1)
+
+    def cell(self, row: Row, column: int) -> str:
+        if len(row.cells) > self.width or row.written < self.width:
+            raise self.fail(row, f"the row has {len(row.cells)} columns, not {self.width}")
+        return row.cells[column] if column < len(row.cells) else ""
+
+    def numbers(self, columns: list[int]) -> Iterator[list[float]]:
+        """For each row."""
+        has_commas = any(_DECIMAL_COMMA.fullmatch(self.cell(row, at)) for row in self.rows for at in columns)
+        for row in self.rows:
+            yield [self._number(row, at, has_commas) for at in columns]
+
+    def _number(self, row: Row, column: int, has_commas: bool) -> float:
+        cell = self.cell(row, column)
+        if has_commas and "." in cell:
+            raise self.fail(row, f'"{cell}" has a point, and other numbers have a decimal comma', "use one of them")
+        if not _NUMBER.fullmatch(plain := cell.replace(",", ".") if has_commas else cell):
+            what = f'"{cell}", which is not a plain number' if cell else "nothing"
+            hint = "write numbers like 1234.5, with no unit or grouping"
+            raise self.fail(row, f"column {column + 1} holds {what}", hint)
+        return float(plain)
+
+    def fail(self, row: Row, message: str, hint: str | None = None) -> UsageError:
+        return UsageError(message, hint=hint, location=self._location(row))
+
+    def _location(self, row: Row) -> Location:
+        return Location(self.name, row.line, snippet=self._text.split("\n")[row.line - 1][:100])
+
+
+def _is_evenly_spaced(values: list[float]) -> bool:
+    return len(values) > 2 and len({round(b - a, 9) for a, b in pairwise(values)}) == 1

@@ -1,0 +1,103 @@
+"""What a reader is asked for, and its record of what it took."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+
+from qpipe.errors import Key, UsageError, listing, suggest
+from qpipe.facts import Port
+from qpipe.facts.model import Reading
+from qpipe.spec.sections import DataSpec
+
+T = TypeVar("T")
+LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
+
+
+@dataclass
+class Query:
+    data: DataSpec
+    ports: list[Port]
+    key: Key
+    """Where the spec has the data. For `qpipe run`, just `data`."""
+    labels_are_outside: bool = False
+    """Whether they come from class folders or from a file of their own, and so not from each file."""
+    columns: list[str] = field(default_factory=list)
+    classes: list[str] = field(default_factory=list)
+    skipped: int = 0
+    _first_source: str = ""
+
+    @property
+    def labels(self) -> str | None:
+        """The column or array that holds them."""
+        return None if self.labels_are_outside or self.data.labels is None else str(self.data.labels)
+
+    @property
+    def wanted(self) -> list[str]:
+        """The spec's `columns`, unless they are those of a file of labels."""
+        return [] if isinstance(self.data.labels, Path) else self.data.columns
+
+    def reading(self) -> Reading:
+        labels = self.data.labels.name if isinstance(self.data.labels, Path) else self.data.labels
+        return Reading(columns=self.columns, labels=labels, classes=self.classes, skipped=self.skipped)
+
+    def how_to_say(self, name: str, value: object) -> str:
+        """A setting of this data, as the user would write it."""
+        if len(self.key) < 2:
+            return f"--{name} {','.join(value)}" if isinstance(value, list) else f"--{'' if value else 'no-'}{name}"
+        origin = {"path": self.data.path.name} if self.data.path else {"source": str(self.data.source)}
+        settings = origin | ({"labels": self.reading().labels} if self.data.labels else {}) | {name: value}
+        flow = yaml.safe_dump(settings, default_flow_style=True, sort_keys=False, allow_unicode=True, width=1 << 20)
+        return f"data: {{{self.key[-1]}: {flow.strip()}}}"
+
+    def took(self, names: Sequence[str], where: str) -> None:
+        """Files that are read by position have to agree on what is where."""
+        if not self._first_source:
+            self.columns, self._first_source = list(names), where
+        elif [name.casefold() for name in names] != [name.casefold() for name in self.columns]:
+            raise UsageError(
+                f"{where} has [{listing(names)}], and {self._first_source} has [{listing(self.columns)}]",
+                hint=f"name them in the model's order, as in {self.how_to_say('columns', self.columns[:32])}",
+            )
+
+    def pick(self, found: Mapping[str, T], where: str) -> tuple[list[T], T | None]:
+        """One of some named arrays for each input, and the labels."""
+        label = _named(self.labels, found) if self.labels else None
+        if self.labels and label is None:
+            raise UsageError(
+                f'{where} has no "{self.labels}" to take the labels from', hint=suggest(self.labels, found)
+            )
+        names = [_named(name, found) for name in self.wanted or [port.name for port in self.ports]]
+        if self.wanted and None in names:
+            missing = self.wanted[names.index(None)]
+            raise UsageError(f'{where} has no "{missing}"', hint=suggest(missing, found), key=(*self.key, "columns"))
+        chosen = [name for name in names if name is not None]
+        if None in names:
+            chosen = _in_order([name for name in found if name != label], names)
+        if len(set(chosen)) != len(self.ports) or label in chosen:
+            example = [name for name in found if name != label][: len(self.ports)]
+            raise UsageError(
+                f"{where} holds [{listing(found)}], and the model takes [{listing(x.name for x in self.ports)}]",
+                hint=f"give one for each input, or name those to take, as in {self.how_to_say('columns', example)}",
+            )
+        if len(chosen) > 1 or not self.columns:
+            self.took(list(map(str, chosen)), where)
+        return [found[name] for name in chosen], None if label is None else found[label]
+
+
+def _named(name: str, found: Mapping[str, object]) -> str | None:
+    """In another letter case too, if only one is so."""
+    alike = [other for other in found if str(other).casefold() == name.casefold()]
+    return name if name in found else alike[0] if len(alike) == 1 else None
+
+
+def _in_order(rest: list[str], matched: list[str | None]) -> list[str]:
+    """Nothing if that is in doubt. `matched` has, for each input, the array of its name."""
+    # Labels at either end are left out, so that one file can serve for calibration too.
+    for end in (-1, 0):
+        if len(rest) > len(matched) and str(rest[end]).lower() in LABEL_NAMES and rest[end] not in matched:
+            rest.pop(end)
+    fits = len(rest) == len(matched) and all(own in (None, name) for own, name in zip(matched, rest, strict=True))
+    return rest if fits else []
