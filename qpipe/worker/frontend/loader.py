@@ -136,17 +136,26 @@ def _from_zoo(make: Any, spec: ModelSpec, defaults: dict[str, Any]) -> nn.Module
     return module
 
 
-def _picture_model(module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, **steps: Any) -> Model:
+def _picture_model(
+    module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, fit: str, **steps: Any
+) -> Model:
     shape = spec.inputs[0].shape if spec.inputs else shape
-    resize = int(min(shape[-2:]) / crop_share + 1e-6) if shape[-1] == shape[-2] else None
-    return Model(module, (_example(shape, torch.float32),), preprocess=Preprocess(resize=resize, **steps))
+    height, width = (int(side / crop_share + 1e-6) for side in shape[-2:])
+    steps |= {"resize": height} if height == width and fit == "cover" else {"resize": (height, width), "fit": fit}
+    if shape[1] != len(steps["mean"]):  # a grey picture is each colour at once
+        steps |= {key: [statistics.mean(steps[key])] for key in ("mean", "std")}
+    return Model(module, (_example(shape, torch.float32),), preprocess=Preprocess(**steps))
 
 
 def _timm(timm: Any, spec: ModelSpec) -> Model:
     module = _from_zoo(timm.create_model, spec, {"pretrained": not spec.weights})
+    # The model's configuration describes its pretrained weights, whatever it was made with.
     config = timm.data.resolve_model_data_config(module)
+    channels, *size = config["input_size"]
+    shape = [1, spec.args.get("in_chans", channels), *graphs.per_axis(spec.args.get("img_size", size), 2)]
     steps = {key: config[key] for key in ("mean", "std", "interpolation")}
-    return _picture_model(module, spec, [1, *config["input_size"]], config["crop_pct"], **steps)
+    fit = {"squash": "stretch", "border": "contain"}.get(config["crop_mode"], "cover")
+    return _picture_model(module, spec, shape, config["crop_pct"], fit, **steps)
 
 
 def _torchvision(torchvision: Any, spec: ModelSpec) -> Model:
@@ -155,7 +164,7 @@ def _torchvision(torchvision: Any, spec: ModelSpec) -> Model:
     if not hasattr(own, "crop_size"):
         return Model(module)
     side, steps = own.crop_size[0], {"mean": own.mean, "std": own.std, "interpolation": own.interpolation.value}
-    return _picture_model(module, spec, [1, 3, side, side], side / own.resize_size[0], **steps)
+    return _picture_model(module, spec, [1, 3, side, side], side / own.resize_size[0], "cover", **steps)
 
 
 _ZOOS = {"timm": _timm, "torchvision": _torchvision}
