@@ -19,6 +19,12 @@ def run(
         Path | None, typer.Option("--out", "--output", "-o", metavar="F.npz", help="Save the outputs.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Give quantized outputs as their integer codes.")] = False,
+    columns: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="The CSV columns or the arrays that make the inputs.")
+    ] = None,
+    header: Annotated[
+        bool | None, typer.Option("--header/--no-header", help="Whether a CSV file's first row names its columns.")
+    ] = None,
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,
 ) -> None:
@@ -29,7 +35,8 @@ def run(
     with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
         if not (inputs := data or data_option):
             raise UsageError("there is no input to run it on", hint="qpipe run BUILD INPUT")
-        result = finished.infer(build, inputs, out, raw, session)
+        names = [name.strip() for name in columns.split(",")] if columns else []
+        result = finished.infer(build, inputs, out, raw, session, columns=names, header=header)
         if as_json:
             cli.show_json(result.document())
         else:

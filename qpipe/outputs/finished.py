@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from qpipe.report.views.inference import Inference
 from qpipe.spec.sections import DataSpec
 
 
-def infer(build: Path, data: Path, out: Path | None, raw: bool, session: Session) -> Inference:
+def infer(build: Path, data: Path, out: Path | None, raw: bool, session: Session, **table: Any) -> Inference:
+    """`table` may have the `columns` and the `header` of the data."""
     if build.suffix in (".yaml", ".yml"):
         build = Path("build", project.load(build).spec.name)
     if not data.exists():
@@ -29,7 +31,7 @@ def infer(build: Path, data: Path, out: Path | None, raw: bool, session: Session
         inputs, outputs, preprocess = report[0].inputs, report[0].outputs, report[0].preprocess
     else:
         inputs, outputs, preprocess = program.ports(program.main, "input"), program.ports(program.main, "output"), None
-    source, execution = DataSpec(path=project.absolute(data)), audit.execution(path, program, session)
+    source, execution = DataSpec(path=project.absolute(data), **table), audit.execution(path, program, session)
     job = jobs.Infer(data=source, inputs=inputs, outputs=outputs, preprocess=preprocess, raw=raw, **execution)
     result = session.run(job, "run", keep=False).artifact
     try:
