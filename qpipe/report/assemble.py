@@ -6,14 +6,14 @@ from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict
 from qpipe.facts import cmsis
-from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.host.tools import versions
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report import metrics
-from qpipe.report.documents import AppliedFix, DelegateSummary, OutputQuality, PteFile, Report, Stage
+from qpipe.report.documents import AppliedFix, DataSummary, DelegateSummary, OutputQuality, PteFile, Report, Stage
 from qpipe.spec.sections import Preprocess
 
 
@@ -35,6 +35,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         reference="quantized" if evidence[ExportFacts].quantized else "float",
         metrics=values,
         provenance=provenance,
+        data=dict(_data(evidence)),
         inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
         outputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.outputs],
         quality=list(_quality(evidence)),
@@ -51,6 +52,12 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         ),
         versions=versions(spec.target.family.tools),
     )
+
+
+def _data(evidence: Evidence) -> Iterator[tuple[str, DataSummary]]:
+    for role, kind in (("calibration", CalibrationFacts), ("evaluation", EvaluationFacts)):
+        if facts := evidence.get(kind):
+            yield role, DataSummary(samples=facts.count, **dict(facts.reading))
 
 
 def _preprocess(build: Build) -> Preprocess | None:

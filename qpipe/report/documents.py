@@ -8,6 +8,7 @@ from pydantic import ValidationError
 from qpipe.checks import Finding, Outcome
 from qpipe.errors import UsageError
 from qpipe.facts import Facts, Origin, Port
+from qpipe.facts.model import Reading
 from qpipe.facts.program import Estimate
 from qpipe.spec.sections import Preprocess
 
@@ -41,6 +42,10 @@ class OutputQuality(Facts):
     float_to_shipped_db: float | None = None
     is_choice: bool = False
     """Whether it holds indices or a mask. Its one SQNR is then that of the scores that it is chosen from."""
+
+
+class DataSummary(Reading):
+    samples: int
 
 
 class DelegateSummary(Facts):
@@ -84,6 +89,8 @@ class Report(Judged):
     metrics: dict[str, int | float | None]
     provenance: dict[str, str] = {}
     """For each metric, what produced it."""
+    data: dict[str, DataSummary] = {}
+    """What was read, for `calibration` and for `evaluation`."""
     inputs: list[Port] = []
     outputs: list[Port] = []
     quality: list[OutputQuality] = []

@@ -98,6 +98,15 @@ def summary(report: Report) -> Text:
     return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
 
 
+def _data_rows(report: Report) -> Iterator[tuple[str, str]]:
+    for role, read in report.data.items():
+        parts = [plural(read.samples, "sample") + (f" of {listing(read.columns)}" if read.columns else "")]
+        parts += [f"labels from {read.labels}"] if read.labels else []
+        parts += [f"the classes {listing(read.classes, 12)}"] if read.classes else []
+        parts += [f"{plural(read.skipped, 'other file')} skipped"] if read.skipped else []
+        yield role, "; ".join(parts)
+
+
 def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
     came_quantized = report.reference == "quantized"
     if came_quantized:
@@ -117,6 +126,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     metrics = {name: value for name, value in report.metrics.items() if value is not None}
     if not report.pte:
         yield "report", display(Path(report.folder, "report.json"))
+        yield from _data_rows(report)
         return
     yield "program" if report.passed else "rejected", f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
     yield (
@@ -128,6 +138,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
         yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
+    yield from _data_rows(report)
     yield from _quality_rows(report)
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
