@@ -29,11 +29,12 @@ class Lock(Facts):
         for name in sorted(self.settings.keys() | now.settings.keys()):
             if self.settings.get(name) != now.settings.get(name):
                 yield f"{name} is {now.settings.get(name, 'unset')}, locked at {self.settings.get(name, 'unset')}"
-        for name in sorted(self.inputs.keys() | now.inputs.keys() if now.pte else now.inputs):
-            if self.inputs.get(name) != now.inputs.get(name):
-                yield f"{name} " + (
-                    "is new" if name not in self.inputs else "has changed" if name in now.inputs else "is gone"
-                )
+        for name in sorted(self.inputs.keys() | now.inputs.keys()):
+            if name in self.inputs and name in now.inputs:
+                if self.inputs[name] != now.inputs[name]:
+                    yield f"{name} has changed"
+            elif other_bytes:  # another release may see more or less of what the same code reads
+                yield f"{name} is {'new' if name in now.inputs else 'gone'}"
         if now.pte and other_bytes:
             yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
