@@ -27,6 +27,15 @@ BUNDLE = "program.bpte"
 DUMPS = "dumps"
 OUTPUTS = "outputs.npz"
 
+FIXED_VARIABLES = {
+    # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONHASHSEED": "0",
+}
+"""What the worker's environment has, whatever the driver's has."""
+
 
 @dataclass(frozen=True)
 class Artifact:
@@ -115,6 +124,7 @@ class Samples(Job):
     data: DataSpec
     export: Input
     seed: int
+    depends: list[Path]
 
 
 class Preparing(Job):

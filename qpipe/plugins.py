@@ -1,7 +1,9 @@
 """What other packages add through the entry points `qpipe.checks`, `qpipe.fixes` and `qpipe.targets`."""
 
 import functools
+import importlib.util
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any
 
 from qpipe.errors import ToolError
@@ -25,3 +27,11 @@ def load(group: str) -> list[Any]:
             # Going on without a plugin would drop its checks silently.
             raise ToolError(f"the plugin {point.value} does not load: {error}", hint="mend or uninstall it") from error
     return loaded
+
+
+def sources() -> list[Path]:
+    """The package of each plugin that runs in the worker. An editable one changes without being installed again."""
+    names = sorted({point.module.partition(".")[0] for group in ("fixes", "targets") for point in declared(group)})
+    found = filter(None, map(importlib.util.find_spec, names))
+    places = (place for spec in found for place in spec.submodule_search_locations or filter(None, [spec.origin]))
+    return [Path(place) for place in places if Path(place).exists()]

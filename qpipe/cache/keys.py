@@ -5,19 +5,22 @@ import hashlib
 import json
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel
 
+from qpipe import plugins
 from qpipe.cache.files import visible_files, visible_folders
 from qpipe.errors import UsageError
 from qpipe.jobs import Artifact
 from qpipe.spec.fields import Reference
 
 PACKAGE = Path(__file__).parent.parent
+_OF_THIS_MACHINE = re.compile(rb"\n(?:\.\./|[^\n/]*\.dist-info/)[^\n]*|\n[^\n]*\.pyc,[^\n]*")
+"""In a RECORD: scripts, which name their interpreter, the installer's own notes, and bytecode."""
 
 
 def digest(value: object) -> str:
@@ -82,11 +85,6 @@ def code_folders(job: BaseModel) -> list[Path]:
     return [value.folder for _, value in leaves(job) if isinstance(value, Reference)]
 
 
-def installed() -> list[str]:
-    """`name-version` of every installed package, without the cost of reading their metadata."""
-    return sorted({info.stem for folder in sys.path for info in Path(folder).glob("*.dist-info")})
-
-
 @functools.cache
 def source_digest() -> str:
     """qpipe's own code, since a checkout changes without a new version number."""
@@ -94,35 +92,26 @@ def source_digest() -> str:
     return digest([(path.relative_to(PACKAGE).as_posix(), file_digest(path)) for path in files])
 
 
+def search_path() -> list[Path]:
+    """What PYTHONPATH adds for the worker."""
+    return [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def installed() -> list[tuple[str, str]]:
+    """Each package, by its installer's digests of its files. A version may be built and installed twice."""
+    infos = (info for folder in {*map(Path, sys.path), *search_path()} for info in folder.glob("*.dist-info"))
+    return sorted({(info.stem, _record_digest(info / "RECORD")) for info in infos})
+
+
+def _record_digest(record: Path) -> str:
+    try:
+        return digest(_OF_THIS_MACHINE.sub(b"", record.read_bytes()))
+    except OSError:  # as from some system packages
+        return ""
+
+
 @functools.cache
 def toolchain() -> str:
-    """Any installed package may be one that the model imports, so all of them count."""
-    return digest([source_digest(), installed(), platform.python_version(), sys.platform, platform.machine()])
-
-
-@dataclass(frozen=True)
-class Observation:
-    """Something that the user's code looked at while a job ran."""
-
-    kind: str
-    """`file`, `listing` or `variable`."""
-    folder: int
-    """Which of the job's code folders `name` starts from."""
-    name: str
-    digest: str | None
-
-    def holds(self, folders: list[Path]) -> bool:
-        return self.digest == observe(self.kind, folders[self.folder], self.name)
-
-
-def observe(kind: str, folder: Path, name: str) -> str | None:
-    """None stands for absence, which is an observation too."""
-    if kind == "variable":
-        return digest(os.environ[name]) if name in os.environ else None
-    path = folder / name
-    try:
-        if kind == "listing":
-            return digest(sorted(child.name for child in path.iterdir() if child.name != "__pycache__"))
-        return file_digest(path) if path.is_file() else "folder" if path.is_dir() else None
-    except OSError:
-        return None
+    """Any installed package may be one that the model imports, so all of them count. A session looks anew."""
+    sources = [content_digest(path) for path in plugins.sources()]
+    return digest([source_digest(), installed(), sources, platform.python_version(), sys.platform, platform.machine()])

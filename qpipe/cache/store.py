@@ -1,4 +1,4 @@
-"""The cache on disk: `entries/<key>/<identity>/` holds one step's files.
+"""The cache on disk: `entries/<key>/<digest>/` holds one step's files.
 
 An entry never changes, appears in one rename, and is named by the digest of its contents. A key has several entries
 when the user's code read different files on different runs. Whatever goes wrong here is a miss, never an error.
@@ -16,7 +16,8 @@ from pathlib import Path
 
 import platformdirs
 
-from qpipe.cache.keys import Observation, digest, file_digest
+from qpipe.cache import observations
+from qpipe.cache.keys import digest, file_digest
 from qpipe.jobs import LOG, READS, Artifact
 
 DEFAULT_LIMIT = 10 << 30
@@ -31,13 +32,13 @@ def default_folder() -> Path:
 
 
 def identity(folder: Path) -> str:
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / LOG)
+    """Of what a step gave, whatever it read for that. So the steps after it hit if it gives the same again."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path not in (folder / LOG, folder / READS))
     return digest([(path.relative_to(folder).as_posix(), file_digest(path)) for path in files])
 
 
-def observations(artifact: Artifact) -> list[Observation]:
-    path = artifact.folder / READS
-    return [Observation(**fields) for fields in json.loads(path.read_bytes())] if path.exists() else []
+def _entry_name(folder: Path, gave: str) -> str:
+    return digest([gave, file_digest(folder / READS)]) if (folder / READS).exists() else gave
 
 
 def _size(folder: Path) -> int:
@@ -62,18 +63,18 @@ class Store:
         """The intact entries under a key, last used first."""
         for folder in sorted((self.home / "entries" / key).glob("*"), key=_last_used, reverse=True):
             try:
-                intact = identity(folder) == folder.name
+                intact = _entry_name(folder, gave := identity(folder)) == folder.name
             except OSError:
                 intact = False
             if intact:
-                yield Artifact(folder, folder.name)
+                yield Artifact(folder, gave)
             else:
                 self._remove(folder)
 
     def find(self, key: str, code_folders: list[Path]) -> Artifact | None:
         with suppress(OSError):
             for entry in self.candidates(key):
-                if all(seen.holds(code_folders) for seen in observations(entry)):
+                if all(seen.holds(code_folders) for seen in observations.load(entry.folder)):
                     with suppress(OSError):
                         os.utime(entry.folder)
                     return entry
@@ -81,14 +82,14 @@ class Store:
 
     def add(self, key: str, folder: Path) -> Artifact:
         """Move a finished folder in. If the cache cannot take it, it serves from where it is."""
-        name = identity(folder)
-        entry = self.home / "entries" / key / name
+        gave = identity(folder)
+        entry = self.home / "entries" / key / _entry_name(folder, gave)
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             self._move(folder, entry)
         except OSError:
-            return Artifact(folder, name)
-        return Artifact(entry, name)
+            return Artifact(folder, gave)
+        return Artifact(entry, gave)
 
     def _move(self, folder: Path, entry: Path) -> None:
         try:

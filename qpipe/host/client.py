@@ -12,33 +12,32 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from qpipe.cache import keys
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
 from qpipe.host import vulkan
-from qpipe.jobs import LOG, Job, Order
+from qpipe.jobs import FIXED_VARIABLES, LOG, Job, Order
 
-_ENVIRONMENT = {
-    # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
-    "OMP_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "PYTHONHASHSEED": "0",
-}
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.process.server import main; main(sys.argv[2:])"
 _POLL_SECONDS = 0.1
 
 
 class Server:
     def __init__(self) -> None:
-        self._guard = threading.Lock()
+        self._guard = threading.RLock()
+        self._imports: object = None
         self._process: subprocess.Popen[bytes] | None = None
         atexit.register(self.stop)
 
     def start(self) -> None:
         """Returns at once; the import goes on in the background."""
         with self._guard:
-            if self._process and self._process.poll() is None:
+            # A server has imported what was installed when it started. Its running jobs outlive it.
+            imports = keys.toolchain(), keys.search_path()
+            if self._process and self._process.poll() is None and self._imports == imports:
                 return
+            self.stop()
+            self._imports = imports
             self._control, theirs = socket.socketpair()
             self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
             with theirs:
@@ -48,7 +47,7 @@ class Server:
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,
                     stderr=self._output,
-                    env=os.environ | _ENVIRONMENT | vulkan.library_path(),
+                    env=os.environ | FIXED_VARIABLES | vulkan.library_path(),
                     start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
                 )
 
@@ -69,7 +68,7 @@ class Server:
             try:
                 with self._guard, theirs:
                     socket.send_fds(self._control, [b"j"], [theirs.fileno()])
-                connection.send(Order(job, folder, cores, dict(os.environ) | _ENVIRONMENT))
+                connection.send(Order(job, folder, cores, dict(os.environ) | FIXED_VARIABLES))
                 while not connection.poll(_POLL_SECONDS):
                     waiting()
                 result = connection.recv()

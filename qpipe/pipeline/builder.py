@@ -1,10 +1,13 @@
 """Take a project through its steps, judging as soon as there is something to judge."""
 
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from qpipe.cache import keys, observations
+from qpipe.cache.observations import Observation
 from qpipe.checks import Evidence, Verdict, judge
 from qpipe.errors import QpipeError, UsageError
 from qpipe.facts import Facts
@@ -36,6 +39,7 @@ class Build:
         self.evidence = Evidence(self.spec.target, self.spec)
         self.trace_error: QpipeError | None = None
         self._stopped = threading.Event()
+        self._failed: list[tuple[Job, Path]] = []
         self._worked: dict[Step[Facts], float] = {}
 
     def run(self) -> Verdict:
@@ -90,6 +94,12 @@ class Build:
         """Of a step that has run."""
         return self.results[step].artifact.folder
 
+    def reads(self) -> Iterator[tuple[Observation, list[Path]]]:
+        """What the user's code looked at, in the steps that failed too, with the folders that it is named from."""
+        for job, folder in (*((self.job(step), self.folder(step)) for step in self.results), *self._failed):
+            code_folders = keys.code_folders(job)
+            yield from ((seen, code_folders) for seen in observations.load(folder))
+
     def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> bool:
         """Whether to go on. The first step runs here, and the others start beside it."""
 
@@ -121,9 +131,12 @@ class Build:
             if self.timeout and sum(list(self._worked.values())) > self.timeout:
                 raise TimeLimit(f"it passed the time limit of {self.timeout:g} s")
 
+        job = self.job(step)
         try:
-            return self.session.run(self.job(step), step.stage, name=step.name, keep=step.cached, watch=watch)
+            return self.session.run(job, step.stage, name=step.name, keep=step.cached, watch=watch)
         except QpipeError as error:
+            if error.folder:
+                self._failed.append((job, error.folder))
             self.project.locate(error)
             raise
 

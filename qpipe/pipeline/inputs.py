@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qpipe.cache import keys, store
+from qpipe.cache import keys
 from qpipe.pipeline.builder import Build
 from qpipe.spec.fields import Reference
 
@@ -13,10 +13,9 @@ def named_paths(settings: object) -> list[Path]:
 
 
 def traced_files(build: Build) -> list[Path]:
-    """What the user's code was seen to read, but for downloads."""
+    """What the user's code was seen to read, but for downloads and the system's own files."""
     return [
-        keys.code_folders(build.job(step))[seen.folder] / seen.name
-        for step, result in build.results.items()
-        for seen in store.observations(result.artifact)
-        if seen.kind == "file" and seen.digest not in (None, "folder") and not Path(seen.name).is_absolute()
+        seen.paths(folders)[0]
+        for seen, folders in build.reads()
+        if seen.kind == "file" and seen.digest not in (None, "folder") and seen.folder is not None
     ]

@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from qpipe.cache import keys, store
+from qpipe.cache import keys, observations
 from qpipe.cache.store import Store
 from qpipe.facts import Facts
 from qpipe.jobs import Artifact
@@ -35,7 +35,7 @@ def plan(project: Project, cache: Store) -> list[PlannedStage]:
         elif found := cache.find(key_of(job, inputs), folders):
             done[step] = found
         elif entry := next(cache.candidates(key_of(job, inputs)), None):
-            why += [f"{seen.name} changed" for seen in store.observations(entry) if not seen.holds(folders)]
+            why += [seen.change() for seen in observations.load(entry.folder) if not seen.holds(folders)]
         else:
             why += _changes(step.name, inputs, last.get(step.name))
     return [
@@ -66,6 +66,8 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         "samples": "the data",
         "probe": "what the streams are compared on",
         "shim": "verify",
+        "depends": "model.depends",
+        "baseline": "the float model's outputs",
         "ranges": "the calibration",
         "dump": "--dump-graphs",
     }

@@ -13,7 +13,7 @@ from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from qpipe.cache import keys, store
+from qpipe.cache import keys, observations, store
 from qpipe.cache.store import Store
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.host import shim
@@ -65,6 +65,7 @@ class Session:
     """One command's cache, scratch space and share of the cores. Threads may share it."""
 
     def __init__(self, *, cache: bool = True, jobs: int | None = None, progress: Progress | None = None) -> None:
+        keys.toolchain.cache_clear()
         self.limit = cache_limit()
         self.progress = progress or Progress()
         self.cancelled = threading.Event()
@@ -73,6 +74,8 @@ class Session:
         self._cores = Cores(jobs)
         self.failures = Failures()
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
+        self._unseen: dict[tuple[str | Path, ...], Artifact] = {}
+        """Results of code whose reads cannot be seen. They serve this command, and no later one."""
         self._grew = False
         self._shim: Artifact | None = None
 
@@ -122,11 +125,13 @@ class Session:
         if found := self.store.find(key, folders):
             return found, True
         with self._turns[key], self.store.lock(key):
-            if found := self.store.find(key, folders):
+            if found := self._unseen.get((key, *folders)) or self.store.find(key, folders):
                 return found, True
             produce(folder := self.new_folder())
-            self._grew = True
-            return self.store.add(key, folder), False
+            self._grew, made = True, self.store.add(key, folder)
+            if any(seen.kind == "unseen" for seen in observations.load(made.folder)):
+                self._unseen[key, *folders] = made
+            return made, False
 
     def _work(self, job: Job, name: str, stage: str, folder: Path, watch: Watch | None) -> None:
         shown, started = 0, time.monotonic()

@@ -46,6 +46,11 @@ def _host(request: Request) -> dict[str, Any]:
     }
 
 
+def _samples(role: str, data: DataSpec, spec: Spec, export: Artifact) -> Job:
+    depends = spec.model.depends if data.source else []
+    return jobs.Samples(role=role, data=data, seed=spec.seed, depends=depends, export=export)
+
+
 @step("export", ExportFacts)
 def export(request: Request) -> Job:
     return jobs.Export(model=request.spec.model, seed=request.spec.seed)
@@ -54,13 +59,13 @@ def export(request: Request) -> Job:
 @step("quantize", CalibrationFacts, export=export)
 def calibration(request: Request, **parents: Any) -> Job:
     data = request.spec.data.calibration or DataSpec(random=True)  # a float build is verified on something too
-    return jobs.Samples(role="calibration", data=data, seed=request.spec.seed, **parents)
+    return _samples("calibration", data, request.spec, **parents)
 
 
 @step("verify", EvaluationFacts, wanted=lambda spec: spec.data.evaluation, export=export)
 def evaluation(request: Request, **parents: Any) -> Job:
     assert request.spec.data.evaluation
-    return jobs.Samples(role="evaluation", data=request.spec.data.evaluation, seed=request.spec.seed, **parents)
+    return _samples("evaluation", request.spec.data.evaluation, request.spec, **parents)
 
 
 _SAMPLES = evaluation, calibration

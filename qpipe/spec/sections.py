@@ -71,7 +71,7 @@ class ModelSpec(Section):
     inputs: list[InputSpec] = []
     """Not needed where the source gives example inputs."""
     depends: Annotated[list[ExistingPath], Listed] = []
-    """Files and folders that the model reads through native code, which tracing cannot see."""
+    """Files and folders that the code of the model or of the data reads where tracing cannot see it."""
 
 
 class Preprocess(Section):

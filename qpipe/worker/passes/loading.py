@@ -15,6 +15,7 @@ from qpipe.fixes import Context, Fix, Point, catalog, declarations
 from qpipe.jobs import Selection
 from qpipe.spec.fields import Reference
 from qpipe.worker.process import usercode
+from qpipe.worker.process.tracer import TRACER
 
 _KEY = ("fixes", "enable")
 
@@ -56,7 +57,8 @@ def _load(reference: Reference, options: Mapping[str, Mapping[str, Any]]) -> Pas
     if (reference.module or "").startswith("qpipe."):
         fix, source = pkgutil.resolve_name(str(reference))(), None
     else:
-        fix, source = _foreign(reference), reference
+        with TRACER.watching(reference):
+            fix, source = _foreign(reference), reference
     name = getattr(fix, "name", reference.name or "")
     return Pass(name, _configured(fix, name, options[name]) if name in options else fix, source)
 

@@ -6,7 +6,6 @@ supervisor, which forks the job and kills it if the driver hangs up.
 
 import gc
 import importlib
-import json
 import os
 import pickle
 import pkgutil
@@ -16,14 +15,14 @@ import socket
 import sys
 import tempfile
 from contextlib import suppress
-from dataclasses import asdict
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from qpipe.cache import keys
+from qpipe.cache import keys, observations
 from qpipe.errors import QpipeError
-from qpipe.jobs import FACTS, LOG, READS, Order
+from qpipe.host import disk
+from qpipe.jobs import FACTS, LOG, Artifact, Order
 from qpipe.worker.process import share
 
 _ALLOCATIONS_PER_COLLECTION = 500_000
@@ -108,13 +107,16 @@ def _work(order: Order, scratch: Path) -> NoReturn:
         tempfile.tempdir = str(scratch)
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         gc.enable()
-        tracer.TRACER.start(keys.code_folders(job), ignored=out.parent)
-        facts = pkgutil.resolve_name(job.function())(job, out)
+        parents = [value.folder for _, value in keys.leaves(job) if isinstance(value, Artifact)]
+        tracer.TRACER.start(keys.code_folders(job), ignored=[out.parent, *parents])
+        try:
+            facts = pkgutil.resolve_name(job.function())(job, out)
+        finally:  # `--watch` needs them after a failure too
+            observations.save(tracer.TRACER.observations(), out)
         (out / FACTS).write_text(facts.model_dump_json())
-        if seen := tracer.TRACER.observations():
-            (out / READS).write_text(json.dumps([asdict(observation) for observation in seen]))
     except BaseException as error:  # the user's code and Vela may call sys.exit
-        result = failure.explain(error)
+        lacks_space = any(map(disk.is_lack_of_space, failure.chain(error)))
+        result = disk.full(_temporary_folder(order)) if lacks_space else failure.explain(error)
     try:
         sys.stdout.flush()
         sys.stderr.flush()

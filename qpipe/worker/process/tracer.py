@@ -1,35 +1,42 @@
-"""Note everything that the user's code reads, so that the cache can tell when a result is stale."""
+"""Note everything that the user's code reads, so that the cache can tell when a result is stale.
 
+Whatever Python reads is noted, whoever asks for it. Whatever might read past Python, such as another process or native
+code that is not known here, is noted as unseen, and then the step runs on every build.
+"""
+
+import itertools
 import os
 import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, FrameType
-from typing import Any
 
-import safetensors.torch
-
-from qpipe.cache.keys import PACKAGE, Observation, observe
+from qpipe.cache.keys import PACKAGE, digest, search_path
+from qpipe.cache.observations import Kind, Observation, observe
+from qpipe.jobs import FIXED_VARIABLES
 from qpipe.spec.fields import Reference
+from qpipe.worker.process import hooks
 
-_NOT_LOCAL = tuple(
-    os.path.join(folder, "")  # noqa: PTH118 (for the trailing separator)
-    for folder in {
-        *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-        *(entry for entry in sys.path if entry.endswith("-packages")),
-        *(site.getusersitepackages(), str(PACKAGE), "/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share"),
-    }
+
+def _prefixes(*folders: object) -> tuple[str, ...]:
+    return tuple(f"{folder}{os.sep}" for folder in folders)
+
+
+_INSTALLED = _prefixes(
+    *(sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")),
+    *(entry for entry in sys.path if entry.endswith("-packages")),
+    *(site.getusersitepackages(), PACKAGE),
 )
+_KERNEL = _prefixes("/proc", "/sys")
+_SYSTEM = _prefixes("/dev", "/etc", "/usr/lib", "/usr/share")
 
 
 def is_local(file: str) -> bool:
-    """Installed packages are covered by their versions; anything else is the user's."""
-    return file.startswith(os.sep) and not file.startswith(_NOT_LOCAL)
+    """Installed packages are part of every key; anything else is the user's."""
+    return file.startswith(os.sep) and not f"{file}{os.sep}".startswith(_INSTALLED)
 
 
 def shown(file: str) -> str:
@@ -42,111 +49,112 @@ def shown(file: str) -> str:
 class Tracer:
     def __init__(self) -> None:
         self.folders: list[Path] = []
-        self._seen: dict[tuple[str, int, str], str | None] = {}
+        self._seen: dict[tuple[str, int | None, str], Observation] = {}
         self._written: set[str] = set()
-        self._current: int | None = None
+        self._current: Reference | None = None
         self._busy = threading.local()
-        self._hooked = False
+        self._is_hooked = False
 
-    def start(self, folders: list[Path], ignored: Path) -> None:
-        self.folders, self._ignored = folders, str(ignored)
+    def start(self, folders: list[Path], ignored: Iterable[Path]) -> None:
+        """`ignored` are the job's own folders and those of its parents, which the key covers."""
+        self.folders, self._ignored = folders, _KERNEL + _prefixes(*ignored)
+        self._environment = dict(os.environ)
+        self._variables = observe("variables", "")
 
     @contextmanager
     def watching(self, reference: Reference) -> Iterator[None]:
         """Run user code in its own folder, noting what it reads."""
-        if not self._hooked:
-            self._hook()
-        outer, self._current = self._current, self.folders.index(reference.folder)
+        if not self._is_hooked:
+            self._is_hooked = True
+            hooks.install(self, is_local)
+        outer, self._current = self._current, reference
         try:
             with chdir(reference.folder):
                 yield
         finally:
             self._current = outer
 
-    def observations(self) -> list[Observation]:
-        return [Observation(*what, digest) for what, digest in sorted(self._seen.items())]
+    @property
+    def code(self) -> Reference | None:
+        """The user's code that is running, unless the tracer itself is."""
+        return None if getattr(self._busy, "now", False) else self._current
 
-    def note(self, kind: str, name: object) -> None:
-        if (
-            self._current is None
-            or getattr(self._busy, "now", False)
-            or not isinstance(name, str | bytes | os.PathLike)
-        ):
-            return
+    def observations(self) -> list[Observation]:
+        """With the local modules that anything else has imported, such as a plugin's backend."""
+        self._current = None
+        known = {seen.given for seen in self._seen.values()}
+        for module in list(sys.modules.values()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if isinstance(file, str) and is_local(file) and file not in known and Path(file).is_file():
+                self._add(Observation("file", None, file, observe("file", file)))
+        return sorted(self._seen.values(), key=lambda seen: (seen.kind, seen.name, str(seen.folder)))
+
+    def _add(self, seen: Observation) -> None:
+        self._seen.setdefault((seen.kind, seen.folder, seen.name), seen)
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
         self._busy.now = True
         try:
-            folder, text = self.folders[self._current], os.fsdecode(name)
-            if kind != "variable":
-                text = os.path.abspath(text)  # noqa: PTH100
-                if not is_local(text) or text.startswith(self._ignored) or text in self._written:
-                    return
-                # Downloaded weights stay where they are when the project moves.
-                text = (
-                    text
-                    if f"{os.sep}.cache{os.sep}" in text.removeprefix(str(folder))
-                    else os.path.relpath(text, folder)
-                )
-            if (kind, self._current, text) not in self._seen:
-                self._seen[kind, self._current, text] = observe(kind, folder, text)
+            yield
         finally:
             self._busy.now = False
 
-    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | os.PathLike):
-            if arguments[2] & (os.O_WRONLY | os.O_CREAT):
-                self._written.add(os.path.abspath(arguments[0]))  # noqa: PTH100
-            else:
-                self.note("file", arguments[0])
-        elif event in ("os.listdir", "os.scandir") and _called_by_user(sys._getframe(1)):
-            self.note("listing", arguments[0] or ".")
-        elif event == "ctypes.dlopen" and arguments[0] and os.sep in str(arguments[0]):
-            self.note("file", arguments[0])
-        elif event == "import":
-            self._note_import(arguments[0], arguments[1])
+    def unseen(self, deed: str) -> None:
+        self._add(Observation("unseen", None, deed, None))
 
-    def _note_import(self, module: str, extension: str | None) -> None:
-        """A file that appears beside the model could satisfy an import that failed, or shadow one that did not."""
-        self.note("file", extension)
-        if self._current is not None and "." not in module:
-            for candidate in (f"{module}.py", f"{module}/__init__.py"):
-                self.note("file", self.folders[self._current] / candidate)
+    def variable(self, name: str) -> None:
+        """As the job found it, since the code may set it itself."""
+        if name not in FIXED_VARIABLES:
+            value = self._environment.get(name)
+            self._add(Observation("variable", None, name, None if value is None else digest(value)))
 
-    def _hook(self) -> None:
-        self._hooked = True
-        sys.addaudithook(self._audit)
-        sys.dont_write_bytecode = True
-        get_code = SourceFileLoader.get_code
+    def variables(self) -> None:
+        self._add(Observation("variables", None, "the environment", self._variables))
 
-        def fresh_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-            """Python trusts bytecode whose source has kept its size and mtime. We do not."""
-            if is_local(loader.path):
-                return loader.source_to_code(loader.get_data(loader.path), loader.path)
-            return get_code(loader, name)
+    def module(self, name: str, package_folders: Sequence[str] | None) -> None:
+        """A file that appears where Python looks could satisfy an import that failed, or shadow one that did not."""
+        with self._looking():
+            if package_folders is None:
+                self._add(Observation("module", None, name, observe("module", name)))
+            folders = [Path(x).absolute() for x in package_folders or sys.path]
+            stems = [x / name.rpartition(".")[2] for x in folders if x not in search_path() and is_local(str(x))]
+            candidates = [file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py"))]
+            missing = list(itertools.takewhile(lambda file: not file.exists(), candidates))
+        for file in missing:
+            self.path("file", file)
 
-        SourceFileLoader.get_code = fresh_code  # type: ignore[method-assign, assignment]
-        # These raise no audit event.
-        self._wrap(type(os.environ), "__getitem__", "variable", position=1)
-        self._wrap(os, "stat", "file")
-        for module in (safetensors, safetensors.torch):
-            self._wrap(module, "safe_open", "file", by_anyone=True)
+    def written(self, name: object) -> None:
+        """What the code has written from the start is no input."""
+        if isinstance(name, str | bytes | os.PathLike):
+            self._written.add(str(Path(os.fsdecode(name)).absolute()))
 
-    def _wrap(self, owner: object, name: str, kind: str, position: int = 0, by_anyone: bool = False) -> None:
-        original = getattr(owner, name)
-
-        def noting(*arguments: Any, **keywords: Any) -> Any:
-            if self._current is not None and arguments and (by_anyone or _called_by_user(sys._getframe(1))):
-                self.note(kind, arguments[position])
-            return original(*arguments, **keywords)
-
-        setattr(owner, name, noting)
+    def path(self, kind: Kind, name: object) -> None:
+        if not (code := self.code) or not isinstance(name, str | bytes | os.PathLike):
+            return
+        given = Path(os.fsdecode(name))
+        whole = str(given.absolute())
+        if not is_local(whole) or f"{whole}{os.sep}".startswith(self._ignored) or whole in self._written:
+            return
+        with self._looking():
+            relative = _from_project(Path(whole), code.folder)
+            key = (kind, self.folders.index(code.folder), relative) if relative else (kind, None, whole)
+            is_absolute = bool(relative) and given.is_absolute()
+            if key not in self._seen or (is_absolute and not self._seen[key].given):
+                found = self._seen[key].digest if key in self._seen else observe(kind, whole)
+                self._seen[key] = Observation(kind, key[1], key[2], found, whole if is_absolute else None)
 
 
-def _called_by_user(frame: FrameType | None) -> bool:
-    """Directly or through the standard library's path helpers, as opposed to by an import or a package."""
-    helpers = ("os", "glob", "pathlib", "genericpath", "posixpath", "collections", "_collections_abc")
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in helpers:
-        frame = frame.f_back
-    return bool(frame and is_local(frame.f_code.co_filename))
+def _from_project(path: Path, folder: Path) -> str | None:
+    """None for what stays where it is when the project moves. No `..` is cancelled, since it may follow a link."""
+    real = folder.resolve()
+    for home in (folder, real):
+        if path.is_relative_to(home):
+            return str(path.relative_to(home))
+    if ".cache" in path.parts or str(path).startswith(_SYSTEM):
+        return None
+    shared = os.path.commonpath([path, real])
+    return str(os.path.relpath(shared, real) / path.relative_to(shared))
 
 
 TRACER = Tracer()

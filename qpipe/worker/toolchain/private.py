@@ -22,3 +22,8 @@ def fake_mode(graph: torch.fx.Graph) -> Any:
 def writes_to(tensor: torch.Tensor) -> int:
     """How often it has been changed in place, other than through `.data`."""
     return int(tensor._version)
+
+
+def operator_call() -> tuple[object, str]:
+    """The method that a call of `torch.ops.namespace.name` goes through."""
+    return torch._ops.OpOverloadPacket, "__call__"
