@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from qpipe.errors import QpipeError, StageError
+from qpipe.host import disk
+from qpipe.text import printable
 
 if TYPE_CHECKING:
     from qpipe.pipeline.session import Progress
@@ -86,7 +88,7 @@ def exit_statuses(as_json: bool = False) -> Iterator[None]:
         if isinstance(failure, QpipeError):
             error = failure
         elif isinstance(failure, OSError):
-            error = StageError(str(failure))
+            error = disk.explain(failure) or StageError(str(failure))
         else:  # never status 1, which would say that a check failed
             traceback.print_exc()
             error = StageError(f"internal error: {failure!r}", hint="this is a bug in qpipe")

@@ -5,10 +5,12 @@ import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import ToolError
+from qpipe.host import disk
 
 SOURCE = PACKAGE / "worker" / "runtime" / "shim.cpp"
 LIBRARY = "shim.so"
@@ -37,5 +39,7 @@ def compile_into(folder: Path) -> None:
     ]
     result = subprocess.run([*command, *flags], capture_output=True, text=True, errors="replace")
     if result.returncode or not (folder / LIBRARY).exists():
+        if "No space left" in result.stderr or disk.is_full(folder):
+            raise disk.full(tempfile.gettempdir())
         cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr.strip())
         raise ToolError(f"the C++ compiler {command[0]} does not work: {cause or 'it wrote nothing'}", hint=_HINT)

@@ -7,7 +7,7 @@ from typing import Any
 from qpipe import jobs, targets
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import ProgramFacts
-from qpipe.host import vulkan
+from qpipe.host import disk, vulkan
 from qpipe.pipeline.session import Session
 
 _READ_SECONDS = 60
@@ -23,6 +23,8 @@ def read(path: Path, session: Session) -> ProgramFacts:
     try:
         return session.run(jobs.Read(pte=path), "read", watch=watch).artifact.facts(ProgramFacts)
     except StageError as error:
+        if isinstance(error, disk.Full):
+            raise
         raise UsageError(f"{path.name} is a damaged ExecuTorch program ({error.message})") from None
 
 

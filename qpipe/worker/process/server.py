@@ -88,7 +88,14 @@ def _supervise(driver: Connection) -> None:
             os.killpg(child, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         result = pickle.loads((scratch / "result").read_bytes()) if (scratch / "result").exists() else status
+        if result is not None and disk.is_full(scratch):  # now, before the job's own files are removed
+            result = disk.full(_temporary_folder(order))
     driver.send(result)
+
+
+def _temporary_folder(order: Order) -> Path:
+    """A job's folder lies in its command's, and that in the system's."""
+    return order.out.parent.parent
 
 
 def _work(order: Order, scratch: Path) -> NoReturn:
