@@ -39,7 +39,12 @@ Verbose = Annotated[
 
 def show(text: Any, *, stderr: bool = False) -> None:
     from rich.console import Console
+    from rich.text import Text
 
+    if isinstance(text, Text):
+        text.plain = printable(text.plain)
+    elif isinstance(text, str):
+        text = printable(text)
     Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True).print(text)
 
 
@@ -56,10 +61,10 @@ def progress(verbose: bool = False, steps: bool = True) -> "Progress":
                 self.say(f"{stage}..." if name == stage else f"{stage}: {name}...")
 
         def say(self, text: str) -> None:
-            sys.stderr.write(f"{text}\n")
+            sys.stderr.write(f"{printable(text)}\n")
 
         def log(self, text: str) -> None:
-            sys.stderr.write(text if verbose else "")
+            sys.stderr.write(printable(text) if verbose else "")
 
     return OnStderr()
 
