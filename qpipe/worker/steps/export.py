@@ -12,15 +12,16 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from qpipe.errors import UsageError
+from qpipe.errors import QpipeError, UsageError, listing
 from qpipe.facts import Port
 from qpipe.facts.model import ExportFacts
 from qpipe.jobs import Export
+from qpipe.spec.sections import InputSpec
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend import loader
 from qpipe.worker.ir import eager, graphs, origins, qdq
 from qpipe.worker.ir.rewrite import Builder
-from qpipe.worker.process import tracer, usercode
+from qpipe.worker.process import failure, tracer, usercode
 
 _PROBES = 3
 
@@ -46,7 +47,10 @@ def run(job: Export, out: Path) -> ExportFacts:
 
         results: list[Any] = []
         probes = list(_probes(examples))
-        expected = list(eager.run(model.module, probes, call))
+        try:
+            expected = list(eager.run(model.module, probes, call))
+        except Exception as error:
+            raise _on_declared_inputs(error, job.model.inputs) from None
         if not expected[0]:
             raise UsageError("the model returns no tensor", key=("model", "source"))
         module = graphs.unlift(
@@ -73,6 +77,16 @@ def run(job: Export, out: Path) -> ExportFacts:
         example_peaks=[float(x.float().abs().max()) for x in examples] if model.gave_examples else None,
         preprocess=model.preprocess,
     )
+
+
+def _on_declared_inputs(error: Exception, inputs: list[InputSpec]) -> QpipeError:
+    """A model that fails on its first call has most often been given the wrong shape."""
+    explained = failure.explain(error)
+    if inputs:
+        declared = listing(f"{x.dtype}{x.shape}" for x in inputs)
+        explained.message = f"the model fails on the declared inputs, {declared}: {explained.message}"
+        explained.hint, explained.key = "check each shape and dtype under `model.inputs`", ("model", "inputs")
+    return explained
 
 
 def _source_line(frames: list[tuple[str, str]]) -> tuple[str, int]:
