@@ -101,3 +101,18 @@ def test_upstream_reads_the_bundle_and_the_etrecord(build, target):
 
         module = portable_lib._load_bundled_program_from_buffer((OUT / "model.bpte").read_bytes())
         module.verify_result_with_bundled_expected_output("forward", 0)
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("stdint", "stdint_model.h"),
+        ("features", "features_model.h"),
+        ("math", "math.h"),
+        ("model_pte", "model_pte_model.h"),
+    ],
+)
+def test_a_name_that_another_header_has(spec, name, header):
+    qpipe.build(spec(name=name, outputs=["c-array", "model-pte-header"]), out="out")
+    Path("main.c").write_text(f'#include <math.h>\n#include "{header}"\nint f(void) {{ return sin({name}_pte[0]); }}\n')
+    assert [tool("cc", *STRICT, "-Iout", source).stderr for source in ("main.c", f"out/{name}.c")] == ["", ""]

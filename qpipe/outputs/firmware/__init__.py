@@ -14,6 +14,13 @@ from qpipe.facts.program import ProgramFacts, Tensor
 from qpipe.spec.sections import Spec
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
+_INCLUDED = ("stdint", "stdint-gcc", "features", "features-time64", "stdc-predef")
+"""What the header itself needs, and so may not be named as."""
+_STANDARD_HEADERS = (
+    *("assert", "complex", "ctype", "errno", "fenv", "float", "inttypes", "iso646", "limits", "locale", "math"),
+    *("setjmp", "signal", "stdalign", "stdarg", "stdatomic", "stdbool", "stddef", "stdio", "stdlib", "stdnoreturn"),
+    *("string", "strings", "tgmath", "threads", "time", "uchar", "unistd", "wchar", "wctype"),
+)
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__),
     undefined=jinja2.StrictUndefined,
@@ -34,11 +41,15 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
     """The files that the spec's `outputs` ask for, by name."""
     # The name is also in an #include, so only a plain one is kept as it is.
     stem = spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else identifier(spec.name)
+    is_taken = stem.lower() in _INCLUDED or (stem.lower() == "model_pte" and "model-pte-header" in spec.outputs)
+    header = f"{stem}_model.h" if is_taken else f"{stem}.h"
     used = {delegate.backend for delegate in program.delegates}
     kernels = [x for x in targets.KERNEL_LIBRARIES if any(map(x.has, program.operators))]
     backends = [x for x in targets.delegate_kinds().values() if x.id in used]
     values = {
         "stem": stem,
+        "header": header,
+        "hides_a_header": not is_taken and stem.lower() in _STANDARD_HEADERS,
         "symbol": identifier(spec.name),
         "prefix": identifier(spec.name).upper(),
         "target": spec.target.name,
@@ -55,9 +66,9 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
         "kernel_libraries": list(dict.fromkeys(x.library for x in kernels)),
         "backend_libraries": [x.library for x in backends if x.library],
     }
-    files = (
-        {f"{stem}.{suffix}": f"model.{suffix}" for suffix in ("h", "c", "cmake")} if "c-array" in spec.outputs else {}
-    )
+    files = {}
+    if "c-array" in spec.outputs:
+        files = {header: "model.h", f"{stem}.c": "model.c", f"{stem}.cmake": "model.cmake"}
     if "model-pte-header" in spec.outputs:
         files["model_pte.h"] = "model_pte.h"
     return {
