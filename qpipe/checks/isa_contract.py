@@ -56,7 +56,7 @@ class IsaContract(Check):
             for (problem, why), hint in faults:
                 yield Finding(message=f"{step.name} {problem}", why=why, hint=hint, origin=evidence.origin(step))
         measured = evidence.get(MeasureFacts)
-        quantizes = any(step.quantizes and step.writes[0].dtype == "int8" for step in kernels)
+        quantizes = any(step.quantizes and x.dtype == "int8" for step in kernels for x in step.writes)
         if isa == "mve" and quantizes and measured and measured.input_overshoot > _MVE_QUANTIZE_LIMIT:
             yield Finding(
                 message=f"an input reaches {measured.input_overshoot:,.0f} steps of its scale",

@@ -1,5 +1,6 @@
 """`qpipe check`, on files from several releases and on good programs that have been edited."""
 
+import dataclasses
 import random
 import struct
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import qpipe
-from tests.support import PTE, finding, fired, status, table
+from tests.support import PTE, finding, fired, slow, status, table
 
 CONVNET, ETHOS = PTE / "convnet_m4_1.6.0_ok.pte", PTE / "iocluster_cat_1.3.1_ok.pte"
 
@@ -164,6 +165,45 @@ def test_corrupted_bytes_never_crash_the_audit(cli):
             data[rng.randrange(40, 2600)] = rng.randrange(256)
         Path("bad.pte").write_bytes(data)
         assert cli("check", "bad.pte", "--target", "cortex-m4").status in (0, 1, 2)
+
+
+def numbers_and_lists(owner):
+    """Each of them in a program, as its owner and its key there."""
+    for key, value in vars(owner).items() if dataclasses.is_dataclass(owner) else enumerate(owner):
+        if type(value) is int or (isinstance(value, list) and value):
+            yield owner, key, value
+        if dataclasses.is_dataclass(value) or isinstance(value, list):
+            yield from numbers_and_lists(value)
+
+
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, 8))])
+def test_a_program_with_one_wrong_field_is_judged_or_refused(cli, seed):
+    rng = random.Random(seed)
+
+    def mutate(program, *_):
+        owner, key, old = rng.choice(list(numbers_and_lists(program.execution_plan[0])))
+        new = rng.choice([0, 1, 3, 7, old + 1] if isinstance(old, int) else [[], old[1:], [*old, old[-1]]])
+        owner.__setitem__(key, new) if isinstance(owner, list) else setattr(owner, key, new)
+
+    for _ in range(15):
+        file = edited(rng.choice([CONVNET, PTE / "relucat_m55_1.6.0_ok.pte"]), mutate)
+        result = cli("check", file, "--target", "cortex-m4")
+        assert result.status in (0, 1, 2), result.err
+
+
+@pytest.mark.parametrize("order", [[0, 1, 2, 7], [0, 1, 1, 2], [0, 1]])
+def test_an_invalid_dim_order(cli, order):
+    file = edited(CONVNET, lambda _, __, argument: setattr(argument(1, -1), "dim_order", order))
+    result = cli("check", file, "--target", "cortex-m4")
+    assert (result.status, f"in dim order {order}" in result.err) == (2, True)
+
+
+def test_an_argument_of_another_type_is_an_unknown_signature():
+    def number_for_input(program, calls, argument):
+        calls[1].args[0] = calls[1].args[6]
+
+    result = qpipe.check(edited(CONVNET, number_for_input), "cortex-m4")
+    assert status(result, "layout") == status(result, "isa-contract") == "skipped"
 
 
 def test_inspect(cli):

@@ -65,6 +65,8 @@ class _MethodReader:
     @staticmethod
     def _tensor(index: int, tensor: Any) -> Tensor:
         place, external = tensor.allocation_info, tensor.extra_tensor_info and tensor.extra_tensor_info.location
+        if sorted(tensor.dim_order) != list(range(len(tensor.sizes))) or min(tensor.sizes, default=0) < 0:
+            raise ValueError(f"tensor {index} has the shape {list(tensor.sizes)} in dim order {list(tensor.dim_order)}")
         return Tensor(
             id=index,
             dtype=graphs.dtype_name(get_scalar_type(tensor.scalar_type)),
@@ -141,7 +143,8 @@ class _MethodReader:
         operator = self.plan.operators[call.op_index]
         op = ".".join(filter(None, (operator.name, operator.overload)))
         values = list(map(self.value, call.args))
-        if (bound := kernels.bind(op, values)) is None or op.startswith("executorch_prim::"):
+        bound = None if op.startswith("executorch_prim::") else kernels.bind(op, values)
+        if bound is None or not kernels.has_its_types(op, bound):
             writes = _tensors(values[-1]) if values else []
             reads = [tensor for value in values[:-1] for tensor in _tensors(value) if tensor not in writes]
             return Instruction(index=index, op=op, reads=reads, writes=writes)

@@ -3,13 +3,14 @@
 import functools
 import importlib.resources
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import executorch.kernels.quantized  # noqa: F401 (registers the operators, and the host's kernels)
 import torch
 
 from qpipe import targets
+from qpipe.facts.program import Tensor
 from qpipe.worker.pte import support
 
 T = TypeVar("T")
@@ -59,3 +60,17 @@ def written(name: str) -> set[str]:
     """The arguments that a kernel writes to."""
     arguments = operator(name)._schema.arguments
     return {x.name for x in arguments if (x.alias_info and x.alias_info.is_write) or x.name.endswith("scratch")}
+
+
+def has_its_types(name: str, bound: Mapping[str, Any]) -> bool:
+    """Whether a call's tensors and lists of integers are such. Release by release, ATen's own are too loose to say."""
+
+    def fits(declared: str, value: object) -> bool:
+        if declared in ("Tensor", "Optional[Tensor]"):
+            return isinstance(value, Tensor) or (value is None and declared != "Tensor")
+        if declared == "List[int]":
+            return isinstance(value, list) and all(isinstance(item, int) for item in value)
+        return isinstance(value, int | float) or declared not in ("int", "float", "bool")
+
+    arguments = () if name.startswith("aten::") else operator(name)._schema.arguments
+    return all(fits(str(x.type), bound[x.name]) for x in arguments if x.name in bound)

@@ -16,6 +16,8 @@ class Cmsis(KernelSupport):
     later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
 
     def describe(self, step: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
+        if problem := _malformation(step):
+            raise ValueError(f"{step.name} {problem}")
         tensors, options = step.tensors, step.options
         shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get(
             "requantize_shifts", []
@@ -33,3 +35,17 @@ class Cmsis(KernelSupport):
 
     def call(self, op: str, values: list[Any]) -> None:
         emulation.call(op, values)
+
+
+def _malformation(step: Instruction) -> str | None:
+    """What no exporter writes, and what the checks therefore take for granted."""
+    tensors, options = step.tensors, step.options
+    if "2d" in step.name and any(len(tensors[key].shape) != 4 for key in ("input", "weight", "out") if key in tensors):
+        return "has a tensor of other than four axes"
+    if "conv2d" in step.name and (len(options["padding"]) < 2 or min(options["stride"], default=0) < 1):
+        return "has no padding or no stride"
+    if step.name == "transpose" and len(options["perm"]) != len(tensors["input"].shape):
+        return "has an order that is not its input's"
+    if step.name == "pad" and not len(options["pre_pad"]) == len(options["post_pad"]) > 0:
+        return "has amounts that are not in pairs"
+    return "has no axis" if step.name == "softmax" and not tensors["input"].shape else None
