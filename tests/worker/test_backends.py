@@ -187,7 +187,9 @@ def test_without_a_compiler(cli, spec, own_cache, monkeypatch):
     assert result.status == 3
     assert "apt install g++" in result.err
     assert "verify: off" in result.err
-    unverified = qpipe.build(spec(verify="off"))
+    unverified = qpipe.build(spec(verify="off", outputs="html"))
+    assert "no layers" not in Path(unverified.folder, "report.html").read_text()
+    assert cli("trace", spec(target="ethos-u55-128", verify="off")).status == 0
     assert (unverified.passed, status(unverified, "lowering-mismatch"), unverified.metrics["sqnr_db"]) == (
         True,
         "skipped",
