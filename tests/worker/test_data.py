@@ -217,6 +217,11 @@ def test_a_broken_first_row_is_not_dropped(header, first):
     assert refusal(table(header + first), THREE).location.snippet == first
 
 
+def test_a_row_of_totals_is_no_sample():
+    Path("a.csv").write_text("site,x,y,z\nOslo,1.5,0.5,1\nBern,0.5,2.5,1\nTotal,2,3,2\n")
+    assert refusal("a.csv", THREE, columns="x..z").location.line == 4
+
+
 def test_a_first_row_that_counts_may_be_a_sample():
     Path("a.csv").write_text("0,1,2\n5,3,9\n")
     assert "could be a header" in refusal("a.csv", THREE).message
@@ -297,6 +302,8 @@ def test_labels_from_a_file(file, text, keys):
         ("0.png,1\n", "could be any of"),
         ("a/0.png,1\nb/0.png,0.5\n", "neither a name nor"),
         ("a/0.png,1\nb/0.png,1\na/0.png,2\n", "another label"),
+        ("a/0.png,1\nb/0.png,n/a\n", 'and the label "n/a"'),
+        ("a/0.png,cat\nb/0.png,Cat.\n", "both the labels"),
         ("a/0.png,1,2\nb/0.png,1,2\n", "needs a column of file names"),
     ],
 )

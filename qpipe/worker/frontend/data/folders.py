@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
@@ -87,4 +88,17 @@ def _from_table(path: Path, folder: Path, files: list[Path], query: Query) -> tu
             raise table.fail(row, f'"{name}" has another label further up')
     if missing := [file.relative_to(folder) for file in files if file not in names]:
         raise UsageError(f"{table.name} has no label for {listing(missing, 4)}")
-    return names, {table.cell(row, pair[1]) for row in rows}
+    _require_one_spelling(known := {table.cell(row, pair[1]) for row in rows}, table.name)
+    return names, known
+
+
+def _require_one_spelling(classes: set[str], where: str) -> None:
+    """A stray spelling would be a class of its own, and shift the numbers of those after it."""
+    if 0 < len(words := sorted(name for name in classes if not name.isdecimal())) < len(classes):
+        raise UsageError(f'{where} has class numbers, and the label "{words[0]}"', hint="use numbers or names for all")
+    first: dict[str, str] = {}
+    for name in words:
+        plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if first.setdefault(plain, name) != name:
+            hint = "spell each class in one way; if these are two, give class numbers"
+            raise UsageError(f'{where} has both the labels "{first[plain]}" and "{name}"', hint=hint)

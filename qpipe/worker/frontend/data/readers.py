@@ -47,7 +47,7 @@ def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Rec
     kind, files = _samples_in(path, query)
     if kind != "pictures" and data.preprocess:
         raise UsageError(f"preprocess applies to pictures, and {path.name} holds none")
-    if kind == "pictures" and (query.wanted or Path(query.labels or "").suffix not in ("", *csv_file.SUFFIXES)):
+    if kind == "pictures" and (query.wanted or (isinstance(data.labels, str) and "." in data.labels)):
         hint = "for pictures, `labels:` is `folders` or a .csv file, and `columns:` are that file's"
         raise UsageError(f"{path.name} holds pictures, which have no columns or arrays to name", hint=hint)
     is_outside = kind == "pictures" or isinstance(data.labels, Path) or (data.labels == "folders" and path.is_dir())

@@ -1,6 +1,7 @@
 """Samples in a CSV file: one to a row, with the inputs' elements in order."""
 
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from qpipe.worker.frontend.data.csv_file import CsvFile, HeaderInDoubt
 from qpipe.worker.frontend.data.query import LABEL_NAMES, Query
 from qpipe.worker.frontend.data.records import Record
 
+_TOTAL = re.compile(r"(grand )?(total|sum|mean|average):?", re.IGNORECASE)
 _SURELY_LABELS = ("label", "labels", "class")
 _SELDOM_INPUTS = (*_SURELY_LABELS, "", "time", "timestamp", "date", "id", "index")
 
@@ -26,6 +28,8 @@ def read(path: Path, query: Query) -> Iterator[Record]:
         raise UsageError(error.message, hint=hint, location=error.location) from None
     if not table.rows:
         raise UsageError(f"{table.name} holds no row of {sum(sizes)} numbers")
+    if total := next((cell for cell in table.rows[-1].cells if _TOTAL.fullmatch(cell)), None):
+        raise table.fail(table.rows[-1], f'the last row says "{total}", so it is no sample', "remove it")
     label = _label_column(table, query.labels) if query.labels else None
     columns = _input_columns(table, query, label, sum(sizes))
     if table.header or not query.columns:
