@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.errors import listing
-from qpipe.facts.model import CalibrationFacts, EvaluationFacts
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts
 from qpipe.facts.numerics import BaselineFacts
 
 _FEWEST_SAMPLES = 8
@@ -16,7 +16,8 @@ class FloatModel(Check):
 
     Every other comparison takes the float model to be right. One with forgotten weights, or with labels that are
     shifted by a class, is quantized faithfully and is useless. Chance is what the same outputs score against the same
-    labels in another order. NaN or infinity is an error, which names the first tensor that has it; the rest warn.
+    labels in another order. Named classes have to be as many as the model's. NaN or infinity is an error, which names
+    the first tensor that has it; the rest warn.
 
     Check `model.weights`, the preprocessing and the labels, by running the model outside qpipe.
     """
@@ -39,6 +40,15 @@ class FloatModel(Check):
                 message=f"the float model gives the same {names} for all {model.samples} samples",
                 why="a program that ignored its inputs would pass every comparison",
                 hint=f"{_LOADED}, and that the samples are preprocessed as in training",
+            )
+        classes, scores = samples.reading.classes, evidence[ExportFacts].outputs[0]
+        is_counted = model.score and model.score.metric == "top1" and "float" in scores.dtype
+        if is_counted and not all(map(str.isdecimal, classes)) and len(classes) not in scores.shape:
+            yield Finding(
+                severity="warning",
+                message=f'the labels name {len(classes)} classes, and "{scores.name}" has the shape {scores.shape}',
+                why="names are numbered in sorted order, so one that is missing shifts those after it",
+                hint="give every class a folder, even an empty one, or label with the classes' numbers",
             )
         if (score := model.score) and is_at_chance(model):
             yield Finding(

@@ -4,7 +4,7 @@ import pytest
 
 from qpipe import checks
 from qpipe.facts import Origin
-from qpipe.facts.model import CalibrationFacts, Drift, EvaluationFacts, ExportFacts, Island, QuantizeFacts
+from qpipe.facts.model import CalibrationFacts, Drift, EvaluationFacts, ExportFacts, Island, QuantizeFacts, Reading
 from qpipe.facts.numerics import (
     BaselineFacts,
     Clipping,
@@ -138,6 +138,12 @@ def test_a_float_model_that_does_not_work(snapshot):
     assert Stored("npu").change(BaselineFacts, not_finite=nan).text() == snapshot
     assert Stored("npu").change(BaselineFacts, constant=["output"]).text() == snapshot
     assert scored(Stored("npu"), 0.19, 0.19, 0.19).text() == snapshot
+
+
+@pytest.mark.parametrize(("classes", "warns"), [("abcdefg", True), ("abcdefgh", False), ("013", False)])
+def test_a_class_that_is_missing_from_the_names(classes, warns):
+    stored = scored(Stored("npu"), 0.9, 0.9, 0.9).change(EvaluationFacts, reading=Reading(classes=list(classes)))
+    assert ("the labels name" in stored.text()) == warns
 
 
 @pytest.mark.parametrize(
