@@ -95,3 +95,8 @@ def test_raw_pixels_are_a_fault_only_for_a_model_that_takes_others(giving):
 def test_strict_needs_a_program_that_has_run(digits, cli):
     result = cli("build", digits, "--strict", "--set", "verify=off")
     assert (result.status, "`verify: off`" in result.err) == (2, True)
+
+
+def test_choices_with_state_writes_and_a_branch_are_no_false_alarm(build):
+    report = build("miscompiled:counted_choice", "portable")
+    assert (report.findings, status(report, "lowering-mismatch")) == ([], "passed")

@@ -126,3 +126,14 @@ def uneven_division():
 @case
 def even_layer_norm():
     return _uneven_tokens(lambda s, x: s.n(x), gain=2)
+
+
+@case
+def counted_choice():
+    def body(s, x):
+        s.calls.add_(1)
+        mask = s.l(x) > 0
+        mask &= x > -1
+        return s.calls + 0, s.l(x).argmax(1) + s.calls, mask, torch.cond(x.sum() > 0, torch.argmax, torch.argmin, (x,))
+
+    return Net(body, l=nn.Linear(8, 8), calls=torch.zeros(1, dtype=torch.int64)), torch.randn(1, 8)

@@ -21,8 +21,15 @@ def is_choice(node: Node) -> bool:
 
 def deciding(output: Node) -> list[Node]:
     """The calls between a choice and its scores, in order."""
-    upstream = graphs.reachable(output, lambda node: list(filter(is_choice, node.all_input_nodes)))
-    return sorted(node for node in upstream if node.op == "call_function")
+    upstream = graphs.reachable(output, lambda x: list(filter(is_choice, x.all_input_nodes)) if _can_repeat(x) else [])
+    return sorted(filter(_can_repeat, upstream))
+
+
+def _can_repeat(node: Node) -> bool:
+    """By itself, which leaves out a branch and whatever writes to state."""
+    call = graphs.source(node) if graphs.is_call(node, "getitem") else node
+    writes_state = graphs.mutates(call) and graphs.storage(call).op == "get_attr"
+    return bool(graphs.schema(call)) and not writes_state
 
 
 def scores(module: GraphModule, output: Node) -> list[Node]:

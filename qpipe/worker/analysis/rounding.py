@@ -125,7 +125,7 @@ def worst_choice(folder: Path, actual: Series, output: int) -> tuple[Deviation, 
         wanted, got = quantized[index][output].double(), results[output].double()
         is_open = low != high if results[output].dtype == torch.bool else low.isinf()
         undecided, total = undecided + int(is_open.sum()), total + is_open.numel()
-        if not worst and len(wrong := ((got < low) | (got > high)).nonzero()):
+        if not worst and len(wrong := ((got != wanted) & ((got < low) | (got > high))).nonzero()):
             at = tuple(wrong[0].tolist())
             steps, explained = (abs(float(x[at] - wanted[at])) for x in (got, got.clamp(low, high)))
             worst = Deviation(where=f"at {list(at)} in sample {index}", steps=steps, rounding=explained)
