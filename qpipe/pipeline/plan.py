@@ -19,6 +19,7 @@ class PlannedStage(Facts):
 
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
+    keys.toolchain.cache_clear()
     request = Request(project.spec, lambda: Artifact(cache.root, shim_key()))
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     reasons: dict[str, list[str]] = {}

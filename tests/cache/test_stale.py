@@ -128,6 +128,23 @@ def test_a_file_in_shared_memory():
         assert_seen(reading(f"open('{folder}/gain').read()"), lambda: write(f"{folder}/gain", "2"))
 
 
+def test_an_exported_program_that_the_code_loads():
+    import torch
+
+    def save(width):
+        torch.export.save(torch.export.export(torch.nn.Linear(1, width), (torch.ones(1),)), "code/net.pt2")
+
+    job = reading("torch.export.load('net.pt2').state_dict['bias'].shape", "torch")
+    save(1)
+    assert_seen(job, lambda: save(2))
+
+
+def test_a_search_for_a_proxy_does_not_tie_a_step_to_the_whole_environment(monkeypatch):
+    run(job := reading("bool(urllib.request.getproxies())", "urllib.request"))
+    monkeypatch.setenv("OLDPWD", "/somewhere/else")
+    assert not run(job)[1]
+
+
 def test_a_copy_that_still_reads_the_original():
     write("code/gain", "1")
     run(reading(f"open('{Path('code/gain').absolute()}').read()"))

@@ -31,7 +31,7 @@ def module():
 def foreign(monkeypatch):
     """Runs functions and classes as a user's own, without the tracer's hooks, which a process cannot shed."""
     monkeypatch.setattr(TRACER, "folders", [Path.cwd()])
-    monkeypatch.setattr(TRACER, "_hooked", True)
+    monkeypatch.setattr(TRACER, "_is_hooked", True)
 
     def run(module, function, dumps=None):
         manager = PassManager(

@@ -24,7 +24,7 @@ _STATUS = os.stat
 _STARTS_A_PROCESS = ("os.exec", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn", "os.system", "subprocess.Popen")
 _READS_THROUGH_PYTHON = (
     *("numpy", "scipy", "sklearn", "pandas", "_cyutility", "PIL", "torch", "yaml", "regex", "markupsafe"),
-    *("charset_normalizer", "matplotlib", "kiwisolver", "contourpy"),
+    *("charset_normalizer", "matplotlib", "kiwisolver", "contourpy", "psutil"),
 )
 """Packages whose native code opens no file of the user's by itself, but through the calls that are wrapped here."""
 _ZOOS = ("timm", "torchvision")
@@ -48,8 +48,8 @@ def install(tracer: "Tracer", is_local: Callable[[str], bool]) -> None:
 
     SourceFileLoader.get_code = fresh_code  # type: ignore[method-assign, assignment]
     # These raise no audit event.
-    hooks.wrap(type(os.environ), "__getitem__", lambda _, given: tracer.variable(os.fsdecode(given[1])))
-    hooks.wrap(type(os.environ), "__iter__", lambda *_: tracer.variables())
+    hooks.wrap(type(os.environ), "__getitem__", hooks.environment)
+    hooks.wrap(type(os.environ), "__iter__", hooks.environment)
     hooks.wrap(BaseProcess, "start", lambda *_: tracer.unseen("starts a process"))
     hooks.wrap(os, "readlink", lambda caller, given: hooks.looks(caller, "link", given[0]))
     for name in ("stat", "lstat"):
@@ -57,7 +57,7 @@ def install(tracer: "Tracer", is_local: Callable[[str], bool]) -> None:
     hooks.wrap(os, "access", lambda _, given: tracer.path("file", given[0]))
     for module in (safetensors, safetensors.numpy, safetensors.torch):
         hooks.wrap(module, "safe_open", hooks.native_call)
-    for owner, name in (private.operator_call(), (torch, "from_file"), (torch.UntypedStorage, "from_file")):
+    for owner, name in (*private.native_calls(), (torch, "from_file"), (torch.UntypedStorage, "from_file")):
         hooks.wrap(owner, name, hooks.native_call)
 
 
@@ -74,7 +74,7 @@ class _Hooks:
             return original(*arguments, **keywords)
 
         for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if original in supporting:
+            if owner is os and original in supporting:  # `shutil` asks these
                 supporting.add(noting)
         setattr(owner, name, noting)
 
@@ -115,6 +115,14 @@ class _Hooks:
         is_known = package in _READS_THROUGH_PYTHON or package in _ZOOS or package in sys.stdlib_module_names
         if not (is_known or for_a_zoo or package.endswith("__mypyc")):  # which is Python, compiled
             self.tracer.unseen(f"uses the native code of {package}")
+
+    def environment(self, caller: FrameType, given: list[Any]) -> None:
+        if _package(caller, "os", "collections", "_collections_abc") == "urllib":
+            return  # it reads every variable in search of a proxy, which changes no download
+        if len(given) > 1:
+            self.tracer.variable(os.fsdecode(given[1]))
+        else:
+            self.tracer.variables()
 
     def looks(self, caller: FrameType, kind: Any, name: object) -> None:
         """Python's own search for modules lists their folders, and `find_spec` covers that more narrowly."""

@@ -24,6 +24,6 @@ def writes_to(tensor: torch.Tensor) -> int:
     return int(tensor._version)
 
 
-def operator_call() -> tuple[object, str]:
-    """The method that a call of `torch.ops.namespace.name` goes through."""
-    return torch._ops.OpOverloadPacket, "__call__"
+def native_calls() -> list[tuple[object, str]]:
+    """The methods through which a path reaches torch's C++: any operator's call, and the reader of archives."""
+    return [(torch._ops.OpOverloadPacket, "__call__"), (torch._C.PyTorchFileReader, "__init__")]
