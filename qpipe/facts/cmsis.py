@@ -141,7 +141,7 @@ def _misfits_its_row(call: Call) -> bool:
     (_, height, width, channels), (window_height, window) = call.shapes["input"], call.window
     stride, (padding_height, padding) = call.options["stride"][-1], call.options["padding"][:2]
     # A depthwise convolution of one channel is handed to the ordinary one.
-    is_ordinary = channels == 1 < call.shapes["out"][3] if call.name == DEPTHWISE else not call.is_grouped
+    is_ordinary = channels == 1 < call.shapes["weight"][3] if call.name == DEPTHWISE else not call.is_grouped
     is_one_row = height == window_height == call.options["dilation"][-1] == 1 and stride * channels % 4 == 0
     if not (is_ordinary and is_one_row) or call.is_pointwise:
         return False
@@ -204,6 +204,13 @@ LIMITS = (
 
 def broken_limits(call: Call) -> list[Limit]:
     return [limit for limit in LIMITS if limit.is_broken_by(call)]
+
+
+def row_convolution_is_unsafe(name: str, shapes: Mapping[str, Sequence[int]], options: Mapping[str, Any]) -> bool:
+    """One of the limits by itself, for plugins. Of the shapes it needs only `input` and `weight`."""
+    if name.removesuffix("_nhwc") not in (CONVOLUTION, DEPTHWISE):
+        return False
+    return _misfits_its_row(Call.of(name, "mve", {"out": shapes["input"], **shapes}, options))
 
 
 def requirements(program: ProgramFacts) -> dict[str, str]:
