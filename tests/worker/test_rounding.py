@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from qpipe.worker.analysis import rounding, scoring
+from qpipe.worker.analysis import rounding, scoring, ties
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager
 
@@ -26,11 +26,11 @@ def compared(program, samples, graph=quantized, exact=lambda x: x):
     module, inputs = make_fx(graph)(samples[0]), Series.write(Path("inputs"), ([x] for x in samples))
     floats = Series.write(Path("float"), ([exact(x)] for x in samples))
     right = Series.write(Path("quantized"), eager.run(module, inputs))
-    rounding.record(module, inputs, Path())
+    ties.record(module, rounding.record(module, inputs, Path()), inputs, Path())
     actual = Series.write(Path("actual"), ([program(index, result.clone())] for index, (result,) in enumerate(right)))
     if right[0][0].is_floating_point():
         return rounding.worst_deviation(Path(), floats, actual, 0)
-    return rounding.worst_choice(Path(), actual, 0)
+    return ties.worst_deviation(Path(), actual, 0)
 
 
 def judged(*arguments):
@@ -55,8 +55,8 @@ def test_the_graph_itself_is_not_off():
 
 
 def test_ties_may_all_fall_the_other_way():
-    ties = [((x / STEP).round() * 2 + 0.5) * STEP for x in drawn()]  # the graph rounds each down, to the even code
-    worst = judged(shifted(1), ties)
+    halves = [((x / STEP).round() * 2 + 0.5) * STEP for x in drawn()]  # the graph rounds each down, to the even code
+    worst = judged(shifted(1), halves)
     assert 1 == worst.steps < worst.rounding
 
 
@@ -91,8 +91,8 @@ def test_a_graph_that_amplifies_its_rounding_allows_more():
     def amplifying(x):
         return quantized(quantized(x) * 8)
 
-    ties = [((x / STEP / 8).round() + 0.5) * STEP for x in drawn()]
-    worst = judged(shifted(6), ties, amplifying, lambda x: x * 8)
+    halves = [((x / STEP / 8).round() + 0.5) * STEP for x in drawn()]
+    worst = judged(shifted(6), halves, amplifying, lambda x: x * 8)
     assert 6 == worst.steps < worst.rounding
 
 
@@ -123,6 +123,12 @@ def test_a_choice_may_follow_scores_that_are_a_step_off(kind):
     worst, left_open = compared(lambda at, _: CHOICES[kind](moved[at]), samples, lambda x: CHOICES[kind](quantized(x)))
     assert worst.steps <= worst.rounding
     assert left_open < 0.9
+
+
+@pytest.mark.parametrize("kind", ["mask", "class", "bytes"])
+def test_scores_that_are_all_near_a_tie_leave_a_choice_open(kind):
+    samples = [0.3 + x * STEP for x in drawn()]
+    assert compared(lambda _, result: result, samples, lambda x: CHOICES[kind](quantized(x)))[1] > 0.9
 
 
 def test_one_wrong_element_of_a_mask_is_found_in_a_late_sample():

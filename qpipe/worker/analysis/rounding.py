@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Deviation
 from qpipe.facts.operators import MATRIX_PRODUCTS
-from qpipe.worker.analysis import choices, scoring
+from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, qdq
 
@@ -25,11 +25,10 @@ PROBES = 24
 _VARIANTS = ("up", "down", "random")
 _TIE = 0.01
 """In steps: enough to settle every exact tie one way, as a kernel's rounding mode does."""
-_MARGIN = 3
+MARGIN = 3
 _ARITHMETIC = MATRIX_PRODUCTS | {"add", "sub", "mul", "sum", "mean", "avg_pool2d", "adaptive_avg_pool2d"}
 _INTERPOLATED = 16
 """In steps: any other 16-bit operator is taken for a table, which interpolates."""
-_DRAWS = 16
 _FINEST_STEP = 2**-11
 """Of an output's peak. Float kernels and interpolated 16-bit tables are no more exact than this."""
 
@@ -59,84 +58,28 @@ def output_step(output: Node) -> float:
     return float(qdq.encoding(output).scale) if qdq.is_dequantize(output) and qdq.has_encoding(output) else 0.0
 
 
-def record(quantized: GraphModule, samples: Series, folder: Path) -> None:
+def record(quantized: GraphModule, samples: Series, folder: Path) -> list[GraphModule]:
+    """Keep the outputs of the nudged graphs, and give those graphs."""
     generator, variants = torch.Generator().manual_seed(0), []
     for variant in _VARIANTS:
         taps = {node: _nudge(node, variant, generator) for node in eager.activation_quantizers(quantized)}
         variants.append(eager.tapped(quantized, taps))
         Series.write(folder / variant, eager.run(variants[-1], samples.first(PROBES)))
-    outputs = graphs.outputs(quantized)
-    Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in outputs]])
-    for index, output in enumerate(outputs):
-        if choices.is_choice(output):
-            Series.write(folder / f"bounds-{index}", _bounds(quantized, variants, output, samples, generator))
+    Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in graphs.outputs(quantized)]])
+    return variants
 
 
-def _step(node_step: float, values: Tensor) -> float:
+def step_size(node_step: float, values: Tensor) -> float:
+    """The scale, unless that is finer than kernels are exact."""
     peak = float(values.double().nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0
     return max(node_step, peak * _FINEST_STEP, 1e-30)
-
-
-def _bounds(
-    quantized: GraphModule, variants: list[GraphModule], output: Node, samples: Series, generator: torch.Generator
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """The least and the most that a choice comes to, as its scores move by all that rounding explains."""
-    decide, sources = choices.decision(output)
-    scores = set(choices.scores(quantized, output))
-
-    def seen(module: GraphModule, count: int) -> Iterator[eager.Sample]:
-        return eager.run(eager.revealing(module, sources), samples.first(count))
-
-    largest = {at: 0.0 for at, node in enumerate(sources) if node in scores and graphs.value(node).numel()}
-    for exact, *nudged in zip(*(seen(module, PROBES) for module in (quantized, *variants)), strict=True):
-        for at in largest:
-            moves = (scoring.difference(exact[at], other[at]).abs().nan_to_num(posinf=0) for other in nudged)
-            largest[at] = max(largest[at], *(float(move.max()) for move in moves))
-
-    bits = max((graphs.value(sources[at]).numel().bit_length() for at in largest), default=0)
-    for values in seen(quantized, len(samples)):
-        reach = {at: _MARGIN * largest[at] + _step(output_step(sources[at]), values[at]) for at in largest}
-        low = high = decide(*values).double()
-        for directions in zip(*(_directions(values[at], bits, generator) for at in reach), strict=True):
-            shifts = dict(zip(reach, directions, strict=True))
-            moved = decide(*(x + shifts[at] * reach[at] if at in reach else x for at, x in enumerate(values)))
-            low, high = low.minimum(moved), high.maximum(moved)
-        if choices.is_index(output):  # once it is in doubt, a third place may be as near as the two that were drawn
-            low, high = low.masked_fill(low != high, -graphs.INFINITY), high.masked_fill(low != high, graphs.INFINITY)
-        yield low, high
-
-
-def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """All elements together, by degrees; then each against each other one, by a bit of their places; then at random."""
-    yield from torch.linspace(-1, 1, _DRAWS)
-    places = torch.arange(scores.numel()).view(scores.shape)
-    for bit in range(bits):
-        signs = 2 * (places >> bit & 1) - 1
-        yield from (signs, -signs)
-    for _ in range(_DRAWS):
-        yield 2 * torch.randint(2, scores.shape, generator=generator) - 1
-
-
-def worst_choice(folder: Path, actual: Series, output: int) -> tuple[Deviation, float]:
-    """The first element that rounding cannot explain, and the share of elements that it could turn into anything."""
-    quantized, bounds = Series(folder / "quantized"), Series(folder / f"bounds-{output}")
-    worst, undecided, total = None, 0, 0
-    for index, (results, (low, high)) in enumerate(zip(actual, bounds, strict=False)):
-        wanted, got = quantized[index][output].double(), results[output].double()
-        is_open = low != high if results[output].dtype == torch.bool else low.isinf()
-        undecided, total = undecided + int(is_open.sum()), total + is_open.numel()
-        if not worst and len(wrong := ((got != wanted) & ((got < low) | (got > high))).nonzero()):
-            at = tuple(wrong[0].tolist())
-            steps, explained = (abs(float(x[at] - wanted[at])) for x in (got, got.clamp(low, high)))
-            worst = Deviation(where=f"at {list(at)} in sample {index}", steps=steps, rounding=explained)
-    return worst or Deviation(where="anywhere", steps=0, rounding=0), undecided / max(total, 1)
 
 
 def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -> tuple[Deviation, float]:
     """The part that is furthest beyond what rounding explains, and the share of the output's size that it explains."""
     quantized, count = Series(folder / "quantized"), min(PROBES, len(actual))
     expected = quantized.stacked(count)[output]
-    step = _step(float(Series(folder / "steps")[0][output]), expected)
+    step = step_size(float(Series(folder / "steps")[0][output]), expected)
 
     def distance(wanted: Tensor, got: Tensor) -> Tensor:
         return (scoring.difference(wanted, got).abs() / step).clamp(max=1e9)
@@ -151,7 +94,7 @@ def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -
             wanted = quantized[index][output]
             noise = max(usual, float(distance(wanted, floats[index][output]).mean()))
             error = float(distance(wanted, actual[index][output]).mean())
-            yield Deviation(where=f"on average in sample {index}", steps=error, rounding=2 * _MARGIN * noise + 2)
+            yield Deviation(where=f"on average in sample {index}", steps=error, rounding=2 * MARGIN * noise + 2)
 
     if not errors.numel():
         return Deviation(where="in an empty output", steps=0, rounding=1), 0
@@ -161,14 +104,14 @@ def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -
 
 
 def _allowed(usual: Any, elements: float) -> Any:
-    return _MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
+    return MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
 
 
 def _parts(errors: Tensor, nudged: list[Tensor]) -> Iterator[Deviation]:
     """The worst element, the whole, and the worst slice along each axis. Axis 0 counts samples."""
     sample, *element = (int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
     largest = max(float(variant.max()) for variant in nudged)
-    yield Deviation(where=f"at {element} in sample {sample}", steps=float(errors.max()), rounding=_MARGIN * largest + 3)
+    yield Deviation(where=f"at {element} in sample {sample}", steps=float(errors.max()), rounding=MARGIN * largest + 3)
 
     overall = max(float(variant.mean()) for variant in nudged)
     yield Deviation(where="on average", steps=float(errors.mean()), rounding=_allowed(overall, errors.numel()))

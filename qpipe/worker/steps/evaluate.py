@@ -10,7 +10,7 @@ from qpipe.cache.keys import digest
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
-from qpipe.worker.analysis import accuracy, rounding, scoring
+from qpipe.worker.analysis import accuracy, rounding, scoring, ties
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
@@ -46,7 +46,7 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
     outputs = []
     for index, output in enumerate(job.measure.facts(MeasureFacts).outputs):
         if output.is_choice:
-            worst, allowance = rounding.worst_choice(measured, shipped, index)
+            worst, allowance = ties.worst_deviation(measured, shipped, index)
         else:
             worst, allowance = rounding.worst_deviation(measured, floats, shipped, index)
         outputs.append(

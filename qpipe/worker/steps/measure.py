@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, Part
 from qpipe.jobs import Measure
-from qpipe.worker.analysis import accuracy, choices, rounding, scoring
+from qpipe.worker.analysis import accuracy, choices, rounding, scoring, ties
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins
@@ -26,7 +26,7 @@ def run(job: Measure, out: Path) -> MeasureFacts:
     quantized = eager.with_weights_dequantized(graphs.unlift(graphs.load(job.quantize)))
     floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
     results = Series.write(out / "quantized", eager.run(quantized, samples))
-    rounding.record(quantized, samples, out)
+    ties.record(quantized, rounding.record(quantized, samples, out), samples, out)
     saturation = Saturation(quantized, samples)
 
     sqnr, behind = scoring.sqnr_per_output(floats, results), _sqnr_of_scores(job, quantized, samples)

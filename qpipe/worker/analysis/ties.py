@@ -1,0 +1,84 @@
+"""Tell a wrong choice from one that rounding has tipped.
+
+A choice may differ from the quantized graph's only where its scores are near a tie. So they are moved by as much as the
+nudged runs show that rounding can move them, and the choice is made again.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.facts.numerics import Deviation
+from qpipe.worker.analysis import choices, scoring
+from qpipe.worker.analysis.rounding import MARGIN, PROBES, output_step, step_size
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager, graphs
+
+_DRAWS = 16
+
+
+def record(quantized: GraphModule, variants: list[GraphModule], samples: Series, folder: Path) -> None:
+    """`variants` are the graph with its roundings nudged."""
+    generator = torch.Generator().manual_seed(0)
+    for index, output in enumerate(graphs.outputs(quantized)):
+        if choices.is_choice(output):
+            Series.write(folder / f"bounds-{index}", _bounds(quantized, variants, output, samples, generator))
+
+
+def _bounds(
+    quantized: GraphModule, variants: list[GraphModule], output: Node, samples: Series, generator: torch.Generator
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """The least and the most that a choice comes to, as its scores move by all that rounding explains."""
+    decide, sources = choices.decision(output)
+    scores = set(choices.scores(quantized, output))
+
+    def seen(module: GraphModule, count: int) -> Iterator[eager.Sample]:
+        return eager.run(eager.revealing(module, sources), samples.first(count))
+
+    largest = {at: 0.0 for at, node in enumerate(sources) if node in scores and graphs.value(node).numel()}
+    for exact, *nudged in zip(*(seen(module, PROBES) for module in (quantized, *variants)), strict=True):
+        for at in largest:
+            moves = (scoring.difference(exact[at], other[at]).abs().nan_to_num(posinf=0) for other in nudged)
+            largest[at] = max(largest[at], *(float(move.max()) for move in moves))
+
+    bits = max((graphs.value(sources[at]).numel().bit_length() for at in largest), default=0)
+    for values in seen(quantized, len(samples)):
+        reach = {at: MARGIN * largest[at] + 2 * step_size(output_step(sources[at]), values[at]) for at in largest}
+        low = high = decide(*values).double()
+        for directions in zip(*(_directions(values[at], bits, generator) for at in reach), strict=True):
+            shifts = dict(zip(reach, directions, strict=True))
+            moved = decide(*(x + shifts[at] * reach[at] if at in reach else x for at, x in enumerate(values)))
+            low, high = low.minimum(moved), high.maximum(moved)
+        if choices.is_index(output):  # once it is in doubt, a third place may be as near as the two that were drawn
+            low, high = low.masked_fill(low != high, -graphs.INFINITY), high.masked_fill(low != high, graphs.INFINITY)
+        yield low, high
+
+
+def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterator[Tensor]:
+    """All elements together, by degrees; then each against each other one, by a bit of their places; then at random."""
+    yield from torch.linspace(-1, 1, _DRAWS)
+    places = torch.arange(scores.numel()).view(scores.shape)
+    for bit in range(bits):
+        signs = 2 * (places >> bit & 1) - 1
+        yield from (signs, -signs)
+    for _ in range(_DRAWS):
+        yield 2 * torch.randint(2, scores.shape, generator=generator) - 1
+
+
+def worst_deviation(folder: Path, actual: Series, output: int) -> tuple[Deviation, float]:
+    """The first element that rounding cannot explain, and the share of elements that it leaves wide open."""
+    quantized, bounds = Series(folder / "quantized"), Series(folder / f"bounds-{output}")
+    seen = quantized.stacked(PROBES)[output].double()
+    span, worst, undecided, total = float(seen.max() - seen.min()) if seen.numel() else 0, None, 0, 0
+    for index, (results, (low, high)) in enumerate(zip(actual, bounds, strict=False)):
+        wanted, got = quantized[index][output].double(), results[output].double()
+        is_open = high - low > span / 4
+        undecided, total = undecided + int(is_open.sum()), total + is_open.numel()
+        if not worst and len(wrong := ((got != wanted) & ((got < low) | (got > high))).nonzero()):
+            at = tuple(wrong[0].tolist())
+            steps, explained = (abs(float(x[at] - wanted[at])) for x in (got, got.clamp(low, high)))
+            worst = Deviation(where=f"at {list(at)} in sample {index}", steps=steps, rounding=explained)
+    return worst or Deviation(where="anywhere", steps=0, rounding=0), undecided / max(total, 1)
