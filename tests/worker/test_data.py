@@ -205,7 +205,9 @@ def test_columns_that_do_not_fit(header, keys, text):
     assert text in refusal(table(header), THREE, **keys).message
 
 
-@pytest.mark.parametrize("header", ["400,410,420", "1,2,3", "31.5,63,125", "0.1,0.2,0.3", "400,410,top"])
+@pytest.mark.parametrize(
+    "header", ["400,410,420", "1,2,3", "31.5,63,125", "0.1,0.2,0.3", "400,410,top", "9.5,8.5,7.5", "3,1,2"]
+)
 def test_a_header_of_numbers_is_asked_about(header):
     settings = as_hinted(refusal(table(header), THREE))
     assert read(ports=THREE, **settings)[0][0][:, 0].tolist() == ROWS
@@ -226,6 +228,12 @@ def test_a_first_row_that_counts_may_be_a_sample():
     Path("a.csv").write_text("0,1,2\n5,3,9\n")
     assert "could be a header" in refusal("a.csv", THREE).message
     assert read("a.csv", THREE, header=False)[0][0][:, 0].tolist() == [[0, 1, 2], [5, 3, 9]]
+
+
+@pytest.mark.parametrize("text", ["0,1,2", "1,2,3\n4,5,6", "0,0,0\n0.5,1.5,0.5", "0.5,1,4\n3,1,2.5"])
+def test_an_ordinary_first_row_is_a_sample(text):
+    Path("a.csv").write_text(text)
+    assert len(read("a.csv", THREE)[1]) == len(text.splitlines())
 
 
 def test_files_have_to_agree_on_their_order():
@@ -250,11 +258,12 @@ def test_arrays_go_by_name_in_any_case_and_none_is_dropped_from_the_middle():
 
 
 def test_a_list_of_two_batches_and_a_batch_with_its_targets():
-    torch.save([torch.tensor(X[:3]), torch.tensor(X[3:])], "a.pt")
-    assert np.array_equal(read("a.pt")[0][0], X[:, None])
-    for found in ([torch.tensor(X), torch.tensor(Y)], [[torch.tensor(X), torch.tensor(-X)]]):
+    x, y = torch.tensor(X), torch.tensor(Y)
+    for found in ([x[:3], x[3:]], (x[:3], x[3:]), [x[:2], x[2:]], [x, y], (x, -x), [[x, -x]]):
         torch.save(found, "a.pt")
         assert np.array_equal(read("a.pt")[0][0], X[:, None])
+    torch.save([torch.ones(4, 1), y], "a.pt")
+    assert read("a.pt", [Port(name="x", shape=[1, 1], dtype="float32")])[0][0].ravel().tolist() == [1] * 4
 
 
 def test_class_folders_of_arrays_take_turns_and_an_empty_one_counts():

@@ -13,7 +13,7 @@ import torch
 
 from qpipe.errors import UsageError, listing
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import Array, Column, Record, rows_per_sample, split
+from qpipe.worker.frontend.data.records import Array, Column, Record, split
 
 T = TypeVar("T")
 SUFFIXES = (".npz", ".npy", ".pt", ".pth")
@@ -87,14 +87,15 @@ def _only(array: T, query: Query, where: str) -> T:
 
 
 def _are_batches(found: Any, query: Query) -> bool:
-    """Whether a file's list is of batches for one input. A pair of them would otherwise be one, with its labels."""
-    if not isinstance(found, list) or len(query.ports) > 1 or query.labels or len(found) != 2:
+    """Whether a file's pair is two batches for one input, and not one batch with its labels."""
+    if not isinstance(found, list | tuple) or len(found) != 2 or len(query.ports) > 1 or query.labels:
         return False
-    try:
-        rows_per_sample(Column.of(found[-1], "").shape, query.ports[0], "")
-    except UsageError:
+    first, second = found
+    if not all(isinstance(x, torch.Tensor) for x in found) or first.shape[1:] != second.shape[1:]:
         return False
-    return True
+    if first.shape == second.shape:
+        return isinstance(found, list) and first.dtype == second.dtype
+    return bool(first.dim() > 1)
 
 
 def from_object(found: Any, query: Query, where: str) -> Iterator[Record]:

@@ -116,20 +116,15 @@ class CsvFile:
         """For a first row with numbers in it. Only pandas's own 0, 1, 2 and so on are beyond doubt."""
         others = [other.cells for other in self.rows if other.line > row.line and len(other.cells) == len(row.cells)]
         numeric = [at for at, cell in enumerate(row.cells) if _is_number(cell)]
-        values = [float(row.cells[at].replace(",", ".")) for at in numeric]
-        below = [[float(x[at].replace(",", ".")) for at in numeric if _is_number(x[at])] for x in others]
+        values, *below = ([_value(x[at]) for at in numeric if _is_number(x[at])] for x in (row.cells, *others))
         is_whole = all(_INTEGER.fullmatch(row.cells[at]) for at in numeric)
-        stands_out = is_whole and any(not any(_INTEGER.fullmatch(x[at]) for x in others) for at in numeric) and others
+        fractional = [at for at in numeric if others and not any(_INTEGER.fullmatch(x[at]) for x in others)]
         counts = is_whole and len(values) > 1 and values == list(range(len(values)))
-        if counts and stands_out and (len(values) > 2 or has_words or not row.cells[0]):
+        if counts and fractional and (len(values) > 2 or has_words or not row.cells[0]):
             return True
-        rises = len(values) > 1 and all(a < b for a, b in pairwise(values))
-        peak = max((abs(x) for cells in below for x in cells), default=math.inf)
-        is_beyond = rises and values[-1] > 2 * peak
-        is_scale = rises and _is_evenly_spaced(values) and not (below and _is_evenly_spaced(below[0]))
-        if has_words or counts or is_beyond or is_scale or (rises and stands_out):
-            message = "the first row could be a header, or a sample"
-            raise HeaderInDoubt(message, location=self._location(row))
+        is_numbering = is_whole and bool(fractional) and len(set(values)) == len(values) > 1
+        if has_words or (others and (counts or is_numbering or _is_a_scale(values, below))):
+            raise HeaderInDoubt("the first row could be a header, or a sample", location=self._location(row))
         return False
 
     def column(self, name: str) -> int:
@@ -186,5 +181,17 @@ class CsvFile:
         return Location(self.name, row.line, snippet=self._text.split("\n")[row.line - 1][:100])
 
 
-def _is_evenly_spaced(values: list[float]) -> bool:
-    return len(values) > 2 and len({round(b - a, 9) for a, b in pairwise(values)}) == 1
+def _value(cell: str) -> float:
+    return float(cell.replace(",", "."))
+
+
+def _is_a_scale(values: list[float], below: list[list[float]]) -> bool:
+    """Whether a row is in order, as wavelengths or years are, and is unlike the rows below it."""
+
+    def is_evenly_spaced(row: list[float]) -> bool:
+        return len(row) > 2 and len({round(b - a, 9) for a, b in pairwise(row)}) == 1
+
+    if len(values) < 2 or len(set(values)) < len(values) or sorted(values) not in (values, values[::-1]):
+        return False
+    peak = max((abs(x) for row in below for x in row), default=math.inf)
+    return max(values) > 2 * peak or (is_evenly_spaced(values) and not is_evenly_spaced(below[0]))
