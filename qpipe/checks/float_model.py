@@ -26,9 +26,10 @@ class FloatModel(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         model, samples = evidence[BaselineFacts], evidence.get(EvaluationFacts) or evidence[CalibrationFacts]
+        subject = "the quantized model that was given" if evidence[ExportFacts].quantized else "the float model"
         if found := model.not_finite:
             yield Finding(
-                message=f"{found.tensor} has {found.value} in the float model, on {found.role} sample {found.sample}",
+                message=f"{found.tensor} has {found.value} in {subject}, on {found.role} sample {found.sample}",
                 why="it reaches an output, and no program can be compared with that",
                 hint="mend the weights, or keep the operator's argument where it has a result",
                 origin=found.origin,
@@ -37,7 +38,7 @@ class FloatModel(Check):
             names = listing(f'"{name}"' for name in model.constant)
             yield Finding(
                 severity="warning",
-                message=f"the float model gives the same {names} for all {model.samples} samples",
+                message=f"{subject} gives the same {names} for all {model.samples} samples",
                 why="a program that ignored its inputs would pass every comparison",
                 hint=f"{_LOADED}, and that the samples are preprocessed as in training",
             )
@@ -53,7 +54,7 @@ class FloatModel(Check):
         if (score := model.score) and is_at_chance(model):
             yield Finding(
                 severity="warning",
-                message=f"{score.metric} of the float model is {score.value:.4f}, and chance gives {score.chance:.4f}",
+                message=f"{score.metric} of {subject} is {score.value:.4f}, and chance gives {score.chance:.4f}",
                 why="accuracy that holds then says nothing about the program",
                 hint=f"{_LOADED}, that the labels count from 0 in the model's order, and the preprocessing",
             )
