@@ -122,7 +122,7 @@ def test_a_choice_may_follow_scores_that_are_a_step_off(kind):
     assert any((CHOICES[kind](quantized(x)) != CHOICES[kind](y)).any() for x, y in zip(samples, moved, strict=True))
     worst, left_open = compared(lambda at, _: CHOICES[kind](moved[at]), samples, lambda x: CHOICES[kind](quantized(x)))
     assert worst.steps <= worst.rounding
-    assert left_open < 0.9
+    assert (left_open > 0.9) == (kind == "count"), "all its near ties add up, to more than it varies by"
 
 
 @pytest.mark.parametrize("kind", ["mask", "class", "bytes"])
