@@ -101,6 +101,14 @@ def test_a_layer_with_several_uses_builds_right_for_xnnpack(build, model):
     assert sqnr_on_new_inputs(report, f"miscompiled:{model}") >= 24
 
 
+@pytest.mark.parametrize(
+    ("model", "target"), [("tower_with_two_norms", "tosa-1.0+fp"), ("norm_after_a_computed_weight", U55)]
+)
+def test_a_norm_is_folded_rightly_in_float_and_into_a_computed_weight(build, model, target):
+    report = build(f"miscompiled:{model}", target)
+    assert (report.findings, applied(report)) == ([], {"shared-weight"})
+
+
 def test_a_misfolded_norm_is_not_blamed_on_quantization(build):
     assert fired(build("miscompiled:norm_beside_a_skip", "xnnpack", fixes="none")) == {"export-mismatch"}
 

@@ -137,3 +137,9 @@ def counted_choice():
         return s.calls + 0, s.l(x).argmax(1) + s.calls, mask, torch.cond(x.sum() > 0, torch.argmax, torch.argmin, (x,))
 
     return Net(body, l=nn.Linear(8, 8), calls=torch.zeros(1, dtype=torch.int64)), torch.randn(1, 8)
+
+
+@case
+def norm_after_a_computed_weight():
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3))
+    return nn.Sequential(layer, _trained(nn.BatchNorm2d(4))), torch.randn(1, 3, 6, 6)

@@ -8,36 +8,38 @@ from torch.nn import Parameter
 
 from qpipe.fixes import Context, Fix
 from qpipe.worker.ir import graphs, patterns
-from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.ir.rewrite import Builder, Constants
 
 
 class SharedWeight(Fix):
     """Gives each call of a layer its own copy of the weights, where sharing them goes wrong.
 
-    The quantizer folds the first batch norm into a weight, for all its users, and drops the later ones. A tower that
-    is applied to several inputs, as in a Siamese network or a detector's head, then computes something else. XNNPACK
-    miscomputes or refuses any layer that is called twice. Copies that end up equal are stored once.
+    The quantizer, or in a float build the TOSA backend, folds the first batch norm into a weight, for all its users,
+    and drops the later ones. A tower that is applied to several inputs, as in a Siamese network or a detector's head,
+    then computes something else. XNNPACK miscomputes or refuses any layer that is called twice. Copies that end up
+    equal are stored once.
     """
 
     name = "shared-weight"
     point = "float"
     satisfies = "export-mismatch"
+    float_builds = True
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        uses = Counter[int]()
+        uses, constants = Counter[int](), Constants(module)
         for node in module.graph.find_nodes(op="get_attr"):
             uses[id(graphs.attribute(module, node))] += len(node.users)
         for node in graphs.calls(module):
             folds = patterns.takes_a_norm_in(node) and any(map(patterns.is_norm, node.users))
-            if not folds and (context.target.shares_weights or not _is_quantized_layer(node, context)):
+            if not folds and (context.target.shares_weights or not _is_delegated_layer(node, context)):
                 continue
-            stored = {x: graphs.attribute(module, x) for x in node.all_input_nodes[1:] if x.op == "get_attr"}
-            # The folding also fails on a buffer, such as the weight that an earlier fix has computed.
-            if any(uses[id(x)] > 1 or (folds and not isinstance(x, Parameter)) for x in stored.values()):
+            weights = {x: constants[x] for x in node.all_input_nodes[1:] if x in constants}
+            # The folding also fails on anything but a parameter, such as a weight that is computed.
+            if any(uses[id(x)] > 1 or (folds and not isinstance(x, Parameter)) for x in weights.values()):
                 yield node
-                for weight, tensor in stored.items():
+                for weight, tensor in weights.items():
                     node.replace_input_with(weight, Builder(node).parameter(tensor))
 
 
-def _is_quantized_layer(node: Node, context: Context) -> bool:
+def _is_delegated_layer(node: Node, context: Context) -> bool:
     return (graphs.is_call(node, "linear") or patterns.takes_a_norm_in(node)) and not context.stays_float(node)
