@@ -32,6 +32,11 @@ class Port(Facts):
     scale: float | None = None
     zero_point: int | None = None
 
+    @property
+    def limits(self) -> tuple[int, int]:
+        """Its lowest and highest code. 16-bit ranges are symmetric."""
+        return {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32767, 32767)}.get(self.dtype, (-(2**31), 2**31 - 1))
+
 
 class Decline(Facts):
     """One place that a fix looked at and left alone."""

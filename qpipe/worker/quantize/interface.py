@@ -55,22 +55,17 @@ def constant_methods(inputs: list[Port], outputs: list[Port]) -> dict[str, Any] 
     for side, ports in (("input", inputs), ("output", outputs)):
         for index, port in enumerate(ports):
             if port.scale is not None:
-                dtype, (lowest, highest) = getattr(torch, port.dtype), _limits(port)
+                dtype, (lowest, highest) = getattr(torch, port.dtype), port.limits
                 values = port.scale, port.zero_point, lowest, highest, scalar_type_enum(dtype)
                 for key, value in zip(("scale", "zp", "quant_min", "quant_max", "dtype"), values, strict=True):
                     methods[get_config_method_name(None, side, index, key)] = value
     return methods or None
 
 
-def _limits(port: Port) -> tuple[int, int]:
-    limits = torch.iinfo(getattr(torch, port.dtype))
-    return limits.min + (port.dtype == "int16"), limits.max  # 16-bit ranges are symmetric
-
-
 def encode(sample: Sequence[Tensor], ports: Sequence[Port]) -> list[Tensor]:
     quantize = torch.ops.quantized_decomposed.quantize_per_tensor.default
     return [
-        quantize(x, port.scale, port.zero_point, *_limits(port), getattr(torch, port.dtype))
+        quantize(x, port.scale, port.zero_point, *port.limits, getattr(torch, port.dtype))
         if port.scale is not None and x.is_floating_point()
         else x
         for x, port in zip(sample, ports, strict=True)
