@@ -50,6 +50,12 @@ class DelegateKind:
     """Otherwise it takes every tensor to be contiguous."""
     keeps_clamps: bool = False
     """Otherwise it folds a clamp into the operator before it, and trusts the output's range."""
+    handle_bytes: int = 0
+    """What its backend may take from the method allocator for each partition."""
+    uses_heap: bool = True
+    """Whether its backend takes further memory, which qpipe cannot count."""
+    option: str | None = None
+    """The option of ExecuTorch's that builds `library`."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,10 @@ class KernelLibrary:
     namespace: str
     library: str
     """The CMake target that firmware links for them."""
+    option: str
+    """The option of ExecuTorch's that builds that target."""
+    manifest: str
+    """The file that lists them, within ExecuTorch's source and its wheel."""
     support: str | None = None
     """`module:Class` of the worker's `KernelSupport`, if the runtime in ExecuTorch's wheel lacks them."""
     takes_codes: bool = False
@@ -76,6 +86,19 @@ class Npu:
     cpu: str
     system_config: str
     memory_mode: str
+
+
+@dataclass(frozen=True)
+class NpuSetting:
+    """What a program was compiled for, and what firmware therefore has to be configured for."""
+
+    name: str
+    model: str
+    product: int
+    macs: int
+    system_config: str
+    memory_mode: str
+    has_dedicated_sram: bool
 
 
 @dataclass(frozen=True)

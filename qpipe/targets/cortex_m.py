@@ -25,7 +25,12 @@ CORES = {
 
 
 CMSIS_NN = KernelLibrary(
-    "cortex_m", "cortex_m_kernels", "qpipe.worker.backends.cortex_m.kernels:Cmsis", takes_codes=True
+    "cortex_m",
+    "cortex_m_kernels",
+    "EXECUTORCH_BUILD_CORTEX_M",
+    "backends/cortex_m/ops/operators.yaml",
+    "qpipe.worker.backends.cortex_m.kernels:Cmsis",
+    takes_codes=True,
 )
 
 _BACKEND = "qpipe.worker.backends.cortex_m:CortexM"

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, DelegateKind, Npu, Target
+from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, DelegateKind, Npu, NpuSetting, Target
 from qpipe.targets.family import Family
 from qpipe.targets.vela_config import VelaConfig
 
@@ -36,6 +36,9 @@ class EthosU(Family):
         estimator="Vela",
         is_compiled=True,
         has_streams=True,
+        handle_bytes=64,
+        uses_heap=False,
+        option="EXECUTORCH_BUILD_ARM_BAREMETAL",
     )
 
     def capabilities(self, target: Target) -> Capabilities:
@@ -51,6 +54,21 @@ class EthosU(Family):
 
     def core(self, section: "TargetSpec") -> str:
         return section.cpu or self.npu(section.kind).cpu
+
+    def npu_setting(self, section: "TargetSpec") -> NpuSetting:
+        target, (system, mode) = section.kind, vela_system(section)
+        return NpuSetting(
+            name=target.chip,
+            model=_model(target),
+            product=self.npu(target).product,
+            macs=int(target.chip.rpartition("-")[2]),
+            system_config=system,
+            memory_mode=mode,
+            has_dedicated_sram=VelaConfig(section.vela_config).memory_of("arena", system, mode) != "sram",
+        )
+
+    def keeps_program_in_ram(self, section: "TargetSpec") -> bool:
+        return VelaConfig(section.vela_config).memory_of("const", *vela_system(section)) == "sram"
 
     def tosa(self, spec: "Spec") -> str:
         return f"TOSA-1.0+INT+int16+int4{self.npu(spec.target.kind).tosa}"

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from qpipe.errors import ToolError, listing
-from qpipe.targets.base import Capabilities, DelegateKind, KernelLibrary, Npu, Target
+from qpipe.targets.base import Capabilities, DelegateKind, KernelLibrary, Npu, NpuSetting, Target
 
 if TYPE_CHECKING:
     from qpipe.spec.sections import Spec
@@ -38,6 +38,13 @@ class Family:
     def core(self, section: "TargetSpec") -> str | None:
         """The Cortex-M that runs whatever is not delegated."""
         return None
+
+    def npu_setting(self, section: "TargetSpec") -> NpuSetting | None:
+        return None
+
+    def keeps_program_in_ram(self, section: "TargetSpec") -> bool:
+        """Whether its delegate cannot read a program from flash."""
+        return False
 
     def lowers_for(self, section: "TargetSpec") -> str | None:
         """The instruction set, if the program depends on it."""

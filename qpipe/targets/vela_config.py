@@ -76,6 +76,11 @@ class VelaConfig:
         refusal = f"puts the arena on a port that is read-only in {system_config}"
         return self._pick("memory_mode", wanted, suitable, refusal)
 
+    def memory_of(self, area: str, system_config: str, memory_mode: str) -> str:
+        """Where `const`, `arena` or `cache` lies, such as `sram`. The defaults are Vela's."""
+        port = self._value(f"Memory_Mode.{memory_mode}", f"{area}_mem_area") or "axi0"
+        return self._value(f"System_Config.{system_config}", f"{port}_port") or "sram"
+
     def _value(self, section: str, option: str) -> str:
         for _ in self.sections:  # bounds a cycle of inheritance
             if self.sections.has_option(section, option):

@@ -14,7 +14,13 @@ class Vgf(Family):
     name = "vgf"
     targets = (Target("vgf", "vgf", "qpipe.worker.backends.vgf:Vgf", ALL_SCHEMES, ALL_IO, ("tosa",)),)
     delegate = DelegateKind(
-        "VgfBackend", "qpipe.worker.backends.vgf.delegate:VgfFiles", "vgf_backend", runs_in="vulkan", is_compiled=True
+        "VgfBackend",
+        "qpipe.worker.backends.vgf.delegate:VgfFiles",
+        "vgf_backend",
+        runs_in="vulkan",
+        is_compiled=True,
+        handle_bytes=512,  # by its members, about 300
+        option="EXECUTORCH_BUILD_VGF",
     )
     tools = ("ai-ml-sdk-model-converter",)
 

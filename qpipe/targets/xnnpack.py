@@ -14,6 +14,8 @@ class Xnnpack(Family):
         runs_in="runtime",
         follows_dim_order=True,
         keeps_clamps=True,
+        handle_bytes=272,
+        option="EXECUTORCH_BUILD_XNNPACK",
     )
     needs_shim = False
 

@@ -15,18 +15,11 @@ from qpipe.worker.pte import support
 
 T = TypeVar("T")
 
-_LIBRARIES = (
-    "kernels/portable/functions.yaml",
-    "kernels/portable/custom_ops.yaml",
-    "kernels/quantized/quantized.yaml",
-)
-
 
 @functools.cache
 def on_device() -> frozenset[str]:
     """What firmware can link. The host's runtime has more, such as optimized kernels for Linear."""
-    emulated = filter(None, (support.for_kernel(f"{x.namespace}::") for x in targets.KERNEL_LIBRARIES))
-    manifests = *_LIBRARIES, *(library.manifest for library in emulated)
+    manifests = {library.manifest for library in targets.KERNEL_LIBRARIES}
     texts = (importlib.resources.files("executorch").joinpath(manifest).read_text() for manifest in manifests)
     names = (name for text in texts for name in re.findall(r"^- (?:op|func): ([\w:.]+)", text, re.MULTILINE))
     return frozenset(name if "::" in name else f"aten::{name}" for name in names)

@@ -97,8 +97,8 @@ class KernelSupport:
     """Importing a subclass registers its operators with torch."""
 
     engine: ClassVar[str]
-    manifest: ClassVar[str]
-    """The file that lists its kernels, within the executorch package."""
+    approximated: ClassVar[tuple[str, ...]] = ()
+    """The kernels for which `call` may be a step away from the device."""
     later_arguments: ClassVar[tuple[str, ...]] = ()
     """What its kernels have gained since ExecuTorch 1.1, the latest first."""
 

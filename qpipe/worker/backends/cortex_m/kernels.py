@@ -12,7 +12,7 @@ from qpipe.worker.pte.support import KernelSupport
 
 class Cmsis(KernelSupport):
     engine = "Python references for CMSIS-NN kernels"
-    manifest = "backends/cortex_m/ops/operators.yaml"
+    approximated = ("softmax",)
     later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
 
     def describe(self, step: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
