@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from qpipe import targets
 from qpipe.facts import Facts, Origin, Port, Repair, operators
+from qpipe.spec.target_section import TargetSpec
 
 _ELEMENT_BYTES = {"bool": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
 
@@ -133,6 +135,10 @@ class Instruction(Facts):
         return self.op.rpartition("::")[2].partition(".")[0]
 
     @property
+    def is_primitive(self) -> bool:
+        return self.namespace == "executorch_prim"
+
+    @property
     def quantizes(self) -> bool:
         return operators.quantizes(self.name)
 
@@ -146,6 +152,16 @@ class Instruction(Facts):
         return self.quantizes or self.dequantizes
 
 
+class Allocators(Facts):
+    """The bytes that the runtime takes from its allocators, to load and run a method."""
+
+    method: int
+    temporary: int
+    """The NPU's scratch comes from it too."""
+    announced: int
+    """The size that the temporary one has to claim. With less, looking up a kernel spends the method allocator."""
+
+
 class Method(Facts):
     name: str
     inputs: list[Tensor]
@@ -156,6 +172,8 @@ class Method(Facts):
     delegates: list[Delegate]
     arenas: list[int]
     """Sizes in bytes; `Tensor.arena` indexes this. The first is never used."""
+    allocators: dict[int, Allocators]
+    """By the bits in a pointer: 32 and 64."""
     branches: bool
 
 
@@ -201,7 +219,7 @@ class ProgramFacts(Facts):
     @property
     def operators(self) -> list[str]:
         """Every kernel that firmware has to select. The runtime always has the primitives."""
-        return sorted({step.op for step in self.instructions() if step.namespace not in ("", "executorch_prim")})
+        return sorted({step.op for step in self.instructions() if step.namespace and not step.is_primitive})
 
     @property
     def arena_bytes(self) -> int:
@@ -223,6 +241,32 @@ class ProgramFacts(Facts):
     @property
     def ram_bytes(self) -> int:
         return self.arena_bytes + self.scratch_bytes + self.fast_scratch_bytes
+
+    def allocators(self, bits: int) -> Allocators:
+        each = [method.allocators[bits] for method in self.methods]
+        return Allocators(
+            method=sum(x.method for x in each),
+            temporary=max((x.temporary for x in each), default=0),
+            announced=max((x.announced for x in each), default=0),
+        )
+
+    @property
+    def runtime_ram_bytes(self) -> int:
+        """What the allocators add to `ram_bytes`, on a 32-bit core."""
+        allocators = self.allocators(32)
+        return allocators.method + allocators.temporary - self.scratch_bytes
+
+    def resident_bytes(self, target: TargetSpec) -> int:
+        """The program's own size, if it has to lie in RAM."""
+        return self.bytes if self.delegates and target.family.keeps_program_in_ram(target) else 0
+
+    def total_ram_bytes(self, target: TargetSpec) -> int:
+        return self.ram_bytes + self.runtime_ram_bytes + self.resident_bytes(target)
+
+    @property
+    def heap_user(self) -> str | None:
+        """A backend that takes memory which no figure here counts."""
+        return next((x.backend for x in self.delegates if targets.delegate_kind(x.backend).uses_heap), None)
 
     @property
     def npu_cycles(self) -> int | None:

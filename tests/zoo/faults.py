@@ -130,3 +130,15 @@ def every_kernel():
 @case
 def whole_bounds():
     return Net(lambda s, x: s.l(x).view(2, 16).clamp(0, 1), l=nn.Linear(8, 8)), torch.randn(4, 8)
+
+
+@case
+def every_kind_of_value():
+    """Lists of tensors, of optional tensors and of floats, a string, and a kernel that takes temporary memory."""
+
+    def forward(s, x):
+        y = torch.cat([F.gelu(x, approximate="tanh"), x], 1)[:, s.rows]
+        y = F.interpolate(y, scale_factor=2.0, mode="bilinear").flatten(1)
+        return tuple(torch.topk(y, 3))
+
+    return Net(forward, rows=torch.tensor([0, 3, 2])), torch.randn(1, 2, 4, 4)

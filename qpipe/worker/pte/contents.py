@@ -10,7 +10,7 @@ from executorch.exir.tensor import get_scalar_type
 from qpipe.cache.keys import digest
 from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, StreamCheck, Tensor
 from qpipe.worker.ir import graphs
-from qpipe.worker.pte import kernels, support
+from qpipe.worker.pte import allocators, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import Payload
 
@@ -115,6 +115,7 @@ class _MethodReader:
             instructions=instructions,
             delegates=self.delegates,
             arenas=[0, *self.plan.non_const_buffer_sizes[1:]],
+            allocators={bits: allocators.measure(self.plan, instructions, self.delegates, bits) for bits in (32, 64)},
             branches=any(isinstance(call, schema.JumpFalseCall) for call in self.calls),
         )
 
