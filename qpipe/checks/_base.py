@@ -28,6 +28,12 @@ class Finding(Facts):
     """Further places of which it says exactly the same."""
 
 
+class Remark(Finding):
+    """A warning about something that the spec does not demand, so it fails nothing, even under `--strict`."""
+
+    severity: Severity = "warning"
+
+
 class Skip(Exception):
     """A check cannot look, or cannot look further. Findings that it has yielded still count."""
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt
 
 from qpipe import targets
-from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
 from qpipe.facts.program import ProgramFacts
 from qpipe.spec.fields import Size
 
@@ -13,9 +13,10 @@ from qpipe.spec.fields import Size
 class Budget(Check):
     """The program fits its budgets for flash, RAM and NPU cycles.
 
-    RAM is the planned arenas, plus the largest NPU scratch and fast scratch of any partition. It leaves out the
-    runtime's own bookkeeping and the stack. Cycles are Vela's estimate, summed over the partitions, and leave out
-    whatever runs on the CPU.
+    `ram` is for tensors: the planned arenas, plus the largest NPU scratch and fast scratch of any partition.
+    `total_ram` adds the runtime's allocators on a 32-bit core, and the program where the memory mode keeps it in RAM.
+    Neither counts the stack. If only `ram` is set and the total exceeds it, there is a warning, which `--strict` lets
+    pass. Cycles are Vela's estimate, summed over the partitions, and leave out whatever runs on the CPU.
 
     `qpipe sweep` finds the settings that fit.
     """
@@ -26,44 +27,49 @@ class Budget(Check):
     """The size of the .pte."""
     ram: Size | None = None
     """Arenas, NPU scratch and fast scratch together."""
+    total_ram: Size | None = None
+    """Those, the runtime's allocators, and the program if it lies in RAM."""
     npu_cycles: NonNegativeInt | None = None
     """Estimated cycles for one call."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        if (self.pte, self.ram, self.npu_cycles) == (None, None, None):
+        if (self.pte, self.ram, self.total_ram, self.npu_cycles) == (None, None, None, None):
             raise Skip("no budget is set")
         program, npu = evidence[ProgramFacts], evidence.target.kind.npu
-        parts = (
+        total, resident = program.total_ram_bytes(evidence.target), program.resident_bytes(evidence.target)
+        tensors = (
             f"{program.arena_bytes:,} of arenas, {program.scratch_bytes:,} of scratch, "
             f"{program.fast_scratch_bytes:,} of fast scratch"
         )
+        everything = f"{program.ram_bytes:,} for tensors, {program.runtime_ram_bytes:,} for the runtime's allocators"
         smaller = "try a smaller model"
+        less_ram = "try quantizer: {io: int8}" + (", or target: {optimise: size}" if npu else "")
+        less_in_all = less_ram
+        if resident:
+            everything += f", {resident:,} for the program, which this memory mode keeps in RAM"
+            less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
+        fewer_bits = "try quantizer: {scheme: a8w4}" if npu else smaller
+        estimator = f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate"
         for what, used, limit, why, hint in (
-            (
-                "the .pte takes {:,} bytes",
-                program.bytes,
-                self.pte,
-                None,
-                "try quantizer: {scheme: a8w4}" if npu else smaller,
-            ),
-            (
-                "the program needs {:,} bytes of RAM",
-                program.ram_bytes,
-                self.ram,
-                parts,
-                "try quantizer: {io: int8}" + (", or target: {optimise: size}" if npu else ""),
-            ),
-            (
-                "the NPU takes {:,} cycles",
-                program.npu_cycles,
-                self.npu_cycles,
-                f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate",
-                f"{smaller}, or more MACs",
-            ),
+            ("the .pte takes {:,} bytes", program.bytes, self.pte, None, fewer_bits),
+            ("the program needs {:,} bytes of RAM", program.ram_bytes, self.ram, tensors, less_ram),
+            ("the program needs {:,} bytes of RAM in all", total, self.total_ram, everything, less_in_all),
+            ("the NPU takes {:,} cycles", program.npu_cycles, self.npu_cycles, estimator, f"{smaller}, or more MACs"),
         ):
             if used is not None and limit is not None and used > limit:
                 yield Finding(message=f"{what.format(used)}, and the budget is {limit:,}", why=why, hint=hint)
+        if self.ram is not None and self.total_ram is None and program.ram_bytes <= self.ram < total:
+            yield Remark(
+                message=f"the tensors fit the budget of {self.ram:,} bytes of RAM, but the total is {total:,}",
+                why=everything,
+                hint="set checks.budget.total_ram to what the board can spare",
+            )
+        self._skip_if_unknown(program, has_npu=bool(npu))
+
+    def _skip_if_unknown(self, program: ProgramFacts, has_npu: bool) -> None:
         if self.npu_cycles is not None and program.npu_cycles is None:
             raise Skip("there is no estimate of NPU cycles to hold to its budget")
-        if self.ram is not None and npu and program.delegates and not program.estimates:
+        if (self.ram, self.total_ram) != (None, None) and has_npu and program.delegates and not program.estimates:
             raise Skip("a .pte does not record its fast scratch, so RAM is only a lower bound")
+        if self.total_ram is not None and program.heap_user:
+            raise Skip(f"{program.heap_user} takes from the heap too, so the total RAM is only a lower bound")

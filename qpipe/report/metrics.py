@@ -12,7 +12,8 @@ Metric = tuple[str, int | float | None, str]
 METRICS = (
     *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
     *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
-    *("pte_bytes", "ram_bytes", "arena_bytes", "delegates", "cpu_operators", "npu_cycles", "npu_macs"),
+    *("pte_bytes", "ram_bytes", "runtime_ram_bytes", "total_ram_bytes", "arena_bytes"),
+    *("delegates", "cpu_operators", "npu_cycles", "npu_macs"),
     *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
 )
 _MEANINGLESS = ""
@@ -22,7 +23,7 @@ _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte
 
 def gather(evidence: Evidence) -> tuple[dict[str, int | float | None], dict[str, str]]:
     """Each metric's value, and what produced it."""
-    every = (*_accuracy(evidence), *_resources(evidence.get(ProgramFacts)))
+    every = (*_accuracy(evidence), *_resources(evidence))
     found = [(name, value, source) for name, value, source in every if value is not None or source == _MEANINGLESS]
     values = dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in found}
     return values, {name: source for name, _, source in found if source}
@@ -58,8 +59,8 @@ def _accuracy(evidence: Evidence) -> Iterator[Metric]:
             yield f"{prefix}lowering_sqnr_db", lowering, source if real else _MEANINGLESS
 
 
-def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
-    if not program:
+def _resources(evidence: Evidence) -> Iterator[Metric]:
+    if not (program := evidence.get(ProgramFacts)):
         return
     file, tool = "read from the .pte", targets.estimator(x.backend for x in program.delegates)
     summed = f"{tool}'s estimate, summed over the partitions"
@@ -73,6 +74,14 @@ def _resources(program: ProgramFacts | None) -> Iterator[Metric]:
         program.ram_bytes,
         f"the .pte's arenas and NPU scratch, and {tool}'s fast scratch" if program.estimates else file,
     )
+    allocators = "the runtime's allocators on a 32-bit core"
+    yield "runtime_ram_bytes", program.runtime_ram_bytes, f"{allocators}, computed from the .pte"
+    total = f"ram_bytes and {allocators}"
+    if program.resident_bytes(evidence.target):
+        total += ", and the program, which this memory mode keeps in RAM"
+    if program.heap_user:
+        total += f"; without the heap that {program.heap_user} takes"
+    yield "total_ram_bytes", program.total_ram_bytes(evidence.target), total
     if program.estimates:
         yield "npu_scratch_bytes", program.scratch_bytes, f"{file}; the largest of any partition"
         yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, f"{tool}; the largest of any partition"

@@ -93,6 +93,43 @@ def test_budget_holds_to_the_byte(key, field, snapshot):
     assert Stored("npu", checks={"budget": {key: used - 1}}).text() == snapshot
 
 
+def test_the_total_ram_holds_to_the_byte(snapshot):
+    stored = Stored("npu")
+    total = stored.evidence[ProgramFacts].total_ram_bytes(stored.evidence.target)
+    assert status(Stored("npu", checks={"budget": {"total_ram": total}}).verdict(), "budget") == "passed"
+    assert Stored("npu", checks={"budget": {"total_ram": total - 1}}).text() == snapshot
+
+
+def test_a_budget_of_ram_that_only_the_tensors_meet_says_so_and_fails_nothing(snapshot):
+    tensors = Stored("npu").evidence[ProgramFacts].ram_bytes
+    stored = Stored("npu", checks={"budget": {"ram": tensors, "severity": "error"}})
+    assert stored.text() == snapshot
+    assert stored.verdict(strict=True).passed
+    assert not Stored("npu", checks={"budget": {"ram": tensors, "total_ram": "1MiB"}}).text()
+
+
+@pytest.mark.parametrize(
+    ("target", "in_ram"),
+    [
+        ("ethos-u55-128", False),
+        ({"name": "ethos-u55-128", "memory_mode": "sram_only"}, True),
+        ("ethos-u65-256", False),
+        ("ethos-u85-128", True),
+        ({"name": "ethos-u85-128", "memory_mode": "Dedicated_Sram_256KB"}, False),
+    ],
+)
+def test_the_total_counts_the_program_where_the_memory_mode_keeps_it_in_ram(target, in_ram):
+    evidence = Stored("npu", target=target).evidence
+    program = evidence[ProgramFacts]
+    rest = program.total_ram_bytes(evidence.target) - program.ram_bytes - program.runtime_ram_bytes
+    assert rest == (program.bytes if in_ram else 0)
+
+
+def test_a_total_that_leaves_out_a_heap_is_not_called_met():
+    verdict = Stored("unset_state", checks={"budget": {"total_ram": "1MiB"}}).verdict()
+    assert status(verdict, "budget") == "skipped"
+
+
 def test_a_budget_of_cycles_needs_an_estimate():
     assert status(Stored("kernels", checks={"budget": {"npu_cycles": 1}}).verdict(), "budget") == "skipped"
 

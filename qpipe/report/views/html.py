@@ -39,7 +39,8 @@ def build_page(
     budget, metrics = next(check for check in checks if isinstance(check, Budget)), report.metrics
     budgets = [
         ("Program", metrics["pte_bytes"], budget.pte, terminal.size),
-        ("RAM", metrics["ram_bytes"], budget.ram, terminal.size),
+        ("RAM for tensors", metrics["ram_bytes"], budget.ram, terminal.size),
+        ("Total RAM", metrics.get("total_ram_bytes"), budget.total_ram, terminal.size),
         ("NPU cycles", metrics["npu_cycles"], budget.npu_cycles, number),
     ]
     return page(

@@ -122,6 +122,16 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
             yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(steps)}"
 
 
+def _ram(report: Report) -> str:
+    tensors, runtime, total = (int(report.metrics.get(f"{x}ram_bytes") or 0) for x in ("", "runtime_", "total_"))
+    if not total:  # a report of release 0.1
+        return size(tensors)
+    parts = {"tensors": tensors, "the runtime": runtime, "the program": total - tensors - runtime}
+    shares = ", ".join(f"{size(count)} for {what}" for what, count in parts.items() if count)
+    uses_heap = any(targets.delegate_kind(x.backend).uses_heap for x in report.delegates)
+    return f"{size(total)}: {shares}" + ("; the delegate's heap comes on top" if uses_heap else "")
+
+
 def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     metrics = {name: value for name, value in report.metrics.items() if value is not None}
     if not report.pte:
@@ -134,7 +144,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         f"{plural(len(report.delegates), 'delegate')}, {plural(int(metrics['cpu_operators']), 'CPU operator')}",
     )
     yield from requirements(report)
-    yield "RAM", size(metrics["ram_bytes"])
+    yield "RAM", _ram(report)
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
         yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
