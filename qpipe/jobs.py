@@ -24,6 +24,7 @@ PROGRAM = "program.pte"
 DELEGATES = "delegates"
 ETRECORD = "etrecord.bin"
 BUNDLE = "program.bpte"
+CALLS = "calls.bin"
 DUMPS = "dumps"
 OUTPUTS = "outputs.npz"
 
@@ -227,6 +228,11 @@ class Runner(Job):
 
 class Bundle(Execution):
     samples: Input
+
+
+class SelfTest(Execution):
+    samples: Input
+    measure: Input
 
 
 class Sensitivity(Job):

@@ -181,5 +181,22 @@ class TraceFacts(SensitivityFacts):
     diverging: list[Origin] = []
 
 
+class Tolerance(Facts):
+    """How far a device's output may be from the host's, in the output's own type."""
+
+    below: float
+    """An element passes if it is equal, or differs by less than this."""
+    outliers: int = 0
+    """How many elements need not."""
+
+
+class SelfTestFacts(Facts):
+    """The stored calls are in `jobs.CALLS`: for each, the raw bytes of its inputs and then of its outputs."""
+
+    calls: int = 0
+    tolerances: list[Tolerance] = []
+    cannot_run: str | None = None
+
+
 class Written(Facts):
     """For a step whose result is its files."""

@@ -10,13 +10,14 @@ from qpipe.facts.numerics import (
     MeasureFacts,
     RunFacts,
     RunnerFacts,
+    SelfTestFacts,
     SensitivityFacts,
     TraceFacts,
     Written,
 )
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
-from qpipe.host import vulkan
+from qpipe.host import shim, vulkan
 from qpipe.jobs import Artifact, Job, Profile, Selection
 from qpipe.pipeline import profile
 from qpipe.pipeline.graph import Request, step
@@ -157,6 +158,13 @@ def runner(request: Request, **parents: Any) -> Job:
 @step("serialize", Written, **_PROGRAM)
 def bundle(request: Request, **parents: Any) -> Job:
     return jobs.Bundle(**_host(request), **parents)
+
+
+@step("serialize", SelfTestFacts, measure=measure, **_PROGRAM)
+def self_test(request: Request, **parents: Any) -> Job:
+    if not (request.spec.verify.enabled or shim.compiler()):
+        return jobs.SelfTest(shim=None, vulkan=False, **parents)
+    return jobs.SelfTest(**_host(request), **parents)
 
 
 @step("verify", SensitivityFacts, export=export, samples=_SAMPLES, quantize=quantize)

@@ -103,6 +103,24 @@ def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -
     return worst, allowed / max(float(distance(expected, torch.zeros_like(expected)).mean()), allowed)
 
 
+def nudged_outputs(folder: Path, output: int) -> tuple[Tensor, Tensor]:
+    """An output of the quantized graph by sample, and the same by variant and sample."""
+    expected, *nudged = (Series(folder / name).stacked(PROBES)[output] for name in ("quantized", *_VARIANTS))
+    return expected, torch.stack(nudged)
+
+
+def furthest(folder: Path, output: int) -> float:
+    """How far rounding can explain that any one element of an output is off, as a real value."""
+    expected, nudged = nudged_outputs(folder, output)
+    step = step_size(float(Series(folder / "steps")[0][output]), expected)
+    moved = scoring.difference(expected.expand_as(nudged), nudged).abs().nan_to_num(0, 0, 0)
+    return step * _allowed_at_most(float(moved.max()) / step if moved.numel() else 0)
+
+
+def _allowed_at_most(largest: float) -> float:
+    return MARGIN * largest + 3
+
+
 def _allowed(usual: Any, elements: float) -> Any:
     return MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
 
@@ -111,7 +129,8 @@ def _parts(errors: Tensor, nudged: list[Tensor]) -> Iterator[Deviation]:
     """The worst element, the whole, and the worst slice along each axis. Axis 0 counts samples."""
     sample, *element = (int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
     largest = max(float(variant.max()) for variant in nudged)
-    yield Deviation(where=f"at {element} in sample {sample}", steps=float(errors.max()), rounding=MARGIN * largest + 3)
+    where = f"at {element} in sample {sample}"
+    yield Deviation(where=where, steps=float(errors.max()), rounding=_allowed_at_most(largest))
 
     overall = max(float(variant.mean()) for variant in nudged)
     yield Deviation(where="on average", steps=float(errors.mean()), rounding=_allowed(overall, errors.numel()))

@@ -1,0 +1,106 @@
+"""Record what the host gets for a sample, and how far a healthy device may be from that."""
+
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from qpipe import targets
+from qpipe.errors import StageError
+from qpipe.facts import Port
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import SelfTestFacts, Tolerance
+from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.jobs import CALLS, SelfTest
+from qpipe.worker.analysis import rounding
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte import support
+from qpipe.worker.pte.support import CannotRun, Failed
+from qpipe.worker.quantize import interface
+from qpipe.worker.runtime import execution
+
+_LAST_BITS = 2**-20
+"""Of an output's peak. A DQ may multiply in single or in double precision."""
+
+
+def run(job: SelfTest, out: Path) -> SelfTestFacts:
+    method, ports = job.program.facts(ProgramFacts).main, job.lower.facts(LowerFacts)
+    samples, flips = Series(job.samples.folder / "inputs"), _flips(job.measure.folder, ports.outputs)
+    # A second call shows that state is carried over.
+    chosen = list(range(len(samples)))[:2] if method.state else [int(flips.sum(0).argmin())]
+    inputs = Series.write(out / "inputs", (_off_ties(samples[index], method) for index in chosen))
+    program = execution.program_of(job)
+    if program.handlers() and not job.shim:
+        return SelfTestFacts(cannot_run="running the program needs a C++ compiler")
+    try:
+        results = list(execution.outputs(program, inputs, ports.inputs))
+    except CannotRun as reason:
+        return SelfTestFacts(cannot_run=str(reason))
+    except Failed as failure:
+        raise StageError(f"the program does not run, so it cannot have a self-test: {failure}") from None
+    with (out / CALLS).open("wb") as file:
+        for sample, outputs in zip(inputs, results, strict=True):
+            values, layouts = (*interface.encode(sample, ports.inputs), *outputs), (*method.inputs, *method.outputs)
+            for value, layout in zip(values, layouts, strict=True):
+                file.write(value.reshape(layout.shape).permute(layout.dim_order).numpy().tobytes())
+
+    def tolerance(index: int, port: Port) -> Tolerance:
+        if all(_is_exact(step, method) for step in method.instructions):
+            peak = max(_peak(outputs[index]) for outputs in results)
+            return Tolerance(below=max(peak * _LAST_BITS, 1e-30))  # the two zeros are equal
+        if _is_choice(port):
+            return Tolerance(below=0, outliers=rounding.MARGIN * int(flips[index, chosen].max()))
+        furthest = rounding.furthest(job.measure.folder, index)
+        return Tolerance(below=furthest / port.scale + 0.5 if port.scale else furthest)
+
+    return SelfTestFacts(calls=len(chosen), tolerances=[tolerance(*pair) for pair in enumerate(ports.outputs)])
+
+
+def _is_choice(port: Port) -> bool:
+    return port.scale is None and "float" not in port.dtype
+
+
+def _peak(values: Tensor) -> float:
+    """Zero for integers, which have no last bits to lose."""
+    return float(values.nan_to_num(0, 0, 0).abs().max()) if values.is_floating_point() and values.numel() else 0
+
+
+def _flips(measured: Path, outputs: list[Port]) -> Tensor:
+    """By output and sample: how many indices or bits of a mask rounding alone changes."""
+    rows = []
+    for index, port in enumerate(outputs):
+        expected, nudged = rounding.nudged_outputs(measured, index)
+        changed = (nudged != expected).any(0).unsqueeze(-1).flatten(1).sum(1)
+        rows.append(changed if _is_choice(port) else torch.zeros_like(changed))
+    return torch.stack(rows)
+
+
+def _input_scales(method: Method) -> dict[int, float]:
+    """By tensor, for the inputs that the program quantizes with one scale."""
+    found = {}
+    for tensor in method.inputs:
+        readers = [step for step in method.instructions if any(x.base == tensor.id for x in step.reads)]
+        scales = {step.options.get("scale") for step in readers if step.quantizes}
+        if len(scales) == 1 and (scale := scales.pop()):
+            found[tensor.id] = scale
+    return found
+
+
+def _off_ties(sample: tuple[Tensor, ...], method: Method) -> list[Tensor]:
+    """Each value in the middle of its code, since instruction sets round a tie differently."""
+    scales = _input_scales(method)
+    return [
+        (x / scales[tensor.id]).round() * scales[tensor.id] if tensor.id in scales else x
+        for x, tensor in zip(sample, method.inputs, strict=True)
+    ]
+
+
+def _is_exact(step: Instruction, method: Method) -> bool:
+    """Whether the host and a device agree on every bit."""
+    if step.delegate is not None:
+        return targets.delegate_kind(step.op).has_streams
+    if step.quantizes:
+        return step.reads[0].base in _input_scales(method)
+    if (library := support.for_kernel(step.op)) and step.name in library.approximated:
+        return False
+    return step.dequantizes or not any(tensor.is_float for tensor in (*step.reads, *step.writes))
