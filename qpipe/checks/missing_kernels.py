@@ -20,7 +20,7 @@ class MissingKernels(Check):
     needs is hard to tell from the model: quantizing turns softmax into `exp`, `sum` and `reciprocal`, and adds
     conversions.
 
-    `outputs: [c-array]` writes a CMake file with the program's own list.
+    `outputs: [c-array]` writes a CMake target that registers the program's own kernels.
     """
 
     name = "missing-kernels"

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from qpipe.errors import UsageError
-from qpipe.outputs.firmware import identifier
+from qpipe.outputs.firmware.literals import identifier
 from qpipe.pipeline import project
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
@@ -33,9 +33,9 @@ target: {target}  # `qpipe targets` lists the others
 {quantizer}
 # checks:  # `qpipe explain` lists them
 #   accuracy: {{max_drop: 0.01}}
-#   budget: {{pte: 256KiB, ram: 128KiB}}
+#   budget: {{pte: 256KiB, total_ram: 128KiB}}
 
-# outputs: [c-array, html]
+# outputs: [c-api, html]
 """
 _QUANTIZER = """
 quantizer:

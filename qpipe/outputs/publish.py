@@ -6,7 +6,6 @@ from qpipe import jobs
 from qpipe.cache.keys import digest
 from qpipe.checks import Verdict
 from qpipe.errors import QpipeError, StageError
-from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import TraceFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.outputs.folder import Folder
@@ -75,10 +74,11 @@ def _program_files(build: Build) -> dict[str, bytes]:
 
 def _firmware_files(build: Build, pte: bytes) -> dict[str, bytes]:
     spec, files = build.spec, {}
-    if {"c-array", "model-pte-header"}.intersection(spec.outputs):
+    if {"c-array", "c-api", "model-pte-header"}.intersection(spec.outputs):
         from qpipe.outputs import firmware
 
-        files = firmware.render(spec, pte, build.evidence[ProgramFacts], build.evidence[LowerFacts])
+        calls = build.folder(steps.self_test) / jobs.CALLS if "c-api" in spec.outputs else None
+        files = firmware.render(build.evidence, pte, calls)
     if "bundled" in spec.outputs:
         files[f"{spec.name}.bpte"] = (build.folder(steps.bundle) / jobs.BUNDLE).read_bytes()
     if "etrecord" in spec.outputs:

@@ -47,6 +47,8 @@ class Build:
         verdict = self.verify()
         if verdict.passed and "bundled" in self.spec.outputs:
             self.need(steps.bundle)
+        if verdict.passed and "c-api" in self.spec.outputs and (reason := self.need(steps.self_test).cannot_run):
+            self.session.progress.say(f"warning: the C interface has no self-test, because {reason}")
         if steps.serialize in self.results and "html" in self.spec.outputs:
             try:
                 self.need(steps.trace)

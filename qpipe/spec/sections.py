@@ -22,7 +22,7 @@ from qpipe.spec.fields import (
 from qpipe.spec.target_section import TargetSpec
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]
-Output = Literal["c-array", "model-pte-header", "bundled", "etrecord", "html", "junit"]
+Output = Literal["c-array", "c-api", "model-pte-header", "bundled", "etrecord", "html", "junit"]
 
 
 def _static(size: Any) -> Any:
@@ -44,6 +44,7 @@ def _version(version: Any) -> Any:
 
 
 FileName = Annotated[str, AfterValidator(_file_name)]
+LinkerSection = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_version)]
 
 
@@ -248,10 +249,14 @@ class VerifySpec(Section):
 class FirmwareSpec(Section):
     """The generated C."""
 
-    section: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")] | None = None
+    section: LinkerSection | None = None
     """The linker section of the program's array."""
     alignment: Literal[16, 32, 64, 128, 256, 512, 1024, 2048, 4096] = 16
     """The array's alignment in bytes."""
+    arena_section: LinkerSection | None = None
+    """`c-api`: the linker section of the arena and of the method allocator."""
+    temp_section: LinkerSection | None = None
+    """`c-api`: that of the temporary allocator, which holds the NPU's scratch."""
 
 
 class Spec(Section):

@@ -1,17 +1,20 @@
 """The C, headers and CMake through which a program gets into firmware."""
 
 import re
-import unicodedata
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from qpipe import targets
+from qpipe.checks import Evidence
 from qpipe.facts import Port, cmsis
 from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import SelfTestFacts
 from qpipe.facts.program import ProgramFacts, Tensor
-from qpipe.spec.sections import Spec
+from qpipe.outputs.firmware import literals
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _INCLUDED = ("stdint", "stdint-gcc", "features", "features-time64", "stdc-predef")
@@ -28,47 +31,42 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
+_TEMPLATES.filters |= {name: getattr(literals, name) for name in literals.__all__}
 
 
-def identifier(name: str) -> str:
-    """The only form in which a name from the spec reaches generated code."""
-    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
-    words = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_").lower()
-    return words if words[:1].isalpha() else f"model_{words}".rstrip("_")
-
-
-def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -> dict[str, bytes]:
-    """The files that the spec's `outputs` ask for, by name."""
+def render(evidence: Evidence, pte: bytes, calls: Path | None) -> dict[str, bytes]:
+    """The files that the spec's `outputs` ask for, by name. `calls` is the self-test's file."""
+    spec, program, lowered = evidence.spec, evidence[ProgramFacts], evidence[LowerFacts]
+    symbol = literals.identifier(spec.name)
     # The name is also in an #include, so only a plain one is kept as it is.
-    stem = spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else identifier(spec.name)
+    stem = spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else symbol
     is_taken = stem.lower() in _INCLUDED or (stem.lower() == "model_pte" and "model-pte-header" in spec.outputs)
     header = f"{stem}_model.h" if is_taken else f"{stem}.h"
-    used = {delegate.backend for delegate in program.delegates}
-    kernels = [x for x in targets.KERNEL_LIBRARIES if any(map(x.has, program.operators))]
-    backends = [x for x in targets.delegate_kinds().values() if x.id in used]
-    values = {
+    values = _linking(program) | {
         "stem": stem,
         "header": header,
         "hides_a_header": not is_taken and stem.lower() in _STANDARD_HEADERS,
-        "symbol": identifier(spec.name),
-        "prefix": identifier(spec.name).upper(),
-        "target": spec.target.name,
-        "isa": spec.target.instruction_set,
-        "core": spec.target.core,
+        "symbol": symbol,
+        "prefix": symbol.upper(),
+        "target": spec.target,
+        "npu": spec.target.family.npu_setting(spec.target) if program.delegates else None,
         "program": program,
-        "rows": [", ".join(f"0x{byte:02x}" for byte in pte[start : start + 16]) for start in range(0, len(pte), 16)],
+        "pte": pte,
         "sides": {
             "input": list(_ports(lowered.inputs, program.main.inputs)),
             "output": list(_ports(lowered.outputs, program.main.outputs)),
         },
-        "requires": {identifier(name).upper(): version for name, version in cmsis.requirements(program).items()},
+        "requires": cmsis.requirements(program),
         "firmware": spec.firmware,
-        "kernel_libraries": list(dict.fromkeys(x.library for x in kernels)),
-        "backend_libraries": [x.library for x in backends if x.library],
+        "has_api": bool(calls),
     }
     files = {}
-    if "c-array" in spec.outputs:
+    if calls or "c-array" in spec.outputs:
         files = {header: "model.h", f"{stem}.c": "model.c", f"{stem}.cmake": "model.cmake"}
+    if calls:
+        files |= {f"{stem}_api.h": "api.h", f"{stem}_api.cpp": "api.cpp"}
+        test = evidence[SelfTestFacts]
+        values |= {"self_test": test, "calls": calls.read_bytes() if test.calls else b"", "crc": zlib.crc32(pte)}
     if "model-pte-header" in spec.outputs:
         files["model_pte.h"] = "model_pte.h"
     return {
@@ -76,13 +74,25 @@ def render(spec: Spec, pte: bytes, program: ProgramFacts, lowered: LowerFacts) -
     }
 
 
+def _linking(program: ProgramFacts) -> dict[str, Any]:
+    used = {delegate.backend for delegate in program.delegates}
+    return {
+        "kernels": {op: library for op in program.operators if (library := targets.kernel_library(op))},
+        "kernel_libraries": [x for x in targets.KERNEL_LIBRARIES if any(map(x.has, program.operators))],
+        "backends": [x for x in targets.delegate_kinds().values() if x.id in used and x.library],
+        "has_primitives": any(step.is_primitive for step in program.instructions()),
+    }
+
+
 def _ports(ports: list[Port], tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
     """Types and orders are the file's own; the graph adds what they mean."""
     for port, tensor in zip(ports, tensors, strict=False):
         yield {
-            "name": identifier(port.name),
+            "name": literals.identifier(port.name),
             "tensor": tensor,
             "c_type": _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),
-            "scale": None if port.scale is None else f"{port.scale:.9e}f",
+            "scale": port.scale,
             "zero_point": port.zero_point,
+            "limits": port.limits,
+            "is_real": bool(port.scale) or tensor.dtype == "float32",
         }

@@ -1,26 +1,12 @@
 """The generated C and CMake, through the real compilers."""
 
 import re
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import qpipe
-
-STRICT = ["-Wall", "-Wextra", "-Werror", "-pedantic", "-c"]
-CORES = {
-    "cortex-m55": ["-mcpu=cortex-m55", "-mfloat-abi=hard"],
-    "cortex-m4": ["-mcpu=cortex-m4"],
-    "cortex-m0plus": ["-mcpu=cortex-m0plus"],
-}
-OUT = Path("build/model")
-
-
-def tool(name, *arguments):
-    program = shutil.which(name) or pytest.skip(f"{name} is not installed")
-    return subprocess.run([program, *map(str, arguments)], capture_output=True, text=True)
+from tests.firmware.toolchain import CORES, OUT, STRICT, tool
 
 
 @pytest.mark.slow
@@ -32,7 +18,7 @@ def test_it_compiles_for_its_own_instruction_set_only(build, target, core, langu
     )
     for source, symbol in (("model.c", "model_pte"), ("model_pte.h", None)):
         for compiled_for, flags in CORES.items():
-            result = tool("arm-none-eabi-gcc", *STRICT, *flags, "-x", language, OUT / source, "-o", "model.o")
+            result = tool("arm-none-eabi-gcc", *STRICT, "-c", *flags, "-x", language, OUT / source, "-o", "model.o")
             assert (result.returncode == 0) == (compiled_for == core), result.stderr
             assert ("qpipe: model was built for the" in result.stderr) == (compiled_for != core)
             if compiled_for == core and (symbol or language == "c"):
@@ -71,7 +57,7 @@ def test_cmake_reads_the_operators_from_the_file(build):
 def test_a_name_cannot_inject_code(spec, name):
     report = qpipe.build(spec(name=name, outputs=["c-array"]), out="out")
     (source,) = (file for file in report.files if file.endswith(".c"))
-    assert tool("cc", *STRICT, f"out/{source}").returncode == 0
+    assert tool("cc", *STRICT, "-c", f"out/{source}").returncode == 0
     assert tool("cmake", "-P", f"out/{source.removesuffix('.c')}.cmake").returncode == 0
 
 
@@ -115,4 +101,4 @@ def test_upstream_reads_the_bundle_and_the_etrecord(build, target):
 def test_a_name_that_another_header_has(spec, name, header):
     qpipe.build(spec(name=name, outputs=["c-array", "model-pte-header"]), out="out")
     Path("main.c").write_text(f'#include <math.h>\n#include "{header}"\nint f(void) {{ return sin({name}_pte[0]); }}\n')
-    assert [tool("cc", *STRICT, "-Iout", source).stderr for source in ("main.c", f"out/{name}.c")] == ["", ""]
+    assert [tool("cc", *STRICT, "-c", "-Iout", source).stderr for source in ("main.c", f"out/{name}.c")] == ["", ""]

@@ -1,0 +1,37 @@
+"""The forms in which values reach generated code. Whatever a user wrote stays text."""
+
+import re
+import unicodedata
+
+__all__ = ["byte_rows", "c_float", "c_text", "cmake_text", "identifier", "token"]
+
+
+def identifier(name: str) -> str:
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    words = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_").lower()
+    return words if words[:1].isalpha() else f"model_{words}".rstrip("_")
+
+
+def token(name: str) -> str:
+    """As the end of an identifier, in its own case."""
+    return re.sub(r"[^A-Za-z0-9]", "_", name)
+
+
+def c_text(text: str) -> str:
+    """For between the quotes of a C string."""
+    return re.sub(rb"[^\w .+-]", lambda byte: b"\\%03o" % ord(byte[0]), text.encode()).decode()
+
+
+def cmake_text(text: str) -> str:
+    """For between the quotes of a CMake argument."""
+    return re.sub(r'[\\"$@]', r"\\\g<0>", text)
+
+
+def c_float(value: float) -> str:
+    return f"{value:.9e}f"
+
+
+def byte_rows(data: bytes) -> str:
+    """The body of an array's initializer."""
+    rows = (data[start : start + 16] for start in range(0, len(data), 16))
+    return "\n".join(f"    0x{row.hex(' ').replace(' ', ', 0x')}," for row in rows)
