@@ -8,24 +8,24 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from tests.firmware.toolchain import run_on_the_host
 from tests.support import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "recipes/README.md"])
-def test_commands(cli, page):
-    """A block of YAML that starts with a file's name is that file, and one of text is from the last command's output.
+def follow(cli, page):
+    """A block that starts with a file's name is that file, and one of text is from the last command's output.
 
     A comment may give an exit status and findings.
     """
     shutil.copytree(ROOT / "recipes", "recipes")
     commands, result = 0, None
     for language, block in re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
-        if named := re.match(r"# (\S+\.(yaml|py))\n", block):
+        if named := re.match(r"(?:#|//) (\S+\.(yaml|py|c))\n", block):
             Path(named[1]).write_text(block)
         if language == "text":
             assert block in result.out
@@ -39,13 +39,24 @@ def test_commands(cli, page):
                 )
             elif words[0] == "cd":
                 os.chdir(words[1])
-            elif words[0] in ("cp", "mkdir", "python", "arm-none-eabi-gcc"):
-                if not shutil.which(program := sys.executable if words[0] == "python" else words[0]):
-                    pytest.skip(f"{program} is not installed")
-                subprocess.run([program, *words[1:]], check=True)
+            elif words[0] in ("cp", "mkdir", "python"):
+                subprocess.run([sys.executable if words[0] == "python" else words[0], *words[1:]], check=True)
             else:
                 assert words[0] in ("make", "source", "pip"), f"{line} is not tested"
     assert commands
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", ["README.md", "recipes/README.md"])
+def test_commands(cli, page):
+    follow(cli, page)
+
+
+@pytest.mark.slow
+def test_the_tutorial_ends_with_a_main_that_classifies(cli):
+    follow(cli, "docs/tutorial.md")
+    assert np.load("evaluation.npz")["label"][0] == 6
+    assert run_on_the_host("main.c", Path("build/digits"), "digits") == "6\n"
 
 
 def test_make_demo_builds_the_digits():
