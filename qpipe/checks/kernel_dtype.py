@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding
-from qpipe.facts.operators import DATA_MOVEMENT, plain_name
+from qpipe.facts.operators import COMPARISONS, DATA_MOVEMENT, plain_name
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 
 _CODES = ("int8", "uint8", "int16")
@@ -12,7 +12,6 @@ _ORDER_ONLY = frozenset(
     {"amax", "amin", "argmax", "argmin", "max", "maximum", "min", "minimum", "max_pool2d_with_indices", "topk", "where"}
     | {"index_put", "upsample_nearest2d", "full_like", "to_dim_order"}
 )
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 
 
 class KernelDtype(Check):
@@ -51,7 +50,7 @@ def _is_right_on_codes(step: Instruction) -> bool:
         return not any(isinstance(bound, float) for bound in step.options.values())
     if name == "to_dim_order":
         return step.reads[0].dtype == step.writes[0].dtype
-    return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in _COMPARISONS and len(step.reads) == 2)
+    return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in COMPARISONS and len(step.reads) == 2)
 
 
 def _codes(method: Method) -> set[int]:

@@ -16,6 +16,10 @@ DATA_MOVEMENT = frozenset(
     """.split()  # noqa: SIM905 (a list would take a line a name)
 )
 
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+CHOICES = ("argmax", "argmin", "topk", "index_select", *COMPARISONS)
+"""These only compare or pick values, so they can work on codes."""
+
 _SAME_WORK = (
     {"convolution", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"},
     {"linear", "addmm"},

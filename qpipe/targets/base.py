@@ -24,6 +24,19 @@ class Capabilities(BaseModel):
     """Whether its own lowering computes ahead of time what depends on weights alone."""
     shares_weights: bool = True
     """Whether several quantized layers may use one weight."""
+    takes_numbers: bool = True
+    """Whether its arithmetic takes a number as an operand."""
+    takes_batches: bool = True
+    """Whether it pools more than one picture at a time."""
+    has_dot_products: bool = False
+    """Whether many small products of two tensors cost no more than one large one."""
+    transposed_strides: tuple[int, ...] | None = None
+    """Those that its transposed convolution has, for both axes alike. None for any."""
+    pads_transposed_outputs: bool = True
+    resize_factors: tuple[int, ...] | None = None
+    """Likewise for upsampling, of one picture."""
+    chooses_on_cpu: bool = False
+    """Whether it leaves comparisons, `argmax` and the picking of rows to portable kernels."""
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,13 @@ CMSIS_NN = KernelLibrary(
 )
 
 _BACKEND = "qpipe.worker.backends.cortex_m:CortexM"
-_LACKS = ("max_pool1d", "adaptive_avg_pool2d", "mean", "upsample_nearest1d", "upsample_nearest2d", "masked_fill")
+_CAPABILITIES = Capabilities(
+    lacks=("adaptive_avg_pool2d", "hardsigmoid", "masked_fill", "max_pool1d", "mean"),
+    takes_numbers=False,
+    has_dot_products=True,
+    pads_transposed_outputs=False,
+    chooses_on_cpu=True,
+)
 
 
 class CortexM(Family):
@@ -46,7 +52,7 @@ class CortexM(Family):
     kernels = (CMSIS_NN,)
 
     def capabilities(self, target: Target) -> Capabilities:
-        return Capabilities(lacks=_LACKS)
+        return _CAPABILITIES
 
     def core(self, section: "TargetSpec") -> str | None:
         return section.kind.chip if section.kind.chip in CORES else None

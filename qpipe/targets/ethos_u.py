@@ -19,6 +19,21 @@ NPUS = {
 
 _BACKEND = "qpipe.worker.backends.ethos_u:EthosU"
 _OPTIONS = ("cpu", "isa", "system_config", "memory_mode", "optimise", "vela_config", "vela_flags")
+_DONE_BADLY = ("celu", "selu", "log_softmax", "max_pool1d")
+"""Arm's passes mix the first two up, take the logarithm of an 8-bit probability, and leave the pool in float."""
+_U85 = Capabilities(lacks=_DONE_BADLY, folds_constants=True)
+_U55 = Capabilities(
+    lacks=(
+        *_DONE_BADLY,
+        *("conv3d", "embedding", "flip", "index", "index_select", "upsample_bilinear2d"),
+        *("floor_divide", "logit", "masked_fill", "sign", "where"),  # these select
+    ),
+    folds_constants=True,
+    takes_batches=False,
+    transposed_strides=(1, 2),
+    resize_factors=(2, 4, 8),
+    chooses_on_cpu=True,
+)
 
 
 def _target(name: str) -> Target:
@@ -42,8 +57,7 @@ class EthosU(Family):
     )
 
     def capabilities(self, target: Target) -> Capabilities:
-        lacks = () if _model(target) == "u85" else ("flip", "index", "index_select", "where")
-        return Capabilities(lacks=lacks, folds_constants=True)
+        return _U85 if _model(target) == "u85" else _U55
 
     def traits(self, target: Target) -> tuple[str, ...]:
         return ("u85",) if _model(target) == "u85" else ("u55",)

@@ -46,7 +46,7 @@ class Tosa(Family):
         return _target(name) if is_tosa(name) else None
 
     def capabilities(self, target: Target) -> Capabilities:
-        return Capabilities(folds_constants=True)
+        return Capabilities(lacks=("max_pool1d",), folds_constants=True)
 
     def tosa(self, spec: "Spec") -> str:
         return spelled(spec.target.kind.chip, spec)
