@@ -1,7 +1,7 @@
 """Tools for changing FX graphs that keep shapes and origins up to date."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -80,7 +80,8 @@ class Builder:
             self.node.replace_all_uses_with(result)
         else:
             for item in list(self.node.users):
-                item.replace_all_uses_with(result[item.args[1]])
+                if item.users:
+                    item.replace_all_uses_with(result[item.args[1]])
                 self.graph.erase_node(item)
         self.graph.erase_node(self.node)
 
@@ -94,6 +95,10 @@ class Constants:
 
     def __contains__(self, node: object) -> bool:
         return node in self._nodes
+
+    def add(self, nodes: Iterable[Node]) -> None:
+        """Those that a pass has made since."""
+        self._nodes.update(nodes)
 
     def __getitem__(self, node: Node) -> Any:
         if node.op != "call_function":

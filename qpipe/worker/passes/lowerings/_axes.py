@@ -1,0 +1,111 @@
+"""Work along some axes of a tensor, in the operators that every integer target has."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from qpipe.worker.ir.forms import Refused
+
+Axes = int | Sequence[int] | None
+"""None or no axis stands for all of them."""
+
+_LARGEST_MATRIX = 1 << 20
+_BLOCK = 16
+_MOST_BLOCKS = 16
+
+
+def listed(x: Tensor, axes: Axes) -> list[int]:
+    given = [axes] if isinstance(axes, int) else axes or range(x.dim())
+    return sorted(axis % x.dim() for axis in given) if x.dim() else []
+
+
+def reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x if list(x.shape) == list(shape) else x.reshape(shape)
+
+
+def sliced(x: Tensor, axis: int, start: int, end: int) -> Tensor:
+    result: Tensor = torch.ops.aten.slice(x, axis, start, end)
+    return result
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """With as few axes as will do, since integer kernels transpose at most four."""
+    kept = [axis for axis in range(x.dim()) if x.shape[axis] > 1]
+    runs: list[list[int]] = []
+    for axis in filter(kept.__contains__, order):
+        if runs and kept.index(axis) == kept.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    shape = [x.shape[axis] for axis in order]
+    if len(runs) < 2:
+        return reshaped(x, shape)
+    if x.dim() <= 4:
+        return x.permute(*order)
+    merged = reshaped(x, [math.prod(x.shape[axis] for axis in run) for run in sorted(runs)])
+    return reshaped(merged.permute([sorted(runs).index(run) for run in runs]), shape)
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(x.dim()))
+    order.insert(destination % x.dim(), order.pop(source))
+    return permuted(x, order)
+
+
+def as_rows(x: Tensor, axes: Axes) -> Tensor:
+    """A matrix whose rows hold the elements along these axes."""
+    along = listed(x, axes)
+    others = [axis for axis in range(x.dim()) if axis not in along]
+    rows = math.prod(x.shape[axis] for axis in others)
+    return reshaped(permuted(x, others + along), [rows, x.numel() // rows])
+
+
+def reduced_shape(x: Tensor, axes: Axes, keep: bool = True) -> list[int]:
+    along = listed(x, axes)
+    return [1 if axis in along else size for axis, size in enumerate(x.shape) if keep or axis not in along]
+
+
+def row_sums(rows: Tensor, gain: float = 1) -> Tensor:
+    """As a linear layer, whose result has a range of its own. That of a pool would be its argument's."""
+    return functional.linear(rows, torch.full((1, rows.shape[-1]), float(gain)))
+
+
+def centred(rows: Tensor) -> Tensor:
+    return rows - row_sums(rows, 1 / rows.shape[-1])
+
+
+def row_energies(rows: Tensor, by_dot_product: bool) -> Tensor:
+    """The sum of the squares in each row. A dot product does not round each square to a code."""
+    if not by_dot_product:
+        return row_sums(rows * rows)
+    count, length = rows.shape
+    return torch.bmm(rows.reshape(count, 1, length), rows.reshape(count, length, 1)).reshape(count, 1)
+
+
+def by_channel(x: Tensor, gain: Tensor, offset: Tensor | None = None) -> Tensor:
+    """`x * gain + offset` along the second axis, as a depthwise convolution."""
+    picture = x if x.dim() == 4 else x.reshape(*x.shape[:2], math.prod(x.shape[2:]), 1)
+    return reshaped(functional.conv2d(picture, gain.reshape(-1, 1, 1, 1), offset, groups=x.shape[1]), x.shape)
+
+
+def identity(size: int, results: int) -> Tensor:
+    """A linear operator that is run on this gives its own matrix, transposed."""
+    if size * max(size, results) > _LARGEST_MATRIX:
+        raise Refused(f"it would take a matrix of {results:,} by {size:,}")
+    return torch.eye(size)
+
+
+def multiplied(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
+    """Each line along an axis, times a matrix. One that is mostly zeros is cut into blocks that leave them out."""
+    if torch.equal(matrix, torch.eye(x.shape[axis])):
+        return x
+    blocks = matrix.chunk(min(_MOST_BLOCKS, math.ceil(matrix.shape[1] / _BLOCK)))
+    spans = [(int(used.min()), int(used.max()) + 1) for used in (block.any(0).nonzero() for block in blocks)]
+    pairs, lines = list(zip(blocks, spans, strict=True)), moved(x, axis, -1)
+    if 2 * sum(len(block) * (end - start) for block, (start, end) in pairs) > matrix.numel():
+        return moved(functional.linear(lines, matrix), -1, axis)
+    parts = [functional.linear(lines[..., start:end], block[:, start:end]) for block, (start, end) in pairs]
+    return moved(torch.cat(parts, -1), -1, axis)
