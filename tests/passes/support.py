@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from qpipe.fixes import Context
 from qpipe.fixes.catalog import catalog
@@ -21,7 +21,7 @@ from qpipe.worker.backends.cortex_m import emulation
 from qpipe.worker.ir import eager, graphs, origins, qdq, rewrite
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
-from qpipe.worker.quantize.adapter import Adapted
+from qpipe.worker.quantize.adapter import with_observers
 from qpipe.worker.steps.lower import lifted
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
@@ -86,29 +86,29 @@ class _Reached(BaseException):
     """Ends the lowering from inside, past the toolchain's own handlers."""
 
 
-def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), **options):
+def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), samples=8, **options):
     """`earlier` are passes to run on the way, and `kept` the operators that the spec keeps in float."""
     try:
-        _Flow(name, model, target, earlier, scheme, kept, options).go()
+        _Flow(name, model, target, earlier, scheme, kept, samples, options).go()
     except _Reached as reached:
         return reached.args[0]
     raise AssertionError(f"the flow never came to the point of {name}")
 
 
 @functools.cache
-def _target(target, scheme):
+def target_settings(target, scheme):
     keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}, "target": {"name": target}}
     spec = Spec.model_validate({"qpipe": 1, "quantizer": scheme and {"scheme": scheme}, **keys})
     return profile.for_lowering(spec), spec.quantization
 
 
 class _Flow:
-    def __init__(self, name, model, target, earlier, scheme, kept, options):
+    def __init__(self, name, model, target, earlier, scheme, kept, samples, options):
         self.name, self.point, self.options = name, catalog()[name].point, options
-        self.profile, self.settings = _target(target, scheme)
+        self.profile, self.settings = target_settings(target, scheme)
         self.backend, self.module = backends.for_profile(self.profile), exported(*model)
         torch.manual_seed(1)
-        self.samples = [tuple(torch.randn_like(x) * x.std() for x in model[1]) for _ in range(8)]
+        self.samples = [tuple(torch.randn_like(x) * x.std() for x in model[1]) for _ in range(samples)]
         self.floats, self.earlier = list(eager.run(self.module, self.samples)), earlier
         self.context = Context(
             self.profile.traits,
@@ -122,8 +122,7 @@ class _Flow:
         self._at("float", module := self.module, self._outputs)
         choice = Choice(self.settings.scheme, True)
         plan = Plan(choice, [None], lambda node: None if self.context.stays_float(node) else choice, "float")
-        module = prepare_pt2e(module, Adapted(self.backend.quantizer(plan), self.settings))
-        rewrite.fill_values(module)
+        module = with_observers(module, self.backend.quantizer(plan), self.settings)
         self._at("prepared", module, lambda x: self._outputs(self._converted(copy.deepcopy(x))))
         self._at("converted", module := self._converted(module), self._outputs)
         self._at("final", module, self._outputs)

@@ -54,7 +54,7 @@ def test_a_state_is_marked_for_the_emitter():
 
 def test_a_table_holds_what_the_float_operators_gave():
     done = rewritten("lookup-table", model(lambda x: (1 - x.sigmoid()) / 2), M55, earlier=["pointwise-range"])
-    assert done.after == ["quantized_activation"] * 2
+    assert done.after == ["quantized_activation"]
     assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
 
 

@@ -1,26 +1,12 @@
 """Patterns that more than one pass or check looks for."""
 
-from collections.abc import Callable, Container, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
-import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.worker.ir import graphs, qdq
-
-_UNTAGGED = (
-    "hardsigmoid",
-    "hardswish",
-    "leaky_relu",
-    "elu",
-    "selu",
-    "celu",
-    "softplus",
-    "mish",
-    "log_sigmoid",
-    "rsub",
-    "square",
-)
+from qpipe.worker.ir.rewrite import Constants
 
 
 def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
@@ -51,6 +37,17 @@ def is_norm(node: Node) -> bool:
     return graphs.is_call(node, "batch_norm", "native_batch_norm_legit_no_training")
 
 
+def frozen_norm(node: Node, constants: Constants) -> tuple[Tensor, Tensor] | None:
+    """The gain and the offset that a batch norm amounts to, if its statistics are constants."""
+    given = graphs.arguments(node)
+    parameters = [given[key] for key in ("weight", "bias", "running_mean", "running_var")]
+    if given.get("training") or not all(parameters[2:]) or not all(x in constants for x in parameters if x):
+        return None
+    weight, bias, mean, variance = (x and constants[x] for x in parameters)
+    gain = (1 if weight is None else weight) / (variance + given["eps"]).sqrt()
+    return gain, (0 if bias is None else bias) - mean * gain
+
+
 def takes_a_norm_in(node: Node) -> bool:
     """Whether `prepare_pt2e` folds a batch norm of this result into the layer's weights. It does so unasked."""
     if graphs.is_call(node, "linear"):
@@ -58,29 +55,18 @@ def takes_a_norm_in(node: Node) -> bool:
     return graphs.is_call(node, "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 
 
+def gives_indices(pool: Node) -> bool:
+    return any(graphs.is_call(user, "getitem") and user.args[1] == 1 and user.users for user in pool.users)
+
+
 def is_annotated(node: Node) -> bool:
     """Whether one of Arm's quantizers took the node. A Q and a DQ around it may be just its neighbours'."""
     return bool(node.meta.get("custom", {}).get("_arm_annotation_info", {}).get("quantized"))
 
 
-def is_pointwise(node: Node, constants: Container[Node]) -> bool:
-    """A function of each element by itself, in which any constant is a single number."""
-    if not graphs.schema(node) or qdq.is_dequantize(node) or node in constants:
-        return False
-    operator: Any = node.target
-    if torch.Tag.pointwise not in operator.tags and not graphs.is_call(node, *_UNTAGGED):
-        return False
-    return all(graphs.value(graphs.unobserved(x)).numel() == 1 for x in node.all_input_nodes if x in constants)
-
-
-def pointwise_root(node: Node, is_inside: Callable[[Node], bool], constants: Container[Node]) -> Node | None:
-    """The one tensor that a result is an elementwise function of, if there is just one."""
-    upstream = graphs.reachable(
-        node, lambda x: [y for y in x.all_input_nodes if y not in constants] if is_inside(x) else []
-    )
-    # Conversion gives each user a DQ of its own.
-    roots = {(x.target, *x.args) if qdq.is_dequantize(x) else x: x for x in upstream if not is_inside(x)}
-    return next(iter(roots.values())) if len(roots) == 1 else None
+def annotate(node: Node) -> None:
+    """Without this mark, Arm's backends leave a node in float."""
+    node.meta["custom"] = {"_arm_annotation_info": {"quantized": True}}
 
 
 def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> Iterator[Node]:

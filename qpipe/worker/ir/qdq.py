@@ -25,6 +25,11 @@ class Encoding:
         """The real values that it can represent."""
         return (self.lowest - self.zero_point) * self.scale, (self.highest - self.zero_point) * self.scale
 
+    def encode(self, values: torch.Tensor) -> torch.Tensor:
+        """NaN gets the code of zero."""
+        codes: torch.Tensor = torch.ops.quantized_decomposed.quantize_per_tensor(values.nan_to_num(), *astuple(self))
+        return codes
+
     def decode(self, codes: torch.Tensor) -> torch.Tensor:
         return (codes.float() - self.zero_point) * self.scale
 

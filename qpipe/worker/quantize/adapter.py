@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
 from qpipe.spec.sections import QuantizerSpec
-from qpipe.worker.ir import graphs, origins
+from qpipe.worker.ir import graphs, origins, rewrite
+from qpipe.worker.quantize import tables
 
 _ANNOTATION = "quantization_annotation"
 _TAIL = 1e-4
@@ -26,6 +28,15 @@ class PercentileObserver(HistogramObserver):  # type: ignore[misc]
 
 
 _OBSERVERS = {"minmax": MinMaxObserver, "percentile": PercentileObserver}
+
+
+def with_observers(module: GraphModule, quantizer: Any, settings: QuantizerSpec) -> GraphModule:
+    hidden = tables.hide(module)
+    prepared: GraphModule = prepare_pt2e(module, Adapted(quantizer, settings))
+    rewrite.fill_values(prepared)
+    if hidden:
+        tables.reveal(prepared, hidden)
+    return prepared
 
 
 class Adapted(Quantizer):  # type: ignore[misc]

@@ -6,7 +6,6 @@ Calibration and conversion each go it, since a graph with observers cannot be sa
 from pathlib import Path
 
 from torch.fx import GraphModule
-from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 from qpipe.errors import UsageError
 from qpipe.facts.model import ExportFacts
@@ -16,12 +15,11 @@ from qpipe.spec.sections import QuantizerSpec
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Backend
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import graphs, rewrite
+from qpipe.worker.ir import graphs
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
-from qpipe.worker.quantize import plan
-from qpipe.worker.quantize.adapter import Adapted
+from qpipe.worker.quantize import adapter, plan
 from qpipe.worker.quantize.rules import Rules
 
 
@@ -52,9 +50,8 @@ class Preparation:
 
     def with_observers(self) -> GraphModule:
         """Between the passes of the points `float` and `prepared`."""
-        module: GraphModule = prepare_pt2e(self.module, Adapted(self.backend.quantizer(self.plan), self.settings))
+        module = adapter.with_observers(self.module, self.backend.quantizer(self.plan), self.settings)
         self.overrides.require_matches()
-        rewrite.fill_values(module)
         return module
 
 

@@ -19,6 +19,7 @@ from torch.fx.passes.operator_support import create_op_support
 
 from qpipe.worker.backends.arm_quantizers import Finder, known_to
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
+from qpipe.worker.backends.tosa import tables
 from qpipe.worker.ir import graphs, origins
 
 
@@ -79,10 +80,13 @@ class Tosa(Backend):
         arm_pass_manager.register_pass_insertions_after(RewriteConvPass, [_Callback(hooks.tosa)])
         arm_pass_manager.register_pass_insertions_after(EnsureUniqueOutputNodesPass, [_Callback(note_names)])
         try:
-            with self.stopping_at_tosa(), mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter):
-                return super().lower(program, hooks)
+            reporting = mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter)
+            with self.stopping_at_tosa(), reporting, tables.filled():
+                lowered = super().lower(program, hooks)
         finally:
             arm_pass_manager.clear_registered_pass_insertions()
+        tables.require_delegated(lowered.exported_program().graph_module)
+        return lowered
 
 
 class _Callback(ExportPass):  # type: ignore[misc]

@@ -32,12 +32,7 @@ class BatchNorm(Fix):
         norms = list(filter(patterns.is_norm, graphs.calls(module)))
         constants = Constants(module)
         for node in norms:
-            given = graphs.arguments(node)
-            source, parameters = (
-                given["input"],
-                [given[key] for key in ("weight", "bias", "running_mean", "running_var")],
-            )
-            frozen = not given.get("training") and all(x in constants for x in parameters if x) and all(parameters[2:])
+            source, frozen = graphs.source(node), patterns.frozen_norm(node, constants)
             is_at_risk = _would_be_misfolded(source)
             if _folds(source) or (context.target.takes_float and not is_at_risk):
                 continue
@@ -45,9 +40,7 @@ class BatchNorm(Fix):
                 yield Declined(node, "the spec keeps it in float" if frozen else "its statistics are not constants")
                 continue
             yield node
-            weight, bias, mean, variance = (x and constants[x] for x in parameters)
-            scale = (1 if weight is None else weight) / (variance + given["eps"]).sqrt()
-            shift = (0 if bias is None else bias) - mean * scale
+            scale, shift = frozen
             build, shape = Builder(node), graphs.shape(source)
             picture = source if len(shape) == 4 else build(aten.reshape.default, source, [*shape[:2], -1, 1])
             kernel = build.constant(scale.view(-1, 1, 1, 1))

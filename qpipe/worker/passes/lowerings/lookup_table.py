@@ -1,14 +1,13 @@
 """Float work between a DQ and a Q that a table can do."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from executorch.exir.dialects._ops import ops
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs, patterns, qdq
+from qpipe.worker.ir import graphs, pointwise, qdq
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 
@@ -29,28 +28,18 @@ class LookupTable(Fix):
         constants = Constants(module, context.weights)
 
         def is_inside(node: Node) -> bool:
-            return patterns.is_pointwise(node, constants) and not context.stays_float(node)
+            return pointwise.is_pointwise(node, constants) and not context.stays_float(node)
 
         for quantize in qdq.quantizers(module):
             result = graphs.source(quantize)
-            root = patterns.pointwise_root(result, is_inside, constants)
-            if not (root and qdq.is_dequantize(root) and graphs.shape(root) == graphs.shape(quantize)):
+            function = pointwise.function_of(result, is_inside, constants)
+            if not (function and qdq.has_encoding(function.argument) and qdq.is_dequantize(function.argument)):
                 if is_inside(result):
                     yield Declined(result, "it is not a function of one quantized tensor")
                 continue
-            codes = graphs.source(root)
+            codes = graphs.source(function.argument)
             if graphs.value(codes).dtype == graphs.value(quantize).dtype == torch.int8:
                 yield result
-                table = _evaluate(quantize, codes, constants).flatten()
-                build = Builder(quantize, like=result)
+                values = function.of_values(constants)(qdq.encoding(function.argument).decode(torch.arange(-128, 128)))
+                table, build = qdq.encoding(quantize).encode(values), Builder(quantize, like=result)
                 build.replace(build(ops.edge.cortex_m.quantized_activation.default, codes, build.constant(table)))
-
-
-def _evaluate(node: Node, codes: Node, constants: Constants) -> Any:
-    if node is codes:
-        return torch.arange(-128, 128, dtype=torch.int8)
-    if node in constants:
-        return constants[node].flatten()[0]
-    target: Any = node.target
-    args, kwargs = map_arg((node.args, node.kwargs), lambda x: _evaluate(x, codes, constants))
-    return target(*args, **kwargs)

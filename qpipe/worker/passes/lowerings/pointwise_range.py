@@ -1,67 +1,62 @@
-"""Elementwise functions that the Cortex-M quantizer passes over."""
+"""Elementwise functions that the target has no kernel for."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
-import torch
-from executorch.backends.cortex_m.quantizer.pattern_matcher import PatternMatcher
-from executorch.backends.cortex_m.quantizer.quantization_configs import INT8_ACTIVATION_PER_TENSOR_QSPEC
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs, patterns
-from qpipe.worker.ir.rewrite import Builder
-
-aten = torch.ops.aten
+from qpipe.worker.ir import graphs, pointwise
+from qpipe.worker.passes.lowerings._lowering import lacks
+from qpipe.worker.quantize import tables
 
 
 class PointwiseRange(Fix):
-    """Gives an elementwise function that has no kernel a quantized result, ready for `lookup-table`.
+    """Quantizes the argument and the result of a function of one tensor, and nothing between, ready for a table.
 
-    The Cortex-M quantizer passes over arithmetic with a scalar, as in `(1 - z) / 2`, and over activations such as
-    `leaky_relu`, and then over any data movement after them. It does take `hardsigmoid` after a convolution, but folds
-    it in by a trick that holds for one range only. It takes any `hardswish`, but has a kernel only for one that follows
-    a convolution or a linear layer.
+    It takes the longest such function around any operator that has no kernel: Mish, `where(x > 0, x, 0.2 * x)`, or on
+    Cortex-M arithmetic with a number, as in `(1 - z) / 2`. There it takes any two operators in a row too.
+    `lookup-table` or `tosa-table` then makes the table.
+
+    The Cortex-M quantizer does take `hardsigmoid` after a convolution, but folds it in by a trick that holds for one
+    range only. It takes any `hardswish`, but has a kernel only for one that follows a convolution or a linear layer.
     """
 
     name = "pointwise-range"
     kind = "lowering"
     point = "float"
-    targets = ("cortex-m",)
+    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         fixed = graphs.constants(module)
 
-        def has_no_kernel(node: Node) -> bool:
-            if not patterns.is_pointwise(node, fixed) or not graphs.is_float(node) or context.stays_float(node):
-                return False
-            variables = {x for x in node.all_input_nodes if x not in fixed}
-            with_scalar = graphs.is_call(node, "add", "sub", "mul", "div") and not all(
-                x in variables for x in node.args[:2]
-            )
-            unknown = node.target not in context.annotated or graphs.is_call(node, "hardsigmoid") or _stands_alone(node)
-            return len(variables) == 1 and all(map(graphs.is_float, variables)) and (with_scalar or unknown)
+        def may_join(node: Node) -> bool:
+            writes_state = graphs.mutates(node) and graphs.storage(node).op == "get_attr"
+            return not (context.stays_float(node) or writes_state or _is_fused_clamp(node, fixed))
 
-        for node in filter(has_no_kernel, graphs.calls(module, "rsub")):
-            # The quantizer would replace it, annotation and all.
-            given, build = graphs.arguments(node), Builder(node)
-            build.replace(
-                build(aten.add.Tensor, build(aten.mul.Tensor, given["self"], -given["alpha"]), given["other"])
-            )
-        chain = list(filter(has_no_kernel, graphs.calls(module)))
-        for node in chain:
-            node.meta[PatternMatcher.Q_PATTERN_MATCHED_KEY] = True  # so that no pattern claims it
-            ends = [node] if any(user not in chain for user in node.users) else []
-            yield from ends
-            for state in [x for x in node.all_input_nodes if x.op == "get_attr" and x not in fixed]:
-                # An annotation on the buffer itself is lost when the quantizer traces the graph again.
-                ends.append(Builder(node)(aten.view.default, state, graphs.shape(state)))
-                node.replace_input_with(state, ends[-1])
-            for tensor in ends:
-                tensor.meta["quantization_annotation"] = QuantizationAnnotation(
-                    {}, INT8_ACTIVATION_PER_TENSOR_QSPEC, _annotated=True
-                )
+        for function in pointwise.functions(module, may_join, fixed):
+            lacking = [node for node in function.calls if _has_no_kernel(node, context, fixed)]
+            if lacking or (len(function.calls) > 1 and not context.target.takes_numbers):
+                yield (lacking or function.calls)[-1]
+                tables.request(function)
+
+
+def _is_fused_clamp(node: Node, fixed: Container[Node]) -> bool:
+    """It is free, and narrows the range that the table has to cover."""
+    if not graphs.clamp_bounds(node) or len((layer := graphs.source(node)).users) > 1:
+        return False
+    is_a_sum = graphs.is_call(layer, "add", "sub") and sum(x not in fixed for x in layer.all_input_nodes) == 2
+    return is_a_sum or graphs.is_call(layer, "batch_norm", "linear", "conv1d", "conv2d", "conv_transpose2d")
+
+
+def _has_no_kernel(node: Node, context: Context, fixed: Container[Node]) -> bool:
+    if lacks(node, context) or not graphs.is_float(node) or not graphs.is_float(graphs.source(node)):
+        return True
+    if context.target.takes_numbers:
+        # Arm's passes take such a power's codes for floats, and then refuse to pool them.
+        return graphs.is_call(node, "pow") and isinstance(exponent := node.args[1], float) and exponent > 1
+    has_a_number = not all(isinstance(x, Node) and x not in fixed for x in node.args[:2])
+    return (graphs.is_call(node, "add", "sub", "mul", "div") and has_a_number) or _stands_alone(node)
 
 
 def _stands_alone(node: Node) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, patterns
 from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ class Pooling(Fix):
     """Rewrites one-dimensional and adaptive pooling, and on Cortex-M a mean, as two-dimensional pooling.
 
     That is the only form with integer kernels. Adaptive pooling qualifies where its windows are all of one size, and
-    a mean where its axes are adjacent.
+    a mean where its axes are adjacent. `uneven-pooling` and `reduction` have the others.
     """
 
     name = "pooling"
@@ -54,7 +54,7 @@ def _obstacle(node: Node, context: Context) -> str | None:
     given, shape = graphs.arguments(node), graphs.shape(graphs.source(node))
     if context.stays_float(node):
         return "the spec keeps it in float"
-    if any(graphs.is_call(user, "getitem") and user.args[1] == 1 and user.users for user in node.users):
+    if patterns.gives_indices(node):
         return "its indices are used"
     if "output_size" in given:
         counts = graphs.per_axis(given["output_size"], _pooled_axes(node))
