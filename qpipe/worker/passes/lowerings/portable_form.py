@@ -9,6 +9,8 @@ from torch.fx import GraphModule, Node
 from qpipe.fixes import Context, Fix
 from qpipe.worker.ir import graphs, patterns, rewrite
 
+_MADE_OF_LINEAR_LAYERS = [layer + kind for layer in ("rnn_tanh", "rnn_relu", "gru", "lstm") for kind in ("", "_cell")]
+
 
 class PortableForm(Fix):
     """Takes a float linear layer or activation apart, into operators that have portable kernels.
@@ -28,7 +30,9 @@ class PortableForm(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         whole = cortex_m_edge_compile_config().preserve_ops
         for node in graphs.calls(module):
-            if node.target in whole and not patterns.is_annotated(node):
+            if (node.target in whole or graphs.is_call(node, *_MADE_OF_LINEAR_LAYERS)) and not patterns.is_annotated(
+                node
+            ):
                 yield node
                 build, parts = rewrite.Builder(node), rewrite.trace(node, default_decompositions().materialize())
                 build.replace(build.inline(parts, node.all_input_nodes))
