@@ -63,9 +63,9 @@ class CortexM(Backend):
 
 
 class _MixedProducts(TorchFunctionMode):
-    """While the passes trace, a linear layer's codes look like int32, and `bmm` refuses to mix those with int8."""
+    """While the passes trace, codes look like int32 after a linear layer and float after a table, and `bmm` minds."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is torch.ops.aten.bmm.default and {x.dtype for x in args} == {torch.int8, torch.int32}:
+        if function is torch.ops.aten.bmm.default and len({x.dtype for x in args}) > 1:
             args = [x.to(torch.int8) for x in args]
         return function(*args, **kwargs or {})
