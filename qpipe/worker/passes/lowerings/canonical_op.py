@@ -8,7 +8,7 @@ from torch.export import default_decompositions
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs, moves, rewrite
+from qpipe.worker.ir import graphs, moves, qdq, rewrite
 from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
@@ -69,6 +69,8 @@ class CanonicalOp(Fix):
 def _is_candidate(node: Node, context: Context) -> bool:
     if graphs.is_call(node, "where", "masked_fill"):
         return False  # the fix `scalar-select` has these
+    if qdq.is_conversion(node):
+        return False
     if (
         not node.all_input_nodes
         or not graphs.schema(node)
@@ -178,6 +180,4 @@ def _as_torch_has_it(node: Node, build: Builder, context: Context) -> Any:
 
 
 def _as_moves(node: Node, build: Builder, context: Context) -> Any:
-    upsamples = graphs.is_call(node, "upsample_nearest1d", "upsample_nearest2d")
-    is_move = graphs.moves_data(node) or (upsamples and graphs.is_call(node, *context.target.lacks))
-    return moves.spell_out(node, build) if is_move else None
+    return moves.spell_out(node, build) if graphs.moves_data(node) else None
