@@ -1,0 +1,51 @@
+"""Embeddings."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qpipe.fixes import Context
+from qpipe.worker.ir import forms
+from qpipe.worker.ir.forms import Form, Refused
+from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowerings import _axes
+from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
+
+
+class EmbeddingTable(Lowering):
+    """Stores an embedding's table as codes, and looks its rows up without converting them.
+
+    The table is a quarter of its float size, and its range covers the rows that no calibration sample has.
+    """
+
+    name = "embedding-table"
+
+    def form(self, node: Node, context: Context) -> Form | None:
+        return _FORMS.get(op_name(node)) if lacks(node, context) else None
+
+
+def _rows(table: Tensor, indices: Tensor) -> Tensor:
+    return table.index_select(0, _axes.reshaped(indices, [indices.numel()])).reshape(*indices.shape, -1)
+
+
+def _bags(
+    table: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    mode: int,
+    per_sample_weights: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> list[Tensor]:
+    size = len(indices) // len(offsets)
+    if not forms.is_constant(offsets) or include_last_offset or offsets.tolist() != list(range(0, len(indices), size)):
+        raise Refused("its bags are not all of one size")
+    if per_sample_weights is not None or padding_idx is not None:
+        raise Refused("it weighs its rows, or leaves one out")
+    reduce: Any = (torch.sum, torch.mean, torch.amax)[mode]
+    return [reduce(_rows(table, indices).reshape(len(offsets), size, -1), [1])]
+
+
+_FORMS: dict[str, Form] = {"embedding": _rows, "embedding_bag": _bags}
