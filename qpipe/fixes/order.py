@@ -11,9 +11,13 @@ ORDER: dict[str, tuple[str, ...]] = {
         "same-padding",
         "softmax-axis",
         "computed-weight",  # the two before it open attention up, which brings more constants
+        # Each of these may leave operators for those after it.
+        *("recurrent-layer", "embedding-table", "matrix-product", "normalization", "compound-activation", "resize"),
+        *("transposed-convolution", "volume-layer", "uneven-pooling", "reduction"),
         "canonical-op",  # from here on, each operator has one spelling
         "pooling",
-        "scalar-select",
+        *("batch-pooling", "pool-padding"),
+        *("scalar-select", "tensor-select"),
         "batch-norm",  # once it is known which convolutions take their norms in
         "shared-weight",  # once each norm that is left will be folded
         "wide-stride",  # also of the pools that `pooling` makes
@@ -26,7 +30,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         PLUGINS,
         "small-values",  # once it is settled which tensors share an observer
     ),
-    "converted": ("requantize-activation", "steep-table", PLUGINS),
+    "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),
@@ -34,6 +38,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose", "extremum-broadcast"),
         "thin-padding",
         PLUGINS,
+        "tosa-table",  # last, since its tables look like another operator
     ),
     "partitioned": ("float-boundary", PLUGINS),
     "tosa": ("fold-padding", PLUGINS),

@@ -15,11 +15,15 @@ M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
 WIDE = {"scheme": "a16w8", "observer": "minmax"}
 NEEDED_BY = {
     "batch-norm": ("spellings:preactivation", M55, {}),
+    "batch-pooling": ("layers:batch_pooling", U55, {}),
     "broadcast-operand": ("spellings:squeeze_and_excite", M55, {}),
     "canonical-op": ("cases:narrow_input", U55, {}),
+    "choice-on-codes": ("layers:best_two", M55, {}),
     "clamp-bounds": ("faults:whole_bounds", M55, {}),
+    "compound-activation": ("layers:glu", M55, {}),
     "computed-weight": ("cases:computed_weight", M55, {}),
     "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
+    "embedding-table": ("layers:embedding", M55, {}),
     "extremum-broadcast": ("kernel_limits:ceiling_by_channel", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
@@ -30,11 +34,17 @@ NEEDED_BY = {
     "large-mask": ("cases:masked_softmax", M55, {}),
     "long-axis": ("kernel_limits:long_depthwise", M55, {}),
     "lookup-table": ("cases:scalar_gate", M55, {}),
+    "matrix-product": ("layers:einsum_graph", M55, {}),
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
+    "normalization": ("layers:layer_norm", M55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
+    "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
+    "recurrent-layer": ("layers:gru_cell", M55, {}),
+    "reduction": ("layers:l2_normalize", M55, {}),
     "requantize-activation": ("cases:conv_relu_cat", U55, {}),
+    "resize": ("layers:nearest_x3", U55, {}),
     "row-convolution": ("cases:strided_row_conv", M55, {}),
     "same-padding": ("cases:same_padding", M55, {}),
     "scalar-select": ("cases:masked_softmax", M55, {}),
@@ -43,11 +53,20 @@ NEEDED_BY = {
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
     "steep-table": ("miscompiled:uneven_layer_norm", U85, {"quantizer": WIDE}),
+    "tensor-select": ("layers:greater_of_two", U55, {}),
     "thin-padding": ("faults:padded_channels", M55, {}),
+    "tosa-table": ("layers:mish", U55, {}),
+    "transposed-convolution": ("layers:deconv1d", M55, {}),
     "transposed-padding": ("kernel_limits:cropping_deconvolution", M55, {}),
+    "uneven-pooling": ("layers:adaptive_avg_uneven", M55, {}),
+    "volume-layer": ("layers:conv3d", M55, {}),
     "wide-stride": ("cases:wide_stride_depthwise", U55, {}),
 }
-CRASH_WITHOUT = {"computed-weight": "symmetric weight", "wide-stride": "could not run on NPU"}
+CRASH_WITHOUT = {
+    "pool-padding": "is invalid for input",
+    "computed-weight": "symmetric weight",
+    "wide-stride": "could not run on NPU",
+}
 
 
 @pytest.mark.parametrize("name", [name for name, fix in catalog().items() if fix.point != "vela"])

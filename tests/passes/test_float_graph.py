@@ -9,6 +9,7 @@ from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
 from qpipe.fixes.catalog import catalog
 from qpipe.worker.ir import eager, graphs
+from tests.passes import test_lowerings
 from tests.passes.support import M55, U55, U85, assert_same_function, exported, model, rewritten
 from tests.support import slow, zoo
 
@@ -50,7 +51,7 @@ REWRITES = [
     ("softmax-axis", layer(nn.Softmax(1)), M55, "transpose reshape softmax reshape transpose"),
     ("wide-stride", layer(nn.AvgPool2d(6)), U55, "avg_pool2d"),
     ("wide-stride", layer(nn.MaxPool2d(4), (1, 4, 8, 8)), U55, "max_pool2d slice slice"),
-    ("pointwise-range", model(lambda x: 1 - x), M55, "mul add"),
+    ("pointwise-range", model(lambda x: 1 - x), M55, "rsub"),
 ]
 LEFT_ALONE = [
     ("shared-weight", MISCOMPILED.linear_twice(), M55, (), None),
@@ -83,7 +84,7 @@ def named(rows):
 
 
 def test_every_pass_is_here():
-    here = {row[0] for row in REWRITES} | {"large-mask"}
+    here = {row[0] for row in REWRITES} | {"large-mask", *test_lowerings.CASES}
     assert here == {name for name, fix in catalog().items() if fix.point == "float"}
 
 

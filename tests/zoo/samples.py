@@ -15,5 +15,5 @@ def like(model, count, seed, gain=1, args=None):
 
 def _draw(example):
     if not example.is_floating_point():
-        return example.flatten()[torch.randperm(example.numel())].view_as(example)
+        return example.flatten()[torch.randint(example.numel(), example.shape)]
     return torch.rand_like(example) * example.max() if example.min() >= 0 else torch.randn_like(example) * example.std()

@@ -1,0 +1,269 @@
+"""Each lowering that is a form, against the float layer, over seeded random shapes and options."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from qpipe import StageError
+from qpipe.fixes.catalog import catalog
+from tests.passes.support import M55, U55, assert_same_function, model, rewritten
+from tests.support import slow, zoo
+
+trained = zoo("layers").trained
+
+
+def sizes(draw, count, low=1, high=6):
+    return [draw.randint(low, high) for _ in range(count)]
+
+
+def flag(draw):
+    return draw.random() < 0.5
+
+
+def recurrent_layer(draw):
+    kind, (width, size, batch, steps) = draw.choice(["RNN", "GRU", "LSTM"]), sizes(draw, 4, 1, 3)
+    options = {"bias": flag(draw)} | ({"nonlinearity": draw.choice(["tanh", "relu"])} if kind == "RNN" else {})
+    if draw.random() < 0.3:
+        layer, shape, states = getattr(nn, f"{kind}Cell")(width, size, **options), [batch, width], [[batch, size]] * 2
+    else:
+        depth, both, first = draw.randint(1, 2), flag(draw), flag(draw)
+        options |= {"proj_size": size - 1} if kind == "LSTM" and flag(draw) else {}
+        layer = getattr(nn, kind)(width, size, depth, batch_first=first, bidirectional=both, **options)
+        shape, count = [batch, steps, width] if first else [steps, batch, width], depth * (2 if both else 1)
+        states = [[count, batch, options.get("proj_size") or size], [count, batch, size]]
+    if flag(draw):
+        return layer, shape
+    return (lambda x, h, c: layer(x, (h, c) if kind == "LSTM" else h)), shape, *states
+
+
+def transposed_convolution(draw):
+    axes, groups = draw.randint(1, 3), draw.randint(1, 3)
+    kernel, stride, dilation = sizes(draw, axes, 1, 4), sizes(draw, axes, 1, 4), sizes(draw, axes, 1, 2)
+    extra, padding = [draw.randrange(step) for step in stride], [draw.randrange(size) for size in kernel]
+    inputs, outputs = (groups * count for count in sizes(draw, 2, 1, 2))
+    layer = getattr(nn, f"ConvTranspose{axes}d")(
+        inputs, outputs, kernel, stride, padding, extra, groups, flag(draw), dilation
+    )
+    after = [trained(getattr(nn, f"BatchNorm{axes}d")(outputs)), nn.ReLU()] if flag(draw) else []
+    if groups == 1 and axes == 2:
+        layer.dilation = (2, 1)  # or the target would have it
+    return nn.Sequential(layer, *after), [draw.randint(1, 2), inputs, *sizes(draw, axes, 4, 5)]
+
+
+def volume_layer(draw):
+    kernel, stride, groups = sizes(draw, 3, 1, 3), sizes(draw, 3, 1, 3), draw.randint(1, 2)
+    padding = [draw.randint(0, size // 2) for size in kernel]
+    layer = draw.choice(
+        [
+            nn.Conv3d(2, 4, kernel, stride, padding, sizes(draw, 3, 1, 2), groups, flag(draw)),
+            nn.MaxPool3d(kernel, stride, padding, ceil_mode=flag(draw)),
+            nn.AvgPool3d(kernel, stride, padding, flag(draw), flag(draw)),
+        ]
+    )
+    return layer, [*sizes(draw, draw.randint(0, 1), 1, 2), 2, *sizes(draw, 3, 5, 6)]
+
+
+def matrix_product(draw):
+    batch, rows, inner, columns = sizes(draw, 4, 2, 4)
+    left, right = draw.choice([[inner], [rows, inner], [batch, rows, inner]]), draw.choice([[inner], [inner, columns]])
+    weight, graph = torch.randn(left), torch.randn(inner, columns)
+    return draw.choice(
+        [
+            (lambda x: weight @ x, right),
+            (lambda x: x @ graph, left),
+            (torch.matmul, [batch, 1, rows, inner], [rows, inner, columns]),
+            (lambda x: torch.einsum("nctv,vw->nctw", x, graph), [1, batch, rows, inner]),
+            (lambda x: torch.einsum("vw,...vt->...tw", graph, x), [batch, inner, rows]),
+            (lambda x: torch.tensordot(x, graph, 1), [rows, inner]),
+            (nn.Bilinear(inner, rows, columns), [batch, inner], [batch, rows]),
+        ]
+    )
+
+
+def normalization(draw):
+    shape = [draw.randint(1, 2), 4, *sizes(draw, draw.randint(1, 3), 2, 4)]
+    last, affine = shape[-draw.randint(1, 2) :], flag(draw)
+    instance = getattr(nn, f"InstanceNorm{len(shape) - 2}d")(4, affine=affine, track_running_stats=flag(draw))
+    layers = nn.LayerNorm(last, 0.1, affine, flag(draw)), nn.RMSNorm(last, 0.1, affine), nn.GroupNorm(2, 4, 0.1, affine)
+    return trained(draw.choice([*layers, instance])), shape
+
+
+def compound_activation(draw):
+    shape = [2 * size for size in sizes(draw, draw.randint(2, 4), 1, 3)]
+    axis, slopes = draw.randrange(-len(shape), len(shape)), nn.PReLU(draw.choice([1, shape[1]]))
+    nn.init.uniform_(slopes.weight, -0.5, draw.choice([0.5, 3]))
+    return draw.choice([slopes, nn.GLU(axis), nn.LogSoftmax(axis)]), shape
+
+
+def resize(draw):
+    axes = draw.randint(1, 3)
+    smooth = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][axes - 1]
+    options = {"mode": draw.choice(["nearest", "nearest-exact", *smooth, *smooth])}
+    if options["mode"] in smooth:
+        options["align_corners"] = draw.random() < 0.3
+    longest = 70 if axes == 1 else 7
+    factors = [draw.choice([1, 2, 3, 4, 6]) for _ in range(axes)]
+    options |= draw.choice([{"size": sizes(draw, axes, 1, longest)}, {"scale_factor": factors}, {"scale_factor": 1.7}])
+    return lambda x: F.interpolate(x, **options), [draw.randint(1, 2), 2, *sizes(draw, axes, 1, longest)]
+
+
+def reduction(draw):
+    shape = sizes(draw, draw.randint(1, 4), 2, 5)
+    axes, keep = draw.sample(range(-len(shape), 0), draw.randint(1, len(shape))), flag(draw)
+    order = draw.choice([1, 2, 3, torch.inf])
+    function = draw.choice(
+        [
+            lambda x: (x.sum(axes, keep), x.sum(), x.cumsum(axes[0])),
+            lambda x: (x.var(axes, keepdim=keep), x.std(unbiased=keep), *torch.std_mean(x, axes, correction=0)),
+            lambda x: (x.max(), x.amin(), x.min(axes[0], keep)[0], x.max(axes[0])[1].float()),
+            lambda x: (torch.linalg.vector_norm(x, order, axes, keep), x.logsumexp(axes, keep)),
+            lambda x: F.cosine_similarity(x, x.exp(), axes[0]),
+        ]
+    )
+    return function, shape
+
+
+def uneven_pooling(draw):
+    axes, size = draw.randint(1, 3), draw.choice([5, 7, 11])
+    adaptive = getattr(nn, f"Adaptive{draw.choice(['Avg', 'Max'])}Pool{axes}d")(sizes(draw, axes, 2, 4))
+    return draw.choice(
+        [
+            (adaptive, [draw.randint(1, 2), 2, *[size] * axes]),
+            (nn.AvgPool2d(3, 2, 1, flag(draw), flag(draw), divisor_override=5), [1, 2, size, 6]),
+            (nn.AvgPool1d(3, 2, 1, ceil_mode=True), [1, 2, size + 1]),
+            (nn.AvgPool1d(9, draw.randint(1, 3), 4, count_include_pad=False), [1, 2, 10 * size]),
+        ]
+    )
+
+
+def batch_pooling(draw):
+    layer = draw.choice([nn.AvgPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=flag(draw)), nn.AdaptiveAvgPool2d(1)])
+    return layer, [*sizes(draw, draw.randint(1, 2), 2, 3), *sizes(draw, 2, 3, 6)]
+
+
+def pool_padding(draw):
+    kernel = draw.randint(2, 5)
+    return nn.AvgPool2d((1, kernel), (1, draw.randint(1, 3)), (0, kernel // 2)), [1, 3, 1, draw.randint(5, 9)]
+
+
+def embedding_table(draw):
+    mode = draw.choice(["sum", "mean", "max"])
+    layer = draw.choice([nn.Embedding(4, 3, draw.choice([None, 0])), nn.EmbeddingBag(4, 3, mode=mode)])
+    return lambda x: layer(x.argmax(-1)), [*sizes(draw, 2, 1, 3), 4]
+
+
+def tensor_select(draw):
+    shape, compare = sizes(draw, draw.randint(1, 3), 2, 4), draw.choice([torch.gt, torch.le, torch.ge, torch.lt])
+    fixed = torch.randn(shape[-1]) > 0
+    function = draw.choice(
+        [
+            lambda x, y: torch.where(compare(x, y), x, y.tanh()),
+            lambda x, y: torch.where(compare(x, 0.5) & ~(y > 0), 2.0, x),
+            lambda x, y: x.masked_fill((y > 1) | compare(x, y), 0.0),
+            lambda x, y: torch.where(fixed, x, y),
+            lambda x, y: compare(x, y).float() * x + (x > y) * y,
+        ]
+    )
+    return function, shape, shape
+
+
+CASES = {
+    "batch-pooling": (batch_pooling, U55, ""),
+    "compound-activation": (compound_activation, M55, "prelu glu log_softmax"),
+    "embedding-table": (embedding_table, M55, "embedding embedding_bag"),
+    "matrix-product": (matrix_product, M55, "matmul einsum tensordot bilinear"),
+    "normalization": (normalization, M55, "layer_norm rms_norm group_norm instance_norm"),
+    "pool-padding": (pool_padding, M55, ""),
+    "recurrent-layer": (recurrent_layer, M55, "rnn gru lstm"),
+    "reduction": (reduction, M55, "sum cumsum var std max min linalg logsumexp cosine"),
+    "resize": (resize, U55, "upsample"),
+    "tensor-select": (tensor_select, U55, "where masked_fill"),
+    "transposed-convolution": (transposed_convolution, M55, "conv_transpose batch_norm"),
+    "uneven-pooling": (uneven_pooling, M55, "adaptive avg_pool"),
+    "volume-layer": (volume_layer, M55, "conv3d max_pool3d avg_pool3d"),
+}
+"""With the beginnings of the names of the operators that have to be gone."""
+
+
+class SideBySide(nn.Module):
+    """Exporting takes longer than the pass, so one model holds many cases."""
+
+    def __init__(self, cases):
+        super().__init__()
+        self.cases = cases
+        cells = (cell.cell_contents for call, *_ in cases for cell in getattr(call, "__closure__", None) or ())
+        self.layers = nn.ModuleList(x for x in (*(call for call, *_ in cases), *cells) if isinstance(x, nn.Module))
+
+    def forward(self, *inputs):
+        given = iter(inputs)
+        return [call(*(next(given) for _ in shapes)) for call, *shapes in self.cases]
+
+
+@pytest.mark.parametrize("seed", [0, slow(1)])
+@pytest.mark.parametrize("name", CASES)
+def test_a_lowering_keeps_the_function(name, seed):
+    make, target, gone = CASES[name]
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    cases = [make(draw) for _ in range(12 if seed else 5)]
+    examples = tuple(torch.randn(shape) for _, *shapes in cases for shape in shapes)
+    done = rewritten(name, (SideBySide(cases).eval(), examples), target, samples=2)
+    assert (len(done.notes) >= len(cases), done.declined) == (True, [])
+    assert [op for op in done.after if op.startswith(tuple(gone.split())) and op != "maximum"] == []
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=90)
+
+
+def layer(module, shape):
+    return model(lambda part, x: part(x), module, shape=shape)
+
+
+def test_what_costs_much_more_says_so():
+    (unrolled,) = rewritten("recurrent-layer", layer(nn.GRU(2, 2), (4, 1, 2)), M55).notes
+    assert unrolled.endswith("operators in place of one")
+    dense = rewritten("reduction", model(lambda x: x.cumsum(1), shape=(1, 40)), M55).notes
+    assert dense == ["1,600 weights in place of 0, 40 multiplications for each element"]
+    assert rewritten("transposed-convolution", layer(nn.ConvTranspose1d(2, 2, 4, 2, 1), (1, 2, 8)), M55).notes == [None]
+
+
+def test_what_would_explode_is_refused():
+    done = rewritten("reduction", model(lambda x: x.cumsum(1), shape=(1, 2000)), M55)
+    assert (done.after, done.declined) == (["cumsum"], ["it would take a matrix of 2,000 by 2,000"])
+    stacked = layer(nn.GRU(2, 2, 2), (2, 1, 2))
+    with pytest.raises(StageError, match="unrolled into 4 steps") as refusal:
+        rewritten("recurrent-layer", stacked, M55, most_steps=3)
+    assert refusal.value.hint.endswith("most_steps to 4")
+    assert rewritten("recurrent-layer", stacked, M55, most_steps=4).notes
+
+
+def test_a_relu_goes_before_the_shuffle():
+    source = layer(nn.Sequential(nn.ConvTranspose1d(2, 2, 2, 2), nn.BatchNorm1d(2), nn.ReLU()), (1, 2, 4))
+    assert rewritten("transposed-convolution", source, M55).after[:2] == ["conv1d", "relu"]
+
+
+def test_what_the_target_has_or_the_spec_keeps_is_left_alone():
+    assert not rewritten("normalization", layer(nn.LayerNorm(4), (1, 4)), U55).notes
+    assert not rewritten("transposed-convolution", layer(nn.ConvTranspose2d(2, 2, 2, 2), (1, 2, 4, 4)), U55).notes
+    kept = rewritten("normalization", layer(nn.LayerNorm(4), (1, 4)), M55, kept=["layer_norm"])
+    assert (kept.after, kept.declined) == (["layer_norm"], ["the spec keeps it in float"])
+
+
+@pytest.mark.parametrize("target", [M55, slow(U55)])
+def test_a_choice_on_codes_is_the_same_choice(target):
+    def choices(linear, x):
+        y = linear(x)
+        return y.argmax(-1), y.argmin(1), y.topk(2)[0], y > 0.25, y <= -0.1, y >= 100, y < 100, y == 0, y != 0.123
+
+    done = rewritten("choice-on-codes", model(choices, nn.Linear(6, 6)), target)
+    assert len(done.notes) == 9
+    for old, new in zip(done.old_outputs, done.new_outputs, strict=True):
+        assert list(map(torch.equal, old, new)) == [True] * 9
+
+
+@pytest.mark.parametrize("text", [slow(text) for text in zoo("variants").VARIANTS])
+def test_the_lowerings_together_keep_the_function(text):
+    *earlier, last = (name for name, fix in catalog().items() if fix.point == "float")
+    done = rewritten(last, zoo("variants").variant(text), U55, earlier=earlier, samples=2)
+    assert_same_function(done.float_outputs, done.new_outputs, min_db=90)
