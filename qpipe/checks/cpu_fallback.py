@@ -5,9 +5,12 @@ from typing import Annotated
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import Origin
-from qpipe.facts.operators import MATRIX_PRODUCTS, plain_name, same_operator
+from qpipe.facts.model import QuantizeFacts
+from qpipe.facts.operators import CHOICES, MATRIX_PRODUCTS, plain_name, same_operator
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.spec.fields import Listed
+
+_LOOK_AT_EVERYTHING = ("canonical-op",)
 
 
 class CpuFallback(Check):
@@ -15,7 +18,8 @@ class CpuFallback(Check):
 
     What a quantizer or partitioner cannot take falls back to a portable kernel without a word. That can be a hundred
     times slower, needs float kernels in the firmware, and splits the NPU's work. Conversions at the program's inputs
-    and outputs do not count. A convolution, a matrix product, an operator without any kernel, and an accelerator with
+    and outputs do not count, nor does an embedding, an `argmax` or a comparison on codes, unless it lies
+    between two delegates. A convolution, a matrix product, an operator without any kernel, and an accelerator with
     nothing to do are errors; the rest are warnings.
 
     Change the operator to one that the target has, or accept it under `allow`.
@@ -63,8 +67,35 @@ def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
                 yield step
         elif plain_name(step.name) in ("copy", "to_dim_order") and at_edge:
             continue  # writes state back, or narrows an int64 input
+        elif plain_name(step.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
+            if _splits(step, method) and _feeds_a_delegate(step, method):
+                yield step
         elif delegates or any(tensor.is_float for tensor in tensors):
             yield step
+
+
+def _feeds_a_delegate(step: Instruction, method: Method) -> bool:
+    results = {tensor.base for tensor in step.writes}
+    for later in method.instructions:
+        if later.index > step.index and any(tensor.base in results for tensor in later.reads):
+            if later.delegate is not None:
+                return True
+            results |= {tensor.base for tensor in later.writes}
+    return False
+
+
+def _splits(step: Instruction, method: Method) -> bool:
+    calls = [other.index for other in method.instructions if other.delegate is not None]
+    return bool(calls) and calls[0] < step.index < calls[-1]
+
+
+def _refusal(steps: list[Instruction], evidence: Evidence) -> str | None:
+    """A lowering knows more than the partitioner, which sees only what is left."""
+    quantized, origin = evidence.get(QuantizeFacts), evidence.origin(steps[0])
+    for decline in quantized.declines if quantized and origin else ():
+        if decline.origin == origin and decline.fix not in _LOOK_AT_EVERYTHING:
+            return f'the fix "{decline.fix}" declined, since {decline.why}'
+    return next(filter(None, (evidence.placement(step).refusal for step in steps)), None)
 
 
 def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
@@ -73,9 +104,8 @@ def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
     op = origin.op if origin and origin.op != "input" else kernels[0]
     subject = op if kernels == [op] else f"{op} (as {', '.join(kernels)})"
     in_float = any(tensor.is_float for step in steps for tensor in (*step.reads, *step.writes))
-    calls = [step.index for step in program.main.instructions if step.delegate is not None]
-    splits = ", splitting the delegated work in two" if calls and calls[0] < steps[0].index < calls[-1] else ""
-    refusal = next(filter(None, (evidence.placement(step).refusal for step in steps)), None)
+    splits = ", splitting the delegated work in two" if _splits(steps[0], program.main) else ""
+    refusal = _refusal(steps, evidence)
     heavy = MATRIX_PRODUCTS.intersection(kernels) or any(step.op in program.without_kernel for step in steps)
     accept = f"accept it with checks: {{cpu-fallback: {{allow: [{op}]}}}}"
     return Finding(
