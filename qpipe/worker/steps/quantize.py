@@ -11,6 +11,7 @@ from qpipe.jobs import Artifact, Quantize
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
+from qpipe.worker.passes import already_quantized
 from qpipe.worker.quantize import observers, ranges
 from qpipe.worker.steps.preparation import Preparation
 
@@ -21,7 +22,9 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     work = Preparation(job, out)
     module, passes, context = work.module, work.passes, work.passes.context
     drifts, prepared_db = list[Drift](), None
-    if not work.model.quantized:
+    if work.model.quantized:
+        module = already_quantized.lowered(module, passes)
+    else:
         function = _Function(module, work.samples)
         drifts = [
             Drift(fix=x.name, exact=x.fix.exact, sqnr_db=function.db(module)) for x in passes.each("float", module)
