@@ -26,6 +26,8 @@ def texts(node):
     """Every string, but for those in which a pass declares where it applies."""
     if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in ("targets", "point"):
         return
+    if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == "targets":
+        return
     if isinstance(node, ast.Constant):
         yield node.value
     for child in ast.iter_child_nodes(node):

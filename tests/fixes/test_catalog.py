@@ -76,7 +76,7 @@ def test_a_plugin_runs_at_its_place_or_after_what_it_names(with_plugin):
     source = "".join(f"class {x}(Fix):\n name = '{x.lower()}'\n after = {after}\n" for x, after in afters.items())
     order = " ".join(with_plugin(source, afters))
     assert order.startswith("functionalize c large-mask")
-    assert "pooling b a scalar-select" in order
+    assert "pooling b a batch-pooling" in order
 
 
 def test_every_built_in_pass_has_its_place_in_the_order():
