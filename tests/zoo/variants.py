@@ -106,9 +106,10 @@ VARIANTS = {
             torch.where((x > 0) & (x.roll(1, 2) > 0), x * x.roll(1, 2), 0.0),
             torch.where(MATRIX.T[:4] > 0, x, x.tanh()),
             (x > 0.0) * x.roll(1, 1) * x,
+            *x.max(2),
         ),
     ),
-    "choices": (TOKENS, list, lambda x: (x.argmax(-1), *x.topk(2), x > 0.25, x.argmin(1), *x.max(2))),
+    "choices": (TOKENS, list, lambda x: (x.argmax(-1), *x.topk(2), x > 0.25, x.argmin(1))),
     "sums": (
         PICTURE,
         list,
