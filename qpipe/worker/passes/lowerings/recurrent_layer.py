@@ -97,7 +97,9 @@ def _gru(gates: Tensor, state: State, weights: Weights) -> list[Tensor]:
         recalled = functional.linear(state[0], weights.hidden[2 * size :], None if recalled is None else recalled[0])
     reset, keep = _parts(both.sigmoid(), 2)
     candidate = (candidate if recalled is None else candidate + reset * recalled).tanh()
-    return [candidate + keep * (state[0] - candidate) if state else candidate - keep * candidate]
+    # Not as candidate + keep * (state - candidate): that difference has long tails, which calibration would clip.
+    admitted = (1 - keep) * candidate
+    return [admitted + keep * state[0] if state else admitted]
 
 
 def _parts(gates: Tensor, count: int) -> list[Tensor]:
