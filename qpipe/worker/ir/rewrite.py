@@ -145,6 +145,7 @@ def trace(node: Node, decompositions: dict[Any, Callable[..., Any]] | None = Non
         return target(*map_arg(node.args, given.get), **map_arg(node.kwargs, given.get))
 
     examples = [torch.zeros(x.shape, dtype=x.dtype) for x in map(graphs.value, node.all_input_nodes)]
-    traced: GraphModule = make_fx(call, decomposition_table=decompositions)(*examples)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # or an LSTM is one kernel of the host's
+        traced: GraphModule = make_fx(call, decomposition_table=decompositions)(*examples)
     traced.graph.eliminate_dead_code()
     return traced
