@@ -43,11 +43,20 @@ class ChoiceOnCodes(Fix):
             if result:
                 yield node
                 build.replace(result)
+                for values in filter(qdq.is_dequantize, build.made):
+                    _give_out_directly(values)
 
 
 def _is_within_a_table(mask: Node) -> bool:
     """Then the quantizer has not seen it."""
     return "custom" not in mask.meta
+
+
+def _give_out_directly(values: Node) -> None:
+    """They are codes already. Rounding them again for an output would be a delegate of its own."""
+    for quantize in list(filter(qdq.is_quantize, values.users)):
+        for rounded in quantize.users:
+            values.graph.output_node().replace_input_with(rounded, values)
 
 
 def _picked(node: Node, build: Builder) -> Any:
