@@ -254,7 +254,7 @@ def test_what_the_target_has_or_the_spec_keeps_is_left_alone():
 def test_a_choice_on_codes_is_the_same_choice(target):
     def choices(linear, x):
         y = linear(x)
-        return y.argmax(-1), y.argmin(1), y.topk(2)[0], y > 0.25, y <= -0.1, y >= 100, y < 100, y == 0, y != 0.123
+        return y.argmax(-1), y.argmin(1), -y.topk(2)[0], y > 0.25, y <= -0.1, y >= 100, y < 100, y == 0, y != 0.123
 
     done = rewritten("choice-on-codes", model(choices, nn.Linear(6, 6)), target)
     assert len(done.notes) == 9
