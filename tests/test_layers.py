@@ -17,9 +17,7 @@ ROWS = [(row["model"], target) for row in table(ZOO / "layers.tsv") for target i
 
 @pytest.mark.parametrize(("model", "target"), ROWS)
 def test_a_layer_builds_in_integers(build, model, target):
-    data = zoo_spec(f"layers:{model}", target)["data"]
-    data["calibration"]["args"]["count"] = 128  # some give only four values, whose range fewer would not show
-    report = build(f"layers:{model}", target, data=data)
+    report = build(f"layers:{model}", target)
     assert report.passed
     assert "cpu-fallback" not in fired(report)
     assert sqnr_on_new_inputs(report, f"layers:{model}") >= 24

@@ -66,6 +66,8 @@ class RangeFacts(Facts):
 
     graph: str | None
     """A digest of the graph that was calibrated. None for a model that came quantized."""
+    repairs: list[Repair] = []
+    """Those of the ranges."""
 
 
 class Drift(Facts):

@@ -30,6 +30,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         PLUGINS,
         "small-values",  # once it is settled which tensors share an observer
     ),
+    "calibrated": ("range-margin",),
     "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "edge": (

@@ -79,7 +79,7 @@ def baseline(request: Request, **parents: Any) -> Job:
 
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
-    fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared")
+    fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared", "calibrated")
     return jobs.Calibrate(quantizer=request.spec.quantization, **fields, **parents)
 
 

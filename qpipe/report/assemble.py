@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict
 from qpipe.facts import cmsis
-from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.host.tools import versions
@@ -78,9 +78,8 @@ def _stages(build: Build) -> Iterator[Stage]:
 
 
 def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
-    repairs = [
-        repair for facts in (evidence.get(QuantizeFacts), evidence.get(LowerFacts)) if facts for repair in facts.repairs
-    ]
+    rewritten = evidence.get(QuantizeFacts), evidence.get(RangeFacts), evidence.get(LowerFacts)
+    repairs = [repair for facts in rewritten if facts for repair in facts.repairs]
     if program := evidence.get(ProgramFacts):
         repairs += [repair for delegate in program.delegates if delegate.stream for repair in delegate.stream.repairs]
     for name in dict.fromkeys(repair.fix for repair in repairs):

@@ -41,6 +41,7 @@ NEEDED_BY = {
     "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
+    "range-margin": ("layers:embedding", M55, {"checks": {"quantization-error": {"warning_db": 28}}}),
     "recurrent-layer": ("layers:gru_cell", M55, {}),
     "reduction": ("layers:l2_normalize", M55, {}),
     "requantize-activation": ("cases:conv_relu_cat", U55, {}),

@@ -8,11 +8,14 @@ from pathlib import Path
 from torch.fx import GraphModule, Node
 
 from qpipe.facts import Decline, Repair
-from qpipe.fixes import Context, Declined, Point, Repaired
+from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.ir import origins, rewrite
 from qpipe.worker.passes.changes import Snapshot
 from qpipe.worker.passes.loading import Pass
 from qpipe.worker.process.tracer import TRACER
+
+_ONLY_ANNOTATED = ("calibrated", "partitioned")
+"""The points at which the nodes have to stay as they are."""
 
 
 class PassManager:
@@ -24,11 +27,11 @@ class PassManager:
         self.repairs: list[Repair] = []
         self.declines: list[Decline] = []
 
-    def run(self, point: Point, module: GraphModule) -> bool:
+    def run(self, point: str, module: GraphModule) -> bool:
         """Whether the graph may have changed."""
         return bool(list(self.each(point, module)))
 
-    def each(self, point: Point, module: GraphModule) -> Iterator[Pass]:
+    def each(self, point: str, module: GraphModule) -> Iterator[Pass]:
         """Run a point's passes, and yield after each one that may have changed what the graph computes."""
         self._dump(point, module)
         for step in self.passes:
@@ -37,7 +40,7 @@ class PassManager:
             repairs = self._apply(step, module)
             self.repairs += repairs
             # A pass from elsewhere may change what no snapshot holds, such as a module's plain attribute.
-            acted = bool(repairs or step.source) and point != "partitioned"
+            acted = bool(repairs or step.source) and point not in _ONLY_ANNOTATED
             if acted:
                 _tidy(module, point)
             self._dump(f"{point}-{step.name}", module)
@@ -75,7 +78,7 @@ def _repair(step: Pass, result: Node | Repaired) -> Repair:
     return Repair(fix=step.name, node=origin.node if origin else node.name, origin=origin, note=note)
 
 
-def _tidy(module: GraphModule, point: Point) -> None:
+def _tidy(module: GraphModule, point: str) -> None:
     module.graph.eliminate_dead_code()
     module.graph.lint()
     if point != "tosa":  # Arm's next pass traces the graph again

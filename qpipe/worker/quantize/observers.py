@@ -6,6 +6,8 @@ import torch
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 
+_CODED_PORT = "qpipe_coded_port"
+
 
 def groups(module: GraphModule) -> dict[Any, list[Node]]:
     """Each observer, with all the places that share it and so will share one scale."""
@@ -37,3 +39,15 @@ def bypassed(module: GraphModule) -> GraphModule:
             module.graph.erase_node(place)
     module.recompile()
     return module
+
+
+def mark_coded_ports(module: GraphModule) -> None:
+    """Note the places whose scales will be those of the program's own inputs and outputs."""
+    first = [place for node in module.graph.find_nodes(op="placeholder") for place in node.users]
+    last = [place for node in module.graph.find_nodes(op="output") for place in node.all_input_nodes]
+    for node in (*first, *last):
+        node.meta[_CODED_PORT] = True
+
+
+def is_coded_port(place: Node) -> bool:
+    return _CODED_PORT in place.meta

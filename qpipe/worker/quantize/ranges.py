@@ -43,6 +43,11 @@ def _observers(module: GraphModule) -> list[Any]:
     return [x for x in choosing if not isinstance(x, PlaceholderObserver) and not getattr(x, "is_dynamic", False)]
 
 
+def choose(observer: Any, low: float, high: float) -> None:
+    """In the place of the range that it would choose."""
+    _pin(observer, *observer._calculate_qparams(torch.tensor(low), torch.tensor(high)))
+
+
 def _pin(observer: Any, scale: Tensor, zero_point: Tensor) -> None:
     observer.calculate_qparams = lambda: (scale, zero_point)
 
