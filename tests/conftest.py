@@ -1,5 +1,6 @@
 """Builds run through the API or the CLI in this process, so that all tests share one worker with one import."""
 
+import gc
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 import qpipe
 from qpipe.cli import app
+from qpipe.jobs import FIXED_VARIABLES
 from tests.support import ROOT, zoo_spec
 
 
@@ -30,6 +32,9 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure():
     # A shell starts background jobs with Ctrl-C ignored, which the builds that tests interrupt would inherit.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # As in the worker. Threads of torch's would spin on the cores that other tests need, and graphs are cyclic garbage.
+    os.environ.update({name: value for name, value in FIXED_VARIABLES.items() if name.endswith("_THREADS")})
+    gc.set_threshold(200_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
