@@ -1,5 +1,6 @@
 """Lay out the graph of layers for the report's picture."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from qpipe.facts.numerics import Layer
@@ -40,17 +41,18 @@ def draw(layers: list[Layer]) -> Drawing:
             for lane, layer in enumerate(level):
                 boxes[layer.id] = Box(layer, 2 + column * (BOX_WIDTH + _GAP), top + lane * _LANE)
         top += max(map(len, row)) * _LANE + _GAP
-    edges = [_edge(boxes[name], box) for box in boxes.values() for name in box.layer.inputs]
+    edges = [_edge(boxes[name], box, boxes.values()) for box in boxes.values() for name in box.layer.inputs]
     return Drawing(list(boxes.values()), edges, _COLUMNS * (BOX_WIDTH + _GAP) - _GAP + 4, top - _GAP)
 
 
-def _edge(start: Box, end: Box) -> str:
-    middle, centre = BOX_HEIGHT // 2, BOX_WIDTH // 2
-    if abs(start.x - end.x) == BOX_WIDTH + _GAP and abs(start.y - end.y) % _LANE == 0:
-        leaves, arrives = (start.x + BOX_WIDTH, end.x) if start.x < end.x else (start.x, end.x + BOX_WIDTH)
-        return f"M{leaves} {start.y + middle}L{arrives} {end.y + middle}"
-    first, last = start.x + centre, end.x + centre
-    if start.y == end.y:  # a skip connection arcs over the layers between
-        return f"M{first} {start.y}C{first} {start.y - _GAP} {last} {end.y - _GAP} {last} {end.y}"
-    bottom = start.y + BOX_HEIGHT
-    return f"M{first} {bottom}C{first} {bottom + _GAP} {last} {end.y - _GAP} {last} {end.y}"
+def _edge(start: Box, end: Box, boxes: Iterable[Box]) -> str:
+    """It keeps to the gaps between columns and between lanes, which run the whole way, so no box hides it."""
+    middle, centre = start.y + BOX_HEIGHT // 2, end.x + BOX_WIDTH // 2
+    if start.x == end.x and not any(box.x == start.x and start.y < box.y < end.y for box in boxes):
+        return f"M{centre} {start.y + BOX_HEIGHT}L{centre} {end.y}"
+    goes_right = start.x < end.x or start.x == end.x < BOX_WIDTH
+    leaves, step = (start.x + BOX_WIDTH, _GAP) if goes_right else (start.x, -_GAP)
+    if abs(start.x - end.x) == BOX_WIDTH + _GAP and abs(start.y - end.y) <= _LANE:
+        return f"M{leaves} {middle}L{leaves + step} {end.y + BOX_HEIGHT // 2}"
+    gap, above = leaves + step // 2, end.y - (_LANE - BOX_HEIGHT) * 3 // 4
+    return f"M{leaves} {middle}L{gap} {middle}L{gap} {above}L{centre} {above}L{centre} {end.y}"
