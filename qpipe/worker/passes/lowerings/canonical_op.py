@@ -31,6 +31,8 @@ _FALL_APART = (
     aten.unfold_copy.default,
 )
 """These are annotated, but lowering splits them into parts that are not, or that an NPU does not have."""
+_UNSHARED = ("moveaxis", "movedim")
+"""Arm's quantizer gives their results a range of their own, and its lowering leaves their codes as they are."""
 
 
 class CanonicalOp(Fix):
@@ -89,6 +91,7 @@ def _is_candidate(node: Node, context: Context) -> bool:
     return (
         node.target not in context.annotated
         or node.target in _FALL_APART
+        or graphs.is_call(node, *_UNSHARED)
         or padded_otherwise
         or refused
         or graphs.is_call(node, "copy")
