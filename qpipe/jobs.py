@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from qpipe.facts import Facts, Port
 from qpipe.spec.fields import Reference
+from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess, QuantizerSpec, Rule
 from qpipe.targets import Capabilities
 
@@ -126,6 +127,7 @@ class Samples(Job):
     export: Input
     seed: int
     depends: list[Path]
+    interface: InterfaceSpec
 
 
 class Preparing(Job):
@@ -135,6 +137,7 @@ class Preparing(Job):
     calibration: Input
     profile: Profile
     quantizer: QuantizerSpec | None
+    interface: InterfaceSpec
     keep_on_cpu: list[Rule]
     fixes: Selection
     dump: bool
@@ -169,9 +172,11 @@ class Lower(Job):
     quantize: Input
     profile: Profile
     io: str
+    interface: InterfaceSpec
     keep_on_cpu: list[Rule]
     fixes: Selection
     etrecord: bool
+    constant_methods: bool
     dump: bool
 
 

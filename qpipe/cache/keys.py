@@ -54,6 +54,8 @@ def leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
         children = list(value)
     elif isinstance(value, list | tuple) and value:
         children = list(enumerate(value))
+    elif isinstance(value, dict) and any(isinstance(child, BaseModel) for child in value.values()):
+        children = [(json.dumps(key), child) for key, child in value.items()]
     else:
         yield name, value
         return

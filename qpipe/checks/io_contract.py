@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.facts import interface
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.program import ProgramFacts
 
 
 class IoContract(Check):
-    """Inputs and outputs have the types that the spec asked for, the model's shapes, and contiguous memory.
+    """Inputs and outputs have the types and the shapes that the spec asked for, and contiguous memory.
 
     Firmware copies raw bytes in and out. A float where it expects int8, or channels-last where it expects NCHW, goes
     unnoticed. Inputs and outputs that are integers in the model keep their own types.
@@ -19,12 +20,14 @@ class IoContract(Check):
     name = "io-contract"
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        quantizer, model, program = evidence.spec.quantization, evidence[ExportFacts], evidence[ProgramFacts].main
-        real = quantizer.io if quantizer and quantizer.io != "float" else "float32"
+        spec, program = evidence.spec, evidence[ProgramFacts].main
+        model = evidence[ExportFacts]
+        wanted = interface.wanted(model, spec.interface, spec.io)
+        real = {port.name for port in (*model.inputs, *model.outputs) if "float" in port.dtype}
         why = "firmware that follows the spec would misread its bytes"
         for side, ports, tensors in (
-            ("input", model.inputs, program.inputs),
-            ("output", model.outputs, program.outputs),
+            ("input", wanted.inputs, program.inputs),
+            ("output", wanted.outputs, program.outputs),
         ):
             if len(ports) != len(tensors):
                 message = f"the program has {len(tensors)} {side}s, and the model {len(ports)}"
@@ -33,11 +36,12 @@ class IoContract(Check):
                 )
                 continue
             for port, tensor in zip(ports, tensors, strict=True):
-                wanted = real if "float" in port.dtype else port.dtype
-                if tensor.dtype != wanted:
+                if tensor.dtype != port.dtype:
                     beside = "quantize the operator beside it, or set quantizer: {io: float}"
-                    hint = beside if "float" in port.dtype else f"use {tensor.dtype} for it in the model too"
-                    yield Finding(message=f'{side} "{port.name}" is {tensor.dtype}, not {wanted}', why=why, hint=hint)
+                    hint = beside if port.name in real else f"use {tensor.dtype} for it in the model too"
+                    yield Finding(
+                        message=f'{side} "{port.name}" is {tensor.dtype}, not {port.dtype}', why=why, hint=hint
+                    )
                 if (tensor.shape or [1]) != (port.shape or [1]) or not tensor.is_contiguous:
                     actual = f"{tensor} in dim order {tensor.dim_order}"
                     message = f'{side} "{port.name}" is {actual}, not a contiguous {port.shape}'

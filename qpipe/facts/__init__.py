@@ -1,5 +1,7 @@
 """Plain records of what the worker saw. Checks and reports read these, and never torch."""
 
+from typing import Literal, Self
+
 from pydantic import BaseModel, ConfigDict
 
 
@@ -31,6 +33,19 @@ class Port(Facts):
     dim_order: list[int] | None = None
     scale: float | None = None
     zero_point: int | None = None
+    layout: Literal["channels-last"] | None = None
+    """Whether the model's axis 1 has been moved to the end. `shape` is the program's."""
+    mean: list[float] | None = None
+    std: list[float] | None = None
+    """With these, its real values are pixels, of which the model gets `(x / 255 - mean) / std`."""
+
+    @property
+    def model_shape(self) -> list[int]:
+        return [self.shape[0], self.shape[-1], *self.shape[1:-1]] if self.layout else self.shape
+
+    def bare(self) -> Self:
+        """For values that are in the program's own form already."""
+        return self.model_copy(update=dict.fromkeys(("scale", "zero_point", "layout", "mean", "std")))
 
     @property
     def limits(self) -> tuple[int, int]:

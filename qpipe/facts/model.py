@@ -108,6 +108,8 @@ class QuantizeFacts(Facts):
     declines: list[Decline] = []
     prepared_db: float | None = None
     """The float graph after the quantizer's own rewrites, against the graph before them."""
+    pixels: dict[int, Port] = {}
+    """By position, the inputs at which the graph takes pixels where the model takes normalised values."""
 
 
 class Placement(Facts):

@@ -33,6 +33,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "calibrated": ("range-margin",),
     "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
+    "coded": (),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),
         "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break
@@ -43,6 +44,8 @@ ORDER: dict[str, tuple[str, ...]] = {
     ),
     "partitioned": ("float-boundary", PLUGINS),
     "tosa": ("fold-padding", PLUGINS),
+    "compiled": (
+    ),
     # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.
     "vela": (
         *("activation-offset", "chain-offset", "chained-tables", "depth-multiplier", "equivalent-form"),
@@ -50,4 +53,5 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("sliced-input", "split-kernel", "split-rescale", "stale-shape", "summand-scales", "table-space"),
         *("transposed-weights", "unsigned-input", "widening-rescale"),
     ),
+    "program": (),
 }

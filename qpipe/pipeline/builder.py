@@ -10,7 +10,7 @@ from qpipe.cache import keys, observations
 from qpipe.cache.observations import Observation
 from qpipe.checks import Evidence, Verdict, judge
 from qpipe.errors import QpipeError, UsageError
-from qpipe.facts import Facts
+from qpipe.facts import Facts, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.jobs import DUMPS, LOG, Artifact, Job
 from qpipe.pipeline import graph, steps
@@ -147,13 +147,19 @@ class Build:
         self.evidence.add(facts := result.artifact.facts(step.facts))
         if isinstance(facts, QuantizeFacts | LowerFacts):
             self.session.progress.log(_declines(facts))
-        if (
-            isinstance(facts, ExportFacts)
-            and self.spec.quantization
-            and not (facts.quantized or self.spec.data.calibration)
-        ):
+        if isinstance(facts, ExportFacts):
+            self._require_fit(facts)
+
+    def _require_fit(self, model: ExportFacts) -> None:
+        """What the spec could not be held to before the model was known."""
+        if self.spec.quantization and not (model.quantized or self.spec.data.calibration):
             hint = "the exported program is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
+        try:
+            interface.wanted(model, self.spec.interface)
+        except UsageError as error:
+            self.project.locate(error)
+            raise
 
     def log(self, error: QpipeError | None = None) -> str:
         """Each step's output, and that of the step that failed."""

@@ -49,7 +49,15 @@ def _host(request: Request) -> dict[str, Any]:
 
 def _samples(role: str, data: DataSpec, spec: Spec, export: Artifact) -> Job:
     depends = spec.model.depends if data.source else []
-    return jobs.Samples(role=role, data=data, seed=spec.seed, depends=depends, export=export)
+    pixels = spec.interface.only("mean", "std")
+    return jobs.Samples(role=role, data=data, seed=spec.seed, depends=depends, interface=pixels, export=export)
+
+
+def _preparing(request: Request, *points: str) -> dict[str, Any]:
+    """The fields of a job that takes the float graph to its observers, and through some later points."""
+    spec = request.spec
+    fields = _rewriting(request, profile.for_quantizing(spec), "float", "prepared", *points)
+    return fields | {"quantizer": spec.quantization, "interface": spec.interface.only("dtype", "mean", "std")}
 
 
 @step("export", ExportFacts)
@@ -79,14 +87,12 @@ def baseline(request: Request, **parents: Any) -> Job:
 
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
-    fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared", "calibrated")
-    return jobs.Calibrate(quantizer=request.spec.quantization, **fields, **parents)
+    return jobs.Calibrate(**_preparing(request, "calibrated"), **parents)
 
 
 @step("quantize", QuantizeFacts, export=export, calibration=calibration, ranges=calibrate)
 def quantize(request: Request, **parents: Any) -> Job:
-    fields = _rewriting(request, profile.for_quantizing(request.spec), "float", "prepared", "converted", "final")
-    return jobs.Quantize(quantizer=request.spec.quantization, **fields, **parents)
+    return jobs.Quantize(**_preparing(request, "converted", "final"), **parents)
 
 
 @step("verify", MeasureFacts, export=export, baseline=baseline, samples=_SAMPLES, quantize=quantize)
@@ -97,9 +103,9 @@ def measure(request: Request, **parents: Any) -> Job:
 @step("lower", LowerFacts, export=export, quantize=quantize)
 def lower(request: Request, **parents: Any) -> Job:
     spec = request.spec
-    fields = _rewriting(request, profile.for_lowering(spec), "edge", "partitioned", "tosa")
-    io = spec.quantization.io if spec.quantization else "float"
-    return jobs.Lower(io=io, etrecord="etrecord" in spec.outputs, **fields, **parents)
+    fields = _rewriting(request, profile.for_lowering(spec), "coded", "edge", "partitioned", "tosa")
+    fields |= {"etrecord": "etrecord" in spec.outputs, "constant_methods": spec.firmware.constant_methods}
+    return jobs.Lower(io=spec.io, interface=spec.interface, **fields, **parents)
 
 
 @step("serialize", Written, wanted=lambda spec: _delegate(spec).has_streams, samples=calibration, lower=lower)

@@ -19,6 +19,7 @@ from qpipe.spec.fields import (
     Section,
     existing_path,
 )
+from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.target_section import TargetSpec
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]
@@ -196,7 +197,7 @@ class QuantizerSpec(Section):
     observer: Annotated[Literal["histogram", "minmax", "percentile"], Lower] = "histogram"
     """How an activation's range is chosen. `percentile` keeps the middle 99.98% of the values."""
     io: Annotated[Literal["float", "int8", "uint8", "int16"], Lower] = "float"
-    """The type of the program's inputs and outputs."""
+    """The type of the program's inputs and outputs, but for those that `interface` gives another."""
     overrides: list[Override] = []
     """The last match wins."""
 
@@ -247,7 +248,7 @@ class VerifySpec(Section):
 
 
 class FirmwareSpec(Section):
-    """The generated C."""
+    """The generated C, and what firmware may count on."""
 
     section: LinkerSection | None = None
     """The linker section of the program's array."""
@@ -257,6 +258,8 @@ class FirmwareSpec(Section):
     """`c-api`: the linker section of the arena and of the method allocator."""
     temp_section: LinkerSection | None = None
     """`c-api`: that of the temporary allocator, which holds the NPU's scratch."""
+    constant_methods: bool = True
+    """Whether a program with integer inputs or outputs has methods that give their scales. Headers have them too."""
 
 
 class Spec(Section):
@@ -273,6 +276,7 @@ class Spec(Section):
     target: TargetSpec
     quantizer: QuantizerSpec | Literal["none"] | None = None
     """`none` for a float build, which is the default only where the target has no integer kernels."""
+    interface: InterfaceSpec = InterfaceSpec()
     partitioner: PartitionerSpec = PartitionerSpec()
     fixes: FixesSpec = FixesSpec()
     checks: dict[str, CheckSpec | None] = {}
@@ -300,6 +304,11 @@ class Spec(Section):
             return {"float"}
         return {quantizer.scheme, *(rule.scheme for rule in quantizer.overrides if rule.scheme)}
 
+    @property
+    def io(self) -> str:
+        """The type of the inputs and outputs that `interface` gives none."""
+        return self.quantization.io if self.quantization else "float"
+
     @model_validator(mode="after")
     def _can_work(self) -> Self:
         target, quantizer = self._capabilities, self.quantization
@@ -313,7 +322,17 @@ class Spec(Section):
             self._can_quantize(quantizer, target)
         elif not target.runs_float:
             raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
+        self._can_have_interface(target)
         return self
+
+    def _can_have_interface(self, target: targets.Target) -> None:
+        possible = (*target.io, *self.target.family.converted_io)
+        for place, dtype in self.interface.dtypes().items():
+            key = ("interface", *place, "dtype")
+            if dtype != "float" and not self.quantization:
+                raise Invalid(f"a float build cannot have {dtype} {place[0]}", "remove the dtype, or quantize", key)
+            if dtype not in possible:
+                raise Invalid(f"{target.name} cannot have {dtype} {place[0]}", f"it takes {', '.join(possible)}", key)
 
     def _can_quantize(self, quantizer: QuantizerSpec, target: targets.Target) -> None:
         if not target.schemes:

@@ -50,6 +50,7 @@ class CortexM(Family):
         for core in CORES
     )
     kernels = (CMSIS_NN,)
+    converted_io = ("uint8",)
 
     def capabilities(self, target: Target) -> Capabilities:
         return _CAPABILITIES

@@ -19,6 +19,8 @@ class Family:
     kernels: ClassVar[tuple[KernelLibrary, ...]] = ()
     tools: ClassVar[tuple[str, ...]] = ()
     """The packages, besides those of every build, that decide its bytes."""
+    converted_io: ClassVar[tuple[str, ...]] = ()
+    """Types that `interface` may give an input or output at the cost of a conversion, besides a target's `io`."""
     needs_shim: ClassVar[bool] = True
     """Whether its programs may hold something that the runtime in ExecuTorch's wheel lacks."""
 

@@ -25,7 +25,7 @@ def is_tosa(name: str) -> bool:
 def spelled(name: str, spec: "Spec") -> str:
     """With the extensions that the spec's schemes need, as ExecuTorch spells it."""
     parts, quantizer = name.split("+"), spec.quantization
-    if quantizer and ("a16w8" in spec.schemes or quantizer.io == "int16"):
+    if quantizer and ("a16w8" in spec.schemes or "int16" in (quantizer.io, *spec.interface.dtypes().values())):
         parts.append("int16")
     if "a8w4" in spec.schemes:
         parts.append("int4")

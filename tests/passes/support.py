@@ -126,6 +126,7 @@ class _Flow:
         self._at("prepared", module, lambda x: self._outputs(self._converted(copy.deepcopy(x))))
         self._at("converted", module := self._converted(module), self._outputs)
         self._at("final", module, self._outputs)
+        self._at("coded", module, self._outputs)
         hooks = Hooks(
             edge=self._at_edge,
             partitioned=lambda x: self._at("partitioned", x, lambda _: []),

@@ -23,8 +23,7 @@ def converted(source, samples, *, widened=True, coded=False):
     module = with_observers(exported(*source), quantizer, settings)
     tails.watch(module)
     list(eager.run(module, samples))
-    if coded:
-        observers.mark_coded_ports(module)
+    observers.mark_coded_ports(module, [coded, coded])
     changed = list(RangeMargin().apply(module, None)) if widened else []
     return convert_pt2e(module), changed
 

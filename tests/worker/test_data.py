@@ -418,3 +418,20 @@ def test_a_dataset_and_a_data_loader(digits):
     }
     from_code, from_files = qpipe.build(digits, set={"data": data}), qpipe.build(digits)
     assert (from_code.pte.sha256, from_code.metrics) == (from_files.pte.sha256, from_files.metrics)
+
+
+def test_pictures_for_inputs_that_take_pixels():
+    pixels = np.random.default_rng(0).integers(0, 256, (5, 4, 3), np.uint8)
+    Path("photos").mkdir()
+    Image.fromarray(pixels).save("photos/one.png")
+    planes = pixels.transpose(2, 0, 1)[None]
+    normalized = Port(name="x", shape=[1, 3, 5, 4], dtype="float32", mean=[0.4, 0.5, 0.6], std=[0.25])
+    for port, expected in (
+        (Port(name="x", shape=[1, 5, 4, 3], dtype="uint8"), pixels[None]),
+        (Port(name="x", shape=[1, 5, 4, 3], dtype="float32"), pixels[None] / 255),
+        (Port(name="x", shape=[1, 3, 5, 4], dtype="uint8"), planes),
+        (normalized, (planes / 255 - np.reshape(normalized.mean, (3, 1, 1))) / 0.25),
+    ):
+        np.testing.assert_allclose(read("photos", [port])[0][0][0], expected, atol=1e-5)
+    with pytest.raises(qpipe.UsageError, match=r"read with the mean \[0.1\] .* interface gives it the mean \[0.4"):
+        read("photos", [normalized], preprocess={"mean": [0.1]})

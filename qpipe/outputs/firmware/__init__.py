@@ -93,6 +93,9 @@ def _ports(ports: list[Port], tensors: list[Tensor]) -> Iterator[dict[str, Any]]
             "c_type": _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),
             "scale": port.scale,
             "zero_point": port.zero_point,
+            "layout": port.layout,
+            "mean": port.mean,
+            "std": port.std,
             "limits": port.limits,
             "is_real": bool(port.scale) or tensor.dtype == "float32",
         }

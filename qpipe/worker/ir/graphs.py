@@ -1,7 +1,7 @@
 """Small tools for reading FX graphs, and for moving them between stages."""
 
 import functools
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +85,11 @@ def outputs(module: GraphModule) -> list[Node]:
     return [results] if isinstance(results, Node) else list(results)
 
 
+def set_outputs(module: GraphModule, results: list[Node]) -> None:
+    output = module.graph.output_node()
+    output.args = (results[0] if isinstance(output.args[0], Node) else tuple(results),)
+
+
 def schema(node: Node) -> Any:
     return getattr(node.target, "_schema", None)
 
@@ -163,6 +168,14 @@ def reachable(start: Node, neighbours: Callable[[Node], list[Node]]) -> list[Nod
         found |= dict.fromkeys(new)
         pending += new
     return list(found)
+
+
+def erase_unread(nodes: Iterable[Node]) -> None:
+    """Also those that write in place, or have their types asserted, which dead-code elimination would keep."""
+    for node in sorted(set(nodes), reverse=True):
+        if all(is_call(user, "assert_tensor_metadata") for user in node.users):
+            for dead in (*node.users, node):
+                node.graph.erase_node(dead)
 
 
 def unlift(program: ExportedProgram) -> GraphModule:

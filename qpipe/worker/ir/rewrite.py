@@ -124,6 +124,14 @@ def fill_values(module: GraphModule) -> None:
                 node.meta["val"] = node.target(*args, **kwargs)
 
 
+def refresh_values(module: GraphModule, changed: Iterable[Node]) -> None:
+    """After a change to the shapes of some results."""
+    for node in changed:
+        node.meta.pop("val", None)
+        node.meta.pop("tensor_meta", None)
+    fill_values(module)
+
+
 def adopt(module: GraphModule, other: GraphModule) -> None:
     """Give a module another's graph and tensors."""
     for name, child in other.named_children():

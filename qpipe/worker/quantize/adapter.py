@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
+from qpipe.facts.interface import Ports
 from qpipe.spec.sections import QuantizerSpec
 from qpipe.worker.ir import graphs, origins, rewrite
 from qpipe.worker.quantize import tables
@@ -30,9 +31,12 @@ class PercentileObserver(HistogramObserver):  # type: ignore[misc]
 _OBSERVERS = {"minmax": MinMaxObserver, "percentile": PercentileObserver}
 
 
-def with_observers(module: GraphModule, quantizer: Any, settings: QuantizerSpec) -> GraphModule:
+def with_observers(
+    module: GraphModule, quantizer: Any, settings: QuantizerSpec, ports: Ports | None = None
+) -> GraphModule:
+    """`ports` are those that the spec asks for, if they are not all of the type that `settings` has."""
     hidden = tables.hide(module)
-    prepared: GraphModule = prepare_pt2e(module, Adapted(quantizer, settings))
+    prepared: GraphModule = prepare_pt2e(module, Adapted(quantizer, settings, ports))
     rewrite.fill_values(prepared)
     if hidden:
         tables.reveal(prepared, hidden)
@@ -40,9 +44,9 @@ def with_observers(module: GraphModule, quantizer: Any, settings: QuantizerSpec)
 
 
 class Adapted(Quantizer):  # type: ignore[misc]
-    def __init__(self, inner: Any, settings: QuantizerSpec) -> None:
+    def __init__(self, inner: Any, settings: QuantizerSpec, ports: Ports | None) -> None:
         super().__init__()
-        self.inner, self.settings = inner, settings
+        self.inner, self.settings, self.ports = inner, settings, ports
         self._specs: dict[int, Any] = {}
 
     def transform_for_annotation(self, model: GraphModule) -> Any:
@@ -55,8 +59,12 @@ class Adapted(Quantizer):  # type: ignore[misc]
 
     def annotate(self, model: GraphModule) -> GraphModule:
         self.inner.annotate(model)
-        if self.settings.io == "int8":
-            _annotate_io(model)
+        edges = [*model.graph.find_nodes(op="placeholder"), *graphs.outputs(model)]
+        if self.ports:
+            ports = zip(edges, (*self.ports.inputs, *self.ports.outputs), strict=True)
+            _annotate_io(model, [node for node, port in ports if port.dtype in ("int8", "uint8")])
+        elif self.settings.io == "int8":
+            _annotate_io(model, edges)
         if self.settings.observer in _OBSERVERS:
             for annotation in _annotations(model):
                 annotation.output_qspec = self._observed(annotation.output_qspec)
@@ -77,11 +85,11 @@ def _annotations(model: GraphModule) -> list[Any]:
     return [node.meta[_ANNOTATION] for node in model.graph.nodes if _ANNOTATION in node.meta]
 
 
-def _annotate_io(model: GraphModule) -> None:
+def _annotate_io(model: GraphModule, edges: list[Node]) -> None:
     """Some quantizers leave an input or output in float when the operator beside it is."""
     specs = (annotation.output_qspec for annotation in _annotations(model))
     default = QuantizationSpec(torch.int8, HistogramObserver, -128, 127, torch.per_tensor_affine)
     spec = next((spec for spec in specs if isinstance(spec, QuantizationSpec) and spec.dtype == torch.int8), default)
-    for node in filter(graphs.is_float, (*model.graph.find_nodes(op="placeholder"), *graphs.outputs(model))):
+    for node in filter(graphs.is_float, edges):
         annotation = node.meta.setdefault(_ANNOTATION, QuantizationAnnotation(_annotated=True))
         annotation.output_qspec = annotation.output_qspec or spec

@@ -1,9 +1,12 @@
 """Tools for the prepared graph, in which each tensor to be quantized passes through an observer."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 
 _CODED_PORT = "qpipe_coded_port"
@@ -41,12 +44,14 @@ def bypassed(module: GraphModule) -> GraphModule:
     return module
 
 
-def mark_coded_ports(module: GraphModule) -> None:
-    """Note the places whose scales will be those of the program's own inputs and outputs."""
-    first = [place for node in module.graph.find_nodes(op="placeholder") for place in node.users]
-    last = [place for node in module.graph.find_nodes(op="output") for place in node.all_input_nodes]
-    for node in (*first, *last):
-        node.meta[_CODED_PORT] = True
+def mark_coded_ports(module: GraphModule, coded: Sequence[bool]) -> None:
+    """Note the places whose scales firmware will see. `coded` goes through the inputs, and then the outputs."""
+    (output,) = module.graph.find_nodes(op="output")  # which an observer may follow
+    first = [list(node.users) for node in module.graph.find_nodes(op="placeholder")]
+    last = [[node] for node in pytree.tree_leaves(output.args)]
+    for places in itertools.compress((*first, *last), coded):
+        for place in places:
+            place.meta[_CODED_PORT] = True
 
 
 def is_coded_port(place: Node) -> bool:

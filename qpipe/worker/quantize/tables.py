@@ -5,7 +5,7 @@ for that layer, and nothing between them is.
 """
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from qpipe.worker.ir import graphs, pointwise
 from qpipe.worker.ir.rewrite import Builder, Constants
@@ -30,18 +30,10 @@ def hide(module: GraphModule) -> list[GraphModule]:
         stand_in = Builder(result)(torch.ops.aten.tanh.default, function.argument)
         stand_in.meta[_STAND_IN] = index
         result.replace_all_uses_with(stand_in)
-    for node in sorted({node for function in requested for node in function.calls}, reverse=True):
-        _erase_if_unread(node)
+    graphs.erase_unread(node for function in requested for node in function.calls)
     module.graph.eliminate_dead_code()
     module.recompile()
     return hidden
-
-
-def _erase_if_unread(node: Node) -> None:
-    """Also if it writes in place, or has its type asserted, for which dead-code elimination would keep it."""
-    if all(graphs.is_call(user, "assert_tensor_metadata") for user in node.users):
-        for dead in (*node.users, node):
-            node.graph.erase_node(dead)
 
 
 def reveal(module: GraphModule, hidden: list[GraphModule]) -> None:

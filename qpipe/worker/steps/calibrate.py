@@ -3,10 +3,10 @@
 import shutil
 from pathlib import Path
 
-from qpipe.facts.model import ExportFacts, RangeFacts
+from qpipe.facts.model import CalibrationFacts, ExportFacts, RangeFacts
 from qpipe.jobs import DUMPS, Calibrate
 from qpipe.worker.ir import eager
-from qpipe.worker.quantize import observers, ranges, tails
+from qpipe.worker.quantize import observers, pixels, ranges, tails
 from qpipe.worker.steps.preparation import Preparation
 
 
@@ -18,12 +18,22 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
     work.passes.run("prepared", module := work.with_observers())
     digest = ranges.digest(module)
     tails.watch(module)
-    for _ in eager.run(module, work.samples):
+    for _ in eager.run(module, work.samples()):
         pass
-    if work.settings.io != "float":
-        observers.mark_coded_ports(module)
+    observers.mark_coded_ports(module, [port.dtype != "float32" for side in work.ports for port in side])
     earlier = len(work.passes.repairs)  # conversion makes those again, and reports them
     work.passes.run("calibrated", module)
+    pixels.keep_whole(module, {*work.pixels, *_given_as_pixels(job)})
     ranges.save(module, out)
     shutil.rmtree(out / DUMPS, ignore_errors=True)  # they serve only if this fails, since conversion writes them too
     return RangeFacts(graph=digest, repairs=work.passes.repairs[earlier:])
+
+
+def _given_as_pixels(job: Calibrate) -> list[int]:
+    """The inputs that are to be uint8, and whose samples are bytes that use most of that range."""
+    dtypes = job.interface.dtypes()
+    return [
+        index
+        for index, spread in enumerate(job.calibration.facts(CalibrationFacts).inputs)
+        if dtypes.get(("inputs", spread.name)) == "uint8" and spread.whole_numbers and spread.high >= 128
+    ]

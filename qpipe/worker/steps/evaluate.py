@@ -36,8 +36,8 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
     def decoded(results: list[Tensor]) -> list[Tensor]:
         shapes = [list(result.shape) for result in results]
         if [result.numel() for result in results] != [x.numel() for x in floats[0]]:
-            raise Failed(f"its outputs are {shapes}, and the model's are {[port.shape for port in ports]}")
-        return [x.reshape(port.shape) for x, port in zip(interface.decode(results, ports), ports, strict=True)]
+            raise Failed(f"its outputs are {shapes}, and the model's are {[port.model_shape for port in ports]}")
+        return [x.reshape(port.model_shape) for x, port in zip(interface.decode(results, ports), ports, strict=True)]
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw))
     against_float, against_quantized = (

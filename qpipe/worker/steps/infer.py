@@ -6,31 +6,27 @@ import numpy as np
 import torch
 
 from qpipe.errors import StageError, UsageError
+from qpipe.facts import Port
 from qpipe.facts.numerics import InferenceFacts
 from qpipe.jobs import OUTPUTS, Infer
+from qpipe.spec.sections import Preprocess
 from qpipe.worker.frontend.data import readers
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import Record, as_tensor
+from qpipe.worker.frontend.data.records import Array, as_tensor
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
 from qpipe.worker.runtime.program import Program
 
+_FURTHEST_PIXEL = 1024
+
 
 def run(job: Infer, out: Path) -> InferenceFacts:
     program = Program(job.pte, job.graphs, job.shim, job.vulkan)
-
-    def tensors(record: Record) -> list[torch.Tensor]:
-        """Real values are quantized on the way in. Data of the input's own integer type is taken as codes."""
-        real = {"dtype": "float32"}
-        return [
-            as_tensor(array, port.model_copy(update=real) if port.scale and array.dtype != port.dtype else port)
-            for array, port in zip(record.arrays, job.inputs, strict=True)
-        ]
-
-    found = readers.records(Query(job.data, job.inputs, ("data",)), job.preprocess, 0)
-    samples = Series.write(out / "inputs", map(tensors, found))
+    ports = list(map(_as_read, job.inputs))
+    found = readers.records(Query(job.data, ports, ("data",)), job.preprocess or _for_bytes(job.inputs), 0)
+    samples = Series.write(out / "inputs", (list(map(_tensor, x.arrays, job.inputs)) for x in found))
     try:
         if reason := program.unproven():
             raise CannotRun(reason)
@@ -43,3 +39,32 @@ def run(job: Infer, out: Path) -> InferenceFacts:
     arrays = {port.name: x.numpy() for port, x in zip(job.outputs, results.stacked(len(results)), strict=True)}
     np.savez(out / OUTPUTS, **arrays)
     return InferenceFacts(engines=program.engines, samples=len(samples))
+
+
+def _as_read(port: Port) -> Port:
+    """As the model has it."""
+    return port.model_copy(update={"shape": port.model_shape, "dtype": "float32" if port.scale else port.dtype})
+
+
+def _for_bytes(ports: list[Port]) -> Preprocess | None:
+    """A scale of 1 is for pixels from 0 to 255."""
+    return Preprocess(std=[1 / 255]) if all(port.scale == 1 and not port.mean for port in ports) else None
+
+
+def _tensor(array: Array, port: Port) -> torch.Tensor:
+    """Data of the input's own integer type is taken as codes, and any other as the model's values."""
+    if port.scale and array.dtype == port.dtype:
+        fits_either_order = port.layout and port.shape == port.model_shape
+        return as_tensor(np.moveaxis(array, -1, 1) if fits_either_order else array, port)
+    values = as_tensor(array, _as_read(port))
+    if not port.mean:
+        return values
+    gain, offset = interface.pixel_map(port)
+    if array.dtype.kind != "f":
+        return (values - offset) / gain
+    if (values * gain + offset - 127.5).abs().max() > _FURTHEST_PIXEL:
+        hint = "give pixels as uint8, or values as the model takes them"
+        raise UsageError(
+            f'the data for "{port.name}" is float, and far outside what normalised pixels can be', hint=hint
+        )
+    return values

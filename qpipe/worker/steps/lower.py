@@ -10,6 +10,7 @@ from executorch.exir.delegate import executorch_call_delegate
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from qpipe.facts.interface import Ports, wanted
 from qpipe.facts.model import ExportFacts, LowerFacts, Placement, QuantizeFacts
 from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
@@ -18,7 +19,7 @@ from qpipe.worker.backends.base import Hooks
 from qpipe.worker.ir import graphs, origins, qdq
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
-from qpipe.worker.quantize import interface
+from qpipe.worker.quantize import layouts, ports
 from qpipe.worker.quantize.rules import Rules
 
 
@@ -44,15 +45,20 @@ def run(job: Lower, out: Path) -> LowerFacts:
         fixes.context = dataclasses.replace(fixes.context, **lifted(current))
         return fixes.run("edge", current.graph_module)
 
-    inputs, outputs = (
-        interface.apply(program, model.inputs, model.outputs) if job.io != "float" else (model.inputs, model.outputs)
-    )
+    inputs, outputs = given = Ports(model.inputs, model.outputs)
+    if (asked := wanted(model, job.interface, job.io)) != given:
+        inputs, outputs = ports.expose_codes(program, asked, given)
+    module = graphs.unlift(program)
+    has_layouts = layouts.apply(module, asked)
+    if fixes.run("coded", module) or has_layouts:
+        program = graphs.export(GraphModule(module, module.graph))  # without the weights that passes have replaced
+    methods = ports.constant_methods(inputs, outputs) if job.constant_methods else None
     hooks = Hooks(
         edge=edge,
         partitioned=lambda module: fixes.run("partitioned", module),
         tosa=lambda module: fixes.run("tosa", module),
         keeps_on_cpu=lambda node: bool(kept.last_match(node)),
-        options={"constant_methods": interface.constant_methods(inputs, outputs), "generate_etrecord": job.etrecord},
+        options={"constant_methods": methods, "generate_etrecord": job.etrecord},
     )
     lowered = backend.lower(program, hooks).to_executorch(
         ExecutorchBackendConfig(extract_delegate_segments=backend.segments)

@@ -17,13 +17,14 @@ from qpipe.worker.analysis import accuracy, choices, rounding, scoring, ties
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.quantize import pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 
 def run(job: Measure, out: Path) -> MeasureFacts:
     samples, labels = Series(job.samples.folder / "inputs"), Series(job.samples.folder / "labels")
     module = graphs.unlift(graphs.load(job.export))
-    quantized = eager.with_weights_dequantized(graphs.unlift(graphs.load(job.quantize)))
+    quantized = pixels.quantized_model(job.quantize)
     floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
     results = Series.write(out / "quantized", eager.run(quantized, samples))
     ties.record(quantized, rounding.record(quantized, samples, out), samples, out)

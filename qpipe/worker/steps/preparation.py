@@ -3,11 +3,13 @@
 Calibration and conversion each go it, since a graph with observers cannot be saved.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch.fx import GraphModule
 
 from qpipe.errors import UsageError
+from qpipe.facts.interface import wanted
 from qpipe.facts.model import ExportFacts
 from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, Preparing
@@ -15,11 +17,11 @@ from qpipe.spec.sections import QuantizerSpec
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Backend
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import eager, graphs
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
-from qpipe.worker.quantize import adapter, plan
+from qpipe.worker.quantize import adapter, pixels, plan
 from qpipe.worker.quantize.rules import Rules
 
 
@@ -27,11 +29,17 @@ class Preparation:
     def __init__(self, job: Preparing, out: Path) -> None:
         usercode.seed(0)  # so that a fix which draws numbers draws the same ones both times
         self.model, self.backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
-        self.module, self.samples = graphs.unlift(graphs.load(job.export)), Series(job.calibration.folder / "inputs")
+        self.module, self._samples = graphs.unlift(graphs.load(job.export)), Series(job.calibration.folder / "inputs")
         self.settings = job.quantizer or QuantizerSpec()
         if self.model.quantized and (not job.quantizer or self.settings.model_fields_set - {"io", "scheme"}):
             hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
             raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
+        self.ports = wanted(self.model, job.interface, self.settings.io)
+        self.has_own_types = bool(job.interface.inputs or job.interface.outputs)
+        if self.has_own_types:  # a quantizer knows only one type for all ports
+            self.settings = self.settings.model_copy(update={"io": "float"})
+        self.pixels = {index: port for index, port in enumerate(self.ports.inputs) if port.mean}
+        pixels.normalize(self.module, self.pixels)
         self.overrides = Rules(self.settings.overrides, self.model.modules, ("quantizer", "overrides"))
         kept = Rules(job.keep_on_cpu, self.model.modules, ("partitioner", "keep_on_cpu"))
         self.plan = plan.from_spec(self.settings, self.overrides, kept)
@@ -41,16 +49,21 @@ class Preparation:
         context = Context(
             job.profile.traits,
             self.backend.annotated(),
-            lambda: iter(self.samples),
+            self.samples,
             lambda node: not self.plan.choose(node),
             target=job.profile.capabilities,
         )
         passes = [*loading.load(job.fixes), *_finish(self.backend)]
         self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
 
+    def samples(self) -> Iterator[eager.Sample]:
+        """The calibration samples, as the graph takes them."""
+        return (tuple(map(pixels.as_taken, sample, self.ports.inputs)) for sample in self._samples)
+
     def with_observers(self) -> GraphModule:
         """Between the passes of the points `float` and `prepared`."""
-        module = adapter.with_observers(self.module, self.backend.quantizer(self.plan), self.settings)
+        ports = self.ports if self.has_own_types else None
+        module = adapter.with_observers(self.module, self.backend.quantizer(self.plan), self.settings, ports)
         self.overrides.require_matches()
         return module
 

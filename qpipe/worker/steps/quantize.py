@@ -1,5 +1,7 @@
 """Convert the repaired float graph to Q and DQ, with the ranges that calibration found."""
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch.fx import GraphModule, Node
@@ -9,10 +11,9 @@ from qpipe.errors import StageError
 from qpipe.facts.model import Drift, Island, QuantizeFacts, RangeFacts, Unfused
 from qpipe.jobs import Artifact, Quantize
 from qpipe.worker.analysis import choices, scoring
-from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import already_quantized
-from qpipe.worker.quantize import observers, ranges
+from qpipe.worker.quantize import observers, ports, ranges
 from qpipe.worker.steps.preparation import Preparation
 
 _DRIFT_SAMPLES = 4
@@ -25,7 +26,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     if work.model.quantized:
         module = already_quantized.lowered(module, passes)
     else:
-        function = _Function(module, work.samples)
+        function = _Function(module, work.samples())
         drifts = [
             Drift(fix=x.name, exact=x.fix.exact, sqnr_db=function.db(module)) for x in passes.each("float", module)
         ]
@@ -33,10 +34,12 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
             module = work.with_observers()
             if all(step.fix.exact for step in list(passes.each("prepared", module))):
                 prepared_db = function.db(module)
-            module = _converted(module, job.ranges, work.samples)
+            module = _converted(module, job.ranges, next(work.samples()))
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
+    if job.quantizer and work.has_own_types:
+        ports.convert(module, work.ports)
     passes.run("final", module)
     graphs.save(program := graphs.export(module), out)
 
@@ -51,15 +54,16 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         unfused=[_unfused(*pair) for pair in patterns.unfused_activations(module)],
         islands=[Island(origin=origins.of(node), op=origins.op_name(node)) for node in islands],
         kept_float=[origin.node for origin in origins.distinct(filter(context.stays_float, module.graph.nodes))],
+        pixels=work.pixels,
         live_buffers=len(graphs.live_state(module)),
     )
 
 
-def _converted(prepared: GraphModule, calibrated: Artifact, samples: Series) -> GraphModule:
+def _converted(prepared: GraphModule, calibrated: Artifact, sample: eager.Sample) -> GraphModule:
     if ranges.digest(prepared) != calibrated.facts(RangeFacts).graph:
         hint = "a fix of your own has to do the same on every run; seed whatever it draws"
         raise StageError("the graph is not the one that was calibrated", hint=hint, key=("fixes", "enable"))
-    ranges.restore(prepared, calibrated.folder, samples[0])
+    ranges.restore(prepared, calibrated.folder, sample)
     converted: GraphModule = convert_pt2e(prepared)
     return converted
 
@@ -67,8 +71,8 @@ def _converted(prepared: GraphModule, calibrated: Artifact, samples: Series) -> 
 class _Function:
     """What the float graph computes, as it goes from one rewrite to the next."""
 
-    def __init__(self, module: GraphModule, samples: Series) -> None:
-        self._samples = list(samples.first(_DRIFT_SAMPLES))
+    def __init__(self, module: GraphModule, samples: Iterable[eager.Sample]) -> None:
+        self._samples = list(itertools.islice(samples, _DRIFT_SAMPLES))
         self._results = self._run(module)
 
     def db(self, module: GraphModule) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from qpipe.errors import UsageError
-from qpipe.facts import Port
+from qpipe.facts import Port, interface
 from qpipe.facts.model import ExportFacts, SampleFacts, Spread
 from qpipe.jobs import Samples
 from qpipe.worker.frontend.data import readers
@@ -56,7 +56,8 @@ def run(job: Samples, out: Path) -> SampleFacts:
     model, key = job.export.facts(ExportFacts), ("data", job.role)
     if job.data.labels and job.data.random:
         raise UsageError("random samples have no labels", key=(*key, "labels"))
-    tallies, query = [_Tally(port) for port in model.inputs], Query(job.data, model.inputs, key)
+    ports = interface.wanted(model, job.interface).inputs  # they say how to normalise pictures
+    tallies, query = [_Tally(port) for port in ports], Query(job.data, ports, key)
     with Series.writer(out / "inputs") as inputs, Series.writer(out / "labels") as labels:
         for record in readers.records(query, model.preprocess, job.seed):
             tensors = [as_tensor(array, port) for array, port in zip(record.arrays, model.inputs, strict=True)]

@@ -28,19 +28,20 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
     samples, flips = Series(job.samples.folder / "inputs"), _flips(job.measure.folder, ports.outputs)
     # A second call shows that state is carried over.
     chosen = list(range(len(samples)))[:2] if method.state else [int(flips.sum(0).argmin())]
-    inputs = Series.write(out / "inputs", (_off_ties(samples[index], method) for index in chosen))
+    encoded = (interface.encode(samples[index], ports.inputs) for index in chosen)
+    inputs = Series.write(out / "inputs", (_off_ties(sample, method) for sample in encoded))
     program = execution.program_of(job)
     if program.handlers() and not job.shim:
         return SelfTestFacts(cannot_run="running the program needs a C++ compiler")
     try:
-        results = list(execution.outputs(program, inputs, ports.inputs))
+        results = list(execution.outputs(program, inputs, [port.bare() for port in ports.inputs]))
     except CannotRun as reason:
         return SelfTestFacts(cannot_run=str(reason))
     except Failed as failure:
         raise StageError(f"the program does not run, so it cannot have a self-test: {failure}") from None
     with (out / CALLS).open("wb") as file:
         for sample, outputs in zip(inputs, results, strict=True):
-            values, layouts = (*interface.encode(sample, ports.inputs), *outputs), (*method.inputs, *method.outputs)
+            values, layouts = (*sample, *outputs), (*method.inputs, *method.outputs)
             for value, layout in zip(values, layouts, strict=True):
                 file.write(value.reshape(layout.shape).permute(layout.dim_order).numpy().tobytes())
 
@@ -86,7 +87,7 @@ def _input_scales(method: Method) -> dict[int, float]:
     return found
 
 
-def _off_ties(sample: tuple[Tensor, ...], method: Method) -> list[Tensor]:
+def _off_ties(sample: list[Tensor], method: Method) -> list[Tensor]:
     """Each value in the middle of its code, since instruction sets round a tie differently."""
     scales = _input_scales(method)
     return [

@@ -9,14 +9,15 @@ from qpipe.jobs import Sensitivity
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.analysis.sensitivity import Attribution, call_ids
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import graphs
+from qpipe.worker.quantize import pixels
 
 _SAMPLES = 8
 _WORST = 3
 
 
 def run(job: Sensitivity, out: Path) -> SensitivityFacts:
-    quantized = eager.with_weights_dequantized(graphs.unlift(graphs.load(job.quantize)))
+    quantized = pixels.quantized_model(job.quantize)
     attribution, series = (
         Attribution(graphs.unlift(graphs.load(job.export)), quantized),
         Series(job.samples.folder / "inputs"),

@@ -10,9 +10,9 @@ from qpipe.facts.program import Instruction, ProgramFacts
 from qpipe.jobs import DELEGATES, PROGRAM, Trace
 from qpipe.worker.analysis import divergence
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs
 from qpipe.worker.pte import support
 from qpipe.worker.pte.file import Pte
+from qpipe.worker.quantize import pixels
 from qpipe.worker.runtime import execution
 
 
@@ -30,7 +30,7 @@ def run(job: Trace, out: Path) -> TraceFacts:
     facts = TraceFacts(samples=measured.samples, layers=list(map(placed, measured.layers)))
     if not job.diverges:
         return facts
-    quantized = eager.with_weights_dequantized(graphs.unlift(graphs.load(job.quantize)))
+    quantized = pixels.quantized_model(job.quantize)
     sample = tuple(Series(job.samples.folder / "inputs")[0])
     if steps := divergence.first(execution.program_of(job), program, lowered, quantized, sample):
         placements = [lowered.placements[step.index] for step in steps if step.index in lowered.placements]

@@ -16,13 +16,34 @@ SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", "
 
 def read(files: list[Path], classes: dict[Path, int], ports: list[Port], steps: Preprocess) -> Iterator[Record]:
     shape = ports[0].shape
-    if len(ports) != 1 or len(shape) != 4 or shape[1] not in (1, 3):
+    if len(ports) != 1 or len(shape) != 4 or not {shape[1], shape[3]} & {1, 3}:
         takes = ", ".join(str(port.shape) for port in ports)
-        raise UsageError(f"pictures fit one input of shape [N, 1 or 3, height, width], and the model takes {takes}")
+        fits = "[N, 1 or 3, height, width] or [N, height, width, 1 or 3]"
+        raise UsageError(f"pictures fit one input of shape {fits}, and the model takes {takes}")
+    is_planar, steps = shape[1] in (1, 3), _for_port(steps, ports[0])
+    channels, height, width = shape[1:] if is_planar else (shape[3], *shape[1:3])
     for start in range(0, len(files) - shape[0] + 1, shape[0]):
         batch = files[start : start + shape[0]]
-        pixels = np.stack([_tensor(_as_viewed(file, shape[1]), shape[1:], steps) for file in batch])
-        yield Record([pixels], np.array([classes[file] for file in batch]).squeeze() if classes else None)
+        values = np.stack([_tensor(_as_viewed(file, channels), [channels, height, width], steps) for file in batch])
+        if ports[0].dtype == "uint8":
+            values = (values * 255).round().astype(np.uint8)
+        labels = np.array([classes[file] for file in batch]).squeeze() if classes else None
+        yield Record([values if is_planar else np.moveaxis(values, 1, -1)], labels)
+
+
+def _for_port(steps: Preprocess, port: Port) -> Preprocess:
+    """An input that takes pixels says itself how they are normalised."""
+    if not port.mean and port.dtype != "uint8":
+        return steps
+    own = {"mean": port.mean or [0.0], "std": port.std or [1.0]}
+    for name, values in own.items():
+        given = getattr(steps, name)
+        is_same = 1 in (len(given), len(values)) or len(given) == len(values)
+        if given != Preprocess.model_fields[name].default and not (is_same and np.allclose(given, values, atol=1e-4)):
+            takes = f"interface gives it the {name} {values}" if port.mean else "it takes pixels as they are"
+            message = f'pictures are read with the {name} {given} for "{port.name}", and {takes}'
+            raise UsageError(message, hint=f"give `preprocess` the {name} {values}")
+    return steps.model_copy(update=own)
 
 
 def _as_viewed(file: Path, channels: int) -> Image.Image:

@@ -81,9 +81,20 @@ class Column:
             yield np.stack([next(rows) for _ in range((self.shape or (1,))[0] // count)])
 
 
+def _channels_first(column: Column, port: Port) -> Column:
+    """Where a port has a layout, and the model's shape, data may come in either order. The model's wins a tie."""
+    own = tuple(port.shape[1:])
+    if not port.layout or column.shape[-len(own) :] == own or column.shape[-len(own) :] != (*own[1:], own[0]):
+        return column
+    if len(column.shape) == len(own):
+        return Column.of(np.moveaxis(np.stack(list(column.rows)), -1, 0), column.where)
+    rows = (np.moveaxis(row, -1, -len(own)) for row in column.rows)
+    return Column((*column.shape[: -len(own)], *own), rows, column.where)
+
+
 def split(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -> Iterator[Record]:
     """The samples in some arrays whose first axes count them."""
-    counts = []
+    columns, counts = list(map(_channels_first, columns, ports)), []
     for column, port in zip(columns, ports, strict=True):
         rows = 1 if column.shape[:1] == (0,) else rows_per_sample(column.shape, port, column.where)
         counts.append(column.shape[0] // rows if rows else 1)

@@ -1,0 +1,68 @@
+"""The inputs and outputs that a spec asks a program to have."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from qpipe.errors import Key, UsageError, suggest
+from qpipe.facts import Port
+from qpipe.facts.model import ExportFacts
+from qpipe.spec.interface_section import InputInterface, InterfaceSpec, OutputInterface
+
+
+class Ports(NamedTuple):
+    """They have no scales yet."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+def wanted(model: ExportFacts, interface: InterfaceSpec, io: str = "float") -> Ports:
+    """`io` is the type of the real tensors that the interface gives none."""
+    ports = Ports(
+        _side(model.inputs, interface.inputs, io, "input"), _side(model.outputs, interface.outputs, io, "output")
+    )
+    if model.quantized and (name := next((port.name for port in ports.inputs if port.mean), None)):
+        hint = "normalise in the model before you quantize it, or give qpipe the float model"
+        message = "a model that came quantized has no float weights to fold mean and std into"
+        raise UsageError(message, hint=hint, key=("interface", "inputs", name))
+    return ports
+
+
+def _side(ports: list[Port], settings: Mapping[str, OutputInterface], io: str, side: str) -> list[Port]:
+    names, key = [port.name for port in ports], ("interface", f"{side}s")
+    for name in settings:
+        if name not in names:
+            raise UsageError(f'the model has no {side} "{name}"', hint=suggest(name, names), key=(*key, name))
+    return [_port(port, settings.get(port.name, OutputInterface()), io, (*key, port.name)) for port in ports]
+
+
+def _port(port: Port, given: OutputInterface, io: str, key: Key) -> Port:
+    changes: dict[str, Any] = {}
+    if "float" in port.dtype:
+        changes["dtype"] = "float32" if (given.dtype or io) == "float" else given.dtype or io
+    elif given.dtype not in (None, port.dtype):
+        message = f'"{port.name}" is {port.dtype} in the model, so it cannot be {given.dtype} in the program'
+        raise UsageError(message, hint="only real values can be given another type", key=(*key, "dtype"))
+    if given.layout == "channels-last":
+        if len(port.shape) < 3:
+            message = f'"{port.name}" has the shape {port.shape}, in which axis 1 cannot move to the end'
+            raise UsageError(message, hint="remove the layout", key=(*key, "layout"))
+        changes |= {"layout": given.layout, "shape": [port.shape[0], *port.shape[2:], port.shape[1]]}
+    if isinstance(given, InputInterface) and (given.mean or given.std):
+        changes |= _normalization(port, {"mean": given.mean or [0.0], "std": given.std or [1.0]}, key)
+    return port.model_copy(update=changes)
+
+
+def _normalization(port: Port, values: dict[str, list[float]], key: Key) -> dict[str, list[float]]:
+    if "float" not in port.dtype:
+        hint = "the model takes whole numbers, so it has to normalise them itself"
+        raise UsageError(f'"{port.name}" is {port.dtype}, and cannot be given normalised pixels', hint=hint, key=key)
+    channels = port.shape[1] if len(port.shape) > 1 else 1
+    for name, given in values.items():
+        if len(given) not in (1, channels):
+            message = f'{name} has {len(given)} values, and axis 1 of "{port.name}" has {channels} channels'
+            raise UsageError(message, hint="give one value, or one for each channel", key=(*key, name))
+        if max(map(abs, given)) > 1:
+            hint = "the program computes (x / 255 - mean) / std, so divide values for 0 to 255 by 255"
+            raise UsageError(f"{name} is {given}, and pixels go from 0 to 1 there", hint=hint, key=(*key, name))
+    return values

@@ -1,0 +1,109 @@
+"""Programs that take and give integer codes.
+
+The Q after each input and the DQ before each output go before lowering, while every backend still has them in one
+form. ExecuTorch's own passes work afterwards, and only where the partitioner happened to leave those nodes out.
+"""
+
+from typing import Any
+
+import torch
+from executorch.exir.passes.quantize_io_pass import get_config_method_name
+from executorch.exir.tensor import scalar_type_enum
+from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind, TensorArgument
+from torch.fx import GraphModule, Node
+
+from qpipe.facts import Port
+from qpipe.facts.interface import Ports
+from qpipe.worker.ir import graphs, qdq, rewrite
+from qpipe.worker.ir.qdq import Encoding
+
+_CODES = ("int8", "uint8", "int16")
+
+
+def convert(module: GraphModule, wanted: Ports) -> None:
+    """Give each input a first Q, and each output a last DQ, of the type that its port is to have."""
+    for node, port in zip(module.graph.find_nodes(op="placeholder"), wanted.inputs, strict=True):
+        users = list(node.users)
+        inner = qdq.encoding(users[0]) if users and all(map(qdq.has_encoding, users)) else None
+        if port.dtype not in _CODES or not graphs.is_float(node) or not (inner or port.mean):
+            continue
+        outer = _of_pixels(port) if port.mean or not inner else _recoded(inner, port)
+        if outer != inner and users:
+            converted = qdq.round_trip(node, outer, min(users))
+            for user in users:
+                user.replace_input_with(node, converted)
+    results = graphs.outputs(module)
+    for index, (node, port) in enumerate(zip(results, wanted.outputs, strict=True)):
+        is_converted = port.dtype in _CODES and qdq.is_dequantize(node) and qdq.has_encoding(node)
+        if is_converted and (outer := _recoded(qdq.encoding(node), port)) != qdq.encoding(node):
+            results[index] = qdq.round_trip(node, outer, module.graph.output_node())
+    graphs.set_outputs(module, results)
+    rewrite.fill_values(module)
+    module.recompile()
+
+
+def _of_pixels(port: Port) -> Encoding:
+    return Encoding(1.0, -128 if port.dtype == "int8" else 0, *port.limits, getattr(torch, port.dtype))
+
+
+def _recoded(inner: Encoding, port: Port) -> Encoding:
+    """The same range in the port's type. Between the two types of 8 bits nothing is lost."""
+    dtype, (lowest, highest), (low, high) = getattr(torch, port.dtype), port.limits, inner.range
+    if dtype == inner.dtype:
+        return inner
+    if dtype == torch.int16:
+        return Encoding(max(-low, high) / highest, 0, lowest, highest, dtype)
+    scale = (high - low) / 255 if inner.dtype == torch.int16 else inner.scale
+    start = round(-low / scale) if inner.dtype == torch.int16 else inner.zero_point - torch.iinfo(inner.dtype).min
+    return Encoding(scale, lowest + start, lowest, highest, dtype)
+
+
+def _coded(port: Port, conversion: Node) -> Port:
+    codes = qdq.encoding(conversion)
+    update = {"scale": codes.scale, "zero_point": codes.zero_point, "dtype": graphs.dtype_name(codes.dtype)}
+    return port.model_copy(update=update)
+
+
+def expose_codes(program: ExportedProgram, wanted: Ports, model: Ports) -> Ports:
+    """Whatever has no conversion beside it keeps the model's type, for `io-contract` to judge."""
+    graph, signature = program.graph, program.graph_signature
+    inputs, outputs = (
+        [port.model_copy(update={"dtype": own.dtype}) for port, own in zip(*sides, strict=True)]
+        for sides in zip(wanted, model, strict=True)
+    )
+    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
+    for index, name in enumerate(signature.user_inputs):
+        node = placeholders[name]
+        users = list(node.users)
+        if wanted.inputs[index].dtype not in _CODES:
+            continue
+        if users and all(qdq.is_quantize(user) and qdq.encoding(user) == qdq.encoding(users[0]) for user in users):
+            inputs[index], node.meta["val"] = _coded(inputs[index], users[0]), graphs.value(users[0])
+            node.meta.pop("tensor_meta", None)
+            for user in users:
+                user.replace_all_uses_with(node)
+    results = graphs.outputs(program.graph_module)
+    places = [at for at, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
+    for index, place in enumerate(places):
+        is_converted = qdq.is_dequantize(results[place]) and qdq.has_encoding(results[place])
+        if is_converted and wanted.outputs[index].dtype in _CODES:
+            outputs[index], results[place] = _coded(outputs[index], results[place]), graphs.source(results[place])
+            signature.output_specs[place].arg = TensorArgument(results[place].name)
+    graph.output_node().args = (tuple(results),)
+    graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    return Ports(inputs, outputs)
+
+
+def constant_methods(inputs: list[Port], outputs: list[Port]) -> dict[str, Any] | None:
+    """The methods through which a runner asks for scales, under the names that ExecuTorch gives them."""
+    methods = {}
+    for side, ports in (("input", inputs), ("output", outputs)):
+        for index, port in enumerate(ports):
+            if port.scale is not None:
+                dtype, (lowest, highest) = getattr(torch, port.dtype), port.limits
+                values = port.scale, port.zero_point, lowest, highest, scalar_type_enum(dtype)
+                for key, value in zip(("scale", "zp", "quant_min", "quant_max", "dtype"), values, strict=True):
+                    methods[get_config_method_name(None, side, index, key)] = value
+    return methods or None
