@@ -31,7 +31,7 @@ class KernelDtype(Check):
             codes = _codes(method)
             for step in method.instructions:
                 given = [tensor for tensor in step.reads if tensor.base in codes]
-                if given and step.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(step):
+                if given and step.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(step, method):
                     origin = evidence.origin(step)
                     override = (
                         f"quantizer: {{overrides: [{{op: {origin.op if origin else step.name}, scheme: float}}]}}"
@@ -44,13 +44,28 @@ class KernelDtype(Check):
                     )
 
 
-def _is_right_on_codes(step: Instruction) -> bool:
+def _is_right_on_codes(step: Instruction, method: Method) -> bool:
     name = plain_name(step.name)
     if name == "clamp":
         return not any(isinstance(bound, float) for bound in step.options.values())
     if name == "to_dim_order":
-        return step.reads[0].dtype == step.writes[0].dtype
+        return step.reads[0].dtype == step.writes[0].dtype or _changes_sign(step, method)
+    if name == "bitwise_xor":
+        return _flips_the_top_bit(step)
     return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in COMPARISONS and len(step.reads) == 2)
+
+
+def _flips_the_top_bit(step: Instruction) -> bool:
+    return step.name == "bitwise_xor" and step.reads[0].dtype == "uint8" and step.options.get("other") == 128
+
+
+def _changes_sign(cast: Instruction, method: Method) -> bool:
+    """A cast between the two types of 8 bits moves every code by 128, if the unsigned side has its top bit flipped."""
+    source, result = cast.reads[0], cast.writes[0]
+    flips = list(filter(_flips_the_top_bit, method.instructions))
+    if (source.dtype, result.dtype) == ("uint8", "int8"):
+        return any(flip.writes[0].base == source.base for flip in flips)
+    return (source.dtype, result.dtype) == ("int8", "uint8") and any(x.reads[0].base == result.base for x in flips)
 
 
 def _codes(method: Method) -> set[int]:
