@@ -11,6 +11,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "same-padding",
         "softmax-axis",
         "computed-weight",  # the two before it open attention up, which brings more constants
+        "input-normalization",  # while the first layer is still one
         # Each of these may leave operators for those after it.
         *("recurrent-layer", "embedding-table", "matrix-product", "normalization", "compound-activation", "resize"),
         *("transposed-convolution", "volume-layer", "uneven-pooling", "reduction"),

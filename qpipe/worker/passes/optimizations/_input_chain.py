@@ -1,0 +1,103 @@
+"""The casts, moves and arithmetic with constants that follow an input, one after another."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir.rewrite import Builder, Constants
+
+_MOVES = ("permute", "transpose", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "clone")
+_STEP = 1 << 16
+"""Large, so that single precision loses nothing of a small gain beside its offset."""
+
+
+@dataclass(frozen=True)
+class InputChain:
+    start: Node
+    calls: list[Node]
+
+    @classmethod
+    def after(cls, start: Node, constants: Constants) -> Self:
+        calls = [start]
+        while len(users := readers(calls[-1])) == 1 and _continues(users[0], calls[-1], constants):
+            calls.append(users[0])
+        return cls(start, calls[1:])
+
+    @property
+    def end(self) -> Node:
+        return self.calls[-1] if self.calls else self.start
+
+    @property
+    def computes(self) -> bool:
+        changes = any(not _is_move(node) and not _is_cast(node) for node in self.calls)
+        return graphs.is_float(self.end) and (changes or not graphs.is_float(self.start))
+
+    def affine_map(self, constants: Constants) -> tuple[Tensor, Tensor]:
+        """The gain and the offset of each element of the result."""
+
+        def result(value: int) -> Tensor:
+            x = torch.full(graphs.shape(self.start), value, dtype=torch.float32)
+            for node in self.calls:
+                x = x if _is_cast(node) else _called(node, x, constants)
+            return x.double()
+
+        return (result(_STEP) - result(0)) / _STEP, result(0)
+
+    def without_arithmetic(self) -> Node:
+        """Whole numbers are taken as codes with a scale of 1, so that nothing has to cast them."""
+        result = self.start
+        if not graphs.is_float(result):
+            dtype, dequantize = graphs.value(result).dtype, torch.ops.quantized_decomposed.dequantize_per_tensor.default
+            result = Builder(self.calls[0])(
+                dequantize, result, 1.0, 0, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
+            )
+        for node in filter(_is_move, self.calls):
+            result = Builder(node)(node.target, result, *node.args[1:], **node.kwargs)
+        return result
+
+    def replace(self, result: Node) -> None:
+        for reader in readers(self.end):
+            reader.replace_input_with(self.end, result)
+        graphs.erase_unread(self.calls)
+
+
+def readers(node: Node) -> list[Node]:
+    return [user for user in node.users if not graphs.is_call(user, "assert_tensor_metadata")]
+
+
+def _is_move(node: Node) -> bool:
+    return graphs.is_call(node, *_MOVES)
+
+
+def _is_cast(node: Node) -> bool:
+    return graphs.is_call(node, "to") and graphs.value(node).dtype == torch.float32
+
+
+def _continues(node: Node, source: Node, constants: Constants) -> bool:
+    if node.op != "call_function" or not all(x is source or x in constants for x in node.all_input_nodes):
+        return False
+    if graphs.value(source).dtype not in (torch.float32, torch.uint8, torch.int8):
+        return False
+    if _is_move(node) or _is_cast(node):
+        return True
+    if not graphs.is_call(node, "batch_norm", "add", "sub", "rsub", "mul", "div", "neg"):
+        return False
+    if not graphs.is_float(node) or graphs.shape(node) != graphs.shape(source):
+        return False
+    if graphs.is_call(node, "batch_norm"):
+        return patterns.frozen_norm(node, constants) is not None
+    if graphs.is_call(node, "div"):
+        return node.args[1] is not source and not node.kwargs.get("rounding_mode")
+    return node.args[:2] != (source, source)
+
+
+def _called(node: Node, x: Tensor, constants: Constants) -> Any:
+    def value(argument: Node) -> Tensor:
+        return (constants[argument].detach() if argument in constants else x).clone()
+
+    target: Any = node.target
+    return target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
