@@ -34,7 +34,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "calibrated": ("range-margin",),
     "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
-    "coded": ("dead-channels", "unsigned-codes"),
+    "coded": ("dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),
         "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break

@@ -1,0 +1,72 @@
+"""A picture that is transposed only to be flattened."""
+
+from collections.abc import Iterator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker.ir import graphs, qdq
+from qpipe.worker.ir.coded import Coded
+from qpipe.worker.ir.rewrite import Builder, Constants
+from qpipe.worker.quantize import layouts
+
+_CHANNELS_LAST = ("conv1d", "conv2d", "avg_pool2d", "max_pool2d", "adaptive_avg_pool2d")
+_BESIDE = ("dropout", "hardswish", "silu", "gelu", "sigmoid", "tanh", "leaky_relu", "add")
+
+
+class FlattenOrder(Fix):
+    """Cancels the transpose between the last convolution and a linear layer, by putting its weights in the other order.
+
+    Convolutions and pools give their results with the channels last, and `flatten` wants them first.
+    """
+
+    name = "flatten-order"
+    kind = "optimization"
+    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
+    targets = ("ethos-u", "cortex-m")
+    satisfies = "budget"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        constants = Constants(module)
+        for flatten in graphs.calls(module, "flatten", "view", "reshape"):
+            picture = graphs.source(flatten)
+            if not (qdq.is_dequantize(picture) and qdq.has_encoding(picture) and _comes_channels_last(picture)):
+                continue
+            batch, channels, *sizes = graphs.shape(picture)
+            if channels == 1 or max(sizes) == 1 or graphs.shape(flatten) != [batch, graphs.value(picture)[0].numel()]:
+                continue
+            weights = {layer: _weight(layer, constants) for layer in _readers(flatten)}
+            if weights and all(weights.values()):
+                yield flatten
+                for layer, weight in weights.items():
+                    assert weight
+                    weight.put(layer, weight.codes.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1))
+                build, order = Builder(flatten), [0, *range(2, len(sizes) + 2), 1]
+                turned = layouts.transposed(build, graphs.source(picture), order, picture)
+                flatten.target = torch.ops.aten.reshape.default
+                flatten.args, flatten.kwargs = (
+                    (build(picture.target, turned, *picture.args[1:]), graphs.shape(flatten)),
+                    {},
+                )
+
+
+def _comes_channels_last(node: Node) -> bool:
+    if qdq.has_encoding(node) or graphs.clamp_bounds(node) or graphs.is_call(node, *_BESIDE):
+        return _comes_channels_last(graphs.source(node))
+    return graphs.is_call(node, *_CHANNELS_LAST) and len(graphs.shape(node)) == (
+        3 if graphs.is_call(node, "conv1d") else 4
+    )
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    """Past what treats all elements alike."""
+    for user in node.users:
+        if qdq.has_encoding(user) or graphs.clamp_bounds(user) or graphs.is_call(user, "dropout"):
+            yield from _readers(user)
+        else:
+            yield user
+
+
+def _weight(layer: Node, constants: Constants) -> Coded | None:
+    return Coded.behind(layer.args[1], constants) if graphs.is_call(layer, "linear") else None
