@@ -1,0 +1,1 @@
+"""Optimizations of the graph of CMSIS-NN's kernels."""
