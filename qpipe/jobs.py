@@ -194,6 +194,17 @@ class Serialize(Job):
     vela: VelaSettings | None
     probe: Input | None
     fixes: Selection
+    overlay: bool
+
+
+class Sketch(Serialize):
+    """For the figures of a program that will not ship, so its streams are not checked."""
+
+    processes = 1
+
+    @classmethod
+    def function(cls) -> str:
+        return Serialize.function()
 
 
 class Execution(Job):

@@ -1,22 +1,10 @@
 """Does every tensor have memory of its own while it is needed?"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
-
-
-@dataclass
-class _Life:
-    tensor: Tensor
-    label: str
-    step: Instruction | None
-    start: int
-    end: int
-
-    def __str__(self) -> str:
-        return f"{self.label} ({self.tensor} at offset {self.tensor.offset})"
+from qpipe.facts.lifetimes import Life, lives
+from qpipe.facts.program import Instruction, Method, ProgramFacts
 
 
 class MemoryPlan(Check):
@@ -25,46 +13,32 @@ class MemoryPlan(Check):
     The program fixes every tensor's place in memory ahead of time, and the runtime trusts it. Scratch buffers matter
     most here, because no run on the host ever writes to them.
 
+    With `firmware.overlay`, the NPU's scratch and any kernel's temporary memory are the start of the arena. Nothing
+    that is needed after a call may then lie there. A partition's input or output lies exactly on its own slot, to or
+    from which it is copied, or on none.
+
     A finding means a fault in a custom pass or memory planner, or a damaged file.
     """
 
     name = "memory-plan"
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        methods = evidence[ProgramFacts].methods
-        for method in methods:
-            for life, problem in _faults(method):
+        program = evidence[ProgramFacts]
+        for method in program.methods:
+            for life, problem in (*_faults(method), *(_overlay_faults(method) if program.overlay else ())):
                 yield Finding(
                     message=f"{life} {problem}",
                     why="on the device, writing it destroys other data",
                     hint="build it again without custom passes or a custom memory planner",
                     origin=evidence.origin(life.step) if life.step else None,
                 )
-        if any(method.branches for method in methods):
+        if any(method.branches for method in program.methods):
             raise Skip("the program branches, so only the bounds of its arenas were checked")
 
 
-def _lives(method: Method) -> list[_Life]:
-    last = len(method.instructions)
-    lives = {x.id: _Life(x, f"input {index}", None, -1, -1) for index, x in enumerate(method.inputs)}
-    lives |= {x.id: _Life(x, "a mutable buffer", None, -1, last) for x in method.state}
-    for step in method.instructions:
-        names = {x.id: name for name, x in step.tensors.items() if name.endswith("scratch")}
-        for tensor in step.writes:
-            label = f"the {names.get(tensor.id, 'result')} of {step.name}"
-            lives.setdefault(tensor.base, _Life(tensor, label, step, step.index, step.index))
-        for tensor in (*step.reads, *step.writes):
-            if life := lives.get(tensor.base):
-                life.end = max(life.end, step.index)
-    for tensor in method.outputs:
-        if life := lives.get(tensor.base):
-            life.end = last
-    return [life for life in lives.values() if life.tensor.arena is not None and life.tensor.bytes]
-
-
-def _faults(method: Method) -> Iterator[tuple[_Life, str]]:
-    live: list[_Life] = []
-    for life in _lives(method):
+def _faults(method: Method) -> Iterator[tuple[Life, str]]:
+    live: list[Life] = []
+    for life in lives(method):
         tensor = life.tensor
         size = method.arenas[tensor.arena] if tensor.arena and tensor.arena < len(method.arenas) else 0
         if tensor.offset + tensor.bytes > size:
@@ -76,6 +50,29 @@ def _faults(method: Method) -> Iterator[tuple[_Life, str]]:
                 other.tensor.offset >= tensor.offset + tensor.bytes
                 or tensor.offset >= other.tensor.offset + other.tensor.bytes
             )
-            if other.tensor.arena == tensor.arena and not apart and not in_place:
+            if other.tensor.arena == tensor.arena and not (apart or in_place or other.hands_over_to(life)):
                 yield life, f"overlaps {other}, which is still needed"
         live.append(life)
+
+
+def _overlay_faults(method: Method) -> Iterator[tuple[Life, str]]:
+    for life in lives(method):
+        if life.tensor in method.state and life.tensor.offset < max(x.temporary for x in method.allocators.values()):
+            yield life, "lies in the temporary memory, which loading the method writes to"
+        for step in method.instructions[max(life.start, 0) : life.end + 1]:
+            if life.tensor.offset < method.temporary_bytes(step) and (problem := _clash(method, step, life)):
+                yield life, problem
+
+
+def _clash(method: Method, step: Instruction, life: Life) -> str | None:
+    """For a tensor that lies in a call's temporary memory."""
+    if step.delegate is None or life.start < step.index < life.end:
+        return f"lies in the temporary memory of {step.name}, and is still needed"
+    delegate, tensor = method.delegates[step.delegate], life.tensor
+    copied = (step.writes, delegate.outputs) if life.start == step.index else (step.reads, delegate.inputs)
+    for other, slot in zip(copied[0], copied[1] or (), strict=False):
+        offset = slot.offset or 0
+        is_own = other.base == tensor.base and offset == tensor.offset
+        if not is_own and offset < tensor.offset + tensor.bytes and tensor.offset < offset + other.bytes:
+            return f"overlaps the slot at offset {offset} of partition {step.delegate}'s scratch"
+    return None

@@ -1,8 +1,8 @@
 """Facts read from the bytes of a .pte."""
 
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 from qpipe import targets
 from qpipe.facts import Facts, Origin, Port, Repair, operators
@@ -93,6 +93,15 @@ class StreamCheck(Facts):
     repairs: list[Repair] = []
 
 
+class EdgeTransposes(Facts):
+    """Those with which a partition begins and ends, and what it would save with channels-last inputs and outputs."""
+
+    inputs: list[int]
+    outputs: list[int]
+    cycles: int
+    ram_bytes: int
+
+
 class Delegate(Facts):
     backend: str
     bytes: int
@@ -106,6 +115,7 @@ class Delegate(Facts):
     npu_macs: int | None = None
     estimate: Estimate | None = None
     stream: StreamCheck | None = None
+    transposes: EdgeTransposes | None = None
 
 
 class Instruction(Facts):
@@ -147,6 +157,13 @@ class Instruction(Facts):
         return operators.dequantizes(self.name)
 
     @property
+    def temporary_bytes(self) -> int:
+        """What a kernel takes from the temporary allocator: for `topk`, a value and an index for each candidate."""
+        return (
+            16 * (self.reads[0].shape or [1])[int(self.options["dim"])] if self.name == "topk" and self.options else 0
+        )
+
+    @property
     def converts(self) -> bool:
         """Whether it is a Q or a DQ."""
         return self.quantizes or self.dequantizes
@@ -176,6 +193,9 @@ class Method(Facts):
     """By the bits in a pointer: 32 and 64."""
     branches: bool
 
+    def temporary_bytes(self, step: Instruction) -> int:
+        return step.temporary_bytes if step.delegate is None else self.delegates[step.delegate].scratch_bytes
+
 
 class ProgramFacts(Facts):
     sha256: str
@@ -185,6 +205,10 @@ class ProgramFacts(Facts):
     """The values of methods that only return a number."""
     without_kernel: list[str]
     """Operators that no kernel library of ExecuTorch has."""
+    overlay: bool = False
+    """Whether the arena and the temporary allocator start at one address. A .pte does not say so itself."""
+    repairs: list[Repair] = []
+    """The optimizations of its partitions' graphs, and of the file itself."""
 
     @property
     def main(self) -> Method:
@@ -207,6 +231,16 @@ class ProgramFacts(Facts):
             )
             for at, x in enumerate(method.inputs if side == "input" else method.outputs)
         ]
+
+    def knowing(self, **by_delegate: Sequence[object]) -> Self:
+        """With what is known of each delegate besides its bytes. None changes nothing."""
+        updates = (dict(zip(by_delegate, values, strict=True)) for values in zip(*by_delegate.values(), strict=True))
+
+        def updated(delegate: Delegate) -> Delegate:
+            return delegate.model_copy(update={key: x for key, x in next(updates, {}).items() if x is not None})
+
+        methods = [x.model_copy(update={"delegates": list(map(updated, x.delegates))}) for x in self.methods]
+        return self.model_copy(update={"methods": methods})
 
     def instructions(self) -> Iterator[Instruction]:
         for method in self.methods:
@@ -240,6 +274,8 @@ class ProgramFacts(Facts):
 
     @property
     def ram_bytes(self) -> int:
+        if self.overlay:
+            return max(self.arena_bytes, self.scratch_bytes) + self.fast_scratch_bytes
         return self.arena_bytes + self.scratch_bytes + self.fast_scratch_bytes
 
     def allocators(self, bits: int) -> Allocators:
@@ -254,7 +290,8 @@ class ProgramFacts(Facts):
     def runtime_ram_bytes(self) -> int:
         """What the allocators add to `ram_bytes`, on a 32-bit core."""
         allocators = self.allocators(32)
-        return allocators.method + allocators.temporary - self.scratch_bytes
+        counted = self.ram_bytes - self.fast_scratch_bytes if self.overlay else self.scratch_bytes
+        return allocators.method + max(allocators.temporary - counted, 0)
 
     def resident_bytes(self, target: TargetSpec) -> int:
         """The program's own size, if it has to lie in RAM."""

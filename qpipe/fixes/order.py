@@ -55,5 +55,5 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("sliced-input", "split-kernel", "split-rescale", "stale-shape", "summand-scales", "table-space"),
         *("transposed-weights", "unsigned-input", "widening-rescale"),
     ),
-    "program": (),
+    "program": ("arena-packing",),
 }

@@ -115,10 +115,20 @@ def probe(request: Request, samples: Artifact, lower: Artifact) -> Job:
     return jobs.Probe(lower=lower, samples=None, shim=None)
 
 
+def _serializing(spec: Spec) -> dict[str, Any]:
+    target = profile.for_lowering(spec)
+    fixes = _fixes(spec, target, "compiled", "vela", "program")
+    return {"profile": target, "vela": profile.vela(spec.target), "fixes": fixes, "overlay": spec.firmware.overlay}
+
+
 @step("serialize", ProgramFacts, probe=probe, lower=lower)
 def serialize(request: Request, **parents: Any) -> Job:
-    spec, target = request.spec, profile.for_lowering(request.spec)
-    return jobs.Serialize(profile=target, vela=profile.vela(spec.target), fixes=_fixes(spec, target, "vela"), **parents)
+    return jobs.Serialize(**_serializing(request.spec), **parents)
+
+
+@step("serialize", ProgramFacts, lower=lower)
+def sketch(request: Request, **parents: Any) -> Job:
+    return jobs.Sketch(probe=None, **_serializing(request.spec), **parents)
 
 
 _PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": serialize}
@@ -127,7 +137,8 @@ _PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": seri
 @step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, baseline=baseline, measure=measure, **_PROGRAM)
 def evaluate(request: Request, program: Artifact, **parents: Any) -> Job:
     streams = [delegate.stream for delegate in program.facts(ProgramFacts).delegates]
-    if _delegate(request.spec).has_streams and all(x and x.samples and not x.fault for x in streams):
+    are_exact = _delegate(request.spec).has_streams and all(x and x.samples and not x.fault for x in streams)
+    if are_exact and not request.spec.firmware.overlay:
         # Streams that compute their graphs give the same outputs, whatever the compiler's settings were.
         # Such builds share this step, and `confirm` ties each one's bytes to it.
         program = Artifact(program.folder, parents["lower"].identity)

@@ -81,6 +81,7 @@ def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
     rewritten = evidence.get(QuantizeFacts), evidence.get(RangeFacts), evidence.get(LowerFacts)
     repairs = [repair for facts in rewritten if facts for repair in facts.repairs]
     if program := evidence.get(ProgramFacts):
+        repairs += program.repairs
         repairs += [repair for delegate in program.delegates if delegate.stream for repair in delegate.stream.repairs]
     for name in dict.fromkeys(repair.fix for repair in repairs):
         own = [repair for repair in repairs if repair.fix == name]

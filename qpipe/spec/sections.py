@@ -258,6 +258,9 @@ class FirmwareSpec(Section):
     """`c-api`: the linker section of the arena and of the method allocator."""
     temp_section: LinkerSection | None = None
     """`c-api`: that of the temporary allocator, which holds the NPU's scratch."""
+    overlay: bool = False
+    """Whether the arena starts where the NPU's scratch does, so that inputs and outputs are not held twice. It changes
+    nothing for a target without such a scratch."""
     constant_methods: bool = True
     """Whether a program with integer inputs or outputs has methods that give their scales. Headers have them too."""
 

@@ -63,6 +63,8 @@ class DelegateKind:
     """Otherwise it takes every tensor to be contiguous."""
     keeps_clamps: bool = False
     """Otherwise it folds a clamp into the operator before it, and trusts the output's range."""
+    copies_io: bool = False
+    """Whether it copies all inputs to their slots in its scratch, runs, and then copies the outputs from theirs."""
     handle_bytes: int = 0
     """What its backend may take from the method allocator for each partition."""
     uses_heap: bool = True

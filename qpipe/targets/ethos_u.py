@@ -51,6 +51,7 @@ class EthosU(Family):
         estimator="Vela",
         is_compiled=True,
         has_streams=True,
+        copies_io=True,
         handle_bytes=64,
         uses_heap=False,
         option="EXECUTORCH_BUILD_ARM_BAREMETAL",

@@ -82,10 +82,11 @@ def test_the_types_are_as_large_as_the_headers_make_them(word, compiler):
 
 
 def test_the_digits_need_what_was_measured_on_a_cortex_m55(digits, cli):
-    result = cli("build", digits, "--set", "target=cortex-m55", "--json")
+    measured = "--set", "target=cortex-m55", "--set", "fixes=none"
+    result = cli("build", digits, *measured, "--json")
     metrics = result.json["metrics"]
     sizes = read(result.json["pte"]["path"]).allocators(32)
     assert (sizes.method, sizes.temporary, sizes.announced) == (2364, 240, 420)
     assert [metrics[f"{part}ram_bytes"] for part in ("", "runtime_", "total_")] == [1792, 2604, 4396]
-    summary = cli("build", digits, "--set", "target=cortex-m55").out
+    summary = cli("build", digits, *measured).out
     assert "4.3 KiB: 1.8 KiB for tensors, 2.5 KiB for the runtime" in summary

@@ -77,6 +77,26 @@ def test_it_gives_what_qpipe_run_does(build, model, target, io):
     np.testing.assert_array_equal(np.fromfile("outputs.bin", np.float32), np.tile(expected, 3))
 
 
+def test_with_an_overlay_the_arena_lies_in_the_temporary_memory(build):
+    firmware = {"overlay": True, "constant_methods": False, "arena_section": ".dtcm", "temp_section": ".bss.npu"}
+    report = build(target="ethos-u55-128", quantizer={"io": "int8"}, outputs=["c-api"], firmware=firmware)
+    output("arm-none-eabi-g++", *HEADERS, *WARNINGS, *CORES["cortex-m55"], "-c", API)
+    sizes = dict(re.findall(r"^(\.\S+) +(\d+)", output("arm-none-eabi-size", "-A", "model_api.o"), re.MULTILINE))
+    assert 0 <= int(sizes[".bss.npu"]) - report.metrics["npu_scratch_bytes"] < 32
+    assert 0 <= int(sizes[".dtcm"]) + int(sizes[".bss.npu"]) - report.metrics["total_ram_bytes"] < 48
+    Path("main.c").write_text(
+        '#include <stdio.h>\n#include "model_api.h"\n'
+        "static __attribute__((aligned(16))) uint8_t method[MODEL_METHOD_ALLOCATOR_SIZE], temp[MODEL_TEMP_USED_SIZE];\n"
+        "int main(void) {\n"
+        "  const model_memory_t memory = {NULL, 0, method, sizeof(method), temp, sizeof(temp)};\n"
+        "  if (model_init_with(&memory) || model_self_test()) return 1;\n"
+        '  return printf("%d", (int)((uint8_t*)model_input_0() - temp)) < 0;\n'
+        "}\n"
+    )
+    (partition,) = contents.describe(Pte(Path(report.pte.path).read_bytes())).delegates
+    assert int(run_on_the_host("main.c")) == partition.inputs[0].offset
+
+
 @pytest.mark.parametrize("target", ["cortex-m55", "portable"])
 def test_the_self_test_fails_after_one_weight_is_changed(build, target):
     pte = Pte(Path(build(target=target, outputs=["c-api"]).pte.path).read_bytes())

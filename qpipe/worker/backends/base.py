@@ -12,8 +12,8 @@ from executorch.exir.pass_manager import ExportedProgramPassManager
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from qpipe.facts import Origin
-from qpipe.facts.program import Estimate, StreamCheck
+from qpipe.facts import Origin, Repair
+from qpipe.facts.program import EdgeTransposes, Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
 from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
 from qpipe.worker.quantize.plan import Choice, Plan
@@ -55,9 +55,9 @@ class Partition:
     options: dict[str, str]
     folder: Path
     expected: Path | None
-    """What the probe step found that it has to give."""
+    """What the probe step found that it has to give. None for a sketch, which is not checked."""
     fixes: Sequence[Any]
-    """Those of the point that comes after `tosa`, which have an interface of the backend's own."""
+    """Those of the points that come after `tosa`, which have interfaces of the backend's own."""
     origins: dict[str, Origin]
     """By the name of a tensor."""
 
@@ -69,6 +69,9 @@ class Compiled:
     graph: bytes | None = None
     """What the blob was compiled from, if that is not the graph that was given."""
     stream: StreamCheck | None = None
+    repairs: list[Repair] = field(default_factory=list)
+    """The optimizations that gave the graph another form."""
+    transposes: EdgeTransposes | None = None
 
 
 class Backend:

@@ -13,8 +13,6 @@ from qpipe import targets
 from qpipe.facts.program import Allocators, Delegate, Instruction
 
 _DIMENSION_LIMIT = 16
-_TOPK_ENTRY = 16
-"""A value and its index, for each element along the axis."""
 
 
 class Type(NamedTuple):
@@ -45,7 +43,7 @@ def measure(plan: Any, instructions: list[Instruction], delegates: list[Delegate
     for size, alignment in _method_requests(plan, types):
         end += -end % alignment + size
     # The temporary allocator is emptied after each instruction, and after looking up each kernel.
-    running = max([0, *map(_kernel_request, instructions), *(delegate.scratch_bytes for delegate in delegates)])
+    running = max([0, *(x.temporary_bytes for x in instructions), *(x.scratch_bytes for x in delegates)])
     calls = (instruction.instr_args for chain in plan.chains for instruction in chain.instructions)
     arguments = max((len(call.args) for call in calls if isinstance(call, schema.KernelCall)), default=0)
     rank = max((len(value.val.sizes) for value in plan.values if isinstance(value.val, schema.Tensor)), default=0)
@@ -89,9 +87,3 @@ def _value_requests(value: Any, types: Types) -> Iterator[Type]:
             yield from (types.pointer.array(count), types.optional_tensor.array(count), types.boxed_list)
         case schema.BoolList() | schema.DoubleList() | schema.String():
             yield types.span
-
-
-def _kernel_request(step: Instruction) -> int:
-    if step.name == "topk" and step.options:
-        return _TOPK_ENTRY * (step.reads[0].shape or [1])[int(step.options["dim"])]
-    return 0

@@ -1,6 +1,6 @@
 """Facts about a program, from its bytes alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,18 +8,15 @@ from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 
 from qpipe.cache.keys import digest
-from qpipe.facts.program import Delegate, Estimate, Instruction, Method, ProgramFacts, StreamCheck, Tensor
+from qpipe.facts.program import Delegate, Instruction, Method, ProgramFacts, Tensor
 from qpipe.worker.ir import graphs
 from qpipe.worker.pte import allocators, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import Payload
 
 
-def describe(
-    pte: Pte, estimates: Mapping[int, Estimate] | None = None, streams: Mapping[int, StreamCheck] | None = None
-) -> ProgramFacts:
-    """What is known of a delegate besides its bytes goes by its number."""
-    delegates = iter(_delegate(x, (estimates or {}).get(x.index), (streams or {}).get(x.index)) for x in pte.payloads())
+def describe(pte: Pte) -> ProgramFacts:
+    delegates = map(_delegate, pte.payloads())
     methods, constants = [], {}
     for plan in pte.program.execution_plan:
         reader = _MethodReader(pte, plan, [next(delegates) for _ in plan.delegates])
@@ -34,17 +31,15 @@ def describe(
     return facts.model_copy(update={"without_kernel": [op for op in facts.operators if op not in kernels.on_device()]})
 
 
-def _delegate(payload: Payload, estimate: Estimate | None, stream: StreamCheck | None) -> Delegate:
+def _delegate(payload: Payload) -> Delegate:
     hooks = support.for_delegate(payload.id)
-    known = Delegate(
-        backend=payload.id, bytes=len(payload.blob), options=payload.options, estimate=estimate, stream=stream
-    )
+    known = Delegate(backend=payload.id, bytes=len(payload.blob), options=payload.options)
     try:
         signature = hooks.read(payload.blob)
     except Exception as error:
         return known.model_copy(update={"unreadable": f"{type(error).__name__}: {error}"})
     said = vars(signature) if signature else {}
-    return known.model_copy(update=said | {"estimate": estimate or hooks.estimate(payload)})
+    return known.model_copy(update=said | {"estimate": hooks.estimate(payload)})
 
 
 def _tensors(value: object) -> list[Tensor]:

@@ -53,6 +53,10 @@ class Pte:
             ]
         return bytes(private.pte_format().serialize_pte_binary(edited))
 
+    def serialized(self, *, segments: bool) -> bytes:
+        """With whatever has been changed in `program`."""
+        return bytes(private.pte_format().serialize_pte_binary(self._file, extract_delegate_segments=segments))
+
     def with_backends_renamed(self, names: dict[str, str]) -> bytes:
         edited = copy.deepcopy(self._file)
         for delegate in _delegates(edited.program):

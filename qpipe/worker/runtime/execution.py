@@ -12,6 +12,7 @@ from torch import Tensor
 
 from qpipe.errors import KILLS, Killed
 from qpipe.facts import Port
+from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import failure, share
@@ -43,7 +44,8 @@ class _Forks(ForkContext):
 
 
 def program_of(job: Execution) -> Program:
-    return Program(job.program.folder / PROGRAM, job.program.folder / DELEGATES, job.shim, job.vulkan)
+    folder, overlay = job.program.folder, job.program.facts(ProgramFacts).overlay
+    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.vulkan, overlay=overlay)
 
 
 def outputs(

@@ -14,17 +14,20 @@ from torch import Tensor
 from qpipe import targets
 from qpipe.host import shim, vulkan
 from qpipe.jobs import Artifact
-from qpipe.worker.pte import kernels, support
+from qpipe.worker.pte import contents, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import CannotRun, Runner
 from qpipe.worker.runtime.bridge import Bridge, Handler
+from qpipe.worker.runtime.overlay import overlaid
 
 
 class Program:
     """`graphs` is the build's delegates/. Each delegate and kernel that the runtime lacks is run by its support."""
 
-    def __init__(self, path: Path, graphs: Path | None, shim: Artifact | None, on_vulkan: bool) -> None:
-        self.pte, self.shim = Pte(path.read_bytes()), shim
+    def __init__(
+        self, path: Path, graphs: Path | None, shim: Artifact | None, on_vulkan: bool, *, overlay: bool = False
+    ) -> None:
+        self.pte, self.shim, self.overlay = Pte(path.read_bytes()), shim, overlay
         plans = self.pte.program.execution_plan
         self.plan = next((plan for plan in plans if plan.name == "forward"), plans[0])
         self.payloads = self.pte.payloads(graphs)
@@ -41,7 +44,7 @@ class Program:
         """What computes the outputs, for the report."""
         libraries = dict.fromkeys(library.engine for library in self.kernels.values())
         delegates = (support.for_delegate(id).engine(native=id not in self.emulated) or id for id in self.backends)
-        return ["the ExecuTorch runtime", *libraries, *delegates]
+        return ["the ExecuTorch runtime", *libraries, *delegates, *(["the overlay"] if self.overlay else [])]
 
     def unproven(self) -> str | None:
         """Why some delegate's graph is not the one behind its blob."""
@@ -59,7 +62,10 @@ class Program:
             return lambda _, values: self.kernels[op].call(op, values)
 
         def delegate(id: str) -> Handler:
-            return lambda blob, values: self._runners[id, blob](values)
+            def call(blob: bytes, values: list[Any]) -> None:
+                self._runners[id, blob](values)
+
+            return overlaid(call, contents.describe(self.pte).main) if self.overlay else call
 
         return {op: kernel(op) for op in self.kernels} | {id: delegate(id) for id in self.emulated}
 

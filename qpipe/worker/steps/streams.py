@@ -10,5 +10,5 @@ from qpipe.worker.pte.file import Pte
 
 def run(job: Streams, out: Path) -> ProgramFacts:
     pte = Pte(job.pte.read_bytes())
-    checks = {x.index: support.for_delegate(x.id).check_stream(x) for x in pte.payloads(job.graphs)}
-    return contents.describe(pte, streams={index: check for index, check in checks.items() if check})
+    checks = [support.for_delegate(x.id).check_stream(x) for x in pte.payloads(job.graphs)]
+    return contents.describe(pte).knowing(stream=checks)

@@ -1,0 +1,149 @@
+"""Give each planned tensor of a method its place."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from executorch.exir import schema
+
+from qpipe.facts import lifetimes
+from qpipe.facts.lifetimes import Life, aligned
+from qpipe.facts.program import Method, Tensor
+
+Span = tuple[int, int]
+"""A start and an end, in bytes."""
+
+_ATTEMPTS = 300
+_PAIRS = 2_000_000
+"""Large programs get fewer attempts: as many as look at this many pairs of tensors."""
+_CACHE_LINE = 32
+
+
+@dataclass
+class _Block:
+    life: Life
+    ids: list[int]
+    """The tensors that are these bytes: itself, its views, and what is written over it in place."""
+    barred: list[Span] = field(default_factory=list)
+    slots: list[Span] = field(default_factory=list)
+    """Where a delegate copies it to or from. It lies exactly there, or clear of it."""
+    neighbours: list[int] = field(default_factory=list)
+    """The blocks that are needed at the same time."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    offsets: dict[int, int]
+    """By tensor."""
+    size: int
+
+    def apply(self, plan: Any) -> None:
+        for index, value in enumerate(plan.values):
+            if isinstance(value.val, schema.Tensor) and (place := value.val.allocation_info):
+                place.memory_offset_high, place.memory_offset_low = divmod(self.offsets.get(index, 0), 1 << 32)
+        plan.non_const_buffer_sizes[1] = self.size
+
+
+def obstacle(method: Method) -> str | None:
+    """Why its lifetimes cannot be told from the file."""
+    if method.branches or any(
+        step.is_primitive or not (step.namespace or step.delegate is not None) for step in method.instructions
+    ):
+        return "it branches, or has tensors that find their memory only as it runs"
+    return None if len(method.arenas) == 2 else "it does not have exactly one arena"
+
+
+def place(method: Method, *, overlay: bool) -> Placement:
+    """First fit, in one order after another until the arena is as small as the live bytes allow."""
+    blocks = _blocks(method)
+    for index, block in enumerate(blocks):
+        for earlier, other in enumerate(blocks[:index]):
+            if other.life.end >= block.life.start and not (overlay and other.life.hands_over_to(block.life)):
+                block.neighbours.append(earlier)
+                other.neighbours.append(index)
+        if overlay:
+            _keep_clear_of_scratch(block, method)
+    bound = max(x.scratch_bytes for x in method.delegates) if overlay else lifetimes.peak(x.life for x in blocks)
+    best = None
+    for order in _orders(blocks):
+        placement = _first_fit(blocks, order)
+        if best is None or placement.size < best.size:
+            best = placement
+        if best.size <= bound:
+            break
+    assert best
+    return best
+
+
+def _blocks(method: Method) -> list[_Block]:
+    blocks: dict[int, _Block] = {}
+    for life in lifetimes.lives(method):
+        overwritten = _overwritten(life)
+        if overwritten and overwritten.base in blocks:
+            blocks[life.tensor.base] = block = blocks[overwritten.base]
+            block.life.end = max(block.life.end, life.end)
+        else:
+            blocks[life.tensor.base] = _Block(life, [])
+    operands = (x for step in method.instructions for x in (*step.reads, *step.writes))
+    for tensor in (*method.inputs, *method.state, *operands, *method.outputs):
+        if tensor.base in blocks:
+            blocks[tensor.base].ids += [tensor.id, tensor.base]
+    return list({id(block): block for block in blocks.values()}.values())
+
+
+def _overwritten(life: Life) -> Tensor | None:
+    if not (life.step and life.step.name.endswith("_")):
+        return None
+    operands = (*life.step.reads, *life.step.writes)
+    place = life.tensor.arena, life.tensor.offset
+    return next((x for x in operands if (x.arena, x.offset) == place and x.base != life.tensor.base), None)
+
+
+def _keep_clear_of_scratch(block: _Block, method: Method) -> None:
+    life = block.life
+    if life.tensor in method.state:  # loading writes it, and then uses the temporary allocator
+        block.barred.append((0, aligned(max(x.temporary for x in method.allocators.values()), _CACHE_LINE)))
+    for step in method.instructions[max(life.start, 0) : life.end + 1]:
+        if step.delegate is None or life.start < step.index < life.end:
+            block.barred.append((0, aligned(method.temporary_bytes(step), _CACHE_LINE)))
+            continue
+        delegate = method.delegates[step.delegate]
+        tensors, slots = (step.writes, delegate.outputs) if life.start == step.index else (step.reads, delegate.inputs)
+        for tensor, slot in zip(tensors, slots or (), strict=True):
+            span = slot.offset or 0, (slot.offset or 0) + tensor.bytes
+            (block.slots if tensor.id in block.ids else block.barred).append(span)
+
+
+def _orders(blocks: list[_Block]) -> Iterator[list[int]]:
+    """The largest first, and then with the sizes ever more shaken. It is the same sequence every time."""
+    generator, pairs = random.Random(0), sum(len(block.neighbours) + 1 for block in blocks)
+    for attempt in range(max(2, min(_ATTEMPTS, _PAIRS // max(pairs, 1)))):
+        weights = [block.life.size * generator.uniform(1, 1 + attempt / 8) for block in blocks]
+        yield sorted(range(len(blocks)), key=weights.__getitem__, reverse=True)
+
+
+def _first_fit(blocks: list[_Block], order: list[int]) -> Placement:
+    spans: dict[int, Span] = {}
+    for index in order:
+        block = blocks[index]
+        taken = [*block.barred, *(spans[other] for other in block.neighbours if other in spans)]
+        offset = _lowest_free(block, taken)
+        spans[index] = offset, offset + block.life.size
+    offsets = {tensor: spans[index][0] for index, block in enumerate(blocks) for tensor in block.ids}
+    return Placement(offsets, max((end for _, end in spans.values()), default=0))
+
+
+def _lowest_free(block: _Block, taken: list[Span]) -> int:
+    """Or its own slot, where the runtime's copy has nothing to move."""
+    size = block.life.size
+    for own in block.slots:
+        others = (*taken, *(slot for slot in block.slots if slot != own))
+        if own[0] == aligned(own[0]) and all(end <= own[0] or own[0] + size <= start for start, end in others):
+            return own[0]
+    offset = 0
+    for start, end in sorted((*taken, *block.slots)):
+        if offset + size <= start:
+            break
+        offset = max(offset, aligned(end))
+    return offset
