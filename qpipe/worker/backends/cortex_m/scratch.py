@@ -3,6 +3,8 @@
 from typing import Any
 
 from executorch.backends.cortex_m.library import cmsis_nn
+from executorch.backends.cortex_m.passes.scratch_buffer_sizes import required_cmsis_nn_buffer_sizes
+from torch.fx import Node
 
 from qpipe.facts.program import Tensor
 from qpipe.targets.cortex_m import INSTRUCTION_SETS
@@ -47,3 +49,8 @@ def _sizes(isa: Any, name: str, tensors: dict[str, Tensor], options: dict[str, A
         (channels, height, width, _), (down, across) = weight, options["stride"]
         scratch = max(scratch, 4 * channels * max(height, down) * ((source[2] - 1) * across + max(width, across)))
     return {"scratch": scratch, "output_scratch": reversed_weights}
+
+
+def in_graph(node: Node, isa: str) -> int:
+    """For a call whose buffers have no sizes yet."""
+    return sum(required_cmsis_nn_buffer_sizes(node, getattr(cmsis_nn.Backend, isa.upper())) or ())

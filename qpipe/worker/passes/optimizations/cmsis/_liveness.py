@@ -1,0 +1,49 @@
+"""What an edge graph holds in its arena, call by call."""
+
+from executorch.exir import memory
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from qpipe.facts.lifetimes import aligned
+from qpipe.fixes import Context
+from qpipe.targets.cortex_m import INSTRUCTION_SETS
+from qpipe.worker.backends.cortex_m import scratch
+from qpipe.worker.ir import graphs
+
+
+class Liveness:
+    def __init__(self, module: GraphModule, context: Context) -> None:
+        (isa,), fixed = context.traits.intersection(INSTRUCTION_SETS), graphs.constants(module, context.weights)
+        inputs = [
+            x for x in module.graph.find_nodes(op="placeholder") if x not in fixed and graphs.value(x) is not None
+        ]
+        needed = _needed(module) - fixed
+        self.calls = [x for x in graphs.calls(module) if x in needed and x.target is not memory.alloc]
+        self.held = {node: _bytes(node) for node in (*inputs, *self.calls)}
+        self.scratch = {node: aligned(scratch.in_graph(node, isa)) for node in self.calls}
+        self.state_bytes = sum(self.held[x] for x in inputs if x.name in context.state)
+        positions = {node: at for at, node in enumerate(self.calls)}
+        ends = {
+            x: max((positions.get(user, len(self.calls)) for user in x.users if user in needed), default=-1)
+            for x in self.held
+        }
+        live = [x for x in inputs if x.name not in context.state]
+        self.live: list[int] = []
+        self.cuts: dict[int, Node] = {-1: live[0]} if len(live) == 1 else {}
+        """After these calls only one tensor is needed."""
+        for at, node in enumerate(self.calls):
+            made = 0 if graphs.is_call(node, "view") else self.held[node]
+            self.live.append(sum(map(self.held.__getitem__, live)) + made + self.scratch[node] + self.state_bytes)
+            if (live := [x for x in (*live, node) if ends[x] > at]) == [node]:
+                self.cuts[at] = node
+
+
+def _bytes(node: Node) -> int:
+    return sum(
+        aligned(x.numel() * x.element_size()) for x in pytree.tree_leaves(graphs.value(node)) if hasattr(x, "numel")
+    )
+
+
+def _needed(module: GraphModule) -> set[Node]:
+    """A pass leaves its dead nodes until it ends."""
+    return set(graphs.reachable(module.graph.output_node(), lambda node: node.all_input_nodes))
