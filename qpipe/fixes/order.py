@@ -47,6 +47,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "partitioned": ("float-boundary", PLUGINS),
     "tosa": ("fold-padding", PLUGINS),
     "compiled": (
+        "input-layer",
     ),
     # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.
     "vela": (

@@ -1,11 +1,18 @@
 """The trace, the HTML page and JUnit."""
 
+import itertools
+import random
+import re
 from xml.etree import ElementTree
 
+import numpy as np
 import pytest
 import yaml
 
 import qpipe
+from qpipe.facts import Origin
+from qpipe.facts.numerics import Layer
+from qpipe.report.views import drawing
 
 U55 = "ethos-u55-128"
 
@@ -49,6 +56,32 @@ def test_trace_attributes_the_cycles(cli, digits):
 def test_trace_names_what_diverges_first(cli, spec, model, target, where):
     assert where in cli("trace", spec(model, target, fixes="none"), "--json").json["divergence"]["where"]
     assert cli("trace", spec(model, target), "--json").json["divergence"] is None
+
+
+@pytest.mark.slow
+def test_a_sum_keeps_the_cycles_that_vela_names_after_its_relu(cli, spec):
+    layers = cli("trace", spec("optimizable:residual", U55), "--json").json["layers"]
+    cycles = {x["op"]: x["cycles"] for x in layers}
+    assert cycles["add"] > 0
+    assert not cycles["relu"]
+
+
+def test_no_edge_runs_behind_a_box():
+    for seed in range(40):
+        rng, layers = random.Random(seed), []
+        for index in range(rng.randint(2, 40)):
+            inputs = {
+                str(rng.randrange(max(index - reach, 0), index)) for reach in (2, 9)[: rng.choice([1, 2])] if index
+            }
+            layers.append(Layer(members=[Origin(node=str(index), op="add")], inputs=sorted(inputs), runs_on="npu"))
+        picture = drawing.draw(layers)
+        corners = np.array([(box.x, box.y) for box in picture.boxes])
+        for edge in picture.edges:
+            points = np.array(re.findall(r"[ML](-?\d+) (-?\d+)", edge), int)
+            along = np.concatenate([np.linspace(*ends, 200) for ends in itertools.pairwise(points)])
+            inside = along[:, None] - corners
+            assert not ((inside > 0.01) & (inside < (drawing.BOX_WIDTH - 0.01, drawing.BOX_HEIGHT - 0.01))).all(2).any()
+            assert ((along >= 0) & (along <= (picture.width, picture.height))).all()
 
 
 def test_the_page(browser, digits):

@@ -13,7 +13,10 @@ from qpipe.npu.blob import Blob, unwrap
 from qpipe.worker.backends.ethos_u import audit, probing
 from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.backends.tosa.delegate import memory
+from qpipe.worker.backends.tosa.graph import Block, Graph
 from qpipe.worker.pte.support import DelegateSupport, Failed, Payload, Runner, Signature
+
+_ACTIVATIONS = ("Clamp", "LUT")
 
 
 class Streams(DelegateSupport):
@@ -36,13 +39,25 @@ class Streams(DelegateSupport):
 
     def cycles_by_tensor(self, payload: Payload) -> list[tuple[str, int]]:
         assert payload.folder
-        return Vela.of(payload.options, payload.folder).cycles_by_tensor(payload.graph())
+        block = Graph.read(payload.graph()).main
+        operations = Vela.of(payload.options, payload.folder).operations(payload.graph())
+        return [
+            (name if kind in _ACTIVATIONS else _worked_on(block, name), cycles) for kind, name, cycles in operations
+        ]
 
     def probe(self, job: Probe, out: Path) -> None:
         probing.probe(job, out)
 
     def check_stream(self, payload: Payload) -> StreamCheck:
         return audit.check(payload)
+
+
+def _worked_on(block: Block, name: str) -> str:
+    """Vela names an operation after the last activation that it has fused into it."""
+    maker = block.producers.get(name)
+    if maker and maker.op in ("CLAMP", "TABLE") and len(block.readers(maker.inputs[0])) == 1:
+        return _worked_on(block, maker.inputs[0]) if maker.inputs[0] in block.producers else name
+    return name
 
 
 def _call(interpreter: Interpreter, values: list[Tensor]) -> None:

@@ -12,15 +12,18 @@ from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import Replace
 from executorch.exir import EdgeProgramManager
 from torch.export import ExportedProgram
 
+from qpipe.facts import Repair
 from qpipe.jobs import VelaSettings
 from qpipe.text import decode
 from qpipe.worker.backends.base import Compiled, Hooks, Partition
-from qpipe.worker.backends.ethos_u.vela.checked import compile_checked
+from qpipe.worker.backends.ethos_u import edges
+from qpipe.worker.backends.ethos_u.vela.checked import compile_checked, origin_of
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
 from qpipe.worker.backends.ethos_u.vela.compiler import CONFIG, Vela
 from qpipe.worker.backends.ethos_u.vela.trials import Trials
-from qpipe.worker.backends.tosa.graph import Graph
+from qpipe.worker.backends.tosa.graph import Block, Graph
 from qpipe.worker.backends.tosa.lowering import Tosa
+from qpipe.worker.backends.tosa.reforms import Reform, reformed
 
 
 class EthosU(Tosa):
@@ -53,8 +56,19 @@ class EthosU(Tosa):
         return Compiled(stream.blob, stream.estimate)
 
     def compile_partition(self, partition: Partition) -> Compiled:
-        assert partition.expected
-        expected = Expectation.load(Graph.read(partition.graph), partition.expected)
-        trials = Trials(Vela.of(partition.options, partition.folder), expected)
-        outcome, check = compile_checked(trials, partition.graph, partition.fixes, partition.origins)
-        return Compiled(outcome.stream.blob, outcome.stream.estimate, outcome.graph, check)
+        vela, repairs = Vela.of(partition.options, partition.folder), list[Repair]()
+
+        def record(fix: str, block: Block, tensor: str) -> None:
+            origin = origin_of(block, block.producers[tensor], partition.origins)
+            repairs.append(Repair(fix=fix, node=origin.node if origin else tensor, origin=origin))
+
+        reforms = [fix for fix in partition.fixes if isinstance(fix, Reform)]
+        graph = reformed(partition.graph, reforms, record)
+        if not partition.expected:
+            stream = vela.sketch(graph)
+            return Compiled(stream.blob, stream.estimate, graph, repairs=repairs)
+        trials = Trials(vela, Expectation.load(Graph.read(graph), partition.expected))
+        mending = [fix for fix in partition.fixes if not isinstance(fix, Reform)]
+        outcome, check = compile_checked(trials, graph, mending, partition.origins)
+        transposes = edges.transposes(vela, partition.graph, reforms, outcome.stream)
+        return Compiled(outcome.stream.blob, outcome.stream.estimate, outcome.graph, check, repairs, transposes)

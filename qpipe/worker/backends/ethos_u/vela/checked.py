@@ -1,5 +1,6 @@
 """From a partition's TOSA graph to a stream that has been run, with the facts of how that went."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -22,7 +23,7 @@ def compile_checked(
     for name, rewrites in outcome.repairs.items():
         changes = " and ".join(dict.fromkeys(rewrite.description for rewrite in rewrites))
         for rewrite in rewrites:
-            origin = _origin(trials.block, trials.block.producers[rewrite.at], origins)
+            origin = origin_of(trials.block, trials.block.producers[rewrite.at], origins)
             note = f"{changes}, {_cost(outcome.added_cycles.get(name))}"
             repairs.append(Repair(fix=name, node=origin.node if origin else rewrite.at, origin=origin, note=note))
     check = StreamCheck(samples=trials.expected.samples, cases=len(trials.expected), repairs=repairs)
@@ -32,14 +33,15 @@ def compile_checked(
     found = {
         "fault": outcome.fault,
         "operation": blame.first_wrong_operation(outcome.stream, trials.expected),
-        "origin": layer and _origin(trials.block, layer, origins),
+        "origin": layer and origin_of(trials.block, layer, origins),
     }
     return outcome, check.model_copy(update=found)
 
 
-def _origin(block: Block, operator: Operator, origins: Mapping[str, Origin]) -> Origin | None:
+def origin_of(block: Block, operator: Operator, origins: Mapping[str, Origin]) -> Origin | None:
     nearest_first = upstream(block, [operator], len(block.operators))
-    return next((origins[x.output] for x in nearest_first if x.output in origins), None)
+    names = (re.sub(r"(_n\d+)+$", "", x.output) for x in nearest_first)  # what a rewrite made is named after the old
+    return next((origins[name] for name in names if name in origins), None)
 
 
 def _cost(added: int | None) -> str:

@@ -48,10 +48,17 @@ class Vela:
             blob, other = (_packed(graph, folder) for folder in folders)
             return Stream(blob, _estimate(folders[0] / "output"), other, _log(folders[0]))
 
-    def cycles_by_tensor(self, graph: bytes) -> list[tuple[str, int]]:
+    def sketch(self, graph: bytes) -> Stream:
+        """For its figures alone, so once is enough."""
+        with self._results(graph, self.flags, _PROCESSES[:1]) as (folder,):
+            blob = _packed(graph, folder)
+            return Stream(blob, _estimate(folder / "output"), blob, _log(folder))
+
+    def operations(self, graph: bytes) -> list[tuple[str, str, int]]:
+        """Each with its kind, the tensor that it is named after, and its cycles."""
         with self._results(graph, [*self.flags, "--verbose-performance"], _PROCESSES[:1]) as (folder,):
             tables = (csv.DictReader(file.read_text().splitlines()) for file in folder.glob("output/*per-layer.csv"))
-            return [(row["Name"], round(float(row["Op Cycles"]))) for table in tables for row in table]
+            return [(x["NNG Operator"], x["Name"], round(float(x["Op Cycles"]))) for table in tables for x in table]
 
     @contextmanager
     def _results(self, graph: bytes, flags: list[str], processes: tuple[VelaProcess, ...]) -> Iterator[list[Path]]:

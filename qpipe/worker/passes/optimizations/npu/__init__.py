@@ -1,0 +1,1 @@
+"""Other forms of a partition's TOSA graph."""
