@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from qpipe import targets
 from qpipe.checks import Evidence
+from qpipe.facts import work
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
 from qpipe.facts.program import ProgramFacts
@@ -13,7 +14,7 @@ METRICS = (
     *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
     *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
     *("pte_bytes", "ram_bytes", "runtime_ram_bytes", "total_ram_bytes", "arena_bytes"),
-    *("delegates", "cpu_operators", "npu_cycles", "npu_macs"),
+    *("delegates", "cpu_operators", "macs", "copied_bytes", "npu_cycles", "npu_macs"),
     *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
 )
 _MEANINGLESS = ""
@@ -64,16 +65,17 @@ def _resources(evidence: Evidence) -> Iterator[Metric]:
         return
     file, tool = "read from the .pte", targets.estimator(x.backend for x in program.delegates)
     summed = f"{tool}'s estimate, summed over the partitions"
-    work = [step for step in program.instructions() if step.op in program.operators and not step.converts]
+    kernels = [step for step in program.instructions() if step.op in program.operators and not step.converts]
     yield "pte_bytes", program.bytes, file
     yield "delegates", len(program.delegates), file
-    yield "cpu_operators", len(work), f"{file}, without conversions to and from float"
+    yield "cpu_operators", len(kernels), f"{file}, without conversions to and from float"
+    yield "macs", work.macs(program), f"{file}: the convolutions and matrix products outside any delegate"
+    yield "copied_bytes", work.copied_bytes(program), f"{file}: the results of CPU kernels that only move data"
     yield "arena_bytes", program.arena_bytes, file
-    yield (
-        "ram_bytes",
-        program.ram_bytes,
-        f"the .pte's arenas and NPU scratch, and {tool}'s fast scratch" if program.estimates else file,
+    tensors = (
+        "the larger of the .pte's arena and NPU scratch" if program.overlay else "the .pte's arenas and NPU scratch"
     )
+    yield "ram_bytes", program.ram_bytes, f"{tensors}, and {tool}'s fast scratch" if program.estimates else file
     allocators = "the runtime's allocators on a 32-bit core"
     yield "runtime_ram_bytes", program.runtime_ram_bytes, f"{allocators}, computed from the .pte"
     total = f"ram_bytes and {allocators}"
