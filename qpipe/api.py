@@ -68,6 +68,7 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dum
         Folder(dumps).require_free([])
     if expected := lock_file.read(lock_path) if locked else None:
         expected.require(locking.describe(work), lock_path)
+        locking.pin(work, expected)
     if lock:
         lock_file.require_replaceable(lock_path)
     try:

@@ -13,12 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qpipe.fixes.catalog import catalog
 from qpipe.outputs.finished import infer
 from qpipe.pipeline.session import Progress, Session
 
 ROOT = Path(__file__).parent.parent
 ZOO = ROOT / "tests" / "zoo"
 PTE = ROOT / "tests" / "pte"
+IMPROVEMENTS = {name for name, fix in catalog().items() if fix.only_improves}
 QPIPE = [sys.executable, "-m", "qpipe"]
 
 
@@ -86,6 +88,11 @@ def status(result, check):
 
 def applied(report):
     return {fix.name for fix in report.fixes}
+
+
+def needed(report):
+    """The fixes without which the program would be wrong, or fall back."""
+    return applied(report) - IMPROVEMENTS
 
 
 def rerun(report):

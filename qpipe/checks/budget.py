@@ -8,6 +8,7 @@ from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
 from qpipe.facts.program import ProgramFacts
 from qpipe.spec.fields import Size
+from qpipe.spec.target_section import TargetSpec
 
 
 class Budget(Check):
@@ -18,7 +19,7 @@ class Budget(Check):
     Neither counts the stack. If only `ram` is set and the total exceeds it, there is a warning, which `--strict` lets
     pass. Cycles are Vela's estimate, summed over the partitions, and leave out whatever runs on the CPU.
 
-    `qpipe sweep` finds the settings that fit.
+    A `goal` searches equivalent programs for one that fits, and `qpipe sweep` the settings that change the model.
     """
 
     name = "budget"
@@ -37,27 +38,33 @@ class Budget(Check):
             raise Skip("no budget is set")
         program, npu = evidence[ProgramFacts], evidence.target.kind.npu
         total, resident = program.total_ram_bytes(evidence.target), program.resident_bytes(evidence.target)
+        spec = None if evidence.is_audit else evidence.spec
         tensors = (
             f"{program.arena_bytes:,} of arenas, {program.scratch_bytes:,} of scratch, "
             f"{program.fast_scratch_bytes:,} of fast scratch"
         )
+        tensors += ", of which the first two overlap" if program.overlay else ""
         everything = f"{program.ram_bytes:,} for tensors, {program.runtime_ram_bytes:,} for the runtime's allocators"
         smaller = "try a smaller model"
-        less_ram = "try quantizer: {io: int8}" + (", or target: {optimise: size}" if npu else "")
+        less_ram = "try quantizer: {io: int8}" + (
+            ", or firmware: {overlay: true}" if npu and not program.overlay else ""
+        )
         less_in_all = less_ram
         if resident:
             everything += f", {resident:,} for the program, which this memory mode keeps in RAM"
             less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
         fewer_bits = "try quantizer: {scheme: a8w4}" if npu else smaller
         estimator = f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate"
-        for what, used, limit, why, hint in (
-            ("the .pte takes {:,} bytes", program.bytes, self.pte, None, fewer_bits),
-            ("the program needs {:,} bytes of RAM", program.ram_bytes, self.ram, tensors, less_ram),
-            ("the program needs {:,} bytes of RAM in all", total, self.total_ram, everything, less_in_all),
-            ("the NPU takes {:,} cycles", program.npu_cycles, self.npu_cycles, estimator, f"{smaller}, or more MACs"),
-        ):
+        failures = (
+            ("flash", "the .pte takes {:,} bytes", None, fewer_bits),
+            ("ram", "the program needs {:,} bytes of RAM", tensors, less_ram),
+            ("ram", "the program needs {:,} bytes of RAM in all", everything, less_in_all),
+            ("cycles", "the NPU takes {:,} cycles", estimator, f"{smaller}, or more MACs"),
+        )
+        for (used, limit), (goal, what, why, hint) in zip(self._uses(program, evidence.target), failures, strict=True):
             if used is not None and limit is not None and used > limit:
-                yield Finding(message=f"{what.format(used)}, and the budget is {limit:,}", why=why, hint=hint)
+                search = f"set `goal: {goal}` to search for a program that fits, or " if spec and not spec.goal else ""
+                yield Finding(message=f"{what.format(used)}, and the budget is {limit:,}", why=why, hint=search + hint)
         if self.ram is not None and self.total_ram is None and program.ram_bytes <= self.ram < total:
             yield Remark(
                 message=f"the tensors fit the budget of {self.ram:,} bytes of RAM, but the total is {total:,}",
@@ -65,6 +72,16 @@ class Budget(Check):
                 hint="set checks.budget.total_ram to what the board can spare",
             )
         self._skip_if_unknown(program, has_npu=bool(npu))
+
+    def excess(self, program: ProgramFacts, target: TargetSpec) -> float:
+        """The shares by which a program misses its budgets, summed."""
+        uses = self._uses(program, target) if self.severity != "off" else []
+        return sum(used / max(limit, 1) - 1 for used, limit in uses if used and limit is not None and used > limit)
+
+    def _uses(self, program: ProgramFacts, target: TargetSpec) -> list[tuple[int | None, int | None]]:
+        """Each figure, with its budget."""
+        figures = program.bytes, program.ram_bytes, program.total_ram_bytes(target), program.npu_cycles
+        return list(zip(figures, (self.pte, self.ram, self.total_ram, self.npu_cycles), strict=True))
 
     def _skip_if_unknown(self, program: ProgramFacts, has_npu: bool) -> None:
         if self.npu_cycles is not None and program.npu_cycles is None:

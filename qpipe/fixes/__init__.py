@@ -76,6 +76,8 @@ class Fix(ABC):
     """Whether a build without a quantizer needs it too."""
     essential: ClassVar[bool] = False
     """Whether it is part of the target's own flow, which `fixes: none` leaves on."""
+    searched: ClassVar[bool] = False
+    """Whether it helps only some models, so that `auto` leaves it for a `goal` to try. From the point `edge` on."""
     after: ClassVar[tuple[str, ...]] = ()
     """For a plugin's fix: the fixes that must run first."""
 

@@ -66,16 +66,26 @@ def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, *points: 
         fix
         for fix in catalog().values()
         if fix.point in points
-        and (wanted.auto or fix.essential or fix.name in wanted.enable)
+        and ((wanted.auto and not fix.searched) or fix.essential or fix.name in wanted.enable)
         and fix.name not in wanted.disable
-        and (not fix.targets or traits.intersection(fix.targets))
-        and (quantized or fix.float_builds)
+        and _suits(fix, traits, quantized)
     ]
     references, names = [Reference.parse(fix.reference) for fix in named], {fix.name for fix in named}
     if set(points) & set(get_args(Point)):
         references[:0] = [fix for fix in wanted.enable if isinstance(fix, Reference)]
         names |= wanted.options.keys() - catalog().keys()
     return Selection(references=references, options={name: x for name, x in wanted.options.items() if name in names})
+
+
+def searchable(wanted: FixesSpec, traits: frozenset[str], quantized: bool) -> list[str]:
+    """Those that the spec leaves for a goal to decide."""
+    undecided = (fix for fix in catalog().values() if fix.name not in (*wanted.enable, *wanted.disable))
+    late = (fix for fix in undecided if list(ORDER).index(fix.point) > list(ORDER).index("final"))
+    return [fix.name for fix in late if wanted.auto and fix.searched and _suits(fix, traits, quantized)]
+
+
+def _suits(fix: FixInfo, traits: frozenset[str], quantized: bool) -> bool:
+    return bool(not fix.targets or traits.intersection(fix.targets)) and (quantized or fix.float_builds)
 
 
 def validate(wanted: FixesSpec) -> None:

@@ -34,8 +34,14 @@ class FixInfo:
     exact: bool = Fix.exact
     float_builds: bool = Fix.float_builds
     essential: bool = Fix.essential
+    searched: bool = Fix.searched
     after: tuple[str, ...] = Fix.after
     options: dict[str, Option] = field(default_factory=dict)
+
+    @property
+    def only_improves(self) -> bool:
+        """Whether it also changes programs that have no fault and no fallback."""
+        return self.kind == "optimization" or self.point == "calibrated"
 
 
 _DECLARATIONS = {field.name for field in fields(FixInfo)} - {"reference", "doc", "options"}

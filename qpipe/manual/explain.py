@@ -63,6 +63,8 @@ def fix_page(fix: FixInfo) -> str:
     if fix.satisfies:
         facts.append(f"Satisfies: `{fix.satisfies}`.")
     facts.append("Keeps the float function exactly." if fix.exact else "Approximates.")
+    if fix.searched:
+        facts.append("`auto` leaves it for a `goal` to try.")
     if fix.essential:
         facts.append("`fixes: none` leaves it on.")
     lines = [f"## {fix.name}", "", fix.doc, "", " ".join(facts)]

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from qpipe.errors import ToolError, UsageError
 from qpipe.facts import Facts
+from qpipe.facts.search import Choice
 
 
 class Lock(Facts):
@@ -18,6 +19,10 @@ class Lock(Facts):
     inputs: dict[str, str]
     """Digests of files and folders, by their paths from the spec."""
     pte: str | None
+    fixes: list[str] = ["fold-padding"]
+    """Those that were applied. The default is for release 0.1, which did not say, and had no other that is optional."""
+    search: Choice | None = None
+    """What the spec's goal chose. `--locked` builds that, without a search."""
 
     def differences(self, now: "Lock") -> Iterator[str]:
         """Whatever `now` does not know yet is not compared."""
@@ -66,7 +71,11 @@ def require_replaceable(path: Path) -> None:
 def write(path: Path, lock: Lock) -> None:
     partial = path.with_name(f".{path.name}.qpipe-partial")
     try:
-        partial.write_text(json.dumps(lock.model_dump(), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+        partial.write_text(
+            json.dumps(lock.model_dump(exclude=set() if lock.search else {"search"}), indent=2, ensure_ascii=False)
+            + "\n",
+            encoding="utf-8",
+        )
         partial.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,16 +1,21 @@
 """Describe a build for its lock file."""
 
 import os
+from typing import Any
 
 from qpipe.cache import keys
 from qpipe.facts.program import ProgramFacts
+from qpipe.facts.search import SearchFacts
+from qpipe.fixes.catalog import catalog
 from qpipe.host.tools import versions
 from qpipe.outputs.lock_file import Lock
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.inputs import named_paths, traced_files
+from qpipe.report.assemble import applied_fixes
 from qpipe.report.flat import flatten
 
-_DECIDE_THE_BYTES = ("seed", "model", "data", "target", "quantizer", "partitioner", "fixes")
+_DECIDE_THE_BYTES = ("seed", "model", "data", "target", "quantizer", "interface", "partitioner", "goal", "fixes")
+_OF_FIRMWARE = {"overlay", "constant_methods"}
 
 
 def describe(build: Build) -> Lock:
@@ -20,10 +25,24 @@ def describe(build: Build) -> Lock:
     inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in (*paths, *traced_files(build))}
     tools, program = versions(spec.target.family.tools), build.evidence.get(ProgramFacts)
     # Defaults are left out, so that a setting added by a later release does not break an old lock.
-    settings = spec.model_dump(mode="json", include=set(_DECIDE_THE_BYTES), exclude_defaults=True, context=home)
+    included: dict[str, Any] = dict.fromkeys(_DECIDE_THE_BYTES, True) | {"firmware": _OF_FIRMWARE}
+    settings = spec.model_dump(mode="json", include=included, exclude_defaults=True, context=home)
+    if not settings.get("firmware"):
+        settings.pop("firmware", None)
+    found = build.evidence.get(SearchFacts)
     return Lock(
         tools=tools,
         settings=dict(flatten(settings)),
         inputs=dict(sorted(inputs.items())),
         pte=program and program.sha256,
+        fixes=[fix.name for fix in applied_fixes(build.evidence)],
+        search=found and found.chosen,
     )
+
+
+def pin(build: Build, lock: Lock) -> None:
+    """Have a build choose as the lock did. An upgrade of qpipe then adds no optimization to a locked program."""
+    build.pinned = lock.search
+    if lock.tools.get("qpipe") != versions(())["qpipe"]:
+        optional = (fix for fix in catalog().values() if fix.only_improves)
+        build.disable(fix.name for fix in optional if fix.name not in (*lock.fixes, *build.spec.fixes.enable))

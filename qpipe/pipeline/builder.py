@@ -1,7 +1,8 @@
 """Take a project through its steps, judging as soon as there is something to judge."""
 
+import dataclasses
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -12,8 +13,9 @@ from qpipe.checks import Evidence, Verdict, judge
 from qpipe.errors import QpipeError, UsageError
 from qpipe.facts import Facts, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.facts.search import Choice, SearchFacts
 from qpipe.jobs import DUMPS, LOG, Artifact, Job
-from qpipe.pipeline import graph, steps
+from qpipe.pipeline import graph, search, steps
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
@@ -38,9 +40,16 @@ class Build:
         self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.spec.target, self.spec)
         self.trace_error: QpipeError | None = None
+        self.pinned: Choice | None = None
+        """What a lock file has chosen for the spec's goal."""
         self._stopped = threading.Event()
         self._failed: list[tuple[Job, Path]] = []
         self._worked: dict[Step[Facts], float] = {}
+
+    def disable(self, names: Iterable[str]) -> None:
+        """Leave out some fixes that the spec would apply. Before any step has run."""
+        fixes = self.spec.fixes.model_copy(update={"disable": [*self.spec.fixes.disable, *names]})
+        self.request = dataclasses.replace(self.request, spec=self.spec.model_copy(update={"fixes": fixes}))
 
     def run(self) -> Verdict:
         """Reach a verdict, and then make what the spec's `outputs` need."""
@@ -66,14 +75,14 @@ class Build:
         if self.spec.verify.enabled and self.spec.target.family.needs_shim:
             self.session.shim()  # now, so that a missing compiler wastes no work
         try:
-            for wave in graph.waves(steps.JUDGED, self.spec):
-                if not self._run_wave(wave, stop_early):
-                    self.evidence.why_missing = "the build stopped at an earlier error"
-                    break
-            else:
+            if self._choose(stop_early) and self._run_all(steps.JUDGED, stop_early):
                 self.evidence.why_missing = "verification is off"
+            else:
+                self.evidence.why_missing = "the build stopped at an earlier error"
         finally:
             inputs = {step.name: result.inputs for step, result in self.results.items()}
+            if found := self.evidence.get(SearchFacts):
+                inputs["search"] = {"question": search.question(self.project), "chosen": found.chosen.model_dump_json()}
             self.session.store.remember(str(self.project.path), inputs)
         return self.verdict()
 
@@ -86,7 +95,7 @@ class Build:
             for parent in step.parents(self.spec).values():
                 self.need(parent)
             self._record(step, self._execute(step))
-        return self.evidence[step.facts]
+        return self.results[step].artifact.facts(step.facts)
 
     def job(self, step: Step[Facts]) -> Job:
         done: dict[Step[Facts], Artifact] = {x: self.results[x].artifact for x in step.parents(self.spec).values()}
@@ -101,6 +110,39 @@ class Build:
         for job, folder in (*((self.job(step), self.folder(step)) for step in self.results), *self._failed):
             code_folders = keys.code_folders(job)
             yield from ((seen, code_folders) for seen in observations.load(folder))
+
+    def _run_all(self, goals: Iterable[Step[Facts]], stop_early: bool) -> bool:
+        waves = ([step for step in wave if step not in self.results] for wave in graph.waves(goals, self.spec))
+        return all(self._run_wave(wave, stop_early) for wave in waves if wave)
+
+    def _choose(self, stop_early: bool) -> bool:
+        """Settle what the goal leaves open, once the model is known to be worth it. Gives whether to go on."""
+        if not self.spec.goal:
+            return True
+        if not self._run_all(steps.BEFORE_LOWERING, stop_early):
+            return False
+        variants: dict[Choice, Build] = {}
+
+        def variant(choice: Choice) -> Build:
+            return variants.setdefault(choice, self._variant(choice))
+
+        if self.pinned:
+            found = SearchFacts(goal=self.spec.goal, chosen=self.pinned)
+        else:
+            found = search.Search(self.project, self.spec.goal, variant, self.session.progress.say).run()
+        self.evidence.add(found)
+        self.request = variant(found.chosen).request
+        for step, result in variant(found.chosen).results.items():
+            if step is not steps.sketch and step not in self.results:
+                self._record(step, result)
+        return True
+
+    def _variant(self, choice: Choice) -> "Build":
+        """It has this build's results, and none of its evidence, so its verdict is of the program alone."""
+        other = Build(self.project, self.session, timeout=self.timeout)
+        other.request = dataclasses.replace(self.request, spec=choice.applied_to(self.request.spec))
+        other.results = dict(self.results)
+        return other
 
     def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> bool:
         """Whether to go on. The first step runs here, and the others start beside it."""

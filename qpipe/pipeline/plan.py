@@ -5,8 +5,9 @@ from itertools import chain
 from qpipe.cache import keys, observations
 from qpipe.cache.store import Store
 from qpipe.facts import Facts
+from qpipe.facts.search import Choice
 from qpipe.jobs import Artifact
-from qpipe.pipeline import graph, steps
+from qpipe.pipeline import graph, search, steps
 from qpipe.pipeline.graph import STAGES, Request, Step
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import key_of, shim_key
@@ -20,9 +21,13 @@ class PlannedStage(Facts):
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
     keys.toolchain.cache_clear()
-    request = Request(project.spec, lambda: Artifact(cache.root, shim_key()))
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
-    reasons: dict[str, list[str]] = {}
+    spec, reasons = project.spec, dict[str, list[str]]()
+    if spec.goal and last.get("search", {}).get("question") == search.question(project):
+        spec = Choice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
+    elif spec.goal:
+        reasons["serialize"] = [f"the search for the least {spec.goal} runs"]
+    request = Request(spec, lambda: Artifact(cache.root, shim_key()))
     for step in chain.from_iterable(graph.waves(steps.JUDGED, project.spec)):
         why = reasons.setdefault(step.stage, [])
         if waiting := [parent.stage for parent in step.parents(project.spec).values() if parent not in done]:
@@ -70,11 +75,13 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         "depends": "model.depends",
         "baseline": "the float model's outputs",
         "ranges": "the calibration",
+        "overlay": "firmware.overlay",
+        "constant_methods": "firmware.constant_methods",
         "dump": "--dump-graphs",
     }
 
     def spelled(name: str) -> str:
-        head, dot, rest = name.partition(".")
+        head, dot, rest = name.replace('"', "").partition(".")
         if head == "profile" and rest.startswith(("words", "capabilities")):
             return "target"
         return head if head == "fixes" else spec_names.get(head, head) + dot + rest.replace("accelerator", "name")

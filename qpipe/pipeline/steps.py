@@ -197,5 +197,6 @@ def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
     return jobs.Trace(diverges=False, shim=None, vulkan=False, **parents)
 
 
-JUDGED = (export, calibration, evaluation, baseline, measure, serialize, evaluate, confirm, runner)
+BEFORE_LOWERING = (export, calibration, evaluation, baseline, measure)
+JUDGED = (*BEFORE_LOWERING, serialize, evaluate, confirm, runner)
 """These, where they are wanted, and their ancestors give the facts for a verdict."""

@@ -9,10 +9,12 @@ from qpipe.facts import cmsis
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.program import ProgramFacts
+from qpipe.facts.search import SearchFacts
+from qpipe.fixes.catalog import catalog
 from qpipe.host.tools import versions
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
-from qpipe.report import metrics
+from qpipe.report import edges, metrics
 from qpipe.report.documents import AppliedFix, DataSummary, DelegateSummary, OutputQuality, PteFile, Report, Stage
 from qpipe.spec.sections import Preprocess
 
@@ -31,7 +33,9 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         target=spec.target.name,
         pte=pte,
         stages=list(_stages(build)),
-        fixes=list(_fixes(evidence)),
+        fixes=list(applied_fixes(evidence)),
+        notes=list(edges.notes(evidence)),
+        search=evidence.get(SearchFacts),
         reference="quantized" if evidence[ExportFacts].quantized else "float",
         metrics=values,
         provenance=provenance,
@@ -77,7 +81,7 @@ def _stages(build: Build) -> Iterator[Stage]:
             yield Stage(name=main.stage, cached=all(result.cached for result in results), seconds=seconds)
 
 
-def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
+def applied_fixes(evidence: Evidence) -> Iterator[AppliedFix]:
     rewritten = evidence.get(QuantizeFacts), evidence.get(RangeFacts), evidence.get(LowerFacts)
     repairs = [repair for facts in rewritten if facts for repair in facts.repairs]
     if program := evidence.get(ProgramFacts):
@@ -87,6 +91,7 @@ def _fixes(evidence: Evidence) -> Iterator[AppliedFix]:
         own = [repair for repair in repairs if repair.fix == name]
         yield AppliedFix(
             name=name,
+            kind=catalog()[name].kind if name in catalog() else "repair",
             nodes=list(dict.fromkeys(repair.node for repair in own)),
             origins=list(dict.fromkeys(repair.origin for repair in own if repair.origin)),
             notes=list(dict.fromkeys(repair.note for repair in own if repair.note)),

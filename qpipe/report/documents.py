@@ -10,6 +10,7 @@ from qpipe.errors import UsageError
 from qpipe.facts import Facts, Origin, Port
 from qpipe.facts.model import Reading
 from qpipe.facts.program import Estimate
+from qpipe.facts.search import SearchFacts
 from qpipe.spec.sections import Preprocess
 
 REPORT = "report.json"
@@ -29,6 +30,7 @@ class Stage(Facts):
 
 class AppliedFix(Facts):
     name: str
+    kind: str = "repair"
     nodes: list[str]
     origins: list[Origin] = []
     notes: list[str] = []
@@ -42,6 +44,14 @@ class OutputQuality(Facts):
     float_to_shipped_db: float | None = None
     is_choice: bool = False
     """Whether it holds indices or a mask. Its one SQNR is then that of the scores that it is chosen from."""
+
+
+class Note(Facts):
+    """Something that a spec could save."""
+
+    message: str
+    yaml: str
+    """What to add to it."""
 
 
 class DataSummary(Reading):
@@ -84,6 +94,9 @@ class Report(Judged):
     """None if the build stopped before there was one."""
     stages: list[Stage]
     fixes: list[AppliedFix]
+    notes: list[Note] = []
+    search: SearchFacts | None = None
+    """If the spec has a goal."""
     reference: Literal["float", "quantized"] = "float"
     """What the program is compared with: the float model, or a .pt2 that came quantized."""
     metrics: dict[str, int | float | None]

@@ -23,6 +23,7 @@ from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.target_section import TargetSpec
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]
+Goal = Literal["cycles", "ram", "flash"]
 Output = Literal["c-array", "c-api", "model-pte-header", "bundled", "etrecord", "html", "junit"]
 
 
@@ -281,6 +282,8 @@ class Spec(Section):
     """`none` for a float build, which is the default only where the target has no integer kernels."""
     interface: InterfaceSpec = InterfaceSpec()
     partitioner: PartitionerSpec = PartitionerSpec()
+    goal: Annotated[Goal, Lower] | None = None
+    """Search equivalent programs for the least of this figure, within `checks.budget`."""
     fixes: FixesSpec = FixesSpec()
     checks: dict[str, CheckSpec | None] = {}
     """For each check: `off`, `warning`, `error`, or a map of `severity` and its options."""
@@ -326,6 +329,9 @@ class Spec(Section):
         elif not target.runs_float:
             raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
         self._can_have_interface(target)
+        if self.goal == "cycles" and target.delegates and not target.npu:
+            hint = "choose ram or flash, or remove the goal"
+            raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
         return self
 
     def _can_have_interface(self, target: targets.Target) -> None:

@@ -91,6 +91,9 @@ CHANGES = {
     "verify.metric=project/hooks.py:score": ["verify"],
     "outputs=[c-array, junit]": [],
     "firmware.section=.flash": [],
+    "interface.inputs.x.dtype=uint8": EVERYTHING[1:],
+    "goal=flash": [],
+    "firmware.overlay=true": ["serialize", "verify"],
 }
 
 

@@ -60,6 +60,12 @@ def test_a_spec_with_a_users_fixes_still_matches_its_lock(old):
     assert applied(report) >= {"halve_by_multiplying", "census"}
 
 
+def test_a_better_program_keeps_the_inputs_and_outputs(old):
+    before, after = qpipe.Report.find(old / "built")[0], qpipe.build(old / "spec.yaml")
+    assert (after.inputs, after.outputs) == (before.inputs, before.outputs)
+    assert after.metrics["sqnr_db"] >= before.metrics["sqnr_db"] - 0.5
+
+
 def test_a_lock_still_refuses_other_bytes(old, cli):
     lock = json.loads((old / "spec.lock").read_text())
     (old / "spec.lock").write_text(json.dumps(lock | {"pte": "0" * 64}))
@@ -77,13 +83,13 @@ def test_a_build_folder_runs_is_audited_and_is_compared(old, cli):
     assert cli("run", old / "built", "inputs.npz", "--out", "outputs.npz").status == 0
     assert np.array_equal(np.load("outputs.npz")["output"], np.load(old / "expected.npz")["expected_0"])
     assert qpipe.check(old / "built/net.pte", "ethos-u55-128", data=old / "expected.npz").passed
-    qpipe.build(old / "spec.yaml")
+    qpipe.build(old / "spec.yaml", locked=True)
     assert cli("diff", old / "built", "build/net", "--json").json["same_program"]
 
 
 def test_a_build_replaces_the_folder_and_keeps_its_keys_and_its_c(old):
     before = {file.name: file.read_bytes() for file in (old / "built").glob("*.*")}
-    assert qpipe.build(old / "spec.yaml", out=old / "built").passed
+    assert qpipe.build(old / "spec.yaml", out=old / "built", locked=True).passed
     after = {file.name: file.read_bytes() for file in (old / "built").glob("*.*")}
     assert keys(json.loads(before["report.json"])) <= keys(json.loads(after["report.json"]))
     for name in ("net.h", "net.cmake"):
@@ -97,7 +103,8 @@ def test_shards_merge_with_each_other_and_with_new_ones(old, cli):
     assert cli("merge", old / "shard1", "new", "--out", "mixed").status == 0
     merged, mixed = (qpipe.SweepResult.read(Path(name)).trials for name in ("merged", "mixed"))
     assert [(x.status, x.pareto) for x in merged] == [("passed", False), ("passed", True)]
-    assert [Path(x.pte.path).read_bytes() for x in merged] == [Path(x.pte.path).read_bytes() for x in mixed]
+    assert [x.status for x in mixed] == ["passed", "passed"]
+    assert Path(merged[0].pte.path).read_bytes() == Path(mixed[0].pte.path).read_bytes()
 
 
 @pytest.mark.slow
@@ -107,6 +114,6 @@ def test_a_plugin_adds_a_check_a_fix_and_targets(spec):
     big = spec(target="big-board", file="big.yaml", name="big")
     result = subprocess.run([*QPIPE, "build", plain, big, "--json"], env=environment, capture_output=True)
     plain, big = json.loads(result.stdout)["builds"]
-    assert ([x["check"] for x in plain["findings"]], [x["name"] for x in plain["fixes"]]) == (["small"], ["look"])
+    assert ([x["check"] for x in plain["findings"]], plain["fixes"][0]["name"]) == (["small"], "look")
     assert (big["status"], big["metrics"]["sqnr_db"] > 24) == ("passed", True)
     assert "the plugin has finished the graph" in Path("build/big/build.log").read_text()

@@ -27,6 +27,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "flow": tracing.flow}
+_TEMPLATES.filters["outcome"] = terminal.search_outcome
 
 
 def page(template: str, **values: Any) -> str:

@@ -9,6 +9,7 @@ from rich.text import Text
 from qpipe import targets
 from qpipe.checks import Finding
 from qpipe.errors import QpipeError, listing
+from qpipe.facts.search import SearchFacts
 from qpipe.report.documents import Judged, Report
 from qpipe.text import display
 
@@ -94,7 +95,8 @@ def requirements(result: Judged) -> Iterator[tuple[str, str]]:
 
 
 def summary(report: Report) -> Text:
-    lines = [*findings(report.findings), verdict(report, f"{report.name} for {report.target}")]
+    notes = (Text.assemble(("note", "bold"), f": {x.message}\n   = help: {x.yaml}\n") for x in report.notes)
+    lines = [*findings(report.findings), *notes, verdict(report, f"{report.name} for {report.target}")]
     return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
 
 
@@ -132,6 +134,13 @@ def _ram(report: Report) -> str:
     return f"{size(total)}: {shares}" + ("; the delegate's heap comes on top" if uses_heap else "")
 
 
+def search_outcome(search: SearchFacts) -> str:
+    if not search.trials:
+        return f"{search.goal}: {search.chosen}, as the lock file says"
+    change = f", {abs(search.gain):.1%} {'less' if search.gain > 0 else 'more'} than the default" if search.gain else ""
+    return f"{search.goal}: the best of {len(search.trials)} is {search.chosen}{change}"
+
+
 def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     metrics = {name: value for name, value in report.metrics.items() if value is not None}
     if not report.pte:
@@ -148,11 +157,16 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
         yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
+    if report.search:
+        yield "goal", search_outcome(report.search)
     yield from _data_rows(report)
     yield from _quality_rows(report)
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
-        yield "repaired", f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else "")
+        yield (
+            "optimized" if fix.kind == "optimization" else "repaired",
+            f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else ""),
+        )
     yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")
     if "runner_sqnr_db" in metrics:
         lowering = decibels(metrics.get("runner_lowering_sqnr_db"))

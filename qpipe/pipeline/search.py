@@ -1,0 +1,156 @@
+"""Look among equivalent programs for the one that serves the spec's goal best.
+
+It changes one thing at a time and keeps what helps. Candidates are only sketched, which is quick. The best is then
+compiled in earnest, since a repair of its stream may cost what it had gained.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from qpipe.cache import keys
+from qpipe.checks import Verdict
+from qpipe.checks.budget import Budget
+from qpipe.errors import Killed, StageError
+from qpipe.facts.program import ProgramFacts
+from qpipe.facts.search import Choice, Figures, SearchFacts, Trial
+from qpipe.fixes import catalog
+from qpipe.host.disk import Full
+from qpipe.pipeline import profile, steps
+from qpipe.pipeline.failures import TimeLimit
+from qpipe.pipeline.graph import F, Step
+from qpipe.pipeline.project import Project
+from qpipe.spec.sections import Goal
+
+_MOST_TRIALS = 30
+_MOST_FINALISTS = 3
+_SIDE_BY_SIDE = 4
+_IDLE = "its pattern does not occur"
+_CACHE_SIZE = "--arena-cache-size"
+_CACHE_SHARES = (0, 0.2, 0.5, 0.8)
+"""Of the way from the least RAM that was seen to the most. Vela's answer is not monotonic in it."""
+
+
+class Variant(Protocol):
+    """The build with another choice."""
+
+    def need(self, step: Step[F]) -> F: ...
+
+    def verdict(self) -> Verdict: ...
+
+
+def question(project: Project) -> str:
+    """Changes whenever the same quantized model might get another choice."""
+    asked = project.spec.model_dump(
+        mode="json", include={"goal", "target", "interface", "fixes", "firmware", "partitioner"}
+    )
+    return keys.digest([asked, [check.model_dump() for check in project.checks if isinstance(check, Budget)]])
+
+
+class Search:
+    def __init__(
+        self, project: Project, goal: Goal, variant: Callable[[Choice], Variant], say: Callable[[str], None]
+    ) -> None:
+        self.spec, self.goal, self._variant, self._say = project.spec, goal, variant, say
+        self._budget = next(check for check in project.checks if isinstance(check, Budget))
+        self._fixes = catalog.searchable(
+            self.spec.fixes, profile.for_lowering(self.spec).traits, bool(self.spec.quantization)
+        )
+        self._trials: dict[Choice, Trial] = {}
+        self._scratches: set[int] = set()
+        self._in_earnest: set[Choice] = set()
+
+    def run(self) -> SearchFacts:
+        self._try([Choice()])
+        if not self._trials[Choice()].figures:  # Vela may crash on a graph until it has been repaired
+            self._settle(Choice())
+        while self._trials[Choice()].figures and self._improve():
+            pass
+        while (best := self._best()) not in self._in_earnest:
+            self._settle(best)
+        before, after = (self._trials[choice].figures for choice in (Choice(), best))
+        gain = 1 - after[self.goal] / before[self.goal] if before and after and before[self.goal] else None
+        return SearchFacts(goal=self.goal, chosen=best, trials=list(self._trials.values()), gain=gain)
+
+    def _improve(self) -> bool:
+        """One round through all that can be changed."""
+        start = self._best()
+        for changes in (self._strategies, self._more_fixes, self._cache_sizes):
+            self._try(list(changes(self._best())))
+        return self._best() != start
+
+    def _strategies(self, best: Choice) -> Iterator[Choice]:
+        if self.spec.target.kind.npu and "optimise" not in self.spec.target.model_fields_set:
+            yield from (best.but(optimise=strategy, vela_flags=()) for strategy in (None, "size"))
+
+    def _more_fixes(self, best: Choice) -> Iterator[Choice]:
+        idle = (x.choice for x in self._trials.values() if x.problem == _IDLE)
+        useless = {fix for choice in idle for fix in choice.fixes}
+        for fix in (name for name in self._fixes if name not in useless):
+            yield best.but(fixes=tuple(name for name in self._fixes if name == fix or name in best.fixes))
+
+    def _cache_sizes(self, best: Choice) -> Iterator[Choice]:
+        target = self.spec.target
+        is_given = any(_CACHE_SIZE.startswith(flag.partition("=")[0]) for flag in target.vela_flags)
+        if self._scratches and target.optimise == "performance" and not is_given:
+            least, most = min(self._scratches), max(self._scratches)
+            sizes = sorted({round(least + share * (most - least)) for share in _CACHE_SHARES})
+            yield from (best.but(optimise=None, vela_flags=(f"{_CACHE_SIZE}={size}",)) for size in sizes)
+
+    def _try(self, choices: Sequence[Choice]) -> None:
+        """The results are taken in order, so that neither the number of cores nor the cache decides anything."""
+        new = [choice for choice in choices if choice not in self._trials][: _MOST_TRIALS - len(self._trials)]
+        step = steps.serialize if Choice() in self._in_earnest else steps.sketch
+        with ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
+            for trial, program in threads.map(lambda choice: self._attempt(choice, step), new):
+                self._trials[trial.choice] = trial
+                self._say(f"search {len(self._trials)}: {trial.choice}: {self._outcome(trial)}")
+                if program and program.estimates and not trial.choice.vela_flags:
+                    self._scratches.add(program.fast_scratch_bytes or program.scratch_bytes)
+
+    def _settle(self, choice: Choice) -> None:
+        self._trials[choice], _ = self._attempt(choice, steps.serialize)
+        self._in_earnest.add(choice)
+        if problem := self._trials[choice].problem:
+            self._say(f"search: {choice} is dropped: {problem}")
+
+    def _attempt(self, choice: Choice, step: Step[ProgramFacts]) -> tuple[Trial, ProgramFacts | None]:
+        variant = self._variant(choice)
+        try:
+            program = variant.need(step)
+        except (Killed, Full, TimeLimit):
+            raise  # they say nothing of the candidate
+        except StageError as error:
+            return Trial(choice=choice, problem=error.message), None
+        findings = variant.verdict().findings if step is steps.serialize else []
+        problems = [f"{x.check}: {x.message}" for x in findings if x.severity == "error" and x.check != Budget.name]
+        applied = {repair.fix for repair in (*variant.need(steps.lower).repairs, *program.repairs)}
+        trial = Trial(
+            choice=choice,
+            figures=Figures.of(program),
+            over_budget=self._budget.excess(program, self.spec.target),
+            problem=next(iter(problems), None if applied.issuperset(choice.fixes) else _IDLE),
+        )
+        return trial, program
+
+    def _best(self) -> Choice:
+        """Ties go to the other figures, and then to the fewest changes."""
+        may_settle = len(self._in_earnest) < _MOST_FINALISTS
+        ranks = {
+            choice: (
+                x.over_budget,
+                x.figures[self.goal],
+                x.figures.cycles,
+                x.figures.ram,
+                x.figures.flash,
+                len(choice.parts),
+            )
+            for choice, x in self._trials.items()
+            if x.figures and not x.problem and (may_settle or choice in (*self._in_earnest, Choice()))
+        }
+        return min(ranks, key=ranks.__getitem__, default=Choice())
+
+    def _outcome(self, trial: Trial) -> str:
+        if trial.problem or not trial.figures:
+            return trial.problem or ""
+        return f"{self.goal} {trial.figures[self.goal]:,}" + (", over budget" if trial.over_budget else "")
