@@ -48,7 +48,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "tosa": ("fold-padding", PLUGINS),
     "compiled": (
         "input-layer",
-        *("exchanged-axes", "folded-stride", "operand-order"),
+        *("unsliced-input", "exchanged-axes", "folded-stride", "operand-order"),
     ),
     # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.
     "vela": (
