@@ -48,6 +48,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "tosa": ("fold-padding", PLUGINS),
     "compiled": (
         "input-layer",
+        "transposing-convolution",  # for the transposes that the last one has left
         *("unsliced-input", "exchanged-axes", "folded-stride", "operand-order"),
     ),
     # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.
