@@ -37,7 +37,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "coded": ("dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),
-        *("cancelled-transposes", "kernel-padding"),  # their calls are held to CMSIS-NN's limits too
+        *("cancelled-transposes", "kernel-padding", "row-tiling"),  # their calls are held to CMSIS-NN's limits too
         "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break
         *("transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose", "extremum-broadcast"),
         "thin-padding",

@@ -37,6 +37,7 @@ REWRITES = [
     ("batch-norm", MISCOMPILED.norm_beside_a_skip(), "xnnpack", "conv2d conv2d relu add"),
     ("broadcast-operand", model(lambda x: x * x[:, :1]), M55, "slice expand mul"),
     ("canonical-op", model(lambda x: x.narrow(1, 1, 2)), U55, "slice"),
+    ("canonical-op", model(lambda x: x.movedim(1, 3)), U55, "permute"),
     ("canonical-op", model(F.relu6), "xnnpack", "hardtanh"),
     ("canonical-op", model(lambda x: x.flip(1), shape=(1, 2, 3)), U55, "slice slice cat"),
     ("computed-weight", CASES.computed_weight(), M55, "linear"),
@@ -84,7 +85,7 @@ def named(rows):
 
 
 def test_every_pass_is_here():
-    here = {row[0] for row in REWRITES} | {"large-mask", *test_lowerings.CASES}
+    here = {row[0] for row in REWRITES} | {"large-mask", "input-normalization", *test_lowerings.CASES}
     assert here == {name for name, fix in catalog().items() if fix.point == "float"}
 
 

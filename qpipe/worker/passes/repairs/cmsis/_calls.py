@@ -28,9 +28,9 @@ def needing(fix: str, module: GraphModule, context: Context) -> Iterator[tuple[N
 
 def again(build: Builder, **changes: Any) -> Node:
     """The call with other arguments, and with scratch buffers of its own, which the backend sizes later."""
-    given = graphs.arguments(build.node)
+    given = graphs.arguments(build.like)
     scratch = {key: build(memory.alloc, *x.args) for key, x in given.items() if key.endswith("scratch")}
-    return build(build.node.target, *(given | scratch | changes).values())
+    return build(build.like.target, *(given | scratch | changes).values())
 
 
 def viewed(build: Builder, node: Node, shape: Sequence[int]) -> Node:
