@@ -50,6 +50,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "input-layer",
         "transposing-convolution",  # for the transposes that the last one has left
         *("unsliced-input", "exchanged-axes", "folded-stride", "operand-order"),
+        "row-bands",  # last, since the others would each have many more operators to change
     ),
     # Sites are settled in the order of the graph. This order only decides between two fixes at one operator.
     "vela": (
