@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from qpipe import StageError
-from tests.support import ZOO, applied, fired, sqnr_on_new_inputs, table
+from tests.support import ZOO, fired, needed, sqnr_on_new_inputs, table
 
 ROWS = {(row["model"], target): row for row in table(ZOO / "cases.tsv") for target in row["targets"].split(",")}
 CONTROLS = ("plain_cnn", "residual_inplace", "quiet_linear", "lstm", "small_softmax")
@@ -33,7 +33,7 @@ def test_a_case_builds_right(build, model, target):
     if row["expect"] == "integer":
         assert not report.findings
     if model in CONTROLS:
-        assert not applied(report), "a healthy model needs no fix"
+        assert not needed(report), "a healthy model needs no repair"
 
 
 @pytest.mark.slow
@@ -47,5 +47,5 @@ def test_without_fixes_a_case_is_not_silently_wrong(build, model, target):
     unfixed = build(f"cases:{model}", target, fixes="none", **extra)
     if unfixed.passed and "quantization-error" not in fired(unfixed):
         assert sqnr_on_new_inputs(unfixed, f"cases:{model}") >= 24
-        if applied(build(f"cases:{model}", target, **extra)) - applied(unfixed):
+        if needed(build(f"cases:{model}", target, **extra)) - needed(unfixed):
             assert "cpu-fallback" in fired(unfixed), "what a fix spared the CPU has to be named without it"

@@ -10,6 +10,7 @@ import yaml
 
 import qpipe
 from qpipe import targets
+from qpipe.fixes.catalog import catalog
 from tests.support import fired, slow, sqnr_on_new_inputs, zoo_spec
 
 MODEL = "random_graphs:graph"
@@ -27,11 +28,29 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", [seed if seed == 0 else slow(seed) for seed in seeds])
 
 
+def optimized(seed, target):
+    """A goal, and in turns all else that changes only the program."""
+    goals = ("cycles", "ram", "flash") if target.npu or not target.delegates else ("ram", "flash")
+    last = {"layout": "channels-last"}
+    return {
+        "goal": goals[seed // 2 % len(goals)],
+        "firmware": {"overlay": True, "constant_methods": seed % 2 == 0},
+        "interface": {
+            "inputs": {"x": last} if seed % 5 < 3 else {},
+            "outputs": {"output": last} if seed % 5 > 1 else {},
+        },
+    }
+
+
 def outcome(seed):
     target = TARGETS[seed % len(TARGETS)]
     settings = {"fixes": "none" if seed % 3 == 2 else "auto"}
     if seed % 4 == 3 and "int8" in targets.find(target).io:
         settings["quantizer"] = {"io": "int8"}
+    if seed >= 4:
+        settings |= optimized(seed, targets.find(target))
+    if seed >= 4 and seed % 3 == 1:  # a search takes these only where they pay, which in so small a graph is seldom
+        settings["fixes"] = {"enable": [name for name, fix in catalog().items() if fix.searched]}
     Path("spec.yaml").write_text(yaml.safe_dump(zoo_spec(MODEL, target, args={"seed": seed}) | settings))
     try:
         report = qpipe.build("spec.yaml")

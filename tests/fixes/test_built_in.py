@@ -1,13 +1,13 @@
 """Each fix is needed on the pinned release. When one of these fails, upstream may have mended the fault.
 
-What each does to a graph is in tests/passes. The fixes for Vela's faults are in tests/npu/test_faults.py.
+What each does to a graph is in tests/passes. The fixes of TOSA graphs are in tests/npu.
 """
 
 import pytest
 
 from qpipe import StageError, checks
 from qpipe.fixes.catalog import catalog
-from tests.support import applied, fired, sqnr_on_new_inputs
+from tests.support import IMPROVEMENTS, applied, fired, sqnr_on_new_inputs
 
 pytestmark = pytest.mark.slow
 
@@ -27,7 +27,6 @@ NEEDED_BY = {
     "extremum-broadcast": ("kernel_limits:ceiling_by_channel", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
-    "fold-padding": ("faults:uneven_padding", U55, {"checks": {"budget": {"npu_cycles": 3000}}}),
     "functionalize": ("cases:slice_assign", M55, {"fixes": {"disable": ["canonical-op"]}}),
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
@@ -41,7 +40,7 @@ NEEDED_BY = {
     "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
-    "range-margin": ("layers:embedding", M55, {"checks": {"quantization-error": {"warning_db": 28}}}),
+    "range-margin": ("layers:embedding", M55, {"checks": {"quantization-error": {"warning_db": 32}}}),
     "recurrent-layer": ("layers:gru_cell", M55, {}),
     "reduction": ("layers:l2_normalize", M55, {}),
     "requantize-activation": ("cases:conv_relu_cat", U55, {}),
@@ -63,6 +62,17 @@ NEEDED_BY = {
     "volume-layer": ("layers:conv3d", M55, {}),
     "wide-stride": ("cases:wide_stride_depthwise", U55, {}),
 }
+UNSIGNED = {"interface": {"inputs": {"image": {"dtype": "uint8"}}}}
+SAVED_BY = {
+    "arena-packing": ("optimizable:uneven_sizes", M55, {}, "ram_bytes"),
+    "cancelled-transposes": ("optimizable:causal", M55, {}, "copied_bytes"),
+    "dead-channels": ("optimizable:pruned", U55, {}, "pte_bytes"),
+    "flatten-order": ("optimizable:flattened_picture", M55, {}, "copied_bytes"),
+    "fold-padding": ("faults:uneven_padding", U55, {}, "npu_cycles"),
+    "kernel-padding": ("optimizable:padded_picture", M55, {}, "copied_bytes"),
+    "unsigned-codes": ("cameras:stem", M55, UNSIGNED | {"quantizer": {"io": "int8"}}, "ram_bytes"),
+}
+ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
 CRASH_WITHOUT = {
     "pool-padding": "is invalid for input",
     "computed-weight": "symmetric weight",
@@ -70,7 +80,21 @@ CRASH_WITHOUT = {
 }
 
 
-@pytest.mark.parametrize("name", [name for name, fix in catalog().items() if fix.point != "vela"])
+def test_every_fix_has_a_build_that_needs_it():
+    of_graphs = {name for name, fix in catalog().items() if fix.point not in ("compiled", "vela")}
+    assert of_graphs == {*NEEDED_BY, *SAVED_BY, *ELSEWHERE}
+
+
+@pytest.mark.parametrize("name", SAVED_BY)
+def test_an_optimization_saves_and_changes_no_output(build, name):
+    model, target, keys, metric = SAVED_BY[name]
+    optimized, plain = (build(model, target, fixes={"disable": off}, **keys) for off in ([], [name]))
+    assert (optimized.passed, name in applied(optimized)) == (True, True)
+    assert optimized.metrics[metric] < plain.metrics[metric]
+    assert optimized.metrics["sqnr_db"] == plain.metrics["sqnr_db"]
+
+
+@pytest.mark.parametrize("name", NEEDED_BY)
 def test_a_fix_is_needed(build, name):
     model, target, keys = NEEDED_BY[name]
     check = catalog()[name].satisfies
@@ -110,8 +134,9 @@ def test_masks_of_every_kind_are_softened_and_say_by_how_much(build, target):
 
 
 @pytest.mark.parametrize("target", [M55, U55, "xnnpack"])
-def test_a_healthy_model_keeps_its_bytes(build, target):
-    assert build(target=target).pte.sha256 == build(target=target, fixes="none").pte.sha256
+def test_a_healthy_model_keeps_its_bytes_but_for_improvements(build, target):
+    repaired = build(target=target, fixes={"disable": sorted(IMPROVEMENTS)})
+    assert repaired.pte.sha256 == build(target=target, fixes="none").pte.sha256
 
 
 @pytest.mark.parametrize("model", ["convolution_twice", "row_convolution_twice", "linear_twice", "norm_beside_a_skip"])
