@@ -22,7 +22,7 @@ demo: $(READY)
 	$(BIN)/qpipe build recipes/digits/digits.yaml
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 coverage: $(READY)
 	$(BIN)/coverage erase

@@ -46,12 +46,15 @@ def outcomes(texts, target):
     return outcomes(texts[:half], target) + outcomes(texts[half:], target) if half else ["refused"]
 
 
-def section(title):
+def rows(title, targets=TARGETS):
     texts = list(SECTIONS[title])
-    columns = [outcomes(texts, target) for target in TARGETS]
-    rows = [("Layer", *TARGETS), *zip((f"`{text}`" for text in texts), *columns, strict=True)]
-    head, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([f"## {title}", "", head, "|---" * len(rows[0]) + "|", *body, ""])
+    cells = zip((f"`{text}`" for text in texts), *(outcomes(texts, target) for target in targets), strict=True)
+    return [f"| {' | '.join(row)} |" for row in cells]
+
+
+def section(title):
+    head = f"| Layer | {' | '.join(TARGETS)} |"
+    return "\n".join([f"## {title}", "", head, "|---" * (1 + len(TARGETS)) + "|", *rows(title), ""])
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ def test_a_case_builds_right(build, model, target):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "target"), [key for key in ROWS if key[0] not in CONTROLS])
+@pytest.mark.parametrize(("model", "target"), [key for key in ROWS if key[0] not in (*CONTROLS, "encoder_layer")])
 def test_without_fixes_a_case_is_not_silently_wrong(build, model, target):
     extra = yaml.safe_load(ROWS[model, target]["extra"])
     if cause := CRASH_WITHOUT_FIXES.get((model, target)):

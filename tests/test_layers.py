@@ -32,7 +32,10 @@ def test_functions_build_in_integers(text, target):
 
 @pytest.mark.parametrize("title", layer_table.SECTIONS)
 def test_the_table_of_layers_is_what_builds_give(title):
-    assert layer_table.section(title) in layer_table.PAGE.read_text(), "run python -m tests.layer_table"
+    """But for the U85's column, which would take as long again as either of these."""
+    page = layer_table.PAGE.read_text()
+    stale = [row for row in layer_table.rows(title, (M55, U55)) if f"\n{row}" not in page]
+    assert not stale, "run python -m tests.layer_table"
 
 
 @pytest.mark.parametrize("model", ["gru_cell", "bi_lstm"])

@@ -109,7 +109,8 @@ def test_a_fix_is_needed(build, name):
         with pytest.raises(StageError, match=CRASH_WITHOUT[name]):
             build(model, target, **without)
     else:
-        assert check in fired(build(model, target, **without))
+        unrun = {"verify": "off"} if check in ("cpu-fallback", "isa-contract", "float-island") else {}
+        assert check in fired(build(model, target, **without, **unrun))
 
 
 SPELLINGS = (

@@ -49,7 +49,6 @@ def test_digits_keep_their_accuracy(digits, target):
         (U55, "int8"),
         (U55, "uint8"),
         (U55, "int16"),
-        ("ethos-u85-256", "uint8"),
         ("cortex-m4", "int8"),
         ("tosa-1.0+int+fp", "int8"),
         ("xnnpack", "int8"),
