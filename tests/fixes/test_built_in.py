@@ -40,7 +40,7 @@ NEEDED_BY = {
     "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
-    "range-margin": ("layers:embedding", M55, {"checks": {"quantization-error": {"warning_db": 32}}}),
+    "range-margin": ("layers:stock_transformer", M55, {"checks": {"quantization-error": {"warning_db": 24}}}),
     "recurrent-layer": ("layers:gru_cell", M55, {}),
     "reduction": ("layers:l2_normalize", M55, {}),
     "requantize-activation": ("cases:conv_relu_cat", U55, {}),

@@ -10,7 +10,7 @@ import pytest
 
 import qpipe
 from qpipe.host import vulkan
-from tests.support import QPIPE, ROOT, applied, fired, slow, sqnr_on_new_inputs, status, zoo_spec
+from tests.support import QPIPE, ROOT, fired, needed, slow, sqnr_on_new_inputs, status, zoo_spec
 
 U55 = "ethos-u55-128"
 
@@ -207,7 +207,7 @@ def test_integer_inputs_overwritten_inputs_and_dict_outputs(build, target):
 
 def test_a_float_build_keeps_its_state(build):
     report = build("spellings:streaming_state", "portable")
-    assert applied(report) == {"initial-state"}
+    assert needed(report) == {"initial-state"}
     assert sqnr_on_new_inputs(report, "spellings:streaming_state") > 80
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import qpipe
 from qpipe.worker.steps.runner import expand
-from tests.support import finding
+from tests.support import finding, wait_for
 
 ARGUMENTS = ["-m", "{pte}", "-i", "{input}", "-o", "{output}"]
 EXECUTES = """
@@ -63,7 +63,11 @@ def test_a_runner_that_hangs_is_stopped_with_its_children(with_runner):
     with pytest.raises(qpipe.StageError, match="time limit of 3 s"):
         with_runner(code, timeout=3)
     pid = int(Path("pid").read_text())
-    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+    def has_ended():  # a signal takes a moment to arrive
+        return all(x.info["status"] == psutil.STATUS_ZOMBIE for x in psutil.process_iter(["status"]) if x.pid == pid)
+
+    wait_for(has_ended, 30)
 
 
 def test_a_missing_runner(build):
