@@ -12,7 +12,8 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 from qpipe.facts import Facts, Port
 from qpipe.spec.fields import Reference
 from qpipe.spec.interface_section import InterfaceSpec
-from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess, QuantizerSpec, Rule
+from qpipe.spec.quantizer_section import QuantizerSpec, Rule
+from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess
 from qpipe.targets import Capabilities
 
 F = TypeVar("F", bound=Facts)

@@ -11,7 +11,7 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
 from qpipe.facts.interface import Ports
-from qpipe.spec.sections import QuantizerSpec
+from qpipe.spec.quantizer_section import QuantizerSpec
 from qpipe.worker.ir import graphs, origins, rewrite
 from qpipe.worker.quantize import tables
 

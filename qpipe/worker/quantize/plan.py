@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule, Node
 
-from qpipe.spec.sections import Override, QuantizerSpec, Rule
+from qpipe.spec.quantizer_section import Override, QuantizerSpec, Rule
 from qpipe.worker.quantize.rules import Rules
 
 

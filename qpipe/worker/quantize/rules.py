@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from qpipe.errors import Key, UsageError, suggest
 from qpipe.facts.operators import same_operator
-from qpipe.spec.sections import Rule
+from qpipe.spec.quantizer_section import Rule
 from qpipe.worker.ir import origins, qdq
 
 R = TypeVar("R", bound=Rule)

@@ -13,7 +13,7 @@ from qpipe.facts.interface import wanted
 from qpipe.facts.model import ExportFacts
 from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, Preparing
-from qpipe.spec.sections import QuantizerSpec
+from qpipe.spec.quantizer_section import QuantizerSpec
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Backend
 from qpipe.worker.frontend.data.series import Series
