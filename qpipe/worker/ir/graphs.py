@@ -81,7 +81,7 @@ def described(node: Node) -> str:
 
 
 def outputs(module: GraphModule) -> list[Node]:
-    results: Any = module.graph.output_node().args[0]
+    results: Any = module.graph.find_nodes(op="output")[0].args[0]  # which an observer may follow
     return [results] if isinstance(results, Node) else list(results)
 
 

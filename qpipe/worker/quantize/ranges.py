@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, map_arg
-from torchao.quantization.pt2e import PlaceholderObserver
+from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, PlaceholderObserver
 
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.quantize import observers
@@ -20,9 +20,9 @@ _FILE = "ranges.safetensors"
 
 def save(calibrated: GraphModule, folder: Path) -> None:
     found = {}
-    for index, observer in enumerate(_observers(calibrated)):
+    for index, observer in enumerate(choosing(calibrated)):
         scale, zero_point = observer.calculate_qparams()
-        _pin(observer, scale, zero_point)  # a bias asks its input's observer again, whose search is slow
+        pin(observer, scale, zero_point)  # it is asked again, and its search is slow
         found[f"{index}.scale"] = torch.as_tensor(scale).contiguous().clone()
         found[f"{index}.zero_point"] = torch.as_tensor(zero_point).contiguous().clone()
     safetensors.torch.save_file(found, folder / _FILE)
@@ -30,25 +30,26 @@ def save(calibrated: GraphModule, folder: Path) -> None:
 
 def restore(prepared: GraphModule, folder: Path, sample: Sequence[Tensor]) -> None:
     """Make a graph that has not been calibrated answer as the calibrated one did."""
-    found, waiting = safetensors.torch.load((folder / _FILE).read_bytes()), _observers(prepared)
+    found, waiting = safetensors.torch.load((folder / _FILE).read_bytes()), choosing(prepared)
     if any(hasattr(observer, "convert") for observer in observers.groups(prepared)):
         list(eager.run(prepared, [sample]))  # such an observer writes its own Q and DQ, from the shapes that it saw
     for index, observer in enumerate(waiting):
-        _pin(observer, found[f"{index}.scale"], found[f"{index}.zero_point"])
+        pin(observer, found[f"{index}.scale"], found[f"{index}.zero_point"])
 
 
-def _observers(module: GraphModule) -> list[Any]:
-    """Those that choose a range ahead of time."""
-    choosing = (x for x in observers.groups(module) if hasattr(x, "calculate_qparams"))
-    return [x for x in choosing if not isinstance(x, PlaceholderObserver) and not getattr(x, "is_dynamic", False)]
+def choosing(module: GraphModule) -> list[Any]:
+    """Those that choose a range ahead of time. That of a bias follows from two others."""
+    found = (x for x in observers.groups(module) if hasattr(x, "calculate_qparams"))
+    passive = PlaceholderObserver | DerivedObserverOrFakeQuantize
+    return [x for x in found if not isinstance(x, passive) and not getattr(x, "is_dynamic", False)]
 
 
 def choose(observer: Any, low: float, high: float) -> None:
     """In the place of the range that it would choose."""
-    _pin(observer, *observer._calculate_qparams(torch.tensor(low), torch.tensor(high)))
+    pin(observer, *observer._calculate_qparams(torch.tensor(low), torch.tensor(high)))
 
 
-def _pin(observer: Any, scale: Tensor, zero_point: Tensor) -> None:
+def pin(observer: Any, scale: Tensor, zero_point: Tensor) -> None:
     observer.calculate_qparams = lambda: (scale, zero_point)
 
 

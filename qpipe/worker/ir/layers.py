@@ -1,0 +1,67 @@
+"""Any convolution or linear layer, seen as a matrix product for each of its groups.
+
+The weight is then `[groups, outputs, inputs]`, and what it is applied to is `[groups, inputs, positions]`.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qpipe.worker.ir import graphs
+
+_TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+NAMES = ("linear", "convolution", "conv1d", "conv2d", "conv3d", *_TRANSPOSED)
+
+
+def groups(call: Node) -> int:
+    return int(graphs.arguments(call).get("groups", 1))
+
+
+def output_axis(call: Node) -> int:
+    """Of its weight."""
+    return 1 if graphs.is_call(call, *_TRANSPOSED) or graphs.arguments(call).get("transposed") else 0
+
+
+def as_matrices(call: Node, weight: Tensor) -> Tensor:
+    grouped = weight.unflatten(0, (groups(call), -1))
+    return (grouped.transpose(1, 2) if output_axis(call) else grouped).flatten(2)
+
+
+def as_weight(call: Node, matrices: Tensor, like: Tensor) -> Tensor:
+    if output_axis(call):
+        matrices = matrices.unflatten(2, (len(like) // groups(call), -1)).transpose(1, 2)
+    return matrices.reshape(like.shape)
+
+
+def patches(call: Node, weight: Tensor, x: Tensor) -> Tensor:
+    """What each position of the result is computed from. The layer itself finds that, with an identity for weights."""
+    if graphs.is_call(call, "linear"):
+        return x.reshape(1, -1, x.shape[-1]).mT
+    kernel, x = weight.shape[2:], _batched(x, weight)
+    identity = torch.eye(math.prod(kernel)).reshape(-1, *kernel).unsqueeze(1 - output_axis(call))
+    taps = _applied(call, x.flatten(0, 1).unsqueeze(1), identity, groups=1)
+    return _by_group(call, taps.reshape(len(x), -1, math.prod(taps.shape[2:])))
+
+
+def products(call: Node, weight: Tensor, x: Tensor) -> Tensor:
+    """The result without its bias, as `[groups, outputs, positions]`."""
+    if graphs.is_call(call, "linear"):
+        return weight @ patches(call, weight, x)
+    return _by_group(call, _applied(call, _batched(x, weight), weight).flatten(2))
+
+
+def _batched(x: Tensor, weight: Tensor) -> Tensor:
+    return x if x.dim() == weight.dim() else x[None]
+
+
+def _applied(call: Node, x: Tensor, weight: Tensor, **changes: int) -> Tensor:
+    target: Any = call.target
+    result: Tensor = target(*(graphs.arguments(call) | {"input": x, "weight": weight, "bias": None} | changes).values())
+    return result
+
+
+def _by_group(call: Node, pictures: Tensor) -> Tensor:
+    return pictures.transpose(0, 1).reshape(groups(call), pictures.shape[1] // groups(call), -1)
