@@ -1,0 +1,108 @@
+"""Take the float and the quantized model through all samples together, one layer at a time."""
+
+import pickle
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from qpipe.worker.ir import graphs, layers
+from qpipe.worker.quantize.recovery.moments import Moments
+from qpipe.worker.quantize.recovery.rounding import Fit, Rounded
+from qpipe.worker.quantize.simulation import Samples, Simulation, Values
+from qpipe.worker.quantize.weights import Weight
+
+_Pair = tuple[Values, Values]
+
+
+def recover(
+    weights: list[Weight], exact: Simulation, rounded: Simulation, samples: Samples, wanted: Collection[int]
+) -> Iterator[tuple[Weight, Rounded]]:
+    """Each layer sees what the earlier ones give once they are rounded. `rounded` is left with the new weights.
+
+    A weight with several calls decides its own later inputs, so it is fitted to the float model's. So is state.
+    """
+    position = {node: index for index, node in enumerate(exact.calls)}
+    last_use = {x: index for node, index in position.items() for x in node.all_input_nodes}
+    weights = [
+        x for x in weights if all(call in position and graphs.source(call) not in exact.constants for call in x.calls)
+    ]
+    shared = float_moments([weight for weight in weights if len(weight.calls) > 1], exact, samples, wanted)
+    frontier, done = _Frontier((start, start) for start in exact.starts(samples(), wanted)), 0
+
+    def advanced(weight: Weight, moments: Moments, start: int) -> Iterator[_Pair]:
+        (call,), source = weight.calls, graphs.source(weight.calls[0])
+        for floats, codes in frontier.drain():
+            exact.advance(floats, exact.calls[start : position[call]])
+            rounded.advance(codes, exact.calls[start : position[call]])
+            error = layers.products(call, weight.value, floats[source] - codes[source])
+            moments.add(layers.patches(call, weight.value, codes[source]), error)
+            live = [node for node in floats if last_use.get(node, -1) >= position[call]]
+            yield {node: floats[node] for node in live}, {node: codes[node] for node in live}
+
+    for weight in weights:
+        if not (moments := shared.pop(weight, None)):
+            moments = _empty(weight)
+            frontier, done = _Frontier(advanced(weight, moments, done)), position[weight.calls[0]]
+        if moments.are_finite:
+            result = Fit(weight, moments).rounded(weight.bits)
+            rounded.constants |= dict.fromkeys(weight.places, result.value)
+            rounded.constants |= {bias: rounded.constants[bias] + result.bias_change for bias in weight.biases}
+            yield weight, result
+    frontier.close()
+
+
+def float_moments(
+    weights: list[Weight], exact: Simulation, samples: Samples, wanted: Collection[int]
+) -> dict[Weight, Moments]:
+    """Of what each weight is applied to in the float model, in any of its calls."""
+    found = {weight: _empty(weight) for weight in weights}
+    owners = {call: weight for weight in weights for call in weight.calls}
+
+    def note(node: Node, values: Values) -> None:
+        if weight := owners.get(node):
+            found[weight].add(layers.patches(node, weight.value, exact.value(graphs.source(node), values)))
+
+    for _ in exact.run(samples(), wanted if weights else (), note):
+        pass
+    return found
+
+
+def _empty(weight: Weight) -> Moments:
+    return Moments(layers.as_matrices(weight.calls[0], weight.value), centred=bool(weight.biases))
+
+
+class _Frontier:
+    """For each sample, the results that later calls will read. They wait on disk, so that memory does not grow."""
+
+    def __init__(self, pairs: Iterable[_Pair]) -> None:
+        self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until it is drained)
+        self._nodes: list[Node] = []
+        self._count = 0
+        for pair in pairs:
+            self._nodes, self._count = list(pair[0]), self._count + 1
+            pickle.dump([[_stored(values[x]) for x in self._nodes] for values in pair], self._file, protocol=5)
+
+    def drain(self) -> Iterator[_Pair]:
+        self._file.seek(0)
+        for _ in range(self._count):
+            floats, codes = (dict(zip(self._nodes, map(_loaded, x), strict=True)) for x in pickle.load(self._file))
+            yield floats, codes
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _stored(value: object) -> object:
+    """Arrays pickle much faster than tensors."""
+    return pytree.tree_map_only(Tensor, Tensor.numpy, value)
+
+
+def _loaded(value: object) -> object:
+    return pytree.tree_map_only(np.ndarray, torch.from_numpy, value)

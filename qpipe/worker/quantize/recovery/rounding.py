@@ -1,0 +1,132 @@
+"""Round one layer's weights so that its result changes least.
+
+The weights are first refitted, so that the inputs which the layer really gets give the float result. They are then
+rounded one input at a time, the liveliest first, and those that are still free make up for each error (Frantar et al.,
+GPTQ, 2022). The bias takes what is left of the mean.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qpipe.worker.ir import layers
+from qpipe.worker.quantize.recovery.moments import Moments
+from qpipe.worker.quantize.weights import Weight, highest_code
+
+_LEAST_DAMPING = 0.01
+_STRIP = 64
+"""How many inputs share one matrix product."""
+
+
+@dataclass(frozen=True)
+class Rounded:
+    value: Tensor
+    """The weight, in whole steps."""
+    steps: Tensor
+    bias_change: Tensor
+
+    @property
+    def codes(self) -> Tensor:
+        return (self.value / self.steps).round().to(torch.int8)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Some of a layer's inputs, in the order of rounding. Weights are `[groups, inputs, outputs]` here."""
+
+    order: Tensor
+    wanted: Tensor
+    is_live: Tensor
+    feedback: Tensor
+    """Row `k` has how much of each earlier error input `k` can make up for."""
+    cost: Tensor
+    """Of a squared error at each input, once all later ones have made up for it."""
+
+
+class Fit:
+    """One layer's problem, ready to be solved for any number of bits."""
+
+    def __init__(self, weight: Weight, moments: Moments) -> None:
+        self.weight, self.moments, self._call = weight, moments, weight.calls[0]
+        self._matrices = layers.as_matrices(self._call, weight.value)
+        # Zeros stay, since they compress, and since a channel that is all zeros is removed later.
+        self._is_live = layers.as_matrices(self._call, weight.value.abs() > weight.steps(8) / 2)
+        self._blocks = [self._block(index) for index in range(len(moments.blocks))]
+
+    def _block(self, index: int) -> _Block:
+        (covariance, with_errors), columns = self.moments.covariances(index), self.moments.blocks[index]
+        order = covariance.diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)[:, :, None]
+        damped = _damped(covariance, self.moments.count).take_along_dim(order, 1).take_along_dim(order.mT, 2)
+        factor = torch.linalg.cholesky(damped)
+        # Each block sees the whole error, so it takes only its share.
+        refit = torch.cholesky_solve(with_errors.take_along_dim(order, 1), factor) / len(self.moments.blocks)
+        order, factor, refit = order.flip(1), factor.flip(1, 2).float(), refit.flip(1).float()
+        wanted, is_live = (x[:, :, columns].mT.take_along_dim(order, 1) for x in (self._matrices, self._is_live))
+        diagonal = factor.diagonal(dim1=1, dim2=2)[:, :, None]
+        return _Block(order, wanted + refit, is_live, (factor.mT / diagonal).contiguous(), diagonal.square())
+
+    def rounded(self, bits: int) -> Rounded:
+        """Each scale is the best of some shares of the one that clips nothing."""
+        value, full = self.weight.value, self.weight.steps(bits)
+        steps = torch.stack([full * share for share in _shares(bits)])
+        by_row = torch.cat([self._by_row(candidate) for candidate in steps], 2)
+        results = [_rounded(block, by_row, highest_code(bits)) for block in self._blocks]
+        candidates = torch.cat([matrices for matrices, _ in results], 1).chunk(len(steps), 2)
+        losses = torch.stack([loss for _, loss in results]).sum(0).chunk(len(steps), 2)
+        best = torch.stack([self._by_scale(loss, full) for loss in losses]).argmin(0, keepdim=True)
+        chosen = torch.stack(candidates).take_along_dim(self._by_row(best[0])[None], 0)[0].mT
+        x, e = self.moments.means()
+        bias_change = (e + (self._matrices - chosen).double() @ x).flatten().float()
+        return Rounded(layers.as_weight(self._call, chosen, value), steps.take_along_dim(best, 0)[0], bias_change)
+
+    def _by_row(self, by_scale: Tensor) -> Tensor:
+        """As `[groups, 1, outputs]`."""
+        return layers.as_matrices(self._call, by_scale.expand_as(self.weight.value))[:, None, :, 0]
+
+    def _by_scale(self, by_row: Tensor, like: Tensor) -> Tensor:
+        """Summed over the outputs that share a scale."""
+        owners = self._by_row(torch.arange(like.numel()).view_as(like))
+        return torch.zeros(like.numel()).index_add(0, owners.flatten(), by_row.flatten()).view_as(like)
+
+
+def nearest(weight: Weight, bits: int) -> Rounded:
+    """Without recovery."""
+    steps, outputs = weight.steps(bits), layers.as_matrices(weight.calls[0], weight.value).shape[:2].numel()
+    return Rounded((weight.value / steps).round() * steps, steps, torch.zeros(outputs))
+
+
+def _shares(bits: int) -> tuple[float, ...]:
+    """Eight bits gain little from clipping, and finer steps compress worse."""
+    if bits == 8:
+        return (1,)
+    return (1, 0.9, 0.8, 0.7, 0.6, 0.5) if bits > 3 else (1, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3)
+
+
+def _damped(covariance: Tensor, count: int) -> Tensor:
+    """Few samples show correlations that are not there. The shrinkage is Chen et al.'s (OAS, 2010)."""
+    size = covariance.shape[1]
+    trace, squares = covariance.diagonal(dim1=1, dim2=2).sum(1).clamp(min=0), covariance.square().sum((1, 2))
+    shrinkage = (squares + trace**2) / ((count + 1) * (squares - trace**2 / size).clamp(min=1e-300))
+    shrinkage = shrinkage.clamp(_LEAST_DAMPING, 1 - _LEAST_DAMPING)
+    damping = shrinkage / (1 - shrinkage) * trace / size
+    return covariance + damping.clamp(min=1e-20)[:, None, None] * torch.eye(size)
+
+
+def _rounded(block: _Block, steps: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+    """The block's weights in their own order, and each output's loss. Candidates lie side by side, as more outputs."""
+    copies = steps.shape[2] // block.wanted.shape[2]
+    wanted, limits = (
+        block.wanted.repeat(1, 1, copies) / steps,
+        torch.where(block.is_live, limit, 0.0).repeat(1, 1, copies),
+    )
+    aims, codes, errors = wanted.clone(), torch.empty_like(wanted), torch.empty_like(wanted)
+    for start in range(0, wanted.shape[1], _STRIP):
+        strip = slice(start, min(start + _STRIP, wanted.shape[1]))
+        aims[:, strip] += block.feedback[:, strip, :start] @ errors[:, :start]
+        for k in range(strip.start, strip.stop):
+            aims[:, k, None] += block.feedback[:, k, None, start:k] @ errors[:, start:k]
+            codes[:, k] = aims[:, k].round().clamp(-limits[:, k], limits[:, k])
+            errors[:, k] = wanted[:, k] - codes[:, k]
+    loss = (block.cost * ((aims - codes) * steps).square()).sum(1, keepdim=True)
+    return (codes * steps).take_along_dim(block.order.argsort(1), 1), loss
