@@ -5,7 +5,7 @@ A job is all that the worker gets, and all of it goes into the cache key, so a s
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
@@ -148,8 +148,20 @@ class Calibrate(Preparing):
     pass
 
 
+class Recover(Preparing):
+    ranges: Input
+    mode: Literal["auto", "on", "off"]
+    """With `off`, it only measures."""
+
+
+class Rank(Preparing):
+    ranges: Input
+    recovers: bool
+
+
 class Quantize(Preparing):
     ranges: Input | None
+    recovery: Input | None
 
 
 class Baseline(Job):

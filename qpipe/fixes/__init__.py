@@ -11,10 +11,13 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.fx import GraphModule, Node
 
+    from qpipe.facts.precision import Choice
+
 __all__ = ["Context", "Declined", "Fix", "Kind", "Point", "Repaired"]
 
-Kind = Literal["repair", "lowering", "optimization"]
-"""Without a repair the program is wrong; without a lowering it falls back to float; an optimization only saves."""
+Kind = Literal["repair", "lowering", "refinement", "optimization"]
+"""Without a repair the program is wrong, and without a lowering it falls back to float. A refinement only gains
+precision, and an optimization only saves."""
 
 Point = Literal["float", "prepared", "converted", "final", "edge", "partitioned", "tosa"]
 """In the order of a build: the exported float graph; the graph with its observers, before calibration; the graph with
@@ -39,6 +42,8 @@ class Context:
     state: frozenset[str] = frozenset()
     """Likewise, the names of the placeholders that are mutable buffers."""
     target: Capabilities = field(default_factory=Capabilities)
+    choice: "Callable[[Node], Choice | None]" = lambda _: None
+    """The `scheme` and `per_channel` that the spec gives a node, up to the `final` point. None for float."""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class FixInfo:
     @property
     def only_improves(self) -> bool:
         """Whether it also changes programs that have no fault and no fallback."""
-        return self.kind == "optimization" or self.point == "calibrated"
+        return self.kind in ("refinement", "optimization")
 
 
 _DECLARATIONS = {field.name for field in fields(FixInfo)} - {"reference", "doc", "options"}

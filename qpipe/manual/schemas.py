@@ -47,7 +47,7 @@ def _spec() -> Schema:
     short_forms: dict[str, list[Schema]] = {
         "model": [_TEXT],
         "target": [names],
-        "quantizer": [{"enum": ["a8w8", "a16w8", "a8w4"]}],
+        "quantizer": [{"enum": ["a8w8", "a16w8", "a8w4", "auto"]}],
         "fixes": [{"enum": ["auto", "none"]}, fix_names],
         "verify": [off, {"enum": ["on", True]}],
     }

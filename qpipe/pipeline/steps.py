@@ -15,6 +15,7 @@ from qpipe.facts.numerics import (
     TraceFacts,
     Written,
 )
+from qpipe.facts.precision import RankingFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
 from qpipe.host import shim, vulkan
@@ -87,10 +88,24 @@ def baseline(request: Request, **parents: Any) -> Job:
 
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
-    return jobs.Calibrate(**_preparing(request, "calibrated"), **parents)
+    fields = _preparing(request, "calibrated")
+    return jobs.Calibrate(**fields | {"quantizer": fields["quantizer"].for_calibration()}, **parents)
 
 
-@step("quantize", QuantizeFacts, export=export, calibration=calibration, ranges=calibrate)
+_CALIBRATED: dict[str, Any] = {"export": export, "calibration": calibration, "ranges": calibrate}
+
+
+@step("quantize", RecoveryFacts, wanted=lambda spec: spec.recover != "off", **_CALIBRATED)
+def recover(request: Request, **parents: Any) -> Job:
+    return jobs.Recover(mode=request.spec.recover, **_preparing(request) | {"dump": False}, **parents)
+
+
+@step("quantize", RankingFacts, **_CALIBRATED)
+def rank(request: Request, **parents: Any) -> Job:
+    return jobs.Rank(recovers=request.spec.recover != "off", **_preparing(request) | {"dump": False}, **parents)
+
+
+@step("quantize", QuantizeFacts, recovery=recover, **_CALIBRATED)
 def quantize(request: Request, **parents: Any) -> Job:
     return jobs.Quantize(**_preparing(request, "converted", "final"), **parents)
 
@@ -197,6 +212,7 @@ def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
     return jobs.Trace(diverges=False, shim=None, vulkan=False, **parents)
 
 
-BEFORE_LOWERING = (export, calibration, evaluation, baseline, measure)
+BEFORE_QUANTIZING = (export, calibration, evaluation, baseline)
+BEFORE_LOWERING = (*BEFORE_QUANTIZING, measure)
 JUDGED = (*BEFORE_LOWERING, serialize, evaluate, confirm, runner)
 """These, where they are wanted, and their ancestors give the facts for a verdict."""

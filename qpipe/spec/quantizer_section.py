@@ -1,13 +1,23 @@
 """The spec's `quantizer`, and the rules that pick parts of a model."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from qpipe.errors import Invalid
 from qpipe.spec.fields import Lower, Section
 
 Scheme = Literal["a8w8", "a16w8", "a8w4"]
+Recover = Literal["auto", "on", "off"]
+WeightBits = Annotated[int, Field(ge=2, le=8)]
+
+
+def _switch(value: Any) -> Any:
+    return {True: "on", False: "off"}[value] if isinstance(value, bool) else value
+
+
+def _bits_of(scheme: str) -> int:
+    return 4 if scheme == "a8w4" else 8
 
 
 class Rule(Section):
@@ -19,11 +29,13 @@ class Rule(Section):
     """A module's class, such as `Conv2d`."""
     op: str | None = None
     """An operator, as the model or the edge graph names it."""
+    call: str | None = None
+    """One call, by its name in the exported graph, such as `add_2`. `qpipe trace --json` has them."""
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
-        if self.module is None and self.type is None and self.op is None:
-            raise Invalid("a rule needs a module, a type or an op", 'for example, {module: "head"}')
+        if self.module is None and self.type is None and self.op is None and self.call is None:
+            raise Invalid("a rule needs a module, a type, an op or a call", 'for example, {module: "head"}')
         return self
 
 
@@ -34,13 +46,29 @@ class Override(Rule):
     """By default the quantizer's."""
     per_channel: bool | None = None
     """By default the quantizer's."""
+    weight_bits: WeightBits | None = None
+    """By default those of this rule's `scheme`, or else the quantizer's. By itself it changes nothing else."""
+
+    @property
+    def bits(self) -> int | None:
+        """For weights, if the rule says anything of them."""
+        return self.weight_bits or (_bits_of(self.scheme) if self.scheme else None)
+
+    @property
+    def sets_only_bits(self) -> bool:
+        return bool(self.weight_bits) and self.scheme is None and self.per_channel is None
 
 
 class QuantizerSpec(Section):
     """Post-training quantization."""
 
-    scheme: Annotated[Scheme, Lower] = "a8w8"
-    """Bits for activations and for weights."""
+    scheme: Annotated[Literal[Scheme, "auto"], Lower] = "a8w8"
+    """Bits for activations and for weights. `auto` chooses them for each layer, from the checks and the goal."""
+    weight_bits: WeightBits | None = None
+    """In place of the scheme's bits for weights."""
+    recover: Annotated[Recover, Lower, BeforeValidator(_switch)] | None = None
+    """Whether weights are fitted to the calibration samples as they are rounded. `auto` does it below 8 bits, for
+    `per_channel: false`, and where it measures better. That is the default, unless the spec turns the fixes off."""
     per_channel: bool = True
     """A weight scale for each output channel, where the target's kernel takes one."""
     observer: Annotated[Literal["histogram", "minmax", "percentile"], Lower] = "histogram"
@@ -49,3 +77,24 @@ class QuantizerSpec(Section):
     """The type of the program's inputs and outputs, but for those that `interface` gives another."""
     overrides: list[Override] = []
     """The last match wins."""
+
+    @property
+    def bits(self) -> int:
+        """For the weights that no override picks."""
+        return self.weight_bits or _bits_of(self.scheme)
+
+    @property
+    def all_bits(self) -> set[int]:
+        return {self.bits, *(rule.bits for rule in self.overrides if rule.bits)}
+
+    @property
+    def is_per_tensor(self) -> bool:
+        """Whether it asks for one scale for a whole weight, anywhere."""
+        return not self.per_channel or any(rule.per_channel is False for rule in self.overrides)
+
+    def for_calibration(self) -> Self:
+        """Without what decides only the weights. Other rules keep their numbers, by which errors find their lines."""
+        rules = list(self.overrides)
+        while rules and rules[-1].sets_only_bits:
+            rules.pop()
+        return self.model_copy(update={"weight_bits": None, "recover": None, "overrides": rules})

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from qpipe import targets
-from qpipe.errors import Invalid
+from qpipe.errors import Invalid, Key
 from qpipe.spec.fields import (
     Arguments,
     ExistingFile,
@@ -20,7 +20,7 @@ from qpipe.spec.fields import (
     existing_path,
 )
 from qpipe.spec.interface_section import InterfaceSpec
-from qpipe.spec.quantizer_section import QuantizerSpec, Rule
+from qpipe.spec.quantizer_section import QuantizerSpec, Recover, Rule
 from qpipe.spec.target_section import TargetSpec
 
 Goal = Literal["cycles", "ram", "flash"]
@@ -270,6 +270,12 @@ class Spec(Section):
         return {quantizer.scheme, *(rule.scheme for rule in quantizer.overrides if rule.scheme)}
 
     @property
+    def recover(self) -> Recover:
+        if not (quantizer := self.quantization):
+            return "off"
+        return quantizer.recover or ("auto" if self.fixes.auto else "off")
+
+    @property
     def io(self) -> str:
         """The type of the inputs and outputs that `interface` gives none."""
         return self.quantization.io if self.quantization else "float"
@@ -306,12 +312,19 @@ class Spec(Section):
         if not target.schemes:
             raise Invalid(f"{target.name} has no integer kernels", "write `quantizer: none`", ("quantizer",))
         schemes = f"{target.name} takes {', '.join(target.schemes)}"
-        if quantizer.scheme not in target.schemes:
+        if quantizer.scheme not in ("auto", *target.schemes):
             raise Invalid(f"{target.name} has no {quantizer.scheme} kernels", schemes, ("quantizer", "scheme"))
         for index, rule in enumerate(quantizer.overrides):
             if rule.scheme not in (None, "float", *target.schemes):
                 key = ("quantizer", "overrides", index, "scheme")
                 raise Invalid(f"{target.name} has no {rule.scheme} kernels", f"{schemes} and float", key)
+        widths: dict[Key, int | None] = {(): quantizer.weight_bits} | {
+            ("overrides", at): x.weight_bits for at, x in enumerate(quantizer.overrides)
+        }
+        for place, bits in widths.items():
+            if bits not in (None, 8) and not target.has_narrow_weights:
+                message = f"{target.name} stores every weight in 8 bits, so fewer would save nothing"
+                raise Invalid(message, "remove weight_bits", ("quantizer", *place, "weight_bits"))
         if quantizer.io not in target.io:
             hint = f"it takes {', '.join(target.io)}"
             raise Invalid(f"{target.name} cannot have {quantizer.io} inputs and outputs", hint, ("quantizer", "io"))

@@ -30,6 +30,8 @@ class Capabilities(BaseModel):
     """Whether it pools more than one picture at a time."""
     has_dot_products: bool = False
     """Whether many small products of two tensors cost no more than one large one."""
+    convolves_one_channel: bool = False
+    """Whether a convolution of a single channel is about as efficient as one of many."""
     transposed_strides: tuple[int, ...] | None = None
     """Those that its transposed convolution has, for both axes alike. None for any."""
     pads_transposed_outputs: bool = True
@@ -150,6 +152,10 @@ class Target:
     def chip(self) -> str:
         """The name that the toolchain knows it by."""
         return self.hardware or self.name
+
+    @property
+    def has_narrow_weights(self) -> bool:
+        return "a8w4" in self.schemes
 
     @property
     def npu(self) -> Npu | None:

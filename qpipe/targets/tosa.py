@@ -27,7 +27,7 @@ def spelled(name: str, spec: "Spec") -> str:
     parts, quantizer = name.split("+"), spec.quantization
     if quantizer and ("a16w8" in spec.schemes or "int16" in (quantizer.io, *spec.interface.dtypes().values())):
         parts.append("int16")
-    if "a8w4" in spec.schemes:
+    if "a8w4" in spec.schemes or (quantizer and min(quantizer.all_bits) <= 4):
         parts.append("int4")
     return "+".join(part.upper() if part in (parts[0], "int", "fp") else part for part in dict.fromkeys(parts))
 

@@ -10,7 +10,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Choice, Plan
 from qpipe.worker.ir import eager, qdq
-from qpipe.worker.passes.repairs.range_margin import RangeMargin
+from qpipe.worker.passes.refinements.range_margin import RangeMargin
 from qpipe.worker.quantize import observers, tails
 from qpipe.worker.quantize.adapter import with_observers
 from tests.passes.support import M55, exported, model, target_settings

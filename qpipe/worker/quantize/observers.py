@@ -1,15 +1,17 @@
 """Tools for the prepared graph, in which each tensor to be quantized passes through an observer."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
 
-_CODED_PORT = "qpipe_coded_port"
+from qpipe.worker.ir import eager, graphs
+
+_CODED_PORTS = "qpipe_coded_ports"
+_BOUNDS = "qpipe_bounds"
 
 
 def groups(module: GraphModule) -> dict[Any, list[Node]]:
@@ -45,14 +47,31 @@ def bypassed(module: GraphModule) -> GraphModule:
 
 
 def mark_coded_ports(module: GraphModule, coded: Sequence[bool]) -> None:
-    """Note the places whose scales firmware will see. `coded` goes through the inputs, and then the outputs."""
-    (output,) = module.graph.find_nodes(op="output")  # which an observer may follow
+    """Note the ports whose scales firmware will see. `coded` goes through the inputs, and then the outputs."""
+    module.meta[_CODED_PORTS] = list(coded)
+
+
+def at_coded_ports(module: GraphModule) -> set[Node]:
+    """What reads such an input, and what gives such an output. Passes leave their scales as they are."""
     first = [list(node.users) for node in module.graph.find_nodes(op="placeholder")]
-    last = [[node] for node in pytree.tree_leaves(output.args)]
-    for places in itertools.compress((*first, *last), coded):
-        for place in places:
-            place.meta[_CODED_PORT] = True
+    last = [[node] for node in graphs.outputs(module)]
+    return {node for nodes in itertools.compress((*first, *last), module.meta.get(_CODED_PORTS, ())) for node in nodes}
 
 
-def is_coded_port(place: Node) -> bool:
-    return _CODED_PORT in place.meta
+def limit(place: Node, low: float, high: float) -> None:
+    """Have calibration pass over what lies beyond these at one place."""
+    place.meta[_BOUNDS] = low, high
+
+
+def bounds(place: Node) -> tuple[float, float] | None:
+    found: tuple[float, float] | None = place.meta.get(_BOUNDS)
+    return found
+
+
+def calibrate(module: GraphModule, samples: Iterable[eager.Sample]) -> None:
+    def clamp(low: float, high: float) -> eager.Tap:
+        return lambda x: x.clamp(low, high)
+
+    taps = {node: clamp(*found) for node in module.graph.nodes if (found := bounds(node))}
+    for _ in eager.run(eager.tapped(module, taps) if taps else module, samples):
+        pass

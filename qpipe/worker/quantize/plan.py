@@ -5,14 +5,9 @@ from dataclasses import dataclass
 
 from torch.fx import GraphModule, Node
 
+from qpipe.facts.precision import Choice
 from qpipe.spec.quantizer_section import Override, QuantizerSpec, Rule
 from qpipe.worker.quantize.rules import Rules
-
-
-@dataclass(frozen=True)
-class Choice:
-    scheme: str
-    per_channel: bool
 
 
 @dataclass(frozen=True)
@@ -23,6 +18,8 @@ class Plan:
     others: list[Choice | None]
     choose: Callable[[Node], Choice | None]
     io: str
+    weight_bits: Callable[[Node], int | None] = lambda _: None
+    """Applied once observers are placed, so a quantizer need not heed it."""
 
     def nodes(self, module: GraphModule, choice: Choice | None) -> Iterator[Node]:
         return (node for node in module.graph.nodes if self.choose(node) == choice)
@@ -36,10 +33,14 @@ def from_spec(settings: QuantizerSpec, overrides: Rules[Override], kept: Rules[R
         return None if rule.scheme == "float" else Choice(rule.scheme or default.scheme, per_channel)
 
     def choose(node: Node) -> Choice | None:
-        rule = overrides.last_match(node)
+        rule = overrides.last_match(node, lambda x: not x.sets_only_bits)
         return None if kept.last_match(node) else choice(rule) if rule else default
 
-    others = dict.fromkeys(map(choice, settings.overrides))
+    def weight_bits(node: Node) -> int | None:
+        rule = overrides.last_match(node, lambda x: x.bits)
+        return rule.bits if rule else settings.bits
+
+    others = dict.fromkeys(choice(rule) for rule in settings.overrides if not rule.sets_only_bits)
     if kept.rules:
         others[None] = None
-    return Plan(default, [other for other in others if other != default], choose, settings.io)
+    return Plan(default, [other for other in others if other != default], choose, settings.io, weight_bits)

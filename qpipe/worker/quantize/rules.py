@@ -1,6 +1,6 @@
 """Match the spec's `overrides` and `keep_on_cpu` rules against nodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
@@ -21,13 +21,14 @@ class Rules(Generic[R]):
         self.rules, self.modules, self.key = rules, modules, key
         self._used: set[int] = set()
         self._operators: set[str] = set()
+        self._calls: set[str] = set()
 
-    def last_match(self, node: Node) -> R | None:
+    def last_match(self, node: Node, among: Callable[[R], object] = lambda _: True) -> R | None:
         if not self.rules or node.op != "call_function" or qdq.is_conversion(node):
             return None
         matches = [index for index, rule in enumerate(self.rules) if self._matches(rule, node)]
         self._used.update(matches)
-        return self.rules[matches[-1]] if matches else None
+        return next((self.rules[index] for index in reversed(matches) if among(self.rules[index])), None)
 
     def _matches(self, rule: R, node: Node) -> bool:
         origin = origins.of(node)
@@ -35,12 +36,14 @@ class Rules(Generic[R]):
         enclosing = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
         operators = {origins.op_name(node), *([origin.op] if origin else [])}
         self._operators |= operators
+        self._calls.update([origin.node] if origin else [])
         # With the dot, "block.*" also takes what block's own forward does.
         names = [name + end for name in enclosing for end in ("", ".")]
         return (
             (rule.module is None or any(fnmatchcase(name, rule.module) for name in names))
             and (rule.type is None or any(self.modules.get(name) == rule.type.rpartition(".")[2] for name in enclosing))
             and (rule.op is None or any(same_operator(rule.op, operator) for operator in operators))
+            and (rule.call is None or bool(origin and origin.node == rule.call))
         )
 
     def see(self, nodes: Iterable[Node]) -> None:
@@ -54,6 +57,8 @@ class Rules(Generic[R]):
                 continue
             if rule.op and not any(same_operator(rule.op, operator) for operator in self._operators):
                 hint = suggest(rule.op, sorted(self._operators))
+            elif rule.call is not None:
+                hint = suggest(rule.call, sorted(self._calls))
             elif rule.module is not None:
                 hint = suggest(rule.module, filter(None, self.modules))
             else:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from qpipe.facts.model import CalibrationFacts, ExportFacts, RangeFacts
 from qpipe.jobs import DUMPS, Calibrate
-from qpipe.worker.ir import eager
 from qpipe.worker.quantize import observers, pixels, ranges, tails
 from qpipe.worker.steps.preparation import Preparation
 
@@ -14,13 +13,9 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
     if job.export.facts(ExportFacts).quantized:
         return RangeFacts(graph=None)
     work = Preparation(job, out)
-    work.passes.run("float", work.module)
-    work.passes.run("prepared", module := work.with_observers())
-    digest = ranges.digest(module)
+    digest = ranges.digest(module := work.prepared())
     tails.watch(module)
-    for _ in eager.run(module, work.samples()):
-        pass
-    observers.mark_coded_ports(module, [port.dtype != "float32" for side in work.ports for port in side])
+    observers.calibrate(module, work.samples())
     earlier = len(work.passes.repairs)  # conversion makes those again, and reports them
     work.passes.run("calibrated", module)
     pixels.keep_whole(module, {*work.pixels, *_given_as_pixels(job)})

@@ -1,6 +1,6 @@
 """The way from the exported graph to one with observers.
 
-Calibration and conversion each go it, since a graph with observers cannot be saved.
+Calibration, recovery and conversion each go it, since a graph with observers cannot be saved.
 """
 
 from collections.abc import Iterator
@@ -8,21 +8,24 @@ from pathlib import Path
 
 from torch.fx import GraphModule
 
-from qpipe.errors import UsageError
+from qpipe.errors import StageError, UsageError
 from qpipe.facts.interface import wanted
-from qpipe.facts.model import ExportFacts
+from qpipe.facts.model import ExportFacts, RangeFacts
 from qpipe.fixes import Context
-from qpipe.jobs import DUMPS, Preparing
+from qpipe.jobs import DUMPS, Artifact, Preparing
 from qpipe.spec.quantizer_section import QuantizerSpec
 from qpipe.worker import backends
+from qpipe.worker.analysis import choices
+from qpipe.worker.analysis.fidelity import Split
 from qpipe.worker.backends.base import Backend
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
-from qpipe.worker.quantize import adapter, pixels, plan
+from qpipe.worker.quantize import adapter, observers, pixels, plan, ranges, weights
 from qpipe.worker.quantize.rules import Rules
+from qpipe.worker.quantize.weights import Weight
 
 
 class Preparation:
@@ -31,7 +34,7 @@ class Preparation:
         self.model, self.backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
         self.module, self._samples = graphs.unlift(graphs.load(job.export)), Series(job.calibration.folder / "inputs")
         self.settings = job.quantizer or QuantizerSpec()
-        if self.model.quantized and (not job.quantizer or self.settings.model_fields_set - {"io", "scheme"}):
+        if self.model.quantized and (not job.quantizer or _asks_for_more(self.settings)):
             hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
             raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
         self.ports = wanted(self.model, job.interface, self.settings.io)
@@ -40,6 +43,7 @@ class Preparation:
             self.settings = self.settings.model_copy(update={"io": "float"})
         self.pixels = {index: port for index, port in enumerate(self.ports.inputs) if port.mean}
         pixels.normalize(self.module, self.pixels)
+        observers.mark_coded_ports(self.module, [port.dtype != "float32" for side in self.ports for port in side])
         self.overrides = Rules(self.settings.overrides, self.model.modules, ("quantizer", "overrides"))
         kept = Rules(job.keep_on_cpu, self.model.modules, ("partitioner", "keep_on_cpu"))
         self.plan = plan.from_spec(self.settings, self.overrides, kept)
@@ -52,6 +56,7 @@ class Preparation:
             self.samples,
             lambda node: not self.plan.choose(node),
             target=job.profile.capabilities,
+            choice=lambda node: self.plan.choose(node) if job.quantizer else None,
         )
         passes = [*loading.load(job.fixes), *_finish(self.backend)]
         self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
@@ -66,6 +71,32 @@ class Preparation:
         module = adapter.with_observers(self.module, self.backend.quantizer(self.plan), self.settings, ports)
         self.overrides.require_matches()
         return module
+
+    def prepared(self) -> GraphModule:
+        """Through the passes of both points."""
+        self.passes.run("float", self.module)
+        self.passes.run("prepared", module := self.with_observers())
+        return module
+
+    def restore(self, prepared: GraphModule, calibrated: Artifact) -> None:
+        """Give the graph its ranges."""
+        if ranges.digest(prepared) != calibrated.facts(RangeFacts).graph:
+            hint = "a fix of your own has to do the same on every run; seed whatever it draws"
+            raise StageError("the graph is not the one that was calibrated", hint=hint, key=("fixes", "enable"))
+        ranges.restore(prepared, calibrated.folder, next(self.samples()))
+
+    def calibrated(self, calibrated: Artifact) -> tuple[GraphModule, list[Weight], Split]:
+        """For a step that measures the graph before conversion. Its outputs are all real values."""
+        self.restore(module := self.prepared(), calibrated)
+        module = choices.with_scores(module)
+        split = Split.of(len(self._samples), has_state=bool(graphs.written_buffers(module)))
+        return module, weights.settle(module, self.plan.weight_bits), split
+
+
+def _asks_for_more(settings: QuantizerSpec) -> bool:
+    """Than a model that came quantized can do."""
+    others = settings.model_fields_set - {"io", "scheme", "recover"}
+    return bool(others) or settings.recover == "on"
 
 
 def _finish(backend: Backend) -> list[loading.Pass]:

@@ -7,13 +7,14 @@ from pathlib import Path
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from qpipe.errors import StageError
-from qpipe.facts.model import Drift, Island, QuantizeFacts, RangeFacts, Unfused
-from qpipe.jobs import Artifact, Quantize
+from qpipe.facts.model import Drift, Island, QuantizeFacts, Unfused
+from qpipe.facts.precision import RecoveryFacts
+from qpipe.jobs import Quantize
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import already_quantized
-from qpipe.worker.quantize import observers, ports, ranges
+from qpipe.worker.quantize import observers, ports, weights
+from qpipe.worker.quantize.recovery import stored
 from qpipe.worker.steps.preparation import Preparation
 
 _DRIFT_SAMPLES = 4
@@ -34,7 +35,11 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
             module = work.with_observers()
             if all(step.fix.exact for step in list(passes.each("prepared", module))):
                 prepared_db = function.db(module)
-            module = _converted(module, job.ranges, next(work.samples()))
+            work.restore(module, job.ranges)
+            learned = weights.settle(module, work.plan.weight_bits)
+            if job.recovery and job.recovery.facts(RecoveryFacts).layers:
+                stored.restore(learned, job.recovery.folder)
+            module = convert_pt2e(module)
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
@@ -57,15 +62,6 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         pixels=work.pixels,
         live_buffers=len(graphs.live_state(module)),
     )
-
-
-def _converted(prepared: GraphModule, calibrated: Artifact, sample: eager.Sample) -> GraphModule:
-    if ranges.digest(prepared) != calibrated.facts(RangeFacts).graph:
-        hint = "a fix of your own has to do the same on every run; seed whatever it draws"
-        raise StageError("the graph is not the one that was calibrated", hint=hint, key=("fixes", "enable"))
-    ranges.restore(prepared, calibrated.folder, sample)
-    converted: GraphModule = convert_pt2e(prepared)
-    return converted
 
 
 class _Function:

@@ -30,6 +30,7 @@ class RangeMargin(Fix):
     """
 
     name = "range-margin"
+    kind = "refinement"
     point = "calibrated"  # type: ignore[assignment] # only built-in fixes have this point
     satisfies = "quantization-error"
 
@@ -45,8 +46,9 @@ class RangeMargin(Fix):
         seen = {observer: places for observer, places in seen.items() if places}
         if all(_clipping_share(*pair) < 10 ** (-self.below_db / 10) for pair in seen.items()):
             return
+        ports = observers.at_coded_ports(module)
         for observer, places in seen.items():
-            if not any(map(observers.is_coded_port, places)) and _widen(observer, places):
+            if ports.isdisjoint(places) and _widen(observer, places):
                 yield graphs.source(next(iter(places)))
 
 
@@ -80,7 +82,15 @@ def _limits(place: Node) -> tuple[float, float]:
     """How far down and up a range is of any use."""
     maker = graphs.unobserved(place)
     low, high = graphs.clamp_bounds(maker) or (-math.inf, math.inf)
+    if later := observers.bounds(place):
+        low, high = max(low, later[0]), min(high, later[1])
     if graphs.is_call(maker, "softmax", "tanh", "sigmoid"):
         low, high = -1, 1
-    flat = [_FLAT_BEYOND.get(origins.op_name(user), (math.inf, math.inf)) for user in place.users]
+    flat = [_FLAT_BEYOND.get(_function(user, maker), (math.inf, math.inf)) for user in place.users]
     return min(-low, max((x[0] for x in flat), default=0)), min(high, max((x[1] for x in flat), default=0))
+
+
+def _function(user: Node, maker: Node) -> str:
+    """Arm's quantizer has taken a softmax apart by now."""
+    origin = origins.of(user)
+    return "softmax" if origin and origin.op == "softmax" and origin != origins.of(maker) else origins.op_name(user)
