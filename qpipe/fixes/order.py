@@ -21,6 +21,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("scalar-select", "tensor-select"),
         "batch-norm",  # once it is known which convolutions take their norms in
         "shared-weight",  # once each norm that is left will be folded
+        *("pool-range", "channel-scales"),
         "wide-stride",  # also of the pools that `pooling` makes
         "broadcast-operand",
         "pointwise-range",  # last, since it annotates nodes for the quantizer
@@ -30,8 +31,9 @@ ORDER: dict[str, tuple[str, ...]] = {
         "state-read",
         PLUGINS,
         "small-values",  # once it is settled which tensors share an observer
+        "clamped-range",
     ),
-    "calibrated": ("range-margin",),
+    "calibrated": ("range-margin", "input-grid"),
     "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "coded": ("dead-channels", "flatten-order", "unsigned-codes"),

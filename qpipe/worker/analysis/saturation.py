@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Clipping
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins, qdq
+from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
 
 _SAMPLES = 32
 _MARGIN = 0.02
@@ -40,13 +40,9 @@ class _Counter:
 
 def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
     """Nothing is lost by clipping what the next operator clamps or flattens anyway."""
-    consumers = [user for dequantize in quantize.users for user in dequantize.users]
     flat = {"exp": (-8.0, graphs.INFINITY), "sigmoid": (-8.0, 8.0), "tanh": (-4.0, 4.0)}
-    bounds = [graphs.clamp_bounds(user) or flat.get(origins.op_name(user)) for user in consumers]
-    known = [pair for pair in bounds if pair]
-    if not known or len(known) < len(bounds):
-        return -graphs.INFINITY, graphs.INFINITY
-    return min(low for low, _ in known), max(high for _, high in known)
+    bounds = patterns.bounds_that_matter(quantize, lambda x: graphs.clamp_bounds(x) or flat.get(origins.op_name(x)))
+    return bounds or (-graphs.INFINITY, graphs.INFINITY)
 
 
 class Saturation:

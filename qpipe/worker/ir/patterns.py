@@ -8,6 +8,8 @@ from torch.fx import GraphModule, Node
 from qpipe.worker.ir import graphs, qdq
 from qpipe.worker.ir.rewrite import Constants
 
+Bounds = tuple[float, float]
+
 
 def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
     """Each clamp that has no Q before it and whose Q does not do the clamping, with that Q.
@@ -90,3 +92,28 @@ def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> I
             edges = [other for other in around if other not in floating and other.op == "call_function"]
             if edges and all(map(qdq.is_conversion, edges)) and not any(map(stays_float, around)):
                 yield node
+
+
+def readers(tensor: Node) -> list[Node]:
+    """What computes with a tensor's values, past all that only moves, rounds or picks the largest of them."""
+
+    def passes_on(node: Node) -> bool:
+        moves = graphs.moves_data(node) and not graphs.mutates(node)
+        return (
+            node is tensor
+            or moves
+            or node.op == "call_module"
+            or qdq.is_conversion(node)
+            or graphs.is_call(node, "max_pool1d", "max_pool2d")
+        )
+
+    return [x for x in graphs.reachable(tensor, lambda x: list(x.users) if passes_on(x) else []) if not passes_on(x)]
+
+
+def bounds_that_matter(tensor: Node, of: Callable[[Node], Bounds | None] = graphs.clamp_bounds) -> Bounds | None:
+    """Beyond these, all its readers clamp a tensor anyway."""
+    bounds = list(map(of, readers(tensor)))
+    known = [pair for pair in bounds if pair]
+    if not known or len(known) < len(bounds):
+        return None
+    return min(low for low, _ in known), max(high for _, high in known)

@@ -1,0 +1,127 @@
+"""Averages that have to share the scale of the peaks that they are taken over."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.nn import functional
+
+from qpipe.fixes import Context, Declined, Repaired
+from qpipe.worker.analysis import choices, scoring
+from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir.forms import Form
+from qpipe.worker.passes.lowerings._lowering import Lowering
+from qpipe.worker.quantize import observers
+
+_SAMPLES = 24
+_LONGEST_WINDOW = 64
+"""An Ethos-U's limit for a kernel's height."""
+_WORTHWHILE = 2
+"""How many times finer the scale has to get."""
+
+
+class PoolRange(Lowering):
+    """Gives the result of an average pool a scale of its own, where that of its input is too coarse for it.
+
+    The pooling kernels cannot rescale. A global average is often a tenth of the largest value that goes into it, and so
+    gets a tenth of the codes. A convolution with equal weights computes the same, and can have any scale.
+    """
+
+    name = "pool-range"
+    kind = "refinement"
+    satisfies = "quantization-error"
+
+    below_db: float = 32
+    """It acts if rounding the averages at that scale would by itself leave an output with less than this SQNR."""
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
+        ports = observers.at_coded_ports(module)
+        pools = [x for x in graphs.calls(module) if _window(x) and _has_bytes(x, context) and not _reaches(x, ports)]
+        samples = list(itertools.islice(context.samples(), _SAMPLES if pools else 0))
+        self._coarse = _coarse_steps(module, pools, samples) if pools else {}
+        if self._coarse and _db_when_rounded(module, self._coarse, samples) < self.below_db:
+            yield from super().apply(module, context)
+
+    def form(self, node: Node, context: Context) -> Form | None:
+        if node not in self._coarse or not (window := _window(node)):
+            return None
+        (kernel, stride), (_, channels, *sides), shape = window, graphs.shape(graphs.source(node)), graphs.shape(node)
+        size = math.prod(kernel)
+
+        def by_channel(x: Tensor) -> Tensor:
+            pooled = functional.conv2d(x, torch.full((channels, 1, *kernel), 1 / size), stride=stride, groups=channels)
+            return pooled if pooled.dim() == len(shape) else pooled.reshape(shape)
+
+        def by_column(x: Tensor) -> Tensor:
+            """With the channels side by side in one picture, they share their weights."""
+            columns = x.permute(0, 2, 3, 1).reshape(1, 1, size, channels)
+            return functional.conv2d(columns, torch.full((1, 1, size, 1), 1 / size)).reshape(shape)
+
+        return by_column if kernel == sides and context.target.convolves_one_channel else by_channel
+
+
+def _coarse_steps(module: GraphModule, pools: list[Node], samples: list[eager.Sample]) -> dict[Node, float]:
+    """For the pools whose results are much smaller than their inputs, the step that they would share."""
+    tensors = [x for pool in pools for x in (graphs.source(pool), pool)]
+    ends = torch.tensor([[x.aminmax() for x in seen] for seen in eager.run(eager.revealing(module, tensors), samples)])
+    spans = (ends[..., 1].amax(0).clamp(min=0) - ends[..., 0].amin(0).clamp(max=0)).view(-1, 2).tolist()
+    return {pool: shared / 255 for pool, (shared, own) in zip(pools, spans, strict=True) if shared > _WORTHWHILE * own}
+
+
+def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: list[eager.Sample]) -> float:
+    rounding = eager.fork(module)
+    by_name = {node.name: node for node in rounding.graph.nodes}
+    for pool, step in steps.items():
+        with rounding.graph.inserting_after(node := by_name[pool.name]):
+            rounded = rounding.graph.call_function(_rounded, (None, step))
+        node.replace_all_uses_with(rounded)
+        rounded.update_arg(0, node)
+    rounding.recompile()
+    return min(scoring.rewrite_sqnr(*(eager.run(choices.with_scores(x), samples) for x in (module, rounding))))
+
+
+def _rounded(x: Tensor, step: float) -> Tensor:
+    return (x / step).round() * step
+
+
+def _window(node: Node) -> tuple[list[int], list[int]] | None:
+    """The kernel and the stride, of a plain average over one picture."""
+    if not graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d", "mean") or not graphs.is_float(
+        graphs.source(node)
+    ):
+        return None
+    given, shape = graphs.arguments(node), graphs.shape(graphs.source(node))
+    if len(shape) != 4 or shape[0] != 1:
+        return None
+    if graphs.is_call(node, "avg_pool2d"):
+        is_plain = not (any(graphs.per_axis(given["padding"], 2)) or given["ceil_mode"] or given["divisor_override"])
+        kernel, stride = (
+            graphs.per_axis(x, 2) for x in (given["kernel_size"], given["stride"] or given["kernel_size"])
+        )
+    else:
+        axes = sorted(axis % 4 for axis in given.get("dim") or ())
+        is_plain = axes == [2, 3] if graphs.is_call(node, "mean") else graphs.shape(node)[2:] == [1, 1]
+        kernel = stride = shape[2:]
+    if not is_plain or max(kernel) > _LONGEST_WINDOW:
+        return None
+    return kernel, [1, 1] if kernel == shape[2:] else stride
+
+
+def _has_bytes(node: Node, context: Context) -> bool:
+    choice = context.choice(node)
+    return bool(choice and choice.scheme != "a16w8")
+
+
+def _reaches(pool: Node, ports: set[Node]) -> bool:
+    """Whether it shares its scale with one of these."""
+
+    def sharing(node: Node) -> list[Node]:
+        shares = (
+            node is pool or graphs.moves_data(node) or graphs.is_call(node, "max_pool2d") or graphs.clamp_bounds(node)
+        )
+        return [*node.all_input_nodes, *node.users] if shares else []
+
+    return any(x in ports and sharing(x) for x in graphs.reachable(pool, sharing))
