@@ -5,9 +5,10 @@ from typing import Self
 
 from pydantic import Field
 
+from qpipe.checks._advice import more_precision
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
 from qpipe.spec.sections import Spec
 
 
@@ -17,7 +18,7 @@ class Accuracy(Check):
     It needs `labels` in the evaluation data, or a function under `verify.metric`. A .pt2 that came quantized has
     no float model, so the program is compared with that quantized one, and only `min` holds it to anything more.
 
-    `qpipe trace` finds the layers that lose the most, and `qpipe sweep` compares quantizer settings.
+    `qpipe trace` finds the layers that lose the most, and `scheme: auto` gives each layer the bits that it needs.
     """
 
     name = "accuracy"
@@ -39,6 +40,23 @@ class Accuracy(Check):
         if measured.float_score is None or score is None:
             return False
         return round(measured.float_score - score, 9) <= self._limit(measured.metric, measured.samples)
+
+    def allowed_drop(self, model: BaselineFacts) -> float | None:
+        """In top-1, if that is what is checked."""
+        if self.severity == "off" or not model.score or model.score.metric != "top1":
+            return None
+        limit = self._limit("top1", model.samples)
+        return limit if self.min is None else min(limit, model.score.value - self.min)
+
+    def shortfall(self, measured: MeasureFacts) -> Finding | None:
+        """Of the quantized graph, which the program can be expected to share."""
+        score = measured.quantized_score
+        if self.severity == "off" or score is None or measured.float_score is None:
+            return None
+        if self.holds(measured, score) and (self.min is None or round(score, 9) >= self.min):
+            return None
+        message = f"{measured.metric} is {score:.4f}, against {measured.float_score:.4f} in float"
+        return Finding(check=self.name, severity=self.severity or "error", message=message, hint="")
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         measured = evidence[MeasureFacts]
@@ -63,7 +81,7 @@ class Accuracy(Check):
                 yield Finding(
                     message=f"{baseline.metric} of {subject} is {scores}",
                     why=f"on {run.samples} samples it may drop by {self._limit(baseline.metric, run.samples):.4g}",
-                    hint="see `qpipe trace`, or allow more with checks: {accuracy: {max_drop: 0.02}}",
+                    hint=f"{more_precision(evidence)}; or allow more with checks: {{accuracy: {{max_drop: 0.02}}}}",
                 )
 
     def _below_least(self, subject: str, score: float) -> Iterator[Finding]:

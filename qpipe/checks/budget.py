@@ -33,8 +33,12 @@ class Budget(Check):
     npu_cycles: NonNegativeInt | None = None
     """Estimated cycles for one call."""
 
+    @property
+    def is_set(self) -> bool:
+        return self.severity != "off" and (self.pte, self.ram, self.total_ram, self.npu_cycles) != (None,) * 4
+
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        if (self.pte, self.ram, self.total_ram, self.npu_cycles) == (None, None, None, None):
+        if not self.is_set:
             raise Skip("no budget is set")
         program, npu = evidence[ProgramFacts], evidence.target.kind.npu
         total, resident = program.total_ram_bytes(evidence.target), program.resident_bytes(evidence.target)
@@ -53,7 +57,10 @@ class Budget(Check):
         if resident:
             everything += f", {resident:,} for the program, which this memory mode keeps in RAM"
             less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
-        fewer_bits = "try quantizer: {scheme: a8w4}" if npu else smaller
+        is_auto = bool(spec and "auto" in spec.schemes)
+        fewer_bits = (
+            "try quantizer: {scheme: auto}" if evidence.target.kind.has_narrow_weights and not is_auto else smaller
+        )
         estimator = f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate"
         failures = (
             ("flash", "the .pte takes {:,} bytes", None, fewer_bits),

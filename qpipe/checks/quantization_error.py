@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 from pydantic import PositiveInt
 
+from qpipe.checks._advice import more_precision, wider_activations
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.float_model import is_at_chance
 from qpipe.facts import Origin
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts
+from qpipe.facts.precision import RecoveryFacts
 
 
 class QuantizationError(Check):
@@ -20,8 +22,10 @@ class QuantizationError(Check):
     and that shows something: on `min_samples` or more, for a float model that beats chance, and for an output without
     which accuracy would not hold. Indices and masks are judged by the scores that they are chosen from.
 
-    `qpipe trace` finds the layers that lose the most. Give them 16-bit activations, and return tensors of very
-    different ranges as separate outputs.
+    Without evaluation data, recovered weights are also judged on the calibration samples that they were not fitted to.
+
+    The hint says whether weights or activations are to blame, and `qpipe trace` finds the layers that lose the most.
+    Return tensors of very different ranges as separate outputs.
     """
 
     name = "quantization-error"
@@ -33,21 +37,31 @@ class QuantizationError(Check):
     min_samples: PositiveInt = 50
     """How many labelled samples it takes for accuracy to excuse an error."""
 
+    @property
+    def least_db(self) -> float | None:
+        """For it to find nothing."""
+        return None if self.severity == "off" else self.warning_db
+
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not evidence.spec.quantization:
             raise Skip("nothing is quantized")
         if evidence[ExportFacts].quantized:
             raise Skip("the model came quantized, so there is no float one to compare with")
         measured, shipped = evidence[MeasureFacts], evidence.get(RunFacts)
-        wider = ", or try quantizer: {scheme: a16w8}" if "a16w8" in evidence.target.kind.schemes else ""
+        wider = f", or try {setting}" if (setting := wider_activations(evidence)) else ""
+        recovery = evidence.get(RecoveryFacts)
+        # Recovered weights flatter themselves on the samples that they were fitted to.
+        unfitted = recovery.fidelity if recovery and recovery.layers and not measured.held_out else None
         for index, output in enumerate(measured.outputs):
             sqnr, subject = output.sqnr_db, f'quantized output "{output.name}"'
             if output.is_choice:
                 subject = f'what output "{output.name}" is chosen from'
             elif shipped and shipped.outputs and (run := shipped.outputs[index]).worst.steps <= run.worst.rounding:
                 sqnr = min(sqnr, run.float_sqnr_db)  # rounding in the kernels is part of quantizing
+            if unfitted:
+                sqnr = min(sqnr, unfitted.outputs_db[index])
             if sqnr < self.warning_db:
-                hint = f"find the worst layers with `qpipe trace`{wider}"
+                hint = more_precision(evidence)
                 yield self._finding(subject, sqnr, hint, excused=self._accuracy_excuses(index, evidence))
             elif lost := sorted((x for x in output.parts if x.sqnr_db < self.warning_db), key=lambda x: x.sqnr_db):
                 others = f", the worst of {len(lost)}," if len(lost) > 1 else ""

@@ -76,6 +76,8 @@ class MeasureFacts(Facts):
     metric: str | None
     float_score: float | None
     quantized_score: float | None
+    weights_share: float | None = None
+    """Of the worst output's error, what is left if no activation is rounded. Measured where the error is large."""
 
 
 class Deviation(Facts):

@@ -16,9 +16,12 @@ from qpipe.jobs import Measure
 from qpipe.worker.analysis import accuracy, choices, rounding, scoring, ties
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.ir import eager, graphs, origins, qdq
 from qpipe.worker.quantize import pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
+
+_FINE_DB = 30
+_BLAMING_SAMPLES = 24
 
 
 def run(job: Measure, out: Path) -> MeasureFacts:
@@ -47,7 +50,23 @@ def run(job: Measure, out: Path) -> MeasureFacts:
         metric=baseline.metric if baseline else None,
         float_score=baseline.value if baseline else None,
         quantized_score=accuracy.score(results, labels, job.metric),
+        weights_share=_weights_share(module, quantized, samples)
+        if min(x.sqnr_db for x in outputs) < _FINE_DB
+        else None,
     )
+
+
+def _weights_share(module: GraphModule, quantized: GraphModule, samples: Series) -> float:
+    unrounded = eager.fork(quantized)
+    for node in eager.activation_quantizers(unrounded):
+        for user in filter(qdq.is_dequantize, list(node.users)):
+            user.replace_all_uses_with(graphs.source(node))
+    unrounded.recompile()
+    floats, *others = (
+        list(eager.run(choices.with_scores(x), samples.first(_BLAMING_SAMPLES))) for x in (module, quantized, unrounded)
+    )
+    whole, of_weights = min(zip(*(scoring.sqnr_per_output(floats, results) for results in others), strict=True))
+    return round(min(10 ** ((whole - of_weights) / 10), 1), 2)
 
 
 def _sqnr_of_scores(job: Measure, quantized: GraphModule, samples: Series) -> dict[int, float]:
