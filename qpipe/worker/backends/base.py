@@ -9,14 +9,16 @@ from executorch.exir import EdgeCompileConfig, EdgeProgramManager, to_edge_trans
 from executorch.exir.backend.partitioner import Partitioner
 from executorch.exir.pass_base import ExportedProgramPassBase, ExportedProgramPassResult
 from executorch.exir.pass_manager import ExportedProgramPassManager
+from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from qpipe.facts import Origin, Repair
+from qpipe.facts.precision import Choice
 from qpipe.facts.program import EdgeTransposes, Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
 from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
-from qpipe.worker.quantize.plan import Choice, Plan
+from qpipe.worker.quantize.plan import Plan
 
 __all__ = ["Backend", "Choice", "Compiled", "DelegateSupport", "Hooks", "Partition", "Payload", "Plan", "Signature"]
 
@@ -89,6 +91,10 @@ class Backend:
 
     def quantizer(self, plan: Plan) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no quantizer")
+
+    def weight_bytes(self, codes: Tensor, bits: int, *, is_depthwise: bool) -> int:
+        """About what a weight of `[outputs, taps, inputs]` adds to a program."""
+        return codes.numel() // 2 if bits <= 4 else codes.numel()
 
     def finish(self, module: GraphModule) -> None:
         """Last changes to the graph before it is exported for lowering. A fix at the point `final` does the same."""

@@ -10,6 +10,7 @@ from executorch.backends.arm.ethosu import EthosUBackend, EthosUCompileSpec, Eth
 from executorch.backends.arm.quantizer import EthosUQuantizer
 from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import ReplaceQuantNodesPass
 from executorch.exir import EdgeProgramManager
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from qpipe.facts import Repair
@@ -17,6 +18,7 @@ from qpipe.jobs import VelaSettings
 from qpipe.text import decode
 from qpipe.worker.backends.base import Compiled, Hooks, Partition
 from qpipe.worker.backends.ethos_u import edges
+from qpipe.worker.backends.ethos_u.vela import encoder
 from qpipe.worker.backends.ethos_u.vela.checked import compile_checked, origin_of
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
 from qpipe.worker.backends.ethos_u.vela.compiler import CONFIG, Vela
@@ -38,6 +40,9 @@ class EthosU(Tosa):
     def stopping_at_tosa(self) -> AbstractContextManager[object]:
         # Private, and the only seam between the backend's own checks and Vela.
         return mock.patch.object(EthosUBackend, "_compile_tosa_flatbuffer", lambda graph, _: VelaCompileResult(graph))
+
+    def weight_bytes(self, codes: Tensor, bits: int, *, is_depthwise: bool) -> int:
+        return encoder.encoded_bytes(codes.numpy(), is_depthwise=is_depthwise)
 
     def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
         return super().lower(program, hooks).transform([ReplaceQuantNodesPass()])

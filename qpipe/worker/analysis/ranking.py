@@ -1,0 +1,108 @@
+"""How much of each tensor's rounding error reaches the outputs, by one backward pass for each sample.
+
+With a random direction at the outputs, the square of gradient times error is on average the noise that the error makes
+there. Noises from different tensors are taken to add.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from qpipe.worker.analysis import fidelity
+from qpipe.worker.ir import eager, graphs
+from qpipe.worker.quantize import observers
+from qpipe.worker.quantize.recovery.rounding import Rounded
+from qpipe.worker.quantize.simulation import Samples, Simulation, Values
+from qpipe.worker.quantize.weights import Weight
+
+
+@dataclass(frozen=True)
+class Noises:
+    """As shares of the outputs' power."""
+
+    of_places: dict[Node, float]
+    of_weights: dict[Weight, dict[int, float]]
+
+
+def measure(
+    simulation: Simulation, options: Mapping[Weight, Mapping[int, Rounded]], samples: Samples, wanted: Collection[int]
+) -> Noises:
+    """The simulation rounds only its activations, and is of no other use afterwards."""
+    targets, generator = _Targets(simulation, samples, wanted), torch.Generator().manual_seed(0)
+    leaves = {x: simulation.constants[x].detach().requires_grad_() for w in options for x in (*w.places, *w.biases)}
+    simulation.constants |= leaves
+    errors = dict[Node, Tensor]()
+    simulation.roundings = {
+        place: _watched(place, rounding, errors) for place, rounding in simulation.roundings.items()
+    }
+    noise = defaultdict[Hashable, float](float)
+    # A later operator may work in place on what an earlier one has kept.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):  # type: ignore[attr-defined]
+        for values in simulation.run(samples(), wanted):
+            sources, probe = leaves | errors, targets.probe(values, generator)
+            if not probe.requires_grad:
+                continue
+            gradients = dict(
+                zip(sources, torch.autograd.grad(probe, [*sources.values()], materialize_grads=True), strict=True)
+            )
+            for place, error in errors.items():
+                noise[place] += _effect(gradients[place], error) ** 2
+            for weight, choices in options.items():
+                for bits, rounded in choices.items():
+                    effect = sum(_effect(gradients[x], rounded.value - weight.value) for x in weight.places)
+                    noise[weight, bits] += (
+                        effect + sum(_effect(gradients[x], rounded.bias_change) for x in weight.biases)
+                    ) ** 2
+    return Noises(
+        {place: noise[place] for place in simulation.roundings},
+        {weight: {bits: noise[weight, bits] for bits in choices} for weight, choices in options.items()},
+    )
+
+
+def _effect(gradient: Tensor, error: Tensor) -> float:
+    return float((gradient * error.detach()).nan_to_num(0, 0, 0).sum())
+
+
+def _watched(place: Node, rounding: eager.Tap, errors: dict[Node, Tensor]) -> eager.Tap:
+    """Rounding as the sum of a tensor and an error, so that gradients pass it."""
+    bounds = observers.bounds(place)
+
+    def add_error(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return x
+        x = x.clamp(*bounds) if bounds else x
+        errors[place] = (rounding(x.detach()) - x.detach()).nan_to_num(0, 0, 0).requires_grad_()
+        return x + errors[place]
+
+    return add_error
+
+
+class _Targets:
+    """The outputs, with a classifier's logits for its first. And the state, which later calls turn into outputs."""
+
+    def __init__(self, simulation: Simulation, samples: Samples, wanted: Collection[int]) -> None:
+        self._logits = fidelity.logits(simulation)
+        writes = [x for x in simulation.calls if graphs.mutates(x) and graphs.storage(x) in simulation.state]
+        nodes = [self._logits or simulation.outputs[0], *simulation.outputs[1:], *writes]
+        self._is_softmax = self._logits not in (None, simulation.outputs[0])
+        self._powers = defaultdict[Node, float](float)
+        for values in simulation.run(samples(), wanted):
+            for node in dict.fromkeys(nodes):
+                if isinstance(x := values.get(node), Tensor) and x.is_floating_point():
+                    self._powers[node] += float(self._of(node, values).nan_to_num(0, 0, 0).square().sum())
+
+    def _of(self, node: Node, values: Values) -> Tensor:
+        x: Tensor = values[node]
+        return x - x.mean() if self._is_softmax and node is self._logits else x
+
+    def probe(self, values: Values, generator: torch.Generator) -> Tensor:
+        total = torch.zeros(())
+        for node, power in self._powers.items():
+            if power:
+                signs = torch.randint(2, values[node].shape, generator=generator) * 2 - 1
+                total = total + (self._of(node, values) * signs).sum() / power**0.5
+        return total
