@@ -256,6 +256,12 @@ class ProgramFacts(Facts):
         return sorted({step.op for step in self.instructions() if step.namespace and not step.is_primitive})
 
     @property
+    def cpu_operators(self) -> int:
+        """How many calls of kernels there are, without conversions to and from float."""
+        operators = self.operators
+        return sum(step.op in operators and not step.converts for step in self.instructions())
+
+    @property
     def arena_bytes(self) -> int:
         return sum(size for method in self.methods for size in method.arenas)
 

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from qpipe.errors import ToolError, UsageError
 from qpipe.facts import Facts
+from qpipe.facts.precision import Precision
 from qpipe.facts.search import Choice
 
 
@@ -23,6 +24,10 @@ class Lock(Facts):
     """Those that were applied. The default is for release 0.1, which did not say, and had no other that is optional."""
     search: Choice | None = None
     """What the spec's goal chose. `--locked` builds that, without a search."""
+    precision: Precision | None = None
+    """Likewise, what `scheme: auto` chose."""
+    recovered: bool = False
+    """Whether any weights were."""
 
     def differences(self, now: "Lock") -> Iterator[str]:
         """Whatever `now` does not know yet is not compared."""
@@ -70,12 +75,9 @@ def require_replaceable(path: Path) -> None:
 
 def write(path: Path, lock: Lock) -> None:
     partial = path.with_name(f".{path.name}.qpipe-partial")
+    unused = {name for name in ("search", "precision", "recovered") if not getattr(lock, name)}
     try:
-        partial.write_text(
-            json.dumps(lock.model_dump(exclude=set() if lock.search else {"search"}), indent=2, ensure_ascii=False)
-            + "\n",
-            encoding="utf-8",
-        )
+        partial.write_text(json.dumps(lock.model_dump(exclude=unused), indent=2, ensure_ascii=False) + "\n", "utf-8")
         partial.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from qpipe.cache import keys
+from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.facts.search import SearchFacts
 from qpipe.fixes.catalog import catalog
@@ -20,7 +21,7 @@ _OF_FIRMWARE = {"overlay", "constant_methods"}
 
 def describe(build: Build) -> Lock:
     """Before the build has run, that is without the traced files and the .pte."""
-    spec, home = build.spec, build.project.path.parent
+    spec, home = build.project.spec, build.project.path.parent
     paths = [path for section in _DECIDE_THE_BYTES for path in named_paths(getattr(spec, section))]
     inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in (*paths, *traced_files(build))}
     tools, program = versions(spec.target.family.tools), build.evidence.get(ProgramFacts)
@@ -29,7 +30,8 @@ def describe(build: Build) -> Lock:
     settings = spec.model_dump(mode="json", include=included, exclude_defaults=True, context=home)
     if not settings.get("firmware"):
         settings.pop("firmware", None)
-    found = build.evidence.get(SearchFacts)
+    found, precision = build.evidence.get(SearchFacts), build.evidence.get(PrecisionFacts)
+    recovery = build.evidence.get(RecoveryFacts)
     return Lock(
         tools=tools,
         settings=dict(flatten(settings)),
@@ -37,12 +39,19 @@ def describe(build: Build) -> Lock:
         pte=program and program.sha256,
         fixes=[fix.name for fix in applied_fixes(build.evidence)],
         search=found and found.chosen,
+        precision=precision and precision.chosen,
+        recovered=bool(recovery and recovery.layers),
     )
 
 
 def pin(build: Build, lock: Lock) -> None:
     """Have a build choose as the lock did. An upgrade of qpipe then adds no optimization to a locked program."""
-    build.pinned = lock.search
-    if lock.tools.get("qpipe") != versions(())["qpipe"]:
-        optional = (fix for fix in catalog().values() if fix.only_improves)
-        build.disable(fix.name for fix in optional if fix.name not in (*lock.fixes, *build.spec.fixes.enable))
+    build.pinned, build.pinned_precision = lock.search, lock.precision
+    if lock.tools.get("qpipe") == versions(())["qpipe"]:
+        return
+    spec, quantizer = build.spec, build.spec.quantization
+    added = (x.name for x in catalog().values() if x.only_improves and x.name not in (*lock.fixes, *spec.fixes.enable))
+    changes: dict[str, Any] = {"fixes": spec.fixes.model_copy(update={"disable": [*spec.fixes.disable, *added]})}
+    if quantizer and not quantizer.recover and not lock.recovered:
+        changes["quantizer"] = quantizer.model_copy(update={"recover": "off"})
+    build.amend(spec.model_copy(update=changes))

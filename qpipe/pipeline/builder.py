@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from qpipe.cache import keys, observations
@@ -13,13 +14,15 @@ from qpipe.checks import Evidence, Verdict, judge
 from qpipe.errors import QpipeError, UsageError
 from qpipe.facts import Facts, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
+from qpipe.facts.precision import Precision, PrecisionFacts
 from qpipe.facts.search import Choice, SearchFacts
 from qpipe.jobs import DUMPS, LOG, Artifact, Job
-from qpipe.pipeline import graph, search, steps
+from qpipe.pipeline import graph, precision, search, steps
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import Cancelled, Result, Session
+from qpipe.spec.sections import Spec
 
 
 class Build:
@@ -35,21 +38,27 @@ class Build:
         dump: bool = False,
     ) -> None:
         self.project, self.session, self.strict, self.timeout = project, session, strict, timeout
-        self.spec = project.spec
-        self.request = Request(self.spec, session.shim, str(project.tree.nearest(("verify", "command")).folder), dump)
+        runner_folder = str(project.tree.nearest(("verify", "command")).folder)
+        self.request = Request(project.spec, session.shim, runner_folder, dump)
         self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.spec.target, self.spec)
         self.trace_error: QpipeError | None = None
         self.pinned: Choice | None = None
         """What a lock file has chosen for the spec's goal."""
+        self.pinned_precision: Precision | None = None
+        """And for `scheme: auto`."""
         self._stopped = threading.Event()
         self._failed: list[tuple[Job, Path]] = []
         self._worked: dict[Step[Facts], float] = {}
 
-    def disable(self, names: Iterable[str]) -> None:
-        """Leave out some fixes that the spec would apply. Before any step has run."""
-        fixes = self.spec.fixes.model_copy(update={"disable": [*self.spec.fixes.disable, *names]})
-        self.request = dataclasses.replace(self.request, spec=self.spec.model_copy(update={"fixes": fixes}))
+    @property
+    def spec(self) -> Spec:
+        """The project's, with all that a lock file or a search has settled so far."""
+        return self.request.spec
+
+    def amend(self, spec: Spec) -> None:
+        """Before any step has run that the difference would reach."""
+        self.request = dataclasses.replace(self.request, spec=spec)
 
     def run(self) -> Verdict:
         """Reach a verdict, and then make what the spec's `outputs` need."""
@@ -75,7 +84,8 @@ class Build:
         if self.spec.verify.enabled and self.spec.target.family.needs_shim:
             self.session.shim()  # now, so that a missing compiler wastes no work
         try:
-            if self._choose(stop_early) and self._run_all(steps.JUDGED, stop_early):
+            is_settled = self._choose_precision(stop_early) and self._choose_for_goal(stop_early)
+            if is_settled and self._run_all(steps.JUDGED, stop_early):
                 self.evidence.why_missing = "verification is off"
             else:
                 self.evidence.why_missing = "the build stopped at an earlier error"
@@ -83,6 +93,9 @@ class Build:
             inputs = {step.name: result.inputs for step, result in self.results.items()}
             if found := self.evidence.get(SearchFacts):
                 inputs["search"] = {"question": search.question(self.project), "chosen": found.chosen.model_dump_json()}
+            if chosen := self.evidence.get(PrecisionFacts):
+                question = precision.question(self.project)
+                inputs["precision"] = {"question": question, "chosen": chosen.chosen.model_dump_json()}
             self.session.store.remember(str(self.project.path), inputs)
         return self.verdict()
 
@@ -115,34 +128,62 @@ class Build:
         waves = ([step for step in wave if step not in self.results] for wave in graph.waves(goals, self.spec))
         return all(self._run_wave(wave, stop_early) for wave in waves if wave)
 
-    def _choose(self, stop_early: bool) -> bool:
+    def _choose_precision(self, stop_early: bool) -> bool:
+        """Settle what `scheme: auto` leaves open. Gives whether to go on."""
+        if "auto" not in self.spec.schemes:
+            return True
+        if not self._run_all(steps.BEFORE_QUANTIZING, stop_early):
+            return False
+        variants: dict[str, Build] = {}
+
+        def variant(choice: Precision) -> Build:
+            return variants.setdefault(
+                choice.model_dump_json(), self._variant(choice.applied_to(self.spec), informed=True)
+            )
+
+        if self.pinned_precision:
+            found = PrecisionFacts(chosen=self.pinned_precision)
+        else:
+            found = precision.choose(self.project, variant, self.session.progress.say)
+        self.evidence.add(found)
+        # The search for a goal goes on from the quantized graph.
+        self._become(variant(found.chosen), steps.BEFORE_LOWERING if self.spec.goal else steps.JUDGED)
+        return not (stop_early and self.spec.goal) or self.verdict().passed
+
+    def _choose_for_goal(self, stop_early: bool) -> bool:
         """Settle what the goal leaves open, once the model is known to be worth it. Gives whether to go on."""
-        if not self.spec.goal:
+        if not (goal := self.spec.goal):
             return True
         if not self._run_all(steps.BEFORE_LOWERING, stop_early):
             return False
         variants: dict[Choice, Build] = {}
 
         def variant(choice: Choice) -> Build:
-            return variants.setdefault(choice, self._variant(choice))
+            return variants.setdefault(choice, self._variant(choice.applied_to(self.spec), informed=False))
 
         if self.pinned:
-            found = SearchFacts(goal=self.spec.goal, chosen=self.pinned)
+            found = SearchFacts(goal=goal, chosen=self.pinned)
         else:
-            found = search.Search(self.project, self.spec.goal, variant, self.session.progress.say).run()
+            found = search.Search(self.project, goal, variant, self.session.progress.say).run()
         self.evidence.add(found)
-        self.request = variant(found.chosen).request
-        for step, result in variant(found.chosen).results.items():
-            if step is not steps.sketch and step not in self.results:
-                self._record(step, result)
+        self._become(variant(found.chosen), steps.JUDGED)
         return True
 
-    def _variant(self, choice: Choice) -> "Build":
-        """It has this build's results, and none of its evidence, so its verdict is of the program alone."""
+    def _variant(self, spec: Spec, *, informed: bool) -> "Build":
+        """It has this build's results. Unless it is informed of their facts, its verdict is of the program alone."""
         other = Build(self.project, self.session, timeout=self.timeout)
-        other.request = dataclasses.replace(self.request, spec=choice.applied_to(self.request.spec))
-        other.results = dict(self.results)
+        other.request, other.results = dataclasses.replace(self.request, spec=spec), dict(self.results)
+        if informed:
+            for step in self.results:
+                other.evidence.add(self.evidence[step.facts])
         return other
+
+    def _become(self, variant: "Build", goals: Iterable[Step[Facts]]) -> None:
+        """Take over its spec, and what it has done towards these goals."""
+        self.amend(variant.spec)
+        for step in chain.from_iterable(graph.waves(goals, self.spec)):
+            if step in variant.results and step not in self.results:
+                self._record(step, variant.results[step])
 
     def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> bool:
         """Whether to go on. The first step runs here, and the others start beside it."""
@@ -198,6 +239,9 @@ class Build:
             hint = "the exported program is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
         try:
+            if model.quantized and "auto" in self.spec.schemes:
+                hint = "say what it was quantized with, such as a8w8"
+                raise UsageError("the model is quantized already", hint=hint, key=("quantizer", "scheme"))
             interface.wanted(model, self.spec.interface)
         except UsageError as error:
             self.project.locate(error)

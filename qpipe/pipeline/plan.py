@@ -5,9 +5,10 @@ from itertools import chain
 from qpipe.cache import keys, observations
 from qpipe.cache.store import Store
 from qpipe.facts import Facts
+from qpipe.facts.precision import Precision
 from qpipe.facts.search import Choice
 from qpipe.jobs import Artifact
-from qpipe.pipeline import graph, search, steps
+from qpipe.pipeline import graph, precision, search, steps
 from qpipe.pipeline.graph import STAGES, Request, Step
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import key_of, shim_key
@@ -23,6 +24,10 @@ def plan(project: Project, cache: Store) -> list[PlannedStage]:
     keys.toolchain.cache_clear()
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     spec, reasons = project.spec, dict[str, list[str]]()
+    if "auto" in spec.schemes and last.get("precision", {}).get("question") == precision.question(project):
+        spec = Precision.model_validate_json(last["precision"]["chosen"]).applied_to(spec)
+    elif "auto" in spec.schemes:
+        spec, reasons["quantize"] = precision.plainest(spec).applied_to(spec), ["the search for a precision runs"]
     if spec.goal and last.get("search", {}).get("question") == search.question(project):
         spec = Choice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
     elif spec.goal:
@@ -75,6 +80,8 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         "depends": "model.depends",
         "baseline": "the float model's outputs",
         "ranges": "the calibration",
+        "recovery": "the recovered weights",
+        "mode": "quantizer.recover",
         "overlay": "firmware.overlay",
         "constant_methods": "firmware.constant_methods",
         "dump": "--dump-graphs",

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from qpipe import checks
 from qpipe.checks import Check
@@ -14,6 +15,8 @@ from qpipe.spec.sections import Spec
 from qpipe.spec.tree import Node
 from qpipe.spec.validate import UnknownKeyError, validate
 
+C = TypeVar("C", bound=Check)
+
 
 @dataclass(frozen=True)
 class Project:
@@ -21,6 +24,9 @@ class Project:
     tree: Node
     spec: Spec
     checks: list[Check]
+
+    def check(self, kind: type[C]) -> C:
+        return next(check for check in self.checks if isinstance(check, kind))
 
     def locate(self, error: QpipeError) -> None:
         """Point an error that names a key at the text of that key."""

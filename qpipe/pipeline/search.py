@@ -44,7 +44,7 @@ def question(project: Project) -> str:
     asked = project.spec.model_dump(
         mode="json", include={"goal", "target", "interface", "fixes", "firmware", "partitioner"}
     )
-    return keys.digest([asked, [check.model_dump() for check in project.checks if isinstance(check, Budget)]])
+    return keys.digest([asked, project.check(Budget).model_dump()])
 
 
 class Search:
@@ -52,7 +52,7 @@ class Search:
         self, project: Project, goal: Goal, variant: Callable[[Choice], Variant], say: Callable[[str], None]
     ) -> None:
         self.spec, self.goal, self._variant, self._say = project.spec, goal, variant, say
-        self._budget = next(check for check in project.checks if isinstance(check, Budget))
+        self._budget = project.check(Budget)
         self._fixes = catalog.searchable(
             self.spec.fixes, profile.for_lowering(self.spec).traits, bool(self.spec.quantization)
         )

@@ -8,6 +8,7 @@ from qpipe.checks import Evidence, Verdict
 from qpipe.facts import cmsis
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
+from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.facts.search import SearchFacts
 from qpipe.fixes.catalog import catalog
@@ -20,7 +21,7 @@ from qpipe.spec.sections import Preprocess
 
 
 def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
-    evidence, spec = build.evidence, build.spec
+    evidence, spec = build.evidence, build.project.spec
     program, ports = evidence.get(ProgramFacts), evidence.get(LowerFacts) or evidence[ExportFacts]
     values, provenance = metrics.gather(evidence)
     pte = program and PteFile(path=str(folder / f"{spec.name}.pte"), sha256=program.sha256, bytes=program.bytes)
@@ -36,6 +37,8 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         fixes=list(applied_fixes(evidence)),
         notes=list(edges.notes(evidence)),
         search=evidence.get(SearchFacts),
+        precision=evidence.get(PrecisionFacts),
+        recovery=evidence.get(RecoveryFacts),
         reference="quantized" if evidence[ExportFacts].quantized else "float",
         metrics=values,
         provenance=provenance,

@@ -9,6 +9,7 @@ from qpipe.checks import Finding, Outcome
 from qpipe.errors import UsageError
 from qpipe.facts import Facts, Origin, Port
 from qpipe.facts.model import Reading
+from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
 from qpipe.facts.program import Estimate
 from qpipe.facts.search import SearchFacts
 from qpipe.spec.sections import Preprocess
@@ -97,6 +98,9 @@ class Report(Judged):
     notes: list[Note] = []
     search: SearchFacts | None = None
     """If the spec has a goal."""
+    precision: PrecisionFacts | None = None
+    """If its scheme is `auto`."""
+    recovery: RecoveryFacts | None = None
     reference: Literal["float", "quantized"] = "float"
     """What the program is compared with: the float model, or a .pt2 that came quantized."""
     metrics: dict[str, int | float | None]

@@ -65,10 +65,9 @@ def _resources(evidence: Evidence) -> Iterator[Metric]:
         return
     file, tool = "read from the .pte", targets.estimator(x.backend for x in program.delegates)
     summed = f"{tool}'s estimate, summed over the partitions"
-    kernels = [step for step in program.instructions() if step.op in program.operators and not step.converts]
     yield "pte_bytes", program.bytes, file
     yield "delegates", len(program.delegates), file
-    yield "cpu_operators", len(kernels), f"{file}, without conversions to and from float"
+    yield "cpu_operators", program.cpu_operators, f"{file}, without conversions to and from float"
     yield "macs", work.macs(program), f"{file}: the convolutions and matrix products outside any delegate"
     yield "copied_bytes", work.copied_bytes(program), f"{file}: the results of CPU kernels that only move data"
     yield "arena_bytes", program.arena_bytes, file
