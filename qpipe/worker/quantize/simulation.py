@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
+from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
 
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.quantize import observers, ranges
@@ -31,9 +32,10 @@ class Simulation:
         self.state = {node: value for node, value in stored.items() if node not in fixed}
         self.constants: Values = {node: value for node, value in stored.items() if node in fixed}
         places, self.roundings = observers.groups(calibrated), dict[Node, eager.Tap]()
-        for observer in ranges.choosing(calibrated):
+        for observer in (*ranges.choosing(calibrated), *filter(_is_derived, places)):
             if wanted := [x for x in places[observer] if x < end and (weights if x in fixed else activations)]:
                 self.roundings |= dict.fromkeys(wanted, _rounding(observer))
+        self._module = calibrated
         self.advance(self.constants, [node for node in nodes if node in fixed and node not in stored])
 
     def starts(self, samples: Iterable[eager.Sample], wanted: Collection[int]) -> Iterator[Values]:
@@ -64,6 +66,11 @@ class Simulation:
             self.advance(values, self.calls, hook)
             yield values
 
+    def set_bias(self, place: Node, value: Tensor) -> None:
+        """Its step is the input's times the weight's, as that now stands. With few bits, that is coarse."""
+        observer = self._module.get_submodule(str(place.target)) if place in self.roundings else None
+        self.constants[place] = _rounding(observer)(value) if observer else value
+
     def value(self, node: Node, values: Values) -> Any:
         return values[node] if node in values else self.constants[node]
 
@@ -73,6 +80,10 @@ class Simulation:
 
 def _same(x: Tensor) -> Tensor:
     return x
+
+
+def _is_derived(observer: Any) -> bool:
+    return isinstance(observer, DerivedObserverOrFakeQuantize)
 
 
 def _rounding(observer: Any) -> eager.Tap:

@@ -52,7 +52,9 @@ def recover(
         if moments.are_finite:
             result = Fit(weight, moments).rounded(weight.bits)
             rounded.constants |= dict.fromkeys(weight.places, result.value)
-            rounded.constants |= {bias: rounded.constants[bias] + result.bias_change for bias in weight.biases}
+            weight.pin(result.steps)
+            for bias in weight.biases:
+                rounded.set_bias(bias, exact.constants[bias] + result.bias_change)
             yield weight, result
     frontier.close()
 
