@@ -1,12 +1,13 @@
 """Match the spec's `overrides` and `keep_on_cpu` rules against nodes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
 from torch.fx import Node
 
 from qpipe.errors import Key, UsageError, suggest
+from qpipe.facts import Origin
 from qpipe.facts.operators import same_operator
 from qpipe.spec.quantizer_section import Rule
 from qpipe.worker.ir import origins, qdq
@@ -20,31 +21,39 @@ class Rules(Generic[R]):
     def __init__(self, rules: Sequence[R], modules: dict[str, str], key: Key) -> None:
         self.rules, self.modules, self.key = rules, modules, key
         self._used: set[int] = set()
+        self._found: dict[tuple[Origin | None, str], list[int]] = {}
         self._operators: set[str] = set()
         self._calls: set[str] = set()
 
     def last_match(self, node: Node, among: Callable[[R], object] = lambda _: True) -> R | None:
         if not self.rules or node.op != "call_function" or qdq.is_conversion(node):
             return None
-        matches = [index for index, rule in enumerate(self.rules) if self._matches(rule, node)]
-        self._used.update(matches)
-        return next((self.rules[index] for index in reversed(matches) if among(self.rules[index])), None)
+        picked = (self.rules[index] for index in reversed(self._matching(node)))
+        return next(filter(among, picked), None)
 
-    def _matches(self, rule: R, node: Node) -> bool:
-        origin = origins.of(node)
+    def _matching(self, node: Node) -> list[int]:
+        call = origins.of(node), origins.op_name(node)
+        if call not in self._found:
+            self._found[call] = list(self._find(*call))
+            self._used.update(self._found[call])
+        return self._found[call]
+
+    def _find(self, origin: Origin | None, operator: str) -> Iterator[int]:
         parts = origin.module.split(".") if origin and origin.module else []
         enclosing = [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
-        operators = {origins.op_name(node), *([origin.op] if origin else [])}
+        operators, types = {operator, *([origin.op] if origin else [])}, set(map(self.modules.get, enclosing))
         self._operators |= operators
         self._calls.update([origin.node] if origin else [])
         # With the dot, "block.*" also takes what block's own forward does.
         names = [name + end for name in enclosing for end in ("", ".")]
-        return (
-            (rule.module is None or any(fnmatchcase(name, rule.module) for name in names))
-            and (rule.type is None or any(self.modules.get(name) == rule.type.rpartition(".")[2] for name in enclosing))
-            and (rule.op is None or any(same_operator(rule.op, operator) for operator in operators))
-            and (rule.call is None or bool(origin and origin.node == rule.call))
-        )
+        for index, rule in enumerate(self.rules):
+            if (
+                (rule.call is None or (origin and origin.node == rule.call))
+                and (rule.module is None or any(fnmatchcase(name, rule.module) for name in names))
+                and (rule.type is None or rule.type.rpartition(".")[2] in types)
+                and (rule.op is None or any(same_operator(rule.op, operator) for operator in operators))
+            ):
+                yield index
 
     def see(self, nodes: Iterable[Node]) -> None:
         for node in nodes:
@@ -63,7 +72,16 @@ class Rules(Generic[R]):
                 hint = suggest(rule.module, filter(None, self.modules))
             else:
                 hint = suggest(rule.type, sorted(set(self.modules.values())))
-            text = ", ".join(
-                f"{key}: {value}" for key in Rule.model_fields if (value := getattr(rule, key)) is not None
-            )
-            raise UsageError(f"the rule {{{text}}} matches nothing in the model", hint=hint, key=(*self.key, index))
+            raise UsageError(f"the rule {_text(rule)} matches nothing in the model", hint=hint, key=(*self.key, index))
+
+    def require_among(self, nodes: Iterable[Node], these: Callable[[R], object], what: str) -> None:
+        """Some rules mean something only for some nodes."""
+        matched = {index for node in nodes for index in self._matching(node)}
+        for index, rule in enumerate(self.rules):
+            if these(rule) and index not in matched:
+                raise UsageError(f"the rule {_text(rule)} matches no {what}", key=(*self.key, index))
+
+
+def _text(rule: Rule) -> str:
+    given = {key: value for key in Rule.model_fields if (value := getattr(rule, key)) is not None}
+    return "{" + ", ".join(f"{key}: {value}" for key, value in given.items()) + "}"

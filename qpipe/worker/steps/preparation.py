@@ -85,12 +85,19 @@ class Preparation:
             raise StageError("the graph is not the one that was calibrated", hint=hint, key=("fixes", "enable"))
         ranges.restore(prepared, calibrated.folder, next(self.samples()))
 
+    def learned_weights(self, restored: GraphModule) -> list[Weight]:
+        """Each with its bits."""
+        learned = weights.settle(restored, self.plan.weight_bits)
+        calls = (call for weight in learned for call in weight.calls)
+        self.overrides.require_among(calls, lambda x: x.sets_only_bits, "quantized convolution or linear layer")
+        return learned
+
     def calibrated(self, calibrated: Artifact) -> tuple[GraphModule, list[Weight], Split]:
         """For a step that measures the graph before conversion. Its outputs are all real values."""
         self.restore(module := self.prepared(), calibrated)
         module = choices.with_scores(module)
         split = Split.of(len(self._samples), has_state=bool(graphs.written_buffers(module)))
-        return module, weights.settle(module, self.plan.weight_bits), split
+        return module, self.learned_weights(module), split
 
 
 def _asks_for_more(settings: QuantizerSpec) -> bool:

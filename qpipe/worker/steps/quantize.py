@@ -13,7 +13,7 @@ from qpipe.jobs import Quantize
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import already_quantized
-from qpipe.worker.quantize import observers, ports, weights
+from qpipe.worker.quantize import observers, ports
 from qpipe.worker.quantize.recovery import stored
 from qpipe.worker.steps.preparation import Preparation
 
@@ -36,7 +36,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
             if all(step.fix.exact for step in list(passes.each("prepared", module))):
                 prepared_db = function.db(module)
             work.restore(module, job.ranges)
-            learned = weights.settle(module, work.plan.weight_bits)
+            learned = work.learned_weights(module)
             if job.recovery and job.recovery.facts(RecoveryFacts).layers:
                 stored.restore(learned, job.recovery.folder)
             module = convert_pt2e(module)
