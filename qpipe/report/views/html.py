@@ -9,7 +9,7 @@ from qpipe.checks.budget import Budget
 from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report.documents import Report
-from qpipe.report.views import drawing, terminal, tracing
+from qpipe.report.views import drawing, overrides, terminal, tracing
 from qpipe.spec.sections import Spec
 
 
@@ -26,7 +26,7 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "flow": tracing.flow}
+_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "yaml": overrides.block}
 _TEMPLATES.filters["outcome"] = terminal.search_outcome
 
 
@@ -54,5 +54,5 @@ def build_page(
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
         places=tracing.PLACES,
         worst=tracing.worst(trace) if trace else [],
-        overrides=tracing.suggestion(trace, spec) if trace else [],
+        suggestion=tracing.suggestion(trace, spec) if trace else [],
     )

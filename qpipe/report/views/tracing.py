@@ -1,6 +1,6 @@
 """What `qpipe trace` makes of the per-layer facts: a ranking, and an override to try."""
 
-import json
+import textwrap
 from typing import Any
 
 from rich.text import Text
@@ -9,7 +9,7 @@ from qpipe.errors import listing
 from qpipe.facts import Origin
 from qpipe.facts.numerics import Layer, TraceFacts
 from qpipe.facts.operators import DATA_MOVEMENT
-from qpipe.report.views import terminal
+from qpipe.report.views import overrides, terminal
 from qpipe.spec.sections import Spec
 
 PLACES = {
@@ -38,28 +38,36 @@ def worst(trace: TraceFacts) -> list[Layer]:
 
 
 def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
-    """Overrides for the worst layer. The layers that read it are included, or they would round it to 8 bits again."""
-    if not (ranked := worst(trace)) or not spec.quantization:
+    """Overrides for the worst layers, with the strongest last, so that they win."""
+    rules = [rule for layer in worst(trace) for rule in _remedy(layer, trace, spec)]
+    distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+    return sorted(distinct, key=lambda rule: (rule.get("scheme") == "float", rule.get("weight_bits") == 8))
+
+
+def _remedy(layer: Layer, trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
+    if not (quantizer := spec.quantization):
         return []
-    layer = ranked[0]
-    weights_to_blame = layer.weights_db is not None and layer.weights_db < (layer.alone_db or 0) + 3
-    if weights_to_blame and not spec.quantization.per_channel:
-        change: dict[str, Any] = {"per_channel": True}
-    elif weights_to_blame:
-        change = {"scheme": "a8w8" if spec.quantization.scheme == "a8w4" else "float"}
-    else:
-        widens = "a16w8" in spec.target.kind.schemes and spec.quantization.scheme != "a16w8"
-        change = {"scheme": "a16w8" if widens else "float"}
-    only_weights_change = weights_to_blame and change != {"scheme": "float"}
-    chosen, passing = [layer], [] if only_weights_change else [layer.id]
+    change: dict[str, Any] = {"scheme": "float"}
+    if layer.weights_db is not None and layer.weights_db < (layer.alone_db or 0) + 3:
+        if not quantizer.per_channel:
+            return [_rule(layer.members[0], trace) | {"per_channel": True}]
+        if min(quantizer.all_bits) < 8:
+            return [_rule(layer.members[0], trace) | {"weight_bits": 8}]
+    elif "a16w8" in spec.target.kind.schemes and quantizer.scheme != "a16w8":
+        change = {"scheme": "a16w8"} | ({"weight_bits": quantizer.bits} if quantizer.bits < 8 else {})
+    members = (origin for other in _with_readers(layer, trace) for origin in other.members if origin.op != "input")
+    return [_rule(origin, trace) | change for origin in members]
+
+
+def _with_readers(layer: Layer, trace: TraceFacts) -> list[Layer]:
+    """They would round its result to 8 bits again."""
+    chosen, passing = [layer], {layer.id}
     for other in trace.layers:
-        if set(passing).intersection(other.inputs):
+        if passing.intersection(other.inputs):
             chosen.append(other)
             if _shares_its_scale(other):
-                passing.append(other.id)
-    members = [origin for other in chosen for origin in other.members if origin.op != "input"]
-    rules = [_rule(origin, trace) | change for origin in members]
-    return [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+                passing.add(other.id)
+    return chosen
 
 
 def _rule(origin: Origin, trace: TraceFacts) -> dict[str, Any]:
@@ -68,17 +76,6 @@ def _rule(origin: Origin, trace: TraceFacts) -> dict[str, Any]:
     if origin.module and not any(module.startswith(f"{origin.module}.") for module in modules):
         return {"module": origin.module}
     return ({"module": origin.module} if origin.module else {}) | {"op": origin.op}
-
-
-def flow(rule: dict[str, Any]) -> str:
-    """A rule as YAML on one line."""
-    return (
-        "{"
-        + ", ".join(
-            f"{key}: {json.dumps(value) if key == 'module' else str(value).lower()}" for key, value in rule.items()
-        )
-        + "}"
-    )
 
 
 def document(trace: TraceFacts, spec: Spec) -> dict[str, Any]:
@@ -125,5 +122,5 @@ def render(trace: TraceFacts, spec: Spec) -> Text:
         )
     if rules := suggestion(trace, spec):
         text.append("\n\nAn override to try:\n", "bold")
-        text.append("  quantizer:\n    overrides:\n" + "\n".join(f"      - {flow(rule)}" for rule in rules))
+        text.append(textwrap.indent(overrides.block(rules), "  "))
     return text

@@ -13,7 +13,8 @@ from qpipe.worker.ir import graphs
 from qpipe.worker.quantize import pixels
 
 _SAMPLES = 8
-_WORST = 3
+_WORST = 8
+"""Some of them only pass on the error of another."""
 
 
 def run(job: Sensitivity, out: Path) -> SensitivityFacts:
