@@ -1,0 +1,47 @@
+"""The axes of a plot, in the units of its SVG."""
+
+import math
+from dataclasses import dataclass
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 84, 970, 20, 326
+
+
+@dataclass(frozen=True)
+class Axis:
+    title: str
+    low: float
+    high: float
+    step: float
+    start: int
+    end: int
+
+    @classmethod
+    def spanning(cls, title: str, values: list[float], start: int, end: int) -> "Axis":
+        """Ticks fall on 1, 2 or 5 times a power of ten."""
+        span = max(values) - min(values) or abs(values[0]) / 10 or 1
+        power = 10 ** math.floor(math.log10(span / 6))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
+        return cls(
+            title,
+            math.floor(min(values) / step - 0.1) * step,
+            math.ceil(max(values) / step + 0.1) * step,
+            step,
+            start,
+            end,
+        )
+
+    def at(self, value: float) -> float:
+        return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        values = (self.low + index * self.step for index in range(round((self.high - self.low) / self.step) + 1))
+        return [(self.at(value), f"{value:,.{max(0, -math.floor(math.log10(self.step)))}f}") for value in values]
+
+
+def across(title: str, values: list[float]) -> Axis:
+    return Axis.spanning(title, values, _LEFT, _RIGHT)
+
+
+def up(title: str, values: list[float]) -> Axis:
+    return Axis.spanning(title, values, _BOTTOM, _TOP)
