@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from qpipe.facts import Origin
 from qpipe.worker.analysis import scoring
-from qpipe.worker.ir import eager, graphs, origins, qdq
+from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
 
 
 def call_ids(module: GraphModule) -> dict[Node, str]:
@@ -89,6 +89,8 @@ class Attribution:
             result = next((ids[norm] for norm in norms if ids[norm] not in surviving), name)
             if getattr(graphs.value(self.nodes[result]), "shape", None) == graphs.value(node).shape:
                 self.watched[node] = result
+        everything = -graphs.INFINITY, graphs.INFINITY
+        self._bounds = {x: patterns.bounds_that_matter(self.nodes[x]) or everything for x in self.watched.values()}
 
     def origin(self, name: str) -> Origin:
         node = self.nodes[name]
@@ -108,7 +110,8 @@ class Attribution:
             self._run(free := _Teacher(self.quantized, self.watched, None), sample)
             self._run(taught := _Teacher(self.quantized, self.watched, floats), sample)
             for name, meters in errors.items():
-                meters.accumulated.add(floats[name], free.results[name])
+                bounds = self._bounds[name]  # a range may leave out what a later clamp drops
+                meters.accumulated.add(floats[name].clamp(*bounds), free.results[name].clamp(*bounds))
                 local = (taught.before_rounding if only_weights_of else taught.results)[name]
                 outputs = (
                     exact
