@@ -10,7 +10,8 @@ _TRACE = "find the worst layers with `qpipe trace`"
 def more_precision(evidence: Evidence) -> str:
     quantizer, measured = evidence.spec.quantization, evidence[MeasureFacts]
     if (search := evidence.get(PrecisionFacts)) and search.too_large:
-        return f"nothing within the budget is more accurate; a program of {search.too_large.pte_bytes:,} bytes is"
+        size = search.too_large.pte_bytes
+        return f"nothing within the budget is more accurate, and the nearest miss beyond it takes {size:,} bytes"
     if not quantizer or measured.weights_share is None:
         return _TRACE
     are_weights = measured.weights_share >= 0.5

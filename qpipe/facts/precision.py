@@ -113,6 +113,7 @@ class Attempt(Facts):
 
 class PrecisionFacts(Facts):
     chosen: Precision
+    is_locked: bool = False
     attempts: list[Attempt] = []
     """In the order of trying. There are none if the lock file chose, or if the target has one scheme."""
     best: Attempt | None = None

@@ -1,5 +1,6 @@
 """Try precisions, each only as far as is asked: on calibration samples, for its figures, or against every check."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ class Known:
     over_budget: float = 0
     is_judged: bool = False
     score: float | None = None
+    judged_db: float = math.inf
     inaccuracy: Finding | None = None
     """The gravest of what `accuracy` and `quantization-error` say."""
     problem: str | None = None
@@ -71,6 +73,7 @@ class Attempts:
             return known
         known.is_judged, measured = True, known.variant.need(steps.measure)
         known.score, known.inaccuracy = measured.quantized_score, _inaccuracy(known.variant)
+        known.judged_db = min(output.sqnr_db for output in measured.outputs)
         if shortfall := self._accuracy.shortfall(measured):
             known.inaccuracy = shortfall
         if not known.inaccuracy:

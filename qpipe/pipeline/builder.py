@@ -50,6 +50,8 @@ class Build:
         self._stopped = threading.Event()
         self._failed: list[tuple[Job, Path]] = []
         self._worked: dict[Step[Facts], float] = {}
+        self._first_results: dict[tuple[Step[Facts], Path], Result] = {}
+        """Shared with its variants, so that what one of them has just made does not count as cached."""
 
     @property
     def spec(self) -> Spec:
@@ -142,7 +144,7 @@ class Build:
             )
 
         if self.pinned_precision:
-            found = PrecisionFacts(chosen=self.pinned_precision)
+            found = PrecisionFacts(chosen=self.pinned_precision, is_locked=True)
         else:
             found = precision.choose(self.project, variant, self.session.progress.say)
         self.evidence.add(found)
@@ -173,6 +175,7 @@ class Build:
         """It has this build's results. Unless it is informed of their facts, its verdict is of the program alone."""
         other = Build(self.project, self.session, timeout=self.timeout)
         other.request, other.results = dataclasses.replace(self.request, spec=spec), dict(self.results)
+        other._first_results = self._first_results
         if informed:
             for step in self.results:
                 other.evidence.add(self.evidence[step.facts])
@@ -218,12 +221,13 @@ class Build:
 
         job = self.job(step)
         try:
-            return self.session.run(job, step.stage, name=step.name, keep=step.cached, watch=watch)
+            result = self.session.run(job, step.stage, name=step.name, keep=step.cached, watch=watch)
         except QpipeError as error:
             if error.folder:
                 self._failed.append((job, error.folder))
             self.project.locate(error)
             raise
+        return self._first_results.setdefault((step, result.artifact.folder), result)
 
     def _record(self, step: Step[Facts], result: Result) -> None:
         self.results[step] = result

@@ -24,7 +24,7 @@ _MOST_APPRAISALS = 4
 _MOST_SKETCHES = 6
 _MOST_GUESSES = 3
 _RETREATS_DB = (1.5, 3, 6, 12)
-"""How much more is demanded after each time that the evaluation data has turned a choice down."""
+"""How much more is demanded, at least, after each time that the evaluation data has turned a choice down."""
 _SAFETY_DB = 1
 _SAFE_SHARE = 0.5
 """Of the drop in top-1 that is allowed. The rest is for the luck of the samples."""
@@ -128,18 +128,26 @@ class _Search:
         for retreat in _RETREATS_DB:
             if not (rung := self._first_promising(path)):
                 return None
-            if unless_as_cheap in path and not rung.widened and not self._saves(rung, unless_as_cheap):
+            if (
+                unless_as_cheap
+                and unless_as_cheap in path
+                and not rung.widened
+                and not self._saves(rung, unless_as_cheap)
+            ):
                 rung = unless_as_cheap
-            if not self._attempts.judge(rung).inaccuracy:
+            if not (known := self._attempts.judge(rung)).inaccuracy:
                 return rung
-            path = [x for x in path if self._ladder.db(x) >= self._ladder.db(rung) + retreat]
+            needed = self._ladder.db(rung) + max(retreat, (self._least_db or 0) + _SAFETY_DB - known.judged_db)
+            path = [x for x in path if self._ladder.db(x) >= needed] or [x for x in path[-1:] if x != rung]
         return None
 
     def _saves(self, rung: Rung, other: Rung) -> bool:
         """Fewer bits save cycles or RAM only where fetching the weights is what limits."""
         one, two = (self._attempts.sketch(x).program for x in (rung, other))
         goal = self._spec.goal or "flash"
-        return bool(one) and (not two or Figures.of(one)[goal] < (1 - _LEAST_SAVING) * Figures.of(two)[goal])
+        if not (one and two):
+            return bool(one)
+        return Figures.of(one)[goal] < (1 - _LEAST_SAVING) * Figures.of(two)[goal]
 
     def _first_promising(self, path: Sequence[Rung]) -> Rung | None:
         """The first that calibration samples show to be accurate enough."""

@@ -9,7 +9,7 @@ from qpipe.checks.budget import Budget
 from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report.documents import Report
-from qpipe.report.views import drawing, overrides, terminal, tracing
+from qpipe.report.views import drawing, overrides, precision, terminal, tracing
 from qpipe.spec.sections import Spec
 
 
@@ -52,6 +52,7 @@ def build_page(
         budgets=[row for row in budgets if row[1] is not None],
         picture=trace and drawing.draw(trace.layers),
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
+        precision=precision,
         places=tracing.PLACES,
         worst=tracing.worst(trace) if trace else [],
         suggestion=tracing.suggestion(trace, spec) if trace else [],

@@ -1,5 +1,6 @@
 """Findings, errors and summaries as a terminal shows them. Text is never parsed as markup, since users write it."""
 
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -11,10 +12,12 @@ from qpipe.checks import Finding
 from qpipe.errors import QpipeError, listing
 from qpipe.facts.search import SearchFacts
 from qpipe.report.documents import Judged, Report
+from qpipe.report.views import precision
 from qpipe.text import display
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "passed": "bold green", "failed": "bold red"}
 _SHOWN_PER_CHECK = 6
+_DONE = {"refinement": "refined", "optimization": "optimized"}
 
 
 def size(count: float) -> str:
@@ -96,8 +99,28 @@ def requirements(result: Judged) -> Iterator[tuple[str, str]]:
 
 def summary(report: Report) -> Text:
     notes = (Text.assemble(("note", "bold"), f": {x.message}\n   = help: {x.yaml}\n") for x in report.notes)
-    lines = [*findings(report.findings), *notes, verdict(report, f"{report.name} for {report.target}")]
+    lines = [
+        *findings(report.findings),
+        *notes,
+        *_chosen_precision(report),
+        verdict(report, f"{report.name} for {report.target}"),
+    ]
     return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
+
+
+def _chosen_precision(report: Report) -> Iterator[Text]:
+    if report.precision and report.precision.chosen.overrides:
+        rules = textwrap.indent(precision.as_yaml(report.precision), "  ")
+        yield Text.assemble(("note", "bold"), f": in place of `scheme: auto`, this builds the same:\n{rules}\n")
+
+
+def _precision_rows(report: Report) -> Iterator[tuple[str, str]]:
+    if report.precision:
+        yield from precision.rows(report.precision)
+    if (recovery := report.recovery) and recovery.layers and recovery.nearest and recovery.recovered:
+        change = f"from {decibels(recovery.nearest.sqnr_db)} to {decibels(recovery.recovered.sqnr_db)}"
+        held = plural(recovery.recovered.samples, "calibration sample")
+        yield "recovered", f"{plural(recovery.layers, 'weight')}, {change} on {held} held out"
 
 
 def _data_rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -114,12 +137,18 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
     if came_quantized:
         yield "reference", "the model came quantized, so what quantizing lost is NOT measured"
     for name, label in (("top1", "top-1"), ("score", "score")):
-        if (value := report.metrics.get(name)) is not None:
-            own = report.metrics[f"{report.reference}_{name}"]
-            yield label, f"{value:.4f}, against {own:.4f} {'for the model as given' if came_quantized else 'in float'}"
+        shipped, quantized, own = (
+            report.metrics.get(x) for x in (name, f"quantized_{name}", f"{report.reference}_{name}")
+        )
+        against = f"against {own or 0:.4f} {'for the model as given' if came_quantized else 'in float'}"
+        if shipped is not None:
+            yield label, f"{shipped:.4f}, {against}"
+        elif quantized is not None and not came_quantized:
+            yield label, f"{quantized:.4f} as a quantized graph, {against}"
     for output in report.quality:
         steps = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
-        steps += [] if output.is_choice else [f"quantized to shipped {decibels(output.quantized_to_shipped_db)}"]
+        if report.pte and not output.is_choice:
+            steps.append(f"quantized to shipped {decibels(output.quantized_to_shipped_db)}")
         if steps:
             yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(steps)}"
 
@@ -145,7 +174,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     metrics = {name: value for name, value in report.metrics.items() if value is not None}
     if not report.pte:
         yield "report", display(Path(report.folder, "report.json"))
-        yield from _data_rows(report)
+        yield from (*_precision_rows(report), *_data_rows(report), *_quality_rows(report))
         return
     yield "program" if report.passed else "rejected", f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
     yield (
@@ -157,6 +186,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
         yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
+    yield from _precision_rows(report)
     if report.search:
         yield "goal", search_outcome(report.search)
     yield from _data_rows(report)
@@ -164,7 +194,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
         yield (
-            "optimized" if fix.kind == "optimization" else "repaired",
+            _DONE.get(fix.kind, "repaired"),
             f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else ""),
         )
     yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")

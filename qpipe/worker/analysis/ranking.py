@@ -41,7 +41,7 @@ def measure(
     }
     noise = defaultdict[Hashable, float](float)
     # A later operator may work in place on what an earlier one has kept.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):  # type: ignore[attr-defined]
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
         for values in simulation.run(samples(), wanted):
             sources, probe = leaves | errors, targets.probe(values, generator)
             if not probe.requires_grad:

@@ -26,7 +26,7 @@ def output_axis(call: Node) -> int:
 
 
 def as_matrices(call: Node, weight: Tensor) -> Tensor:
-    grouped = weight.unflatten(0, (groups(call), -1))
+    grouped: Tensor = weight.unflatten(0, (groups(call), -1))
     return (grouped.transpose(1, 2) if output_axis(call) else grouped).flatten(2)
 
 

@@ -112,7 +112,7 @@ def _has_plain_weight(module: GraphModule, call: Node) -> bool:
         or len(graphs.shape(graphs.source(place))) < 2
     ):
         return False
-    observer = module.get_submodule(place.target)
+    observer: Any = module.get_submodule(place.target)
     if isinstance(observer, PerChannelMinMaxObserver):
-        return observer.qscheme == torch.per_channel_symmetric and observer.ch_axis == layers.output_axis(call)
+        return bool(observer.qscheme == torch.per_channel_symmetric and observer.ch_axis == layers.output_axis(call))
     return isinstance(observer, MinMaxObserver) and observer.qscheme == torch.per_tensor_symmetric

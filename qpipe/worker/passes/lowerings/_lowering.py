@@ -8,7 +8,7 @@ from typing import ClassVar
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Declined, Fix, Repaired
+from qpipe.fixes import Context, Declined, Fix, Kind, Repaired
 from qpipe.worker.ir import forms, graphs
 from qpipe.worker.ir.forms import Cost, Form, Refused
 from qpipe.worker.ir.rewrite import Builder, Constants
@@ -20,7 +20,7 @@ _MANY_PRODUCTS = 16
 
 
 class Lowering(Fix):
-    kind = "lowering"
+    kind: ClassVar[Kind] = "lowering"
     point = "float"
     targets: ClassVar[tuple[str, ...]] = ("ethos-u", "tosa", "vgf", "cortex-m")
     satisfies = "cpu-fallback"

@@ -1,0 +1,50 @@
+"""What `scheme: auto` tried and chose, in words and as a plot."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from qpipe.facts.precision import Attempt, PrecisionFacts
+from qpipe.report.views import axes, overrides
+from qpipe.report.views.axes import Axis
+
+
+@dataclass(frozen=True)
+class Plot:
+    x: Axis
+    y: Axis
+    dots: list[tuple[float, float, Attempt]]
+    curve: str
+    """As the points of a polyline."""
+
+
+def draw(search: PrecisionFacts) -> Plot | None:
+    if not search.attempts:
+        return None
+    tried = [(x.pte_bytes, x.fidelity.sqnr_db) for x in search.attempts]
+    across = axes.across("bytes of the .pte", [size for size, _ in (*tried, *search.curve)])
+    up = axes.up("SQNR in dB, on calibration samples", [db for _, db in (*tried, *search.curve)])
+    dots = [(across.at(size), up.at(db), attempt) for (size, db), attempt in zip(tried, search.attempts, strict=True)]
+    return Plot(across, up, dots, " ".join(f"{across.at(size)},{up.at(db)}" for size, db in search.curve))
+
+
+def as_yaml(search: PrecisionFacts) -> str:
+    return overrides.block(search.chosen.model_dump()["overrides"], search.chosen.scheme)
+
+
+def rows(search: PrecisionFacts) -> Iterator[tuple[str, str]]:
+    if not search.best:
+        yield "precision", "as the lock file says" if search.is_locked else "the only one that the target has"
+        return
+    judged = f"; the evaluation data judged {search.consultations} of them" if search.consultations else ""
+    yield "precision", f"{search.best}, the best of {len(search.attempts)}{judged}"
+    for label, miss in (("too large", search.too_large), ("too coarse", search.too_coarse)):
+        if miss:
+            yield label, f"{miss}: {figures(miss)}"
+
+
+def figures(attempt: Attempt) -> str:
+    parts = [f"{'' if attempt.figures else 'about '}{attempt.pte_bytes:,} bytes"]
+    parts += [f"{attempt.over_budget:.1%} over budget"] if attempt.over_budget else []
+    parts += [f"{attempt.fidelity.sqnr_db:.1f} dB on calibration samples"]
+    parts += [f"a score of {attempt.score:.4f}"] if attempt.score is not None else []
+    return ", ".join(parts)
