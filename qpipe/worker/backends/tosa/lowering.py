@@ -28,8 +28,7 @@ def _config(choice: Choice | None) -> Any:
         return None
     if choice.scheme == "a16w8":
         return arm_quantizer.get_symmetric_a16w8_quantization_config(choice.per_channel)
-    if choice.scheme == "a8w4":  # its default is quantization-aware training, which calibrates badly
-        return arm_quantizer.get_symmetric_a8w4_quantization_config(choice.per_channel, is_qat=False)
+    # Weights get fewer bits later. ExecuTorch's own a8w4 gives a transposed convolution its scales by input channel.
     return arm_quantizer.get_symmetric_quantization_config(choice.per_channel)
 
 
