@@ -46,7 +46,7 @@ def patches(call: Node, weight: Tensor, x: Tensor) -> Tensor:
     return _by_group(call, taps.reshape(len(x), -1, math.prod(taps.shape[2:])))
 
 
-def products(call: Node, weight: Tensor, x: Tensor) -> Tensor:
+def results(call: Node, weight: Tensor, x: Tensor) -> Tensor:
     """The result without its bias, as `[groups, outputs, positions]`."""
     if graphs.is_call(call, "linear"):
         return weight @ patches(call, weight, x)

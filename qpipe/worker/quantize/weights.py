@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
 
-from qpipe.worker.ir import graphs, layers, origins
+from qpipe.worker.ir import graphs, origins, products
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.quantize import ranges
 
@@ -87,7 +87,7 @@ def highest_code(bits: int) -> int:
 def settle(module: GraphModule, bits: Callable[[Node], int | None]) -> list[Weight]:
     """Give each layer of a calibrated graph its bits. Gives the learned weights, in the order of first use."""
     learned: dict[object, Weight] = {}
-    for call in filter(lambda x: _has_plain_weight(module, x), graphs.calls(module, *layers.NAMES)):
+    for call in filter(lambda x: _has_plain_weight(module, x), graphs.calls(module, *products.NAMES)):
         place, origin = graphs.arguments(call)["weight"], origins.of(call)
         weight = Weight(module, [call], graphs.attribute(module, graphs.source(place)).detach(), 8)
         if origin and not _HAS_WEIGHTS.search(origin.op):
@@ -95,7 +95,7 @@ def settle(module: GraphModule, bits: Callable[[Node], int | None]) -> list[Weig
             continue
         weight.bits = max(bits(user) or 8 for user in place.users)
         content = hashlib.sha256(graphs.raw_bytes(weight.value)).digest()
-        key = content, weight.value.shape, weight.steps(8).shape, weight.bits, call.target, layers.groups(call)
+        key = content, weight.value.shape, weight.steps(8).shape, weight.bits, call.target, products.groups(call)
         if learned.setdefault(key, weight) is not weight:
             learned[key].calls.append(call)
     for weight in learned.values():
@@ -113,6 +113,8 @@ def _has_plain_weight(module: GraphModule, call: Node) -> bool:
     ):
         return False
     observer: Any = module.get_submodule(place.target)
+    if getattr(observer, "quant_max", None) not in (7, 127):  # a plugin's limits are its own affair
+        return False
     if isinstance(observer, PerChannelMinMaxObserver):
-        return bool(observer.qscheme == torch.per_channel_symmetric and observer.ch_axis == layers.output_axis(call))
+        return bool(observer.qscheme == torch.per_channel_symmetric and observer.ch_axis == products.output_axis(call))
     return isinstance(observer, MinMaxObserver) and observer.qscheme == torch.per_tensor_symmetric

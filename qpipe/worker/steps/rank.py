@@ -13,7 +13,7 @@ from qpipe.facts.precision import RankedLayer, RankedTensor, RankingFacts
 from qpipe.jobs import Rank
 from qpipe.spec.quantizer_section import Rule
 from qpipe.worker.analysis import ranking
-from qpipe.worker.ir import graphs, layers, origins
+from qpipe.worker.ir import graphs, origins, products
 from qpipe.worker.quantize import observers
 from qpipe.worker.quantize.recovery import lockstep, rounding
 from qpipe.worker.quantize.recovery.rounding import Rounded
@@ -77,8 +77,8 @@ def _free_units(weights: list[Weight], work: Preparation) -> list[list[Weight]]:
 
 def _bytes(weight: Weight, rounded: Rounded, bits: int, work: Preparation) -> int:
     call, taps = weight.calls[0], weight.value.shape[2:].numel()
-    codes = layers.as_matrices(call, rounded.codes).flatten(0, 1).unflatten(1, (-1, taps)).mT
-    return work.backend.weight_bytes(codes, bits, is_depthwise=layers.groups(call) > 1 and codes.shape[2] == 1)
+    codes = products.as_matrices(call, rounded.codes).flatten(0, 1).unflatten(1, (-1, taps)).mT
+    return work.backend.weight_bytes(codes, bits, is_depthwise=products.groups(call) > 1 and codes.shape[2] == 1)
 
 
 def _tensors(module: GraphModule, work: Preparation) -> Iterator[tuple[list[Node], list[Node]]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils import _pytree as pytree
 
-from qpipe.worker.ir import graphs, layers
+from qpipe.worker.ir import graphs, products
 from qpipe.worker.quantize.recovery.moments import Moments
 from qpipe.worker.quantize.recovery.rounding import Fit, Rounded
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
@@ -30,7 +30,7 @@ def recover(
     position = {node: index for index, node in enumerate(exact.calls)}
     last_use = {x: index for node, index in position.items() for x in node.all_input_nodes}
     weights = [
-        x for x in weights if all(call in position and graphs.source(call) not in exact.constants for call in x.calls)
+        x for x in weights if any(call in position and graphs.source(call) not in exact.constants for call in x.calls)
     ]
     shared = float_moments([weight for weight in weights if len(weight.calls) > 1], exact, samples, wanted)
     frontier, done = _Frontier((start, start) for start in exact.starts(samples(), wanted)), 0
@@ -40,8 +40,8 @@ def recover(
         for floats, codes in frontier.drain():
             exact.advance(floats, exact.calls[start : position[call]])
             rounded.advance(codes, exact.calls[start : position[call]])
-            error = layers.products(call, weight.value, floats[source] - codes[source])
-            moments.add(layers.patches(call, weight.value, codes[source]), error)
+            error = products.results(call, weight.value, floats[source] - codes[source])
+            moments.add(products.patches(call, weight.value, codes[source]), error)
             live = [node for node in floats if last_use.get(node, -1) >= position[call]]
             yield {node: floats[node] for node in live}, {node: codes[node] for node in live}
 
@@ -68,7 +68,7 @@ def float_moments(
 
     def note(node: Node, values: Values) -> None:
         if weight := owners.get(node):
-            found[weight].add(layers.patches(node, weight.value, exact.value(graphs.source(node), values)))
+            found[weight].add(products.patches(node, weight.value, exact.value(graphs.source(node), values)))
 
     for _ in exact.run(samples(), wanted if weights else (), note):
         pass
@@ -76,7 +76,7 @@ def float_moments(
 
 
 def _empty(weight: Weight) -> Moments:
-    return Moments(layers.as_matrices(weight.calls[0], weight.value), centred=bool(weight.biases))
+    return Moments(products.as_matrices(weight.calls[0], weight.value), centred=bool(weight.biases))
 
 
 class _Frontier:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qpipe.worker.ir import layers
+from qpipe.worker.ir import products
 from qpipe.worker.quantize.recovery.moments import Moments
 from qpipe.worker.quantize.weights import Weight, highest_code
 
@@ -49,9 +49,9 @@ class Fit:
 
     def __init__(self, weight: Weight, moments: Moments) -> None:
         self.weight, self.moments, self._call = weight, moments, weight.calls[0]
-        self._matrices = layers.as_matrices(self._call, weight.value)
+        self._matrices = products.as_matrices(self._call, weight.value)
         # Zeros stay, since they compress, and since a channel that is all zeros is removed later.
-        self._is_live = layers.as_matrices(self._call, weight.value.abs() > weight.steps(8) / 2)
+        self._is_live = products.as_matrices(self._call, weight.value.abs() > weight.steps(8) / 2)
         self._blocks = [self._block(index) for index in range(len(moments.blocks))]
 
     def _block(self, index: int) -> _Block:
@@ -78,11 +78,11 @@ class Fit:
         chosen = torch.stack(candidates).take_along_dim(self._by_row(best[0])[None], 0)[0].mT
         x, e = self.moments.means()
         bias_change = (e + (self._matrices - chosen).double() @ x).flatten().float()
-        return Rounded(layers.as_weight(self._call, chosen, value), steps.take_along_dim(best, 0)[0], bias_change)
+        return Rounded(products.as_weight(self._call, chosen, value), steps.take_along_dim(best, 0)[0], bias_change)
 
     def _by_row(self, by_scale: Tensor) -> Tensor:
         """As `[groups, 1, outputs]`."""
-        return layers.as_matrices(self._call, by_scale.expand_as(self.weight.value))[:, None, :, 0]
+        return products.as_matrices(self._call, by_scale.expand_as(self.weight.value))[:, None, :, 0]
 
     def _by_scale(self, by_row: Tensor, like: Tensor) -> Tensor:
         """Summed over the outputs that share a scale."""
@@ -92,7 +92,7 @@ class Fit:
 
 def nearest(weight: Weight, bits: int) -> Rounded:
     """Without recovery."""
-    steps, outputs = weight.steps(bits), layers.as_matrices(weight.calls[0], weight.value).shape[:2].numel()
+    steps, outputs = weight.steps(bits), products.as_matrices(weight.calls[0], weight.value).shape[:2].numel()
     return Rounded((weight.value / steps).round() * steps, steps, torch.zeros(outputs))
 
 
