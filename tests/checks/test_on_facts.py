@@ -15,6 +15,7 @@ from qpipe.facts.numerics import (
     RunnerFacts,
     Score,
 )
+from qpipe.facts.precision import Fidelity, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from tests.checks.stored import FAULTY, HEALTHY, Stored
 from tests.support import fired, status
@@ -264,3 +265,34 @@ def test_io_contract(edit, snapshot):
 def test_a_kernel_that_the_firmware_lacks(snapshot):
     assert Stored("npu", checks={"missing-kernels": {"available": "cortex_m::quantize_per_tensor"}}).text() == snapshot
     assert not Stored("npu", checks={"missing-kernels": {"available": "cortex_m::*"}}).text()
+
+
+RECOVERED = RecoveryFacts(layers=1, recovered=Fidelity(samples=8, outputs_db=[9]))
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "weights_share", "recovery", "advice"),
+    [
+        ("a8w8", 0.1, None, "activations: try quantizer: {scheme: a16w8}"),
+        ("a8w4", 0.1, RECOVERED, "activations: try quantizer: {scheme: a16w8, weight_bits: 4}"),
+        ("a16w8", 0.1, None, "activations: find the worst layers"),
+        ("a8w4", 0.9, None, "weights: try quantizer: {recover: on}"),
+        ("a8w4", 0.9, RECOVERED, "weights: try quantizer: {weight_bits: 6}"),
+        ({"scheme": "a16w8", "weight_bits": 4}, 0.9, RECOVERED, "weights: try quantizer: {weight_bits: 6}"),
+        ({"per_channel": False}, 0.9, RECOVERED, "weights: try `per_channel: true`"),
+    ],
+)
+def test_a_hint_fits_the_cause_and_repeats_no_setting(quantizer, weights_share, recovery, advice):
+    stored = Stored("npu", quantizer=quantizer)
+    coarse = stored.evidence[MeasureFacts].outputs[0].model_copy(update={"sqnr_db": 9})
+    stored.change(MeasureFacts, outputs=[coarse], weights_share=weights_share)
+    if recovery:
+        stored.evidence.add(recovery)
+    assert advice in stored.text("quantization-error")
+
+
+def test_without_evaluation_data_recovered_weights_are_judged_on_the_samples_held_out():
+    stored = Stored("npu")
+    stored.evidence.add(RECOVERED)
+    assert not stored.text("quantization-error")
+    assert "only 9.0 dB" in stored.change(MeasureFacts, held_out=False).text("quantization-error")

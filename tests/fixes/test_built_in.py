@@ -73,6 +73,9 @@ SAVED_BY = {
     "unsigned-codes": ("cameras:stem", M55, UNSIGNED | {"quantizer": {"io": "int8"}}, "ram_bytes"),
 }
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
+ELSEWHERE |= dict.fromkeys(
+    ("channel-scales", "clamped-range", "input-grid", "pool-range"), "tests/passes/test_refinements.py"
+)
 CRASH_WITHOUT = {
     "pool-padding": "is invalid for input",
     "computed-weight": "symmetric weight",
@@ -136,7 +139,7 @@ def test_masks_of_every_kind_are_softened_and_say_by_how_much(build, target):
 
 @pytest.mark.parametrize("target", [M55, U55, "xnnpack"])
 def test_a_healthy_model_keeps_its_bytes_but_for_improvements(build, target):
-    repaired = build(target=target, fixes={"disable": sorted(IMPROVEMENTS)})
+    repaired = build(target=target, fixes={"disable": sorted(IMPROVEMENTS)}, quantizer={"recover": "off"})
     assert repaired.pte.sha256 == build(target=target, fixes="none").pte.sha256
 
 

@@ -21,6 +21,7 @@ from qpipe.worker.backends.cortex_m import emulation
 from qpipe.worker.ir import eager, graphs, origins, qdq, rewrite
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
+from qpipe.worker.quantize import observers, ranges, tails
 from qpipe.worker.quantize.adapter import with_observers
 from qpipe.worker.steps.lower import lifted
 
@@ -102,6 +103,37 @@ def target_settings(target, scheme):
     return profile.for_lowering(spec), spec.quantization
 
 
+def calibrated(model, target, samples, *fixes, scheme=None, per_channel=True, coded=False):
+    """The graph with its observers and their ranges, and the fixes that changed something on the way."""
+    profile, settings = target_settings(target, scheme)
+    backend, choice, module = backends.for_profile(profile), Choice(settings.scheme, per_channel), exported(*model)
+    context = Context(
+        profile.traits,
+        backend.annotated(),
+        lambda: iter(samples),
+        lambda _: False,
+        target=profile.capabilities,
+        choice=lambda _: choice,
+    )
+    manager = PassManager(
+        loading.load(Selection(references=[catalog()[x].reference for x in fixes], options={})), context
+    )
+    observers.mark_coded_ports(module, [coded] * (len(model[1]) + len(graphs.outputs(module))))
+    manager.run("float", module)
+    module = with_observers(module, backend.quantizer(Plan(choice, [], lambda _: choice, "float")), settings)
+    manager.run("prepared", module)
+    tails.watch(module)
+    observers.calibrate(module, samples)
+    manager.run("calibrated", module)
+    for observer in ranges.choosing(module):
+        ranges.pin(observer, *observer.calculate_qparams())
+    return module, {repair.fix for repair in manager.repairs}
+
+
+def sqnr(converted, model, samples):
+    return min(scoring.sqnr_per_output(eager.run(exported(*model), samples), eager.run(converted, samples)))
+
+
 class _Flow:
     def __init__(self, name, model, target, earlier, scheme, kept, samples, options):
         self.name, self.point, self.options = name, catalog()[name].point, options
@@ -116,6 +148,7 @@ class _Flow:
             lambda: iter(self.samples),
             lambda node: graphs.is_call(node, *kept),
             target=self.profile.capabilities,
+            choice=lambda node: None if graphs.is_call(node, *kept) else Choice(self.settings.scheme, True),
         )
 
     def go(self):

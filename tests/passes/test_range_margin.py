@@ -7,24 +7,12 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from qpipe.worker import backends
-from qpipe.worker.backends.base import Choice, Plan
 from qpipe.worker.ir import eager, qdq
-from qpipe.worker.passes.refinements.range_margin import RangeMargin
-from qpipe.worker.quantize import observers, tails
-from qpipe.worker.quantize.adapter import with_observers
-from tests.passes.support import M55, exported, model, target_settings
+from tests.passes.support import M55, calibrated, model
 
 
 def converted(source, samples, *, widened=True, coded=False):
-    profile, settings = target_settings(M55, None)
-    choice = Choice(settings.scheme, True)
-    quantizer = backends.for_profile(profile).quantizer(Plan(choice, [], lambda _: choice, "float"))
-    module = with_observers(exported(*source), quantizer, settings)
-    tails.watch(module)
-    list(eager.run(module, samples))
-    observers.mark_coded_ports(module, [coded, coded])
-    changed = list(RangeMargin().apply(module, None)) if widened else []
+    module, changed = calibrated(source, M55, samples, *(["range-margin"] if widened else []), coded=coded)
     return convert_pt2e(module), changed
 
 

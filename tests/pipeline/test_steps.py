@@ -24,9 +24,9 @@ START = "export | calibration evaluation"
 @pytest.mark.parametrize(
     ("target", "keys", "order"),
     [
-        (U55, {}, "baseline calibrate | quantize | measure lower | probe | serialize | evaluate | confirm"),
-        (U55, {"verify": "off"}, "baseline calibrate | quantize | measure lower | probe | serialize"),
-        ("vgf", {}, "baseline calibrate | quantize | measure lower | serialize | evaluate | confirm"),
+        (U55, {}, "baseline calibrate | recover | quantize | measure lower | probe | serialize | evaluate | confirm"),
+        (U55, {"verify": "off"}, "baseline calibrate | recover | quantize | measure lower | probe | serialize"),
+        ("vgf", {}, "baseline calibrate | recover | quantize | measure lower | serialize | evaluate | confirm"),
         ("portable", {}, "baseline quantize | measure lower | serialize | evaluate"),
         (
             "portable",
@@ -46,7 +46,7 @@ def test_a_step_runs_again_with_other_parameters_and_its_ancestors_do_not(spec, 
             Build(project.load(spec(TINY), settings), session).need(step)
         return progress.names
 
-    assert ran(steps.quantize) == ["export", "calibration", "calibrate", "quantize"]
+    assert ran(steps.quantize) == ["export", "calibration", "calibrate", "recover", "quantize"]
     assert ran(steps.quantize, "fixes.disable=[requantize-activation]") == ["quantize"]
     assert ran(steps.sensitivity) == ["evaluation", "sensitivity"]
     assert ran(steps.sensitivity, "target=cortex-m4") == []

@@ -34,6 +34,13 @@ def test_trace_measures_a_layer_after_its_folded_batch_norm(cli, spec):
     assert all(min(x["accumulated_db"], x["alone_db"]) > 30 for x in layers)
 
 
+@pytest.mark.slow
+def test_the_override_for_narrow_weights_widens_those_of_every_layer_that_is_blamed(cli, digits):
+    document = cli("trace", digits, "--json", "--set", "quantizer={weight_bits: 2, recover: off}").json
+    assert document["overrides"] == [{"module": x["module"], "weight_bits": 8} for x in document["worst"]]
+    assert len(document["worst"]) == 3
+
+
 def test_trace_attributes_the_cycles(cli, digits):
     layers = cli("trace", digits, "--json").json["layers"]
     assert [(x["name"], x["op"], x["runs_on"]) for x in layers[1:3]] == [
