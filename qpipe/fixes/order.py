@@ -12,6 +12,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "softmax-axis",
         "computed-weight",  # the two before it open attention up, which brings more constants
         "input-normalization",  # while the first layer is still one
+        "token-scales",  # while a norm is still one
         # Each of these may leave operators for those after it.
         *("recurrent-layer", "embedding-table", "matrix-product", "normalization", "compound-activation", "resize"),
         *("transposed-convolution", "volume-layer", "uneven-pooling", "reduction"),
@@ -33,7 +34,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "small-values",  # once it is settled which tensors share an observer
         "clamped-range",
     ),
-    "calibrated": ("range-margin", "input-grid"),
+    "calibrated": ("range-margin", "input-grid", "small-factors"),
     "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "coded": ("dead-channels", "flatten-order", "unsigned-codes"),

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
 WIDE = {"scheme": "a16w8", "observer": "minmax"}
+DEMANDING = {"checks": {"quantization-error": {"warning_db": 35}}}
 NEEDED_BY = {
     "batch-norm": ("spellings:preactivation", M55, {}),
     "batch-pooling": ("layers:batch_pooling", U55, {}),
@@ -52,9 +53,10 @@ NEEDED_BY = {
     "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
-    "steep-table": ("miscompiled:uneven_layer_norm", U85, {"quantizer": WIDE}),
+    "steep-table": ("miscompiled:uneven_layer_norm", U85, {"quantizer": WIDE, "fixes": {"disable": ["token-scales"]}}),
     "tensor-select": ("layers:greater_of_two", U55, {}),
     "thin-padding": ("faults:padded_channels", M55, {}),
+    "token-scales": ("delicate:loud_token", U55, {"quantizer": WIDE, **DEMANDING}),
     "tosa-table": ("layers:mish", U55, {}),
     "transposed-convolution": ("layers:deconv1d", M55, {}),
     "transposed-padding": ("kernel_limits:cropping_deconvolution", M55, {}),
@@ -73,9 +75,8 @@ SAVED_BY = {
     "unsigned-codes": ("cameras:stem", M55, UNSIGNED | {"quantizer": {"io": "int8"}}, "ram_bytes"),
 }
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
-ELSEWHERE |= dict.fromkeys(
-    ("channel-scales", "clamped-range", "input-grid", "pool-range"), "tests/passes/test_refinements.py"
-)
+REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors"}
+"""tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {
     "pool-padding": "is invalid for input",
     "computed-weight": "symmetric weight",
@@ -85,7 +86,7 @@ CRASH_WITHOUT = {
 
 def test_every_fix_has_a_build_that_needs_it():
     of_graphs = {name for name, fix in catalog().items() if fix.point not in ("compiled", "vela")}
-    assert of_graphs == {*NEEDED_BY, *SAVED_BY, *ELSEWHERE}
+    assert of_graphs == {*NEEDED_BY, *SAVED_BY, *ELSEWHERE, *REFINING}
 
 
 @pytest.mark.parametrize("name", SAVED_BY)

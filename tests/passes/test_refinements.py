@@ -14,10 +14,10 @@ def normal(source, count):
     return [(torch.randn_like(source[1][0]),) for _ in range(count)]
 
 
-def gain(fix, source, target, draw=normal):
+def gain(fix, source, target, draw=normal, **keys):
     torch.manual_seed(1)
     calibration, new = draw(source, 32), draw(source, 16)
-    plain, refined = (convert_pt2e(calibrated(source, target, calibration, *fixes)[0]) for fixes in ([], [fix]))
+    plain, refined = (convert_pt2e(calibrated(source, target, calibration, *fixes, **keys)[0]) for fixes in ([], [fix]))
     return sqnr(refined, source, new) - sqnr(plain, source, new)
 
 
@@ -126,3 +126,34 @@ def test_other_inputs_keep_the_observers_scale():
     assert not acts("input-grid", source, M55, on_grid(1.0, 0, 400))
     assert not acts("input-grid", source, M55, on_grid(1.0, 0, 3))
     assert not acts("input-grid", source, M55, on_grid(0.5, -40, 40), coded=True)
+
+
+def test_a_small_factor_keeps_its_precision_in_16_bits():
+    source = model(lambda norm, x: norm(x), nn.LayerNorm(384), shape=(1, 4, 384))
+    assert gain("small-factors", source, U55, scheme="a16w8") > 6
+    assert not acts("small-factors", source, U55)
+    assert not acts("small-factors", model(lambda x: x / 64), U55, scheme="a16w8")
+
+
+def with_loud_token(norm, peak=150):
+    offset = torch.zeros(1, 8, 64)
+    offset[0, 0, 3] = peak
+    return model(lambda norm, x: norm(x + offset), norm, shape=(1, 8, 64))
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(64), nn.RMSNorm(64), nn.LayerNorm(64, elementwise_affine=False)])
+def test_a_norm_of_uneven_tokens_is_the_same_function_of_even_ones(norm):
+    result = rewritten("token-scales", with_loud_token(norm), U55, scheme="a16w8")
+    assert "amax" in result.after
+    assert_same_function(result.old_outputs, result.new_outputs, min_db=80)
+
+
+def test_a_loud_token_no_longer_spoils_the_others():
+    assert gain("token-scales", with_loud_token(nn.LayerNorm(64)), U55, scheme="a16w8") > 6
+
+
+def test_even_tokens_8_bits_and_an_epsilon_that_matters_keep_the_plain_norm():
+    assert not acts("token-scales", with_loud_token(nn.LayerNorm(64), peak=5), U55, scheme="a16w8")
+    assert not acts("token-scales", with_loud_token(nn.LayerNorm(64)), U55)
+    damped = rewritten("token-scales", with_loud_token(nn.LayerNorm(64, eps=0.1)), U55, scheme="a16w8")
+    assert (damped.after, damped.declined) == (damped.before, ["its epsilon matters to the quietest tokens"])

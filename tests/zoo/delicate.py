@@ -49,3 +49,17 @@ def sparse_classifier():
 def upsampler():
     torch.manual_seed(0)
     return nn.ConvTranspose2d(6, 8, 2, 2).eval(), (torch.randn(1, 6, 6, 6),)
+
+
+def loud_token():
+    class LoudToken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(96)
+            self.register_buffer("offset", torch.zeros(1, 8, 96))
+            self.offset[0, 0, 3] = 250
+
+        def forward(self, x):
+            return self.norm(x + self.offset)
+
+    return LoudToken().eval(), (torch.randn(1, 8, 96, generator=torch.manual_seed(0)),)
