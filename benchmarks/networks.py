@@ -5,7 +5,9 @@ fresh network's activations vanish.
 """
 
 import functools
+import random
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import timm
 import torch
@@ -15,6 +17,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torchvision.transforms import v2
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 PHOTOS = Path(__file__).parent.parent / "recipes" / "resnet18" / "photos"
 
 
@@ -126,3 +129,45 @@ def small_vit(size):
         nn.functional.cross_entropy(module(images[batch]), labels[batch]).backward()
         optimizer.step()
     return module.eval(), (images[:1],)
+
+
+class Tokens(nn.Module):
+    """An encoder's last hidden state, for a text with no padding."""
+
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, ids):
+        return self.encoder(ids).last_hidden_state
+
+
+def minilm(size):
+    from transformers import AutoModel
+
+    return Tokens(AutoModel.from_pretrained(MINILM, attn_implementation="eager")).eval(), (next(sentences(size, 1, 0)),)
+
+
+def sentences(size, count, seed):
+    """The first tokens of sentences from Python's own manual. No sentence comes for two seeds."""
+    from transformers import AutoTokenizer
+
+    tokenizer, text = AutoTokenizer.from_pretrained(MINILM), " ".join(" ".join(topics.values()).split())
+    long_enough = [x for x in dict.fromkeys(text.split(". ")) if len(x.split()) >= size]
+    for sentence in random.Random(seed).sample(long_enough[seed % 2 :: 2], count):
+        yield tokenizer(sentence, truncation=True, max_length=size, return_tensors="pt").input_ids
+
+
+def stack(size):
+    """So many residual layers."""
+
+    class Residual(nn.Conv2d):
+        def forward(self, x):
+            return x + 0.2 * super().forward(x).relu()
+
+    torch.manual_seed(0)
+    return nn.Sequential(*(Residual(16, 16, 3, padding=1) for _ in range(size))).eval(), (next(noise(size, 1, 0)),)
+
+
+def noise(size, count, seed):
+    return iter(torch.randn(count, 1, 16, 16, 16, generator=torch.manual_seed(seed)))
