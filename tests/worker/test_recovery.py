@@ -125,6 +125,20 @@ def test_a_model_with_state_gains():
     assert gain((Remembering().eval(), (torch.randn(1, 24),)), 4, "state-read") > 4
 
 
+def test_a_weight_that_only_reaches_the_state_is_ranked_by_that():
+    class Delayed(Remembering):
+        def forward(self, x):
+            result = self.second(self.state)
+            self.state.copy_(self.first(x + self.state).tanh())
+            return result
+
+    work = Quantized((Delayed().eval(), (torch.randn(1, 24),)), 8, "state-read")
+    options = {weight: {4: rounding.nearest(weight, 4)} for weight in work.weights}
+    simulation = Simulation(work.module, weights=False, activations=True)
+    noises = ranking.measure(simulation, options, work.samples.__iter__, range(8))
+    assert [0 < noise[4] < 0.1 for noise in noises.of_weights.values()] == [True, True]
+
+
 def test_both_weights_of_an_unrolled_layer_are_recovered_though_its_first_state_is_constant():
     source = model(lambda rnn, x: rnn(x)[0], nn.GRU(8, 8), shape=(3, 1, 8))
     work = Quantized(source, 4, "recurrent-layer")

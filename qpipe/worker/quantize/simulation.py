@@ -45,7 +45,8 @@ class Simulation:
             if index in wanted:
                 yield self._start(sample, {name: value.clone() for name, value in state.items()})
             if state:
-                self.advance(self._start(sample, state), self.calls)
+                with torch.no_grad():  # or each sample's gradients would reach back through all earlier ones
+                    self.advance(self._start(sample, state), self.calls)
 
     def _start(self, sample: eager.Sample, state: dict[Any, Tensor]) -> Values:
         inputs = {node: x.clone() for node, x in zip(self._inputs, sample, strict=True)}

@@ -9,6 +9,7 @@ from executorch.backends.arm.quantizer import VgfQuantizer
 from executorch.backends.arm.vgf import VgfBackend, VgfCompileSpec, VgfPartitioner
 from executorch.backends.arm.vgf.backend import vgf_compile
 from executorch.backends.arm.vgf.model_converter import find_model_converter_binary
+from torch import Tensor
 
 from qpipe.errors import StageError, ToolError
 from qpipe.worker.backends.base import Compiled
@@ -27,6 +28,9 @@ class Vgf(Tosa):
     def stopping_at_tosa(self) -> AbstractContextManager[object]:
         # Private, and the only seam between the backend's own passes and the converter.
         return mock.patch.object(VgfBackend, "_compile_tosa_flatbuffer", lambda graph, *_: graph)
+
+    def weight_bytes(self, codes: Tensor, bits: int, *, is_depthwise: bool) -> int:
+        return codes.numel()  # the converter unpacks 4-bit weights
 
     @staticmethod
     def compile(graph: bytes, options: dict[str, str], folder: Path) -> Compiled:
