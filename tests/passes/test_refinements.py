@@ -75,6 +75,15 @@ def test_a_pool_of_sparse_peaks_gets_a_scale_of_its_own(name, target):
         assert gain("pool-range", source, target) > 5
 
 
+@pytest.mark.parametrize("target", [M55, U55])
+def test_so_does_a_pool_that_is_too_long_for_a_kernel(target):
+    source = model(lambda conv, x: POOLS["adaptive"](conv(x).relu()), mostly_negative(), shape=(1, 4, 100, 3))
+    result = rewritten("pool-range", source, target)
+    assert "linear" in result.after
+    assert_same_function(result.old_outputs, result.new_outputs)
+    assert gain("pool-range", source, target) > 5
+
+
 def test_a_pool_that_loses_little_stays_a_pool():
     source = model(lambda x: functional.avg_pool2d(x, 2))
     assert not acts("pool-range", source, U55)

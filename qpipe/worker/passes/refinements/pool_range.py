@@ -13,6 +13,7 @@ from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.ir.forms import Form
+from qpipe.worker.passes.lowerings import _axes
 from qpipe.worker.passes.lowerings._lowering import Lowering
 from qpipe.worker.quantize import observers
 
@@ -60,6 +61,12 @@ class PoolRange(Lowering):
             columns = x.permute(0, 2, 3, 1).reshape(1, 1, size, channels)
             return functional.conv2d(columns, torch.full((1, 1, size, 1), 1 / size)).reshape(shape)
 
+        def by_row(x: Tensor) -> Tensor:
+            """It takes a transpose, but has no limit."""
+            return _axes.row_sums(_axes.as_rows(x, (2, 3)), 1 / size).reshape(shape)
+
+        if max(kernel) > _LONGEST_WINDOW:
+            return by_row
         return by_column if kernel == sides and context.target.convolves_one_channel else by_channel
 
 
@@ -105,7 +112,7 @@ def _window(node: Node) -> tuple[list[int], list[int]] | None:
         axes = sorted(axis % 4 for axis in given.get("dim") or ())
         is_plain = axes == [2, 3] if graphs.is_call(node, "mean") else graphs.shape(node)[2:] == [1, 1]
         kernel = stride = shape[2:]
-    if not is_plain or max(kernel) > _LONGEST_WINDOW:
+    if not is_plain or (max(kernel) > _LONGEST_WINDOW and kernel != shape[2:]):
         return None
     return kernel, [1, 1] if kernel == shape[2:] else stride
 
