@@ -19,9 +19,6 @@ from qpipe.pipeline.ladder import Ladder, Rung
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.search import Variant
 
-_WIDE_TENSOR_BYTES = 256
-"""A guess at the commands that rescale it."""
-
 
 @dataclass
 class Known:
@@ -105,10 +102,7 @@ class Attempts:
 
     def size(self, rung: Rung) -> int:
         """Of the .pte. Vela's encoder gives the weights' part, and the nearest program that was built the rest."""
-
-        def own(x: Rung) -> int:
-            return self._ladder.weight_bytes(x) + _WIDE_TENSOR_BYTES * x.widened
-
+        own = self._ladder.bytes
         built = {x: known.program.bytes for x, known in self.known.items() if known.program}
         nearest = min(built, key=lambda x: (x != rung, abs(own(x) - own(rung))), default=None)
         return own(rung) + (built[nearest] - own(nearest) if nearest else 0)

@@ -12,6 +12,8 @@ from qpipe.spec.sections import Spec
 _RUNGS = 400
 _NEGLIGIBLE = 0.1
 """Of all noise. To remove so little is not worth any 16-bit tensor."""
+_WIDE_TENSOR_BYTES = 1024
+"""A guess at its rescales, and at the wider biases around it."""
 _Partial = tuple[int, float, tuple[int, ...]]
 """The size, the noise and the bits of the first few layers."""
 
@@ -58,8 +60,15 @@ class Ladder:
             rungs.append(replace(rung, widened=rungs[-1].widened + 1))
         return rungs
 
-    def balanced(self, rung: Rung) -> Rung:
-        """With as many tensors in 16 bits as leaves most of the noise to the weights."""
+    def with_wide_tensors(self, rungs: list[Rung]) -> list[Rung]:
+        """These, and each with so many 16-bit tensors that most noise is the weights'. Only those worth their size."""
+        worthwhile: list[Rung] = []
+        for rung in sorted([*rungs, *map(self._balanced, rungs)], key=self.bytes):
+            if not worthwhile or self.db(rung) > self.db(worthwhile[-1]):
+                worthwhile.append(rung)
+        return worthwhile
+
+    def _balanced(self, rung: Rung) -> Rung:
         rungs = self.widenings(rung)
         return next((x for x in rungs if self._left[x.widened] <= self._noise(x) / 2), rungs[-1])
 
@@ -71,8 +80,10 @@ class Ladder:
         """Differences between rungs are more reliable than the figure itself."""
         return -10 * math.log10(max(self._noise(rung), 1e-20))
 
-    def weight_bytes(self, rung: Rung) -> int:
-        return sum(layer.bytes[bits] for layer, bits in zip(self._layers, rung.bits, strict=True))
+    def bytes(self, rung: Rung) -> int:
+        """Of the part of a program that differs from rung to rung."""
+        weights = sum(layer.bytes[bits] for layer, bits in zip(self._layers, rung.bits, strict=True))
+        return weights + _WIDE_TENSOR_BYTES * rung.widened
 
     def mean_bits(self, rung: Rung) -> float:
         counts = [layer.weights for layer in self._layers]

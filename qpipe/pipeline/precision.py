@@ -116,7 +116,7 @@ class _Search:
         base = fitting or self._ladder.by_size[-1]
         plain = self._path(base)
         saves_flash = self._spec.goal in ("flash", None)
-        paths = [list(dict.fromkeys(map(self._ladder.balanced, plain))), plain] if saves_flash else [plain]
+        paths = [self._ladder.with_wide_tensors(plain), plain] if saves_flash else [plain]
         for path in paths:
             if rung := self._first_accurate(path, None if saves_flash else base):
                 known = self._attempts.known[rung]

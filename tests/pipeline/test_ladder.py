@@ -33,9 +33,9 @@ def test_nothing_much_smaller_than_a_rung_is_more_accurate(seed):
     made = ladder([layer(str(at), draw.randrange(64, 9000), draw.lognormvariate(0, 2)) for at in range(3)])
     every = [Rung(bits) for bits in itertools.product(range(2, 9), repeat=3)]
     assert (made.by_size[0].bits, made.by_size[-1].bits) == ((2, 2, 2), (8, 8, 8))
-    assert made.by_size == sorted(made.by_size, key=made.weight_bytes) == sorted(made.by_size, key=made.db)
+    assert made.by_size == sorted(made.by_size, key=made.bytes) == sorted(made.by_size, key=made.db)
     for rung in made.by_size:
-        assert all(made.db(x) <= made.db(rung) for x in every if made.weight_bytes(x) < 0.98 * made.weight_bytes(rung))
+        assert all(made.db(x) <= made.db(rung) for x in every if made.bytes(x) < 0.98 * made.bytes(rung))
 
 
 def test_the_noisiest_tensors_are_widened_until_the_rest_do_not_matter():
@@ -49,3 +49,10 @@ def test_the_noisiest_tensors_are_widened_until_the_rest_do_not_matter():
         Override(call="next", scheme="a16w8"),
         Override(module="head", weight_bits=5),
     ]
+
+
+def test_a_16_bit_tensor_takes_the_place_of_more_bits_only_where_it_is_cheaper():
+    made = ladder([layer("head", 40_000, 1)], [RankedTensor(rules=[Rule(call="loud")], noise=1e-3)])
+    path = made.with_wide_tensors(made.by_size)
+    assert path == sorted(path, key=made.bytes) == sorted(path, key=made.db)
+    assert (Rung((2,)) in path, Rung((8,)) in path, Rung((8,), 1) in path) == (True, False, True)
