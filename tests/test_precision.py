@@ -9,7 +9,7 @@ import yaml
 import qpipe
 from qpipe import UsageError
 from qpipe.report.views import terminal
-from tests.support import applied, finding, rerun, slow, sqnr_on_new_inputs
+from tests.support import applied, finding, fired, rerun, slow, sqnr_on_new_inputs
 
 M55, U55 = "cortex-m55", "ethos-u55-128"
 MODEL = "delicate:uneven_layers"
@@ -55,7 +55,7 @@ def test_the_choice_for_a_goal_is_printed_plotted_planned_and_pinned(spec, cli, 
     assert not first.findings
     assert bits["wide"] < bits.get("narrow", 8)
     assert sqnr_on_new_inputs(first, MODEL) > 19
-    assert 1 <= first.precision.consultations < len(first.precision.attempts) + 1
+    assert f"the evaluation data judged {first.precision.consultations} of" in terminal.summary(first).plain
     assert {"quantize", "lower", "serialize"} <= set(rerun(first))
     assert browser("build/model/report.html").locator("#plot circle").count() == len(first.precision.attempts)
     assert all(stage["cached"] for stage in cli("plan", file, "--json").json["stages"])
@@ -69,19 +69,23 @@ def test_the_choice_for_a_goal_is_printed_plotted_planned_and_pinned(spec, cli, 
 
 @pytest.mark.slow
 def test_without_a_goal_it_takes_the_most_accurate_that_fits_or_shows_the_nearest_misses(build):
-    limit = build(MODEL, U55, quantizer={"weight_bits": 5}).pte.bytes
-    uniform = build(MODEL, U55, quantizer={"weight_bits": 5}).metrics["sqnr_db"]
+    uniform = build(MODEL, U55, quantizer={"weight_bits": 5})
+    limit = uniform.pte.bytes
     fitting = build(MODEL, U55, quantizer="auto", checks={"budget": {"pte": limit}})
     assert fitting.passed
-    assert fitting.metrics["sqnr_db"] > uniform + 1
+    assert fitting.metrics["sqnr_db"] > uniform.metrics["sqnr_db"] + 1
 
     checks = {"budget": {"pte": limit}, "quantization-error": {"error_db": 34, "warning_db": 34}}
     failed = build(MODEL, U55, quantizer="auto", checks=checks)
     too_large, too_coarse = failed.precision.too_large, failed.precision.too_coarse
-    assert not failed.passed, (failed.metrics, failed.precision)
+    assert not failed.passed
     assert too_coarse.pte_bytes <= limit < too_large.pte_bytes
     assert too_coarse.fidelity.sqnr_db < 34 < too_large.fidelity.sqnr_db
     assert f"{too_large.pte_bytes:,} bytes" in finding(failed, "quantization-error").hint
+
+    checks["quantization-error"]["error_db"] = 10
+    warned = build(MODEL, U55, quantizer="auto", goal="flash", checks=checks)
+    assert (warned.passed, fired(warned)) == (True, {"quantization-error"})
 
 
 @pytest.mark.parametrize("target", [slow(U55), slow("tosa-1.0+int")])

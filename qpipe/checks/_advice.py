@@ -9,7 +9,7 @@ _TRACE = "find the worst layers with `qpipe trace`"
 
 def more_precision(evidence: Evidence) -> str:
     quantizer, measured = evidence.spec.quantization, evidence[MeasureFacts]
-    if (search := evidence.get(PrecisionFacts)) and search.too_large:
+    if (search := evidence.get(PrecisionFacts)) and search.too_large and search.too_large != search.best:
         size = search.too_large.pte_bytes
         return f"nothing within the budget is more accurate, and the nearest miss beyond it takes {size:,} bytes"
     if not quantizer or measured.weights_share is None:

@@ -58,9 +58,8 @@ class Budget(Check):
             everything += f", {resident:,} for the program, which this memory mode keeps in RAM"
             less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
         is_auto = bool(spec and "auto" in spec.schemes)
-        fewer_bits = (
-            "try quantizer: {scheme: auto}" if evidence.target.kind.has_narrow_weights and not is_auto else smaller
-        )
+        narrowing = "demand less accuracy, or try a smaller model" if is_auto else "try quantizer: {scheme: auto}"
+        fewer_bits = narrowing if evidence.target.kind.has_narrow_weights else smaller
         estimator = f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate"
         failures = (
             ("flash", "the .pte takes {:,} bytes", None, fewer_bits),

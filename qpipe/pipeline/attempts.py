@@ -35,6 +35,11 @@ class Known:
     problem: str | None = None
 
     @property
+    def is_refused(self) -> bool:
+        """For its accuracy."""
+        return bool(self.inaccuracy and self.inaccuracy.severity == "error")
+
+    @property
     def fits(self) -> bool:
         return bool(self.program) and not self.over_budget and not self.problem
 

@@ -6,6 +6,7 @@ only turn a choice down, which is counted.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 from qpipe.cache import keys
 from qpipe.checks.accuracy import Accuracy
@@ -65,11 +66,9 @@ class _Search:
 
     def run(self) -> PrecisionFacts:
         by_size = self._ladder.by_size
-        fitting = self._last_that_fits(by_size) if self._budget.is_set else by_size[-1]
-        chosen = self._cheapest(fitting) if self._spec.goal or not fitting else None
-        chosen = chosen or self._most_accurate(fitting or by_size[-1])
+        chosen = self._choose()
         known = self._attempts.sketch(chosen)
-        too_large, too_coarse = self._nearest_misses(chosen, fitting) or (None, None)
+        too_large, too_coarse = self._nearest_misses(chosen) or (None, None)
         record, offset = self._attempts.record, known.fidelity.sqnr_db - self._ladder.db(chosen)
         some = dict.fromkeys([*by_size[:: len(by_size) // _CURVE_POINTS + 1], by_size[-1]])
         return PrecisionFacts(
@@ -82,12 +81,28 @@ class _Search:
             curve=[(self._attempts.size(x), round(self._ladder.db(x) + offset, 2)) for x in some],
         )
 
-    def _nearest_misses(self, chosen: Rung, fitting: Rung | None) -> tuple[Rung, Rung] | None:
+    def _choose(self) -> Rung:
+        cheapest = None
+        if self._spec.goal == "flash":
+            cheapest = self._cheapest(None)
+            # Within the budget a warning will do. Failing that, the goal's own search may yet close the gap.
+            if cheapest and not self._attempts.known[cheapest].fits and self._fitting:
+                return cheapest if self._attempts.judge(self._fitting).is_refused else self._fitting
+        elif self._spec.goal or not self._fitting:
+            cheapest = self._cheapest(self._fitting)
+        return cheapest or self._most_accurate(self._fitting or self._ladder.by_size[-1])
+
+    @cached_property
+    def _fitting(self) -> Rung | None:
+        """The most accurate that is within the budget, with 8-bit activations."""
+        return self._last_that_fits(self._ladder.by_size) if self._budget.is_set else self._ladder.by_size[-1]
+
+    def _nearest_misses(self, chosen: Rung) -> tuple[Rung, Rung] | None:
         """If nothing is both within the budget and accurate enough: the one that is too large, and the other."""
         known, ladder = self._attempts.known[chosen], self._ladder
         if known.over_budget:
-            misses = chosen, fitting or ladder.by_size[0]
-        elif self._budget.is_set and known.inaccuracy and known.inaccuracy.severity == "error":
+            misses = chosen, self._fitting or ladder.by_size[0]
+        elif self._budget.is_set and known.is_refused:
             path = self._path(ladder.by_size[-1])
             beyond = [x for x in path if ladder.db(x) >= ladder.db(chosen) + _RETREATS_DB[0]]
             misses = self._first_promising(beyond) or path[-1], chosen
@@ -112,29 +127,26 @@ class _Search:
         return self._attempts.appraise(one).fidelity.sqnr_db > self._attempts.appraise(other).fidelity.sqnr_db
 
     def _cheapest(self, fitting: Rung | None) -> Rung | None:
-        """Of those that are accurate enough. A budget that no rung meets is left for the goal's own search."""
+        """Of those that are accurate enough. Unless some rung is known to fit, it may be over the budget."""
         base = fitting or self._ladder.by_size[-1]
-        plain = self._path(base)
+        plain, too_large = self._path(base), None
         saves_flash = self._spec.goal in ("flash", None)
-        paths = [self._ladder.with_wide_tensors(plain), plain] if saves_flash else [plain]
-        for path in paths:
+        for path in [self._ladder.with_wide_tensors(plain), plain] if saves_flash else [plain]:
             if rung := self._first_accurate(path, None if saves_flash else base):
-                known = self._attempts.known[rung]
-                if known.fits or not (fitting or known.problem) or not rung.widened:
-                    return rung if known.fits or not fitting else None
-        return None
+                if (known := self._attempts.known[rung]).fits:
+                    return rung
+                too_large = too_large or (None if known.problem else rung)
+                if not rung.widened:
+                    break
+        return None if fitting else too_large
 
-    def _first_accurate(self, path: Sequence[Rung], unless_as_cheap: Rung | None) -> Rung | None:
+    def _first_accurate(self, path: Sequence[Rung], usual: Rung | None) -> Rung | None:
+        """Weights get fewer bits than the usual ones only if that serves the goal."""
         for retreat in _RETREATS_DB:
             if not (rung := self._first_promising(path)):
                 return None
-            if (
-                unless_as_cheap
-                and unless_as_cheap in path
-                and not rung.widened
-                and not self._saves(rung, unless_as_cheap)
-            ):
-                rung = unless_as_cheap
+            if usual and usual in path and not rung.widened and not self._saves(rung, usual):
+                rung = usual
             if not (known := self._attempts.judge(rung)).inaccuracy:
                 return rung
             needed = self._ladder.db(rung) + max(retreat, (self._least_db or 0) + _SAFETY_DB - known.judged_db)

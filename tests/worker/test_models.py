@@ -182,6 +182,8 @@ def test_exported_programs_float_and_quantized(digits):
     )
     assert "float" not in terminal.summary(report).plain
     assert fired(built("quantized.pt2", **{"data.calibration": None, "checks.accuracy.min": 0.9999})) == {"accuracy"}
+    with pytest.raises(qpipe.UsageError, match="quantized already"):
+        built("quantized.pt2", quantizer="auto")
     with pytest.raises(qpipe.UsageError, match="needs calibration data"):
         built("float.pt2", **{"data.calibration": None})
 

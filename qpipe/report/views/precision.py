@@ -31,14 +31,14 @@ def as_yaml(search: PrecisionFacts) -> str:
     return overrides.block(search.chosen.model_dump()["overrides"], search.chosen.scheme)
 
 
-def rows(search: PrecisionFacts) -> Iterator[tuple[str, str]]:
+def rows(search: PrecisionFacts, passed: bool) -> Iterator[tuple[str, str]]:
     if not search.best:
         yield "precision", "as the lock file says" if search.is_locked else "the only one that the target has"
         return
     judged = f"; the evaluation data judged {search.consultations} of them" if search.consultations else ""
     yield "precision", f"{search.best}, the best of {len(search.attempts)}{judged}"
     for label, miss in (("too large", search.too_large), ("too coarse", search.too_coarse)):
-        if miss:
+        if miss and not passed:  # a goal's search may have closed the gap
             yield label, f"{miss}: {figures(miss)}"
 
 

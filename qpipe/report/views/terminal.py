@@ -116,7 +116,7 @@ def _chosen_precision(report: Report) -> Iterator[Text]:
 
 def _precision_rows(report: Report) -> Iterator[tuple[str, str]]:
     if report.precision:
-        yield from precision.rows(report.precision)
+        yield from precision.rows(report.precision, report.passed)
     if (recovery := report.recovery) and recovery.layers and recovery.nearest and recovery.recovered:
         change = f"from {decibels(recovery.nearest.sqnr_db)} to {decibels(recovery.recovered.sqnr_db)}"
         held = plural(recovery.recovered.samples, "calibration sample")
