@@ -167,8 +167,8 @@ def test_exported_programs_float_and_quantized(digits):
     def built(file, **more):
         return qpipe.build(digits, set={"model": {"source": file, "weights": None, "inputs": None}, **more})
 
-    expected = qpipe.build(digits).pte.sha256
-    assert built("float.pt2").pte.sha256 == expected
+    assert built("float.pt2").pte.sha256 == qpipe.build(digits).pte.sha256
+    expected = qpipe.build(digits, set=["quantizer.recover=off", "fixes.disable=[input-grid]"]).pte.sha256
     report = built("quantized.pt2", **{"data.calibration": None})
     assert (report.pte.sha256, status(report, "lowering-mismatch"), status(report, "quantization-error")) == (
         expected,

@@ -146,6 +146,14 @@ def test_both_weights_of_an_unrolled_layer_are_recovered_though_its_first_state_
     assert len(recovered) == len(work.weights) >= 2
 
 
+@pytest.mark.parametrize("value", [0.0, 0.3, 77.7])
+def test_channels_that_never_vary_are_recovered_too(value):
+    first = nn.Conv2d(4, 6, 1)
+    first.weight.data[:3], first.bias.data[:3] = 0, value
+    source = model(lambda a, b, x: b(a(x)), first, nn.Conv2d(6, 6, 3, groups=6))
+    assert gain(source, 4) > 0
+
+
 def test_it_is_deterministic():
     first, second = (weight_codes(Quantized(single("conv2d"), 3).recover().converted()) for _ in range(2))
     assert torch.equal(first[0], second[0])

@@ -21,12 +21,16 @@ class Moments:
         self._x, self._e = torch.zeros(groups, inputs, 1).double(), torch.zeros(groups, outputs, 1).double()
         self._xx = [torch.zeros(groups, at.stop - at.start, at.stop - at.start).double() for at in self.blocks]
         self._xe = torch.zeros(groups, inputs, outputs).double()
+        self._origin = torch.zeros(groups, inputs, 1)
+        """Sums are taken around it, or rounding would leave a constant input with a negative variance."""
         self._pending: list[tuple[Tensor, Tensor | None]] = []
         self._waiting = 0
 
     def add(self, x: Tensor, e: Tensor | None = None) -> None:
         """As `[groups, inputs, positions]` and `[groups, outputs, positions]`. Give `e` always or never."""
-        self._pending.append((x.clone(), e))
+        if self._centred and not self.count:
+            self._origin = x[:, :, :1].clone()
+        self._pending.append((x - self._origin, e))
         self.count, self._waiting = self.count + x.shape[2], self._waiting + x.shape[2]
         if self._waiting >= _BATCH:
             self._sum()
@@ -49,14 +53,13 @@ class Moments:
         self._sum()
         if not self._centred:
             return torch.zeros_like(self._x), torch.zeros_like(self._e)
-        return self._x / self.count, self._e / self.count
+        return self._origin + self._x / self.count, self._e / self.count
 
     def covariances(self, index: int) -> tuple[Tensor, Tensor]:
         """For one block: of `x` with itself, and with `e`."""
         (x, e), block = self.means(), self.blocks[index]
-        return self._xx[index] / self.count - x[:, block] @ x[:, block].mT, self._xe[:, block] / self.count - x[
-            :, block
-        ] @ e.mT
+        x = (x - self._origin)[:, block]
+        return self._xx[index] / self.count - x @ x.mT, self._xe[:, block] / self.count - x @ e.mT
 
     @property
     def are_finite(self) -> bool:
