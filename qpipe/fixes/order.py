@@ -35,7 +35,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         "clamped-range",
     ),
     "calibrated": ("range-margin", "input-grid", "small-factors"),
-    "converted": ("requantize-activation", "steep-table", "choice-on-codes", PLUGINS),
+    "converted": ("requantize-activation", "negation-scale", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "coded": ("dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (

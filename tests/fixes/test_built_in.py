@@ -36,6 +36,7 @@ NEEDED_BY = {
     "lookup-table": ("cases:scalar_gate", M55, {}),
     "matrix-product": ("layers:einsum_graph", M55, {}),
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
+    "negation-scale": ("faults:joined_negation", U55, {}),
     "normalization": ("layers:layer_norm", M55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
     "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),

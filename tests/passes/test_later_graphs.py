@@ -4,7 +4,7 @@ import pytest
 import torch.nn.functional as F
 from torch import nn
 
-from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir import graphs, patterns, qdq
 from tests.passes.support import M55, U55, U85, assert_same_function, model, rewritten
 from tests.support import zoo
 
@@ -31,6 +31,14 @@ def test_an_activation_gets_a_q_that_changes_no_code():
     done = rewritten("requantize-activation", CASES.conv_relu_cat(), U55)
     assert (len(done.notes), list(patterns.unfused_activations(done.module))) == (1, [])
     assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+
+
+def test_a_negation_keeps_its_scale_and_no_code_changes():
+    done = rewritten("negation-scale", FAULTS.joined_negation(), U55)
+    (negation,) = graphs.calls(done.module, "neg")
+    assert {qdq.encoding(x).scale for x in negation.users} == {qdq.encoding(graphs.source(negation)).scale}
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+    assert not rewritten("negation-scale", model(lambda x: -x), U55).notes
 
 
 def test_whole_bounds_become_floats():

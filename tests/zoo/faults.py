@@ -133,6 +133,11 @@ def whole_bounds():
 
 
 @case
+def joined_negation():
+    return Net(lambda s, x: torch.cat([-s.l(x), 3 * x], 1), l=nn.Linear(32, 32)), torch.randn(4, 32)
+
+
+@case
 def every_kind_of_value():
     """Lists of tensors, of optional tensors and of floats, a string, and a kernel that takes temporary memory."""
 
