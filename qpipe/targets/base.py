@@ -30,8 +30,8 @@ class Capabilities(BaseModel):
     """Whether it pools more than one picture at a time."""
     has_dot_products: bool = False
     """Whether many small products of two tensors cost no more than one large one."""
-    convolves_one_channel: bool = False
-    """Whether a convolution of a single channel is about as efficient as one of many."""
+    transposes_cheaply: bool = False
+    """Whether a transpose costs no more than one multiplication for each element."""
     transposed_strides: tuple[int, ...] | None = None
     """Those that its transposed convolution has, for both axes alike. None for any."""
     pads_transposed_outputs: bool = True

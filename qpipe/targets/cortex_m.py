@@ -38,7 +38,7 @@ _CAPABILITIES = Capabilities(
     lacks=("adaptive_avg_pool2d", "hardsigmoid", "masked_fill", "max_pool1d", "mean"),
     takes_numbers=False,
     has_dot_products=True,
-    convolves_one_channel=True,
+    transposes_cheaply=True,
     pads_transposed_outputs=False,
     chooses_on_cpu=True,
 )

@@ -69,7 +69,7 @@ POOLS = {
 def test_a_pool_of_sparse_peaks_gets_a_scale_of_its_own(name, target):
     source = model(lambda conv, x: POOLS[name](conv(x).relu()), mostly_negative(), shape=(1, 4, 16, 16))
     result = rewritten("pool-range", source, target)
-    assert result.after.count("conv2d") == 2
+    assert not {"adaptive_avg_pool2d", "avg_pool2d", "mean"} & set(result.after)
     assert_same_function(result.old_outputs, result.new_outputs)
     if name != "mean":  # which the NPU rescales by itself, and another pass makes a pool for Cortex-M
         assert gain("pool-range", source, target) > 5

@@ -28,7 +28,7 @@ class PoolRange(Lowering):
     """Gives the result of an average pool a scale of its own, where that of its input is too coarse for it.
 
     The pooling kernels cannot rescale. A global average is often a tenth of the largest value that goes into it, and so
-    gets a tenth of the codes. A convolution with equal weights computes the same, and can have any scale.
+    gets a tenth of the codes. A layer with equal weights computes the same, and can have any scale.
     """
 
     name = "pool-range"
@@ -50,24 +50,27 @@ class PoolRange(Lowering):
         if node not in self._coarse or not (window := _window(node)):
             return None
         (kernel, stride), (_, channels, *sides), shape = window, graphs.shape(graphs.source(node)), graphs.shape(node)
-        size = math.prod(kernel)
 
-        def by_channel(x: Tensor) -> Tensor:
-            pooled = functional.conv2d(x, torch.full((channels, 1, *kernel), 1 / size), stride=stride, groups=channels)
-            return pooled if pooled.dim() == len(shape) else pooled.reshape(shape)
+        def averaged(x: Tensor, window: list[int]) -> Tensor:
+            weight = torch.full((channels, 1, *window), 1 / math.prod(window))
+            return functional.conv2d(x, weight, stride=stride, groups=channels)
 
-        def by_column(x: Tensor) -> Tensor:
-            """With the channels side by side in one picture, they share their weights."""
-            columns = x.permute(0, 2, 3, 1).reshape(1, 1, size, channels)
-            return functional.conv2d(columns, torch.full((1, 1, size, 1), 1 / size)).reshape(shape)
+        def by_window(x: Tensor) -> Tensor:
+            return averaged(x, kernel)
+
+        def by_axis(x: Tensor) -> Tensor:
+            """An NPU fetches far fewer weights so."""
+            for window in [kernel] if 1 in kernel else ([kernel[0], 1], [1, kernel[1]]):
+                x = averaged(x, window)
+            return _axes.reshaped(x, shape)
 
         def by_row(x: Tensor) -> Tensor:
-            """It takes a transpose, but has no limit."""
-            return _axes.row_sums(_axes.as_rows(x, (2, 3)), 1 / size).reshape(shape)
+            """It takes a transpose, but has no limit, and needs no scratch."""
+            return _axes.row_sums(_axes.as_rows(x, (2, 3)), 1 / math.prod(kernel)).reshape(shape)
 
-        if max(kernel) > _LONGEST_WINDOW:
-            return by_row
-        return by_column if kernel == sides and context.target.convolves_one_channel else by_channel
+        if kernel != sides:
+            return by_window
+        return by_row if max(kernel) > _LONGEST_WINDOW or context.target.transposes_cheaply else by_axis
 
 
 def _coarse_steps(module: GraphModule, pools: list[Node], samples: list[eager.Sample]) -> dict[Node, float]:
