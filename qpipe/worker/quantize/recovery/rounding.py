@@ -14,7 +14,9 @@ from qpipe.worker.ir import products
 from qpipe.worker.quantize.recovery.moments import Moments
 from qpipe.worker.quantize.weights import Weight, highest_code
 
-_LEAST_DAMPING = 0.01
+_LEAST_DAMPING = 0.04
+_FEW_WEIGHTS = 1 << 17
+"""Up to so many, twice as many scales are tried."""
 _STRIP = 64
 """How many inputs share one matrix product."""
 
@@ -69,7 +71,7 @@ class Fit:
     def rounded(self, bits: int) -> Rounded:
         """Each scale is the best of some shares of the one that clips nothing."""
         value, full = self.weight.value, self.weight.steps(bits)
-        steps = torch.stack([full * share for share in _shares(bits)])
+        steps = torch.stack([full * share for share in _shares(bits, value.numel())])
         by_row = torch.cat([self._by_row(candidate) for candidate in steps], 2)
         results = [_rounded(block, by_row, highest_code(bits)) for block in self._blocks]
         candidates = torch.cat([matrices for matrices, _ in results], 1).chunk(len(steps), 2)
@@ -96,11 +98,13 @@ def nearest(weight: Weight, bits: int) -> Rounded:
     return Rounded((weight.value / steps).round() * steps, steps, torch.zeros(outputs))
 
 
-def _shares(bits: int) -> tuple[float, ...]:
-    """Eight bits gain little from clipping, and finer steps compress worse."""
+def _shares(bits: int, weights: int) -> list[float]:
+    """Eight bits gain little from clipping, and finer steps compress worse. A few weights may fit a coarser step."""
     if bits == 8:
-        return (1,)
-    return (1, 0.9, 0.8, 0.7, 0.6, 0.5) if bits > 3 else (1, 0.85, 0.7, 0.6, 0.5, 0.4, 0.3)
+        return [1]
+    least = 50 if bits > 3 else 30
+    percents = range(least, 121, 5) if weights <= _FEW_WEIGHTS else range(least, 101, 10)
+    return [percent / 100 for percent in percents]
 
 
 def _damped(covariance: Tensor, count: int) -> Tensor:
