@@ -22,18 +22,29 @@ def tensors(results: object) -> Sample:
 
 def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any = None) -> Iterator[Sample]:
     """Call a module on each sample in turn, then put its state back as it was."""
-    buffers: Iterable[Tensor] = module.buffers()
-    if isinstance(module, GraphModule):  # whose other buffers may be observers', and are meant to change
-        buffers = [operator.attrgetter(name)(module) for name in graphs.written_buffers(module)]
-    state = [(buffer, buffer.clone()) for buffer in buffers]
+    restore = remembered(module)
     try:
         for sample in samples:
             with torch.no_grad():
                 results = tensors((call or module)(*(tensor.clone() for tensor in sample)))
             yield tuple(tensor.clone() for tensor in results)
     finally:
-        for buffer, initial in state:
-            buffer.copy_(initial)
+        restore()
+
+
+def remembered(module: torch.nn.Module) -> Callable[[], None]:
+    """A function that gives the module its present state again, whether calls write to a buffer or assign it anew."""
+    names: Iterable[str] = (name for name, _ in module.named_buffers(remove_duplicate=False))
+    if isinstance(module, GraphModule):  # whose other buffers may be observers', and are meant to change
+        names = graphs.written_buffers(module)
+    state = [(name, buffer := operator.attrgetter(name)(module), buffer.clone()) for name in names]
+
+    def restore() -> None:
+        for name, buffer, initial in state:
+            owner, _, field = name.rpartition(".")
+            setattr(module.get_submodule(owner), field, buffer.copy_(initial))
+
+    return restore
 
 
 def fork(module: GraphModule) -> GraphModule:
