@@ -34,10 +34,13 @@ ORDER: dict[str, tuple[str, ...]] = {
         "small-values",  # once it is settled which tensors share an observer
         "clamped-range",
     ),
-    "calibrated": ("range-margin", "input-grid", "small-factors"),
+    "calibrated": (
+        *("range-margin", "input-grid", "small-factors"),
+        "state-range",  # once no other range will move
+    ),
     "converted": ("requantize-activation", "negation-scale", "steep-table", "choice-on-codes", PLUGINS),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
-    "coded": ("dead-channels", "flatten-order", "unsigned-codes"),
+    "coded": ("integer-state", "dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),
         *("cancelled-transposes", "kernel-padding", "row-tiling"),  # their calls are held to CMSIS-NN's limits too

@@ -1,0 +1,94 @@
+"""State that is kept in float between two quantized layers."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Declined, Fix
+from qpipe.worker.ir import graphs, qdq, rewrite, state
+from qpipe.worker.ir.qdq import Encoding
+from qpipe.worker.ir.rewrite import Builder, Constants
+
+decomposed = torch.ops.quantized_decomposed
+
+
+class IntegerState(Fix):
+    """Keeps a mutable buffer as codes between calls.
+
+    ExecuTorch keeps it in float, so each call quantizes it and dequantizes it again on the CPU, and it takes four times
+    the RAM. This applies where it changes no result: all that is written to the buffer has one encoding, or all that
+    read it give it one.
+    """
+
+    name = "integer-state"
+    kind = "optimization"
+    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
+    satisfies = "budget"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
+        constants = Constants(module)
+        for name, writes in state.writes(module).items():
+            reads = state.buffers(module)[name].reads
+            if not graphs.is_float(reads[0]):
+                continue
+            initial, values = graphs.attribute(module, reads[0]), list(map(state.written, writes))
+            stored = [initial, *(constants[x] for x in values if x in constants)]
+            codes = _of_readers(reads) or _of_writers([x for x in values if x not in constants], stored)
+            if not codes:
+                yield Declined(writes[0], "it is neither written nor read with one encoding")
+                continue
+            yield writes[0]
+            owner, _, field = name.rpartition(".")
+            module.get_submodule(owner).register_buffer(field, codes.encode(initial))
+            for write in writes:
+                write.update_arg(1, _encoded(state.written(write), codes, Builder(write), constants))
+            rewrite.refresh_values(module, reads)
+            for read in reads:
+                _decode(read, codes)
+
+
+def _readers(read: Node) -> list[Node]:
+    return [user for user in read.users if not (graphs.mutates(user) and user.args[0] is read)]
+
+
+def _only_one(conversions: list[Node]) -> Encoding | None:
+    found = {qdq.encoding(x) if qdq.has_encoding(x) else None for x in conversions}
+    return found.pop() if len(found) == 1 else None
+
+
+def _of_readers(reads: list[Node]) -> Encoding | None:
+    return _only_one([user for read in reads for user in _readers(read)])
+
+
+def _of_writers(values: list[Node], stored: list[Tensor]) -> Encoding | None:
+    """It also has to hold the constants that the buffer may have."""
+    codes = _only_one(values)
+    return (
+        codes
+        if codes and all((codes.decode(codes.encode(x)) - x).abs().le(codes.scale).all() for x in stored)
+        else None
+    )
+
+
+def _encoded(value: Node, codes: Encoding, build: Builder, constants: Constants) -> Node:
+    if value in constants:
+        return build.constant(codes.encode(constants[value]))
+    if qdq.has_encoding(value) and qdq.encoding(value) == codes:
+        return graphs.source(value)
+    return build(decomposed.quantize_per_tensor.default, value, *astuple(codes))
+
+
+def _decode(read: Node, codes: Encoding) -> None:
+    """What reads the buffer after a write gets the written codes themselves, which keeps a partition whole."""
+    source = read if read.op == "get_attr" else state.written(read)
+    for user in _readers(read):
+        if qdq.has_encoding(user) and qdq.encoding(user) == codes:
+            user.replace_all_uses_with(source)
+            user.graph.erase_node(user)
+        else:
+            user.replace_input_with(
+                read, Builder(user)(decomposed.dequantize_per_tensor.default, source, *astuple(codes))
+            )

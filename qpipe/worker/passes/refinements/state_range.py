@@ -1,0 +1,26 @@
+"""State that is written with one scale and read with another."""
+
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker.ir import state
+from qpipe.worker.quantize import sharing
+
+
+class StateRange(Fix):
+    """Gives a mutable buffer one range, wherever it is read or written.
+
+    A quantizer takes the write and each read for tensors of their own. With different scales the state is rounded twice
+    in every call, and the error is carried on to the next.
+    """
+
+    name = "state-range"
+    kind = "refinement"
+    point = "calibrated"  # type: ignore[assignment] # only built-in fixes have this point
+    satisfies = "quantization-error"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for shared in sharing.share_ranges(module, state.buffers(module).values()):
+            yield shared.values[0]
