@@ -231,6 +231,7 @@ class Execution(Job):
 
 class Evaluate(Execution):
     processes = 8
+    export: Input
     samples: Input
     baseline: Input
     measure: Input
@@ -305,5 +306,6 @@ class Infer(Job):
     outputs: list[Port]
     preprocess: Preprocess | None
     raw: bool
+    has_state: bool
     shim: Input | None
     vulkan: bool

@@ -72,7 +72,7 @@ class Accuracy(Check):
         yield from self._below_least(f"{measured.metric} of the program", run.score)
         reference = "for the quantized model that was given" if evidence[ExportFacts].quantized else "in float"
         runs: list[tuple[str, MeasureFacts, RunFacts]] = [("the program", measured, run)]
-        if board := evidence.get(RunnerFacts):
+        if (board := evidence.get(RunnerFacts)) and board.score is not None:
             subset = measured.model_copy(update={"float_score": board.float_score, "samples": board.samples})
             runs.append((f"the program under {board.engines[0]}", subset, board))
         for subject, baseline, run in runs:

@@ -10,8 +10,10 @@ from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.float_model import is_at_chance
 from qpipe.facts import Origin
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, Stretch
 from qpipe.facts.precision import RecoveryFacts
+
+_FEWEST_STEPS = 8
 
 
 class QuantizationError(Check):
@@ -21,6 +23,8 @@ class QuantizationError(Check):
     zero while the output as a whole looks exact. Under `error_db` the finding is an error, unless accuracy holds
     and that shows something: on `min_samples` or more, for a float model that beats chance, and for an output without
     which accuracy would not hold. Indices and masks are judged by the scores that they are chosen from.
+
+    A model with state is also judged by the last steps of its sequences alone.
 
     Without evaluation data, recovered weights are also judged on the calibration samples that they were not fitted to.
 
@@ -68,6 +72,15 @@ class QuantizationError(Check):
                 subject = f"the part {output.name}{lost[0].where}{others}"
                 hint = f"it shares one scale with larger values: return it as an output of its own{wider}"
                 yield self._finding(subject, lost[0].sqnr_db, hint, lost[0].origin)
+        if shipped and all(x.float_sqnr_db >= self.warning_db for x in shipped.outputs if not x.is_choice):
+            yield from self._drift(shipped.growth, wider)
+
+    def _drift(self, growth: list[Stretch], wider: str) -> Iterator[Finding]:
+        """A few last steps are too noisy to go by."""
+        late = [x for x in growth[1:] if x.last - x.first >= _FEWEST_STEPS]
+        if late and late[-1].sqnr_db < min(self.warning_db, growth[0].sqnr_db):
+            subject = f"in steps {late[-1].first:,} to {late[-1].last:,} of a sequence, the program"
+            yield self._finding(subject, late[-1].sqnr_db, f"its state gathers error: reset it more often{wider}")
 
     def _finding(
         self, subject: str, sqnr: float, hint: str, origin: Origin | None = None, excused: bool = False

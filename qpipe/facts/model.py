@@ -19,6 +19,10 @@ class ExportFacts(Facts):
     """The largest magnitude in each example input, if the source gave any."""
     preprocess: Preprocess | None
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self.state)
+
 
 class Spread(Facts):
     """The values of one input, over all samples."""
@@ -43,6 +47,8 @@ class Reading(Facts):
     """The names of the classes, where folders or a file of labels give them."""
     skipped: int = 0
     """How many files in a folder are of other kinds."""
+    sequences: int = 0
+    """How many the samples are divided into, if they are."""
 
 
 class SampleFacts(Facts):

@@ -98,6 +98,14 @@ class ShippedOutput(Facts):
     is_choice: bool = False
 
 
+class Stretch(Facts):
+    """Some steps of every sequence, counted from 1, and the worst output's SQNR against the float model in them."""
+
+    first: int
+    last: int
+    sqnr_db: float
+
+
 class RunFacts(Facts):
     """The serialized program against the quantized graph."""
 
@@ -109,6 +117,8 @@ class RunFacts(Facts):
     samples: int = 0
     outputs: list[ShippedOutput] = []
     score: float | None = None
+    growth: list[Stretch] = []
+    """For a model with state."""
 
 
 class RunnerFacts(RunFacts):

@@ -32,7 +32,15 @@ def infer(build: Path, data: Path, out: Path | None, raw: bool, session: Session
     else:
         inputs, outputs, preprocess = program.ports(program.main, "input"), program.ports(program.main, "output"), None
     source, execution = DataSpec(path=project.absolute(data), **table), audit.execution(path, program, session)
-    job = jobs.Infer(data=source, inputs=inputs, outputs=outputs, preprocess=preprocess, raw=raw, **execution)
+    job = jobs.Infer(
+        data=source,
+        inputs=inputs,
+        outputs=outputs,
+        preprocess=preprocess,
+        raw=raw,
+        has_state=bool(program.main.state),
+        **execution,
+    )
     result = session.run(job, "run", keep=False).artifact
     try:
         if out:

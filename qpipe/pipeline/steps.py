@@ -149,7 +149,10 @@ def sketch(request: Request, **parents: Any) -> Job:
 _PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": serialize}
 
 
-@step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, baseline=baseline, measure=measure, **_PROGRAM)
+_REFERENCES: dict[str, Any] = {"baseline": baseline, "measure": measure}
+
+
+@step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, export=export, **_REFERENCES, **_PROGRAM)
 def evaluate(request: Request, program: Artifact, **parents: Any) -> Job:
     streams = [delegate.stream for delegate in program.facts(ProgramFacts).delegates]
     are_exact = _delegate(request.spec).has_streams and all(x and x.samples and not x.fault for x in streams)
@@ -174,7 +177,7 @@ def _has_runner(spec: Spec) -> bool:
 
 
 # A board may answer differently tomorrow, so it is asked every time.
-@step("verify", RunnerFacts, wanted=_has_runner, cached=False, baseline=baseline, measure=measure, **_PROGRAM)
+@step("verify", RunnerFacts, wanted=_has_runner, cached=False, **_REFERENCES, **_PROGRAM)
 def runner(request: Request, **parents: Any) -> Job:
     verify = request.spec.verify
     return jobs.Runner(

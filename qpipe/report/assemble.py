@@ -46,6 +46,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
         outputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.outputs],
         quality=list(_quality(evidence)),
+        error_growth=run.growth if (run := evidence.get(RunFacts)) else [],
         operators=Counter(step.op for step in program.instructions() if step.op in program.operators)
         if program
         else {},

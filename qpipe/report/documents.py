@@ -9,6 +9,7 @@ from qpipe.checks import Finding, Outcome
 from qpipe.errors import UsageError
 from qpipe.facts import Facts, Origin, Port
 from qpipe.facts.model import Reading
+from qpipe.facts.numerics import Stretch
 from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
 from qpipe.facts.program import Estimate
 from qpipe.facts.search import SearchFacts
@@ -111,6 +112,8 @@ class Report(Judged):
     inputs: list[Port] = []
     outputs: list[Port] = []
     quality: list[OutputQuality] = []
+    error_growth: list[Stretch] = []
+    """For a model with state."""
     operators: dict[str, int] = {}
     """The kernels outside any delegate, and how often each is called."""
     delegates: list[DelegateSummary] = []

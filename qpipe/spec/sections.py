@@ -117,6 +117,9 @@ class DataSpec(Section):
     For a .csv file of labels, its column of file names and its column of labels."""
     header: bool | None = None
     """Whether a CSV file's first row names its columns. Needed only where that row could be a sample."""
+    sequences: bool = False
+    """For a model with state: whether each file, or each item from `source`, is a sequence that starts from the initial
+    state. An array of the shape `(sequences, steps, ...)` needs no saying."""
     preprocess: Preprocess | None = None
     """For pictures. By default a timm or torchvision model's own."""
 

@@ -126,6 +126,7 @@ def _precision_rows(report: Report) -> Iterator[tuple[str, str]]:
 def _data_rows(report: Report) -> Iterator[tuple[str, str]]:
     for role, read in report.data.items():
         parts = [plural(read.samples, "sample") + (f" of {listing(read.columns)}" if read.columns else "")]
+        parts += [f"in {plural(read.sequences, 'sequence')}"] if read.sequences else []
         parts += [f"labels from {read.labels}"] if read.labels else []
         parts += [f"the classes {listing(read.classes, 12)}"] if read.classes else []
         parts += [f"{plural(read.skipped, 'other file')} skipped"] if read.skipped else []
@@ -151,6 +152,11 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
             steps.append(f"quantized to shipped {decibels(output.quantized_to_shipped_db)}")
         if steps:
             yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(steps)}"
+    if len(report.error_growth) > 1:
+        yield (
+            "over time",
+            ", ".join(f"steps {x.first:,} to {x.last:,} {decibels(x.sqnr_db)}" for x in report.error_growth),
+        )
 
 
 def _ram(report: Report) -> str:

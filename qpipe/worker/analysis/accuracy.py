@@ -17,9 +17,10 @@ from qpipe.worker.process import usercode
 _SHUFFLES = 8
 
 
-def score(outputs: Series, labels: Series, metric: Reference | None, count: int | None = None) -> float | None:
+def score(outputs: Series, labels: Series, metric: Reference | None) -> float | None:
     """Top-1 of the first output, or the user's metric of all of them."""
-    count = min(count or len(outputs), len(outputs))
+    if not (count := len(outputs)):
+        return None
     if metric:
         return _measure(metric, labels, count)(outputs.stacked(count))
     if not labels:

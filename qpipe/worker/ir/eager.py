@@ -15,6 +15,24 @@ from qpipe.worker.ir import graphs, qdq
 Sample = tuple[Tensor, ...]
 Tap = Callable[[Tensor], Tensor]
 
+RESTART = -1
+"""The cue of a sample that begins a sequence, and so finds the state at its initial value."""
+
+
+class _Cued(tuple[Tensor, ...]):
+    cue: int
+
+
+def cued(tensors: Iterable[Tensor], cue: int) -> Sample:
+    """A sample that says what has to happen before it. Zero is for nothing."""
+    sample = _Cued(tensors)
+    sample.cue = cue
+    return sample
+
+
+def cue_of(sample: Sequence[Tensor]) -> int:
+    return sample.cue if isinstance(sample, _Cued) else 0
+
 
 def tensors(results: object) -> Sample:
     return tuple(leaf for leaf in pytree.tree_leaves(results) if isinstance(leaf, Tensor))
@@ -25,6 +43,8 @@ def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any 
     restore = remembered(module)
     try:
         for sample in samples:
+            if cue_of(sample) == RESTART:
+                restore()
             with torch.no_grad():
                 results = tensors((call or module)(*(tensor.clone() for tensor in sample)))
             yield tuple(tensor.clone() for tensor in results)

@@ -40,8 +40,9 @@ class Simulation:
 
     def starts(self, samples: Iterable[eager.Sample], wanted: Collection[int]) -> Iterator[Values]:
         """The inputs and the state that some samples begin with. State passes through all of them, in order."""
-        state = {node.target: value.clone() for node, value in self.state.items()}
         for index, sample in enumerate(itertools.islice(samples, max(wanted, default=-1) + 1)):
+            if index == 0 or eager.cue_of(sample) == eager.RESTART:
+                state = {node.target: value.clone() for node, value in self.state.items()}
             if index in wanted:
                 yield self._start(sample, {name: value.clone() for name, value in state.items()})
             if state:

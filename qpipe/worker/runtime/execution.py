@@ -15,6 +15,7 @@ from qpipe.facts import Port
 from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
 from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte import contents
@@ -76,7 +77,7 @@ def _run(indices: range) -> list[list[Any]]:
             if not _inherited["loaded"]:
                 program.load()
                 _inherited["loaded"] = True
-            return [[x.numpy() for x in program(interface.encode(samples[index], ports))] for index in indices]
+            return [[x.numpy() for x in _call(program, samples[index], ports)] for index in indices]
     except (MemoryError, OSError):
         raise  # the machine's failures, not the program's
     except Exception as error:
@@ -85,3 +86,9 @@ def _run(indices: range) -> list[list[Any]]:
         reasons = re.findall(r"^\[[\w.]+:\d+\] (.*(?:fail|not found|Missing|must|Expected).*)", output.getvalue(), re.M)
         ours = program.bridge and program.bridge.error
         raise Failed(failure.summary(error) if ours or not reasons else reasons[0].strip()) from None
+
+
+def _call(program: Program, sample: eager.Sample, ports: Sequence[Port]) -> list[Tensor]:
+    if eager.cue_of(sample) == eager.RESTART:
+        program.restart()
+    return program(interface.encode(sample, ports))

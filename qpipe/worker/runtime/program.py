@@ -90,7 +90,12 @@ class Program:
                 self.bridge.register(renamed.get(name, name), handler)
         if any(kind.runs_in == "vulkan" and kind.id not in handlers for kind in self.kinds):
             os.environ.update(vulkan.environment())
-        self._program = Runtime.get().load_program(data)
+        self._loaded = data
+        self.restart()
+
+    def restart(self) -> None:
+        """Loading is what gives state its initial value."""
+        self._program = Runtime.get().load_program(self._loaded)
         self._method = self._program.load_method(self.plan.name)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:

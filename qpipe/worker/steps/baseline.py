@@ -10,6 +10,7 @@ from qpipe.facts.numerics import BaselineFacts, NotFinite
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.jobs import Baseline
 from qpipe.worker.analysis import accuracy, choices, finiteness
+from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, patterns
 
@@ -20,7 +21,7 @@ _SCORED_SAMPLES = 32
 def run(job: Baseline, out: Path) -> BaselineFacts:
     module, ports = graphs.unlift(graphs.load(job.export)), job.export.facts(ExportFacts).outputs
     calibration = Series(job.calibration.folder / "inputs")
-    samples, labels = (Series((job.evaluation or job.calibration).folder / name) for name in ("inputs", "labels"))
+    samples = Series((folder := (job.evaluation or job.calibration).folder) / "inputs")
     real = results = Series.write(out / OUTPUTS, eager.run(module, samples))
     if (scoring_module := choices.with_scores(module)) is not module:
         real = Series.write(out / SCORES, eager.run(scoring_module, samples.first(_SCORED_SAMPLES)))
@@ -39,7 +40,7 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
     return BaselineFacts(
         samples=len(samples),
         constant=[port.name for port, varies in zip(ports, _vary(real), strict=True) if not varies],
-        score=accuracy.against_chance(results, labels, job.metric),
+        score=accuracy.against_chance(*labels.scored(folder, results), job.metric),
         first_layer_size=_first_layer_size(module, calibration[0]),
     )
 

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from qpipe.cache.keys import digest
-from qpipe.facts.model import LowerFacts
+from qpipe.facts.model import ExportFacts, LowerFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
-from qpipe.worker.analysis import accuracy, rounding, scoring, ties
+from qpipe.worker.analysis import accuracy, growth, rounding, scoring, ties
+from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
@@ -22,11 +23,17 @@ SHIPPED = "shipped"
 
 def run(job: Evaluate, out: Path) -> RunFacts:
     program, ports = execution.program_of(job), job.lower.facts(LowerFacts).inputs
+    samples = Series(job.samples.folder / "inputs")
     try:
-        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports)
-        return RunFacts(engines=program.engines, sha256=digest(program.pte.data), **compare(job, raw, out))
+        raw = execution.outputs(program, samples, ports)
+        facts = RunFacts(engines=program.engines, sha256=digest(program.pte.data), **compare(job, raw, out))
     except Failed as failure:
         return RunFacts(engines=program.engines, failure=str(failure))
+    if not job.export.facts(ExportFacts).has_state:
+        return facts
+    real = [index for index, output in enumerate(facts.outputs) if not output.is_choice]
+    floats, shipped = (Series(x).select(places=real) for x in (job.baseline.folder / OUTPUTS, out / SHIPPED))
+    return facts.model_copy(update={"growth": growth.stretches(samples, floats, shipped) if real else []})
 
 
 def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> dict[str, Any]:
@@ -59,5 +66,5 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
                 is_choice=output.is_choice,
             )
         )
-    score = accuracy.score(shipped, Series(job.samples.folder / "labels"), job.metric)
+    score = accuracy.score(*labels.scored(job.samples.folder, shipped), job.metric)
     return {"samples": len(shipped), "outputs": outputs, "score": score}

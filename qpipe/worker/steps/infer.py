@@ -14,6 +14,7 @@ from qpipe.worker.frontend.data import readers
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, as_tensor
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
@@ -25,8 +26,13 @@ _FURTHEST_PIXEL = 1024
 def run(job: Infer, out: Path) -> InferenceFacts:
     program = Program(job.pte, job.graphs, job.shim, job.vulkan)
     ports = list(map(_as_read, job.inputs))
-    found = readers.records(Query(job.data, ports, ("data",)), job.preprocess or _for_bytes(job.inputs), 0)
-    samples = Series.write(out / "inputs", (list(map(_tensor, x.arrays, job.inputs)) for x in found))
+    found = readers.records(
+        Query(job.data, ports, ("data",), job.has_state), job.preprocess or _for_bytes(job.inputs), 0
+    )
+    samples = Series.write(
+        out / "inputs",
+        (eager.cued(map(_tensor, x.arrays, job.inputs), eager.RESTART if x.starts else 0) for x in found),
+    )
     try:
         if reason := program.unproven():
             raise CannotRun(reason)

@@ -15,6 +15,7 @@ from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, Part
 from qpipe.jobs import Measure
 from qpipe.worker.analysis import accuracy, choices, rounding, scoring, ties
 from qpipe.worker.analysis.saturation import Saturation
+from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, qdq
 from qpipe.worker.quantize import pixels
@@ -25,7 +26,7 @@ _BLAMING_SAMPLES = 24
 
 
 def run(job: Measure, out: Path) -> MeasureFacts:
-    samples, labels = Series(job.samples.folder / "inputs"), Series(job.samples.folder / "labels")
+    samples = Series(job.samples.folder / "inputs")
     module = graphs.unlift(graphs.load(job.export))
     quantized = pixels.quantized_model(job.quantize)
     floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
@@ -49,7 +50,7 @@ def run(job: Measure, out: Path) -> MeasureFacts:
         input_overshoot=saturation.input_overshoot,
         metric=baseline.metric if baseline else None,
         float_score=baseline.value if baseline else None,
-        quantized_score=accuracy.score(results, labels, job.metric),
+        quantized_score=accuracy.score(*labels.scored(job.samples.folder, results), job.metric),
         weights_share=_weights_share(module, quantized, samples)
         if min(x.sqnr_db for x in outputs) < _FINE_DB
         else None,

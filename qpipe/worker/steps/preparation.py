@@ -63,7 +63,7 @@ class Preparation:
 
     def samples(self) -> Iterator[eager.Sample]:
         """The calibration samples, as the graph takes them."""
-        return (tuple(map(pixels.as_taken, sample, self.ports.inputs)) for sample in self._samples)
+        return (eager.cued(map(pixels.as_taken, x, self.ports.inputs), eager.cue_of(x)) for x in self._samples)
 
     def with_observers(self) -> GraphModule:
         """Between the passes of the points `float` and `prepared`."""

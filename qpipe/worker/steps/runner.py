@@ -17,6 +17,7 @@ from qpipe.facts.numerics import RunnerFacts
 from qpipe.facts.program import ProgramFacts, element_bytes
 from qpipe.jobs import DELEGATES, PROGRAM, Runner
 from qpipe.worker.analysis import accuracy
+from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.quantize import interface
 from qpipe.worker.steps.baseline import OUTPUTS
@@ -29,9 +30,8 @@ def run(job: Runner, out: Path) -> RunnerFacts:
     # Each call starts a program afresh, so with state only the first sample has a reference.
     count = 1 if job.program.facts(ProgramFacts).main.state else job.count
     compared = compare(job, _outputs(job, count), out)
-    float_score = accuracy.score(
-        Series(job.baseline.folder / OUTPUTS), Series(job.samples.folder / "labels"), job.metric, count
-    )
+    floats = Series(job.baseline.folder / OUTPUTS).select(range(compared["samples"]))
+    float_score = accuracy.score(*labels.scored(job.samples.folder, floats), job.metric)
     return RunnerFacts(engines=[Path(job.command[0]).name], float_score=float_score, **compared)
 
 

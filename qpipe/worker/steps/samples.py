@@ -10,10 +10,11 @@ from qpipe.errors import UsageError
 from qpipe.facts import Port, interface
 from qpipe.facts.model import ExportFacts, SampleFacts, Spread
 from qpipe.jobs import Samples
-from qpipe.worker.frontend.data import readers
+from qpipe.worker.frontend.data import labels, readers
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, as_tensor
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
 
 
 class _Tally:
@@ -57,17 +58,21 @@ def run(job: Samples, out: Path) -> SampleFacts:
     if job.data.labels and job.data.random:
         raise UsageError("random samples have no labels", key=(*key, "labels"))
     ports = interface.wanted(model, job.interface).inputs  # they say how to normalise pictures
-    tallies, query = [_Tally(port) for port in ports], Query(job.data, ports, key)
-    with Series.writer(out / "inputs") as inputs, Series.writer(out / "labels") as labels:
+    tallies, query = [_Tally(port) for port in ports], Query(job.data, ports, key, model.has_state)
+    scored = []
+    with Series.writer(out / "inputs") as inputs, Series.writer(out / labels.LABELS) as known:
         for record in readers.records(query, model.preprocess, job.seed):
             tensors = [as_tensor(array, port) for array, port in zip(record.arrays, model.inputs, strict=True)]
-            inputs.add(tensors)
+            if record.label is not None or not job.data.labels:
+                scored.append(inputs.count)
+            inputs.add(eager.cued(tensors, eager.RESTART if record.starts else 0))
             if record.label is not None:
-                labels.add(
+                known.add(
                     [torch.from_numpy(record.label.astype(np.float32 if record.label.dtype.kind == "f" else np.int64))]
                 )
             for tally, stored, tensor in zip(tallies, record.arrays, tensors, strict=True):
                 tally.add(stored, tensor.numpy())
+    labels.save_rows(out, scored)
     return SampleFacts(
         count=tallies[0].samples,
         inputs=[tally.spread() for tally in tallies],

@@ -27,7 +27,9 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
     method, ports = job.program.facts(ProgramFacts).main, job.lower.facts(LowerFacts)
     samples, flips = Series(job.samples.folder / "inputs"), _flips(job.measure.folder, ports.outputs)
     # A second call shows that state is carried over.
-    chosen = list(range(len(samples)))[:2] if method.state else [int(flips.sum(0).argmin())]
+    chosen = (
+        [0, 1][: 2 if len(samples) > 1 and not samples.cue(1) else 1] if method.state else [int(flips.sum(0).argmin())]
+    )
     encoded = (interface.encode(samples[index], ports.inputs) for index in chosen)
     inputs = Series.write(out / "inputs", (_off_ties(sample, method) for sample in encoded))
     program = execution.program_of(job)

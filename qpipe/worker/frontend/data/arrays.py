@@ -13,7 +13,8 @@ import torch
 
 from qpipe.errors import UsageError, listing
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import Array, Column, Record, split
+from qpipe.worker.frontend.data.records import Array, Column, Record
+from qpipe.worker.frontend.data.sequences import split
 
 T = TypeVar("T")
 SUFFIXES = (".npz", ".npy", ".pt", ".pth")
@@ -65,10 +66,10 @@ DAMAGED = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, Runtim
 def read(path: Path, query: Query) -> Iterator[Record]:
     try:
         if path.suffix.lower() == ".npz":
-            yield from split(*query.pick(Archive(path), path.name), query.ports)
+            yield from split(*query.pick(Archive(path), path.name), query)
         elif path.suffix.lower() == ".npy":
             column = _streamed(lambda: path.open("rb"), path.name)
-            yield from split([_only(column, query, path.name)], None, query.ports)
+            yield from split([_only(column, query, path.name)], None, query)
         else:
             found = torch.load(path, map_location="cpu", weights_only=True)
             for item in found if _are_batches(found, query) else [found]:
@@ -117,4 +118,4 @@ def from_object(found: Any, query: Query, where: str) -> Iterator[Record]:
             yield from from_object(item, query, where)
         return
     columns = [Column.of(item, where) for item in inputs]
-    yield from split(columns, None if label is None else Column.of(label, where), ports)
+    yield from split(columns, None if label is None else Column.of(label, where), query)

@@ -22,11 +22,13 @@ class Query:
     ports: list[Port]
     key: Key
     """Where the spec has the data. For `qpipe run`, just `data`."""
+    has_state: bool = False
     labels_are_outside: bool = False
     """Whether they come from class folders or from a file of their own, and so not from each file."""
     columns: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     skipped: int = 0
+    sequences: int = 0
     _first_source: str = ""
 
     @property
@@ -41,7 +43,9 @@ class Query:
 
     def reading(self) -> Reading:
         labels = self.data.labels.name if isinstance(self.data.labels, Path) else self.data.labels
-        return Reading(columns=self.columns, labels=labels, classes=self.classes, skipped=self.skipped)
+        return Reading(
+            columns=self.columns, labels=labels, classes=self.classes, skipped=self.skipped, sequences=self.sequences
+        )
 
     def how_to_say(self, name: str, value: object) -> str:
         """A setting of this data, as the user would write it."""

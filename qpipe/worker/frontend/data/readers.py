@@ -13,7 +13,7 @@ from qpipe.errors import UsageError
 from qpipe.facts import Port
 from qpipe.spec.fields import Reference
 from qpipe.spec.sections import Preprocess
-from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, table
+from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, sequences, table
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Record
 from qpipe.worker.process import usercode
@@ -26,6 +26,9 @@ _KINDS = {"pictures": pictures.SUFFIXES, "arrays": arrays.SUFFIXES, "tables": cs
 def records(query: Query, preprocess: Preprocess | None, seed: int) -> Iterator[Record]:
     """`preprocess` is the model's own, for whatever the spec leaves unsaid."""
     data = query.data
+    if data.sequences and not query.has_state:
+        hint = "remove `sequences`, or tie the model's state with `feeds` under interface.outputs"
+        raise UsageError("the model has no state to reset between sequences", hint=hint, key=(*query.key, "sequences"))
     if data.path:
         found = _from_path(data.path, query, preprocess or Preprocess())
     elif data.source:
@@ -36,7 +39,10 @@ def records(query: Query, preprocess: Preprocess | None, seed: int) -> Iterator[
     try:
         if (first := next(found, None)) is None:
             raise UsageError(f"{data.path.name if data.path else data.source} holds no samples")
-        yield from itertools.islice(itertools.chain([first], found), data.limit)
+        for record in itertools.islice(itertools.chain([first], found), data.limit):
+            if record.starts:
+                query.sequences += 1
+            yield record
     except UsageError as error:
         error.key = error.key or query.key
         raise
@@ -45,6 +51,8 @@ def records(query: Query, preprocess: Preprocess | None, seed: int) -> Iterator[
 def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Record]:
     data, folder = query.data, path if path.is_dir() else path.parent
     kind, files = _samples_in(path, query)
+    if kind == "pictures" and data.sequences:
+        raise UsageError("a picture is one sample, and no sequence", hint="give each sequence as an array")
     if kind != "pictures" and data.preprocess:
         raise UsageError(f"preprocess applies to pictures, and {path.name} holds none")
     if kind == "pictures" and (query.wanted or (isinstance(data.labels, str) and "." in data.labels)):
@@ -57,12 +65,15 @@ def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Rec
 
     def read(group: list[Path]) -> Iterator[Record]:
         for file in group:
-            for record in (arrays if kind == "arrays" else table).read(file, query):
-                yield Record(record.arrays, np.array(classes[file])) if classes else record
+            found = (arrays if kind == "arrays" else table).read(file, query)
+            for record in sequences.marked(found) if data.sequences and kind == "tables" else found:
+                yield record.labelled(np.array(classes[file])) if classes else record
 
     if kind == "pictures":
         steps = preprocess.model_copy(update=data.preprocess.model_dump(exclude_unset=True) if data.preprocess else {})
         yield from pictures.read(list(folders.in_turns(groups)), classes, query.ports, steps)
+    elif data.limit and query.has_state:  # a file's samples have to stay together
+        yield from read(list(folders.in_turns(groups)))
     elif data.limit:
         yield from folders.in_turns(map(read, groups))
     else:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,13 @@ class Record:
 
     arrays: Sequence[Array]
     label: Array | None = None
+    starts: bool = False
+    """Whether a sequence begins with it."""
+    goes_on: bool = False
+    """Whether its sequence does. A label for a whole sequence belongs to the last step."""
+
+    def labelled(self, label: Array) -> "Record":
+        return self if self.goes_on else replace(self, label=label)
 
 
 def as_array(value: Any, where: str) -> Array:
