@@ -99,8 +99,9 @@ def check(
     set: Settings = (),
     strict: bool = False,
     progress: Progress | None = None,
+    method: str | None = None,
 ) -> Audit:
-    """Audit a .pte from any source. `set` takes keys under `target` and `checks`."""
+    """Audit every method of a .pte from any source. `data` is for `method`, and `set` for `target` and `checks`."""
     name = reader.parse(json.dumps(target, ensure_ascii=False), "--target", Path.cwd())
     tree = merging.apply_settings(name.holding({"target": {"name": name}}), _texts(set))
     if others := [node for key, node in tree.items() if key not in ("target", "checks")]:
@@ -109,8 +110,9 @@ def check(
     checks, path = project.configure_checks(tree), project.absolute(pte)
     with Session(progress=progress) as session:
         evidence.add(program := audit.with_streams_run(path, audit.read(path, session), session))
+        method = program.choose(method)
         if data is not None:
-            job = Expect(data=project.absolute(data), **audit.execution(path, program, session))
+            job = Expect(data=project.absolute(data), method=method, **audit.execution(path, program, session))
             evidence.add(session.run(job, "verify").artifact.facts(ExpectationFacts))
     verdict = judge(checks, evidence, strict)
     return Audit(

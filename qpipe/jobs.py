@@ -9,11 +9,12 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
-from qpipe.facts import Facts, Port
+from qpipe.facts import Facts
+from qpipe.facts.signature import Signature
 from qpipe.spec.fields import Reference
 from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.quantizer_section import QuantizerSpec, Rule
-from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess
+from qpipe.spec.sections import DataSpec, InputSpec, ModelSpec, Preprocess
 from qpipe.targets import Capabilities
 
 F = TypeVar("F", bound=Facts)
@@ -117,14 +118,24 @@ class Order:
     environment: dict[str, str]
 
 
+class Entry(Settings):
+    """A method besides `forward`."""
+
+    name: str
+    inputs: list[InputSpec]
+
+
 class Export(Job):
     model: ModelSpec
+    methods: list[Entry] = []
+    feeds: dict[str, str] = {}
     seed: int
 
 
 class Samples(Job):
     role: str
     data: DataSpec
+    methods: dict[str, DataSpec] = {}
     export: Input
     seed: int
     depends: list[Path]
@@ -293,6 +304,7 @@ class Expect(Job):
     pte: Path
     graphs: Path | None
     data: Path
+    method: str
     shim: Input | None
     vulkan: bool
 
@@ -301,9 +313,9 @@ class Infer(Job):
     processes = 8
     pte: Path
     graphs: Path | None
-    data: DataSpec
-    inputs: list[Port]
-    outputs: list[Port]
+    data: DataSpec | None
+    signature: Signature
+    """Of the one method to run."""
     preprocess: Preprocess | None
     raw: bool
     has_state: bool

@@ -26,6 +26,8 @@ class Finding(Facts):
     origin: Origin | None = None
     also: list[Origin] = []
     """Further places of which it says exactly the same."""
+    method: str | None = None
+    """The one that it is about. In a program with several, the message is made to name it."""
 
 
 class Remark(Finding):
@@ -84,7 +86,7 @@ class Evidence:
 
     def placement(self, instruction: Instruction) -> Placement:
         lowered = self.get(LowerFacts)
-        return (lowered.placements.get(instruction.index) if lowered else None) or Placement(origins=[])
+        return (lowered.placement(instruction) if lowered else None) or Placement(origins=[])
 
     def origin(self, instruction: Instruction) -> Origin | None:
         return next(iter(self.placement(instruction).origins), None)

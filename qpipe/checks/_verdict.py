@@ -6,6 +6,8 @@ from typing import Literal
 from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
 from qpipe.errors import ToolError
 from qpipe.facts import Facts
+from qpipe.facts.model import ExportFacts
+from qpipe.facts.program import ProgramFacts
 
 
 class Outcome(Facts):
@@ -36,7 +38,7 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
                 severity = "error" if strict else check.severity or finding.severity
                 if isinstance(finding, Remark):
                     severity = "warning"
-                found.append(finding.model_copy(update={"check": check.name, "severity": severity}))
+                found.append(_placed(finding, evidence).model_copy(update={"check": check.name, "severity": severity}))
         except Skip as skip:
             reason = str(skip)
         except Exception as error:
@@ -50,6 +52,14 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
         outcomes.append(Outcome(name=check.name, status=status, reason=None if failed else reason))
         findings += _merged(found)
     return Verdict(checks=outcomes, findings=sorted(findings, key=lambda finding: finding.severity))
+
+
+def _placed(finding: Finding, evidence: Evidence) -> Finding:
+    program, model = evidence.get(ProgramFacts), evidence.get(ExportFacts)
+    method = finding.method or (finding.origin.method if finding.origin else None)
+    if not method or len(model.methods if model else program.methods if program else ()) < 2:
+        return finding.model_copy(update={"method": None})
+    return finding.model_copy(update={"method": method, "message": f"in {method}, {finding.message}"})
 
 
 def _merged(findings: list[Finding]) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from qpipe.checks._advice import more_precision
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts.model import ExportFacts
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
 from qpipe.spec.sections import Spec
 
@@ -17,6 +17,8 @@ class Accuracy(Check):
 
     It needs `labels` in the evaluation data, or a function under `verify.metric`. A .pt2 that came quantized has
     no float model, so the program is compared with that quantized one, and only `min` holds it to anything more.
+
+    A further method whose data has labels is held to `max_drop` in its top-1.
 
     `qpipe trace` finds the layers that lose the most, and `scheme: auto` gives each layer the bits that it needs.
     """
@@ -60,10 +62,13 @@ class Accuracy(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         measured = evidence[MeasureFacts]
+        yield from self._of_further_methods(evidence)
         if measured.float_score is None or measured.quantized_score is None:
             if self.min is not None:
                 hint = "name the labels with data.evaluation.labels, or a function with verify.metric"
                 yield Finding(message=f"the score has to be {self.min:g}, and there are no labels to score", hint=hint)
+            if (shipped := evidence.get(RunFacts)) and shipped.further_scores:
+                return
             raise Skip("the evaluation data has no labels")
         if not evidence.spec.verify.enabled:
             yield from self._below_least(f"{measured.metric} of the quantized graph", measured.quantized_score)
@@ -82,6 +87,18 @@ class Accuracy(Check):
                     message=f"{baseline.metric} of {subject} is {scores}",
                     why=f"on {run.samples} samples it may drop by {self._limit(baseline.metric, run.samples):.4g}",
                     hint=f"{more_precision(evidence)}; or allow more with checks: {{accuracy: {{max_drop: 0.02}}}}",
+                )
+
+    def _of_further_methods(self, evidence: Evidence) -> Iterator[Finding]:
+        for name, score in run.further_scores.items() if (run := evidence.get(RunFacts)) else ():
+            samples = evidence.get(EvaluationFacts) or evidence[CalibrationFacts]
+            own, count = evidence[BaselineFacts].further_scores[name], samples.further[name].count
+            if round(own - score, 9) > self._limit("top1", count):
+                yield Finding(
+                    message=f"top1 of the program is {score:.4f}, against {own:.4f} in float",
+                    why=f"on {count} samples it may drop by {self._limit('top1', count):.4g}",
+                    hint=more_precision(evidence),
+                    method=name,
                 )
 
     def _below_least(self, subject: str, score: float) -> Iterator[Finding]:

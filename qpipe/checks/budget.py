@@ -31,7 +31,7 @@ class Budget(Check):
     total_ram: Size | None = None
     """Those, the runtime's allocators, and the program if it lies in RAM."""
     npu_cycles: NonNegativeInt | None = None
-    """Estimated cycles for one call."""
+    """Estimated cycles for one call of any method."""
 
     @property
     def is_set(self) -> bool:
@@ -65,7 +65,7 @@ class Budget(Check):
             ("flash", "the .pte takes {:,} bytes", None, fewer_bits),
             ("ram", "the program needs {:,} bytes of RAM", tensors, less_ram),
             ("ram", "the program needs {:,} bytes of RAM in all", everything, less_in_all),
-            ("cycles", "the NPU takes {:,} cycles", estimator, f"{smaller}, or more MACs"),
+            ("cycles", "the NPU takes {:,} cycles" + _in_slowest(program), estimator, f"{smaller}, or more MACs"),
         )
         for (used, limit), (goal, what, why, hint) in zip(self._uses(program, evidence.target), failures, strict=True):
             if used is not None and limit is not None and used > limit:
@@ -96,3 +96,8 @@ class Budget(Check):
             raise Skip("a .pte does not record its fast scratch, so RAM is only a lower bound")
         if self.total_ram is not None and program.heap_user:
             raise Skip(f"{program.heap_user} takes from the heap too, so the total RAM is only a lower bound")
+
+
+def _in_slowest(program: ProgramFacts) -> str:
+    slowest = max((method.name for method in program.methods), key=lambda name: program.only(name).npu_cycles or 0)
+    return " in " + slowest.replace("{", "{{").replace("}", "}}") if len(program.methods) > 1 else ""

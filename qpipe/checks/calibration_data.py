@@ -39,15 +39,17 @@ class CalibrationData(Check):
                     )
         if not spec.quantization or model.quantized:
             raise Skip("nothing is calibrated")
-        if calibration.random:
+        if any(x.random for x in (calibration, *calibration.further.values())):
             yield _warning(
                 "the calibration samples are random, so the scales do not fit real inputs and accuracy means nothing",
                 "before you ship, give real samples: data: {calibration: samples.npz}",
             )
         for index, spread in enumerate(calibration.inputs):
-            if spread.first_not_finite is None and model.inputs[index].dtype == "float32":
+            is_given = index not in model.feeds.values()
+            if spread.first_not_finite is None and model.inputs[index].dtype == "float32" and is_given:
                 held_out = evaluation.inputs[index] if evaluation else None
-                yield from self._judge(spread, calibration.count, held_out, _takes_small_values(index, evidence))
+                count = calibration.further.get(model.inputs[index].method, calibration).count
+                yield from self._judge(spread, count, held_out, _takes_small_values(index, evidence))
 
     def _judge(self, own: Spread, count: int, held_out: Spread | None, takes_small: bool) -> Iterator[Finding]:
         subject = f'input "{own.name}"'

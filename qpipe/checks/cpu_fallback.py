@@ -34,14 +34,14 @@ class CpuFallback(Check):
         target, program = evidence.target.kind, evidence[ProgramFacts]
         if not target.delegates and not (target.schemes and (evidence.is_audit or evidence.spec.quantization)):
             raise Skip("a float build for the CPU has nothing to fall back from")
-        calls: dict[Origin | str, list[Instruction]] = {}
+        calls: dict[tuple[str, Origin | str], list[Instruction]] = {}
         for method in program.methods:
             for step in _fallbacks(method, target.delegates):
                 origin = evidence.origin(step)
                 names = [step.name, *([origin.op] if origin else [])]
                 allowed = any(same_operator(name, entry) for name in names for entry in self.allow)
                 if not (allowed or evidence.placement(step).requested):
-                    calls.setdefault(origin or step.op, []).append(step)
+                    calls.setdefault((method.name, origin or step.op), []).append(step)
         if calls and target.delegates and not program.delegates:
             yield Finding(
                 message=f"nothing is delegated, so {evidence.target.name} has nothing to do",
@@ -104,7 +104,7 @@ def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
     op = origin.op if origin and origin.op != "input" else kernels[0]
     subject = op if kernels == [op] else f"{op} (as {', '.join(kernels)})"
     in_float = any(tensor.is_float for step in steps for tensor in (*step.reads, *step.writes))
-    splits = ", splitting the delegated work in two" if _splits(steps[0], program.main) else ""
+    splits = ", splitting the delegated work in two" if _splits(steps[0], program.only(steps[0].method).main) else ""
     refusal = _refusal(steps, evidence)
     heavy = MATRIX_PRODUCTS.intersection(kernels) or any(step.op in program.without_kernel for step in steps)
     accept = f"accept it with checks: {{cpu-fallback: {{allow: [{op}]}}}}"
@@ -116,4 +116,5 @@ def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
         else f"{evidence.target.name} has no integer form of it, as it is used here",
         hint=f"{evidence.fix_hint() or 'replace it in the model'}, or {accept}",
         origin=origin,
+        method=steps[0].method,
     )

@@ -33,6 +33,7 @@ class DelegateBoundary(Check):
                         why=why,
                         hint=_hint(method.delegates[step.delegate or 0], evidence),
                         origin=next(reversed(evidence.placement(step).origins), None),
+                        method=method.name,
                     )
         if unknown := [x.backend for x in program.delegates if x.inputs is None and not x.unreadable]:
             raise Skip(f"qpipe cannot read {unknown[0]} blobs")

@@ -31,7 +31,7 @@ class ExportMismatch(Check):
         for port, sqnr in zip(model.outputs, model.sqnr_db, strict=True):
             if sqnr < self.min_db:
                 yield Finding(
-                    message=f'the exported graph does not compute "{port.name}" as the module does ({sqnr:.1f} dB)',
+                    message=f'the exported graph does not compute "{port.label}" as the module does ({sqnr:.1f} dB)',
                     why="the device would run the graph, not the module",
                     hint="look for randomness, or for state kept outside registered buffers, in forward",
                 )

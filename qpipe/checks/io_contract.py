@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
-from qpipe.facts import interface
-from qpipe.facts.model import ExportFacts
-from qpipe.facts.program import ProgramFacts
+from qpipe.facts import Port, interface, own
+from qpipe.facts.model import ExportFacts, LowerFacts
+from qpipe.facts.program import ProgramFacts, Tensor
+
+_WHY = "firmware that follows the spec would misread its bytes"
 
 
 class IoContract(Check):
     """Inputs and outputs have the types and the shapes that the spec asked for, and contiguous memory.
 
     Firmware copies raw bytes in and out. A float where it expects int8, or channels-last where it expects NCHW, goes
-    unnoticed. Inputs and outputs that are integers in the model keep their own types.
+    unnoticed. Inputs and outputs that are integers in the model keep their own types. An output has the scale
+    and the zero point of the input that it feeds.
 
     An input or output stays in float when the operator beside it does; quantize that operator, or use `io: float`.
     """
@@ -20,29 +23,43 @@ class IoContract(Check):
     name = "io-contract"
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        spec, program = evidence.spec, evidence[ProgramFacts].main
-        model = evidence[ExportFacts]
-        wanted = interface.wanted(model, spec.interface, spec.io)
-        real = {port.name for port in (*model.inputs, *model.outputs) if "float" in port.dtype}
-        why = "firmware that follows the spec would misread its bytes"
-        for side, ports, tensors in (
-            ("input", wanted.inputs, program.inputs),
-            ("output", wanted.outputs, program.outputs),
-        ):
-            if len(ports) != len(tensors):
-                message = f"the program has {len(tensors)} {side}s, and the model {len(ports)}"
-                yield Finding(
-                    message=message, why=why, hint="take and return tensors only, and do not write to an input"
-                )
+        spec, program, model = evidence.spec, evidence[ProgramFacts], evidence[ExportFacts]
+        wanted = interface.wanted(model, spec.ports, spec.io)
+        real = {port.label for port in (*model.inputs, *model.outputs) if "float" in port.dtype}
+        for name in model.methods:
+            if not (methods := program.only(name).methods):
+                yield Finding(message=f"the program has no method {name}", why=_WHY, hint="build it without own fixes")
                 continue
-            for port, tensor in zip(ports, tensors, strict=True):
-                if tensor.dtype != port.dtype:
-                    beside = "quantize the operator beside it, or set quantizer: {io: float}"
-                    hint = beside if port.name in real else f"use {tensor.dtype} for it in the model too"
-                    yield Finding(
-                        message=f'{side} "{port.name}" is {tensor.dtype}, not {port.dtype}', why=why, hint=hint
-                    )
-                if (tensor.shape or [1]) != (port.shape or [1]) or not tensor.is_contiguous:
-                    actual = f"{tensor} in dim order {tensor.dim_order}"
-                    message = f'{side} "{port.name}" is {actual}, not a contiguous {port.shape}'
-                    yield Finding(message=message, why=why, hint="return .contiguous() tensors from the model")
+            for side, ports, tensors in (
+                ("input", wanted.inputs, methods[0].inputs),
+                ("output", wanted.outputs, methods[0].outputs),
+            ):
+                for message, hint in _faults(side, own(ports, name), tensors, real):
+                    yield Finding(message=message, why=_WHY, hint=hint, method=name)
+        yield from _fed_otherwise(evidence[LowerFacts]) if model.feeds else ()
+
+
+def _faults(side: str, ports: list[Port], tensors: list[Tensor], real: set[str]) -> Iterator[tuple[str, str]]:
+    if len(ports) != len(tensors):
+        message = f"the program has {len(tensors)} {side}s, and the model {len(ports)}"
+        yield message, "take and return tensors only, and do not write to an input"
+        return
+    for port, tensor in zip(ports, tensors, strict=True):
+        if tensor.dtype != port.dtype:
+            beside = "quantize the operator beside it, or set quantizer: {io: float}"
+            hint = beside if port.label in real else f"use {tensor.dtype} for it in the model too"
+            yield f'{side} "{port.name}" is {tensor.dtype}, not {port.dtype}', hint
+        if (tensor.shape or [1]) != (port.shape or [1]) or not tensor.is_contiguous:
+            message = f'{side} "{port.name}" is {tensor} in dim order {tensor.dim_order}, not a contiguous {port.shape}'
+            yield message, "return .contiguous() tensors from the model"
+
+
+def _fed_otherwise(lowered: LowerFacts) -> Iterator[Finding]:
+    for output, fed in ((lowered.outputs[at], lowered.inputs[to]) for at, to in lowered.feeds.items()):
+        if (output.dtype, output.scale, output.zero_point) != (fed.dtype, fed.scale, fed.zero_point):
+            yield Finding(
+                message=f'output "{output.name}" has another encoding than "{fed.label}", which it feeds',
+                why="firmware that copies one to the other changes its values",
+                hint="quantize the operators beside both, or give them dtype: float",
+                method=output.method,
+            )

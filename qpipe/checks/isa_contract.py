@@ -54,7 +54,13 @@ class IsaContract(Check):
                 limits = broken_limits(Call.in_program(step, isa or ""))
                 faults += [((limit.problem, limit.why), _remedy(limit, evidence)) for limit in limits]
             for (problem, why), hint in faults:
-                yield Finding(message=f"{step.name} {problem}", why=why, hint=hint, origin=evidence.origin(step))
+                yield Finding(
+                    message=f"{step.name} {problem}",
+                    why=why,
+                    hint=hint,
+                    origin=evidence.origin(step),
+                    method=step.method,
+                )
         measured = evidence.get(MeasureFacts)
         quantizes = any(step.quantizes and x.dtype == "int8" for step in kernels for x in step.writes)
         if isa == "mve" and quantizes and measured and measured.input_overshoot > _MVE_QUANTIZE_LIMIT:
@@ -80,7 +86,7 @@ def _has_stream(delegate: Delegate) -> bool:
 
 
 def _npu_findings(evidence: Evidence) -> Iterator[Finding]:
-    for index, delegate in enumerate(evidence[ProgramFacts].delegates):
+    for index, (method, delegate) in enumerate(evidence[ProgramFacts].owned_delegates):
         if _has_stream(delegate) and evidence.target.kind.npu and delegate.npu_product is not None:
             built_for = accelerator(delegate.npu_product, delegate.npu_macs)
             if built_for != evidence.target.kind.chip:
@@ -88,6 +94,7 @@ def _npu_findings(evidence: Evidence) -> Iterator[Finding]:
                     message=f"delegate {index} is compiled for {built_for}",
                     why=f"the driver of an {evidence.target.kind.chip} refuses its command stream",
                     hint=f"build it with target: {evidence.target.name}",
+                    method=method,
                 )
 
 

@@ -41,6 +41,7 @@ class KernelDtype(Check):
                         why="the kernel knows neither their scale nor their zero point",
                         hint=evidence.fix_hint() or f"keep it in float, with {override}",
                         origin=origin,
+                        method=method.name,
                     )
 
 

@@ -39,6 +39,7 @@ class Layout(Check):
                         why="on the device its elements come out shuffled, or the kernel refuses them",
                         hint="keep the operator in float with an override, or build it with qpipe",
                         origin=evidence.origin(step),
+                        method=method.name,
                     )
         steps = evidence[ProgramFacts].instructions()
         if unknown := [step.op for step in steps if _assumes_an_order(step) and not step.tensors]:

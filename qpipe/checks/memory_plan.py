@@ -3,8 +3,11 @@
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts import own
 from qpipe.facts.lifetimes import Life, lives
-from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
+from qpipe.facts.signature import Signature
 
 
 class MemoryPlan(Check):
@@ -12,6 +15,8 @@ class MemoryPlan(Check):
 
     The program fixes every tensor's place in memory ahead of time, and the runtime trusts it. Scratch buffers matter
     most here, because no run on the host ever writes to them.
+
+    A build's methods share their arenas. So state, and an input that an output feeds, overlap nothing in any method.
 
     With `firmware.overlay`, the NPU's scratch and any kernel's temporary memory are the start of the arena. Nothing
     that is needed after a call may then lie there. A partition's input or output lies exactly on its own slot, to or
@@ -25,12 +30,15 @@ class MemoryPlan(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program = evidence[ProgramFacts]
         for method in program.methods:
-            for life, problem in (*_faults(method), *(_overlay_faults(method) if program.overlay else ())):
+            overlaid = _overlay_faults(method, program) if program.overlay else ()
+            shared = () if evidence.is_audit else _sharing_faults(method, program, evidence.get(LowerFacts))
+            for life, problem in (*_faults(method), *overlaid, *shared):
                 yield Finding(
                     message=f"{life} {problem}",
                     why="on the device, writing it destroys other data",
                     hint="build it again without custom passes or a custom memory planner",
                     origin=evidence.origin(life.step) if life.step else None,
+                    method=method.name,
                 )
         if any(method.branches for method in program.methods):
             raise Skip("the program branches, so only the bounds of its arenas were checked")
@@ -46,17 +54,48 @@ def _faults(method: Method) -> Iterator[tuple[Life, str]]:
         live = [other for other in live if other.end >= life.start and not method.branches]
         for other in live:
             in_place = life.step and life.step.name.endswith("_") and other.tensor.offset == tensor.offset
-            apart = (
-                other.tensor.offset >= tensor.offset + tensor.bytes
-                or tensor.offset >= other.tensor.offset + other.tensor.bytes
-            )
-            if other.tensor.arena == tensor.arena and not (apart or in_place or other.hands_over_to(life)):
+            if _overlap(other.tensor, tensor) and not (in_place or other.hands_over_to(life)):
                 yield life, f"overlaps {other}, which is still needed"
         live.append(life)
 
 
-def _overlay_faults(method: Method) -> Iterator[tuple[Life, str]]:
+def _sharing_faults(method: Method, program: ProgramFacts, ports: Signature | None) -> Iterator[tuple[Life, str]]:
+    """A .pte does not say which of its inputs are fed, or that its methods are to share their arenas."""
+    lasting = _lasting(method, ports)
+    for life in (life for life in lives(method) if life.tensor in lasting):
+        is_state = life.tensor in method.state
+        for other in (x for x in program.methods if not (is_state and x is method)):  # which `_faults` has seen to
+            for neighbour in (x for x in lives(other) if _overlap(life.tensor, x.tensor)):
+                is_shared = (
+                    is_state and neighbour.tensor in other.state and _span(neighbour.tensor) == _span(life.tensor)
+                )
+                if not is_shared and (other.name, neighbour.tensor) != (method.name, life.tensor):
+                    yield life, f"has to outlast the call, and overlaps {neighbour} in {other.name}"
+
+
+def _lasting(method: Method, ports: Signature | None) -> list[Tensor]:
+    fed = [ports.inputs[index] for index in ports.feeds.values()] if ports else []
+    pairs = zip(method.inputs, own(ports.inputs, method.name) if ports else (), strict=False)
+    return [*method.state, *(tensor for tensor, port in pairs if port in fed)]
+
+
+def _span(tensor: Tensor) -> tuple[int | None, int, int]:
+    return tensor.arena, tensor.offset, tensor.offset + tensor.bytes
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    return (
+        one.arena == other.arena and one.offset < other.offset + other.bytes and other.offset < one.offset + one.bytes
+    )
+
+
+def _overlay_faults(method: Method, program: ProgramFacts) -> Iterator[tuple[Life, str]]:
+    temporary = max(program.allocators(bits).temporary for bits in method.allocators)
     for life in lives(method):
+        if life.tensor.arena != 1:
+            if program.arenas[0] + life.tensor.offset < temporary:
+                yield life, "has to outlast the call, and lies in the temporary memory"
+            continue
         if life.tensor in method.state and life.tensor.offset < max(x.temporary for x in method.allocators.values()):
             yield life, "lies in the temporary memory, which loading the method writes to"
         for step in method.instructions[max(life.start, 0) : life.end + 1]:

@@ -1,5 +1,6 @@
 """Will the firmware have a kernel for everything?"""
 
+import functools
 import re
 from collections.abc import Iterator
 from typing import Annotated
@@ -32,16 +33,15 @@ class MissingKernels(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program, why = evidence[ProgramFacts], "the program fails to load on the device"
         for op in program.operators:
-            origin = next(evidence.origin(step) for step in program.instructions() if step.op == op)
+            first = next(step for step in program.instructions() if step.op == op)
+            finding = functools.partial(Finding, why=why, origin=evidence.origin(first), method=first.method)
             if op in program.without_kernel:
                 hint = "replace it in the model; if your firmware registers its own, list it under `available`"
                 if not self._lists(op):
-                    yield Finding(
-                        message=f"ExecuTorch has no portable kernel for {op}", why=why, hint=hint, origin=origin
-                    )
+                    yield finding(message=f"ExecuTorch has no portable kernel for {op}", hint=hint)
             elif self.available is not None and not self._lists(op):
                 hint = f"set EXECUTORCH_SELECT_OPS_LIST to {','.join(program.operators)}"
-                yield Finding(message=f"{op} is not among the firmware's operators", why=why, hint=hint, origin=origin)
+                yield finding(message=f"{op} is not among the firmware's operators", hint=hint)
         for backend in targets.foreign_delegates(evidence.target.kind, (x.backend for x in program.delegates)):
             message = f"the program delegates to {backend}, which {evidence.target.name} does not have"
             yield Finding(message=message, why=why, hint=f"build it with target: {evidence.target.name}")

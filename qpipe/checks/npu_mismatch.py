@@ -22,7 +22,8 @@ class NpuMismatch(Check):
     name = "npu-mismatch"
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        streams = {at: x.stream for at, x in enumerate(evidence[ProgramFacts].delegates) if x.stream}
+        delegates = evidence[ProgramFacts].owned_delegates
+        streams = {at: x.stream for at, (_, x) in enumerate(delegates) if x.stream}
         if not streams:
             raise Skip("the program has no Ethos-U delegate")
         if evidence.is_audit:
@@ -36,6 +37,7 @@ class NpuMismatch(Check):
                     why=stream.operation and f"the first NPU operation that differs is {stream.operation}",
                     hint=hint,
                     origin=stream.origin,
+                    method=delegates[index][0],
                 )
         if unchecked := [index for index, stream in streams.items() if not stream.cases]:
             lacking = "its graph, in delegates/" if evidence.is_audit else "an input on which its graph has a result"

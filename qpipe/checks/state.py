@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
-from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
+from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts, QuantizeFacts
+from qpipe.facts.numerics import RunFacts
 from qpipe.facts.program import ProgramFacts
 
 
@@ -13,7 +15,10 @@ class State(Check):
     Quantizing can fold the read of a mutable buffer into a constant, so that every call sees the first value. And
     ExecuTorch does not store a mutable buffer's initial value: on the device it starts as whatever was in RAM.
 
-    The fixes `state-read` and `initial-state` repair these. Or pass the state as an input and an output.
+    The fixes `state-read` and `initial-state` repair these. Or pass the state as an input and an output, and tie
+    them with `feeds`. If an output looks like such state and is not tied, there is a warning that `--strict` lets pass.
+
+    If a method such as `reset` makes the model repeat its first outputs, the program has to repeat its own exactly.
     """
 
     name = "state"
@@ -28,23 +33,46 @@ class State(Check):
                 why="every call sees the initial value, whatever the last call wrote",
                 hint=evidence.fix_hint("state-read") or explicit,
             )
+        yield from () if evidence.is_audit or not evidence.spec.quantization else _untied(evidence)
         program = evidence[ProgramFacts]
-        written = {tensor.base for step in program.main.instructions for tensor in step.writes}
-        if (carried := sum(tensor.id in written for tensor in program.main.state)) < len(wanted):
-            yield Finding(
-                message=f"the model carries {len(wanted)} buffers between calls, and the program {carried}",
-                why="the others never change on the device",
-                hint=evidence.fix_hint() or explicit,
-            )
         for method in program.methods:
-            for tensor in method.state:
-                if not tensor.has_data:
-                    reader = next(step for step in method.instructions if tensor.id in (x.base for x in step.reads))
-                    yield Finding(
-                        message=f"a mutable buffer of {tensor} has no initial value",
-                        why="the first call reads whatever was in RAM",
-                        hint=evidence.fix_hint("initial-state") or "export it with InitializedMutableBufferPass",
-                        origin=evidence.origin(reader),
-                    )
+            written = {tensor.base for step in method.instructions for tensor in step.writes}
+            own = [name for name in wanted if method.name in evidence[ExportFacts].writers.get(name, [method.name])]
+            if (carried := sum(tensor.id in written for tensor in method.state)) < len(own):
+                yield Finding(
+                    message=f"the model carries {len(own)} buffers between calls, and the program {carried}",
+                    why="the others never change on the device",
+                    hint=evidence.fix_hint() or explicit,
+                    method=method.name,
+                )
+            for tensor in (tensor for tensor in method.state if not tensor.has_data):
+                reader = next(step for step in method.instructions if tensor.id in (x.base for x in step.reads))
+                yield Finding(
+                    message=f"a mutable buffer of {tensor} has no initial value",
+                    why="the first call reads whatever was in RAM",
+                    hint=evidence.fix_hint("initial-state") or "export it with InitializedMutableBufferPass",
+                    origin=evidence.origin(reader),
+                    method=method.name,
+                )
+        for name in run.unrepeated if (run := evidence.get(RunFacts)) else ():
+            yield Finding(
+                message=f"after {name} the model gives its first outputs again, and the program does not",
+                why="some of the state outlasts the call",
+                hint=evidence.fix_hint() or "load the program anew to reset it, as the C interface's own reset does",
+            )
         if not wanted and not any(method.state for method in program.methods):
             raise Skip("the program has no mutable buffer")
+
+
+def _untied(evidence: Evidence) -> Iterator[Finding]:
+    model = evidence[ExportFacts]
+    names = {port.label: port.name for port in model.inputs}
+    for output in (port for port in model.outputs if port.label in model.untied):
+        fed = names[model.untied[output.label]]
+        tie = f"interface: {{outputs: {{{output.name}: {{feeds: {fed}}}}}}}"
+        yield Remark(
+            message=f'output "{output.name}" looks like the next value of input "{fed}", and is not tied to it',
+            why="the two are calibrated apart, so firmware that copies the codes of one to the other corrupts them",
+            hint=f"if firmware does that, add {tie}" + ("" if output.method == FORWARD else " to the method"),
+            method=output.method,
+        )

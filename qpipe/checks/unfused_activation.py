@@ -24,13 +24,13 @@ class UnfusedActivation(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not evidence.spec.quantization:
             raise Skip("nothing is quantized")
-        suspects, placements = evidence[QuantizeFacts].unfused, evidence[LowerFacts].placements
-        instructions = evidence[ProgramFacts].main.instructions if suspects else []
+        suspects, lowered = evidence[QuantizeFacts].unfused, evidence[LowerFacts]
+        instructions = evidence[ProgramFacts].instructions() if suspects else []
         unharmed = {
             origin
             for step in instructions
-            if _keeps_its_clamp(step)
-            for origin in (placements[step.index].origins if step.index in placements else ())
+            if _keeps_its_clamp(step) and (placement := lowered.placement(step))
+            for origin in placement.origins
             if not step.converts
         }
         for suspect in suspects:

@@ -26,6 +26,7 @@ PteArgument = Annotated[Path, typer.Argument(metavar="FILE.pte", help="An ExecuT
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a dotted key; may be repeated.")]
 Out = Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="By default build/NAME.")]
+Method = Annotated[str | None, typer.Option("--method", metavar="NAME", help="A method other than forward.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Make warnings errors.")]
 NoCache = Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the cache.")]
 Jobs = Annotated[

@@ -15,6 +15,7 @@ def check(
         ),
     ],
     data: Annotated[Path | None, typer.Option(metavar="F.npz", help="Arrays input_0, ... and expected_0, ...")] = None,
+    method: cli.Method = None,
     settings: cli.Set = None,
     strict: cli.Strict = False,
     verbose: cli.Verbose = False,
@@ -26,7 +27,13 @@ def check(
 
     with cli.exit_statuses(as_json):
         result = api.check(
-            pte, target, data=data, set=settings or (), strict=strict, progress=cli.progress(True) if verbose else None
+            pte,
+            target,
+            data=data,
+            method=method,
+            set=settings or (),
+            strict=strict,
+            progress=cli.progress(True) if verbose else None,
         )
         if as_json:
             cli.show_json(result)

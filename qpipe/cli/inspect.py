@@ -1,14 +1,14 @@
 from qpipe.cli import _common as cli
 
 
-def inspect(pte: cli.PteArgument, as_json: cli.Json = False) -> None:
+def inspect(pte: cli.PteArgument, method: cli.Method = None, as_json: cli.Json = False) -> None:
     """Show a .pte's methods, inputs and outputs, operators, delegates and memory."""
     from qpipe.pipeline import audit, project
     from qpipe.pipeline.session import Session
     from qpipe.report.views import inspection
 
     with cli.exit_statuses(as_json), Session() as session:
-        described = inspection.describe(audit.read(project.absolute(pte), session))
+        described = inspection.describe(audit.read(project.absolute(pte), session), method)
         if as_json:
             cli.show_json(described)
         else:

@@ -25,6 +25,7 @@ def run(
     header: Annotated[
         bool | None, typer.Option("--header/--no-header", help="Whether a CSV file's first row names its columns.")
     ] = None,
+    method: cli.Method = None,
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,
 ) -> None:
@@ -33,10 +34,10 @@ def run(
     from qpipe.pipeline.session import Session
 
     with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
-        if not (inputs := data or data_option):
+        if not (inputs := data or data_option) and not method:
             raise UsageError("there is no input to run it on", hint="qpipe run BUILD INPUT")
         names = [name.strip() for name in columns.split(",")] if columns else []
-        result = finished.infer(build, inputs, out, raw, session, columns=names, header=header)
+        result = finished.infer(build, inputs, out, raw, session, method, columns=names, header=header)
         if as_json:
             cli.show_json(result.document())
         else:

@@ -2,7 +2,11 @@ from qpipe.cli import _common as cli
 
 
 def trace(
-    spec: cli.SpecArgument, settings: cli.Set = None, verbose: cli.Verbose = False, as_json: cli.Json = False
+    spec: cli.SpecArgument,
+    method: cli.Method = None,
+    settings: cli.Set = None,
+    verbose: cli.Verbose = False,
+    as_json: cli.Json = False,
 ) -> None:
     """Show each layer's error, saturation, place and cycles, and suggest an override. It writes no files."""
     from qpipe.pipeline import project, steps
@@ -13,7 +17,7 @@ def trace(
     with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
         build = Build(project.load(spec, settings or ()), session)
         build.verify(stop_early=False)
-        facts = build.need(steps.trace)
+        facts = build.need(steps.trace).only(build.need(steps.serialize).choose(method))
         if as_json:
             cli.show_json(tracing.document(facts, build.spec))
         else:

@@ -1,8 +1,12 @@
 """Plain records of what the worker saw. Checks and reports read these, and never torch."""
 
+from collections.abc import Sequence
 from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict
+
+from qpipe.spec.interface_section import FORWARD as FORWARD
+from qpipe.spec.interface_section import label
 
 
 class Facts(BaseModel):
@@ -18,6 +22,10 @@ class Origin(Facts):
     module: str = ""
     file: str | None = None
     line: int | None = None
+
+    @property
+    def method(self) -> str:
+        return self.node.rpartition(".")[0] or FORWARD
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else self.op
@@ -38,6 +46,14 @@ class Port(Facts):
     mean: list[float] | None = None
     std: list[float] | None = None
     """With these, its real values are pixels, of which the model gets `(x / 255 - mean) / std`."""
+    method: str = FORWARD
+    feeds: str | None = None
+    """For an output: the label of the input that firmware copies it to."""
+
+    @property
+    def label(self) -> str:
+        """Its name, after that of any method but `forward`."""
+        return label(self.method, self.name)
 
     @property
     def model_shape(self) -> list[int]:
@@ -51,6 +67,15 @@ class Port(Facts):
     def limits(self) -> tuple[int, int]:
         """Its lowest and highest code. 16-bit ranges are symmetric."""
         return {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32767, 32767)}.get(self.dtype, (-(2**31), 2**31 - 1))
+
+
+def places(ports: Sequence[Port], method: str) -> list[int]:
+    """Where a method's own are, among the inputs or the outputs of all."""
+    return [index for index, port in enumerate(ports) if port.method == method]
+
+
+def own(ports: Sequence[Port], method: str) -> list[Port]:
+    return [port for port in ports if port.method == method]
 
 
 class Decline(Facts):

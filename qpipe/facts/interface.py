@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from qpipe.errors import Key, UsageError, suggest
 from qpipe.facts import Port
 from qpipe.facts.model import ExportFacts
-from qpipe.spec.interface_section import InputInterface, InterfaceSpec, OutputInterface
+from qpipe.spec.interface_section import InputInterface, InterfaceSpec, PortInterface, key_of
 
 
 class Ports(NamedTuple):
@@ -18,9 +18,7 @@ class Ports(NamedTuple):
 
 def wanted(model: ExportFacts, interface: InterfaceSpec, io: str = "float") -> Ports:
     """`io` is the type of the real tensors that the interface gives none."""
-    ports = Ports(
-        _side(model.inputs, interface.inputs, io, "input"), _side(model.outputs, interface.outputs, io, "output")
-    )
+    ports = Ports(_side(model, "input", interface.inputs, io), _side(model, "output", interface.outputs, io))
     if model.quantized and (name := next((port.name for port in ports.inputs if port.mean), None)):
         hint = "normalise in the model before you quantize it, or give qpipe the float model"
         message = "a model that came quantized has no float weights to fold mean and std into"
@@ -28,15 +26,17 @@ def wanted(model: ExportFacts, interface: InterfaceSpec, io: str = "float") -> P
     return ports
 
 
-def _side(ports: list[Port], settings: Mapping[str, OutputInterface], io: str, side: str) -> list[Port]:
-    names, key = [port.name for port in ports], ("interface", f"{side}s")
+def _side(model: ExportFacts, side: str, settings: Mapping[str, PortInterface], io: str) -> list[Port]:
+    ports = {port.label: port for port in getattr(model, f"{side}s")}
+    keys = {name: key_of(f"{side}s", name, model.methods) for name in (*ports, *settings)}
     for name in settings:
-        if name not in names:
-            raise UsageError(f'the model has no {side} "{name}"', hint=suggest(name, names), key=(*key, name))
-    return [_port(port, settings.get(port.name, OutputInterface()), io, (*key, port.name)) for port in ports]
+        if name not in ports:
+            raise UsageError(f'the model has no {side} "{name}"', hint=suggest(name, ports), key=keys[name])
+    given = ((port, port.label) for port in getattr(model, f"{side}s"))
+    return [_port(port, settings.get(name, PortInterface()), io, keys[name]) for port, name in given]
 
 
-def _port(port: Port, given: OutputInterface, io: str, key: Key) -> Port:
+def _port(port: Port, given: PortInterface, io: str, key: Key) -> Port:
     changes: dict[str, Any] = {}
     if "float" in port.dtype:
         changes["dtype"] = "float32" if (given.dtype or io) == "float" else given.dtype or io

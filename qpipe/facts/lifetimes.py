@@ -8,6 +8,8 @@ from qpipe import targets
 from qpipe.facts.program import Instruction, Method, Tensor
 
 ALIGNMENT = 16
+LASTING_ARENA = 2
+"""In a program with further methods or with `feeds`, it holds what has to outlast a call."""
 
 
 @dataclass
@@ -54,6 +56,11 @@ def lives(method: Method) -> list[Life]:
         if life := found.get(tensor.base):
             life.end = last
     return [life for life in found.values() if life.tensor.arena is not None and life.tensor.bytes]
+
+
+def passing(method: Method) -> list[Life]:
+    """Those in the first arena."""
+    return [life for life in lives(method) if life.tensor.arena == 1]
 
 
 def peak(needed: Iterable[Life]) -> int:

@@ -1,12 +1,12 @@
 """Facts about the model, its data, and its quantized and lowered graphs."""
 
 from qpipe.facts import Decline, Facts, Origin, Port, Repair
+from qpipe.facts.program import Instruction
+from qpipe.facts.signature import Signature
 from qpipe.spec.sections import Preprocess
 
 
-class ExportFacts(Facts):
-    inputs: list[Port]
-    outputs: list[Port]
+class ExportFacts(Signature):
     sqnr_db: list[float]
     """For each output: the exported graph against the module, over several calls."""
     state: list[str]
@@ -18,10 +18,14 @@ class ExportFacts(Facts):
     example_peaks: list[float] | None
     """The largest magnitude in each example input, if the source gave any."""
     preprocess: Preprocess | None
+    writers: dict[str, list[str]] = {}
+    """If it has several methods: those that write each buffer of `state`."""
+    untied: dict[str, str] = {}
+    """The outputs that look like the next value of an input, and feed none. Both go by their labels."""
 
     @property
     def has_state(self) -> bool:
-        return bool(self.state)
+        return bool(self.state or self.feeds)
 
 
 class Spread(Facts):
@@ -57,6 +61,8 @@ class SampleFacts(Facts):
     labelled: bool
     random: bool
     reading: Reading = Reading()
+    further: dict[str, "SampleFacts"] = {}
+    """For each method with data besides `forward`. `inputs` has theirs too."""
 
 
 class CalibrationFacts(SampleFacts):
@@ -119,7 +125,7 @@ class QuantizeFacts(Facts):
 
 
 class Placement(Facts):
-    """One instruction of `forward`, in the model's terms."""
+    """One instruction, in the model's terms."""
 
     origins: list[Origin]
     requested: bool = False
@@ -130,10 +136,13 @@ class Placement(Facts):
     """For an Arm delegate: the call that each TOSA tensor comes from, by `Origin.node`."""
 
 
-class LowerFacts(Facts):
-    inputs: list[Port]
-    outputs: list[Port]
+class LowerFacts(Signature):
     repairs: list[Repair]
     placements: dict[int, Placement]
-    """By instruction."""
+    """By instruction of `forward`."""
+    further_placements: dict[str, dict[int, Placement]] = {}
+    """The same for each other method."""
     declines: list[Decline] = []
+
+    def placement(self, step: Instruction) -> Placement | None:
+        return self.further_placements.get(step.method, self.placements).get(step.index)

@@ -1,6 +1,8 @@
 """Facts that come from running something."""
 
-from qpipe.facts import Facts, Origin
+from typing import Self
+
+from qpipe.facts import FORWARD, Facts, Origin
 
 
 class Part(Facts):
@@ -62,6 +64,8 @@ class BaselineFacts(Facts):
     score: Score | None = None
     first_layer_size: float | None = None
     """The root mean square of the first matrix product's result, after any batch norm."""
+    further_scores: dict[str, float] = {}
+    """Top-1 of each method besides `forward` whose data has labels."""
 
 
 class MeasureFacts(Facts):
@@ -119,6 +123,9 @@ class RunFacts(Facts):
     score: float | None = None
     growth: list[Stretch] = []
     """For a model with state."""
+    further_scores: dict[str, float] = {}
+    unrepeated: list[str] = []
+    """The methods after which the model gives its first outputs again, and the program does not."""
 
 
 class RunnerFacts(RunFacts):
@@ -163,6 +170,7 @@ class Layer(Facts):
     """The same when only its weights are. Measured for the worst layers."""
     saturation: float | None = None
     cycles: int | None = None
+    method: str = FORWARD
 
     @property
     def id(self) -> str:
@@ -192,6 +200,9 @@ class TraceFacts(SensitivityFacts):
     """The first partition or kernel whose result is not the quantized graph's."""
     diverging: list[Origin] = []
 
+    def only(self, method: str) -> Self:
+        return self.model_copy(update={"layers": [layer for layer in self.layers if layer.method == method]})
+
 
 class Tolerance(Facts):
     """How far a device's output may be from the host's, in the output's own type."""
@@ -203,7 +214,7 @@ class Tolerance(Facts):
 
 
 class SelfTestFacts(Facts):
-    """The stored calls are in `jobs.CALLS`: for each, the raw bytes of its inputs and then of its outputs."""
+    """The stored calls are in `jobs.CALLS`: for each, its method's number in a byte, its inputs and its outputs."""
 
     calls: int = 0
     tolerances: list[Tolerance] = []

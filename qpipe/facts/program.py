@@ -1,11 +1,15 @@
 """Facts read from the bytes of a .pte."""
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 from qpipe import targets
-from qpipe.facts import Facts, Origin, Port, Repair, operators
+from qpipe.errors import UsageError, suggest
+from qpipe.facts import FORWARD, Facts, Origin, Port, Repair, operators
+from qpipe.facts.signature import Signature
 from qpipe.spec.target_section import TargetSpec
 
 _ELEMENT_BYTES = {"bool": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
@@ -134,6 +138,7 @@ class Instruction(Facts):
     bias_in_kernel_sum: bool = False
     shifts: tuple[int, int] | None = None
     """The smallest and the largest requantization shift."""
+    method: str = FORWARD
 
     @property
     def namespace(self) -> str:
@@ -184,7 +189,7 @@ class Method(Facts):
     inputs: list[Tensor]
     outputs: list[Tensor]
     state: list[Tensor]
-    """Planned tensors that are read before anything in the call writes them."""
+    """Planned tensors that have an initial value, or are read before anything in the call writes them."""
     instructions: list[Instruction]
     delegates: list[Delegate]
     arenas: list[int]
@@ -212,13 +217,26 @@ class ProgramFacts(Facts):
 
     @property
     def main(self) -> Method:
-        return next((method for method in self.methods if method.name == "forward"), self.methods[0])
+        return next((method for method in self.methods if method.name == FORWARD), self.methods[0])
+
+    def choose(self, name: str | None) -> str:
+        """The method that a user asks for."""
+        if name is not None and name not in (known := [method.name for method in self.methods]):
+            raise UsageError(f'the program has no method "{name}"', hint=suggest(name, known))
+        return name or self.main.name
+
+    def only(self, name: str) -> Self:
+        """As if it had no other method."""
+        return self.model_copy(update={"methods": [method for method in self.methods if method.name == name]})
 
     def ports(self, method: Method, side: str) -> list[Port]:
         """A method's `input`s or `output`s, with the scales that the program's constant methods give."""
 
         def constant(index: int, key: str) -> Any:
-            return self.constants.get(name := f"{side}{index}_{key}", self.constants.get(f"{method.name}_{name}"))
+            name = f"{side}{index}_{key}"
+            return self.constants.get(
+                f"{method.name}_{name}", self.constants.get(name) if method is self.main else None
+            )
 
         return [
             Port(
@@ -228,9 +246,14 @@ class ProgramFacts(Facts):
                 dim_order=x.dim_order,
                 scale=constant(at, "scale"),
                 zero_point=constant(at, "zp"),
+                method=method.name,
             )
             for at, x in enumerate(method.inputs if side == "input" else method.outputs)
         ]
+
+    def signature(self, name: str) -> Signature:
+        (method,) = self.only(name).methods
+        return Signature(methods=[name], inputs=self.ports(method, "input"), outputs=self.ports(method, "output"))
 
     def knowing(self, **by_delegate: Sequence[object]) -> Self:
         """With what is known of each delegate besides its bytes. None changes nothing."""
@@ -251,6 +274,16 @@ class ProgramFacts(Facts):
         return [delegate for method in self.methods for delegate in method.delegates]
 
     @property
+    def owned_delegates(self) -> list[tuple[str, Delegate]]:
+        """Each with the name of its method."""
+        return [(method.name, delegate) for method in self.methods for delegate in method.delegates]
+
+    def delegate_number(self, step: Instruction) -> int:
+        """Among those of all methods, as the files in delegates/ have it."""
+        earlier = itertools.takewhile(lambda method: method.name != step.method, self.methods)
+        return sum(len(method.delegates) for method in earlier) + (step.delegate or 0)
+
+    @property
     def operators(self) -> list[str]:
         """Every kernel that firmware has to select. The runtime always has the primitives."""
         return sorted({step.op for step in self.instructions() if step.namespace and not step.is_primitive})
@@ -262,8 +295,16 @@ class ProgramFacts(Facts):
         return sum(step.op in operators and not step.converts for step in self.instructions())
 
     @property
+    def arenas(self) -> list[int]:
+        """The sizes that serve every method, if all of them are given the same arenas."""
+        return [max(sizes) for sizes in itertools.zip_longest(*(x.arenas[1:] for x in self.methods), fillvalue=0)]
+
+    @property
     def arena_bytes(self) -> int:
-        return sum(size for method in self.methods for size in method.arenas)
+        """Methods can share the first arena, unless one keeps its state there."""
+        if any(tensor.arena == 1 for method in self.methods for tensor in method.state):
+            return sum(size for method in self.methods for size in method.arenas)
+        return sum(self.arenas)
 
     @property
     def scratch_bytes(self) -> int:
@@ -287,7 +328,7 @@ class ProgramFacts(Facts):
     def allocators(self, bits: int) -> Allocators:
         each = [method.allocators[bits] for method in self.methods]
         return Allocators(
-            method=sum(x.method for x in each),
+            method=functools.reduce(lambda end, x: end + -end % 8 + x.method, each, 0),  # each starts with its values
             temporary=max((x.temporary for x in each), default=0),
             announced=max((x.announced for x in each), default=0),
         )
@@ -313,4 +354,6 @@ class ProgramFacts(Facts):
 
     @property
     def npu_cycles(self) -> int | None:
-        return sum(estimate.cycles for estimate in self.estimates) if self.estimates else None
+        """Of the slowest method."""
+        each = (sum(x.estimate.cycles for x in method.delegates if x.estimate) for method in self.methods)
+        return max(each) if self.estimates else None

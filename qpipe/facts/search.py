@@ -35,14 +35,14 @@ class Figures(Facts):
     """One for each goal."""
 
     cycles: int
-    """The NPU's. Without one, `macs` and four times `copied_bytes`."""
+    """The NPU's, for a call of each method. Without one, `macs` and four times `copied_bytes`."""
     ram: int
     """`ram_bytes` and `runtime_ram_bytes`."""
     flash: int
 
     @classmethod
     def of(cls, program: ProgramFacts) -> Self:
-        cycles = work.cost(program) if program.npu_cycles is None else program.npu_cycles
+        cycles = work.cost(program) if program.npu_cycles is None else sum(x.cycles for x in program.estimates)
         return cls(cycles=cycles, ram=program.ram_bytes + program.runtime_ram_bytes, flash=program.bytes)
 
     def __getitem__(self, goal: Goal) -> int:

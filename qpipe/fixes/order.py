@@ -42,7 +42,7 @@ ORDER: dict[str, tuple[str, ...]] = {
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "coded": ("integer-state", "dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (
-        *("initial-state", "integer-clamp", "lookup-table"),
+        *("initial-state", "state-copy", "integer-clamp", "lookup-table"),
         *("cancelled-transposes", "kernel-padding", "row-tiling"),  # their calls are held to CMSIS-NN's limits too
         "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break
         *("transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose", "extremum-broadcast"),

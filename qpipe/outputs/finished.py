@@ -9,6 +9,7 @@ import numpy as np
 from qpipe import jobs
 from qpipe.errors import UsageError
 from qpipe.facts.numerics import InferenceFacts
+from qpipe.facts.signature import Signature
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.session import Session
 from qpipe.report.documents import REPORT, Report
@@ -16,30 +17,43 @@ from qpipe.report.views.inference import Inference
 from qpipe.spec.sections import DataSpec
 
 
-def infer(build: Path, data: Path, out: Path | None, raw: bool, session: Session, **table: Any) -> Inference:
+def infer(
+    build: Path,
+    data: Path | None,
+    out: Path | None,
+    raw: bool,
+    session: Session,
+    method: str | None = None,
+    **table: Any,
+) -> Inference:
     """`table` may have the `columns` and the `header` of the data."""
     if build.suffix in (".yaml", ".yml"):
         build = Path("build", project.load(build).spec.name)
-    if not data.exists():
+    if data and not data.exists():
         raise UsageError(f"{data} does not exist")
     if out and out.exists():
         raise UsageError(f"{out} exists already", hint="move it away, or choose another --out")
     report = None if build.suffix == ".pte" and not build.with_name(REPORT).exists() else Report.find(build)
     path = project.absolute(build if build.suffix == ".pte" or not report else report[1] / f"{report[0].name}.pte")
     program = audit.read(path, session)
+    name = program.choose(method)
+    signature, preprocess = program.signature(name), None
     if report and report[0].pte and report[0].pte.sha256 == program.sha256:
-        inputs, outputs, preprocess = report[0].inputs, report[0].outputs, report[0].preprocess
-    else:
-        inputs, outputs, preprocess = program.ports(program.main, "input"), program.ports(program.main, "output"), None
-    source, execution = DataSpec(path=project.absolute(data), **table), audit.execution(path, program, session)
+        described = report[0].methods.get(name, report[0])
+        signature = Signature(methods=[name], inputs=described.inputs, outputs=described.outputs)
+        preprocess = described.preprocess
+    if not signature.outputs:
+        raise UsageError(f"{name} gives no output to show", hint="each run starts from the initial state anyway")
+    if bool(data) != bool(signature.inputs):
+        message = f"{name} takes no input" if data else "there is no input to run it on"
+        raise UsageError(message, hint=None if data else "qpipe run BUILD INPUT")
     job = jobs.Infer(
-        data=source,
-        inputs=inputs,
-        outputs=outputs,
+        data=DataSpec(path=project.absolute(data), **table) if data else None,
+        signature=signature,
         preprocess=preprocess,
         raw=raw,
-        has_state=bool(program.main.state),
-        **execution,
+        has_state=bool(program.only(name).main.state or signature.feeds),
+        **audit.execution(path, program, session),
     )
     result = session.run(job, "run", keep=False).artifact
     try:

@@ -15,7 +15,10 @@ from qpipe.pipeline.inputs import named_paths, traced_files
 from qpipe.report.assemble import applied_fixes
 from qpipe.report.flat import flatten
 
-_DECIDE_THE_BYTES = ("seed", "model", "data", "target", "quantizer", "interface", "partitioner", "goal", "fixes")
+_DECIDE_THE_BYTES = (
+    *("seed", "model", "methods", "data", "target"),
+    *("quantizer", "interface", "partitioner", "goal", "fixes"),
+)
 _OF_FIRMWARE = {"overlay", "constant_methods"}
 
 

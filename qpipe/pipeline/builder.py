@@ -246,7 +246,7 @@ class Build:
             if model.quantized and "auto" in self.spec.schemes:
                 hint = "say what it was quantized with, such as a8w8"
                 raise UsageError("the model is quantized already", hint=hint, key=("quantizer", "scheme"))
-            interface.wanted(model, self.spec.interface)
+            interface.wanted(model, self.spec.ports)
         except UsageError as error:
             self.project.locate(error)
             raise

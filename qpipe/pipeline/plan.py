@@ -81,6 +81,7 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         "baseline": "the float model's outputs",
         "ranges": "the calibration",
         "recovery": "the recovered weights",
+        "feeds": "interface.outputs",
         "mode": "quantizer.recover",
         "overlay": "firmware.overlay",
         "constant_methods": "firmware.constant_methods",

@@ -42,7 +42,7 @@ class Variant(Protocol):
 def question(project: Project) -> str:
     """Changes whenever the same quantized model might get another choice."""
     asked = project.spec.model_dump(
-        mode="json", include={"goal", "target", "interface", "fixes", "firmware", "partitioner"}
+        mode="json", include={"goal", "target", "methods", "interface", "fixes", "firmware", "partitioner"}
     )
     return keys.digest([asked, project.check(Budget).model_dump()])
 

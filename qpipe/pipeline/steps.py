@@ -3,6 +3,7 @@
 from typing import Any
 
 from qpipe import jobs, targets
+from qpipe.facts import FORWARD
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
     BaselineFacts,
@@ -48,34 +49,39 @@ def _host(request: Request) -> dict[str, Any]:
     }
 
 
-def _samples(role: str, data: DataSpec, spec: Spec, export: Artifact) -> Job:
-    depends = spec.model.depends if data.source else []
-    pixels = spec.interface.only("mean", "std")
-    return jobs.Samples(role=role, data=data, seed=spec.seed, depends=depends, interface=pixels, export=export)
+def _samples(role: str, spec: Spec, export: Artifact) -> Job:
+    """A method without evaluation data is verified on its calibration data, and in a float build on random samples."""
+    chosen = {name: getattr(data, role) or data.calibration for name, data in spec.datasets.items()}
+    own, further = chosen.pop(FORWARD) or DataSpec(random=True), {name: x for name, x in chosen.items() if x}
+    depends = spec.model.depends if any(x.source for x in (own, *further.values())) else []
+    pixels = spec.ports.only("mean", "std")
+    return jobs.Samples(
+        role=role, data=own, methods=further, seed=spec.seed, depends=depends, interface=pixels, export=export
+    )
 
 
 def _preparing(request: Request, *points: str) -> dict[str, Any]:
     """The fields of a job that takes the float graph to its observers, and through some later points."""
     spec = request.spec
     fields = _rewriting(request, profile.for_quantizing(spec), "float", "prepared", *points)
-    return fields | {"quantizer": spec.quantization, "interface": spec.interface.only("dtype", "mean", "std")}
+    return fields | {"quantizer": spec.quantization, "interface": spec.ports.only("dtype", "mean", "std")}
 
 
 @step("export", ExportFacts)
 def export(request: Request) -> Job:
-    return jobs.Export(model=request.spec.model, seed=request.spec.seed)
+    spec = request.spec
+    methods = [jobs.Entry(name=name, inputs=method.inputs) for name, method in spec.methods.items()]
+    return jobs.Export(model=spec.model, methods=methods, feeds=spec.ports.feeds, seed=spec.seed)
 
 
 @step("quantize", CalibrationFacts, export=export)
 def calibration(request: Request, **parents: Any) -> Job:
-    data = request.spec.data.calibration or DataSpec(random=True)  # a float build is verified on something too
-    return _samples("calibration", data, request.spec, **parents)
+    return _samples("calibration", request.spec, **parents)
 
 
-@step("verify", EvaluationFacts, wanted=lambda spec: spec.data.evaluation, export=export)
+@step("verify", EvaluationFacts, wanted=lambda spec: any(x.evaluation for x in spec.datasets.values()), export=export)
 def evaluation(request: Request, **parents: Any) -> Job:
-    assert request.spec.data.evaluation
-    return _samples("evaluation", request.spec.data.evaluation, request.spec, **parents)
+    return _samples("evaluation", request.spec, **parents)
 
 
 _SAMPLES = evaluation, calibration
@@ -112,7 +118,7 @@ def quantize(request: Request, **parents: Any) -> Job:
 
 @step("verify", MeasureFacts, export=export, baseline=baseline, samples=_SAMPLES, quantize=quantize)
 def measure(request: Request, **parents: Any) -> Job:
-    return jobs.Measure(held_out=bool(request.spec.data.evaluation), metric=request.spec.verify.metric, **parents)
+    return jobs.Measure(held_out=request.spec.is_held_out, metric=request.spec.verify.metric, **parents)
 
 
 @step("lower", LowerFacts, export=export, quantize=quantize)
@@ -120,7 +126,7 @@ def lower(request: Request, **parents: Any) -> Job:
     spec = request.spec
     fields = _rewriting(request, profile.for_lowering(spec), "coded", "edge", "partitioned", "tosa")
     fields |= {"etrecord": "etrecord" in spec.outputs, "constant_methods": spec.firmware.constant_methods}
-    return jobs.Lower(io=spec.io, interface=spec.interface, **fields, **parents)
+    return jobs.Lower(io=spec.io, interface=spec.ports, **fields, **parents)
 
 
 @step("serialize", Written, wanted=lambda spec: _delegate(spec).has_streams, samples=calibration, lower=lower)

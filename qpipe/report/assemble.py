@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict
-from qpipe.facts import cmsis
+from qpipe.facts import FORWARD, cmsis, places
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
@@ -16,13 +16,22 @@ from qpipe.host.tools import versions
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report import edges, metrics
-from qpipe.report.documents import AppliedFix, DataSummary, DelegateSummary, OutputQuality, PteFile, Report, Stage
+from qpipe.report.documents import (
+    AppliedFix,
+    DataSummary,
+    DelegateSummary,
+    MethodSummary,
+    OutputQuality,
+    PteFile,
+    Report,
+    Stage,
+)
 from qpipe.spec.sections import Preprocess
 
 
 def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
     evidence, spec = build.evidence, build.project.spec
-    program, ports = evidence.get(ProgramFacts), evidence.get(LowerFacts) or evidence[ExportFacts]
+    program, methods = evidence.get(ProgramFacts), {name: _method(build, name) for name in spec.datasets}
     values, provenance = metrics.gather(evidence)
     pte = program and PteFile(path=str(folder / f"{spec.name}.pte"), sha256=program.sha256, bytes=program.bytes)
     return Report(
@@ -40,20 +49,10 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         precision=evidence.get(PrecisionFacts),
         recovery=evidence.get(RecoveryFacts),
         reference="quantized" if evidence[ExportFacts].quantized else "float",
-        metrics=values,
+        **dict(methods[FORWARD]) | {"metrics": values},
         provenance=provenance,
-        data=dict(_data(evidence)),
-        inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
-        outputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.outputs],
-        quality=list(_quality(evidence)),
         error_growth=run.growth if (run := evidence.get(RunFacts)) else [],
-        operators=Counter(step.op for step in program.instructions() if step.op in program.operators)
-        if program
-        else {},
-        delegates=[
-            DelegateSummary.model_validate(x, from_attributes=True) for x in (program.delegates if program else ())
-        ],
-        preprocess=_preprocess(build),
+        methods=methods if spec.methods else {},
         folder=str(folder),
         spec=spec.model_copy(update={"quantizer": spec.quantization or "none"}).model_dump(
             mode="json", context=build.project.path.parent
@@ -62,16 +61,36 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
     )
 
 
-def _data(evidence: Evidence) -> Iterator[tuple[str, DataSummary]]:
+def _method(build: Build, name: str) -> MethodSummary:
+    evidence = build.evidence
+    ports = (evidence.get(LowerFacts) or evidence[ExportFacts]).only(name)
+    program = whole.only(name) if (whole := evidence.get(ProgramFacts)) else None
+    kernels = (step.op for step in program.instructions() if step.op in program.operators) if program else ()
+    delegates = program.delegates if program else ()
+    return MethodSummary(
+        inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],
+        outputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.outputs],
+        metrics=metrics.of_method(evidence, name),
+        quality=list(_quality(evidence, name)),
+        operators=Counter(kernels),
+        delegates=[DelegateSummary.model_validate(x, from_attributes=True) for x in delegates],
+        data=dict(_data(build, name)),
+        preprocess=_preprocess(build, name),
+    )
+
+
+def _data(build: Build, method: str) -> Iterator[tuple[str, DataSummary]]:
     for role, kind in (("calibration", CalibrationFacts), ("evaluation", EvaluationFacts)):
-        if facts := evidence.get(kind):
-            yield role, DataSummary(samples=facts.count, **dict(facts.reading))
+        facts = build.evidence.get(kind)
+        if facts and (getattr(build.spec.datasets[method], role) or (method, role) == (FORWARD, "calibration")):
+            own = facts.further.get(method, facts)
+            yield role, DataSummary(samples=own.count, **dict(own.reading))
 
 
-def _preprocess(build: Build) -> Preprocess | None:
+def _preprocess(build: Build, method: str) -> Preprocess | None:
     """So that `qpipe run` reads a picture as the build did."""
-    own, data = build.evidence[ExportFacts].preprocess, build.spec.data.evaluation or build.spec.data.calibration
-    if not (data and data.preprocess):
+    own, given = build.evidence[ExportFacts].preprocess, build.spec.datasets[method]
+    if not ((data := given.evaluation or given.calibration) and data.preprocess):
         return own
     return (own or Preprocess()).model_copy(update=data.preprocess.model_dump(exclude_unset=True))
 
@@ -102,12 +121,13 @@ def applied_fixes(evidence: Evidence) -> Iterator[AppliedFix]:
         )
 
 
-def _quality(evidence: Evidence) -> Iterator[OutputQuality]:
+def _quality(evidence: Evidence, method: str) -> Iterator[OutputQuality]:
     measured, run = evidence.get(MeasureFacts), evidence.get(RunFacts)
-    for index, output in enumerate(measured.outputs if measured else ()):
+    ports = evidence[ExportFacts].outputs
+    for index, output in ((at, measured.outputs[at]) for at in places(ports, method)) if measured else ():
         shipped = run.outputs[index] if run and run.outputs and not output.is_choice else None
         yield OutputQuality(
-            name=output.name,
+            name=ports[index].name,
             is_choice=output.is_choice,
             float_to_quantized_db=output.sqnr_db,
             quantized_to_shipped_db=shipped.quantized_sqnr_db if shipped else None,

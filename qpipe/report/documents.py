@@ -67,6 +67,19 @@ class DelegateSummary(Facts):
     estimate: Estimate | None
 
 
+class MethodSummary(Facts):
+    """As the keys of the same names in a `Report`, which are `forward`'s."""
+
+    inputs: list[Port]
+    outputs: list[Port]
+    metrics: dict[str, int | float | None]
+    quality: list[OutputQuality]
+    operators: dict[str, int]
+    delegates: list[DelegateSummary]
+    data: dict[str, DataSummary]
+    preprocess: Preprocess | None
+
+
 class Judged(Facts):
     format: Literal[1] = 1
     status: Literal["passed", "failed"]
@@ -118,6 +131,8 @@ class Report(Judged):
     """The kernels outside any delegate, and how often each is called."""
     delegates: list[DelegateSummary] = []
     preprocess: Preprocess | None = None
+    methods: dict[str, MethodSummary] = {}
+    """Each one, if there are others than `forward`. Above, only sizes and RAM are the whole program's."""
     folder: str = ""
     files: list[str] = []
     """Within `folder`."""

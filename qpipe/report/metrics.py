@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from qpipe import targets
 from qpipe.checks import Evidence
-from qpipe.facts import work
+from qpipe.facts import FORWARD, places, work
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
 from qpipe.facts.program import ProgramFacts
 
 Metric = tuple[str, int | float | None, str]
@@ -19,22 +19,35 @@ METRICS = (
 )
 _MEANINGLESS = ""
 """The source of a metric that this model cannot have. It is null, for the programs that read it."""
+_FILE = "read from the .pte"
 _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
 
 
 def gather(evidence: Evidence) -> tuple[dict[str, int | float | None], dict[str, str]]:
     """Each metric's value, and what produced it."""
-    every = (*_accuracy(evidence), *_resources(evidence))
+    every = (*_accuracy(evidence, FORWARD), *_work(evidence, FORWARD), *_memory(evidence))
     found = [(name, value, source) for name, value, source in every if value is not None or source == _MEANINGLESS]
     values = dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in found}
     return values, {name: source for name, _, source in found if source}
 
 
-def _accuracy(evidence: Evidence) -> Iterator[Metric]:
-    if not (measured := evidence.get(MeasureFacts)):
+def of_method(evidence: Evidence, method: str) -> dict[str, int | float | None]:
+    every = (*_accuracy(evidence, method), *_work(evidence, method))
+    found: dict[str, int | float | None] = {name: value for name, value, _ in every if value is not None}
+    if program := evidence.get(ProgramFacts):
+        found["arena_bytes"] = program.only(method).arena_bytes
+    return found
+
+
+def _accuracy(evidence: Evidence, method: str) -> Iterator[Metric]:
+    if not (measured := evidence.get(MeasureFacts)) or not (own := places(evidence[ExportFacts].outputs, method)):
         return
+    measured = measured.model_copy(update={"outputs": [measured.outputs[index] for index in own]})
+    if method != FORWARD:
+        in_float = evidence[BaselineFacts].further_scores.get(method)
+        measured = measured.model_copy(update={"metric": None, "float_score": in_float, "quantized_score": None})
     data = evidence.spec.data.evaluation or evidence.spec.data.calibration
-    kind = "random" if not data or data.random else "evaluation" if measured.held_out else "calibration"
+    kind = "random" if not data or data.random else "evaluation" if evidence.spec.data.evaluation else "calibration"
     score = "top1" if measured.metric in (None, "top1") else "score"
     in_torch = f"PyTorch, on {measured.samples} {kind} samples"
     against = ", against the quantized model that was given" if evidence[ExportFacts].quantized else ""
@@ -48,11 +61,11 @@ def _accuracy(evidence: Evidence) -> Iterator[Metric]:
         yield f"quantized_{score}", measured.quantized_score, in_torch
         yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
     for prefix, run in (("", evidence.get(RunFacts)), ("runner_", evidence.get(RunnerFacts))):
-        if run and run.outputs:
+        if run and len(run.outputs) > own[0]:
             engines = ", with ".join(filter(None, (run.engines[0], " and ".join(run.engines[1:]))))
             source = f"{engines}, on {run.samples} {kind} samples"
-            yield prefix + score, run.score, source
-            real = [output for output in run.outputs if not output.is_choice]
+            yield prefix + score, run.score if method == FORWARD else run.further_scores.get(method), source
+            real = [run.outputs[index] for index in own if not run.outputs[index].is_choice]
             # The scores behind a choice are inside the program, so the quantized graph's stand in for them.
             behind = [output.sqnr_db for output in measured.outputs if output.is_choice]
             yield f"{prefix}sqnr_db", min([*(output.float_sqnr_db for output in real), *behind]), source + against
@@ -60,21 +73,30 @@ def _accuracy(evidence: Evidence) -> Iterator[Metric]:
             yield f"{prefix}lowering_sqnr_db", lowering, source if real else _MEANINGLESS
 
 
-def _resources(evidence: Evidence) -> Iterator[Metric]:
+def _work(evidence: Evidence, method: str) -> Iterator[Metric]:
+    if not (whole := evidence.get(ProgramFacts)):
+        return
+    program = whole.only(method)
+    yield "delegates", len(program.delegates), _FILE
+    yield "cpu_operators", program.cpu_operators, f"{_FILE}, without conversions to and from float"
+    yield "macs", work.macs(program), f"{_FILE}: the convolutions and matrix products outside any delegate"
+    yield "copied_bytes", work.copied_bytes(program), f"{_FILE}: the results of CPU kernels that only move data"
+    summed = f"{targets.estimator(x.backend for x in program.delegates)}'s estimate, summed over the partitions"
+    for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes") if program.estimates else ():
+        yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), summed
+
+
+def _memory(evidence: Evidence) -> Iterator[Metric]:
+    """For all methods together."""
     if not (program := evidence.get(ProgramFacts)):
         return
-    file, tool = "read from the .pte", targets.estimator(x.backend for x in program.delegates)
-    summed = f"{tool}'s estimate, summed over the partitions"
-    yield "pte_bytes", program.bytes, file
-    yield "delegates", len(program.delegates), file
-    yield "cpu_operators", program.cpu_operators, f"{file}, without conversions to and from float"
-    yield "macs", work.macs(program), f"{file}: the convolutions and matrix products outside any delegate"
-    yield "copied_bytes", work.copied_bytes(program), f"{file}: the results of CPU kernels that only move data"
-    yield "arena_bytes", program.arena_bytes, file
+    tool = targets.estimator(x.backend for x in program.delegates)
+    yield "pte_bytes", program.bytes, _FILE
+    yield "arena_bytes", program.arena_bytes, _FILE
     tensors = (
         "the larger of the .pte's arena and NPU scratch" if program.overlay else "the .pte's arenas and NPU scratch"
     )
-    yield "ram_bytes", program.ram_bytes, f"{tensors}, and {tool}'s fast scratch" if program.estimates else file
+    yield "ram_bytes", program.ram_bytes, f"{tensors}, and {tool}'s fast scratch" if program.estimates else _FILE
     allocators = "the runtime's allocators on a 32-bit core"
     yield "runtime_ram_bytes", program.runtime_ram_bytes, f"{allocators}, computed from the .pte"
     total = f"ram_bytes and {allocators}"
@@ -84,7 +106,5 @@ def _resources(evidence: Evidence) -> Iterator[Metric]:
         total += f"; without the heap that {program.heap_user} takes"
     yield "total_ram_bytes", program.total_ram_bytes(evidence.target), total
     if program.estimates:
-        yield "npu_scratch_bytes", program.scratch_bytes, f"{file}; the largest of any partition"
+        yield "npu_scratch_bytes", program.scratch_bytes, f"{_FILE}; the largest of any partition"
         yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, f"{tool}; the largest of any partition"
-        for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes"):
-            yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), summed

@@ -1,21 +1,23 @@
 """The spec's `interface:` section."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat
 
+from qpipe.errors import Invalid, Key
 from qpipe.spec.fields import Listed, Lower, Section
 
 Dtype = Annotated[
     Literal["float", "int8", "uint8", "int16"], BeforeValidator(lambda x: "float" if x == "float32" else x), Lower
 ]
+FORWARD = "forward"
 _WithoutNulls = BeforeValidator(lambda x: {k: v for k, v in x.items() if v is not None} if isinstance(x, dict) else x)
 """`null` removes a port that a spec has inherited."""
 
 
-class OutputInterface(Section):
-    """How the program gives one of the model's outputs."""
+class PortInterface(Section):
+    """What an input and an output have in common."""
 
     dtype: Dtype | None = None
     """By default `quantizer.io`."""
@@ -23,7 +25,15 @@ class OutputInterface(Section):
     """`channels-last` moves axis 1 to the end, as in `[1, H, W, C]`. `channels-first` is the model's own order."""
 
 
-class InputInterface(OutputInterface):
+class OutputInterface(PortInterface):
+    """How the program gives one of the model's outputs."""
+
+    feeds: str | None = None
+    """The input that firmware copies it to for the next call, or `method.input` for another method's. The two get one
+    type, layout, scale and zero point."""
+
+
+class InputInterface(PortInterface):
     """How the program takes one of the model's inputs."""
 
     mean: Annotated[Annotated[list[float], Field(min_length=1)], Listed] | None = None
@@ -43,8 +53,13 @@ class InterfaceSpec(Section):
 
     def dtypes(self) -> dict[tuple[str, str], str]:
         """Those that are set, by side and name."""
-        sides: dict[str, Mapping[str, OutputInterface]] = {"inputs": self.inputs, "outputs": self.outputs}
+        sides: dict[str, Mapping[str, PortInterface]] = {"inputs": self.inputs, "outputs": self.outputs}
         return {(side, name): x.dtype for side, ports in sides.items() for name, x in ports.items() if x.dtype}
+
+    @property
+    def feeds(self) -> dict[str, str]:
+        """The input for each output that has one."""
+        return {name: port.feeds for name, port in self.outputs.items() if port.feeds}
 
     def only(self, *keys: str) -> Self:
         """What a step needs of it, so that a change to the rest does not run that step again."""
@@ -53,3 +68,43 @@ class InterfaceSpec(Section):
             for side, ports in self.model_dump(exclude_defaults=True).items()
         }
         return self.model_validate(sides)
+
+
+def label(method: str, name: str) -> str:
+    """What a port, or a call in the model, is known by among those of all methods."""
+    return name if method == FORWARD else f"{method}.{name}"
+
+
+def key_of(side: str, port: str, methods: Collection[str]) -> Key:
+    """Where a spec has the settings for the port with this label."""
+    method, _, name = port.partition(".")
+    return ("methods", method, "interface", side, name) if name and method in methods else ("interface", side, port)
+
+
+def joined(interfaces: Mapping[str, InterfaceSpec]) -> InterfaceSpec:
+    """Those of all methods as one, by the ports' labels. What either end of a `feeds` says holds for both."""
+    inputs = {label(method, name): x for method, own in interfaces.items() for name, x in own.inputs.items()}
+    outputs = {}
+    for method, own in interfaces.items():
+        for name, output in own.outputs.items():
+            if output.feeds:
+                owner, _, rest = output.feeds.partition(".")
+                fed = label(owner, rest) if rest and owner in interfaces else label(method, output.feeds)
+                key = (*key_of("outputs", label(method, name), interfaces), "feeds")
+                agreed = _agreed(inputs.get(fed, InputInterface()), output, key)
+                if agreed:
+                    inputs[fed] = inputs.get(fed, InputInterface()).model_copy(update=agreed)
+                output = output.model_copy(update=agreed | {"feeds": fed})
+            outputs[label(method, name)] = output
+    return InterfaceSpec(inputs=inputs, outputs=outputs)
+
+
+def _agreed(fed: InputInterface, output: OutputInterface, key: Key) -> dict[str, str]:
+    if fed.mean or fed.std:
+        raise Invalid(f'"{output.feeds}" is fed by an output, so it takes no pixels', "remove its mean and std", key)
+    ours, theirs = (x.model_dump(include={"dtype", "layout"}, exclude_unset=True) for x in (output, fed))
+    for setting in ours.keys() & theirs.keys():
+        if ours[setting] != theirs[setting]:
+            message = f'the output is {ours[setting]}, and the input "{output.feeds}" that it feeds {theirs[setting]}'
+            raise Invalid(message, f"give only one of them a {setting}", key)
+    return ours | theirs

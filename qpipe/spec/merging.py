@@ -53,6 +53,8 @@ def expand(node: Node, key: tuple[str, ...] = ()) -> Node:
     """Rewrite short forms as maps, so that they merge with long ones."""
     if isinstance(node.value, dict):
         return node.holding({name: expand(child, (*key, name)) for name, child in node.items()})
+    if key[:1] == ("methods",) and key[2:3] == ("data",):
+        key = key[2:]
     long_form = _LONG_FORMS.get(key) or _LONG_FORMS.get((*key[:-1], "*"))
     return node.holding(long_form(node)) if long_form and node.value is not None else node
 

@@ -19,7 +19,7 @@ from qpipe.spec.fields import (
     Section,
     existing_path,
 )
-from qpipe.spec.interface_section import InterfaceSpec
+from qpipe.spec.interface_section import FORWARD, InterfaceSpec, joined, key_of
 from qpipe.spec.quantizer_section import QuantizerSpec, Recover, Rule
 from qpipe.spec.target_section import TargetSpec
 
@@ -165,6 +165,28 @@ class DataSection(Section):
     """Held-out samples. Without them, the build is verified on the calibration samples."""
 
 
+class MethodSpec(Section):
+    """An entry point beside `forward`."""
+
+    inputs: list[InputSpec] = []
+    """As `model.inputs`. A method such as `reset` has none."""
+    data: DataSection = DataSection()
+    """Samples for those inputs."""
+    interface: InterfaceSpec = InterfaceSpec()
+
+
+def _methods(given: Any) -> Any:
+    """A bare `reset:` means `reset: {}`."""
+    if not isinstance(given, dict):
+        return given
+    for name in given:
+        if name == FORWARD:
+            raise Invalid("every program has forward", "its inputs go under model, and its samples under data", (name,))
+        if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII):
+            raise Invalid(f'"{name}" cannot name a method', "use letters, digits and underscores, as C does", (name,))
+    return {name: {} if method is None else method for name, method in given.items()}
+
+
 class PartitionerSpec(Section):
     """What goes to the accelerator."""
 
@@ -238,6 +260,8 @@ class Spec(Section):
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
     """Seeds the model's initialisation and every random sample."""
     model: ModelSpec
+    methods: Annotated[dict[str, MethodSpec], BeforeValidator(_methods)] = {}
+    """Further entry points, named as on the module. They share its weights and its buffers."""
     data: DataSection = DataSection()
     target: TargetSpec
     quantizer: QuantizerSpec | Literal["none"] | None = None
@@ -279,6 +303,21 @@ class Spec(Section):
         return quantizer.recover or ("auto" if self.fixes.auto else "off")
 
     @property
+    def ports(self) -> InterfaceSpec:
+        """The interfaces of all methods together."""
+        return joined({FORWARD: self.interface} | {name: method.interface for name, method in self.methods.items()})
+
+    @property
+    def datasets(self) -> dict[str, DataSection]:
+        """By method."""
+        return {FORWARD: self.data} | {name: method.data for name, method in self.methods.items()}
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether no method is verified on the samples that calibrate it."""
+        return bool(self.data.evaluation) and all(x.evaluation for x in self.datasets.values() if x.calibration)
+
+    @property
     def io(self) -> str:
         """The type of the inputs and outputs that `interface` gives none."""
         return self.quantization.io if self.quantization else "float"
@@ -297,6 +336,7 @@ class Spec(Section):
         elif not target.runs_float:
             raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
         self._can_have_interface(target)
+        self._can_feed_methods()
         if self.goal == "cycles" and target.delegates and not target.npu:
             hint = "choose ram or flash, or remove the goal"
             raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
@@ -304,12 +344,21 @@ class Spec(Section):
 
     def _can_have_interface(self, target: targets.Target) -> None:
         possible = (*target.io, *self.target.family.converted_io)
-        for place, dtype in self.interface.dtypes().items():
-            key = ("interface", *place, "dtype")
+        for place, dtype in self.ports.dtypes().items():
+            key = (*key_of(*place, self.methods), "dtype")
             if dtype != "float" and not self.quantization:
                 raise Invalid(f"a float build cannot have {dtype} {place[0]}", "remove the dtype, or quantize", key)
             if dtype not in possible:
                 raise Invalid(f"{target.name} cannot have {dtype} {place[0]}", f"it takes {', '.join(possible)}", key)
+
+    def _can_feed_methods(self) -> None:
+        fed = [port.partition(".")[0] for port in self.ports.feeds.values()]
+        for name, method in self.methods.items():
+            if not method.inputs and (method.data.calibration or method.data.evaluation):
+                raise Invalid(f"{name} has data, and no inputs", "give their shapes under `inputs`", ("methods", name))
+            if self.quantization and len(method.inputs) > fed.count(name) and not method.data.calibration:
+                hint = "add `data: {calibration: samples.npz}` to it, or have another method's output feed it"
+                raise Invalid(f"quantizing {name} needs calibration data", hint, ("methods", name))
 
     def _can_quantize(self, quantizer: QuantizerSpec, target: targets.Target) -> None:
         if not target.schemes:

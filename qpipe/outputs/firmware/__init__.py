@@ -10,10 +10,11 @@ import jinja2
 
 from qpipe import targets
 from qpipe.checks import Evidence
-from qpipe.facts import Port, cmsis
+from qpipe.facts import FORWARD, Port, cmsis, places
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts
-from qpipe.facts.program import ProgramFacts, Tensor
+from qpipe.facts.program import Method, ProgramFacts, Tensor
+from qpipe.facts.signature import Signature
 from qpipe.outputs.firmware import literals
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
@@ -24,6 +25,8 @@ _STANDARD_HEADERS = (
     *("setjmp", "signal", "stdalign", "stdarg", "stdatomic", "stdbool", "stddef", "stdio", "stdlib", "stdnoreturn"),
     *("string", "strings", "tgmath", "threads", "time", "uchar", "unistd", "wchar", "wctype"),
 )
+_VERBS = ("set", "get", "quantize", "dequantize")
+"""The functions of a method of such a name would have the names of `forward`'s."""
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__),
     undefined=jinja2.StrictUndefined,
@@ -52,10 +55,7 @@ def render(evidence: Evidence, pte: bytes, calls: Path | None) -> dict[str, byte
         "npu": spec.target.family.npu_setting(spec.target) if program.delegates else None,
         "program": program,
         "pte": pte,
-        "sides": {
-            "input": list(_ports(lowered.inputs, program.main.inputs)),
-            "output": list(_ports(lowered.outputs, program.main.outputs)),
-        },
+        "methods": [_method(method, lowered, symbol) for method in program.methods],
         "requires": cmsis.requirements(program),
         "firmware": spec.firmware,
         "has_api": bool(calls),
@@ -84,10 +84,38 @@ def _linking(program: ProgramFacts) -> dict[str, Any]:
     }
 
 
-def _ports(ports: list[Port], tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
+def _method(method: Method, signature: Signature, symbol: str) -> dict[str, Any]:
+    own = _symbol(symbol, method.name)
+    feeds = []
+    for index, place in enumerate(places(signature.outputs, method.name)):
+        if place in signature.feeds:
+            fed = signature.inputs[position := signature.feeds[place]]
+            number = places(signature.inputs, fed.method).index(position)
+            feeds.append({"output": index, "input": f"{_symbol(symbol, fed.method)}_input_{number}"})
+    return {
+        "name": method.name,
+        "symbol": own,
+        "prefix": own.upper(),
+        "feeds": feeds,
+        "sides": {
+            "input": list(_ports(signature.inputs, method.name, method.inputs)),
+            "output": list(_ports(signature.outputs, method.name, method.outputs)),
+        },
+    }
+
+
+def _symbol(program: str, method: str) -> str:
+    if method == FORWARD:
+        return program
+    return f"{program}_{method}_method" if method.lower() in _VERBS else f"{program}_{method}"
+
+
+def _ports(ports: list[Port], method: str, tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
     """Types and orders are the file's own; the graph adds what they mean."""
-    for port, tensor in zip(ports, tensors, strict=False):
+    for place, tensor in zip(places(ports, method), tensors, strict=False):
+        port = ports[place]
         yield {
+            "place": place,
             "name": literals.identifier(port.name),
             "tensor": tensor,
             "c_type": _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),

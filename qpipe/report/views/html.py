@@ -27,7 +27,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "yaml": overrides.block}
-_TEMPLATES.filters["outcome"] = terminal.search_outcome
+_TEMPLATES.filters |= {"outcome": terminal.search_outcome, "figures": terminal.method_figures}
 
 
 def page(template: str, **values: Any) -> str:

@@ -12,12 +12,14 @@ from qpipe.report.views import terminal
 from qpipe.targets.ethos_u import accelerator
 
 
-def describe(program: ProgramFacts) -> dict[str, Any]:
+def describe(program: ProgramFacts, only: str | None = None) -> dict[str, Any]:
     return {
         "format": 1,
         "sha256": program.sha256,
         "bytes": program.bytes,
-        "methods": [_method(method, program) for method in program.methods],
+        "methods": [
+            _method(method, program) for method in (program.only(program.choose(only)) if only else program).methods
+        ],
         "constants": program.constants,
     }
 

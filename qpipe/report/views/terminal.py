@@ -11,7 +11,7 @@ from qpipe import targets
 from qpipe.checks import Finding
 from qpipe.errors import QpipeError, listing
 from qpipe.facts.search import SearchFacts
-from qpipe.report.documents import Judged, Report
+from qpipe.report.documents import Judged, MethodSummary, Report
 from qpipe.report.views import precision
 from qpipe.text import display
 
@@ -159,6 +159,20 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
         )
 
 
+def method_figures(method: MethodSummary) -> str:
+    metrics = method.metrics
+    parts = [plural(len(method.delegates), "delegate"), plural(int(metrics["cpu_operators"] or 0), "CPU operator")]
+    parts += [f"{metrics['npu_cycles']:,} NPU cycles"] if "npu_cycles" in metrics else []
+    parts += [f"{decibels(metrics['sqnr_db'])} from float"] if "sqnr_db" in metrics else []
+    parts += [f"top-1 {metrics['top1']:.4f}"] if "top1" in metrics else []
+    return ", ".join(parts)
+
+
+def _method_rows(report: Report) -> Iterator[tuple[str, str]]:
+    for name, method in report.methods.items():
+        yield "method", f"{name}: {method_figures(method)}"
+
+
 def _ram(report: Report) -> str:
     tensors, runtime, total = (int(report.metrics.get(f"{x}ram_bytes") or 0) for x in ("", "runtime_", "total_"))
     if not total:  # a report of release 0.1
@@ -197,6 +211,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "goal", search_outcome(report.search)
     yield from _data_rows(report)
     yield from _quality_rows(report)
+    yield from _method_rows(report)
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
         yield (

@@ -4,13 +4,16 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Callable, Container
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from qpipe.errors import UsageError
+from qpipe.facts import Port
 from qpipe.facts.numerics import Score
 from qpipe.spec.fields import Reference
+from qpipe.worker.frontend.data.labels import further, scored
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import usercode
 
@@ -28,6 +31,12 @@ def score(outputs: Series, labels: Series, metric: Reference | None) -> float | 
     pairs = (_classes(outputs[index][0], labels[index][0]) for index in range(count))
     hits = [(int((predicted == right).sum()), len(right)) for predicted, right in pairs]
     return sum(hit for hit, _ in hits) / sum(total for _, total in hits)
+
+
+def further_scores(samples: Path, results: Series, outputs: list[Port]) -> dict[str, float]:
+    """Top-1 of each method besides `forward` that has labels."""
+    scores = {name: score(*scored(samples, results, outputs, name), None) for name in further(samples)}
+    return {name: value for name, value in scores.items() if value is not None}
 
 
 def against_chance(outputs: Series, labels: Series, metric: Reference | None) -> Score | None:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.facts.model import LowerFacts
-from qpipe.facts.program import Instruction, ProgramFacts
+from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.facts.signature import Signature
 from qpipe.worker.analysis import sensitivity
 from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.quantize import interface
@@ -26,32 +27,32 @@ def first(
 
     The program's layout differs from the graph's, so tensors are compared with their elements sorted.
     """
-    seen = _observe(program, facts, interface.encode(sample, lowered.inputs))
+    seen = _observe(program, facts, lowered, interface.encode(sample, lowered.inputs))
     quantizers = sensitivity.results_by_call(quantized)
     (codes,) = eager.run(eager.revealing(quantized, list(quantizers.values())), [sample])
     expected = dict(zip(quantizers.values(), codes, strict=True))
     unseen = None
-    for step in facts.main.instructions:
-        if step.dequantizes or step.index not in lowered.placements:
+    for step in (step for step in facts.instructions() if step.method in seen):
+        if step.dequantizes or not (placement := lowered.placement(step)):
             continue
-        calls = {origin.node for origin in lowered.placements[step.index].origins}
+        calls, values = {origin.node for origin in placement.origins}, seen[step.method]
         # A Q of its own belongs to a neighbouring call, whose result it need not be.
         results = expected if step.converts else _results_of(calls, quantized, quantizers)
         candidates = [expected[node] for node in results]
-        distances = [_distance(seen[x.base], candidates) for x in step.writes if x.base in seen]
+        distances = [_distance(values[x.base], candidates) for x in step.writes if x.base in values]
         if any(distance is not None and distance > _STEPS for distance in distances):
-            return _with_hidden_sources(step, facts, seen)
+            return _with_hidden_sources(step, facts.only(step.method).main, values)
         if all(distance is None for distance in distances) and not step.converts:
             unseen = unseen or step
-    delegates = [step for step in facts.main.instructions if step.delegate is not None]
+    delegates = [step for step in facts.instructions() if step.delegate is not None]
     if unseen:
         return [unseen]
     return delegates if len(delegates) == 1 else []
 
 
-def _with_hidden_sources(last: Instruction, facts: ProgramFacts, seen: dict[int, Tensor]) -> list[Instruction]:
+def _with_hidden_sources(last: Instruction, method: Method, seen: dict[int, Tensor]) -> list[Instruction]:
     steps = [last]
-    for step in reversed([step for step in facts.main.instructions if step.index < last.index]):
+    for step in reversed([step for step in method.instructions if step.index < last.index]):
         if {x.base for x in step.writes if x.base not in seen} & {x.base for later in steps for x in later.reads}:
             steps.insert(0, step)
     return steps
@@ -72,10 +73,12 @@ def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
     return min((float((x.flatten().sort().values - ordered).abs().mean()) / steps for x in alike), default=None)
 
 
-def _observe(program: Program, facts: ProgramFacts, inputs: list[Tensor]) -> dict[int, Tensor]:
-    """Every tensor that a kernel or delegate in Python gets to see, and the outputs."""
-    handlers, seen = program.handlers(), dict[int, Tensor]()
-    steps = iter(step for step in facts.main.instructions if step.op in handlers)
+def _observe(
+    program: Program, facts: ProgramFacts, signature: Signature, inputs: list[Tensor]
+) -> dict[str, dict[int, Tensor]]:
+    """By method: every tensor that a kernel or delegate in Python gets to see in one round, and the outputs."""
+    handlers, seen = program.handlers(), dict[str, dict[int, Tensor]]()
+    steps = (step for step in facts.instructions() if step.op in handlers and step.method not in signature.commands)
 
     def watching(handler: Handler) -> Handler:
         def call(blob: bytes, values: list[Any]) -> None:
@@ -84,9 +87,16 @@ def _observe(program: Program, facts: ProgramFacts, inputs: list[Tensor]) -> dic
             try:
                 handler(blob, values)
             finally:
-                seen.update({x.base: value.clone() for x, value in zip(declared, tensors, strict=False)} | seen)
+                now = {x.base: value.clone() for x, value in zip(declared, tensors, strict=False)}
+                seen[step.method] = now | seen.get(step.method, {})
 
         return call
 
     program.load({name: watching(handler) for name, handler in handlers.items()})
-    return {x.base: value for x, value in zip(facts.main.outputs, program(inputs), strict=False)} | seen
+    results = iter(program.caller(signature)(inputs))
+    return {
+        method.name: {x.base: value for x, value in zip(method.outputs, results, strict=False)}
+        | seen.get(method.name, {})
+        for method in facts.methods
+        if method.name not in signature.commands
+    }

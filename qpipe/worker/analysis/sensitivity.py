@@ -14,7 +14,7 @@ from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
 
 def call_ids(module: GraphModule) -> dict[Node, str]:
     """The call of the exported graph that each node belongs to. Inputs go by position, since passes rename them."""
-    inputs = {node: f"input {index}" for index, node in enumerate(module.graph.find_nodes(op="placeholder"))}
+    inputs = {node: f"input {index}" for index, node in enumerate(graphs.inputs(module))}
     work = (node for node in graphs.calls(module) if not qdq.is_conversion(node))
     return inputs | {node: origin.node for node in work if (origin := origins.of(node))}
 

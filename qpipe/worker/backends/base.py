@@ -22,6 +22,9 @@ from qpipe.worker.quantize.plan import Plan
 
 __all__ = ["Backend", "Choice", "Compiled", "DelegateSupport", "Hooks", "Partition", "Payload", "Plan", "Signature"]
 
+Programs = ExportedProgram | dict[str, ExportedProgram]
+"""By method, if there are several."""
+
 
 @dataclass(frozen=True)
 class Hooks:
@@ -102,7 +105,7 @@ class Backend:
     def partitioner(self, hooks: Hooks) -> Any:
         return None
 
-    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+    def lower(self, program: Programs, hooks: Hooks) -> EdgeProgramManager:
         partitioner = self.partitioner(hooks)
         return to_edge_transform_and_lower(
             program,

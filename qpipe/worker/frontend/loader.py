@@ -1,5 +1,7 @@
 """Turn the spec's `model:` into a module and inputs to call it with."""
 
+import copy
+import functools
 import importlib
 import inspect
 import statistics
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qpipe.errors import ToolError, UsageError, suggest
+from qpipe.errors import Key, ToolError, UsageError, suggest
 from qpipe.spec.sections import InputSpec, ModelSpec, Preprocess
 from qpipe.worker.frontend import weights
 from qpipe.worker.ir import graphs, origins
@@ -40,7 +42,7 @@ def load(spec: ModelSpec) -> Model:
     if spec.weights:
         weights.load(model.module, spec.weights)
     if spec.inputs:
-        _declare_inputs(model, spec.inputs)
+        _declare_inputs(model, spec.inputs, "forward", ("model", "inputs"))
     if not (model.args or model.kwargs):
         hint = "add `inputs: [{shape: [1, 3, 96, 96]}]` under model, or return (module, example_inputs)"
         raise UsageError("the shapes of the model's inputs are not known", hint=hint, key=_SOURCE)
@@ -53,6 +55,21 @@ def load(spec: ModelSpec) -> Model:
         tensor.data = tensor.data.contiguous()
     model.module.float().requires_grad_(False)
     return model
+
+
+def method(model: Model, name: str, inputs: list[InputSpec]) -> Model:
+    """A module that has the model's own parameters and buffers, and another of its methods for `forward`."""
+    function, key = getattr(model.module, name, None), ("methods", name)
+    if not callable(function):
+        own = [x for x in dir(model.module) if not hasattr(nn.Module, x) and callable(getattr(model.module, x, None))]
+        is_graph = isinstance(model.module, torch.fx.GraphModule)
+        hint = "an exported program has only forward; give qpipe the module" if is_graph else suggest(name, own)
+        raise UsageError(f'the model has no method "{name}"', hint=hint, key=key)
+    view = copy.copy(model.module)
+    described = function.forward if isinstance(function, nn.Module) else function
+    vars(view)["forward"] = functools.wraps(described)(lambda *args, **kwargs: function(*args, **kwargs))
+    _declare_inputs(other := Model(view), inputs, name, (*key, "inputs"))
+    return other
 
 
 def _require_evaluation_mode(module: torch.fx.GraphModule) -> None:
@@ -174,18 +191,18 @@ def _example(shape: list[int], dtype: torch.dtype) -> Tensor:
     return torch.randn(shape) if dtype.is_floating_point else torch.zeros(shape, dtype=dtype)
 
 
-def _declare_inputs(model: Model, inputs: list[InputSpec]) -> None:
+def _declare_inputs(model: Model, inputs: list[InputSpec], name: str, key: Key) -> None:
     """Inputs go by position, unless their names are `forward`'s own and say otherwise."""
     signature = inspect.signature(model.module.forward)
     examples = [_example(declared.shape, getattr(torch, declared.dtype)) for declared in inputs]
     names = [declared.name or "" for declared in inputs]
-    positional = [name for name, parameter in signature.parameters.items() if parameter.kind != parameter.KEYWORD_ONLY]
+    positional = [x for x, parameter in signature.parameters.items() if parameter.kind != parameter.KEYWORD_ONLY]
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    by_name = [name in signature.parameters or (bool(name) and takes_any and not positional[:-1]) for name in names]
-    first = next((at for at, name in enumerate(names) if by_name[at] and positional[at : at + 1] != [name]), len(names))
+    by_name = [x in signature.parameters or (bool(x) and takes_any and not positional[:-1]) for x in names]
+    first = next((at for at, x in enumerate(names) if by_name[at] and positional[at : at + 1] != [x]), len(names))
     model.args, model.kwargs = tuple(examples[:first]), dict(zip(names[first:], examples[first:], strict=True))
     model.gave_examples = False
     try:
         signature.bind(*model.args, **model.kwargs)
     except TypeError as error:
-        raise UsageError(f"model.inputs do not fit forward{signature}: {error}", key=("model", "inputs")) from None
+        raise UsageError(f"{'.'.join(map(str, key))} do not fit {name}{signature}: {error}", key=key) from None

@@ -11,12 +11,10 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
 from qpipe.worker.ir import graphs, qdq
+from qpipe.worker.ir.handovers import RESTART as RESTART
 
 Sample = tuple[Tensor, ...]
 Tap = Callable[[Tensor], Tensor]
-
-RESTART = -1
-"""The cue of a sample that begins a sequence, and so finds the state at its initial value."""
 
 
 class _Cued(tuple[Tensor, ...]):
@@ -24,7 +22,7 @@ class _Cued(tuple[Tensor, ...]):
 
 
 def cued(tensors: Iterable[Tensor], cue: int) -> Sample:
-    """A sample that says what has to happen before it. Zero is for nothing."""
+    """A sample that says what has to happen before it."""
     sample = _Cued(tensors)
     sample.cue = cue
     return sample
@@ -40,11 +38,13 @@ def tensors(results: object) -> Sample:
 
 def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any = None) -> Iterator[Sample]:
     """Call a module on each sample in turn, then put its state back as it was."""
-    restore = remembered(module)
+    restore, cue = remembered(module), graphs.cue_buffer(module) if isinstance(module, GraphModule) else None
     try:
         for sample in samples:
             if cue_of(sample) == RESTART:
                 restore()
+            elif cue and cue_of(sample):
+                operator.attrgetter(str(cue.target))(module).fill_(cue_of(sample))
             with torch.no_grad():
                 results = tensors((call or module)(*(tensor.clone() for tensor in sample)))
             yield tuple(tensor.clone() for tensor in results)

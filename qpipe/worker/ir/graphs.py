@@ -14,7 +14,7 @@ from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
-from qpipe.worker.ir import qdq
+from qpipe.worker.ir import handovers, qdq
 from qpipe.worker.ir.origins import op_name
 
 INFINITY = float("inf")
@@ -78,6 +78,12 @@ def described(node: Node) -> str:
     if node.op == "call_function":
         return f"the result of {op_name(node)}"
     return f'input "{node.name}"' if node.op == "placeholder" else f'the weight "{node.target}"'
+
+
+def inputs(module: GraphModule) -> list[Node]:
+    """The nodes that give the inputs' values."""
+    placeholders = module.graph.find_nodes(op="placeholder")
+    return [next((user for user in node.users if user.target is handovers.FEED), node) for node in placeholders]
 
 
 def outputs(module: GraphModule) -> list[Node]:
@@ -145,7 +151,23 @@ def live_state(module: GraphModule) -> list[str]:
         return any(is_read(user) if qdq.is_conversion(user) else True for user in node.users.keys() - overwrites)
 
     buffers = module.graph.find_nodes(op="get_attr")
+    reads = module.graph.find_nodes(op="call_function", target=handovers.READ)
+    if any(node.target in handovers.ALL for node in calls(module)):
+        buffers = list(map(buffer_behind, reads))
     return sorted({node.target for node in buffers if node.target in written and is_read(node)})
+
+
+def buffer_behind(handover: Node) -> Node:
+    """Where a round keeps the state that one of its methods reads or writes."""
+    while handover.op != "get_attr":
+        handover = source(handover)
+    return handover
+
+
+def cue_buffer(module: GraphModule) -> Node | None:
+    """In the graph of a round with commands."""
+    cues = (node.args[2] for node in module.graph.find_nodes(op="call_function", target=handovers.WRITE))
+    return next((cue for cue in cues if isinstance(cue, Node)), None)
 
 
 def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:
@@ -155,7 +177,7 @@ def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:
     overwritten = {storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes}
     for node in module.graph.nodes:
         pure = node.op == "call_module" or ((schema(node) or is_call(node, "getitem")) and not node.is_impure())
-        pure = pure and storage(node) not in overwritten
+        pure = pure and storage(node) not in overwritten and node.target not in handovers.ALL
         if (node.op == "get_attr" and node.target not in written) or (pure and found.issuperset(node.all_input_nodes)):
             found.add(node)
     return found

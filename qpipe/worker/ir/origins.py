@@ -12,9 +12,10 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts import Origin
 from qpipe.facts.operators import plain_name
+from qpipe.spec.interface_section import FORWARD, label
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in ')
-_STAMP = re.compile(r'File "([^"]*)", line (\d+), in qpipe/(\w+)/(\w*)/(\S*)')
+_STAMP = re.compile(r'File "([^"]*)", line (\d+), in qpipe/([\w.]+)/(\w*)/(\S*)')
 
 
 def op_name(node: Node) -> str:
@@ -22,7 +23,9 @@ def op_name(node: Node) -> str:
     return plain_name(schema.name if schema else getattr(node.target, "__name__", str(node.target)))
 
 
-def stamp(module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tuple[str, int]]) -> None:
+def stamp(
+    module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tuple[str, int]], method: str = FORWARD
+) -> None:
     """`source_line` picks the place to name, from the files and lines of a node's stack."""
     for node in module.graph.nodes:
         if node.op not in ("call_function", "placeholder"):
@@ -30,7 +33,7 @@ def stamp(module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tu
         file, line = source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
         path = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
         op = op_name(node) if node.op == "call_function" else "input"
-        function = f"qpipe/{node.name}/{op}/{quote(path[-1] if path else '')}"
+        function = f"qpipe/{label(method, node.name)}/{op}/{quote(path[-1] if path else '')}"
         node.meta["stack_trace"] = f'File "{quote(file)}", line {line}, in {function}\n    {op}'
 
 

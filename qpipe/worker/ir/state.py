@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, handovers, rewrite
 
 
 @dataclass
@@ -38,9 +39,65 @@ def written(write: Node) -> Node:
 
 
 def buffers(module: GraphModule) -> dict[str, State]:
-    """A write gives the buffer's new value, so it is a read too."""
-    stored = module.graph.find_nodes(op="get_attr")
-    return {
-        name: State([*(x for x in stored if x.target == name), *nodes], list(map(written, nodes)))
-        for name, nodes in writes(module).items()
-    }
+    """A write gives the buffer's new value, so it is a read too. In a round, the methods' own accesses count."""
+    if not has_handovers(module):
+        stored = module.graph.find_nodes(op="get_attr")
+        return {
+            name: State([*(x for x in stored if x.target == name), *nodes], list(map(written, nodes)))
+            for name, nodes in writes(module).items()
+        }
+    found = {str(graphs.buffer_behind(node).target): State() for node in _calls(module, handovers.READ)}
+    for node in graphs.calls(module):
+        if node.target is handovers.READ:
+            found[str(graphs.buffer_behind(node).target)].reads.append(node)
+        elif node.target is handovers.WRITE and (kept := found.get(str(graphs.buffer_behind(node).target))):
+            kept.values.append(written(node))
+    return {name: kept for name, kept in found.items() if kept.values}
+
+
+def feeds(module: GraphModule) -> list[State]:
+    """Each input that an output feeds, with that output."""
+    return [State([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]]) for x in _calls(module, handovers.FEED)]
+
+
+def has_handovers(module: GraphModule) -> bool:
+    return any(_calls(module, target) for target in handovers.ALL)
+
+
+def _calls(module: GraphModule, target: object) -> list[Node]:
+    return [node for node in module.graph.nodes if node.target is target]
+
+
+def is_seen_elsewhere(write: Node) -> bool:
+    """Whether a write in place shows through another name than its own result."""
+    if "out" in write.kwargs:
+        return True
+    memory = graphs.storage(graphs.source(write))
+    if memory.op == "get_attr" and not (graphs.is_call(write, "copy") and graphs.source(write) is memory):
+        return True
+    aliases = graphs.reachable(memory, lambda node: [user for user in node.users if graphs.storage(user) is memory])
+    return any(alias < write < user for alias in aliases for user in alias.users)
+
+
+def functionalize(module: GraphModule) -> None:
+    """All that is left of writes in place is one whole `copy_` to each buffer, at the end."""
+    rewrite.adopt(module, graphs.unlift(graphs.export(module).run_decompositions({})))
+
+
+def rejoin(module: GraphModule, write: Node) -> bool:
+    """Have a write and all reads of its buffer use one node. Gives whether they did not."""
+    buffer = graphs.unobserved(graphs.source(write))
+    if buffer.op != "get_attr":
+        return False
+    stored = graphs.attribute(module, buffer)
+    twins = [
+        node
+        for node in module.graph.find_nodes(op="get_attr")
+        if isinstance(other := graphs.attribute(module, node), Tensor) and other.is_set_to(stored)
+    ]
+    if len(twins) == 1 and graphs.source(write) is buffer:
+        return False
+    for twin in twins:
+        twin.replace_all_uses_with(min(twins))
+    write.update_arg(0, min(twins))
+    return True

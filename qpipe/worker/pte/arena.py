@@ -17,7 +17,7 @@ Span = tuple[int, int]
 _ATTEMPTS = 300
 _PAIRS = 2_000_000
 """Large programs get fewer attempts: as many as look at this many pairs of tensors."""
-_CACHE_LINE = 32
+CACHE_LINE = 32
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Placement:
 
     def apply(self, plan: Any) -> None:
         for index, value in enumerate(plan.values):
-            if isinstance(value.val, schema.Tensor) and (place := value.val.allocation_info):
+            if isinstance(value.val, schema.Tensor) and (place := value.val.allocation_info) and place.memory_id == 1:
                 place.memory_offset_high, place.memory_offset_low = divmod(self.offsets.get(index, 0), 1 << 32)
         plan.non_const_buffer_sizes[1] = self.size
 
@@ -51,7 +51,7 @@ def obstacle(method: Method) -> str | None:
         step.is_primitive or not (step.namespace or step.delegate is not None) for step in method.instructions
     ):
         return "it branches, or has tensors that find their memory only as it runs"
-    return None if len(method.arenas) == 2 else "it does not have exactly one arena"
+    return None if len(method.arenas) in (2, 3) else "it has no arena, or more than two"
 
 
 def place(method: Method, *, overlay: bool) -> Placement:
@@ -64,7 +64,11 @@ def place(method: Method, *, overlay: bool) -> Placement:
                 other.neighbours.append(index)
         if overlay:
             _keep_clear_of_scratch(block, method)
-    bound = max(x.scratch_bytes for x in method.delegates) if overlay else lifetimes.peak(x.life for x in blocks)
+    bound = (
+        max((x.scratch_bytes for x in method.delegates), default=0)
+        if overlay
+        else lifetimes.peak(x.life for x in blocks)
+    )
     best = None
     for order in _orders(blocks):
         placement = _first_fit(blocks, order)
@@ -78,7 +82,7 @@ def place(method: Method, *, overlay: bool) -> Placement:
 
 def _blocks(method: Method) -> list[_Block]:
     blocks: dict[int, _Block] = {}
-    for life in lifetimes.lives(method):
+    for life in lifetimes.passing(method):
         overwritten = _overwritten(life)
         if overwritten and overwritten.base in blocks:
             blocks[life.tensor.base] = block = blocks[overwritten.base]
@@ -103,10 +107,10 @@ def _overwritten(life: Life) -> Tensor | None:
 def _keep_clear_of_scratch(block: _Block, method: Method) -> None:
     life = block.life
     if life.tensor in method.state:  # loading writes it, and then uses the temporary allocator
-        block.barred.append((0, aligned(max(x.temporary for x in method.allocators.values()), _CACHE_LINE)))
+        block.barred.append((0, aligned(max(x.temporary for x in method.allocators.values()), CACHE_LINE)))
     for step in method.instructions[max(life.start, 0) : life.end + 1]:
         if step.delegate is None or life.start < step.index < life.end:
-            block.barred.append((0, aligned(method.temporary_bytes(step), _CACHE_LINE)))
+            block.barred.append((0, aligned(method.temporary_bytes(step), CACHE_LINE)))
             continue
         delegate = method.delegates[step.delegate]
         tensors, slots = (step.writes, delegate.outputs) if life.start == step.index else (step.reads, delegate.inputs)

@@ -96,16 +96,20 @@ class _MethodReader:
         return next(iter(vars(value).values()), None)
 
     def method(self) -> Method:
-        instructions, inputs = list(self._instructions()), _tensors(list(map(self.value, self.plan.inputs)))
+        instructions = [step.model_copy(update={"method": self.plan.name}) for step in self._instructions()]
+        inputs = _tensors(list(map(self.value, self.plan.inputs)))
         defined, state = {tensor.id for tensor in inputs}, dict[int, Tensor]()
         for step in instructions:
             unwritten = [x.base for x in step.reads if x.arena is not None and x.bytes and x.base not in defined]
-            state |= {index: self.tensors[index] for index in unwritten}
+            initialized = [x.base for x in step.writes if x.arena is not None and x.has_data]
+            state |= {index: self.tensors[index] for index in (*unwritten, *initialized)}
             defined |= {tensor.id for tensor in step.writes}
+        outputs = _tensors(list(map(self.value, self.plan.outputs)))
+        state |= {x.id: x for x in outputs if x.arena is not None and x.has_data}
         return Method(
             name=self.plan.name,
             inputs=inputs,
-            outputs=_tensors(list(map(self.value, self.plan.outputs))),
+            outputs=outputs,
             state=list(state.values()),
             instructions=instructions,
             delegates=self.delegates,

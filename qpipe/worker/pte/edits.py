@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 from qpipe.errors import UsageError
+from qpipe.facts.lifetimes import LASTING_ARENA, aligned
 from qpipe.facts.program import Method
 from qpipe.worker.pte import arena
 
@@ -30,4 +31,7 @@ class Overlay(Edit):
             hint = "remove firmware.overlay"
             raise UsageError(f"this program cannot have an overlay: {why}", hint=hint, key=("firmware", "overlay"))
         arena.place(method, overlay=True).apply(plan)
+        if len(method.arenas) > LASTING_ARENA:  # that one follows the first, and has to lie beyond the scratch
+            temporary = aligned(max(x.temporary for x in method.allocators.values()), arena.CACHE_LINE)
+            plan.non_const_buffer_sizes[1] = max(plan.non_const_buffer_sizes[1], temporary)
         return "the arena lies in the scratch"

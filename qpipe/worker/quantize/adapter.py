@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 
 from qpipe.facts.interface import Ports
 from qpipe.spec.quantizer_section import QuantizerSpec
-from qpipe.worker.ir import graphs, origins, rewrite
+from qpipe.worker.ir import graphs, origins, rewrite, rounds, state
 from qpipe.worker.quantize import tables
 
 _ANNOTATION = "quantization_annotation"
@@ -52,6 +52,10 @@ class Adapted(Quantizer):  # type: ignore[misc]
     def transform_for_annotation(self, model: GraphModule) -> Any:
         lineage = origins.lineage(model)
         origins.restore(model := self.inner.transform_for_annotation(model), lineage)
+        if state.has_handovers(model):  # a round cannot do without what `state-read` repairs
+            for write in filter(graphs.mutates, graphs.calls(model)):
+                state.rejoin(model, write)
+            model.graph.eliminate_dead_code()
         return model
 
     def validate(self, model: GraphModule) -> None:
@@ -59,12 +63,14 @@ class Adapted(Quantizer):  # type: ignore[misc]
 
     def annotate(self, model: GraphModule) -> GraphModule:
         self.inner.annotate(model)
-        edges = [*model.graph.find_nodes(op="placeholder"), *graphs.outputs(model)]
+        edges = [*graphs.inputs(model), *graphs.outputs(model)]
         if self.ports:
             ports = zip(edges, (*self.ports.inputs, *self.ports.outputs), strict=True)
             _annotate_io(model, [node for node, port in ports if port.dtype in ("int8", "uint8")])
         elif self.settings.io == "int8":
             _annotate_io(model, edges)
+        for node in rounds.own_tensors(model):
+            node.meta.pop(_ANNOTATION, None)
         if self.settings.observer in _OBSERVERS:
             for annotation in _annotations(model):
                 annotation.output_qspec = self._observed(annotation.output_qspec)

@@ -53,7 +53,7 @@ def mark_coded_ports(module: GraphModule, coded: Sequence[bool]) -> None:
 
 def at_coded_ports(module: GraphModule) -> set[Node]:
     """What reads such an input, and what gives such an output. Passes leave their scales as they are."""
-    first = [list(node.users) for node in module.graph.find_nodes(op="placeholder")]
+    first = [list(node.users) for node in graphs.inputs(module)]
     last = [[node] for node in graphs.outputs(module)]
     return {node for nodes in itertools.compress((*first, *last), module.meta.get(_CODED_PORTS, ())) for node in nodes}
 

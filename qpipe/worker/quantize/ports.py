@@ -4,6 +4,7 @@ The Q after each input and the DQ before each output go before lowering, while e
 form. ExecuTorch's own passes work afterwards, and only where the partitioner happened to leave those nodes out.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind, TensorArgument
 from torch.fx import GraphModule, Node
 
-from qpipe.facts import Port
+from qpipe.facts import FORWARD, Port
 from qpipe.facts.interface import Ports
+from qpipe.facts.signature import Signature
 from qpipe.worker.ir import graphs, qdq, rewrite
 from qpipe.worker.ir.qdq import Encoding
 
@@ -22,13 +24,17 @@ _CODES = ("int8", "uint8", "int16")
 
 
 def convert(module: GraphModule, wanted: Ports) -> None:
-    """Give each input a first Q, and each output a last DQ, of the type that its port is to have."""
-    for node, port in zip(module.graph.find_nodes(op="placeholder"), wanted.inputs, strict=True):
+    """Give each input a first Q, and each output a last DQ, of the type that its port is to have.
+
+    An output that feeds an input gets that input's.
+    """
+    taken: dict[str | None, Encoding] = {}
+    for node, port in zip(graphs.inputs(module), wanted.inputs, strict=True):
         users = list(node.users)
         inner = qdq.encoding(users[0]) if users and all(map(qdq.has_encoding, users)) else None
         if port.dtype not in _CODES or not graphs.is_float(node) or not (inner or port.mean):
             continue
-        outer = _of_pixels(port) if port.mean or not inner else _recoded(inner, port)
+        outer = taken[port.label] = _of_pixels(port) if port.mean or not inner else _recoded(inner, port)
         if outer != inner and users:
             converted = qdq.round_trip(node, outer, min(users))
             for user in users:
@@ -36,7 +42,9 @@ def convert(module: GraphModule, wanted: Ports) -> None:
     results = graphs.outputs(module)
     for index, (node, port) in enumerate(zip(results, wanted.outputs, strict=True)):
         is_converted = port.dtype in _CODES and qdq.is_dequantize(node) and qdq.has_encoding(node)
-        if is_converted and (outer := _recoded(qdq.encoding(node), port)) != qdq.encoding(node):
+        if is_converted and (outer := taken.get(port.feeds) or _recoded(qdq.encoding(node), port)) != qdq.encoding(
+            node
+        ):
             results[index] = qdq.round_trip(node, outer, module.graph.output_node())
     graphs.set_outputs(module, results)
     rewrite.fill_values(module)
@@ -66,15 +74,26 @@ def _coded(port: Port, conversion: Node) -> Port:
 
 
 def expose_codes(program: ExportedProgram, wanted: Ports, model: Ports) -> Ports:
+    signature = program.graph_signature
+    placeholders = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    places = [at for at, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
+    ports = _expose(program.graph_module, [placeholders[name] for name in signature.user_inputs], places, wanted, model)
+    for place in places:
+        signature.output_specs[place].arg = TensorArgument(graphs.outputs(program.graph_module)[place].name)
+    return ports
+
+
+def expose_codes_of(module: GraphModule, wanted: Ports, model: Ports) -> Ports:
+    return _expose(module, graphs.inputs(module), range(len(wanted.outputs)), wanted, model)
+
+
+def _expose(module: GraphModule, given: list[Node], places: Sequence[int], wanted: Ports, model: Ports) -> Ports:
     """Whatever has no conversion beside it keeps the model's type, for `io-contract` to judge."""
-    graph, signature = program.graph, program.graph_signature
     inputs, outputs = (
         [port.model_copy(update={"dtype": own.dtype}) for port, own in zip(*sides, strict=True)]
         for sides in zip(wanted, model, strict=True)
     )
-    placeholders = {node.name: node for node in graph.find_nodes(op="placeholder")}
-    for index, name in enumerate(signature.user_inputs):
-        node = placeholders[name]
+    for index, node in enumerate(given):
         users = list(node.users)
         if wanted.inputs[index].dtype not in _CODES:
             continue
@@ -83,27 +102,27 @@ def expose_codes(program: ExportedProgram, wanted: Ports, model: Ports) -> Ports
             node.meta.pop("tensor_meta", None)
             for user in users:
                 user.replace_all_uses_with(node)
-    results = graphs.outputs(program.graph_module)
-    places = [at for at, spec in enumerate(signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT]
+    results = graphs.outputs(module)
     for index, place in enumerate(places):
         is_converted = qdq.is_dequantize(results[place]) and qdq.has_encoding(results[place])
         if is_converted and wanted.outputs[index].dtype in _CODES:
             outputs[index], results[place] = _coded(outputs[index], results[place]), graphs.source(results[place])
-            signature.output_specs[place].arg = TensorArgument(results[place].name)
-    graph.output_node().args = (tuple(results),)
-    graph.eliminate_dead_code()
-    program.graph_module.recompile()
+    module.graph.output_node().args = (tuple(results),)
+    module.graph.eliminate_dead_code()
+    module.recompile()
     return Ports(inputs, outputs)
 
 
-def constant_methods(inputs: list[Port], outputs: list[Port]) -> dict[str, Any] | None:
+def constant_methods(signature: Signature) -> dict[str, Any] | None:
     """The methods through which a runner asks for scales, under the names that ExecuTorch gives them."""
     methods = {}
-    for side, ports in (("input", inputs), ("output", outputs)):
-        for index, port in enumerate(ports):
-            if port.scale is not None:
-                dtype, (lowest, highest) = getattr(torch, port.dtype), port.limits
-                values = port.scale, port.zero_point, lowest, highest, scalar_type_enum(dtype)
-                for key, value in zip(("scale", "zp", "quant_min", "quant_max", "dtype"), values, strict=True):
-                    methods[get_config_method_name(None, side, index, key)] = value
+    for method in signature.methods:
+        own, prefix = signature.only(method), None if method == FORWARD else method
+        for side, ports in (("input", own.inputs), ("output", own.outputs)):
+            for index, port in enumerate(ports):
+                if port.scale is not None:
+                    dtype, (lowest, highest) = getattr(torch, port.dtype), port.limits
+                    values = port.scale, port.zero_point, lowest, highest, scalar_type_enum(dtype)
+                    for key, value in zip(("scale", "zp", "quant_min", "quant_max", "dtype"), values, strict=True):
+                        methods[get_config_method_name(prefix, side, index, key)] = value
     return methods or None

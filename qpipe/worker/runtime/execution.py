@@ -1,7 +1,7 @@
 """Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.context import ForkContext, ForkProcess
@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from qpipe.errors import KILLS, Killed
-from qpipe.facts import Port
+from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts
+from qpipe.facts.signature import Signature
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager
 from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte import contents
@@ -46,18 +46,20 @@ class _Forks(ForkContext):
 
 def program_of(job: Execution) -> Program:
     folder, overlay = job.program.folder, job.program.facts(ProgramFacts).overlay
-    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.vulkan, overlay=overlay)
+    methods = job.lower.facts(LowerFacts).methods
+    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.vulkan, overlay=overlay, methods=methods)
 
 
 def outputs(
-    program: Program, samples: Series, ports: Sequence[Port], count: int | None = None
+    program: Program, samples: Series, signature: Signature, count: int | None = None
 ) -> Iterator[list[Tensor]]:
-    """The program's raw outputs for the first so many samples, in one unbroken run if it has state."""
+    """The program's raw outputs for the first so many rounds, in one unbroken run if it has state."""
     program.prepare()
     indices = range(min(count or len(samples), len(samples)))
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
-    serial = contents.describe(program.pte).main.state or len(chunks) < 3
-    _inherited.update(program=program, samples=samples, ports=ports, loaded=False)
+    has_state = signature.feeds or any(method.state for method in contents.describe(program.pte).methods)
+    serial = has_state or len(chunks) < 3
+    _inherited.update(program=program, samples=samples, signature=signature, caller=None)
     processes = 1 if serial else share.cores
     with ProcessPoolExecutor(processes, forks := _Forks()) as pool:
         try:
@@ -71,13 +73,14 @@ def outputs(
 
 
 def _run(indices: range) -> list[list[Any]]:
-    program, samples, ports = (_inherited[name] for name in ("program", "samples", "ports"))
+    program, samples, signature = (_inherited[name] for name in ("program", "samples", "signature"))
     try:
         with captured() as output:
-            if not _inherited["loaded"]:
+            if not _inherited["caller"]:
                 program.load()
-                _inherited["loaded"] = True
-            return [[x.numpy() for x in _call(program, samples[index], ports)] for index in indices]
+                _inherited["caller"] = program.caller(signature)
+            rounds = ((interface.encode(samples[at], signature.inputs), samples.cue(at)) for at in indices)
+            return [[x.numpy() for x in _inherited["caller"](*given)] for given in rounds]
     except (MemoryError, OSError):
         raise  # the machine's failures, not the program's
     except Exception as error:
@@ -86,9 +89,3 @@ def _run(indices: range) -> list[list[Any]]:
         reasons = re.findall(r"^\[[\w.]+:\d+\] (.*(?:fail|not found|Missing|must|Expected).*)", output.getvalue(), re.M)
         ours = program.bridge and program.bridge.error
         raise Failed(failure.summary(error) if ours or not reasons else reasons[0].strip()) from None
-
-
-def _call(program: Program, sample: eager.Sample, ports: Sequence[Port]) -> list[Tensor]:
-    if eager.cue_of(sample) == eager.RESTART:
-        program.restart()
-    return program(interface.encode(sample, ports))

@@ -20,14 +20,14 @@ def overlaid(handler: Handler, method: Method) -> Handler:
     def call(blob: bytes, values: list[Tensor]) -> None:
         step = next(steps)
         delegate, count = method.delegates[step.delegate or 0], len(step.reads)
-        start = values[-1].data_ptr() - step.writes[-1].offset
+        start = values[-1].data_ptr() - step.writes[-1].offset  # a delegate never writes to the second arena
         arena = np.ctypeslib.as_array((ctypes.c_uint8 * method.arenas[1]).from_address(start))
         memory = np.concatenate([arena, noise[len(arena) :]])
         slots = [*(delegate.inputs or ()), *(delegate.outputs or ())]
         places = [memory[(slot.offset or 0) :][: value.nbytes] for slot, value in zip(slots, values, strict=True)]
         own = [torch.empty_like(value) for value in values]
         for tensor, value, place in zip(step.reads, values, places, strict=False):
-            place[:] = _bytes(value) if tensor.arena is None else memory[tensor.offset :][: tensor.bytes]
+            place[:] = _bytes(value) if tensor.arena != 1 else memory[tensor.offset :][: tensor.bytes]
         for copy, place in zip(own[:count], places, strict=False):
             _bytes(copy)[:] = place
         handler(blob, own)

@@ -12,8 +12,11 @@ from executorch.runtime import Runtime
 from torch import Tensor
 
 from qpipe import targets
+from qpipe.facts import FORWARD
+from qpipe.facts.signature import Signature
 from qpipe.host import shim, vulkan
 from qpipe.jobs import Artifact
+from qpipe.worker.ir.caller import Caller
 from qpipe.worker.pte import contents, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import CannotRun, Runner
@@ -22,20 +25,32 @@ from qpipe.worker.runtime.overlay import overlaid
 
 
 class Program:
-    """`graphs` is the build's delegates/. Each delegate and kernel that the runtime lacks is run by its support."""
+    """`graphs` is the build's delegates/. Each delegate and kernel that the runtime lacks is run by its support.
+
+    Only `methods` are loaded, and by default only the main one.
+    """
 
     def __init__(
-        self, path: Path, graphs: Path | None, shim: Artifact | None, on_vulkan: bool, *, overlay: bool = False
+        self,
+        path: Path,
+        graphs: Path | None,
+        shim: Artifact | None,
+        on_vulkan: bool,
+        *,
+        overlay: bool = False,
+        methods: list[str] | None = None,
     ) -> None:
         self.pte, self.shim, self.overlay = Pte(path.read_bytes()), shim, overlay
         plans = self.pte.program.execution_plan
-        self.plan = next((plan for plan in plans if plan.name == "forward"), plans[0])
+        self._plans = {plan.name: plan for plan in plans}
+        self.methods = methods or [FORWARD if FORWARD in self._plans else plans[0].name]
+        self._running = self.methods[0]
         self.payloads = self.pte.payloads(graphs)
         self.backends = sorted({payload.id for payload in self.payloads})
         self.kinds = list(map(targets.delegate_kind, self.backends))
         native = ("runtime", "vulkan") if on_vulkan else ("runtime",)
         self.emulated = [kind.id for kind in self.kinds if kind.support and kind.runs_in not in native]
-        operators = sorted({f"{op.name}.{op.overload}" for op in self.plan.operators})
+        operators = sorted({f"{op.name}.{op.overload}" for name in self.methods for op in self._plans[name].operators})
         self.kernels = {op: library for op in operators if (library := support.for_kernel(op))}
         self.bridge: Bridge | None = None
 
@@ -65,9 +80,13 @@ class Program:
             def call(blob: bytes, values: list[Any]) -> None:
                 self._runners[id, blob](values)
 
-            return overlaid(call, contents.describe(self.pte).main) if self.overlay else call
+            return self._overlaid(call) if self.overlay else call
 
         return {op: kernel(op) for op in self.kernels} | {id: delegate(id) for id in self.emulated}
+
+    def _overlaid(self, handler: Handler) -> Handler:
+        each = {x.name: overlaid(handler, x) for x in contents.describe(self.pte).methods if x.delegates}
+        return lambda blob, values: each[self._running](blob, values)
 
     def prepare(self) -> None:
         """Find all that the host needs, and make each delegate's runner once for any number of forks."""
@@ -94,14 +113,18 @@ class Program:
         self.restart()
 
     def restart(self) -> None:
-        """Loading is what gives state its initial value."""
+        """Loading is what gives state its initial value, so all methods are loaded before any runs."""
         self._program = Runtime.get().load_program(self._loaded)
-        self._method = self._program.load_method(self.plan.name)
+        self._methods = {name: self._program.load_method(name) for name in self.methods}
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        declared = [self.plan.values[index].val for index in self.plan.inputs]
+    def caller(self, signature: Signature) -> Caller:
+        return Caller(signature, self.call, self.restart)
+
+    def call(self, method: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        plan, self._running = self._plans[method], method
+        declared = [plan.values[index].val for index in plan.inputs]
         try:
-            results = self._method.execute([_laid_out(*pair) for pair in zip(inputs, declared, strict=True)])
+            results = self._methods[method].execute([_laid_out(*pair) for pair in zip(inputs, declared, strict=True)])
         except RuntimeError as error:
             raise ((self.bridge and self.bridge.error) or error) from None
         return [result for result in results if isinstance(result, Tensor)]

@@ -39,8 +39,9 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
         return BaselineFacts(samples=len(samples), not_finite=found)
     return BaselineFacts(
         samples=len(samples),
-        constant=[port.name for port, varies in zip(ports, _vary(real), strict=True) if not varies],
-        score=accuracy.against_chance(*labels.scored(folder, results), job.metric),
+        constant=[port.label for port, varies in zip(ports, _vary(real), strict=True) if not varies],
+        score=accuracy.against_chance(*labels.scored(folder, results, ports), job.metric),
+        further_scores=accuracy.further_scores(folder, results, ports),
         first_layer_size=_first_layer_size(module, calibration[0]),
     )
 

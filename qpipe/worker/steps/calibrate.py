@@ -5,7 +5,8 @@ from pathlib import Path
 
 from qpipe.facts.model import CalibrationFacts, ExportFacts, RangeFacts
 from qpipe.jobs import DUMPS, Calibrate
-from qpipe.worker.quantize import observers, pixels, ranges, tails
+from qpipe.worker.ir import state
+from qpipe.worker.quantize import observers, pixels, ranges, sharing, tails
 from qpipe.worker.steps.preparation import Preparation
 
 
@@ -19,6 +20,7 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
     earlier = len(work.passes.repairs)  # conversion makes those again, and reports them
     work.passes.run("calibrated", module)
     pixels.keep_whole(module, {*work.pixels, *_given_as_pixels(job)})
+    sharing.share_ranges(module, state.feeds(module))
     ranges.save(module, out)
     shutil.rmtree(out / DUMPS, ignore_errors=True)  # they serve only if this fails, since conversion writes them too
     return RangeFacts(graph=digest, repairs=work.passes.repairs[earlier:])

@@ -24,7 +24,7 @@ def run(job: Confirm, out: Path) -> ConfirmFacts:
     if evaluated.sha256 == digest(program.pte.data) and not job.vulkan:  # only a GPU's driver might vary
         return ConfirmFacts(failure=None)
     try:
-        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports.inputs, _SAMPLES)
+        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports, _SAMPLES)
         results = [interface.decode(outputs, ports.outputs) for outputs in raw]
     except Failed as error:
         return ConfirmFacts(failure=str(error))

@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from qpipe.cache.keys import digest
+from qpipe.facts import Port
 from qpipe.facts.model import ExportFacts, LowerFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
 from qpipe.worker.analysis import accuracy, growth, rounding, scoring, ties
-from qpipe.worker.frontend.data import labels
+from qpipe.worker.frontend.data import labels, script
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
@@ -22,23 +23,37 @@ SHIPPED = "shipped"
 
 
 def run(job: Evaluate, out: Path) -> RunFacts:
-    program, ports = execution.program_of(job), job.lower.facts(LowerFacts).inputs
+    program, lowered = execution.program_of(job), job.lower.facts(LowerFacts)
     samples = Series(job.samples.folder / "inputs")
     try:
-        raw = execution.outputs(program, samples, ports)
-        facts = RunFacts(engines=program.engines, sha256=digest(program.pte.data), **compare(job, raw, out))
+        compared = compare(job, execution.outputs(program, samples, lowered), lowered.outputs, out)
     except Failed as failure:
         return RunFacts(engines=program.engines, failure=str(failure))
-    if not job.export.facts(ExportFacts).has_state:
-        return facts
-    real = [index for index, output in enumerate(facts.outputs) if not output.is_choice]
-    floats, shipped = (Series(x).select(places=real) for x in (job.baseline.folder / OUTPUTS, out / SHIPPED))
-    return facts.model_copy(update={"growth": growth.stretches(samples, floats, shipped) if real else []})
+    floats, shipped = Series(job.baseline.folder / OUTPUTS), Series(out / SHIPPED)
+    real = [index for index, output in enumerate(compared["outputs"]) if not output.is_choice]
+    if job.export.facts(ExportFacts).has_state and real:
+        compared["growth"] = growth.stretches(samples, floats.select(places=real), shipped.select(places=real))
+    return RunFacts(
+        engines=program.engines,
+        sha256=digest(program.pte.data),
+        further_scores=accuracy.further_scores(job.samples.folder, shipped, lowered.outputs),
+        unrepeated=[
+            x for x, *rows in script.repeats(lowered) if _repeats(floats, *rows) and not _repeats(shipped, *rows)
+        ],
+        **compared,
+    )
 
 
-def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> dict[str, Any]:
-    ports, measured = job.lower.facts(LowerFacts).outputs, job.measure.folder
-    floats, quantized = Series(job.baseline.folder / OUTPUTS), Series(measured / "quantized")
+def _repeats(results: Series, before: range, after: range) -> bool:
+    return min(scoring.rewrite_sqnr(results.select(before), results.select(after))) == scoring.EXACT_DB
+
+
+def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Port], out: Path) -> dict[str, Any]:
+    """The ports may be only the first few."""
+    measured, places = job.measure.folder, range(len(ports))
+    floats, quantized = (
+        Series(x).select(places=places) for x in (job.baseline.folder / OUTPUTS, measured / "quantized")
+    )
 
     def decoded(results: list[Tensor]) -> list[Tensor]:
         shapes = [list(result.shape) for result in results]
@@ -51,7 +66,7 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
         scoring.sqnr_per_output(graph.first(len(shipped)), shipped) for graph in (floats, quantized)
     )
     outputs = []
-    for index, output in enumerate(job.measure.facts(MeasureFacts).outputs):
+    for index, output in enumerate(job.measure.facts(MeasureFacts).outputs[: len(ports)]):
         if output.is_choice:
             worst, allowance = ties.worst_deviation(measured, shipped, index)
         else:
@@ -66,5 +81,5 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], out: Path) -> d
                 is_choice=output.is_choice,
             )
         )
-    score = accuracy.score(*labels.scored(job.samples.folder, shipped), job.metric)
+    score = accuracy.score(*labels.scored(job.samples.folder, shipped, ports), job.metric)
     return {"samples": len(shipped), "outputs": outputs, "score": score}

@@ -20,12 +20,12 @@ from qpipe.worker.runtime.program import Program
 
 
 def run(job: Expect, out: Path) -> ExpectationFacts:
-    program = Program(job.pte, job.graphs, job.shim, job.vulkan)
-    facts = contents.describe(program.pte)
-    inputs = facts.ports(facts.main, "input")
-    outputs = [
-        x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in facts.ports(facts.main, "output")
-    ]
+    program = Program(job.pte, job.graphs, job.shim, job.vulkan, methods=[job.method])
+    signature = contents.describe(program.pte).signature(job.method)
+    inputs = signature.inputs
+    outputs = [x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in signature.outputs]
+    if not (inputs and outputs):
+        raise UsageError(f"{job.method} has no {'outputs' if inputs else 'inputs'} for --data to give")
     samples, expected = _read(job.data, inputs), _read(job.data, outputs)
     if len(samples) != len(expected):
         raise UsageError(f"{job.data.name} has {len(samples)} inputs and {len(expected)} expected outputs")
@@ -38,7 +38,7 @@ def run(job: Expect, out: Path) -> ExpectationFacts:
     try:
         if reason := program.unproven():
             raise CannotRun(reason)
-        results = (interface.decode(raw, outputs) for raw in execution.outputs(program, samples, inputs))
+        results = (interface.decode(raw, outputs) for raw in execution.outputs(program, samples, signature))
         sqnr = scoring.sqnr_per_output((interface.decode(wanted, expected_ports) for wanted in expected), results)
     except CannotRun as reason:
         return ExpectationFacts(cannot_run=str(reason))

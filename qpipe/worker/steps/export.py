@@ -1,27 +1,22 @@
 """Capture the model as a graph, and hold the graph to the module."""
 
-import dataclasses
-import re
 from collections.abc import Iterator
-from itertools import chain, count
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
-from torch.utils import _pytree as pytree
 
-from qpipe.errors import QpipeError, UsageError, listing
-from qpipe.facts import Port
+from qpipe.errors import UsageError
+from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
+from qpipe.facts.signature import Signature
 from qpipe.jobs import Export
-from qpipe.spec.sections import InputSpec
 from qpipe.worker.analysis import scoring
-from qpipe.worker.frontend import loader
-from qpipe.worker.ir import eager, graphs, origins, qdq
-from qpipe.worker.ir.rewrite import Builder
-from qpipe.worker.process import failure, tracer, usercode
+from qpipe.worker.frontend import feeding, loader
+from qpipe.worker.frontend.capture import Capture
+from qpipe.worker.ir import eager, graphs, qdq, rounds
+from qpipe.worker.ir.caller import Caller
+from qpipe.worker.process import tracer, usercode
 
 _PROBES = 3
 
@@ -31,131 +26,72 @@ def run(job: Export, out: Path) -> ExportFacts:
     torch.backends.mha.set_fastpath_enabled(False)  # it would export as one opaque operator
     with tracer.TRACER.watching(job.model.source):
         model = loader.load(job.model)
-        leaves, structure = pytree.tree_flatten((model.args, model.kwargs))
-        leaves = [_plain(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        examples = eager.tensors(leaves)
-
-        def call(*tensors: Tensor) -> Any:
-            given = iter(tensors)
-            args, kwargs = pytree.tree_unflatten(
-                [next(given) if isinstance(x, Tensor) else x for x in leaves], structure
-            )
-            result = model.module(*args, **kwargs)
-            _register_dataclass(result)
-            results.append(result)
-            return result
-
-        results: list[Any] = []
-        probes = list(_probes(examples))
-        try:
-            expected = list(eager.run(model.module, probes, call))
-        except Exception as error:
-            raise _on_declared_inputs(error, job.model.inputs) from None
-        if not expected[0]:
+        captures = {FORWARD: Capture(FORWARD, model, job.model.inputs)}
+        if not captures[FORWARD].outputs:
             raise UsageError("the model returns no tensor", key=("model", "source"))
-        module = graphs.unlift(
-            torch.export.export(model.module, *pytree.tree_unflatten(leaves, structure), strict=False)
-        )
+        captures |= {x.name: Capture(x.name, loader.method(model, x.name, x.inputs), x.inputs) for x in job.methods}
+        # With gradients on, a method under `torch.no_grad` would be a graph within the graph.
+        with torch.set_grad_enabled(not (job.methods or job.feeds)):
+            methods = {name: capture.graph() for name, capture in captures.items()}
+        inputs = [port for name, capture in captures.items() for port in capture.inputs(methods[name])]
+        outputs = [port for capture in captures.values() for port in capture.outputs]
+        signature = feeding.tied(Signature(methods=list(captures), inputs=inputs, outputs=outputs), job.feeds)
+        probes = list(_probes(tuple(x for capture in captures.values() for x in capture.examples), signature))
+        expected = _on_the_module(model.module, captures, signature, probes)
 
-    _keep_only_tensors(module)
-    _spare_inputs(module)
-    for node in graphs.calls(module, "detach"):
-        if graphs.mutates(node):  # follows each `torch.tensor(...)`, and would make the constant look like state
-            Builder(node).replace(graphs.source(node))
-    module.recompile()
-    origins.stamp(module, _source_line)
+    fed = set(job.feeds.values())
+    untied = [feeding.untied(graph, signature.only(name), fed) for name, graph in methods.items()]
+    module = _joined(model.module, methods, signature) if rounds.is_needed(signature) else methods[FORWARD]
     graphs.save(graphs.export(module), out)
-    declared = [declared.name for declared in job.model.inputs]
-    names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+    peaks = [
+        float(x.float().abs().max()) if index < len(captures[FORWARD].examples) else 0
+        for index, x in enumerate(probes[0])
+    ]
     return ExportFacts(
-        inputs=_ports([given or name for given, name in zip(declared or names, names, strict=True)], examples),
-        outputs=_ports(_output_names(results[0]), expected[0]),
+        **dict(signature),
         sqnr_db=scoring.rewrite_sqnr(expected, eager.run(module, probes)),
         state=graphs.live_state(module),
+        writers=rounds.state_writers(methods) if job.methods else {},
+        untied={output: name for pairs in untied for output, name in pairs.items()},
         modules={name: type(part).__name__ for name, part in model.module.named_modules()} | _traced_modules(module),
         quantized=any(map(qdq.is_dequantize, module.graph.nodes)),
-        example_peaks=[float(x.float().abs().max()) for x in examples] if model.gave_examples else None,
+        example_peaks=peaks if model.gave_examples else None,
         preprocess=model.preprocess,
     )
 
 
-def _on_declared_inputs(error: Exception, inputs: list[InputSpec]) -> QpipeError:
-    """A model that fails on its first call has most often been given the wrong shape."""
-    explained = failure.explain(error)
-    if inputs:
-        declared = listing(f"{x.dtype}{x.shape}" for x in inputs)
-        explained.message = f"the model fails on the declared inputs, {declared}: {explained.message}"
-        explained.hint, explained.key = "check each shape and dtype under `model.inputs`", ("model", "inputs")
-    return explained
-
-
-def _source_line(frames: list[tuple[str, str]]) -> tuple[str, int]:
-    """The innermost frame in the user's code, or failing that in a library of models."""
-    local = [frame for frame in frames if tracer.is_local(frame[0])]
-    library = [frame for frame in frames if not re.search(r"-packages/torch(ao)?/|^<|/qpipe/worker/", frame[0])]
-    file, line = (local or library or [("", "0")])[-1]
-    return tracer.shown(file), int(line)
-
-
-def _plain(tensor: Tensor) -> Tensor:
-    """Each input gets memory of its own, since export takes one tensor given twice to be one input."""
-    tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-    return tensor.float() if tensor.is_floating_point() else tensor
-
-
-def _probes(examples: eager.Sample) -> Iterator[eager.Sample]:
-    """The examples, then others like them. Values that the graph has baked in show up on those."""
+def _probes(examples: eager.Sample, signature: Signature) -> Iterator[eager.Sample]:
+    """The examples, then others like them, and one after each command. Values that the graph has baked in show up."""
     yield examples
-    for _ in range(_PROBES - 1):
-        yield tuple(
+    for cue in (*[0] * (_PROBES - 1), *range(1, len(signature.commands) + 1)):
+        others = (
             x * torch.rand_like(x) + (0 if x.any() else torch.rand_like(x)) if x.is_floating_point() else x
             for x in examples
         )
+        yield eager.cued(others, cue)
 
 
-def _register_dataclass(result: Any) -> None:
-    if dataclasses.is_dataclass(result) and type(result) not in pytree.SUPPORTED_NODES:
-        torch.export.register_dataclass(type(result))
+def _on_the_module(
+    module: torch.nn.Module, captures: dict[str, Capture], signature: Signature, probes: list[eager.Sample]
+) -> list[eager.Sample]:
+    restore = eager.remembered(module)
+    caller = Caller(signature, lambda name, inputs: captures[name](*inputs), restore)
+    with torch.no_grad():
+        results = [tuple(caller(probe, eager.cue_of(probe))) for probe in probes]
+    restore()
+    return results
 
 
-def _keep_only_tensors(module: GraphModule) -> None:
-    """Numbers and None among the arguments and results are constants of the graph."""
-    for node in module.graph.find_nodes(op="placeholder"):
-        if not isinstance(graphs.value(node), Tensor):
-            module.graph.erase_node(node)
-    output = module.graph.output_node()
-    if isinstance(output.args[0], tuple | list):
-        output.args = (tuple(result for result in output.args[0] if isinstance(result, torch.fx.Node)),)
-    module.recompile()
-
-
-def _spare_inputs(module: GraphModule) -> None:
-    """A program that writes to its input would gain an output for it."""
-    written = {graphs.storage(graphs.source(node)) for node in graphs.calls(module) if graphs.mutates(node)}
-    for node in module.graph.find_nodes(op="placeholder"):
-        if node in written:
-            users = list(node.users)
-            copy = Builder(min(users))(torch.ops.aten.clone.default, node)
-            for user in users:
-                user.replace_input_with(node, copy)
-    module.recompile()
-
-
-def _output_names(result: Any) -> list[str]:
-    paths = [pytree.keystr(path) for path, leaf in pytree.tree_leaves_with_path(result) if isinstance(leaf, Tensor)]
-    names = [re.sub(r"\W+", "_", path).strip("_") for path in paths]
-    distinct: list[str] = []
-    for name in (name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in names):
-        spellings = chain([name], (f"{name}_{number}" for number in count(2)))
-        distinct.append(next(spelling for spelling in spellings if spelling not in distinct))
-    return distinct
-
-
-def _ports(names: list[str], tensors: eager.Sample) -> list[Port]:
-    return [
-        Port(name=name, shape=list(x.shape), dtype=graphs.dtype_name(x.dtype))
-        for name, x in zip(names, tensors, strict=True)
-    ]
+def _joined(model: torch.nn.Module, methods: dict[str, GraphModule], signature: Signature) -> GraphModule:
+    for graph in methods.values():
+        rounds.plain_writes(graph)
+    writing = {name for writers in rounds.state_writers(methods).values() for name in writers}
+    for name in signature.methods:
+        if name not in writing and not signature.only(name).outputs:
+            hint = "state has to be in buffers, from `register_buffer`, that some method reads"
+            raise UsageError(f"{name} returns no tensor, and changes no state", hint=hint, key=("methods", name))
+    tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return graphs.unlift(graphs.export(rounds.join(methods, signature, dict(tensors))))
 
 
 def _traced_modules(module: GraphModule) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Run a finished build on the user's inputs."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from qpipe.errors import StageError, UsageError
 from qpipe.facts import Port
 from qpipe.facts.numerics import InferenceFacts
 from qpipe.jobs import OUTPUTS, Infer
-from qpipe.spec.sections import Preprocess
+from qpipe.spec.sections import DataSpec, Preprocess
 from qpipe.worker.frontend.data import readers
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, as_tensor
@@ -24,27 +25,29 @@ _FURTHEST_PIXEL = 1024
 
 
 def run(job: Infer, out: Path) -> InferenceFacts:
-    program = Program(job.pte, job.graphs, job.shim, job.vulkan)
-    ports = list(map(_as_read, job.inputs))
-    found = readers.records(
-        Query(job.data, ports, ("data",), job.has_state), job.preprocess or _for_bytes(job.inputs), 0
-    )
-    samples = Series.write(
-        out / "inputs",
-        (eager.cued(map(_tensor, x.arrays, job.inputs), eager.RESTART if x.starts else 0) for x in found),
-    )
+    signature = job.signature
+    program = Program(job.pte, job.graphs, job.shim, job.vulkan, methods=signature.methods)
+    samples = Series.write(out / "inputs", _samples(job, job.data) if job.data else [()])
     try:
         if reason := program.unproven():
             raise CannotRun(reason)
-        raw = execution.outputs(program, samples, job.inputs)
-        results = Series.write(out / "outputs", raw if job.raw else (interface.decode(x, job.outputs) for x in raw))
+        raw = execution.outputs(program, samples, signature)
+        decoded = raw if job.raw else (interface.decode(x, signature.outputs) for x in raw)
+        results = Series.write(out / "outputs", decoded)
     except CannotRun as reason:
         raise UsageError(f"cannot run {job.pte.name}: {reason}", hint="build it again") from None
     except Failed as failure:
         raise StageError(f"the program does not run: {failure}") from None
-    arrays = {port.name: x.numpy() for port, x in zip(job.outputs, results.stacked(len(results)), strict=True)}
+    arrays = {port.name: x.numpy() for port, x in zip(signature.outputs, results.stacked(len(results)), strict=True)}
     np.savez(out / OUTPUTS, **arrays)
     return InferenceFacts(engines=program.engines, samples=len(samples))
+
+
+def _samples(job: Infer, data: DataSpec) -> Iterator[eager.Sample]:
+    ports, fed = job.signature.inputs, {port.feeds for port in job.signature.outputs}
+    query = Query(data, list(map(_as_read, ports)), ("data",), job.has_state)
+    for record in readers.with_optional(query, fed, job.preprocess or _for_bytes(ports), 0):
+        yield eager.cued(map(_tensor, record.arrays, ports), eager.RESTART if record.starts else 0)
 
 
 def _as_read(port: Port) -> Port:

@@ -1,24 +1,30 @@
 """Partition, select kernels and plan memory. Arm delegates hold their TOSA graphs until the serialize stage."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.delegate import executorch_call_delegate
+from executorch.exir.passes import MemoryPlanningPass
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
+from qpipe.facts import FORWARD
 from qpipe.facts.interface import Ports, wanted
 from qpipe.facts.model import ExportFacts, LowerFacts, Placement, QuantizeFacts
+from qpipe.facts.signature import Signature
 from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
-from qpipe.worker.backends.base import Hooks
-from qpipe.worker.ir import graphs, origins, qdq
+from qpipe.worker.backends.base import Hooks, Programs
+from qpipe.worker.ir import graphs, origins, qdq, rounds
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
+from qpipe.worker.pte import lasting
+from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import layouts, ports
 from qpipe.worker.quantize.rules import Rules
 
@@ -41,18 +47,16 @@ def run(job: Lower, out: Path) -> LowerFacts:
 
     def edge(current: ExportedProgram) -> bool:
         kept.see(current.graph.nodes)
-        kept.require_matches()
+        if next(reached) == len(model.methods):
+            kept.require_matches()
         fixes.context = dataclasses.replace(fixes.context, **lifted(current))
         return fixes.run("edge", current.graph_module)
 
-    inputs, outputs = given = Ports(model.inputs, model.outputs)
-    if (asked := wanted(model, job.interface, job.io)) != given:
-        inputs, outputs = ports.expose_codes(program, asked, given)
-    module = graphs.unlift(program)
-    has_layouts = layouts.apply(module, asked)
-    if fixes.run("coded", module) or has_layouts:
-        program = graphs.export(GraphModule(module, module.graph))  # without the weights that passes have replaced
-    methods = ports.constant_methods(inputs, outputs) if job.constant_methods else None
+    reached = itertools.count(1)
+    lowering = _as_methods if rounds.is_needed(model) else _as_it_is
+    programs, (inputs, outputs) = lowering(program, model, wanted(model, job.interface, job.io), fixes)
+    signature = Signature(methods=model.methods, inputs=inputs, outputs=outputs)
+    methods = ports.constant_methods(signature) if job.constant_methods else None
     hooks = Hooks(
         edge=edge,
         partitioned=lambda module: fixes.run("partitioned", module),
@@ -60,26 +64,59 @@ def run(job: Lower, out: Path) -> LowerFacts:
         keeps_on_cpu=lambda node: bool(kept.last_match(node)),
         options={"constant_methods": methods, "generate_etrecord": job.etrecord},
     )
-    lowered = backend.lower(program, hooks).to_executorch(
-        ExecutorchBackendConfig(extract_delegate_segments=backend.segments)
+    planner = MemoryPlanningPass(share_mutable_buffers=rounds.is_needed(model) and bool(model.state))
+    lowered = backend.lower(programs, hooks).to_executorch(
+        ExecutorchBackendConfig(extract_delegate_segments=backend.segments, memory_planning_pass=planner)
     )
-    (out / PROGRAM).write_bytes(lowered.buffer)
+    data = lowered.buffer
+    if rounds.is_needed(model):
+        data = lasting.arranged(Pte(data), signature).serialized(segments=backend.segments)
+    (out / PROGRAM).write_bytes(data)
     if job.etrecord:
         lowered.get_etrecord().save(str(out / ETRECORD))
 
     refusals = {(origins.of(node), origins.op_name(node)): why for node, why in reversed(hooks.refusals.items())}
     placements = {
-        node.meta["debug_handle"]: Placement(
-            origins=origins.distinct(covered) or list(filter(None, [origins.nearest(node)])),
-            requested=requested(node),
-            refusal=refusals.get((origins.of(node), origins.op_name(node))),
-            tensors=_names_within(covered, hooks) if node.target is executorch_call_delegate else {},
-        )
-        for node, covered in _instructions(lowered.exported_program().graph_module)
+        method: {
+            node.meta["debug_handle"]: Placement(
+                origins=origins.distinct(covered) or list(filter(None, [origins.nearest(node)])),
+                requested=requested(node),
+                refusal=refusals.get((origins.of(node), origins.op_name(node))),
+                tensors=_names_within(covered, hooks) if node.target is executorch_call_delegate else {},
+            )
+            for node, covered in _instructions(lowered.exported_program(method).graph_module)
+        }
+        for method in model.methods
     }
     return LowerFacts(
-        inputs=inputs, outputs=outputs, repairs=fixes.repairs, declines=fixes.declines, placements=placements
+        **dict(signature),
+        repairs=fixes.repairs,
+        declines=fixes.declines,
+        placements=placements.pop(FORWARD),
+        further_placements=placements,
     )
+
+
+def _as_it_is(program: ExportedProgram, model: ExportFacts, asked: Ports, fixes: PassManager) -> tuple[Programs, Ports]:
+    """It is exported again only if it has to be."""
+    given = Ports(model.inputs, model.outputs)
+    exposed = given if asked == given else ports.expose_codes(program, asked, given)
+    module = graphs.unlift(program)
+    has_layouts = layouts.apply(module, asked)
+    if fixes.run("coded", module) or has_layouts:
+        program = graphs.export(GraphModule(module, module.graph))  # without the weights that passes have replaced
+    return program, exposed
+
+
+def _as_methods(
+    program: ExportedProgram, model: ExportFacts, asked: Ports, fixes: PassManager
+) -> tuple[Programs, Ports]:
+    writes = rounds.unhook(module := graphs.unlift(program))
+    exposed = ports.expose_codes_of(module, asked, Ports(model.inputs, model.outputs))
+    layouts.apply(module, asked)
+    fixes.run("coded", module)
+    programs = {name: graphs.export(method) for name, method in rounds.cut(module, model, writes).items()}
+    return programs if len(programs) > 1 else programs[FORWARD], exposed
 
 
 def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:
@@ -92,7 +129,12 @@ def lifted(program: ExportedProgram) -> dict[str, Any]:
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target in tensors}
     state = frozenset(name for name, target in targets.items() if target in signature.buffers_to_mutate.values())
-    return {"state": state, "weights": {name: tensors[target] for name, target in targets.items() if name not in state}}
+    names = {target: name for name, target in targets.items()}
+    return {
+        "state": state,
+        "written": tuple(names[target] for target in signature.buffers_to_mutate.values()),
+        "weights": {name: tensors[target] for name, target in targets.items() if name not in state},
+    }
 
 
 def _instructions(module: GraphModule) -> Iterator[tuple[Node, list[Node]]]:

@@ -35,11 +35,12 @@ def run(job: Measure, out: Path) -> MeasureFacts:
     saturation = Saturation(quantized, samples)
 
     sqnr, behind = scoring.sqnr_per_output(floats, results), _sqnr_of_scores(job, quantized, samples)
-    ports = zip(job.export.facts(ExportFacts).outputs, graphs.outputs(module), strict=True)
+    declared = job.export.facts(ExportFacts).outputs
+    ports = zip(declared, graphs.outputs(module), strict=True)
     outputs = [
-        OutputError(name=port.name, sqnr_db=behind.get(index, sqnr[index]), is_choice=True)
+        OutputError(name=port.label, sqnr_db=behind.get(index, sqnr[index]), is_choice=True)
         if choices.is_choice(node)
-        else OutputError(name=port.name, sqnr_db=sqnr[index], parts=list(_parts(module, index, floats, results)))
+        else OutputError(name=port.label, sqnr_db=sqnr[index], parts=list(_parts(module, index, floats, results)))
         for index, (port, node) in enumerate(ports)
     ]
     return MeasureFacts(
@@ -50,7 +51,7 @@ def run(job: Measure, out: Path) -> MeasureFacts:
         input_overshoot=saturation.input_overshoot,
         metric=baseline.metric if baseline else None,
         float_score=baseline.value if baseline else None,
-        quantized_score=accuracy.score(*labels.scored(job.samples.folder, results), job.metric),
+        quantized_score=accuracy.score(*labels.scored(job.samples.folder, results, declared), job.metric),
         weights_share=_weights_share(module, quantized, samples)
         if min(x.sqnr_db for x in outputs) < _FINE_DB
         else None,

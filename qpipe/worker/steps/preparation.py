@@ -19,7 +19,7 @@ from qpipe.worker.analysis import choices
 from qpipe.worker.analysis.fidelity import Split
 from qpipe.worker.backends.base import Backend
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import eager, graphs, rounds
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
@@ -38,7 +38,7 @@ class Preparation:
             hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
             raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
         self.ports = wanted(self.model, job.interface, self.settings.io)
-        self.has_own_types = bool(job.interface.inputs or job.interface.outputs)
+        self.has_own_types = bool(job.interface.inputs or job.interface.outputs) or rounds.is_needed(self.model)
         if self.has_own_types:  # a quantizer knows only one type for all ports
             self.settings = self.settings.model_copy(update={"io": "float"})
         self.pixels = {index: port for index, port in enumerate(self.ports.inputs) if port.mean}

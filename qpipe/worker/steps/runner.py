@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from qpipe.errors import StageError, ToolError
-from qpipe.facts import Port
+from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import RunnerFacts
 from qpipe.facts.program import ProgramFacts, element_bytes
@@ -28,16 +28,17 @@ _KEY = ("verify", "command")
 
 def run(job: Runner, out: Path) -> RunnerFacts:
     # Each call starts a program afresh, so with state only the first sample has a reference.
-    count = 1 if job.program.facts(ProgramFacts).main.state else job.count
-    compared = compare(job, _outputs(job, count), out)
+    ports = job.lower.facts(LowerFacts)
+    count = 1 if job.program.facts(ProgramFacts).main.state or ports.feeds else job.count
+    compared = compare(job, _outputs(job, count), ports.only(FORWARD).outputs, out)
     floats = Series(job.baseline.folder / OUTPUTS).select(range(compared["samples"]))
-    float_score = accuracy.score(*labels.scored(job.samples.folder, floats), job.metric)
+    float_score = accuracy.score(*labels.scored(job.samples.folder, floats, ports.outputs), job.metric)
     return RunnerFacts(engines=[Path(job.command[0]).name], float_score=float_score, **compared)
 
 
 def _outputs(job: Runner, count: int) -> Iterator[list[Tensor]]:
-    ports, program = job.lower.facts(LowerFacts), job.program.facts(ProgramFacts).main
-    for sample in Series(job.samples.folder / "inputs").first(count):
+    ports, program = job.lower.facts(LowerFacts).only(FORWARD), job.program.facts(ProgramFacts).main
+    for sample in Series(job.samples.folder / "inputs").select(places=range(len(ports.inputs))).first(count):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             # A copy, so that no runner can damage the cache.

@@ -1,82 +1,87 @@
-"""Read a set of samples once, into the form that every later step streams."""
+"""Read a set of samples once, into the form that every later step streams: a sample of each method for each round."""
 
-import math
+import itertools
+import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
-from qpipe.errors import UsageError
-from qpipe.facts import Port, interface
-from qpipe.facts.model import ExportFacts, SampleFacts, Spread
+from qpipe.errors import Key, UsageError
+from qpipe.facts import FORWARD, Port, interface, own
+from qpipe.facts.model import ExportFacts, SampleFacts
 from qpipe.jobs import Samples
-from qpipe.worker.frontend.data import labels, readers
+from qpipe.spec.sections import DataSpec
+from qpipe.worker.frontend.data import labels, readers, script
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import Array, as_tensor
+from qpipe.worker.frontend.data.records import as_tensor
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.frontend.data.tally import Tally
 from qpipe.worker.ir import eager
 
+_FIRST = 8
+"""How many samples the prelude may draw on."""
 
-class _Tally:
-    def __init__(self, port: Port) -> None:
-        self.name = port.name
-        self.low, self.high = math.inf, -math.inf
-        self.samples = self.values = 0
-        self.total = self.squares = 0.0
-        self.first_not_finite: int | None = None
-        self.varies, self.whole = False, True
 
-    def add(self, stored: Array, converted: Array) -> None:
-        if not self.samples:
-            self.first, self.dtype = converted, stored.dtype.name
-        self.varies = self.varies or not np.array_equal(converted, self.first)
-        values = converted[np.isfinite(converted)].astype(np.float64)
-        if values.size < converted.size and self.first_not_finite is None:
-            self.first_not_finite = self.samples
-        self.samples += 1
-        self.values += values.size
-        self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
-        self.total, self.squares = self.total + values.sum(), self.squares + np.square(values).sum()
-        self.whole = self.whole and np.array_equal(values, values.round())
-
-    def spread(self) -> Spread:
-        count = max(self.values, 1)
-        return Spread(
-            name=self.name,
-            low=self.low,
-            high=self.high,
-            std=math.sqrt(max(0, self.squares / count - (self.total / count) ** 2)),
-            first_not_finite=self.first_not_finite,
-            varies=self.varies,
-            whole_numbers=self.whole,
-            stored_dtype=self.dtype,
-        )
+@dataclass
+class _Read:
+    samples: Series
+    scored: list[int]
+    facts: SampleFacts
 
 
 def run(job: Samples, out: Path) -> SampleFacts:
-    model, key = job.export.facts(ExportFacts), ("data", job.role)
-    if job.data.labels and job.data.random:
+    model = job.export.facts(ExportFacts)
+    ports, given = interface.wanted(model, job.interface).inputs, {FORWARD: job.data} | job.methods
+    read = {
+        name: _read(job, name, given.get(name, DataSpec(random=True)), own(ports, name), out)
+        for name in model.methods
+        if own(ports, name)
+    }
+    # A method with fewer samples goes through them again.
+    leader = next((x.samples for x in read.values() if x.facts.reading.sequences), read[FORWARD].samples)
+    count = max(len(x.samples) for name, x in read.items() if name in given)
+
+    def round_(index: int) -> eager.Sample:
+        tensors = (tensor for x in read.values() for tensor in x.samples[index % len(x.samples)])
+        return eager.cued(tensors, leader.cue(index % len(leader)))
+
+    prelude = list(script.prelude(model, list(map(round_, range(min(count, _FIRST))))))
+    if prelude or len(read) > 1:
+        first = eager.cued(round_(0), eager.RESTART if model.has_state else 0)
+        Series.write(out / "inputs", itertools.chain(prelude, [first], map(round_, range(1, count))))
+        for method in read.values():
+            shutil.rmtree(method.samples.folder)
+    else:
+        read[FORWARD].samples.folder.rename(out / "inputs")
+    labels.save_rows(out, {name: [len(prelude) + row for row in read[name].scored] for name in read if name in given})
+    spreads = [spread for x in read.values() for spread in x.facts.inputs]
+    further = {name: read[name].facts for name in job.methods}
+    return read[FORWARD].facts.model_copy(update={"inputs": spreads, "further": further})
+
+
+def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Path) -> _Read:
+    """The ports are the interface's, which say how to normalise pictures."""
+    model, scored = job.export.facts(ExportFacts), []
+    key: Key = ("data", job.role) if method == FORWARD else ("methods", method, "data", job.role)
+    if data.labels and data.random:
         raise UsageError("random samples have no labels", key=(*key, "labels"))
-    ports = interface.wanted(model, job.interface).inputs  # they say how to normalise pictures
-    tallies, query = [_Tally(port) for port in ports], Query(job.data, ports, key, model.has_state)
-    scored = []
-    with Series.writer(out / "inputs") as inputs, Series.writer(out / labels.LABELS) as known:
-        for record in readers.records(query, model.preprocess, job.seed):
-            tensors = [as_tensor(array, port) for array, port in zip(record.arrays, model.inputs, strict=True)]
-            if record.label is not None or not job.data.labels:
+    tallies, query = list(map(Tally, ports)), Query(data, ports, key, model.has_state)
+    fed = {port.feeds for port in model.outputs}
+    with Series.writer(out / f"of-{method}") as inputs, Series.writer(labels.place(out, method)) as known:
+        for record in readers.with_optional(query, fed, model.preprocess, job.seed):
+            tensors = list(map(as_tensor, record.arrays, own(model.inputs, method)))
+            if record.label is not None or not data.labels:
                 scored.append(inputs.count)
             inputs.add(eager.cued(tensors, eager.RESTART if record.starts else 0))
             if record.label is not None:
-                known.add(
-                    [torch.from_numpy(record.label.astype(np.float32 if record.label.dtype.kind == "f" else np.int64))]
-                )
+                dtype = np.float32 if record.label.dtype.kind == "f" else np.int64
+                known.add([torch.from_numpy(record.label.astype(dtype))])
             for tally, stored, tensor in zip(tallies, record.arrays, tensors, strict=True):
                 tally.add(stored, tensor.numpy())
-    labels.save_rows(out, scored)
-    return SampleFacts(
-        count=tallies[0].samples,
-        inputs=[tally.spread() for tally in tallies],
-        labelled=bool(job.data.labels),
-        random=job.data.random,
-        reading=query.reading(),
+    spreads = [tally.spread() for tally in tallies]
+    facts = SampleFacts(
+        count=inputs.count, inputs=spreads, labelled=bool(data.labels), random=data.random, reading=query.reading()
     )
+    return _Read(Series(out / f"of-{method}"), scored, facts)

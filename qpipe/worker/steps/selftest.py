@@ -1,5 +1,7 @@
 """Record what the host gets for a sample, and how far a healthy device may be from that."""
 
+import itertools
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -11,9 +13,12 @@ from qpipe.facts import Port
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts, Tolerance
 from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.facts.signature import Signature
 from qpipe.jobs import CALLS, SelfTest
 from qpipe.worker.analysis import rounding
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
+from qpipe.worker.ir.caller import Caller
 from qpipe.worker.pte import support
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
@@ -24,39 +29,65 @@ _LAST_BITS = 2**-20
 
 
 def run(job: SelfTest, out: Path) -> SelfTestFacts:
-    method, ports = job.program.facts(ProgramFacts).main, job.lower.facts(LowerFacts)
+    methods, ports = {x.name: x for x in job.program.facts(ProgramFacts).methods}, job.lower.facts(LowerFacts)
     samples, flips = Series(job.samples.folder / "inputs"), _flips(job.measure.folder, ports.outputs)
-    # A second call shows that state is carried over.
-    chosen = (
-        [0, 1][: 2 if len(samples) > 1 and not samples.cue(1) else 1] if method.state else [int(flips.sum(0).argmin())]
-    )
-    encoded = (interface.encode(samples[index], ports.inputs) for index in chosen)
-    inputs = Series.write(out / "inputs", (_off_ties(sample, method) for sample in encoded))
+    has_state = ports.feeds or any(method.state for method in methods.values())
+    chosen = _with_state(samples) if has_state else [int(flips.sum(0).argmin())]
+    inputs = Series.write(out / "inputs", (_as_given(samples, at, ports, methods.values()) for at in chosen))
     program = execution.program_of(job)
     if program.handlers() and not job.shim:
         return SelfTestFacts(cannot_run="running the program needs a C++ compiler")
     try:
-        results = list(execution.outputs(program, inputs, [port.bare() for port in ports.inputs]))
+        bare = ports.model_copy(update={"inputs": [port.bare() for port in ports.inputs]})
+        results = list(execution.outputs(program, inputs, bare))
     except CannotRun as reason:
         return SelfTestFacts(cannot_run=str(reason))
     except Failed as failure:
         raise StageError(f"the program does not run, so it cannot have a self-test: {failure}") from None
-    with (out / CALLS).open("wb") as file:
-        for sample, outputs in zip(inputs, results, strict=True):
-            values, layouts = (*sample, *outputs), (*method.inputs, *method.outputs)
-            for value, layout in zip(values, layouts, strict=True):
-                file.write(value.reshape(layout.shape).permute(layout.dim_order).numpy().tobytes())
+    calls = _calls(inputs, results, list(methods.values()), ports)
+    (out / CALLS).write_bytes(b"".join(calls))
 
     def tolerance(index: int, port: Port) -> Tolerance:
-        if all(_is_exact(step, method) for step in method.instructions):
+        if all(_is_exact(step, method) for method in methods.values() for step in method.instructions):
             peak = max(_peak(outputs[index]) for outputs in results)
             return Tolerance(below=max(peak * _LAST_BITS, 1e-30))  # the two zeros are equal
         if _is_choice(port):
-            return Tolerance(below=0, outliers=rounding.MARGIN * int(flips[index, chosen].max()))
+            measured = [at for at in chosen if at < flips.shape[1]]
+            return Tolerance(below=0, outliers=rounding.MARGIN * int(flips[index, measured].max()))
         furthest = rounding.furthest(job.measure.folder, index)
         return Tolerance(below=furthest / port.scale + 0.5 if port.scale else furthest)
 
-    return SelfTestFacts(calls=len(chosen), tolerances=[tolerance(*pair) for pair in enumerate(ports.outputs)])
+    return SelfTestFacts(calls=len(calls), tolerances=[tolerance(*pair) for pair in enumerate(ports.outputs)])
+
+
+def _with_state(samples: Series) -> list[int]:
+    """A second round shows that state is carried over, and one after each command what that does."""
+    return [*range(min(len(samples), 2)), *(index for index in range(len(samples)) if samples.cue(index) > 0)]
+
+
+def _as_given(samples: Series, index: int, ports: Signature, methods: Iterable[Method]) -> eager.Sample:
+    """The test runs unbroken, so only a command's cue is kept."""
+    encoded = iter(interface.encode(samples[index], ports.inputs))
+    given = (x for method in methods for x in _off_ties([next(encoded) for _ in method.inputs], method))
+    return eager.cued(given, max(samples.cue(index), 0))
+
+
+def _calls(inputs: Series, results: list[list[Tensor]], methods: list[Method], ports: Signature) -> list[bytes]:
+    """The rounds are played again from their results, for what each call was given."""
+    known, calls = itertools.chain.from_iterable(results), []
+
+    def call(name: str, given: list[Tensor]) -> list[Tensor]:
+        method = methods[number := ports.methods.index(name)]
+        outputs = [next(known) for _ in method.outputs]
+        pairs = zip((*given, *outputs), (*method.inputs, *method.outputs), strict=True)
+        stored = (value.reshape(layout.shape).permute(layout.dim_order).numpy().tobytes() for value, layout in pairs)
+        calls.append(bytes([number]) + b"".join(stored))
+        return outputs
+
+    caller = Caller(ports, call, lambda: None)
+    for sample in inputs:
+        caller(sample, eager.cue_of(sample))
+    return calls
 
 
 def _is_choice(port: Port) -> bool:

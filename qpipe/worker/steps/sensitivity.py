@@ -62,7 +62,7 @@ def _layers(attribution: Attribution) -> list[tuple[list[str], list[str]]]:
         joins = (
             follows
             and source in layer_of
-            and source.op != "placeholder"
+            and not ids[source].startswith("input ")
             and len(source.users) == 1
             and ids[source] not in quantized
         )

@@ -53,9 +53,11 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
 
 def _origins(pte: Pte, lowered: LowerFacts) -> dict[int, dict[str, Origin]]:
     """For each delegate, by the name of a tensor."""
-    origins = {origin.node: origin for placement in lowered.placements.values() for origin in placement.origins}
-    return {
-        step.delegate: {tensor: origins[node] for tensor, node in placement.tensors.items() if node in origins}
-        for step in contents.describe(pte).main.instructions
-        if step.delegate is not None and (placement := lowered.placements.get(step.index))
-    }
+    program, found = contents.describe(pte), {}
+    placements = filter(None, map(lowered.placement, program.instructions()))
+    origins = {origin.node: origin for placement in placements for origin in placement.origins}
+    for step in program.instructions():
+        if step.delegate is not None and (placement := lowered.placement(step)):
+            named = {tensor: origins[node] for tensor, node in placement.tensors.items() if node in origins}
+            found[program.delegate_number(step)] = named
+    return found

@@ -4,6 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from qpipe import targets
+from qpipe.facts import FORWARD
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import Layer, SensitivityFacts, TraceFacts
 from qpipe.facts.program import Instruction, ProgramFacts
@@ -19,13 +20,17 @@ from qpipe.worker.runtime import execution
 def run(job: Trace, out: Path) -> TraceFacts:
     program, lowered = job.program.facts(ProgramFacts), job.lower.facts(LowerFacts)
     places, cycles = _places(program, lowered), _cycles(job, program, lowered)
+    owners = {f"input {index}": port.method for index, port in enumerate(lowered.inputs)}
     measured = job.sensitivity.facts(SensitivityFacts)
 
     def placed(layer: Layer) -> Layer:
         calls = [origin.node for origin in layer.members if origin.op != "input"]
         counts = [cycles[call] for call in calls if call in cycles]
         runs_on = next((places[call] for call in calls if call in places), layer.runs_on)
-        return layer.model_copy(update={"runs_on": runs_on, "cycles": sum(counts) if counts else None})
+        method = owners.get(layer.id, layer.members[0].method)
+        return layer.model_copy(
+            update={"runs_on": runs_on, "cycles": sum(counts) if counts else None, "method": method}
+        )
 
     facts = TraceFacts(samples=measured.samples, layers=list(map(placed, measured.layers)))
     if not job.diverges:
@@ -33,7 +38,7 @@ def run(job: Trace, out: Path) -> TraceFacts:
     quantized = pixels.quantized_model(job.quantize)
     sample = tuple(Series(job.samples.folder / "inputs")[0])
     if steps := divergence.first(execution.program_of(job), program, lowered, quantized, sample):
-        placements = [lowered.placements[step.index] for step in steps if step.index in lowered.placements]
+        placements = filter(None, map(lowered.placement, steps))
         diverging = list(dict.fromkeys(origin for placement in placements for origin in placement.origins))
         return facts.model_copy(update={"divergence": " or ".join(map(_named, steps)), "diverging": diverging})
     return facts
@@ -41,7 +46,7 @@ def run(job: Trace, out: Path) -> TraceFacts:
 
 def _named(step: Instruction) -> str:
     what = f"partition {step.delegate} ({step.op})" if step.delegate is not None else f"the kernel {step.op}"
-    return f"{what}, instruction {step.index}"
+    return f"{what}, instruction {step.index}" + ("" if step.method == FORWARD else f" of {step.method}")
 
 
 def _place(step: Instruction) -> str:
@@ -52,20 +57,20 @@ def _place(step: Instruction) -> str:
 
 def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
     """A call that is split goes by its slowest part."""
-    steps = [step for step in program.main.instructions if step.index in lowered.placements and not step.converts]
+    steps = [step for step in program.instructions() if not step.converts]
     steps.sort(key=lambda step: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(step)))
-    return {origin.node: _place(step) for step in steps for origin in lowered.placements[step.index].origins}
+    return {x.node: _place(step) for step in steps if (found := lowered.placement(step)) for x in found.origins}
 
 
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
     """By call. A compiler names each of its operators after a tensor, at times with a suffix of its own."""
     cycles = Counter[str]()
     payloads = Pte((job.program.folder / PROGRAM).read_bytes()).payloads(job.program.folder / DELEGATES)
-    for step in program.main.instructions:
-        if step.delegate is None or step.index not in lowered.placements:
+    for step in program.instructions():
+        if step.delegate is None or not (placement := lowered.placement(step)):
             continue
-        names = lowered.placements[step.index].tensors
-        for result, count in support.for_delegate(step.op).cycles_by_tensor(payloads[step.delegate]):
+        names, payload = placement.tensors, payloads[program.delegate_number(step)]
+        for result, count in support.for_delegate(step.op).cycles_by_tensor(payload):
             if tensor := max((name for name in names if f"{result}_".startswith(f"{name}_")), key=len, default=None):
                 cycles[names[tensor]] += count
     return cycles

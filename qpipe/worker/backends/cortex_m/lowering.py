@@ -19,11 +19,10 @@ from executorch.backends.cortex_m.quantizer.quantizer_support import CORTEX_M_EX
 from executorch.backends.cortex_m.target_config import CortexM as Core
 from executorch.backends.cortex_m.target_config import CortexMTargetConfig
 from executorch.exir import EdgeProgramManager, to_edge_transform_and_lower
-from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from qpipe.worker.backends.arm_quantizers import Finder, known_to
-from qpipe.worker.backends.base import Backend, Hooks, Plan
+from qpipe.worker.backends.base import Backend, Hooks, Plan, Programs
 
 
 class CortexM(Backend):
@@ -42,7 +41,7 @@ class CortexM(Backend):
             quantizer.quantizers.insert(0, PatternQuantizer(None, Finder(plan, None), matcher))
         return quantizer
 
-    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+    def lower(self, program: Programs, hooks: Hooks) -> EdgeProgramManager:
         # The validation refuses any float convolution or pooling, even one that the spec asks for. The checks
         # `layout` and `cpu-fallback` judge the result instead.
         passes = [

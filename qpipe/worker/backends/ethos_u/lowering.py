@@ -11,12 +11,11 @@ from executorch.backends.arm.quantizer import EthosUQuantizer
 from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import ReplaceQuantNodesPass
 from executorch.exir import EdgeProgramManager
 from torch import Tensor
-from torch.export import ExportedProgram
 
 from qpipe.facts import Repair
 from qpipe.jobs import VelaSettings
 from qpipe.text import decode
-from qpipe.worker.backends.base import Compiled, Hooks, Partition
+from qpipe.worker.backends.base import Compiled, Hooks, Partition, Programs
 from qpipe.worker.backends.ethos_u import edges
 from qpipe.worker.backends.ethos_u.vela import encoder
 from qpipe.worker.backends.ethos_u.vela.checked import compile_checked, origin_of
@@ -44,7 +43,7 @@ class EthosU(Tosa):
     def weight_bytes(self, codes: Tensor, bits: int, *, is_depthwise: bool) -> int:
         return encoder.encoded_bytes(codes.numpy(), is_depthwise=is_depthwise)
 
-    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+    def lower(self, program: Programs, hooks: Hooks) -> EdgeProgramManager:
         return super().lower(program, hooks).transform([ReplaceQuantNodesPass()])
 
     def compile_options(self, vela: VelaSettings | None, folder: Path) -> dict[str, str]:

@@ -15,6 +15,7 @@ from qpipe.worker.backends.ethos_u.vela.comparison import Case, Expectation
 from qpipe.worker.backends.tosa import delegate, reference_model
 from qpipe.worker.backends.tosa.graph import Block, Graph
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
 from qpipe.worker.process import share
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import interface
@@ -68,7 +69,8 @@ def _recorded(job: Probe, count: int) -> Recording:
     """The inputs and outputs of every call of a delegate, in the program whose delegates still hold their graphs."""
     if not job.samples:
         return {}
-    program, ports = Program(job.lower.folder / PROGRAM, None, job.shim, False), job.lower.facts(LowerFacts).inputs
+    lowered = job.lower.facts(LowerFacts)
+    program = Program(job.lower.folder / PROGRAM, None, job.shim, False, methods=lowered.methods)
     seen: Recording = {}
 
     def call(graph: bytes, values: list[Tensor]) -> None:
@@ -79,6 +81,7 @@ def _recorded(job: Probe, count: int) -> Recording:
 
     with suppress(Exception):
         program.load(program.handlers() | dict.fromkeys(program.backends, call))
+        caller = program.caller(lowered)
         for sample in Series(job.samples.folder / "inputs").first(count):
-            program(interface.encode(sample, ports))
+            caller(interface.encode(sample, lowered.inputs), eager.cue_of(sample))
     return seen

@@ -12,13 +12,12 @@ from executorch.backends.arm.tosa import partitioner as tosa_partitioner
 from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
 from executorch.exir import EdgeProgramManager
 from executorch.exir.pass_base import ExportPass
-from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.fx.passes.operator_support import create_op_support
 
 from qpipe.worker.backends.arm_quantizers import Finder, known_to
-from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
+from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan, Programs
 from qpipe.worker.backends.tosa import tables
 from qpipe.worker.ir import graphs, origins
 
@@ -64,7 +63,7 @@ class Tosa(Backend):
         compile_spec._get_pass_pipeline_config()
         return self.partitioner_class(compile_spec, [create_op_support(lambda _, node: not hooks.keeps_on_cpu(node))])
 
-    def lower(self, program: ExportedProgram, hooks: Hooks) -> EdgeProgramManager:
+    def lower(self, program: Programs, hooks: Hooks) -> EdgeProgramManager:
         # The partitioner makes its own reporter, and only logs what it reports.
         class Reporter(tosa_partitioner.WhyNoPartitionReporter):  # type: ignore[misc]
             def report_reject(self, node: Node, reason: str) -> None:
@@ -84,7 +83,8 @@ class Tosa(Backend):
                 lowered = super().lower(program, hooks)
         finally:
             arm_pass_manager.clear_registered_pass_insertions()
-        tables.require_delegated(lowered.exported_program().graph_module)
+        for method in lowered.methods:
+            tables.require_delegated(lowered.exported_program(method).graph_module)
         return lowered
 
 

@@ -1,7 +1,10 @@
 """Choose the reader for a `data:` entry."""
 
+import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,7 @@ _RANDOM_SAMPLES = 32
 _KINDS = {"pictures": pictures.SUFFIXES, "arrays": arrays.SUFFIXES, "tables": csv_file.SUFFIXES}
 
 
-def records(query: Query, preprocess: Preprocess | None, seed: int) -> Iterator[Record]:
+def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
     """`preprocess` is the model's own, for whatever the spec leaves unsaid."""
     data = query.data
     if data.sequences and not query.has_state:
@@ -46,6 +49,27 @@ def records(query: Query, preprocess: Preprocess | None, seed: int) -> Iterator[
     except UsageError as error:
         error.key = error.key or query.key
         raise
+
+
+def with_optional(
+    query: Query, labels: Container[str | None], preprocess: Preprocess | None, seed: int
+) -> Iterator[Record]:
+    """The data may leave out the inputs with these labels, all together. They are then zero."""
+    ports = query.ports
+    needed = [port for port in ports if port.label not in labels]
+    if needed and len(needed) < len(ports) and (query.data.random or not _fits(query, preprocess, seed)):
+        query.ports = needed
+    for record in records(query, preprocess, seed):
+        given = iter(record.arrays)
+        yield replace(record, arrays=[next(given) if x in query.ports else np.zeros(x.shape, x.dtype) for x in ports])
+
+
+def _fits(query: Query, preprocess: Preprocess | None, seed: int) -> bool:
+    try:
+        with closing(records(copy.copy(query), preprocess, seed)) as found:
+            return bool(next(found))
+    except UsageError:
+        return False
 
 
 def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Record]:

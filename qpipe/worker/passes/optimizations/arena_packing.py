@@ -18,7 +18,7 @@ class ArenaPacking(Edit):
     name = "arena-packing"
 
     def apply(self, plan: Any, method: Method) -> str | None:
-        if arena.obstacle(method) or method.arenas[1] <= lifetimes.peak(lifetimes.lives(method)):
+        if arena.obstacle(method) or method.arenas[1] <= lifetimes.peak(lifetimes.passing(method)):
             return None
         if (placement := arena.place(method, overlay=False)).size >= method.arenas[1]:
             return None

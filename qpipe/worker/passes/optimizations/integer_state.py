@@ -75,7 +75,7 @@ def _of_writers(values: list[Node], stored: list[Tensor]) -> Encoding | None:
 
 def _encoded(value: Node, codes: Encoding, build: Builder, constants: Constants) -> Node:
     if value in constants:
-        return build.constant(codes.encode(constants[value]))
+        return build.parameter(codes.encode(constants[value]))  # a buffer would need `state-copy`
     if qdq.has_encoding(value) and qdq.encoding(value) == codes:
         return graphs.source(value)
     return build(decomposed.quantize_per_tensor.default, value, *astuple(codes))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs, rewrite
+from qpipe.worker.ir import graphs, state
 
 
 class Functionalize(Fix):
@@ -21,17 +21,7 @@ class Functionalize(Fix):
     satisfies = "quantization-error"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        writes = [node for node in graphs.calls(module) if graphs.mutates(node) and _is_seen_elsewhere(node)]
+        writes = [node for node in graphs.calls(module) if graphs.mutates(node) and state.is_seen_elsewhere(node)]
         yield from writes
         if writes:
-            rewrite.adopt(module, graphs.unlift(graphs.export(module).run_decompositions({})))
-
-
-def _is_seen_elsewhere(write: Node) -> bool:
-    if "out" in write.kwargs:
-        return True
-    memory = graphs.storage(graphs.source(write))
-    if memory.op == "get_attr" and not (graphs.is_call(write, "copy") and graphs.source(write) is memory):
-        return True
-    aliases = graphs.reachable(memory, lambda node: [user for user in node.users if graphs.storage(user) is memory])
-    return any(alias < write < user for alias in aliases for user in alias.users)
+            state.functionalize(module)

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, state
 
 
 class StateRead(Fix):
@@ -22,19 +21,4 @@ class StateRead(Fix):
     satisfies = "state"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        for write in filter(graphs.mutates, graphs.calls(module)):
-            buffer = graphs.unobserved(graphs.source(write))
-            if buffer.op != "get_attr":
-                continue
-            state = graphs.attribute(module, buffer)
-            twins = [
-                node
-                for node in module.graph.find_nodes(op="get_attr")
-                if isinstance(other := graphs.attribute(module, node), Tensor) and other.is_set_to(state)
-            ]
-            if len(twins) > 1 or graphs.source(write) is not buffer:
-                yield write
-                first = min(twins)
-                for twin in twins:
-                    twin.replace_all_uses_with(first)
-                write.update_arg(0, first)
+        return (write for write in filter(graphs.mutates, graphs.calls(module)) if state.rejoin(module, write))

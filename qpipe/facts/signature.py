@@ -1,0 +1,28 @@
+"""The methods of a model or a program, with what they take and give."""
+
+from typing import Self
+
+from qpipe.facts import FORWARD, Facts, Port, own
+
+
+class Signature(Facts):
+    """Ports are those of all methods, in the order of the methods."""
+
+    methods: list[str] = [FORWARD]
+    inputs: list[Port]
+    outputs: list[Port]
+
+    @property
+    def commands(self) -> list[str]:
+        """The methods, such as `reset`, that take and give nothing. All that they do is to change state."""
+        return [name for name in self.methods if not own([*self.inputs, *self.outputs], name)]
+
+    @property
+    def feeds(self) -> dict[int, int]:
+        """For each output that feeds one, the place of that input."""
+        inputs = {port.label: index for index, port in enumerate(self.inputs)}
+        return {index: inputs[port.feeds] for index, port in enumerate(self.outputs) if port.feeds in inputs}
+
+    def only(self, method: str) -> Self:
+        ports = {"inputs": own(self.inputs, method), "outputs": own(self.outputs, method)}
+        return self.model_copy(update={"methods": [method], **ports})

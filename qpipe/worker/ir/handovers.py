@@ -1,0 +1,34 @@
+"""The operators through which a value passes from one call of a method to another.
+
+No pass or quantizer knows them, so they mark where the graph of a round is cut into its methods. See `rounds`.
+"""
+
+import torch
+from torch import Tensor
+
+RESTART = -1
+"""The cue of a round that begins a sequence. Zero is for none, and from 1 on they number the commands to call first."""
+
+
+@torch.library.custom_op("qpipe::read_state", mutates_args=())
+def _read(state: Tensor) -> Tensor:
+    return state.clone()
+
+
+@torch.library.custom_op("qpipe::write_state", mutates_args=())
+def _write(state: Tensor, value: Tensor, cue: Tensor | None, when: int, method: str) -> Tensor:
+    """A command's write counts only in a round that has its cue."""
+    return (value if cue is None or int(cue) == when else state).clone()
+
+
+@torch.library.custom_op("qpipe::fed_input", mutates_args=())
+def _feed(given: Tensor, fed: Tensor, cue: Tensor | None, output: int) -> Tensor:
+    """The data gives the input's value only until the output that feeds it has one."""
+    return (given if cue is not None and int(cue) == RESTART else fed).clone()
+
+
+for _operator in (_read, _write, _feed):
+    _operator.register_fake(lambda first, *_: torch.empty_like(first, memory_format=torch.contiguous_format))
+
+READ, WRITE, FEED = (getattr(torch.ops.qpipe, name).default for name in ("read_state", "write_state", "fed_input"))
+ALL = (READ, WRITE, FEED)
