@@ -12,9 +12,10 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 from qpipe.facts import Facts
 from qpipe.facts.signature import Signature
 from qpipe.spec.fields import Reference
+from qpipe.spec.inputs import InputSpec
 from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.quantizer_section import QuantizerSpec, Rule
-from qpipe.spec.sections import DataSpec, InputSpec, ModelSpec, Preprocess
+from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess
 from qpipe.targets import Capabilities
 
 F = TypeVar("F", bound=Facts)

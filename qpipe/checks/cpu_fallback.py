@@ -58,7 +58,7 @@ def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
     for step in method.instructions:
         tensors = [*step.reads, *step.writes]
         at_edge = any(tensor.base in edges for tensor in tensors)
-        if step.namespace in ("", "executorch_prim"):
+        if not step.namespace or step.is_primitive:
             continue
         if step.converts:
             # One beside a float operator is that operator's fault. Two in a row are a requantization in float.

@@ -49,6 +49,11 @@ def _faults(side: str, ports: list[Port], tensors: list[Tensor], real: set[str])
             beside = "quantize the operator beside it, or set quantizer: {io: float}"
             hint = beside if port.label in real else f"use {tensor.dtype} for it in the model too"
             yield f'{side} "{port.name}" is {tensor.dtype}, not {port.dtype}', hint
+        if side == "input" and port.varies and not tensor.varies:
+            yield (
+                f'input "{port.name}" has a fixed size in the program',
+                "look for a fix that fixes a size, and mend it",
+            )
         if (tensor.shape or [1]) != (port.shape or [1]) or not tensor.is_contiguous:
             message = f'{side} "{port.name}" is {tensor} in dim order {tensor.dim_order}, not a contiguous {port.shape}'
             yield message, "return .contiguous() tensors from the model"

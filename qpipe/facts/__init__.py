@@ -32,6 +32,15 @@ class Origin(Facts):
         return f'{place}, in module "{self.module}"' if self.module else place
 
 
+class Axis(Facts):
+    """One whose size varies. An output's is named by how it follows from the inputs'."""
+
+    axis: int
+    name: str
+    min: int
+    max: int
+
+
 class Port(Facts):
     """An input or output. With a scale, it holds the codes of `(code - zero_point) * scale`."""
 
@@ -49,6 +58,8 @@ class Port(Facts):
     method: str = FORWARD
     feeds: str | None = None
     """For an output: the label of the input that firmware copies it to."""
+    varies: list[Axis] = []
+    """For these, `shape` has the greatest size."""
 
     @property
     def label(self) -> str:
@@ -58,6 +69,12 @@ class Port(Facts):
     @property
     def model_shape(self) -> list[int]:
         return [self.shape[0], self.shape[-1], *self.shape[1:-1]] if self.layout else self.shape
+
+    def with_axis_moved(self, source: int, destination: int) -> Self:
+        order = list(range(len(self.shape)))
+        order.insert(destination % len(self.shape), order.pop(source))
+        varies = [x.model_copy(update={"axis": order.index(x.axis)}) for x in self.varies]
+        return self.model_copy(update={"shape": [self.shape[axis] for axis in order], "varies": varies})
 
     def bare(self) -> Self:
         """For values that are in the program's own form already."""

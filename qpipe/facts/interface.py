@@ -47,10 +47,10 @@ def _port(port: Port, given: PortInterface, io: str, key: Key) -> Port:
         if len(port.shape) < 3:
             message = f'"{port.name}" has the shape {port.shape}, in which axis 1 cannot move to the end'
             raise UsageError(message, hint="remove the layout", key=(*key, "layout"))
-        changes |= {"layout": given.layout, "shape": [port.shape[0], *port.shape[2:], port.shape[1]]}
+        changes["layout"] = given.layout
     if isinstance(given, InputInterface) and (given.mean or given.std):
         changes |= _normalization(port, {"mean": given.mean or [0.0], "std": given.std or [1.0]}, key)
-    return port.model_copy(update=changes)
+    return (port.with_axis_moved(1, -1) if "layout" in changes else port).model_copy(update=changes)
 
 
 def _normalization(port: Port, values: dict[str, list[float]], key: Key) -> dict[str, list[float]]:

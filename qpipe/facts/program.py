@@ -8,10 +8,11 @@ from typing import Any, Self
 
 from qpipe import targets
 from qpipe.errors import UsageError, suggest
-from qpipe.facts import FORWARD, Facts, Origin, Port, Repair, operators
+from qpipe.facts import FORWARD, Axis, Facts, Origin, Port, Repair, operators
 from qpipe.facts.signature import Signature
 from qpipe.spec.target_section import TargetSpec
 
+_PRIMITIVES_OF_ATEN = ("sym_size", "sym_numel", "_local_scalar_dense")
 _ELEMENT_BYTES = {"bool": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
 
 
@@ -30,6 +31,8 @@ class Tensor(Facts):
     has_data: bool
     """A constant, or planned memory with an initial value."""
     view_of: int | None = None
+    varies: bool = False
+    """Whether `shape` is only a bound."""
 
     @property
     def base(self) -> int:
@@ -151,7 +154,8 @@ class Instruction(Facts):
 
     @property
     def is_primitive(self) -> bool:
-        return self.namespace == "executorch_prim"
+        """Whether it is part of the runtime itself, as are the arithmetic on sizes and the views of varying tensors."""
+        return self.namespace == "executorch_prim" or self.name in _PRIMITIVES_OF_ATEN
 
     @property
     def quantizes(self) -> bool:
@@ -202,6 +206,12 @@ class Method(Facts):
         return step.temporary_bytes if step.delegate is None else self.delegates[step.delegate].scratch_bytes
 
 
+def _any_axis(tensor: Tensor, name: str) -> list[Axis]:
+    """A .pte does not say which of a tensor's axes vary, or how far down."""
+    sizes = enumerate(tensor.shape if tensor.varies else ())
+    return [Axis(axis=axis, name=f"{name}_{axis}", min=1, max=size) for axis, size in sizes if size > 1]
+
+
 class ProgramFacts(Facts):
     sha256: str
     bytes: int
@@ -247,6 +257,7 @@ class ProgramFacts(Facts):
                 scale=constant(at, "scale"),
                 zero_point=constant(at, "zp"),
                 method=method.name,
+                varies=_any_axis(x, f"{side}_{at}"),
             )
             for at, x in enumerate(method.inputs if side == "input" else method.outputs)
         ]

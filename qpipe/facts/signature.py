@@ -23,6 +23,10 @@ class Signature(Facts):
         inputs = {port.label: index for index, port in enumerate(self.inputs)}
         return {index: inputs[port.feeds] for index, port in enumerate(self.outputs) if port.feeds in inputs}
 
+    @property
+    def varies(self) -> bool:
+        return any(port.varies for port in self.inputs)
+
     def only(self, method: str) -> Self:
         ports = {"inputs": own(self.inputs, method), "outputs": own(self.outputs, method)}
         return self.model_copy(update={"methods": [method], **ports})

@@ -62,4 +62,9 @@ def infer(
     except OSError as error:
         raise UsageError(f"cannot write {out}: {error.strerror}") from None
     with np.load(result.folder / jobs.OUTPUTS) as arrays:
-        return Inference(result.facts(InferenceFacts), dict(arrays), out)
+        facts = result.facts(InferenceFacts)
+        outputs = {
+            x.name: arrays[x.name] if x.name in arrays else [arrays[f"{x.name}/{at}"] for at in range(facts.samples)]
+            for x in signature.outputs
+        }
+    return Inference(facts, outputs, out)

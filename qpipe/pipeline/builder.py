@@ -22,6 +22,7 @@ from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import Cancelled, Result, Session
+from qpipe.spec.inputs import FIXED_SIZES_HINT
 from qpipe.spec.sections import Spec
 
 
@@ -246,6 +247,9 @@ class Build:
             if model.quantized and "auto" in self.spec.schemes:
                 hint = "say what it was quantized with, such as a8w8"
                 raise UsageError("the model is quantized already", hint=hint, key=("quantizer", "scheme"))
+            if model.varies and not self.spec.target.kind.sizes_may_vary:
+                message = f"{self.spec.model.source} has dynamic shapes, and {self.spec.target.name} has fixed sizes"
+                raise UsageError(message, hint=f"under model.inputs, {FIXED_SIZES_HINT}", key=("model", "source"))
             interface.wanted(model, self.spec.ports)
         except UsageError as error:
             self.project.locate(error)

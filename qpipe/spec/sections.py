@@ -19,18 +19,13 @@ from qpipe.spec.fields import (
     Section,
     existing_path,
 )
+from qpipe.spec.inputs import FIXED_SIZES_HINT, InputSpec, varying_sizes
 from qpipe.spec.interface_section import FORWARD, InterfaceSpec, joined, key_of
 from qpipe.spec.quantizer_section import QuantizerSpec, Recover, Rule
 from qpipe.spec.target_section import TargetSpec
 
 Goal = Literal["cycles", "ram", "flash"]
 Output = Literal["c-array", "c-api", "model-pte-header", "bundled", "etrecord", "html", "junit"]
-
-
-def _static(size: Any) -> Any:
-    if size is None or size == -1 or isinstance(size, list | dict) or (isinstance(size, str) and not size.isdecimal()):
-        raise Invalid("dynamic shapes are not supported", "memory is planned ahead of time; give a fixed size")
-    return size
 
 
 def _file_name(name: str) -> str:
@@ -48,17 +43,6 @@ def _version(version: Any) -> Any:
 FileName = Annotated[str, AfterValidator(_file_name)]
 LinkerSection = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_version)]
-
-
-class InputSpec(Section):
-    """One input of the model."""
-
-    name: str | None = None
-    """By default the name of `forward`'s parameter. An input named like a parameter is passed to that one."""
-    shape: list[Annotated[PositiveInt, BeforeValidator(_static)]]
-    """Fixed sizes, the batch axis included."""
-    dtype: Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], Lower] = "float32"
-    """The type that the model takes, before any quantization."""
 
 
 class ModelSpec(Section):
@@ -337,6 +321,7 @@ class Spec(Section):
             raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
         self._can_have_interface(target)
         self._can_feed_methods()
+        self._can_vary(target)
         if self.goal == "cycles" and target.delegates and not target.npu:
             hint = "choose ram or flash, or remove the goal"
             raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
@@ -359,6 +344,15 @@ class Spec(Section):
             if self.quantization and len(method.inputs) > fed.count(name) and not method.data.calibration:
                 hint = "add `data: {calibration: samples.npz}` to it, or have another method's output feed it"
                 raise Invalid(f"quantizing {name} needs calibration data", hint, ("methods", name))
+
+    def _can_vary(self, target: targets.Target) -> None:
+        declared: dict[Key, list[InputSpec]] = {("model", "inputs"): self.model.inputs}
+        for key, inputs in (
+            declared | {("methods", x, "inputs"): self.methods[x].inputs for x in self.methods}
+        ).items():
+            for place, size in varying_sizes(inputs, key):
+                if not target.sizes_may_vary:
+                    raise Invalid(f"{size.name} varies, and {target.name} has fixed sizes", FIXED_SIZES_HINT, place)
 
     def _can_quantize(self, quantizer: QuantizerSpec, target: targets.Target) -> None:
         if not target.schemes:

@@ -138,6 +138,8 @@ class Target:
     """For a backend with a delegate of its own."""
     capabilities: Capabilities | None = None
     """By default its family's."""
+    sizes_may_vary: bool = False
+    """Whether its kernels and its delegate take tensors that are smaller than was planned."""
 
     @staticmethod
     def like(hardware: str, name: str, **differences: Any) -> "Target":

@@ -9,7 +9,16 @@ _QUANTIZED = "quantized_kernels", "EXECUTORCH_BUILD_KERNELS_QUANTIZED", "kernels
 
 class Portable(Family):
     name = "portable"
-    targets = (Target("portable", "portable", "qpipe.worker.backends.base:Backend", schemes=(), delegates=False),)
+    targets = (
+        Target(
+            "portable",
+            "portable",
+            "qpipe.worker.backends.base:Backend",
+            schemes=(),
+            delegates=False,
+            sizes_may_vary=True,
+        ),
+    )
     kernels = (
         KernelLibrary("quantized_decomposed", *_QUANTIZED, takes_codes=True),
         KernelLibrary("aten", *_PORTABLE),

@@ -6,7 +6,11 @@ from qpipe.targets.family import Family
 
 class Xnnpack(Family):
     name = "xnnpack"
-    targets = (Target("xnnpack", "xnnpack", "qpipe.worker.backends.xnnpack:Xnnpack", io=("float", "int8")),)
+    targets = (
+        Target(
+            "xnnpack", "xnnpack", "qpipe.worker.backends.xnnpack:Xnnpack", io=("float", "int8"), sizes_may_vary=True
+        ),
+    )
     delegate = DelegateKind(
         "XnnpackBackend",
         "qpipe.worker.backends.xnnpack.delegate:Subgraphs",

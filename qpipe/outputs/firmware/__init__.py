@@ -10,7 +10,7 @@ import jinja2
 
 from qpipe import targets
 from qpipe.checks import Evidence
-from qpipe.facts import FORWARD, Port, cmsis, places
+from qpipe.facts import FORWARD, Axis, Port, cmsis, places
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts
 from qpipe.facts.program import Method, ProgramFacts, Tensor
@@ -54,6 +54,7 @@ def render(evidence: Evidence, pte: bytes, calls: Path | None) -> dict[str, byte
         "target": spec.target,
         "npu": spec.target.family.npu_setting(spec.target) if program.delegates else None,
         "program": program,
+        "varies": lowered.varies,
         "pte": pte,
         "methods": [_method(method, lowered, symbol) for method in program.methods],
         "requires": cmsis.requirements(program),
@@ -97,11 +98,21 @@ def _method(method: Method, signature: Signature, symbol: str) -> dict[str, Any]
         "symbol": own,
         "prefix": own.upper(),
         "feeds": feeds,
+        "sizes": _sizes(signature.only(method.name).inputs),
         "sides": {
             "input": list(_ports(signature.inputs, method.name, method.inputs)),
             "output": list(_ports(signature.outputs, method.name, method.outputs)),
         },
     }
+
+
+def _sizes(inputs: list[Port]) -> dict[str, list[tuple[int, Axis]]]:
+    """For each size that varies, the inputs and the axes that have it."""
+    found: dict[str, list[tuple[int, Axis]]] = {}
+    for index, port in enumerate(inputs):
+        for axis in port.varies:
+            found.setdefault(axis.name, []).append((index, axis))
+    return found
 
 
 def _symbol(program: str, method: str) -> str:
@@ -116,6 +127,7 @@ def _ports(ports: list[Port], method: str, tensors: list[Tensor]) -> Iterator[di
         port = ports[place]
         yield {
             "place": place,
+            "varies": bool(port.varies),
             "name": literals.identifier(port.name),
             "tensor": tensor,
             "c_type": _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),

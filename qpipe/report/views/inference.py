@@ -17,10 +17,11 @@ _SHOWN = 10
 class Inference:
     facts: InferenceFacts
     outputs: dict[str, Any]
+    """An array whose first axis counts samples, or a list of them where their shapes differ."""
     saved: Path | None
 
     def document(self) -> dict[str, Any]:
-        outputs = {name: np.where(np.isfinite(x), x, None).tolist() for name, x in self.outputs.items()}  # type: ignore[call-overload]
+        outputs = {name: list(map(_for_json, samples)) for name, samples in self.outputs.items()}
         return {"format": 1, "samples": self.facts.samples, "engines": self.facts.engines, "outputs": outputs}
 
     def render(self) -> Text:
@@ -38,3 +39,7 @@ class Inference:
             rest = "; --out saves them all" if self.facts.samples > _SHOWN else ""
         footer = f"\n{terminal.plural(self.facts.samples, 'sample')}, run by {' and '.join(self.facts.engines)}{rest}"
         return terminal.table(rows, header=True).append(footer)
+
+
+def _for_json(values: Any) -> Any:
+    return np.where(np.isfinite(values), values, None).tolist()  # type: ignore[call-overload]

@@ -49,7 +49,7 @@ def _port(port: Port) -> str:
     order = port.dim_order or []
     layout = "contiguous" if order == sorted(order) else "channels-last" if order == [0, 2, 3, 1] else "permuted"
     codes = f", scale {port.scale:.9g}, zero point {port.zero_point}" if port.scale else ""
-    return f"{port.dtype}{port.shape}, {layout} (dim order {order}){codes}"
+    return f"{'at most ' if port.varies else ''}{port.dtype}{port.shape}, {layout} (dim order {order}){codes}"
 
 
 def _rows(method: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -180,6 +180,9 @@ def _ram(report: Report) -> str:
     parts = {"tensors": tensors, "the runtime": runtime, "the program": total - tensors - runtime}
     shares = ", ".join(f"{size(count)} for {what}" for what, count in parts.items() if count)
     uses_heap = any(targets.delegate_kind(x.backend).uses_heap for x in report.delegates)
+    ports = (*report.inputs, *(port for method in report.methods.values() for port in method.inputs))
+    greatest = dict.fromkeys(f"{x.name} = {x.max}" for port in ports for x in port.varies)
+    shares += f", at {listing(greatest)}" if greatest else ""
     return f"{size(total)}: {shares}" + ("; the delegate's heap comes on top" if uses_heap else "")
 
 

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from qpipe.facts.precision import Fidelity
 from qpipe.worker.analysis import scoring
-from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.ir import eager, graphs, origins, sizes
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
 
 _MOST_SAMPLES = 256
@@ -80,6 +80,8 @@ def logits(simulation: Simulation) -> Node | None:
     """If the first output is one row of scores: that, or what it is the softmax of."""
     output = simulation.outputs[0]
     if output not in simulation.calls or not graphs.is_float(output):
+        return None
+    if not sizes.is_fixed(graphs.value(graphs.unobserved(output))):
         return None
     shape, origin = graphs.shape(graphs.unobserved(output)), origins.of(graphs.unobserved(output))
     if not (shape and math.prod(shape) == shape[-1] > 1):

@@ -88,9 +88,12 @@ def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -
     nudged = [distance(expected, Series(folder / variant).stacked(count)[output]) for variant in _VARIANTS]
 
     def later_samples() -> Iterator[Deviation]:
-        """These have no nudged runs, so the error of quantization itself sets the scale."""
+        """These have no nudged runs, so the error of quantization itself sets the scale.
+
+        Where sizes vary, the first are judged so too, since the zeros that fill up a short one thin out its error.
+        """
         usual = max(float(variant.reshape(count, -1).mean(1).max()) for variant in nudged)
-        for index in range(count, len(actual)):
+        for index in range(0 if actual.varies(output) else count, len(actual)):
             wanted = quantized[index][output]
             noise = max(usual, float(distance(wanted, floats[index][output]).mean()))
             error = float(distance(wanted, actual[index][output]).mean())

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from qpipe.facts import Origin
 from qpipe.worker.analysis import scoring
-from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
+from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, sizes
 
 
 def call_ids(module: GraphModule) -> dict[Node, str]:
@@ -87,7 +87,8 @@ class Attribution:
             # A layer that has taken in its batch norm gives the norm's result.
             norms = [user for user in self.nodes[name].users if graphs.is_call(user, "batch_norm")]
             result = next((ids[norm] for norm in norms if ids[norm] not in surviving), name)
-            if getattr(graphs.value(self.nodes[result]), "shape", None) == graphs.value(node).shape:
+            exact = graphs.value(self.nodes[result])
+            if isinstance(exact, Tensor) and sizes.greatest(exact) == sizes.greatest(graphs.value(node)):
                 self.watched[node] = result
         everything = -graphs.INFINITY, graphs.INFINITY
         self._bounds = {x: patterns.bounds_that_matter(self.nodes[x]) or everything for x in self.watched.values()}

@@ -4,6 +4,7 @@ A choice may differ from the quantized graph's only where its scores are near a 
 nudged runs show that rounding can move them, and the choice is made again.
 """
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from qpipe.facts.numerics import Deviation
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.analysis.rounding import MARGIN, PROBES, output_step, step_size
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import eager, graphs, sizes
 
 _DRAWS = 16
 
@@ -38,13 +39,13 @@ def _bounds(
     def seen(module: GraphModule, count: int) -> Iterator[eager.Sample]:
         return eager.run(eager.revealing(module, sources), samples.first(count))
 
-    largest = {at: 0.0 for at, node in enumerate(sources) if node in scores and graphs.value(node).numel()}
+    largest = {at: 0.0 for at, node in enumerate(sources) if node in scores and _elements(node)}
     for exact, *nudged in zip(*(seen(module, PROBES) for module in (quantized, *variants)), strict=True):
         for at in largest:
             moves = (scoring.difference(exact[at], other[at]).abs().nan_to_num(posinf=0) for other in nudged)
             largest[at] = max(largest[at], *(float(move.max()) for move in moves))
 
-    bits = max((graphs.value(sources[at]).numel().bit_length() for at in largest), default=0)
+    bits = max((_elements(sources[at]).bit_length() for at in largest), default=0)
     for values in seen(quantized, len(samples)):
         reach = {at: MARGIN * largest[at] + 2 * step_size(output_step(sources[at]), values[at]) for at in largest}
         low = high = decide(*values).double()
@@ -55,6 +56,10 @@ def _bounds(
         if choices.is_index(output):  # once it is in doubt, a third place may be as near as the two that were drawn
             low, high = low.masked_fill(low != high, -graphs.INFINITY), high.masked_fill(low != high, graphs.INFINITY)
         yield low, high
+
+
+def _elements(node: Node) -> int:
+    return math.prod(sizes.greatest(graphs.value(node)))
 
 
 def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterator[Tensor]:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
-from qpipe.errors import QpipeError, listing
-from qpipe.facts import FORWARD, Port
-from qpipe.spec.sections import InputSpec
+from qpipe.errors import QpipeError, UsageError, listing
+from qpipe.facts import FORWARD, Axis, Port
+from qpipe.spec.inputs import InputSpec
 from qpipe.worker.frontend.loader import Model
-from qpipe.worker.ir import eager, graphs, origins
+from qpipe.worker.ir import eager, graphs, origins, sizes
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.process import failure, tracer
 
@@ -24,11 +24,13 @@ class Capture:
 
     def __init__(self, name: str, model: Model, declared: list[InputSpec]) -> None:
         self.name, self._module, self._declared = name, model.module, declared
+        self._key = ("model", "inputs") if name == FORWARD else ("methods", name, "inputs")
         leaves, self._structure = pytree.tree_flatten((model.args, model.kwargs))
         self._leaves = [_plain(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.examples = eager.tensors(self._leaves)
+        self._varying = model.varying or [[] for _ in self.examples]
         (results,) = eager.run(self._module, [self.examples], self)
-        self.outputs = self._ports(_output_names(self._result), results)
+        self.results, self._names = results, _output_names(self._result)
 
     def __call__(self, *tensors: Tensor) -> eager.Sample:
         given = iter(tensors)
@@ -43,7 +45,21 @@ class Capture:
 
     def graph(self) -> GraphModule:
         arguments = pytree.tree_unflatten(self._leaves, self._structure)
-        module = graphs.unlift(torch.export.export(self._module, *arguments, strict=False))
+        shapes = sizes.for_export(self.examples, self._varying)
+        try:
+            module = graphs.unlift(torch.export.export(self._module, *arguments, dynamic_shapes=shapes, strict=False))
+        except Exception as error:
+            if not (
+                shapes
+                and (
+                    violated := re.search(r"Constraints violated.*?\n  - (.*?)(\. If you|\n|$)", str(error), re.DOTALL)
+                )
+            ):
+                raise
+            hint = "narrow its bounds; or look for len(), int() or a branch on a size in the model"
+            raise UsageError(
+                f"{self.name} does not hold for every size: {violated[1]}", hint=hint, key=self._key
+            ) from None
         _keep_only_tensors(module)
         _spare_inputs(module)
         for node in graphs.calls(module, "detach"):
@@ -56,25 +72,27 @@ class Capture:
     def inputs(self, graph: GraphModule) -> list[Port]:
         declared = [declared.name for declared in self._declared]
         names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
-        return self._ports([x or name for x, name in zip(declared or names, names, strict=True)], self.examples)
+        names = [given or name for given, name in zip(declared or names, names, strict=True)]
+        return list(map(self._port, names, self.examples, self._varying))
 
-    def _ports(self, names: list[str], tensors: eager.Sample) -> list[Port]:
-        return [
-            Port(name=name, shape=list(x.shape), dtype=graphs.dtype_name(x.dtype), method=self.name)
-            for name, x in zip(names, tensors, strict=True)
-        ]
+    def outputs(self, graph: GraphModule) -> list[Port]:
+        given = zip(map(graphs.value, graph.graph.find_nodes(op="placeholder")), self._varying, strict=True)
+        names = {str(value.shape[x.axis]): x.name for value, axes in given for x in axes}
+        varying = (sizes.axes(graphs.value(node), names) if names else [] for node in graphs.outputs(graph))
+        return list(map(self._port, self._names, self.results, varying))
+
+    def _port(self, name: str, example: Tensor, varies: list[Axis]) -> Port:
+        dtype = graphs.dtype_name(example.dtype)
+        return Port(name=name, shape=list(example.shape), dtype=dtype, method=self.name, varies=varies)
 
     def _on_declared_inputs(self, error: Exception) -> QpipeError:
         """A model that fails on its first call has most often been given the wrong shape."""
         explained = failure.explain(error)
         if self._declared:
-            subject, key = ("the model", ("model",)) if self.name == FORWARD else (self.name, ("methods", self.name))
-            declared = listing(f"{x.dtype}{x.shape}" for x in self._declared)
+            subject = "the model" if self.name == FORWARD else self.name
+            declared = listing(f"{x.dtype}{x.greatest}" for x in self._declared)
             explained.message = f"{subject} fails on the declared inputs, {declared}: {explained.message}"
-            explained.hint, explained.key = (
-                f"check each shape and dtype under `{'.'.join(key)}.inputs`",
-                (*key, "inputs"),
-            )
+            explained.hint, explained.key = f"check each shape and dtype under `{'.'.join(self._key)}`", self._key
         return explained
 
 

@@ -23,6 +23,9 @@ def tied(signature: Signature, feeds: Mapping[str, str]) -> Signature:
             raise UsageError(f'the model has no output "{name}"', hint=suggest(name, outputs), key=key)
         if fed not in inputs:
             raise UsageError(f'the model has no input "{fed}"', hint=suggest(fed, inputs), key=(*key, "feeds"))
+        if inputs[fed].varies or outputs[name].varies:
+            hint = "keep state at a fixed size, with a position or a mask beside it"
+            raise UsageError(f'"{name}" cannot feed "{fed}", since a size varies', hint=hint, key=(*key, "feeds"))
         if _kind(outputs[name]) != _kind(inputs[fed]):
             message = f'"{name}" is {_kind(outputs[name])}, so it cannot feed "{fed}", which is {_kind(inputs[fed])}'
             raise UsageError(message, key=(*key, "feeds"))
@@ -49,7 +52,7 @@ def untied(graph: GraphModule, method: Signature, fed: set[str]) -> dict[str, st
         sources = set(graphs.reachable(result, lambda node: node.all_input_nodes)).intersection(placeholders)
         for node, port in reversed(free.items()):
             is_unlike = port.shape != method.inputs[0].shape and len(method.outputs) > 1
-            is_likely = (is_unlike or _NAMES_OF_STATE.search(port.name)) and "float" in port.dtype
+            is_likely = (is_unlike or _NAMES_OF_STATE.search(port.name)) and "float" in port.dtype and not port.varies
             if is_likely and not output.feeds and _kind(port) == _kind(output) and {node} < sources:
                 found[output.label] = free.pop(node).label
                 break

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from qpipe.errors import Key, ToolError, UsageError, suggest
-from qpipe.spec.sections import InputSpec, ModelSpec, Preprocess
+from qpipe.facts import Axis
+from qpipe.spec.inputs import InputSpec
+from qpipe.spec.sections import ModelSpec, Preprocess
 from qpipe.worker.frontend import weights
-from qpipe.worker.ir import graphs, origins
+from qpipe.worker.ir import graphs, origins, sizes
 from qpipe.worker.process import usercode
 
 _SOURCE = ("model", "source")
@@ -29,6 +31,8 @@ class Model:
     kwargs: dict[str, Any] = field(default_factory=dict)
     gave_examples: bool = False
     preprocess: Preprocess | None = None
+    varying: list[list[Axis]] = field(default_factory=list)
+    """For each input, or for none."""
 
 
 def load(spec: ModelSpec) -> Model:
@@ -127,11 +131,21 @@ def _exported(file: Path, shapes_declared: bool) -> Model:
         ) from None
     module = graphs.unlift(program)
     inputs = [graphs.value(node) for node in module.graph.find_nodes(op="placeholder")]
-    if any(isinstance(size, torch.SymInt) for x in inputs if isinstance(x, Tensor) for size in x.shape):
-        if not shapes_declared:
-            raise UsageError(f"{file.name} has dynamic shapes", hint="give fixed ones under model.inputs", key=_SOURCE)
+    if shapes_declared:
         return Model(module)
-    return Model(module, tuple(_example(list(x.shape), x.dtype) if isinstance(x, Tensor) else x for x in inputs))
+    tensors = [x for x in inputs if isinstance(x, Tensor)]
+    symbols = dict.fromkeys(str(size) for x in tensors for size in x.shape if isinstance(size, torch.SymInt))
+    if not all(map(str.isidentifier, symbols)) or not all(sizes.bounds(size)[1] for x in tensors for size in x.shape):
+        hint = "give fixed ones under model.inputs, or bounds there, as in {name: tokens, min: 1, max: 128}"
+        raise UsageError(
+            f"{file.name} has dynamic shapes with no greatest size, or that depend on each other",
+            hint=hint,
+            key=_SOURCE,
+        )
+    names = {symbol: f"size_{number}" for number, symbol in enumerate(symbols)}
+    varying = [[axis.model_copy(update={"min": max(axis.min, 1)}) for axis in sizes.axes(x, names)] for x in tensors]
+    examples = tuple(_example(sizes.greatest(x), x.dtype) if isinstance(x, Tensor) else x for x in inputs)
+    return Model(module, examples, varying=varying)
 
 
 def _extra(name: str) -> Any:
@@ -156,7 +170,7 @@ def _from_zoo(make: Any, spec: ModelSpec, defaults: dict[str, Any]) -> nn.Module
 def _picture_model(
     module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, fit: str, **steps: Any
 ) -> Model:
-    shape = spec.inputs[0].shape if spec.inputs else shape
+    shape = spec.inputs[0].greatest if spec.inputs else shape
     height, width = (int(side / crop_share + 1e-6) for side in shape[-2:])
     steps |= {"resize": height} if height == width and fit == "cover" else {"resize": (height, width), "fit": fit}
     if shape[1] != len(steps["mean"]):  # a grey picture is each colour at once
@@ -194,7 +208,7 @@ def _example(shape: list[int], dtype: torch.dtype) -> Tensor:
 def _declare_inputs(model: Model, inputs: list[InputSpec], name: str, key: Key) -> None:
     """Inputs go by position, unless their names are `forward`'s own and say otherwise."""
     signature = inspect.signature(model.module.forward)
-    examples = [_example(declared.shape, getattr(torch, declared.dtype)) for declared in inputs]
+    examples = [_example(declared.greatest, getattr(torch, declared.dtype)) for declared in inputs]
     names = [declared.name or "" for declared in inputs]
     positional = [x for x, parameter in signature.parameters.items() if parameter.kind != parameter.KEYWORD_ONLY]
     takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in signature.parameters.values())
@@ -202,6 +216,7 @@ def _declare_inputs(model: Model, inputs: list[InputSpec], name: str, key: Key) 
     first = next((at for at, x in enumerate(names) if by_name[at] and positional[at : at + 1] != [x]), len(names))
     model.args, model.kwargs = tuple(examples[:first]), dict(zip(names[first:], examples[first:], strict=True))
     model.gave_examples = False
+    model.varying = [[Axis(axis=axis, **dict(size)) for axis, size in x.varying.items()] for x in inputs]
     try:
         signature.bind(*model.args, **model.kwargs)
     except TypeError as error:

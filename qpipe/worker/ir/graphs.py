@@ -14,7 +14,7 @@ from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
-from qpipe.worker.ir import handovers, qdq
+from qpipe.worker.ir import handovers, qdq, sizes
 from qpipe.worker.ir.origins import op_name
 
 INFINITY = float("inf")
@@ -39,8 +39,8 @@ def shape(node: Node) -> list[int]:
 
 def per_axis(given: int | Sequence[int], axes: int) -> list[int]:
     """A stride, padding or the like, which may be given once for all axes."""
-    sizes = [given] if isinstance(given, int) else list(given)
-    return sizes * axes if len(sizes) == 1 else sizes
+    each = [given] if isinstance(given, int) else list(given)
+    return each * axes if len(each) == 1 else each
 
 
 def is_float(node: object) -> bool:
@@ -211,8 +211,10 @@ def unlift(program: ExportedProgram) -> GraphModule:
 
 
 def export(module: GraphModule) -> ExportedProgram:
-    placeholders = map(value, module.graph.find_nodes(op="placeholder"))
-    return torch.export.export(module, tuple(torch.zeros(x.shape, dtype=x.dtype) for x in placeholders), strict=False)
+    placeholders = list(map(value, module.graph.find_nodes(op="placeholder")))
+    examples = tuple(torch.zeros(sizes.greatest(x), dtype=x.dtype) for x in placeholders)
+    varying = sizes.for_export(examples, map(sizes.axes, placeholders))
+    return torch.export.export(module, examples, dynamic_shapes=varying, strict=False)
 
 
 def save(program: ExportedProgram, folder: Path) -> None:

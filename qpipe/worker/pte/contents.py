@@ -70,6 +70,7 @@ class _MethodReader:
             arena=place.memory_id if place else None,
             offset=place.memory_offset if place else 0,
             has_data=bool(tensor.data_buffer_idx or external),
+            varies=tensor.shape_dynamism != schema.TensorShapeDynamism.STATIC,
         )
 
     def _find_views(self) -> None:
@@ -83,6 +84,12 @@ class _MethodReader:
                     owners[place] = index
                 else:
                     self.tensors[index] = tensor.model_copy(update={"view_of": owners[place]})
+        # Where sizes vary, a view has an instruction, which points it at its source.
+        for step in self._instructions():
+            if step.name == "et_view" and step.reads and step.writes:
+                source, view = step.reads[0], step.writes[0]
+                place_of = {"view_of": source.base, "arena": source.arena, "offset": source.offset}
+                self.tensors[view.id] = view.model_copy(update=place_of)
 
     def value(self, index: int) -> Any:
         value = self.plan.values[index].val

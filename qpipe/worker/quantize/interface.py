@@ -40,5 +40,5 @@ def decode(results: Sequence[Tensor], ports: Sequence[Port]) -> list[Tensor]:
 
 def _decoded(x: Tensor, port: Port) -> Tensor:
     if port.layout:
-        x = x.reshape(port.shape).movedim(-1, 1).contiguous()
+        x = (x if port.varies else x.reshape(port.shape)).movedim(-1, 1).contiguous()
     return x if port.scale is None else (x.float() - (port.zero_point or 0)) * port.scale

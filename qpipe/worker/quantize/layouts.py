@@ -7,7 +7,6 @@ it cancels with the one that a backend needs for a convolution.
 import torch
 from torch.fx import GraphModule, Node
 
-from qpipe.facts import Port
 from qpipe.facts.interface import Ports
 from qpipe.worker.ir import graphs, patterns, qdq, rewrite
 from qpipe.worker.toolchain import private
@@ -17,7 +16,7 @@ def apply(module: GraphModule, ports: Ports) -> bool:
     """Whether any port has a layout."""
     for node, port in zip(module.graph.find_nodes(op="placeholder"), ports.inputs, strict=True):
         if port.layout:
-            _take(module, node, port)
+            _take(module, node, len(port.shape))
     results = zip(graphs.outputs(module), ports.outputs, strict=True)
     graphs.set_outputs(module, [_give(module, node) if port.layout else node for node, port in results])
     module.graph.eliminate_dead_code()
@@ -25,9 +24,9 @@ def apply(module: GraphModule, ports: Ports) -> bool:
     return any(port.layout for side in ports for port in side)
 
 
-def _take(module: GraphModule, node: Node, port: Port) -> None:
+def _take(module: GraphModule, node: Node, rank: int) -> None:
     with private.fake_mode(module.graph):
-        node.meta["val"] = torch.empty(port.shape, dtype=graphs.value(node).dtype)
+        node.meta["val"] = torch.empty(graphs.value(node).movedim(1, -1).shape, dtype=graphs.value(node).dtype)
     node.meta.pop("tensor_meta", None)
     chain = [node]
     while len(chain[-1].users) == 1 and qdq.has_encoding(user := next(iter(chain[-1].users))):
@@ -36,7 +35,7 @@ def _take(module: GraphModule, node: Node, port: Port) -> None:
         chain.pop()
     rewrite.refresh_values(module, chain[1:])
     if users := list(chain[-1].users):
-        rank, is_coded = len(port.shape), all(qdq.is_dequantize(x) and qdq.has_encoding(x) for x in users)
+        is_coded = all(qdq.is_dequantize(x) and qdq.has_encoding(x) for x in users)
         build = rewrite.Builder(min(users), like=node)
         turned = transposed(build, chain[-1], [0, rank - 1, *range(1, rank - 1)], users[0] if is_coded else None)
         for user in users:

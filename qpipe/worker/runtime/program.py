@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from executorch.exir import schema
 from executorch.exir.tensor import get_scalar_type
 from executorch.runtime import Runtime
 from torch import Tensor
@@ -135,7 +136,6 @@ def _in_the_runtime() -> list[str]:
 
 
 def _laid_out(tensor: Tensor, declared: Any) -> Tensor:
-    result = torch.empty_permuted(
-        list(declared.sizes), list(declared.dim_order), dtype=get_scalar_type(declared.scalar_type)
-    )
+    shape = declared.sizes if declared.shape_dynamism == schema.TensorShapeDynamism.STATIC else tensor.shape
+    result = torch.empty_permuted(list(shape), list(declared.dim_order), dtype=get_scalar_type(declared.scalar_type))
     return result.copy_(tensor)

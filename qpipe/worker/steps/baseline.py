@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule
 
 from qpipe.facts.model import ExportFacts
@@ -53,8 +54,12 @@ def _vary(results: Series) -> list[bool]:
         if all(varies):
             break
         pairs = zip(varies, first, other, strict=True)
-        varies = [known or not torch.allclose(x.double(), y.double(), rtol=1e-6, atol=0) for known, x, y in pairs]
+        varies = [known or _differ(x, y) for known, x, y in pairs]
     return varies
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    return one.shape != other.shape or not torch.allclose(one.double(), other.double(), rtol=1e-6, atol=0)
 
 
 def _first_layer_size(module: GraphModule, sample: eager.Sample) -> float | None:

@@ -1,6 +1,6 @@
 """Run the serialized program on every sample, and compare it with the graphs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +55,13 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Por
         Series(x).select(places=places) for x in (job.baseline.folder / OUTPUTS, measured / "quantized")
     )
 
-    def decoded(results: list[Tensor]) -> list[Tensor]:
-        shapes = [list(result.shape) for result in results]
-        if [result.numel() for result in results] != [x.numel() for x in floats[0]]:
-            raise Failed(f"its outputs are {shapes}, and the model's are {[port.model_shape for port in ports]}")
-        return [x.reshape(port.model_shape) for x, port in zip(interface.decode(results, ports), ports, strict=True)]
+    def decoded(results: list[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
+        if [result.numel() for result in results] != [x.numel() for x in expected]:
+            got, wanted = ([list(x.shape) for x in side] for side in (results, expected))
+            raise Failed(f"its outputs are {got}, and the model's are {wanted}")
+        return [x.reshape(like.shape) for x, like in zip(interface.decode(results, ports), expected, strict=True)]
 
-    shipped = Series.write(out / SHIPPED, map(decoded, raw))
+    shipped = Series.write(out / SHIPPED, map(decoded, raw, floats))
     against_float, against_quantized = (
         scoring.sqnr_per_output(graph.first(len(shipped)), shipped) for graph in (floats, quantized)
     )

@@ -14,6 +14,7 @@ from qpipe.jobs import Export
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend import feeding, loader
 from qpipe.worker.frontend.capture import Capture
+from qpipe.worker.frontend.data import script
 from qpipe.worker.ir import eager, graphs, qdq, rounds
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.process import tracer, usercode
@@ -27,14 +28,14 @@ def run(job: Export, out: Path) -> ExportFacts:
     with tracer.TRACER.watching(job.model.source):
         model = loader.load(job.model)
         captures = {FORWARD: Capture(FORWARD, model, job.model.inputs)}
-        if not captures[FORWARD].outputs:
+        if not captures[FORWARD].results:
             raise UsageError("the model returns no tensor", key=("model", "source"))
         captures |= {x.name: Capture(x.name, loader.method(model, x.name, x.inputs), x.inputs) for x in job.methods}
         # With gradients on, a method under `torch.no_grad` would be a graph within the graph.
         with torch.set_grad_enabled(not (job.methods or job.feeds)):
             methods = {name: capture.graph() for name, capture in captures.items()}
         inputs = [port for name, capture in captures.items() for port in capture.inputs(methods[name])]
-        outputs = [port for capture in captures.values() for port in capture.outputs]
+        outputs = [port for name, capture in captures.items() for port in capture.outputs(methods[name])]
         signature = feeding.tied(Signature(methods=list(captures), inputs=inputs, outputs=outputs), job.feeds)
         probes = list(_probes(tuple(x for capture in captures.values() for x in capture.examples), signature))
         expected = _on_the_module(model.module, captures, signature, probes)
@@ -61,8 +62,12 @@ def run(job: Export, out: Path) -> ExportFacts:
 
 
 def _probes(examples: eager.Sample, signature: Signature) -> Iterator[eager.Sample]:
-    """The examples, then others like them, and one after each command. Values that the graph has baked in show up."""
+    """The examples, at other sizes too, then others like them, and one after each command.
+
+    Values and sizes that the graph has baked in show up on those.
+    """
     yield examples
+    yield from script.at_other_sizes(signature, [examples])
     for cue in (*[0] * (_PROBES - 1), *range(1, len(signature.commands) + 1)):
         others = (
             x * torch.rand_like(x) + (0 if x.any() else torch.rand_like(x)) if x.is_floating_point() else x

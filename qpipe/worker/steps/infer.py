@@ -38,7 +38,13 @@ def run(job: Infer, out: Path) -> InferenceFacts:
         raise UsageError(f"cannot run {job.pte.name}: {reason}", hint="build it again") from None
     except Failed as failure:
         raise StageError(f"the program does not run: {failure}") from None
-    arrays = {port.name: x.numpy() for port, x in zip(signature.outputs, results.stacked(len(results)), strict=True)}
+    arrays = {}
+    for place, port in enumerate(signature.outputs):
+        own = results.select(places=[place])
+        if results.varies(place):
+            arrays |= {f"{port.name}/{index}": x.numpy() for index, (x,) in enumerate(own)}
+        else:
+            arrays[port.name] = own.stacked(len(own))[0].numpy()
     np.savez(out / OUTPUTS, **arrays)
     return InferenceFacts(engines=program.engines, samples=len(samples))
 
@@ -52,7 +58,8 @@ def _samples(job: Infer, data: DataSpec) -> Iterator[eager.Sample]:
 
 def _as_read(port: Port) -> Port:
     """As the model has it."""
-    return port.model_copy(update={"shape": port.model_shape, "dtype": "float32" if port.scale else port.dtype})
+    ordered = port.with_axis_moved(-1, 1) if port.layout else port
+    return ordered.model_copy(update={"dtype": "float32" if port.scale else port.dtype})
 
 
 def _for_bytes(ports: list[Port]) -> Preprocess | None:

@@ -17,7 +17,7 @@ from qpipe.worker.analysis import accuracy, choices, rounding, scoring, ties
 from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins, qdq
+from qpipe.worker.ir import eager, graphs, origins, qdq, sizes
 from qpipe.worker.quantize import pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
@@ -83,6 +83,8 @@ def _sqnr_of_scores(job: Measure, quantized: GraphModule, samples: Series) -> di
 
 def _parts(module: GraphModule, output: int, floats: Series, results: Series) -> Iterator[Part]:
     """A small part of a concatenation can be lost to a large one's scale while the whole looks fine."""
+    if not all(sizes.is_fixed(graphs.value(node)) for node in graphs.inputs(module)):
+        return
     sources: list[Node] = []
     owner = _owners(graphs.outputs(module)[output], sources, graphs.constants(module), {})
     masks = {node: mask for number, node in enumerate(sources, 1) if (mask := owner == number).any()}

@@ -28,8 +28,9 @@ _KEY = ("verify", "command")
 
 def run(job: Runner, out: Path) -> RunnerFacts:
     # Each call starts a program afresh, so with state only the first sample has a reference.
+    # Raw files do not say their sizes, and only the first sample is sure to have the greatest.
     ports = job.lower.facts(LowerFacts)
-    count = 1 if job.program.facts(ProgramFacts).main.state or ports.feeds else job.count
+    count = 1 if job.program.facts(ProgramFacts).main.state or ports.feeds or ports.varies else job.count
     compared = compare(job, _outputs(job, count), ports.only(FORWARD).outputs, out)
     floats = Series(job.baseline.folder / OUTPUTS).select(range(compared["samples"]))
     float_score = accuracy.score(*labels.scored(job.samples.folder, floats, ports.outputs), job.metric)

@@ -16,6 +16,7 @@ from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.facts.signature import Signature
 from qpipe.jobs import CALLS, SelfTest
 from qpipe.worker.analysis import rounding
+from qpipe.worker.frontend.data import script
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager
 from qpipe.worker.ir.caller import Caller
@@ -66,8 +67,9 @@ def _with_state(samples: Series) -> list[int]:
 
 
 def _as_given(samples: Series, index: int, ports: Signature, methods: Iterable[Method]) -> eager.Sample:
-    """The test runs unbroken, so only a command's cue is kept."""
-    encoded = iter(interface.encode(samples[index], ports.inputs))
+    """The test runs unbroken and at the greatest sizes, so only a command's cue is kept."""
+    pairs = zip(interface.encode(samples[index], ports.inputs), ports.inputs, strict=True)
+    encoded = (script.resized(x, port, lambda axis: axis.max) for x, port in pairs)
     given = (x for method in methods for x in _off_ties([next(encoded) for _ in method.inputs], method))
     return eager.cued(given, max(samples.cue(index), 0))
 

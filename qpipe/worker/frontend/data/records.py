@@ -1,5 +1,6 @@
 """Fit what a reader found to the model's inputs, or say why it does not fit."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -87,6 +88,11 @@ class Column:
         for _ in range(count):
             yield np.stack([next(rows) for _ in range((self.shape or (1,))[0] // count)])
 
+    def pieces(self, most: int) -> Iterator["Column"]:
+        rows = iter(self.rows)
+        while piece := list(itertools.islice(rows, most)):
+            yield Column.of(np.stack(piece), self.where)
+
 
 def _channels_first(column: Column, port: Port) -> Column:
     """Where a port has a layout, and the model's shape, data may come in either order. The model's wins a tie."""
@@ -99,9 +105,40 @@ def _channels_first(column: Column, port: Port) -> Column:
     return Column((*column.shape[: -len(own)], *own), rows, column.where)
 
 
+def _too_many_rows(column: Column, port: Port) -> int | None:
+    """If the first axis varies, and the array has more rows than one sample can: how many that is."""
+    is_first = any(x.axis == 0 for x in port.varies) and len(column.shape) == len(port.shape)
+    return port.shape[0] if is_first and column.shape[0] > port.shape[0] else None
+
+
+def _sized(columns: Sequence[Column], ports: list[Port]) -> list[Port]:
+    """With the data's sizes for those that vary. Axes are counted from the last."""
+    fixed, known = [], dict[str, tuple[int, str]]()
+    for column, port in zip(columns, ports, strict=True):
+        shape = list(port.shape)
+        for varying in port.varies:
+            at = varying.axis + len(column.shape) - len(shape)
+            size = shape[varying.axis] = column.shape[at] if at >= 0 else 1
+            if not varying.min <= size <= varying.max:
+                message = f'{column.where} has shape {column.shape}, so {varying.name} is {size}; "{port.name}" takes'
+                raise UsageError(
+                    f"{message} {varying.min} to {varying.max}", hint="cut the sample, or widen the bounds"
+                )
+            if (first := known.setdefault(varying.name, (size, column.where)))[0] != size:
+                raise UsageError(f"{varying.name} is {size} in {column.where}, and {first[0]} in {first[1]}")
+        fixed.append(port.model_copy(update={"shape": shape}) if port.varies else port)
+    return fixed
+
+
 def split(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -> Iterator[Record]:
     """The samples in some arrays whose first axes count them."""
     columns, counts = list(map(_channels_first, columns, ports)), []
+    if most := next(filter(None, map(_too_many_rows, columns, ports)), None):
+        pieces = zip(*(column.pieces(most) for column in (*columns, *filter(None, [labels]))), strict=False)
+        for piece in pieces:
+            yield from split(piece[: len(columns)], piece[-1] if labels else None, ports)
+        return
+    ports = _sized(columns, ports)
     for column, port in zip(columns, ports, strict=True):
         rows = 1 if column.shape[:1] == (0,) else rows_per_sample(column.shape, port, column.where)
         counts.append(column.shape[0] // rows if rows else 1)
@@ -122,5 +159,5 @@ def as_tensor(array: Array, port: Port) -> torch.Tensor:
         converted = np.array(array, dtype=port.dtype, order="C")
     if converted.dtype.kind != "f" and not np.array_equal(converted, array):
         raise UsageError(f'input "{port.name}" takes {port.dtype}, which cannot hold the data\'s {array.dtype} values')
-    assert converted.size == math.prod(port.shape)
+    assert port.varies or converted.size == math.prod(port.shape)
     return torch.from_numpy(converted)

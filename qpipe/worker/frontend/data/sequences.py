@@ -51,4 +51,6 @@ def _holds_sequences(column: Column, port: Port) -> bool:
             return False
         return True
 
+    if port.varies:
+        return len(column.shape) > len(port.shape) + 1
     return len(column.shape) > 1 and not fits(column.shape) and fits(column.shape[1:])

@@ -1,5 +1,6 @@
 """Samples on disk, so that memory does not grow with their number."""
 
+import bisect
 import copy
 import json
 import math
@@ -14,16 +15,19 @@ from torch import Tensor
 
 from qpipe.worker.ir import eager
 
+_Run = tuple[int, int, list[int]]
+"""Tensors of one shape that follow each other in a file: the first one's row and offset, and that shape."""
+
 
 class Series:
     """A sequence of tuples of tensors, with one raw file for each place in the tuple."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        count, self._columns, cues = json.loads((folder / "index.json").read_bytes())
+        count, self._dtypes, self._runs, cues = json.loads((folder / "index.json").read_bytes())
         self._cues: dict[int, int] = dict(cues)
         self._rows: Sequence[int] = range(count)
-        self._places: Sequence[int] = range(len(self._columns))
+        self._places: Sequence[int] = range(len(self._dtypes))
 
     @classmethod
     def write(cls, folder: Path, samples: Iterable[Sequence[Tensor]]) -> Self:
@@ -60,14 +64,29 @@ class Series:
     def first(self, count: int) -> Iterator[eager.Sample]:
         return (self[index] for index in range(min(count, len(self))))
 
+    def varies(self, place: int) -> bool:
+        """Whether the tensors in that place differ in shape."""
+        return len(self._runs[self._places[place]]) > 1
+
     def stacked(self, count: int) -> list[Tensor]:
-        return [torch.stack(column) for column in zip(*self.first(count), strict=True)]
+        """Smaller tensors are filled up with zeros, to the largest of them."""
+        return list(map(_stacked, zip(*self.first(count), strict=True)))
 
     def _read(self, row: int, place: int) -> Tensor:
-        dtype, shape = self._columns[place]
+        runs, dtype = self._runs[place], np.dtype(self._dtypes[place])
+        first, offset, shape = runs[bisect.bisect_right(runs, row, key=lambda run: run[0]) - 1]
         size = math.prod(shape)
-        array = np.fromfile(self.folder / f"{place}.bin", dtype, size, offset=row * size * np.dtype(dtype).itemsize)
+        array = np.fromfile(
+            self.folder / f"{place}.bin", dtype, size, offset=offset + (row - first) * size * dtype.itemsize
+        )
         return torch.from_numpy(array).reshape(shape)
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    whole = tensors[0].new_zeros([len(tensors), *map(max, zip(*(x.shape for x in tensors), strict=True))])
+    for index, tensor in enumerate(tensors):
+        whole[(index, *map(slice, tensor.shape))] = tensor
+    return whole
 
 
 class _Writer(ExitStack):
@@ -75,22 +94,29 @@ class _Writer(ExitStack):
         super().__init__()
         folder.mkdir()
         self._folder, self.count = folder, 0
-        self._columns: list[tuple[str, tuple[int, ...]]] = []
+        self._kinds: list[tuple[str, int]] = []
+        self._runs: list[list[_Run]] = []
         self._cues: list[tuple[int, int]] = []
-        self.callback(lambda: (folder / "index.json").write_text(json.dumps([self.count, self._columns, self._cues])))
+        self.callback(self._write_index)
 
     def add(self, sample: Sequence[Tensor]) -> None:
         arrays = [tensor.detach().numpy() for tensor in sample]
-        columns = [(array.dtype.name, array.shape) for array in arrays]
+        kinds = [(array.dtype.name, array.ndim) for array in arrays]
         if not self.count:
-            self._columns = columns
+            self._kinds, self._runs = kinds, [[] for _ in arrays]
             self._files = [
                 self.enter_context((self._folder / f"{place}.bin").open("wb")) for place in range(len(arrays))
             ]
-        if columns != self._columns:
-            raise ValueError(f"sample {self.count} has {columns} where the first had {self._columns}")
-        for file, array in zip(self._files, arrays, strict=True):
+        if kinds != self._kinds:
+            raise ValueError(f"sample {self.count} has the types and ranks {kinds} where the first had {self._kinds}")
+        for file, runs, array in zip(self._files, self._runs, arrays, strict=True):
+            if not runs or runs[-1][2] != list(array.shape):
+                runs.append((self.count, file.tell(), list(array.shape)))
             file.write(array.tobytes())
         if cue := eager.cue_of(sample):
             self._cues.append((self.count, cue))
         self.count += 1
+
+    def _write_index(self) -> None:
+        index = [self.count, [dtype for dtype, _ in self._kinds], self._runs, self._cues]
+        (self._folder / "index.json").write_text(json.dumps(index))

@@ -1,0 +1,69 @@
+"""The inputs of a method, as a spec declares them."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from qpipe.errors import Invalid, Key
+from qpipe.spec.fields import Lower, Section
+
+FIXED_SIZES_HINT = "give fixed sizes, with an entry under `methods` for each further one; xnnpack lets them vary"
+
+
+class VaryingSize(Section):
+    """The size of an axis that may differ from call to call."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+    """The axes of a method's inputs that have one name are always equal."""
+    min: PositiveInt = 1
+    """The least."""
+    max: PositiveInt
+    """The greatest, for which memory is planned."""
+
+    @model_validator(mode="after")
+    def _varies(self) -> Self:
+        if self.min >= self.max:
+            raise Invalid(f"{self.name} goes from {self.min} to {self.max}", "write a fixed size as a plain number")
+        return self
+
+
+def _size(size: Any) -> Any:
+    if isinstance(size, dict):
+        return VaryingSize.model_validate(size)
+    if size is None or size == -1 or isinstance(size, list) or (isinstance(size, str) and not size.isdecimal()):
+        hint = "give a fixed size, or write it like {name: tokens, min: 1, max: 128}"
+        raise Invalid("a dynamic size needs bounds, since memory is planned ahead of time", hint)
+    return size
+
+
+class InputSpec(Section):
+    """One input of the model."""
+
+    name: str | None = None
+    """By default the name of `forward`'s parameter. An input named like a parameter is passed to that one."""
+    shape: list[Annotated[PositiveInt | VaryingSize, BeforeValidator(_size)]]
+    """The sizes, the batch axis included. On xnnpack and portable, any may be a `{name, min, max}` that varies."""
+    dtype: Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], Lower] = "float32"
+    """The type that the model takes, before any quantization."""
+
+    @property
+    def greatest(self) -> list[int]:
+        return [size.max if isinstance(size, VaryingSize) else size for size in self.shape]
+
+    @property
+    def varying(self) -> dict[int, VaryingSize]:
+        """By axis."""
+        return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, VaryingSize)}
+
+
+def varying_sizes(inputs: list[InputSpec], key: Key) -> Iterator[tuple[Key, VaryingSize]]:
+    """Each with its place in the spec."""
+    named: dict[str, VaryingSize] = {}
+    for index, declared in enumerate(inputs):
+        for axis, size in declared.varying.items():
+            place = (*key, index, "shape", axis)
+            if (first := named.setdefault(size.name, size)) != size:
+                hint = "give both the same bounds, or different names"
+                raise Invalid(f"{size.name} goes from {first.min} to {first.max} on another axis", hint, place)
+            yield place, size
