@@ -19,12 +19,14 @@ def more_precision(evidence: Evidence) -> str:
     setting = _finer_weights(evidence) if are_weights else wider_activations(evidence)
     if not setting or (search and search.attempts):
         return f"{cause}: {_TRACE}, and keep them in float"
-    auto = ", or `scheme: auto`" if len(evidence.target.kind.schemes) > 1 else ""
+    auto = ", or `scheme: auto`" if evidence.target.kind.has_precisions else ""
     return f"{cause}: try {setting}{auto}, or {_TRACE}"
 
 
 def wider_activations(evidence: Evidence) -> str | None:
     quantizer = evidence.spec.quantization
+    if quantizer and quantizer.scheme != "dynamic" and "dynamic" in evidence.target.kind.schemes:
+        return "quantizer: {scheme: dynamic}"
     if not quantizer or quantizer.scheme in ("a16w8", "auto") or "a16w8" not in evidence.target.kind.schemes:
         return None
     return "quantizer: {scheme: a16w8" + (f", weight_bits: {quantizer.bits}}}" if quantizer.bits < 8 else "}")
@@ -36,7 +38,7 @@ def _finer_weights(evidence: Evidence) -> str | None:
     if not recovery or not recovery.recovered:
         return "quantizer: {recover: on}"
     if quantizer.bits < 8:
-        return f"quantizer: {{weight_bits: {min(quantizer.bits + 2, 8)}}}"
+        return f"quantizer: {{weight_bits: {8 if quantizer.scheme == 'dynamic' else min(quantizer.bits + 2, 8)}}}"
     if min(quantizer.all_bits) < 8:
         return "more `weight_bits` in the overrides"
     return "`per_channel: true`" if quantizer.is_per_tensor else None

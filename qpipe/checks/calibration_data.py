@@ -37,7 +37,14 @@ class CalibrationData(Check):
                         why="one such value leaves every later tensor without a range",
                         hint="remove the sample, or mend the preprocessing that made it",
                     )
-        if not spec.quantization or model.quantized:
+        if spec.quantization and not (spec.needs_calibration or spec.data.calibration or spec.data.evaluation):
+            yield Finding(
+                severity="warning",
+                message="there are no samples, so the program is verified on random ones",
+                why="what quantizing loses on real inputs is not measured",
+                hint="before you ship, give real samples: data: {evaluation: samples.npz}",
+            )
+        if not spec.needs_calibration or model.quantized:
             raise Skip("nothing is calibrated")
         if any(x.random for x in (calibration, *calibration.further.values())):
             yield _warning(

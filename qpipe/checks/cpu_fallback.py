@@ -6,7 +6,7 @@ from typing import Annotated
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import Origin
 from qpipe.facts.model import QuantizeFacts
-from qpipe.facts.operators import CHOICES, MATRIX_PRODUCTS, plain_name, same_operator
+from qpipe.facts.operators import CHOICES, CODED_EMBEDDINGS, MATRIX_PRODUCTS, plain_name, same_operator
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.spec.fields import Listed
 
@@ -20,7 +20,7 @@ class CpuFallback(Check):
     times slower, needs float kernels in the firmware, and splits the NPU's work. Conversions at the program's inputs
     and outputs do not count, nor does an embedding, an `argmax` or a comparison on codes, unless it lies
     between two delegates. A convolution, a matrix product, an operator without any kernel, and an accelerator with
-    nothing to do are errors; the rest are warnings.
+    nothing to do are errors; the rest are warnings, which `scheme: dynamic` leaves out, since it is float by design.
 
     Change the operator to one that the target has, or accept it under `allow`.
     """
@@ -48,8 +48,10 @@ class CpuFallback(Check):
                 why="the whole model runs on the CPU",
                 hint="see the other cpu-fallback findings for what was refused",
             )
-        for steps in calls.values():
-            yield _finding(steps, evidence)
+        is_float_by_design = not evidence.is_audit and evidence.spec.schemes - {"float"} == {"dynamic"}
+        for finding in (_finding(steps, evidence) for steps in calls.values()):
+            if finding.severity == "error" or not is_float_by_design:
+                yield finding
 
 
 def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
@@ -67,6 +69,8 @@ def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
                 yield step
         elif plain_name(step.name) in ("copy", "to_dim_order") and at_edge:
             continue  # writes state back, or narrows an int64 input
+        elif step.name in CODED_EMBEDDINGS:
+            continue
         elif plain_name(step.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
             if _splits(step, method) and _feeds_a_delegate(step, method):
                 yield step

@@ -17,6 +17,8 @@ DATA_MOVEMENT = frozenset(
 )
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+CODED_EMBEDDINGS = ("embedding_byte", "embedding_4bit")
+"""They look up rows of codes, and give them in float."""
 CHOICES = ("argmax", "argmin", "topk", "index_select", *COMPARISONS)
 """These only compare or pick values, so they can work on codes."""
 

@@ -44,6 +44,8 @@ class Context:
     target: Capabilities = field(default_factory=Capabilities)
     choice: "Callable[[Node], Choice | None]" = lambda _: None
     """The `scheme` and `per_channel` that the spec gives a node, up to the `final` point. None for float."""
+    weight_bits: "Callable[[Node], int | None]" = lambda _: None
+    """Likewise, the bits for its weights."""
     written: tuple[str, ...] = ()
     """From the `edge` point on, the graph's first outputs are the new values of these, which are those of `state`."""
 

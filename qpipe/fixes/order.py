@@ -38,7 +38,14 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("range-margin", "input-grid", "small-factors"),
         "state-range",  # once no other range will move
     ),
-    "converted": ("requantize-activation", "negation-scale", "steep-table", "choice-on-codes", PLUGINS),
+    "converted": (
+        "requantize-activation",
+        "negation-scale",
+        "steep-table",
+        "choice-on-codes",
+        "embedding-rows",
+        PLUGINS,
+    ),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
     "coded": ("integer-state", "dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (

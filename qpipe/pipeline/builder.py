@@ -240,7 +240,7 @@ class Build:
 
     def _require_fit(self, model: ExportFacts) -> None:
         """What the spec could not be held to before the model was known."""
-        if self.spec.quantization and not (model.quantized or self.spec.data.calibration):
+        if self.spec.needs_calibration and not (model.quantized or self.spec.data.calibration):
             hint = "the exported program is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
         try:

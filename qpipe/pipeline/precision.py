@@ -48,7 +48,7 @@ def plainest(spec: Spec) -> Precision:
 
 
 def choose(project: Project, variant: Callable[[Precision], Variant], say: Callable[[str], None]) -> PrecisionFacts:
-    if len(project.spec.target.kind.schemes) == 1:
+    if not project.spec.target.kind.has_precisions:
         return PrecisionFacts(chosen=plainest(project.spec))
     return _Search(project, variant, say).run()
 

@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from qpipe.errors import Invalid
+from qpipe.errors import Invalid, Key
 from qpipe.spec.fields import Lower, Section
+from qpipe.targets import Target
 
-Scheme = Literal["a8w8", "a16w8", "a8w4"]
+Scheme = Literal["a8w8", "a16w8", "a8w4", "dynamic"]
 Recover = Literal["auto", "on", "off"]
 WeightBits = Annotated[int, Field(ge=2, le=8)]
 
@@ -63,7 +64,8 @@ class QuantizerSpec(Section):
     """Post-training quantization."""
 
     scheme: Annotated[Literal[Scheme, "auto"], Lower] = "a8w8"
-    """Bits for activations and for weights. `auto` chooses them for each layer, from the checks and the goal."""
+    """Bits for activations and for weights. `auto` chooses them for each layer, from the checks and the goal.
+    `dynamic` has 8-bit weights in linear layers and embeddings, and quantizes a layer's input as the program runs."""
     weight_bits: WeightBits | None = None
     """In place of the scheme's bits for weights."""
     recover: Annotated[Recover, Lower, BeforeValidator(_switch)] | None = None
@@ -91,6 +93,20 @@ class QuantizerSpec(Section):
     def is_per_tensor(self) -> bool:
         """Whether it asks for one scale for a whole weight, anywhere."""
         return not self.per_channel or any(rule.per_channel is False for rule in self.overrides)
+
+    def require_weights_of(self, target: Target) -> None:
+        """Whether the target has weights such as it asks for."""
+        places: dict[Key, Self | Override] = {("quantizer",): self}
+        for key, given in (places | {("quantizer", "overrides", at): x for at, x in enumerate(self.overrides)}).items():
+            scheme, bits = given.scheme or self.scheme, given.weight_bits
+            if scheme == "dynamic" and bits not in (None, 4, 8):
+                raise Invalid(f"dynamic has no {bits}-bit weights", "choose 4 or 8", (*key, "weight_bits"))
+            if scheme == "dynamic" and (self if given.per_channel is None else given).per_channel is False:
+                raise Invalid("dynamic has a scale for each channel", "remove per_channel", (*key, "per_channel"))
+            if scheme != "dynamic" and bits not in (None, 8) and not target.has_narrow_weights:
+                message = f"{target.name} stores every weight in 8 bits, so fewer would save nothing"
+                hint = "remove weight_bits" + (", or use scheme: dynamic" if "dynamic" in target.schemes else "")
+                raise Invalid(message, hint, (*key, "weight_bits"))
 
     def for_calibration(self) -> Self:
         """Without what decides only the weights. Other rules keep their numbers, by which errors find their lines."""

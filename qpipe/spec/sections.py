@@ -284,7 +284,13 @@ class Spec(Section):
     def recover(self) -> Recover:
         if not (quantizer := self.quantization):
             return "off"
-        return quantizer.recover or ("auto" if self.fixes.auto else "off")
+        return quantizer.recover or ("auto" if self.fixes.auto and self.data.calibration else "off")
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether samples decide any of the program."""
+        has_codes = self.io != "float" or set(self.ports.dtypes().values()) - {"float"}
+        return bool(self.schemes - {"dynamic", "float"} or has_codes or self.recover != "off")
 
     @property
     def ports(self) -> InterfaceSpec:
@@ -341,7 +347,7 @@ class Spec(Section):
         for name, method in self.methods.items():
             if not method.inputs and (method.data.calibration or method.data.evaluation):
                 raise Invalid(f"{name} has data, and no inputs", "give their shapes under `inputs`", ("methods", name))
-            if self.quantization and len(method.inputs) > fed.count(name) and not method.data.calibration:
+            if self.needs_calibration and len(method.inputs) > fed.count(name) and not method.data.calibration:
                 hint = "add `data: {calibration: samples.npz}` to it, or have another method's output feed it"
                 raise Invalid(f"quantizing {name} needs calibration data", hint, ("methods", name))
 
@@ -364,18 +370,12 @@ class Spec(Section):
             if rule.scheme not in (None, "float", *target.schemes):
                 key = ("quantizer", "overrides", index, "scheme")
                 raise Invalid(f"{target.name} has no {rule.scheme} kernels", f"{schemes} and float", key)
-        widths: dict[Key, int | None] = {(): quantizer.weight_bits} | {
-            ("overrides", at): x.weight_bits for at, x in enumerate(quantizer.overrides)
-        }
-        for place, bits in widths.items():
-            if bits not in (None, 8) and not target.has_narrow_weights:
-                message = f"{target.name} stores every weight in 8 bits, so fewer would save nothing"
-                raise Invalid(message, "remove weight_bits", ("quantizer", *place, "weight_bits"))
+        quantizer.require_weights_of(target)
         if quantizer.io not in target.io:
             hint = f"it takes {', '.join(target.io)}"
             raise Invalid(f"{target.name} cannot have {quantizer.io} inputs and outputs", hint, ("quantizer", "io"))
         # Only the worker can tell whether a .pt2 is quantized already.
         exported = self.model.source.file and self.model.source.file.suffix == ".pt2"
-        if not self.data.calibration and not exported:
+        if self.needs_calibration and not self.data.calibration and not exported:
             hint = "add `data: {calibration: samples.npz}`, or `{calibration: random}` for a first try"
             raise Invalid("quantizing needs calibration data", hint, ("data",))

@@ -160,6 +160,11 @@ class Target:
         return "a8w4" in self.schemes
 
     @property
+    def has_precisions(self) -> bool:
+        """Whether `scheme: auto` has anything to choose from."""
+        return len(set(self.schemes) - {"dynamic"}) > 1
+
+    @property
     def npu(self) -> Npu | None:
         from qpipe import targets
 

@@ -8,7 +8,12 @@ class Xnnpack(Family):
     name = "xnnpack"
     targets = (
         Target(
-            "xnnpack", "xnnpack", "qpipe.worker.backends.xnnpack:Xnnpack", io=("float", "int8"), sizes_may_vary=True
+            "xnnpack",
+            "xnnpack",
+            "qpipe.worker.backends.xnnpack:Xnnpack",
+            schemes=("a8w8", "dynamic"),
+            io=("float", "int8"),
+            sizes_may_vary=True,
         ),
     )
     delegate = DelegateKind(

@@ -20,6 +20,7 @@ from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, qdq
+from qpipe.worker.quantize import dynamic
 
 PROBES = 24
 _VARIANTS = ("up", "down", "random")
@@ -52,6 +53,15 @@ def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> eager.Ta
     return nudge
 
 
+def _nudge_rows(variant: str, generator: torch.Generator) -> eager.Tap:
+    def nudge(x: Tensor) -> Tensor:
+        if variant == "random":
+            return x + torch.empty(x.shape).uniform_(-_TIE, _TIE, generator=generator) * dynamic.steps(x)
+        return x + (_TIE if variant == "up" else -_TIE) * dynamic.steps(x)
+
+    return nudge
+
+
 def output_step(output: Node) -> float:
     while graphs.moves_data(output):
         output = graphs.source(output)
@@ -63,6 +73,7 @@ def record(quantized: GraphModule, samples: Series, folder: Path) -> list[GraphM
     generator, variants = torch.Generator().manual_seed(0), []
     for variant in _VARIANTS:
         taps = {node: _nudge(node, variant, generator) for node in eager.activation_quantizers(quantized)}
+        taps |= dict.fromkeys(dynamic.roundings(quantized), _nudge_rows(variant, generator))
         variants.append(eager.tapped(quantized, taps))
         Series.write(folder / variant, eager.run(variants[-1], samples.first(PROBES)))
     Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in graphs.outputs(quantized)]])

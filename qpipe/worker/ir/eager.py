@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils import _pytree as pytree
 
+from qpipe.facts.operators import CODED_EMBEDDINGS
 from qpipe.worker.ir import graphs, qdq
 from qpipe.worker.ir.handovers import RESTART as RESTART
 
@@ -94,7 +95,9 @@ def with_weights_dequantized(module: GraphModule) -> GraphModule:
     module = fork(module)
     fixed = graphs.constants(module)
     for node in graphs.calls(module):
-        if qdq.is_dequantize(node) and node in fixed and all(x.op == "get_attr" for x in node.all_input_nodes):
+        if graphs.is_call(node, *CODED_EMBEDDINGS):
+            _decode_table(module, node)
+        elif qdq.is_dequantize(node) and node in fixed and all(x.op == "get_attr" for x in node.all_input_nodes):
             target: Any = node.target
             weight = target(*map_arg(node.args, lambda x: graphs.attribute(module, x)), **node.kwargs)
             module.register_buffer(f"_{node.name}", weight)
@@ -102,6 +105,18 @@ def with_weights_dequantized(module: GraphModule) -> GraphModule:
     module.graph.eliminate_dead_code()
     module.recompile()
     return module
+
+
+def _decode_table(module: GraphModule, lookup: Node) -> None:
+    *stored, indices = lookup.args
+    table: Any = map_arg(stored, lambda x: graphs.attribute(module, x))
+    target: Any = lookup.target
+    module.register_buffer(f"_{lookup.name}", target(*table, torch.arange(len(table[0]))))
+    with module.graph.inserting_before(lookup):
+        lookup.target, lookup.args = (
+            torch.ops.aten.embedding.default,
+            (module.graph.get_attr(f"_{lookup.name}"), indices),
+        )
 
 
 def activation_quantizers(module: GraphModule) -> list[Node]:

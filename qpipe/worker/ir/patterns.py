@@ -20,7 +20,7 @@ def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
         bounds = graphs.clamp_bounds(node)
         if not bounds or not graphs.is_float(node) or not _computes_on_codes(graphs.source(node)):
             continue
-        for quantize in filter(qdq.is_quantize, node.users):
+        for quantize in (user for user in node.users if qdq.is_quantize(user) and qdq.has_encoding(user)):
             codes = qdq.encoding(quantize)
             (low, high), half_step = codes.range, codes.scale / 2
             if low < bounds[0] - half_step or high > bounds[1] + half_step:

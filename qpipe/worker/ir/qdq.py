@@ -47,8 +47,13 @@ def is_conversion(node: object) -> bool:
 
 
 def has_encoding(node: Node) -> bool:
-    """Whether it is a Q or a DQ with one scale for the whole tensor."""
-    return is_conversion(node) and op_name(node).endswith("_per_tensor")
+    """Whether it is a Q or a DQ with one scale for the whole tensor, which is known ahead of time."""
+    return is_conversion(node) and op_name(node).endswith("_per_tensor") and not is_dynamic(node)
+
+
+def is_dynamic(node: Node) -> bool:
+    """Whether it is a Q or a DQ whose one scale is computed as the program runs."""
+    return is_conversion(node) and op_name(node).endswith("_per_tensor") and isinstance(node.args[1], Node)
 
 
 def encoding(node: Node) -> Encoding:

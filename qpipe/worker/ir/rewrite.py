@@ -118,6 +118,8 @@ def fill_values(module: GraphModule) -> None:
             and isinstance(tensor := graphs.attribute(module, node), Tensor)
         ):
             node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
+        elif graphs.value(node) is None and graphs.is_call(node, "getitem") and graphs.value(graphs.source(node)):
+            node.meta["val"] = graphs.value(graphs.source(node))[node.args[1]]
         elif graphs.value(node) is None and graphs.schema(node) and graphs.schema(node).returns:
             args, kwargs = map_arg((node.args, node.kwargs), lambda x: graphs.value(graphs.unobserved(x)))
             with mode:

@@ -87,6 +87,11 @@ class Adapted(Quantizer):  # type: ignore[misc]
         return self._specs.get(id(spec), (spec, spec))[1]
 
 
+def is_annotated(node: Node) -> bool:
+    """Whether the quantizer has taken it."""
+    return bool(_ANNOTATION in node.meta and node.meta[_ANNOTATION]._annotated)
+
+
 def _annotations(model: GraphModule) -> list[Any]:
     return [node.meta[_ANNOTATION] for node in model.graph.nodes if _ANNOTATION in node.meta]
 

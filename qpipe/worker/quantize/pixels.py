@@ -12,7 +12,7 @@ from qpipe.facts.model import QuantizeFacts
 from qpipe.jobs import Artifact
 from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.ir.rewrite import Builder
-from qpipe.worker.quantize import interface, observers, ranges
+from qpipe.worker.quantize import dynamic, interface, observers, ranges
 
 aten = torch.ops.aten
 
@@ -35,6 +35,7 @@ def quantized_model(quantize: Artifact) -> GraphModule:
     module = graphs.unlift(graphs.load(quantize))
     for index, port in quantize.facts(QuantizeFacts).pixels.items():
         _map_input(module, index, *interface.pixel_map(port), like=module.graph.output_node())
+    dynamic.by_rows(module)
     return eager.with_weights_dequantized(module)
 
 

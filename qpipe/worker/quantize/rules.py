@@ -1,12 +1,12 @@
 """Match the spec's `overrides` and `keep_on_cpu` rules against nodes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Generic, TypeVar
 
 from torch.fx import Node
 
-from qpipe.errors import Key, UsageError, suggest
+from qpipe.errors import Key, UsageError, listing, suggest
 from qpipe.facts import Origin
 from qpipe.facts.operators import same_operator
 from qpipe.spec.quantizer_section import Rule
@@ -80,6 +80,19 @@ class Rules(Generic[R]):
         for index, rule in enumerate(self.rules):
             if these(rule) and index not in matched:
                 raise UsageError(f"the rule {_text(rule)} matches no {what}", key=(*self.key, index))
+
+    def require_honoured(self, nodes: Iterable[Node], quantized: Container[Node], these: Callable[[R], object]) -> None:
+        """A rule that asks for codes has to get them at one of its nodes at least."""
+        decided: dict[int, list[Node]] = {}
+        for node in filter(self.last_match, nodes):
+            decided.setdefault(self._matching(node)[-1], []).append(node)
+        for index, own in decided.items():
+            if these(rule := self.rules[index]) and not any(node in quantized for node in own):
+                operators = listing(dict.fromkeys(map(origins.op_name, own)))
+                message = (
+                    f"the rule {_text(rule)} cannot be honoured: the target does not quantize {operators} that way"
+                )
+                raise UsageError(message, hint="remove the rule", key=(*self.key, index))
 
 
 def _text(rule: Rule) -> str:

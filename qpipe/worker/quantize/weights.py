@@ -64,12 +64,13 @@ class Weight:
 
     def narrow(self) -> None:
         """Have its observers round to its bits. TOSA packs weights whose limits are 7, if activations have 8 bits."""
-        inputs = (graphs.source(call) for call in self.calls)
-        are_bytes = all(x.op == "call_module" and self._observer(x).dtype == torch.int8 for x in inputs)
-        limit = 7 if self.bits <= 4 and are_bytes else 127
+        inputs = [self._observer(x) if x.op == "call_module" else None for x in map(graphs.source, self.calls)]
+        limit = 7 if self.bits <= 4 and all(x and x.dtype == torch.int8 for x in inputs) else 127
+        # XNNPACK packs those whose limits are -8 and 7.
+        lowest = -8 if limit == 7 and all(getattr(x, "is_dynamic", False) for x in inputs) else -limit
         if self.bits < 8 or any(observer.quant_max != limit for observer in self._observers):
             for observer in self._observers:
-                observer.quant_min, observer.quant_max = -limit, limit
+                observer.quant_min, observer.quant_max = lowest, limit
             self.pin(self.steps(self.bits))
 
     @property

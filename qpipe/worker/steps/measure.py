@@ -18,7 +18,7 @@ from qpipe.worker.analysis.saturation import Saturation
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, qdq, sizes
-from qpipe.worker.quantize import pixels
+from qpipe.worker.quantize import dynamic, pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 _FINE_DB = 30
@@ -63,6 +63,8 @@ def _weights_share(module: GraphModule, quantized: GraphModule, samples: Series)
     for node in eager.activation_quantizers(unrounded):
         for user in filter(qdq.is_dequantize, list(node.users)):
             user.replace_all_uses_with(graphs.source(node))
+    for node in dynamic.roundings(unrounded):
+        node.replace_all_uses_with(graphs.source(node))
     unrounded.recompile()
     floats, *others = (
         list(eager.run(choices.with_scores(x), samples.first(_BLAMING_SAMPLES))) for x in (module, quantized, unrounded)

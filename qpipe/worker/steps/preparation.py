@@ -6,7 +6,7 @@ Calibration, recovery and conversion each go it, since a graph with observers ca
 from collections.abc import Iterator
 from pathlib import Path
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.interface import wanted
@@ -57,6 +57,7 @@ class Preparation:
             lambda node: not self.plan.choose(node),
             target=job.profile.capabilities,
             choice=lambda node: self.plan.choose(node) if job.quantizer else None,
+            weight_bits=self.plan.weight_bits,
         )
         passes = [*loading.load(job.fixes), *_finish(self.backend)]
         self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
@@ -70,7 +71,14 @@ class Preparation:
         ports = self.ports if self.has_own_types else None
         module = adapter.with_observers(self.module, self.backend.quantizer(self.plan), self.settings, ports)
         self.overrides.require_matches()
+        if self.passes.context.target.takes_float:  # elsewhere `cpu-fallback` names what stays in float
+            quantized = {*filter(adapter.is_annotated, graphs.calls(module)), *self._tables(module)}
+            self.overrides.require_honoured(graphs.calls(module), quantized, lambda x: x.scheme != "float")
         return module
+
+    def _tables(self, module: GraphModule) -> list[Node]:
+        """The embeddings that will be quantized by a fix of the conversion."""
+        return graphs.calls(module, "embedding") if self.passes.context.target.takes_float else []
 
     def prepared(self) -> GraphModule:
         """Through the passes of both points."""
@@ -88,7 +96,7 @@ class Preparation:
     def learned_weights(self, restored: GraphModule) -> list[Weight]:
         """Each with its bits."""
         learned = weights.settle(restored, self.plan.weight_bits)
-        calls = (call for weight in learned for call in weight.calls)
+        calls = (*(call for weight in learned for call in weight.calls), *self._tables(restored))
         self.overrides.require_among(calls, lambda x: x.sets_only_bits, "quantized convolution or linear layer")
         return learned
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan
+from qpipe.worker.ir import origins
 
 aten = torch.ops.aten
 _ANNOTATED = (
@@ -27,8 +28,15 @@ class Xnnpack(Backend):
 
     def quantizer(self, plan: Plan) -> Any:
         def only(choice: Choice) -> Any:
-            quantizer = XNNPACKQuantizer().set_global(get_symmetric_quantization_config(choice.per_channel))
-            return quantizer.set_filter_function(lambda node: node.op != "call_function" or plan.choose(node) == choice)
+            is_dynamic = choice.scheme == "dynamic"
+            config = get_symmetric_quantization_config(choice.per_channel, is_dynamic=is_dynamic)
+
+            def takes(node: Node) -> bool:
+                if node.op != "call_function":
+                    return True
+                return plan.choose(node) == choice and not (is_dynamic and "conv" in origins.op_name(node))
+
+            return XNNPACKQuantizer().set_global(config).set_filter_function(takes)
 
         return ComposableQuantizer([only(choice) for choice in (*plan.others, plan.default) if choice])
 
