@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts import FORWARD
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, Spread
 from qpipe.facts.numerics import BaselineFacts
 
@@ -18,7 +19,7 @@ class CalibrationData(Check):
     otherwise than the real inputs give a program that clips or rounds those inputs away, however well it builds.
 
     Calibrate on a hundred or so real samples, preprocessed exactly as the device will. A value that is not finite is
-    an error; everything else is a warning.
+    an error, as are sounds of two rates; everything else is a warning.
     """
 
     name = "calibration-data"
@@ -37,6 +38,17 @@ class CalibrationData(Check):
                         why="one such value leaves every later tensor without a range",
                         hint="remove the sample, or mend the preprocessing that made it",
                     )
+        for method, own in ({FORWARD: evaluation} | evaluation.further).items() if evaluation else ():
+            rates = calibration.further.get(method, calibration).reading.sample_rate, own.reading.sample_rate
+            if all(rates) and rates[0] != rates[1]:
+                yield Finding(
+                    message="the calibration sounds have a rate of {:,} Hz, and the evaluation sounds {:,}".format(
+                        *rates
+                    ),
+                    why="the model takes only one of them",
+                    hint="resample one set, and state the rate with `sample_rate`",
+                    method=method,
+                )
         if spec.quantization and not (spec.needs_calibration or spec.data.calibration or spec.data.evaluation):
             yield Finding(
                 severity="warning",

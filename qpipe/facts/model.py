@@ -53,6 +53,8 @@ class Reading(Facts):
     """How many files in a folder are of other kinds."""
     sequences: int = 0
     """How many the samples are divided into, if they are."""
+    sample_rate: int | None = None
+    """Of WAV files, in Hz."""
 
 
 class SampleFacts(Facts):

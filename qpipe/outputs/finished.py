@@ -42,6 +42,7 @@ def infer(
         described = report[0].methods.get(name, report[0])
         signature = Signature(methods=[name], inputs=described.inputs, outputs=described.outputs)
         preprocess = described.preprocess
+        table["sample_rate"] = next((x.sample_rate for x in described.data.values() if x.sample_rate), None)
     if not signature.outputs:
         raise UsageError(f"{name} gives no output to show", hint="each run starts from the initial state anyway")
     if bool(data) != bool(signature.inputs):

@@ -83,7 +83,7 @@ class DataSpec(Section):
     """A set of samples."""
 
     path: ExistingPath | None = None
-    """An .npz, .npy, .pt or .csv file, a folder of those, or a folder of pictures."""
+    """An .npz, .npy, .pt or .csv file, a folder of those, or a folder of pictures or of WAV files."""
     source: Reference | None = None
     """A function, iterable or Dataset that gives samples."""
     args: Arguments = {}
@@ -104,6 +104,8 @@ class DataSpec(Section):
     sequences: bool = False
     """For a model with state: whether each file, or each item from `source`, is a sequence that starts from the initial
     state. An array of the shape `(sequences, steps, ...)` needs no saying."""
+    sample_rate: PositiveInt | None = None
+    """For WAV files: the rate that the model takes, in Hz. With it, files need not be as long as the input."""
     preprocess: Preprocess | None = None
     """For pictures. By default a timm or torchvision model's own."""
 

@@ -126,6 +126,7 @@ def _precision_rows(report: Report) -> Iterator[tuple[str, str]]:
 def _data_rows(report: Report) -> Iterator[tuple[str, str]]:
     for role, read in report.data.items():
         parts = [plural(read.samples, "sample") + (f" of {listing(read.columns)}" if read.columns else "")]
+        parts += [f"sounds at {read.sample_rate:,} Hz"] if read.sample_rate else []
         parts += [f"in {plural(read.sequences, 'sequence')}"] if read.sequences else []
         parts += [f"labels from {read.labels}"] if read.labels else []
         parts += [f"the classes {listing(read.classes, 12)}"] if read.classes else []

@@ -29,6 +29,7 @@ class Query:
     classes: list[str] = field(default_factory=list)
     skipped: int = 0
     sequences: int = 0
+    sample_rate: int | None = None
     _first_source: str = ""
 
     @property
@@ -44,7 +45,12 @@ class Query:
     def reading(self) -> Reading:
         labels = self.data.labels.name if isinstance(self.data.labels, Path) else self.data.labels
         return Reading(
-            columns=self.columns, labels=labels, classes=self.classes, skipped=self.skipped, sequences=self.sequences
+            columns=self.columns,
+            labels=labels,
+            classes=self.classes,
+            skipped=self.skipped,
+            sequences=self.sequences,
+            sample_rate=self.sample_rate,
         )
 
     def how_to_say(self, name: str, value: object) -> str:

@@ -16,14 +16,19 @@ from qpipe.errors import UsageError
 from qpipe.facts import Port
 from qpipe.spec.fields import Reference
 from qpipe.spec.sections import Preprocess
-from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, sequences, table
+from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, sequences, sounds, table
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Record
 from qpipe.worker.process import usercode
 from qpipe.worker.process.tracer import TRACER
 
 _RANDOM_SAMPLES = 32
-_KINDS = {"pictures": pictures.SUFFIXES, "arrays": arrays.SUFFIXES, "tables": csv_file.SUFFIXES}
+_KINDS = {
+    "pictures": pictures.SUFFIXES,
+    "arrays": arrays.SUFFIXES,
+    "tables": csv_file.SUFFIXES,
+    "sounds": sounds.SUFFIXES,
+}
 
 
 def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
@@ -57,6 +62,9 @@ def with_optional(
     """The data may leave out the inputs with these labels, all together. They are then zero."""
     ports = query.ports
     needed = [port for port in ports if port.label not in labels]
+    if query.data.random and not needed:
+        yield Record([np.zeros(port.shape, port.dtype) for port in ports])
+        return
     if needed and len(needed) < len(ports) and (query.data.random or not _fits(query, preprocess, seed)):
         query.ports = needed
     for record in records(query, preprocess, seed):
@@ -79,17 +87,22 @@ def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Rec
         raise UsageError("a picture is one sample, and no sequence", hint="give each sequence as an array")
     if kind != "pictures" and data.preprocess:
         raise UsageError(f"preprocess applies to pictures, and {path.name} holds none")
-    if kind == "pictures" and (query.wanted or (isinstance(data.labels, str) and "." in data.labels)):
-        hint = "for pictures, `labels:` is `folders` or a .csv file, and `columns:` are that file's"
-        raise UsageError(f"{path.name} holds pictures, which have no columns or arrays to name", hint=hint)
-    is_outside = kind == "pictures" or isinstance(data.labels, Path) or (data.labels == "folders" and path.is_dir())
+    if kind != "sounds" and data.sample_rate and len(query.key) > 1:
+        raise UsageError(f"sample_rate applies to WAV files, and {path.name} holds none")
+    is_recorded = kind in ("pictures", "sounds")
+    if is_recorded and (query.wanted or (isinstance(data.labels, str) and "." in data.labels)):
+        hint = f"for {kind}, `labels:` is `folders` or a .csv file, and `columns:` are that file's"
+        raise UsageError(f"{path.name} holds {kind}, which have no columns or arrays to name", hint=hint)
+    is_outside = is_recorded or isinstance(data.labels, Path) or (data.labels == "folders" and path.is_dir())
     query.labels_are_outside = bool(data.labels) and is_outside
     classes = folders.labels(folder, files, query) if query.labels_are_outside else {}
     groups = folders.by_class(folder, files, classes)
 
+    read_sound = sounds.Sounds(files, query).read if kind == "sounds" else None
+
     def read(group: list[Path]) -> Iterator[Record]:
         for file in group:
-            found = (arrays if kind == "arrays" else table).read(file, query)
+            found = read_sound(file) if read_sound else (arrays if kind == "arrays" else table).read(file, query)
             for record in sequences.marked(found) if data.sequences and kind == "tables" else found:
                 yield record.labelled(np.array(classes[file])) if classes else record
 
@@ -110,12 +123,16 @@ def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
     found = {kind: [x for x in files if x.suffix.lower() in suffixes] for kind, suffixes in _KINDS.items()}
     # A table beside pictures describes them. Beside arrays, it could as well be more samples.
     kinds = [kind for kind in found if found[kind] and not (kind == "tables" and found["pictures"])]
+    if "sounds" in kinds and len(kinds) > 1:
+        # Other files beside sounds were made from them, and are what the model takes. A few tables describe them.
+        are_described = kinds == ["tables", "sounds"] and len(found["tables"]) < len(found["sounds"])
+        kinds.remove("tables" if are_described else "sounds")
     if len(kinds) > 1:
         examples = " and ".join(found[kind][0].name for kind in kinds[:2])
         hint = "move one kind away; name a .csv file of labels with `labels:`"
         raise UsageError(f"{path.name} holds both {kinds[0]} and {kinds[1]}, such as {examples}", hint=hint)
     if not kinds and not path.is_dir():
-        known = ", ".join((*arrays.SUFFIXES, *csv_file.SUFFIXES))
+        known = ", ".join((*arrays.SUFFIXES, *csv_file.SUFFIXES, sounds.SUFFIXES[0]))
         raise UsageError(f"{path.name} is not of a kind that qpipe reads", hint=f"give one of {known}, or a folder")
     kind = kinds[0] if kinds else "arrays"
     query.skipped = len(files) - len(found[kind])

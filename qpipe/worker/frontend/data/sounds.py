@@ -1,0 +1,87 @@
+"""Samples in WAV files. Nothing is resampled or mixed, since the device would not do it in the same way."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from qpipe.errors import UsageError, listing
+from qpipe.worker.frontend.data import sequences
+from qpipe.worker.frontend.data.query import Query
+from qpipe.worker.frontend.data.records import Array, Record
+
+SUFFIXES = (".wav", ".wave")
+
+
+class Sounds:
+    """The input's time is its axis that varies, or else its longest. Any other axis counts channels."""
+
+    def __init__(self, files: list[Path], query: Query) -> None:
+        self._query, self._port = query, query.ports[0]
+        shape = self._port.shape
+        if len(query.ports) > 1 or not shape or self._port.dtype not in ("float32", "int16", "int32"):
+            takes = listing(f"{port.dtype}{port.shape}" for port in query.ports)
+            raise UsageError(f"a sound fits one input of float32, int16 or int32, and the model takes {takes}")
+        self._time = next((x.axis for x in reversed(self._port.varies)), shape.index(max(shape)))
+        self._most = shape[self._time]
+        self._least = min((x.min for x in self._port.varies if x.axis == self._time), default=self._most)
+        self._require_fit(files)
+
+    def read(self, file: Path) -> Iterator[Record]:
+        """A long file gives one sample after another, which are a sequence for a model with state."""
+        with _opened(file) as sound:
+            count = max(sound.frames // self._most, 1)
+            found = (Record([self._shaped(sound.read(self._most, self._port.dtype, True))]) for _ in range(count))
+            yield from sequences.marked(found) if self._query.has_state else found
+
+    def _shaped(self, frames: Array) -> Array:
+        """A short one ends in silence."""
+        padded = np.pad(frames, ((0, max(self._least - len(frames), 0)), (0, 0)))
+        others = [size for axis, size in enumerate(self._port.shape) if axis != self._time]
+        return np.moveaxis(padded.reshape(len(padded), *others), 0, self._time)
+
+    def _require_fit(self, files: list[Path]) -> None:
+        query, channels = self._query, math.prod(self._port.shape) // self._most
+        query.sample_rate, longest = query.data.sample_rate, (0, "")
+        for file in files:
+            with _opened(file) as sound:
+                query.sample_rate = query.sample_rate or sound.samplerate
+                longest = max(longest, (sound.frames, _named(file)))
+                if not sound.frames:
+                    raise UsageError(f"{_named(file)} holds no sound", hint="remove it")
+                if sound.samplerate != query.sample_rate:
+                    other = "the model takes" if query.data.sample_rate else f"{_named(files[0])} has"
+                    message = f"{_named(file)} has a rate of {sound.samplerate:,} Hz, and {other} {query.sample_rate:,}"
+                    raise UsageError(message, hint="resample it, as the device would")
+                if sound.channels != channels:
+                    has = f"{sound.channels} channel{'' if sound.channels == 1 else 's'}"
+                    message = (
+                        f'{_named(file)} has {has}, and "{self._port.name}" of {self._port.shape} takes {channels}'
+                    )
+                    hint = "mix it to that many; or if the model takes features, compute them in a `source`"
+                    raise UsageError(message, hint=hint)
+        # Without a stated rate, only the lengths can show a wrong one.
+        if not (query.data.sample_rate or query.has_state or self._least <= longest[0] <= self._most):
+            found = f"{longest[1]}, has {longest[0]:,} frames at {query.sample_rate:,} Hz"
+            hint = f"if that rate is right, say so, as in {query.how_to_say('sample_rate', query.sample_rate)}"
+            raise UsageError(
+                f'the longest sound, {found}, and "{self._port.name}" takes {self._most:,}',
+                hint=hint if len(query.key) > 1 else "give sounds of the model's rate and length",
+            )
+
+
+def _named(file: Path) -> str:
+    return f"{file.parent.name}/{file.name}"
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        with file.open("rb") as stream, soundfile.SoundFile(stream) as sound:
+            yield sound
+    except soundfile.LibsndfileError as error:
+        raise UsageError(f"cannot read the sound {_named(file)}: {error.error_string}") from None
