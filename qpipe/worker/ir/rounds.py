@@ -10,6 +10,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from qpipe.facts import places
@@ -109,7 +110,7 @@ class _Joiner:
             if (name := f"_fed_{output}") in self._stored:
                 self._write(name, self._outputs[output], _FIRMWARE)
         if _CUE in self._stored:
-            self._latest[_CUE] = self._attribute("_no_cue", torch.zeros(1, dtype=torch.int32))
+            self._latest[_CUE] = self._attribute("_no_cue", _cue_of(0))
         for name, value in self._latest.items():
             self._graph.call_function(aten.copy_.default, (self._stored[name], value))
         self._graph.output(tuple(self._outputs[index] for index in sorted(self._outputs)))
@@ -125,7 +126,7 @@ class _Joiner:
         return self._latest.get(name, self._stored[name])
 
     def _cue(self) -> Node:
-        return self._attribute(_CUE, torch.full([1], handovers.RESTART, dtype=torch.int32))
+        return self._attribute(_CUE, _cue_of(handovers.RESTART))
 
     def _write(self, name: str, value: Node, method: str) -> None:
         commands = self._signature.commands
@@ -138,6 +139,10 @@ class _Joiner:
             return self._graph.call_function(handovers.FEED, (given, self._outputs[output], None, output))
         kept = self._attribute(f"_fed_{output}", torch.zeros(port.shape, dtype=getattr(torch, port.dtype)))
         return self._graph.call_function(handovers.FEED, (given, kept, self._cue(), output))
+
+
+def _cue_of(value: int) -> Tensor:
+    return torch.full([1], value, dtype=torch.int32)
 
 
 def own_tensors(module: GraphModule) -> list[Node]:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
-from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
 from qpipe.facts.interface import Ports
 from qpipe.spec.quantizer_section import QuantizerSpec
-from qpipe.worker.ir import graphs, origins, rewrite, rounds, state
+from qpipe.worker.ir import eager, graphs, origins, rewrite, rounds, state
 from qpipe.worker.quantize import tables
 
 _ANNOTATION = "quantization_annotation"
@@ -43,6 +43,13 @@ def with_observers(
     return prepared
 
 
+def converted(calibrated: GraphModule) -> GraphModule:
+    restore = eager.remembered(calibrated)
+    module: GraphModule = convert_pt2e(calibrated)
+    restore()  # folding constants really carries out a write that depends on no input
+    return module
+
+
 class Adapted(Quantizer):  # type: ignore[misc]
     def __init__(self, inner: Any, settings: QuantizerSpec, ports: Ports | None) -> None:
         super().__init__()
@@ -50,8 +57,9 @@ class Adapted(Quantizer):  # type: ignore[misc]
         self._specs: dict[int, Any] = {}
 
     def transform_for_annotation(self, model: GraphModule) -> Any:
-        lineage = origins.lineage(model)
+        lineage, restore = origins.lineage(model), eager.remembered(model)
         origins.restore(model := self.inner.transform_for_annotation(model), lineage)
+        restore()  # tracing really carries out a write that depends on no input
         if state.has_handovers(model):  # a round cannot do without what `state-read` repairs
             for write in filter(graphs.mutates, graphs.calls(model)):
                 state.rejoin(model, write)

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from qpipe.facts.model import Drift, Island, QuantizeFacts, Unfused
 from qpipe.facts.precision import RecoveryFacts
@@ -13,7 +12,7 @@ from qpipe.jobs import Quantize
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import already_quantized
-from qpipe.worker.quantize import observers, ports
+from qpipe.worker.quantize import adapter, observers, ports
 from qpipe.worker.quantize.recovery import stored
 from qpipe.worker.steps.preparation import Preparation
 
@@ -39,7 +38,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
             learned = work.learned_weights(module)
             if job.recovery and job.recovery.facts(RecoveryFacts).layers:
                 stored.restore(learned, job.recovery.folder)
-            module = convert_pt2e(module)
+            module = adapter.converted(module)
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
