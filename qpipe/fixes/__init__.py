@@ -46,8 +46,6 @@ class Context:
     """The `scheme` and `per_channel` that the spec gives a node, up to the `final` point. None for float."""
     weight_bits: "Callable[[Node], int | None]" = lambda _: None
     """Likewise, the bits for its weights."""
-    written: tuple[str, ...] = ()
-    """From the `edge` point on, the graph's first outputs are the new values of these, which are those of `state`."""
 
 
 @dataclass(frozen=True)

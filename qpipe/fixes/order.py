@@ -47,9 +47,9 @@ ORDER: dict[str, tuple[str, ...]] = {
         PLUGINS,
     ),
     "final": ("clamp-bounds", "portable-form", PLUGINS),
-    "coded": ("integer-state", "dead-channels", "flatten-order", "unsigned-codes"),
+    "coded": ("integer-state", "state-copy", "dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (
-        *("initial-state", "state-copy", "integer-clamp", "lookup-table"),
+        *("initial-state", "integer-clamp", "lookup-table"),
         *("cancelled-transposes", "kernel-padding", "row-tiling"),  # their calls are held to CMSIS-NN's limits too
         "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break
         *("transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose", "extremum-broadcast"),

@@ -61,7 +61,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         edge=edge,
         partitioned=lambda module: fixes.run("partitioned", module),
         tosa=lambda module: fixes.run("tosa", module),
-        keeps_on_cpu=lambda node: bool(kept.last_match(node)),
+        keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node),
         options={"constant_methods": methods, "generate_etrecord": job.etrecord},
     )
     planner = MemoryPlanningPass(share_mutable_buffers=rounds.is_needed(model) and bool(model.state))
@@ -119,6 +119,11 @@ def _as_methods(
     return programs if len(programs) > 1 else programs[FORWARD], exposed
 
 
+def _only_copies(node: Node) -> bool:
+    """One buffer to another. A delegate would get an output that nothing in it writes."""
+    return graphs.is_call(node, "copy") and all(x.op == "placeholder" for x in node.all_input_nodes)
+
+
 def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:
     calls = {origin.node for origin in origins.distinct(partition)}
     return max(hooks.tensor_names, key=lambda names: len(calls.intersection(names.values())), default={})
@@ -129,12 +134,7 @@ def lifted(program: ExportedProgram) -> dict[str, Any]:
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target in tensors}
     state = frozenset(name for name, target in targets.items() if target in signature.buffers_to_mutate.values())
-    names = {target: name for name, target in targets.items()}
-    return {
-        "state": state,
-        "written": tuple(names[target] for target in signature.buffers_to_mutate.values()),
-        "weights": {name: tensors[target] for name, target in targets.items() if name not in state},
-    }
+    return {"state": state, "weights": {name: tensors[target] for name, target in targets.items() if name not in state}}
 
 
 def _instructions(module: GraphModule) -> Iterator[tuple[Node, list[Node]]]:

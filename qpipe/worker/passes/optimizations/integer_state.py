@@ -40,7 +40,7 @@ class IntegerState(Fix):
             if not codes:
                 yield Declined(writes[0], "it is neither written nor read with one encoding")
                 continue
-            yield writes[0]
+            yield next((value for value in values if value not in constants), writes[0])
             owner, _, field = name.rpartition(".")
             module.get_submodule(owner).register_buffer(field, codes.encode(initial))
             for write in writes:

@@ -1,13 +1,17 @@
 """The copy of one buffer to another, which is dropped."""
 
+import itertools
 from collections.abc import Iterator
 
-from executorch.exir.dialects._ops import ops
+import torch
 from torch.fx import GraphModule, Node
+from torch.nn import Parameter
 
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, state
 from qpipe.worker.ir.rewrite import Builder
+
+aten = torch.ops.aten
 
 
 class StateCopy(Fix):
@@ -18,20 +22,16 @@ class StateCopy(Fix):
     """
 
     name = "state-copy"
-    point = "edge"
+    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
     satisfies = "state"
     float_builds = True
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        buffers = {node.name: node for node in module.graph.find_nodes(op="placeholder")}
-        results, end = graphs.outputs(module), module.graph.output_node()
-        for index, name in enumerate(context.written):
-            if (value := results[index]).op == "placeholder" and value.name != name and _is_buffer(value):
-                yield value
-                results[index] = Builder(end, like=value)(ops.edge.aten.copy.default, buffers[name], value)
-        graphs.set_outputs(module, results)
-
-
-def _is_buffer(placeholder: Node) -> bool:
-    """`torch.export` names each placeholder by its kind."""
-    return placeholder.name.startswith("b_")
+        written = graphs.written_buffers(module)
+        for write in itertools.chain.from_iterable(state.writes(module).values()):
+            buffer, value, build = graphs.source(write), state.written(write), Builder(write)
+            if value.op != "get_attr" or isinstance(stored := graphs.attribute(module, value), Parameter):
+                continue
+            yield write
+            is_constant = value.target not in written
+            write.update_arg(1, build.parameter(stored) if is_constant else build(aten.copy.default, buffer, value))
