@@ -33,7 +33,7 @@ def _size(size: Any) -> Any:
         return VaryingSize.model_validate(size)
     if size is None or size == -1 or isinstance(size, list) or (isinstance(size, str) and not size.isdecimal()):
         hint = "give a fixed size, or write it like {name: tokens, min: 1, max: 128}"
-        raise Invalid("a dynamic size needs bounds, since memory is planned ahead of time", hint)
+        raise Invalid("dynamic shapes need bounds, since memory is planned ahead of time", hint)
     return size
 
 

@@ -96,7 +96,7 @@ class QuantizerSpec(Section):
 
     def require_weights_of(self, target: Target) -> None:
         """Whether the target has weights such as it asks for."""
-        places: dict[Key, Self | Override] = {("quantizer",): self}
+        places: dict[Key, QuantizerSpec | Override] = {("quantizer",): self}
         for key, given in (places | {("quantizer", "overrides", at): x for at, x in enumerate(self.overrides)}).items():
             scheme, bits = given.scheme or self.scheme, given.weight_bits
             if scheme == "dynamic" and bits not in (None, 4, 8):

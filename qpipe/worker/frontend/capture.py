@@ -77,8 +77,8 @@ class Capture:
 
     def outputs(self, graph: GraphModule) -> list[Port]:
         given = zip(map(graphs.value, graph.graph.find_nodes(op="placeholder")), self._varying, strict=True)
-        names = {str(value.shape[x.axis]): x.name for value, axes in given for x in axes}
-        varying = (sizes.axes(graphs.value(node), names) if names else [] for node in graphs.outputs(graph))
+        symbols = {str(value.shape[x.axis]): x for value, axes in given for x in axes}
+        varying = (sizes.in_terms_of(symbols, graphs.value(node)) if symbols else [] for node in graphs.outputs(graph))
         return list(map(self._port, self._names, self.results, varying))
 
     def _port(self, name: str, example: Tensor, varies: list[Axis]) -> Port:

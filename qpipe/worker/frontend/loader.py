@@ -142,8 +142,9 @@ def _exported(file: Path, shapes_declared: bool) -> Model:
             hint=hint,
             key=_SOURCE,
         )
-    names = {symbol: f"size_{number}" for number, symbol in enumerate(symbols)}
-    varying = [[axis.model_copy(update={"min": max(axis.min, 1)}) for axis in sizes.axes(x, names)] for x in tensors]
+    least = {str(symbol): max(int(bounds.lower), 1) for symbol, bounds in program.range_constraints.items()}
+    known = {symbol: {"name": f"size_{at}", "min": least.get(symbol, 1)} for at, symbol in enumerate(symbols)}
+    varying = [[axis.model_copy(update=known[axis.name]) for axis in sizes.axes(x)] for x in tensors]
     examples = tuple(_example(sizes.greatest(x), x.dtype) if isinstance(x, Tensor) else x for x in inputs)
     return Model(module, examples, varying=varying)
 

@@ -18,7 +18,8 @@ def bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
     """The greatest is None if nothing limits it."""
     if isinstance(size, int):
         return size, size
-    found = size.node.shape_env.bound_sympy(size.node.expr)
+    symbolic: Any = size.node
+    found = symbolic.shape_env.bound_sympy(symbolic.expr)
     return max(int(found.lower), 0) if found.lower.is_Integer else 0, int(
         found.upper
     ) if found.upper.is_Integer else None
@@ -28,15 +29,24 @@ def greatest(value: Tensor) -> list[int]:
     return [bounds(size)[1] or 0 for size in value.shape]
 
 
-def axes(value: Tensor, names: Mapping[str, str] | None = None) -> list[Axis]:
-    """Those that vary within bounds. `names` go in the place of symbols."""
+def axes(value: Tensor) -> list[Axis]:
+    """Those that vary, named by their symbols. Tracing takes none to be 1, so the least may be lower than it says."""
+    found = ((axis, size, *bounds(size)) for axis, size in enumerate(value.shape))
+    return [
+        Axis(axis=at, name=str(size), min=least, max=most) for at, size, least, most in found if most and least < most
+    ]
+
+
+def in_terms_of(inputs: Mapping[str, Axis], value: Tensor) -> list[Axis]:
+    """The axes of a result that follow from those of the inputs, which go by their symbols."""
     found = []
-    for axis, size in enumerate(value.shape):
-        least, most = bounds(size)
-        if isinstance(size, torch.SymInt) and most is not None and least < most:
-            expression = size.node.expr
-            renamed = {x: type(x)((names or {}).get(x.name, x.name)) for x in expression.free_symbols}
-            found.append(Axis(axis=axis, name=str(expression.xreplace(renamed)), min=least, max=most))
+    for axis in axes(value):
+        size: Any = value.shape[axis.axis]
+        given = {symbol: inputs.get(symbol.name) for symbol in size.node.expr.free_symbols}
+        if all(given.values()):
+            name = str(size.node.expr.xreplace({symbol: type(symbol)(x.name) for symbol, x in given.items() if x}))
+            least = int(size.node.expr.subs({symbol: x.min for symbol, x in given.items() if x}))
+            found.append(axis.model_copy(update={"name": name, "min": min(least, axis.min)}))
     return found
 
 

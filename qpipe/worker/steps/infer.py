@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +39,7 @@ def run(job: Infer, out: Path) -> InferenceFacts:
         raise UsageError(f"cannot run {job.pte.name}: {reason}", hint="build it again") from None
     except Failed as failure:
         raise StageError(f"the program does not run: {failure}") from None
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for place, port in enumerate(signature.outputs):
         own = results.select(places=[place])
         if results.varies(place):

@@ -85,7 +85,7 @@ class Series:
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     whole = tensors[0].new_zeros([len(tensors), *map(max, zip(*(x.shape for x in tensors), strict=True))])
     for index, tensor in enumerate(tensors):
-        whole[(index, *map(slice, tensor.shape))] = tensor
+        whole[index][tuple(slice(size) for size in tensor.shape)] = tensor
     return whole
 
 
