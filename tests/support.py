@@ -113,6 +113,10 @@ def run(report, inputs):
         return list(infer(Path(report.pte.path), Path("inputs.npz"), None, False, session).outputs.values())
 
 
+def decibels(expected, actual):
+    return 10 * np.log10(np.square(expected).sum() / max(np.square(expected - actual).sum(), 1e-30))
+
+
 def sqnr_on_new_inputs(report, model, **arguments):
     """The worst output of the shipped file against the module itself, by none of qpipe's own measurements."""
     import torch
@@ -124,4 +128,4 @@ def sqnr_on_new_inputs(report, model, **arguments):
         expected = [[x.clone() for x in tree_leaves(module(*(x.clone() for x in sample)))] for sample in samples]
     actual = run(report, [np.stack(column) for column in zip(*samples, strict=True)])
     pairs = zip((np.stack(column) for column in zip(*expected, strict=True)), actual, strict=True)
-    return min(10 * np.log10(np.square(x).sum() / max(np.square(x - y).sum(), 1e-30)) for x, y in pairs)
+    return min(decibels(*pair) for pair in pairs)

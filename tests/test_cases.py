@@ -31,7 +31,7 @@ def test_a_case_builds_right(build, model, target):
     assert report.passed
     assert sqnr_on_new_inputs(report, f"cases:{model}") >= 24
     if row["expect"] == "integer":
-        assert not report.findings
+        assert fired(report) == ({"state"} if model == "state_cat" else set())  # whose state is not tied
     if model in CONTROLS:
         assert not needed(report), "a healthy model needs no repair"
 

@@ -23,7 +23,9 @@ from helper import WIDTH
 
 def net(bias=True):
     depth = json.loads(pathlib.Path("config.json").read_text())["depth"] + int(os.environ.get("EXTRA_LAYERS", 0))
-    return torch.nn.Sequential(torch.nn.Linear(4, WIDTH, bias), *(torch.nn.Tanh() for _ in range(depth)))
+    module = torch.nn.Sequential(torch.nn.Linear(4, WIDTH, bias), *(torch.nn.Tanh() for _ in range(depth)))
+    module.first = lambda x: module[0](x)
+    return module
 """
 
 
@@ -66,6 +68,7 @@ CHANGES = {
     "model.weights=project/weights.safetensors": EVERYTHING,
     "model.inputs=[{name: x, shape: [2, 4]}]": EVERYTHING,
     "model.depends=[project/other.npz]": ["export"],  # the same graph comes out, so nothing after it runs
+    "methods.first={inputs: [{shape: [1, 4]}], data: {calibration: project/other.npz}}": EVERYTHING,
     "data.calibration.limit=8": EVERYTHING[1:],
     "data.evaluation=project/other.npz": ["verify"],
     "data.evaluation.labels=y": ["verify"],

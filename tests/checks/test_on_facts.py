@@ -4,7 +4,16 @@ import pytest
 
 from qpipe import checks
 from qpipe.facts import Origin
-from qpipe.facts.model import CalibrationFacts, Drift, EvaluationFacts, ExportFacts, Island, QuantizeFacts, Reading
+from qpipe.facts.model import (
+    CalibrationFacts,
+    Drift,
+    EvaluationFacts,
+    ExportFacts,
+    Island,
+    LowerFacts,
+    QuantizeFacts,
+    Reading,
+)
 from qpipe.facts.numerics import (
     BaselineFacts,
     Clipping,
@@ -14,6 +23,7 @@ from qpipe.facts.numerics import (
     RunFacts,
     RunnerFacts,
     Score,
+    Stretch,
 )
 from qpipe.facts.precision import Fidelity, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
@@ -236,6 +246,38 @@ def test_findings_that_differ_only_in_their_places_are_one(snapshot):
     stored = Stored("npu").change(QuantizeFacts, islands=[Island(origin=place, op="narrow") for place in places])
     assert [[x.origin, *x.also] for x in stored.verdict().findings] == [places]
     assert stored.text() == snapshot
+
+
+@pytest.mark.parametrize(("last", "sqnr", "warns"), [(1000, 15, True), (1000, 25, False), (103, 15, False)])
+def test_error_that_gathers_along_a_sequence(last, sqnr, warns):
+    growth = [Stretch(first=1, last=10, sqnr_db=40), Stretch(first=101, last=last, sqnr_db=sqnr)]
+    assert ("in steps 101 to" in Stored("state").change(RunFacts, growth=growth).text("quantization-error")) == warns
+
+
+def test_a_reset_that_leaves_something_behind(snapshot):
+    assert Stored("state").change(RunFacts, unrepeated=["reset"]).text() == snapshot
+
+
+def test_state_that_another_method_overwrites():
+    stored = Stored("state")
+    (kept,), healthy = stored.main.state, Stored("kernels").main
+    second = healthy.model_copy(update={"name": "second", "arenas": [0, 1 << 20]})
+    stored.change(ProgramFacts, methods=[stored.main, second])
+    assert f"a mutable buffer ({kept} at offset {kept.offset}) has to outlast the call" in stored.text("memory-plan")
+
+
+def test_an_output_with_another_scale_than_the_input_that_it_feeds():
+    stored = Stored("state")
+    lowered = stored.evidence[LowerFacts]
+    outputs = [lowered.outputs[0].model_copy(update={"feeds": lowered.inputs[0].name, "scale": 0.5})]
+    stored.change(ExportFacts, outputs=outputs).change(LowerFacts, outputs=outputs)
+    assert "has another encoding" in stored.text("io-contract")
+
+
+def test_sounds_of_two_rates(snapshot):
+    stored = Stored("npu").change(CalibrationFacts, reading=Reading(sample_rate=16_000))
+    assert not stored.change(EvaluationFacts, reading=Reading(sample_rate=16_000)).text()
+    assert stored.change(EvaluationFacts, reading=Reading(sample_rate=8_000)).text() == snapshot
 
 
 def test_a_board_that_disagrees(snapshot):

@@ -1,5 +1,6 @@
 """`qpipe check`, on files from several releases and on good programs that have been edited."""
 
+import copy
 import dataclasses
 import random
 import struct
@@ -29,11 +30,14 @@ def test_checks_that_need_the_model_are_listed_as_skipped(cli):
     assert skipped["lowering-mismatch"] == skipped["io-contract"] == "it needs the source model"
 
 
-def edited(source, edit):
+def edited(source, edit, in_second_method=False):
     from executorch.exir._serialize._program import deserialize_pte_binary, serialize_pte_binary
 
     file = deserialize_pte_binary(source.read_bytes())
-    plan = file.program.execution_plan[0]
+    plans = file.program.execution_plan
+    if in_second_method:
+        plans.insert(1, dataclasses.replace(copy.deepcopy(plans[0]), name="second"))
+    plan = plans[1 if in_second_method else 0]
     calls = [instruction.instr_args for instruction in plan.chains[0].instructions]
     edit(file.program, calls, lambda call, position: plan.values[calls[call].args[position]].val)
     Path("edited.pte").write_bytes(bytes(serialize_pte_binary(file)))
@@ -104,6 +108,22 @@ def test_edited_program(source, edit, check, text):
     assert status(qpipe.check(source, target), check) == "passed"
     result = qpipe.check(edited(source, edit), target)
     assert any(text in found.message for found in result.findings if found.check == check)
+
+
+@pytest.mark.parametrize(
+    ("source", "edit", "check"),
+    [
+        (CONVNET, output_over_input, "memory-plan"),
+        (CONVNET, contiguous_convolution, "layout"),
+        (CONVNET, batch_of_two, "isa-contract"),
+        (ETHOS, smaller_output, "delegate-boundary"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_in_the_second_method(source, edit, check):
+    result = qpipe.check(edited(source, edit, True), "cortex-m4" if source == CONVNET else "ethos-u55-128")
+    assert {found.method for found in result.findings if found.check == check} == {"second"}
+    assert finding(result, check).message.startswith("in second, ")
 
 
 @pytest.mark.slow

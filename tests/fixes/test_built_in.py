@@ -24,6 +24,7 @@ NEEDED_BY = {
     "compound-activation": ("layers:glu", M55, {}),
     "computed-weight": ("cases:computed_weight", M55, {}),
     "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
+    "embedding-rows": ("layers:embedding", "xnnpack", {}),
     "embedding-table": ("layers:embedding", M55, {}),
     "extremum-broadcast": ("kernel_limits:ceiling_by_channel", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),
@@ -53,6 +54,7 @@ NEEDED_BY = {
     "shared-weight": ("miscompiled:tower_with_two_norms", U55, {}),
     "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
     "softmax-axis": ("faults:other_axes", M55, {}),
+    "state-copy": ("stateful:delay_line", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
     "steep-table": ("miscompiled:uneven_layer_norm", U85, {"quantizer": WIDE, "fixes": {"disable": ["token-scales"]}}),
     "tensor-select": ("layers:greater_of_two", U55, {}),
@@ -72,11 +74,12 @@ SAVED_BY = {
     "dead-channels": ("optimizable:pruned", U55, {}, "pte_bytes"),
     "flatten-order": ("optimizable:flattened_picture", M55, {}, "copied_bytes"),
     "fold-padding": ("faults:uneven_padding", U55, {}, "npu_cycles"),
+    "integer-state": ("stateful:window", M55, {}, "ram_bytes"),
     "kernel-padding": ("optimizable:padded_picture", M55, {}, "copied_bytes"),
     "unsigned-codes": ("cameras:stem", M55, UNSIGNED | {"quantizer": {"io": "int8"}}, "ram_bytes"),
 }
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
-REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors"}
+REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {
     "pool-padding": "is invalid for input",

@@ -1,10 +1,11 @@
 """The passes from the observers on. Those that repair a wrong graph are held to the float model."""
 
 import pytest
+import torch
 import torch.nn.functional as F
 from torch import nn
 
-from qpipe.worker.ir import graphs, patterns, qdq
+from qpipe.worker.ir import graphs, patterns, qdq, state
 from tests.passes.support import M55, U55, U85, assert_same_function, model, rewritten
 from tests.support import zoo
 
@@ -102,3 +103,22 @@ def test_a_steep_table_is_split(name, tables):
     done = rewritten("steep-table", getattr(zoo("miscompiled"), name)(), U85, scheme="a16w8")
     assert sum(map(done.after.count, ("rsqrt", "pow", "reciprocal"))) == tables
     assert_same_function(done.old_outputs, done.new_outputs, min_db=55)
+
+
+@pytest.mark.parametrize("target", [M55, U55])
+def test_state_becomes_codes_and_no_result_changes(target):
+    done = rewritten("integer-state", zoo("stateful").window(), target, earlier=["state-read"])
+    assert {graphs.value(kept.reads[0]).dtype for kept in state.buffers(done.module).values()} == {torch.int8}
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+
+
+def test_state_that_stays_in_float_is_left_so():
+    done = rewritten("integer-state", CASES.running_state(), M55, earlier=["state-read"], kept=["add", "tanh", "copy"])
+    assert (done.notes, done.declined) == ([], ["it is neither written nor read with one encoding"])
+
+
+def test_no_buffer_is_written_straight_from_another():
+    done = rewritten("state-copy", zoo("stateful").delay_line(), M55, earlier=["state-read", "integer-state"])
+    assert [value.op for kept in state.buffers(done.module).values() for value in kept.values] == ["call_function"] * 2
+    assert len(done.notes) == 1
+    assert_same_function(done.old_outputs, done.new_outputs, min_db=200)

@@ -6,8 +6,9 @@ from torch import nn
 from torch.nn import functional
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-from qpipe.worker.ir import graphs, qdq
+from qpipe.worker.ir import graphs, qdq, rewrite, state
 from tests.passes.support import M55, U55, assert_same_function, calibrated, model, rewritten, sqnr
+from tests.support import zoo
 
 
 def normal(source, count):
@@ -166,3 +167,20 @@ def test_even_tokens_8_bits_and_an_epsilon_that_matters_keep_the_plain_norm():
     assert not acts("token-scales", with_loud_token(nn.LayerNorm(64)), U55)
     damped = rewritten("token-scales", with_loud_token(nn.LayerNorm(64, eps=0.1)), U55, scheme="a16w8")
     assert (damped.after, damped.declined) == (damped.before, ["its epsilon matters to the quietest tokens"])
+
+
+def test_state_is_read_with_the_encoding_that_it_was_written_with():
+    def step(s, x):
+        s.last.copy_(y := s.l(torch.cat([s.last, x], 1)))
+        return y
+
+    def encodings(*fixes):
+        torch.manual_seed(0)
+        source = zoo("cases").Net(step, l=nn.Linear(12, 4), last=torch.zeros(1, 4)), (torch.randn(1, 8),)
+        fixes = "state-read", *fixes
+        rewrite.fill_values(module := convert_pt2e(calibrated(source, M55, normal(source, 32), *fixes)[0]))
+        (kept,) = state.buffers(module).values()
+        around = (*kept.values, *(user for read in kept.reads for user in read.users))
+        return {qdq.encoding(node) for node in around if qdq.has_encoding(node)}
+
+    assert (len(encodings()), len(encodings("state-range"))) == (2, 1)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from qpipe.errors import Killed, StageError
+from qpipe.facts.signature import Signature
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import failure
 from qpipe.worker.pte.support import Failed
@@ -24,7 +25,8 @@ def ended_by(number):
             os.kill(os.getpid(), number)
 
     program = Dying(PTE / "convnet_m4_1.6.0_ok.pte", None, None, False)
-    return list(execution.outputs(program, Series.write(Path("inputs"), [[torch.zeros(1)]] * 40), []))
+    samples = Series.write(Path("inputs"), [[torch.zeros(1)]] * 40)
+    return list(execution.outputs(program, samples, Signature(inputs=[], outputs=[])))
 
 
 def test_a_crash_is_the_programs_fault():
