@@ -25,7 +25,7 @@ class Location:
 
 
 class QpipeError(Exception):
-    """A failure with a message for the user. Code that has no `location` may name the spec's `key` instead."""
+    """A failure with a message for the user. Code that has no `location` may name the spec's `key`, or a `call`."""
 
     exit_status: ClassVar[int]
     stage: str | None = None
@@ -35,10 +35,18 @@ class QpipeError(Exception):
     """What the failed step had written, for as long as the command runs."""
 
     def __init__(
-        self, message: str, *, hint: str | None = None, location: Location | None = None, key: Key | None = None
+        self,
+        message: str,
+        *,
+        hint: str | None = None,
+        location: Location | None = None,
+        key: Key | None = None,
+        call: str | None = None,
     ) -> None:
         super().__init__(message)
         self.message, self.hint, self.location, self.key = message, hint, location, key
+        self.call = call
+        """Of the exported graph, as `Origin.node` has it."""
 
     def __str__(self) -> str:
         return f"{self.location}: {self.message}" if self.location else self.message

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
-from qpipe.facts import Facts
+from qpipe.facts import Facts, Lines
 from qpipe.facts.signature import Signature
 from qpipe.spec.fields import Reference
 from qpipe.spec.inputs import InputSpec
@@ -23,6 +23,8 @@ F = TypeVar("F", bound=Facts)
 FACTS = "facts.json"
 LOG = "log.txt"
 READS = "reads.json"
+LINES = "lines.json"
+"""Where in the user's code each call of the exported graph is. It is no part of what the step gave."""
 GRAPH = "graph.pt2"
 PROGRAM = "program.pte"
 DELEGATES = "delegates"
@@ -49,8 +51,9 @@ class Artifact:
     folder: Path
     identity: str
 
-    def facts(self, kind: type[F]) -> F:
-        return kind.model_validate_json((self.folder / FACTS).read_bytes())
+    def facts(self, kind: type[F], lines: Lines | None = None) -> F:
+        """With `lines`, its origins have their files and lines."""
+        return kind.model_validate_json((self.folder / FACTS).read_bytes(), context=lines)
 
 
 Input = InstanceOf[Artifact]
@@ -200,7 +203,8 @@ class Lower(Job):
     interface: InterfaceSpec
     keep_on_cpu: list[Rule]
     fixes: Selection
-    etrecord: bool
+    etrecord: Path | None
+    """If one is wanted: the export's lines, which it holds."""
     constant_methods: bool
     dump: bool
 

@@ -18,9 +18,10 @@ import platformdirs
 
 from qpipe.cache import observations
 from qpipe.cache.keys import digest, file_digest
-from qpipe.jobs import LOG, READS, Artifact
+from qpipe.jobs import LINES, LOG, READS, Artifact
 
 DEFAULT_LIMIT = 10 << 30
+_CIRCUMSTANCES = (READS, LINES)
 _SECONDS_BETWEEN_PRUNES = 600
 _IN_USE_SECONDS = 3600
 """Automatic pruning spares what was used this recently, since another build may be reading it."""
@@ -33,12 +34,15 @@ def default_folder() -> Path:
 
 def identity(folder: Path) -> str:
     """Of what a step gave, whatever it read for that. So the steps after it hit if it gives the same again."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path not in (folder / LOG, folder / READS))
+    aside = [folder / name for name in (LOG, *_CIRCUMSTANCES)]
+    files = sorted(path for path in folder.rglob("*") if path.is_file() and path not in aside)
     return digest([(path.relative_to(folder).as_posix(), file_digest(path)) for path in files])
 
 
 def _entry_name(folder: Path, gave: str) -> str:
-    return digest([gave, file_digest(folder / READS)]) if (folder / READS).exists() else gave
+    return digest(
+        [gave, *(file_digest(folder / name) if (folder / name).exists() else None for name in _CIRCUMSTANCES)]
+    )
 
 
 def _size(folder: Path) -> int:

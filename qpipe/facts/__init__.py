@@ -1,9 +1,9 @@
 """Plain records of what the worker saw. Checks and reports read these, and never torch."""
 
-from collections.abc import Sequence
-from typing import Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationInfo, model_validator
 
 from qpipe.spec.interface_section import FORWARD as FORWARD
 from qpipe.spec.interface_section import label
@@ -11,6 +11,10 @@ from qpipe.spec.interface_section import label
 
 class Facts(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, ser_json_inf_nan="constants")
+
+
+Lines = Mapping[str, Sequence[str | int]]
+"""A file and a line, by `Origin.node`."""
 
 
 class Origin(Facts):
@@ -22,6 +26,14 @@ class Origin(Facts):
     module: str = ""
     file: str | None = None
     line: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _located(cls, data: Any, info: ValidationInfo) -> Any:
+        """Stored facts have no lines, so that they outlast an edit which only moves the code."""
+        if isinstance(data, dict) and info.context and (place := info.context.get(data.get("node"))):
+            return data | {"file": place[0] or None, "line": place[1] or None}
+        return data
 
     @property
     def method(self) -> str:

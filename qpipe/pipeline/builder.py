@@ -1,6 +1,7 @@
 """Take a project through its steps, judging as soon as there is something to judge."""
 
 import dataclasses
+import json
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,12 @@ from pathlib import Path
 from qpipe.cache import keys, observations
 from qpipe.cache.observations import Observation
 from qpipe.checks import Evidence, Verdict, judge
-from qpipe.errors import QpipeError, UsageError
-from qpipe.facts import Facts, interface
+from qpipe.errors import Location, QpipeError, UsageError
+from qpipe.facts import Facts, Lines, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.precision import Precision, PrecisionFacts
 from qpipe.facts.search import Choice, SearchFacts
-from qpipe.jobs import DUMPS, LOG, Artifact, Job
+from qpipe.jobs import DUMPS, LINES, LOG, Artifact, Job
 from qpipe.pipeline import graph, precision, search, steps
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
@@ -50,6 +51,7 @@ class Build:
         """And for `scheme: auto`."""
         self._stopped = threading.Event()
         self._failed: list[tuple[Job, Path]] = []
+        self._known_lines: Lines = {}
         self._worked: dict[Step[Facts], float] = {}
         self._first_results: dict[tuple[Step[Facts], Path], Result] = {}
         """Shared with its variants, so that what one of them has just made does not count as cached."""
@@ -111,7 +113,7 @@ class Build:
             for parent in step.parents(self.spec).values():
                 self.need(parent)
             self._record(step, self._execute(step))
-        return self.results[step].artifact.facts(step.facts)
+        return self.results[step].artifact.facts(step.facts, self._lines())
 
     def job(self, step: Step[Facts]) -> Job:
         done: dict[Step[Facts], Artifact] = {x: self.results[x].artifact for x in step.parents(self.spec).values()}
@@ -226,13 +228,21 @@ class Build:
         except QpipeError as error:
             if error.folder:
                 self._failed.append((job, error.folder))
+            if error.call and (place := self._lines().get(error.call)) and place[0]:
+                error.location = Location(str(place[0]), int(place[1]))
             self.project.locate(error)
             raise
         return self._first_results.setdefault((step, result.artifact.folder), result)
 
+    def _lines(self) -> Lines:
+        """Those of the model as it is now, whichever edit of it the later steps ran on."""
+        if not self._known_lines and steps.export in self.results:
+            self._known_lines = json.loads((self.folder(steps.export) / LINES).read_bytes())
+        return self._known_lines
+
     def _record(self, step: Step[Facts], result: Result) -> None:
         self.results[step] = result
-        self.evidence.add(facts := result.artifact.facts(step.facts))
+        self.evidence.add(facts := result.artifact.facts(step.facts, self._lines()))
         if isinstance(facts, QuantizeFacts | LowerFacts):
             self.session.progress.log(_declines(facts))
         if isinstance(facts, ExportFacts):

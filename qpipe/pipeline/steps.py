@@ -123,9 +123,12 @@ def measure(request: Request, **parents: Any) -> Job:
 
 @step("lower", LowerFacts, export=export, quantize=quantize)
 def lower(request: Request, **parents: Any) -> Job:
-    spec = request.spec
+    spec, lines = request.spec, parents["export"].folder / jobs.LINES
     fields = _rewriting(request, profile.for_lowering(spec), "coded", "edge", "partitioned", "tosa")
-    fields |= {"etrecord": "etrecord" in spec.outputs, "constant_methods": spec.firmware.constant_methods}
+    fields |= {
+        "etrecord": lines if "etrecord" in spec.outputs else None,
+        "constant_methods": spec.firmware.constant_methods,
+    }
     return jobs.Lower(io=spec.io, interface=spec.ports, **fields, **parents)
 
 

@@ -66,7 +66,7 @@ class Capture:
             if graphs.mutates(node):  # follows each `torch.tensor(...)`, and would make the constant look like state
                 Builder(node).replace(graphs.source(node))
         module.recompile()
-        origins.stamp(module, _source_line, self.name)
+        self.lines = origins.stamp(module, _source_line, self.name)
         return module
 
     def inputs(self, graph: GraphModule) -> list[Port]:

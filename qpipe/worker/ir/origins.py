@@ -1,7 +1,7 @@
 """Tie each node, however often it is decomposed and retraced, to the call in the model that it came from.
 
 A node's stack trace is the one piece of metadata that every pass and `torch.export.save` carry along, so the origin
-is written there, as a frame of its own. That also keeps this machine's paths out of the cache.
+is written there, as a frame of its own. That also keeps paths and line numbers out of the cache's keys.
 """
 
 import re
@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from torch.fx import GraphModule, Node
 
-from qpipe.facts import Origin
+from qpipe.facts import Lines, Origin
 from qpipe.facts.operators import plain_name
 from qpipe.spec.interface_section import FORWARD, label
 
@@ -25,16 +25,33 @@ def op_name(node: Node) -> str:
 
 def stamp(
     module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tuple[str, int]], method: str = FORWARD
-) -> None:
-    """`source_line` picks the place to name, from the files and lines of a node's stack."""
+) -> Lines:
+    """`source_line` picks the place to name, from the files and lines of a node's stack. Those stay out of the graph."""
+    lines = {}
     for node in module.graph.nodes:
-        if node.op not in ("call_function", "placeholder"):
-            continue
-        file, line = source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
-        path = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-        op = op_name(node) if node.op == "call_function" else "input"
-        function = f"qpipe/{label(method, node.name)}/{op}/{quote(path[-1] if path else '')}"
-        node.meta["stack_trace"] = f'File "{quote(file)}", line {line}, in {function}\n    {op}'
+        if node.op in ("call_function", "placeholder"):
+            name = label(method, node.name)
+            lines[name] = source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
+            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+            op = op_name(node) if node.op == "call_function" else "input"
+            _write(node, Origin(node=name, op=op, module=paths[-1] if paths else ""))
+        else:
+            node.meta.pop("stack_trace", None)
+    return lines
+
+
+def locate(module: GraphModule, lines: Lines) -> None:
+    """Put the lines back, for a tool of ExecuTorch's that shows them."""
+    for node in module.graph.nodes:
+        if (origin := of(node)) and (place := lines.get(origin.node)):
+            _write(node, origin.model_copy(update={"file": place[0], "line": place[1]}))
+
+
+def _write(node: Node, origin: Origin) -> None:
+    function = f"qpipe/{origin.node}/{origin.op}/{quote(origin.module)}"
+    node.meta["stack_trace"] = (
+        f'File "{quote(origin.file or "")}", line {origin.line or 0}, in {function}\n    {origin.op}'
+    )
 
 
 def of(node: Node) -> Origin | None:

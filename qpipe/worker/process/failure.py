@@ -47,7 +47,7 @@ def explain(error: BaseException) -> QpipeError:
     message = summary(error)
     if not location and (node := _node(errors)) and (origin := origins.of(node)):
         message += f" (at {origin.op}" + (f' in module "{origin.module}")' if origin.module else ")")
-        location = Location(origin.file, origin.line) if origin.file else None
+        return StageError(message, hint=hint, call=origin.node)
     return StageError(message, hint=hint, location=location)
 
 

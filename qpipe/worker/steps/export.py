@@ -1,5 +1,6 @@
 """Capture the model as a graph, and hold the graph to the module."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from qpipe.errors import UsageError
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.signature import Signature
-from qpipe.jobs import Export
+from qpipe.jobs import LINES, Export
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend import feeding, loader
 from qpipe.worker.frontend.capture import Capture
@@ -40,6 +41,7 @@ def run(job: Export, out: Path) -> ExportFacts:
         probes = list(_probes(tuple(x for capture in captures.values() for x in capture.examples), signature))
         expected = _on_the_module(model.module, captures, signature, probes)
 
+    (out / LINES).write_text(json.dumps({name: x for own in captures.values() for name, x in own.lines.items()}))
     fed = set(job.feeds.values())
     untied = [feeding.untied(graph, signature.only(name), fed) for name, graph in methods.items()]
     module = _joined(model.module, methods, signature) if rounds.is_needed(signature) else methods[FORWARD]

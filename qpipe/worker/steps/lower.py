@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,8 @@ from qpipe.worker.quantize.rules import Rules
 def run(job: Lower, out: Path) -> LowerFacts:
     model, backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
     program = graphs.load(job.quantize)
+    if job.etrecord:
+        origins.locate(program.graph_module, json.loads(job.etrecord.read_bytes()))
     kept = Rules(job.keep_on_cpu, model.modules, ("partitioner", "keep_on_cpu"))
     floats = set(job.quantize.facts(QuantizeFacts).kept_float)
 
@@ -62,7 +65,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         partitioned=lambda module: fixes.run("partitioned", module),
         tosa=lambda module: fixes.run("tosa", module),
         keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node),
-        options={"constant_methods": methods, "generate_etrecord": job.etrecord},
+        options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
     )
     planner = MemoryPlanningPass(share_mutable_buffers=rounds.is_needed(model) and bool(model.state))
     lowered = backend.lower(programs, hooks).to_executorch(

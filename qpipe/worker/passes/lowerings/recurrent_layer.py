@@ -57,9 +57,11 @@ class RecurrentLayer(Lowering):
         length = graphs.shape(given["input"])[given["batch_first"]]
         steps = length * graphs.shape(_first(given["hx"]))[0]
         if steps > self.most_steps and not context.stays_float(node):
+            origin = origins.nearest(node)
             raise StageError(
-                f"{origins.nearest(node) or name} would be unrolled into {steps:,} steps",
+                f"{origin or name} would be unrolled into {steps:,} steps",
                 hint=f"call a cell once for each step, or set fixes.options.{self.name}.most_steps to {steps}",
+                call=origin and origin.node,
             )
         return functools.partial(_layers, step=step)
 
