@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import platform
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +18,8 @@ from qpipe.jobs import Artifact
 from qpipe.spec.fields import Reference
 
 PACKAGE = Path(__file__).parent.parent
-_OF_THIS_MACHINE = re.compile(rb"\n(?:\.\./|[^\n/]*\.dist-info/)[^\n]*|\n[^\n]*\.pyc,[^\n]*")
-"""In a RECORD: scripts, which name their interpreter, the installer's own notes, and bytecode."""
+_FORMAT = 2
+"""Of the entries. One whose observations lack a kind that has since been added must not be found."""
 
 
 def digest(value: object) -> str:
@@ -79,7 +78,7 @@ def describe(job: BaseModel) -> dict[str, str]:
                 return f"{value} {content_digest(value.file)}" if value.file else str(value)
         return json.dumps(value)  # in the order given, which keyword arguments can observe
 
-    return {name: text(value) for name, value in leaves(job)} | {"toolchain": toolchain()}
+    return {name: text(value) for name, value in leaves(job)} | {"surroundings": surroundings()}
 
 
 def code_folders(job: BaseModel) -> list[Path]:
@@ -87,33 +86,13 @@ def code_folders(job: BaseModel) -> list[Path]:
     return [value.folder for _, value in leaves(job) if isinstance(value, Reference)]
 
 
-@functools.cache
-def source_digest() -> str:
-    """qpipe's own code, since a checkout changes without a new version number."""
-    files = [path for path in visible_files(PACKAGE) if path.suffix in (".py", ".cpp")]
-    return digest([(path.relative_to(PACKAGE).as_posix(), file_digest(path)) for path in files])
-
-
 def search_path() -> list[Path]:
     """What PYTHONPATH adds for the worker."""
     return [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
 
 
-def installed() -> list[tuple[str, str]]:
-    """Each package, by its installer's digests of its files. A version may be built and installed twice."""
-    infos = (info for folder in {*map(Path, sys.path), *search_path()} for info in folder.glob("*.dist-info"))
-    return sorted({(info.stem, _record_digest(info / "RECORD")) for info in infos})
-
-
-def _record_digest(record: Path) -> str:
-    try:
-        return digest(_OF_THIS_MACHINE.sub(b"", record.read_bytes()))
-    except OSError:  # as from some system packages
-        return ""
-
-
 @functools.cache
-def toolchain() -> str:
-    """Any installed package may be one that the model imports, so all of them count. A session looks anew."""
+def surroundings() -> str:
+    """What every step depends on. The code that it runs is noted as it does so, in its observations."""
     sources = [content_digest(path) for path in plugins.sources()]
-    return digest([source_digest(), installed(), sources, platform.python_version(), sys.platform, platform.machine()])
+    return digest([_FORMAT, sources, platform.python_version(), sys.platform, platform.machine()])

@@ -1,18 +1,21 @@
-"""What the user's code looked at while a job ran. An entry serves only while all of that is as it was."""
+"""The code that a job ran, and what the user's code looked at. An entry serves only while all of that is as it was."""
 
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Literal
 
+from qpipe.cache import code
 from qpipe.cache.keys import digest, file_digest, search_path
+from qpipe.errors import listing
 from qpipe.jobs import FIXED_VARIABLES, READS
 
-Kind = Literal["file", "listing", "time", "link", "module", "variable", "variables", "unseen"]
+Kind = Literal["file", "listing", "time", "link", "module", "variable", "variables", "source", "package", "unseen"]
 """The first four are of a path. `unseen` is something whose reads no tracer sees, and it never holds."""
 PATHS = ("file", "listing", "time", "link")
+CODE = ("source", "package")
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,21 @@ class Observation:
         """Why a step runs again."""
         if self.kind == "unseen":
             return f"your code {self.name}, whose reads cannot be seen"
+        if self.kind == "source":
+            return f"qpipe's {self.name} changed"
+        if self.kind == "package" and self.name == code.EVERY_PACKAGE:
+            return "your code lists the installed packages, and one changed"
+        if self.kind == "package":
+            if not (names := listing(package.name for package in code.providers(self.name))):
+                return f"the package {self.name} was removed"
+            return f"the package {names} {'changed' if self.digest else 'was installed'}"
         return f"{self.name} changed"
 
 
 def observe(kind: Kind, name: str) -> str | None:
     """None stands for absence, which is an observation too."""
+    if kind in CODE:
+        return code.sources().get(name) if kind == "source" else code.package_digest(name)
     path = Path(name)
     try:
         match kind:
@@ -68,10 +81,22 @@ def observe(kind: Kind, name: str) -> str | None:
 
 
 def save(seen: Iterable[Observation], folder: Path) -> None:
-    if fields := list(map(asdict, seen)):
+    if fields := list(map(astuple, seen)):
         (folder / READS).write_text(json.dumps(fields))
 
 
 def load(folder: Path) -> list[Observation]:
     path = folder / READS
-    return [Observation(**fields) for fields in json.loads(path.read_bytes())] if path.exists() else []
+    return parse(path.read_bytes()) if path.exists() else []
+
+
+def parse(saved: str | bytes) -> list[Observation]:
+    return [Observation(*fields) for fields in json.loads(saved)]
+
+
+def hold(seen: Iterable[Observation], folders: list[Path]) -> bool:
+    """Not if they are damaged. The code is quick to check, so it comes first."""
+    try:
+        return all(x.holds(folders) for x in sorted(seen, key=lambda x: x.kind not in CODE))
+    except (LookupError, TypeError, AttributeError):
+        return False

@@ -1,7 +1,7 @@
 """The cache on disk: `entries/<key>/<digest>/` holds one step's files.
 
 An entry never changes, appears in one rename, and is named by the digest of its contents. A key has several entries
-when the user's code read different files on different runs. Whatever goes wrong here is a miss, never an error.
+when its runs had other code, or read other files. Whatever goes wrong here is a miss, never an error.
 """
 
 import errno
@@ -18,6 +18,7 @@ import platformdirs
 
 from qpipe.cache import observations
 from qpipe.cache.keys import digest, file_digest
+from qpipe.cache.observations import Observation
 from qpipe.jobs import LINES, LOG, READS, Artifact
 
 DEFAULT_LIMIT = 10 << 30
@@ -39,7 +40,7 @@ def identity(folder: Path) -> str:
     return digest([(path.relative_to(folder).as_posix(), file_digest(path)) for path in files])
 
 
-def _entry_name(folder: Path, gave: str) -> str:
+def entry_name(folder: Path, gave: str) -> str:
     return digest(
         [gave, *(file_digest(folder / name) if (folder / name).exists() else None for name in _CIRCUMSTANCES)]
     )
@@ -63,31 +64,40 @@ class Store:
         self.root = root
         self.home = root / "qpipe-store"
 
-    def candidates(self, key: str) -> Iterator[Artifact]:
-        """The intact entries under a key, last used first."""
+    def _entries(self, key: str) -> Iterator[tuple[Path, list[Observation]]]:
+        """Those under a key, last used first. They may yet be damaged."""
         for folder in sorted((self.home / "entries" / key).glob("*"), key=_last_used, reverse=True):
             try:
-                intact = _entry_name(folder, gave := identity(folder)) == folder.name
-            except OSError:
-                intact = False
-            if intact:
-                yield Artifact(folder, gave)
-            else:
+                yield folder, observations.load(folder)
+            except (OSError, ValueError, TypeError):
                 self._remove(folder)
 
     def find(self, key: str, code_folders: list[Path]) -> Artifact | None:
         with suppress(OSError):
-            for entry in self.candidates(key):
-                if all(seen.holds(code_folders) for seen in observations.load(entry.folder)):
+            for folder, seen in self._entries(key):
+                if observations.hold(seen, code_folders) and (entry := self.intact(folder)):
                     with suppress(OSError):
-                        os.utime(entry.folder)
+                        os.utime(folder)
                     return entry
         return None
+
+    def intact(self, folder: Path) -> Artifact | None:
+        """A damaged entry is removed."""
+        with suppress(OSError):
+            if entry_name(folder, gave := identity(folder)) == folder.name:
+                return Artifact(folder, gave)
+        self._remove(folder)
+        return None
+
+    def changes(self, key: str, code_folders: list[Path]) -> list[str]:
+        """Why the entry that was last used under a key does not serve."""
+        seen = next((seen for folder, seen in self._entries(key) if self.intact(folder)), [])
+        return [x.change() for x in seen if not x.holds(code_folders)]
 
     def add(self, key: str, folder: Path) -> Artifact:
         """Move a finished folder in. If the cache cannot take it, it serves from where it is."""
         gave = identity(folder)
-        entry = self.home / "entries" / key / _entry_name(folder, gave)
+        entry = self.home / "entries" / key / entry_name(folder, gave)
         try:
             entry.parent.mkdir(parents=True, exist_ok=True)
             self._move(folder, entry)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from qpipe.cache import keys
+from qpipe.cache import code, keys
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
 from qpipe.host import vulkan
@@ -33,7 +33,7 @@ class Server:
         """Returns at once; the import goes on in the background."""
         with self._guard:
             # A server has imported what was installed when it started. Its running jobs outlive it.
-            imports = keys.toolchain(), keys.search_path()
+            imports = code.everything(), keys.surroundings(), keys.search_path()
             if self._process and self._process.poll() is None and self._imports == imports:
                 return
             self.stop()

@@ -2,7 +2,7 @@
 
 from itertools import chain
 
-from qpipe.cache import keys, observations
+from qpipe.cache import keys
 from qpipe.cache.store import Store
 from qpipe.facts import Facts
 from qpipe.facts.precision import Precision
@@ -11,7 +11,7 @@ from qpipe.jobs import Artifact
 from qpipe.pipeline import graph, precision, search, steps
 from qpipe.pipeline.graph import STAGES, Request, Step
 from qpipe.pipeline.project import Project
-from qpipe.pipeline.session import key_of, shim_key
+from qpipe.pipeline.session import key_of, look_again, shim_key
 
 
 class PlannedStage(Facts):
@@ -21,7 +21,7 @@ class PlannedStage(Facts):
 
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
-    keys.toolchain.cache_clear()
+    look_again()
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     spec, reasons = project.spec, dict[str, list[str]]()
     if "auto" in spec.schemes and last.get("precision", {}).get("question") == precision.question(project):
@@ -45,8 +45,8 @@ def plan(project: Project, cache: Store) -> list[PlannedStage]:
             why.append("verify.command runs every time")
         elif found := cache.find(key_of(job, inputs), folders):
             done[step] = found
-        elif entry := next(cache.candidates(key_of(job, inputs)), None):
-            why += [seen.change() for seen in observations.load(entry.folder) if not seen.holds(folders)]
+        elif changes := cache.changes(key_of(job, inputs), folders):
+            why += changes
         else:
             why += _changes(step.name, inputs, last.get(step.name))
     return [
@@ -60,8 +60,8 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
     if last is None:
         return ["it has not been built yet"]
     changed = [name for name in inputs | last if inputs.get(name) != last.get(name)]
-    if "toolchain" in changed:
-        return ["qpipe or an installed package changed"]
+    if "surroundings" in changed:
+        return ["Python or a plugin changed"]
     # A job's fields are named as the spec's are, but for these.
     spec_names = {
         "data": f"data.{step}",

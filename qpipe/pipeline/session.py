@@ -13,7 +13,7 @@ from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from qpipe.cache import keys, observations, store
+from qpipe.cache import code, keys, observations, store
 from qpipe.cache.store import Store
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.host import shim
@@ -65,7 +65,7 @@ class Session:
     """One command's cache, scratch space and share of the cores. Threads may share it."""
 
     def __init__(self, *, cache: bool = True, jobs: int | None = None, progress: Progress | None = None) -> None:
-        keys.toolchain.cache_clear()
+        look_again()
         self.limit = cache_limit()
         self.progress = progress or Progress()
         self.cancelled = threading.Event()
@@ -169,10 +169,17 @@ class Session:
                 forward_log()
 
 
+def look_again() -> None:
+    """A process may outlive an installation or an edit of qpipe."""
+    keys.surroundings.cache_clear()
+    code.look_again()
+
+
 def key_of(job: Job, inputs: dict[str, str]) -> str:
     return keys.digest([job.kind(), inputs])
 
 
 def shim_key() -> str:
     """Also its identity: what it does depends on its source alone, whichever compiler built it."""
-    return keys.digest(["shim", keys.toolchain()])
+    sources = [code.sources()[file.relative_to(keys.PACKAGE).as_posix()] for file in (shim.SOURCE, Path(shim.__file__))]
+    return keys.digest(["shim", keys.surroundings(), sources, code.package_digest("executorch")])

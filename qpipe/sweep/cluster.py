@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from qpipe.cache import keys
+from qpipe.cache import code, keys
 from qpipe.cache.files import visible_files
 from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
@@ -26,7 +26,7 @@ _SPEC = ".qpipe-trial.yaml"
 
 
 def toolchain(tools: tuple[str, ...]) -> dict[str, str]:
-    return versions(tools) | {"qpipe's source": keys.source_digest()[:12]}
+    return versions(tools) | {"qpipe's source": keys.digest(code.sources())[:12]}
 
 
 def _require_toolchain(worker: str, theirs: object, ours: dict[str, str]) -> None:

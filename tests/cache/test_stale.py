@@ -224,7 +224,7 @@ def test_a_plugin_that_is_edited_in_place():
     subprocess.run([*QPIPE, "build", linear(target="board")], env=environment, check=True, capture_output=True)
     assert planned() == []
     write("site-packages/layers/tuning.json", "{}")
-    assert planned() == ["qpipe or an installed package changed"]
+    assert planned() == ["Python or a plugin changed"]
 
 
 @pytest.mark.slow

@@ -26,7 +26,7 @@ def op_name(node: Node) -> str:
 def stamp(
     module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tuple[str, int]], method: str = FORWARD
 ) -> Lines:
-    """`source_line` picks the place to name, from the files and lines of a node's stack. Those stay out of the graph."""
+    """`source_line` picks the place to name, from the files and lines of a node's stack. It stays out of the graph."""
     lines = {}
     for node in module.graph.nodes:
         if node.op in ("call_function", "placeholder"):

@@ -19,12 +19,15 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
-from qpipe.cache import keys, observations
+from qpipe import targets
+from qpipe.cache import code, keys, observations
 from qpipe.errors import QpipeError
 from qpipe.host import disk
 from qpipe.jobs import FACTS, LOG, Artifact, Order
 from qpipe.worker.process import share
+from qpipe.worker.process.imports import IMPORTS
 
+_SPEED_UPS = "qpipe.worker.toolchain.speed_ups"
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
 
@@ -32,6 +35,7 @@ _ALLOCATIONS_PER_COLLECTION = 500_000
 def main(arguments: list[str]) -> NoReturn:
     gc.disable()  # a quarter of the import's time, with nothing to collect
     mode, descriptor = arguments
+    IMPORTS.install()
     if mode == "once":
         _preload()
         with Path(descriptor).open("rb") as request:
@@ -59,7 +63,7 @@ def _forks() -> bool:
 
 
 def _preload() -> None:
-    importlib.import_module("qpipe.worker.toolchain.speed_ups").import_toolchain()
+    importlib.import_module(_SPEED_UPS).import_toolchain()
     package = importlib.import_module("qpipe.worker")
     for module in pkgutil.walk_packages(package.__path__, "qpipe.worker."):
         if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
@@ -98,6 +102,11 @@ def _temporary_folder(order: Order) -> Path:
     return order.out.parent.parent
 
 
+def _tools() -> list[str]:
+    """The packages that a backend starts as programs, and so never imports."""
+    return [code.normalized(tool) for family in targets.FAMILIES for tool in family.tools]
+
+
 def _work(order: Order, scratch: Path) -> NoReturn:
     """Run a job with its output going to its log, and leave None or an error for the supervisor."""
     from qpipe.worker.process import failure, tracer
@@ -114,12 +123,14 @@ def _work(order: Order, scratch: Path) -> NoReturn:
         tempfile.tempdir = str(scratch)
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         gc.enable()
+        IMPORTS.start_job(scratch / "imports")
+        IMPORTS.note(_SPEED_UPS, tracer.__name__, failure.__name__, *_tools())
         parents = [value.folder for _, value in keys.leaves(job) if isinstance(value, Artifact)]
         tracer.TRACER.start(keys.code_folders(job), ignored=[out.parent, *parents])
         try:
             facts = pkgutil.resolve_name(job.function())(job, out)
         finally:  # `--watch` needs them after a failure too
-            observations.save(tracer.TRACER.observations(), out)
+            observations.save([*tracer.TRACER.observations(), *IMPORTS.observations()], out)
         (out / FACTS).write_text(facts.model_dump_json())
     except BaseException as error:  # the user's code and Vela may call sys.exit
         lacks_space = any(map(disk.is_lack_of_space, failure.chain(error)))

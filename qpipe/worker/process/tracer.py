@@ -6,6 +6,7 @@ code that is not known here, is noted as unseen, and then the step runs on every
 
 import itertools
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -19,6 +20,7 @@ from qpipe.cache.observations import Kind, Observation, observe
 from qpipe.jobs import FIXED_VARIABLES
 from qpipe.spec.fields import Reference
 from qpipe.worker.process import hooks
+from qpipe.worker.process.imports import IMPORTS
 
 
 def _prefixes(*folders: object) -> tuple[str, ...]:
@@ -35,7 +37,7 @@ _SYSTEM = _prefixes("/dev", "/etc", "/usr/lib", "/usr/share")
 
 
 def is_local(file: str) -> bool:
-    """Installed packages are part of every key; anything else is the user's."""
+    """Installed packages count as a whole; anything else is the user's."""
     return file.startswith(os.sep) and not f"{file}{os.sep}".startswith(_INSTALLED)
 
 
@@ -58,6 +60,7 @@ class Tracer:
     def start(self, folders: list[Path], ignored: Iterable[Path]) -> None:
         """`ignored` are the job's own folders and those of its parents, which the key covers."""
         self.folders, self._ignored = folders, _KERNEL + _prefixes(*ignored)
+        IMPORTS.is_users_code = lambda: self.code
         self._environment = dict(os.environ)
         self._variables = observe("variables", "")
 
@@ -134,6 +137,8 @@ class Tracer:
             return
         given = Path(os.fsdecode(name))
         whole = str(given.absolute())
+        if (within := whole.partition(f"-packages{os.sep}")[2]) and not is_local(whole):
+            IMPORTS.note(re.split(r"[-./]", within)[0])
         if not is_local(whole) or f"{whole}{os.sep}".startswith(self._ignored) or whole in self._written:
             return
         with self._looking():

@@ -1,0 +1,107 @@
+"""Which modules a job uses.
+
+The server has loaded them all before any job, so `sys.modules` cannot tell. Instead each import is noted, even that of a
+module that is loaded already. A job uses what it imports itself, and what those modules imported in their time.
+"""
+
+import builtins
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.metadata import DistributionFinder
+from importlib.util import resolve_name
+from pathlib import Path
+from types import FrameType, ModuleType
+from typing import Any
+
+from qpipe.cache import code
+from qpipe.cache.keys import PACKAGE
+from qpipe.cache.observations import Observation, observe
+
+_GO_BETWEENS = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil", __name__)
+
+
+class Imports:
+    def __init__(self) -> None:
+        self.is_users_code: Callable[[], object] = lambda: False
+        self._always: set[str] = set()
+        self._edges: dict[str, set[str]] = {}
+        self._statements: set[tuple[Any, ...]] = set()
+        self._journal: int | None = None
+
+    def install(self) -> None:
+        """Whatever is loaded by now counts for every job. So does the state of the code, as it is now."""
+        self._always = set(sys.modules)
+        code.everything()
+        statement, function = builtins.__import__, importlib.import_module
+
+        def by_statement(
+            name: str, globals: Mapping[str, Any] | None = None, locals: Any = None, fromlist: Any = (), level: int = 0
+        ) -> ModuleType:
+            importer = globals.get("__name__") if globals else None
+            if (key := (importer, name, level, *(fromlist or ()))) not in self._statements:
+                self._statements.add(key)
+                whole = _absolute("." * level + name, globals.get("__package__") if globals else None)
+                self.note(whole, *(f"{whole}.{item}" for item in fromlist or ()), importer=importer)
+            return statement(name, globals, locals, fromlist, level)
+
+        def by_function(name: str, package: str | None = None) -> ModuleType:
+            self.note(_absolute(name, package))
+            return function(name, package)
+
+        builtins.__import__, importlib.import_module = by_statement, by_function  # type: ignore[assignment]
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
+        """As a finder that finds nothing. Code may ask for a module without importing it."""
+        if path is None:
+            self.note(name)
+
+    def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Any]:
+        """Or for a package's metadata."""
+        if context.name or self.is_users_code():
+            self.note(code.normalized(context.name or code.EVERY_PACKAGE))
+        return iter(())
+
+    def note(self, *names: str, importer: str | None = None) -> None:
+        if self._journal is None:
+            self._edges.setdefault(importer or _caller(), set()).update(names)
+        else:
+            os.write(self._journal, "".join(f"{name}\n" for name in names).encode(errors="replace"))
+
+    def start_job(self, journal: Path) -> None:
+        """It is a file, so that the job's own forks can add to it."""
+        self._statements.clear()
+        self._file, self._journal = journal, os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+
+    def observations(self) -> list[Observation]:
+        used, pending = set(self._always), self._file.read_text(errors="replace").split()
+        while pending:
+            if (name := pending.pop()) not in used:
+                used.add(name)
+                pending += [*self._edges.get(name, ()), name.rpartition(".")[0]]
+        packages = {name.partition(".")[0] for name in used} - sys.stdlib_module_names - {"", "__main__", PACKAGE.name}
+        ours = (sys.modules.get(name) for name in used if name.partition(".")[0] == PACKAGE.name)
+        files = {Path(x.__file__).relative_to(PACKAGE).as_posix() for x in ours if x and x.__file__}
+        return [
+            *(Observation("package", None, name, observe("package", name)) for name in sorted(packages)),
+            *(Observation("source", None, file, observe("source", file)) for file in sorted(files)),
+        ]
+
+
+def _absolute(name: str, package: str | None) -> str:
+    try:
+        return resolve_name(name, package)
+    except ImportError:  # which the import itself is about to raise
+        return ""
+
+
+def _caller() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__")) if frame else ""
+
+
+IMPORTS = Imports()
