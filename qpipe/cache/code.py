@@ -30,6 +30,11 @@ def sources() -> dict[str, str]:
     return {path.relative_to(PACKAGE).as_posix(): file_digest(path) for path in files}
 
 
+def source_of(file: str | Path) -> str:
+    """The digest of one of those files."""
+    return sources()[Path(file).relative_to(PACKAGE).as_posix()]
+
+
 def providers(name: str) -> list[Package]:
     """The packages that can be imported under a top-level name, or are called so."""
     return _installed().get(normalized(name), [])

@@ -22,6 +22,8 @@ from qpipe.cache.observations import Observation
 from qpipe.jobs import LINES, LOG, READS, Artifact
 
 DEFAULT_LIMIT = 10 << 30
+UNSHARED = "own-"
+"""What a key starts with, if its entries have to stay on this machine."""
 _CIRCUMSTANCES = (READS, LINES)
 _SECONDS_BETWEEN_PRUNES = 600
 _IN_USE_SECONDS = 3600

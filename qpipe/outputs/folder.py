@@ -1,17 +1,57 @@
 """An output folder in which qpipe replaces its own files, and never anyone else's."""
 
 import fcntl
+import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from qpipe.cache.keys import digest, file_digest
-from qpipe.errors import UsageError
+from qpipe.errors import StageError, UsageError
 
 MANIFEST = ".qpipe-files.json"
 _PARTIAL = ".qpipe-partial"
+_CHUNK = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A file in the cache, which may be too large to hold."""
+
+    path: Path
+    sha256: str
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        with _in_the_cache():
+            return cls(path, file_digest(path))
+
+    def chunks(self) -> Iterator[bytes]:
+        seen = hashlib.sha256()
+        with _in_the_cache(), self.path.open("rb") as file:
+            while chunk := file.read(_CHUNK):
+                seen.update(chunk)
+                yield chunk
+            if seen.hexdigest() != self.sha256:
+                raise OSError
+
+    def __bytes__(self) -> bytes:
+        return b"".join(self.chunks())
+
+
+@contextmanager
+def _in_the_cache() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise StageError("the cache changed during the build", hint="run it again") from None
+
+
+Content = bytes | Stored
 
 
 class Folder:
@@ -44,20 +84,25 @@ class Folder:
                     what = "has been changed since qpipe wrote it" if name in manifest else "was not written by qpipe"
                     raise UsageError(f"{self.path / name} {what}", hint="move it away, or choose another --out")
 
-    def write(self, files: Mapping[str, bytes], supersedes: Callable[[str], bool] = lambda _: True) -> None:
-        """All files are complete on disk before the first takes its place, and they do so in the order given."""
-        digests = {name: digest(data) for name, data in files.items()}
+    def write(self, files: Mapping[str, Content], supersedes: Callable[[str], bool] = lambda _: True) -> None:
+        """All files are complete on disk before the first takes its place, and they do so in the order given.
+
+        A stored file that is there already is left alone, so that firmware is not compiled again.
+        """
+        digests = {name: x.sha256 if isinstance(x, Stored) else digest(x) for name, x in files.items()}
         self.require_free([])
         with self._reporting(), self._locked():
             old = self._manifest()
             # A kill at any point leaves each file as one of the versions that this lists.
             both = old | {name: [*old.get(name, []), digests[name]] for name in files}
-            self.require_free(name for name in files if not self._is_ours(name, both))
-            partial = {name: (self.path / name).with_name(f".{Path(name).name}{_PARTIAL}") for name in files}
+            stored = (name for name, content in files.items() if isinstance(content, Stored))
+            kept = {name for name in stored if self._is_ours(name, {name: [digests[name]]})}
+            new = [name for name in files if name not in kept]
+            self.require_free(name for name in new if not self._is_ours(name, both))
+            partial = {name: (self.path / name).with_name(f".{Path(name).name}{_PARTIAL}") for name in new}
             try:
-                for name, data in files.items():
-                    partial[name].parent.mkdir(parents=True, exist_ok=True)
-                    partial[name].write_bytes(data)
+                for name, file in partial.items():
+                    _write(file, files[name])
                 self._save(both)
                 for name, file in partial.items():
                     file.replace(self.path / name)
@@ -110,3 +155,12 @@ class Folder:
             yield
         except OSError as error:
             raise UsageError(f"cannot write to {self.path}: {error.strerror}", hint="choose another --out") from None
+
+
+def _write(file: Path, content: Content) -> None:
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, Stored):
+        with file.open("wb") as stream:
+            stream.writelines(content.chunks())
+    else:
+        file.write_bytes(content)

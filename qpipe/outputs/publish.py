@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from qpipe import jobs
-from qpipe.cache.keys import digest
 from qpipe.checks import Verdict
-from qpipe.errors import QpipeError, StageError
+from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.facts.program import ProgramFacts
-from qpipe.outputs.folder import Folder
+from qpipe.outputs.folder import Content, Folder, Stored
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
@@ -19,11 +18,11 @@ LOG = "build.log"
 _DUMP = ".graph.txt"
 
 
-def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, bytes]]:
+def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, Content]]:
     """The report, and every file by its name within `out`. What a failed build makes goes under `rejected/`."""
     files = _program_files(build) if steps.serialize in build.results else {}
     if verdict.passed:
-        files |= _firmware_files(build, files[f"{build.spec.name}.pte"])
+        files |= _firmware_files(build)
     prefix = "" if verdict.passed else f"{REJECTED}/"
     views = {"html": "report.html", "junit": "junit.xml"}
     names = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
@@ -42,7 +41,7 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     return report, {prefix + name: data for name, data in files.items()}
 
 
-def write(out: Path, files: dict[str, bytes]) -> None:
+def write(out: Path, files: dict[str, Content]) -> None:
     """A failure replaces only the last failure. A success replaces everything."""
     failed = all(name.startswith(f"{REJECTED}/") for name in files)
     Folder(out).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
@@ -54,33 +53,30 @@ def write_dumps(folder: Path, dumps: list[Path]) -> None:
     Folder(folder).write(files, supersedes=lambda name: name.endswith(_DUMP))
 
 
-def crash_files(build: Build, error: QpipeError) -> dict[str, bytes]:
+def crash_files(build: Build, error: QpipeError) -> dict[str, Content]:
     return {f"{REJECTED}/{LOG}": build.log(error).encode()}
 
 
-def _program_files(build: Build) -> dict[str, bytes]:
-    folder = build.folder(steps.serialize)
-    try:
-        data = (folder / jobs.PROGRAM).read_bytes()
-        graphs = {
-            f"{jobs.DELEGATES}/{file.name}": file.read_bytes() for file in sorted(folder.glob(f"{jobs.DELEGATES}/*"))
-        }
-    except OSError:
-        data = b""
-    if digest(data) != build.evidence[ProgramFacts].sha256:
-        raise StageError("the cache changed during the build", hint="run it again")
-    return graphs | {f"{build.spec.name}.pte": data}
+def _program_files(build: Build) -> dict[str, Content]:
+    graphs = sorted(build.folder(steps.serialize).glob(f"{jobs.DELEGATES}/*"))
+    return {f"{jobs.DELEGATES}/{file.name}": Stored.at(file) for file in graphs} | {
+        f"{build.spec.name}.pte": _program(build)
+    }
 
 
-def _firmware_files(build: Build, pte: bytes) -> dict[str, bytes]:
-    spec, files = build.spec, {}
+def _program(build: Build) -> Stored:
+    return Stored(build.folder(steps.serialize) / jobs.PROGRAM, build.evidence[ProgramFacts].sha256)
+
+
+def _firmware_files(build: Build) -> dict[str, Content]:
+    spec, files = build.spec, dict[str, Content]()
     if {"c-array", "c-api", "model-pte-header"}.intersection(spec.outputs):
         from qpipe.outputs import firmware
 
         calls = build.folder(steps.self_test) / jobs.CALLS if "c-api" in spec.outputs else None
-        files = firmware.render(build.evidence, pte, calls)
+        files = firmware.render(build.evidence, _program(build), calls, build.session)
     if "bundled" in spec.outputs:
-        files[f"{spec.name}.bpte"] = (build.folder(steps.bundle) / jobs.BUNDLE).read_bytes()
+        files[f"{spec.name}.bpte"] = Stored.at(build.folder(steps.bundle) / jobs.BUNDLE)
     if "etrecord" in spec.outputs:
-        files[f"{spec.name}.etrecord"] = (build.folder(steps.lower) / jobs.ETRECORD).read_bytes()
+        files[f"{spec.name}.etrecord"] = Stored.at(build.folder(steps.lower) / jobs.ETRECORD)
     return files

@@ -118,8 +118,12 @@ class Session:
                 shim.compile_into(folder)
 
         if not self._shim:
-            self._shim = Artifact(self._through_cache(shim_key(), [], produce)[0].folder, shim_key())
+            self._shim = Artifact(self.made_here(shim_key(), produce).folder, shim_key())
         return self._shim
+
+    def made_here(self, key: str, produce: Callable[[Path], None]) -> Artifact:
+        """What the driver makes itself. It is code, so it never goes to another machine."""
+        return self._through_cache(f"{store.UNSHARED}{key}", [], produce)[0]
 
     def _through_cache(self, key: str, folders: list[Path], produce: Callable[[Path], None]) -> tuple[Artifact, bool]:
         if found := self.store.find(key, folders):
@@ -181,5 +185,5 @@ def key_of(job: Job, inputs: dict[str, str]) -> str:
 
 def shim_key() -> str:
     """Also its identity: what it does depends on its source alone, whichever compiler built it."""
-    sources = [code.sources()[file.relative_to(keys.PACKAGE).as_posix()] for file in (shim.SOURCE, Path(shim.__file__))]
+    sources = [code.source_of(file) for file in (shim.SOURCE, shim.__file__)]
     return keys.digest(["shim", keys.surroundings(), sources, code.package_digest("executorch")])

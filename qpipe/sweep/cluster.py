@@ -1,5 +1,6 @@
 """Run trials on Dask workers that share no files with this machine or with each other."""
 
+import dataclasses
 import functools
 import os
 import tempfile
@@ -158,4 +159,5 @@ def _attempt_on_worker(
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
             file.chmod(mode)
-        return attempt(Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout), Path(out))
+        outcome = attempt(Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout), Path(out))
+        return dataclasses.replace(outcome, files={name: bytes(content) for name, content in outcome.files.items()})

@@ -8,6 +8,7 @@ import yaml
 
 from qpipe.errors import StageError, UsageError
 from qpipe.outputs import publish
+from qpipe.outputs.folder import Content
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.project import Project
@@ -22,7 +23,7 @@ class Outcome:
     status: Status
     reason: str | None = None
     report: Report | None = None
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, Content] = field(default_factory=dict)
 
 
 def attempt(build: Build, out: Path) -> Outcome:

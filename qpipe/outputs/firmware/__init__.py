@@ -1,5 +1,6 @@
 """The C, headers and CMake through which a program gets into firmware."""
 
+import functools
 import re
 import zlib
 from collections.abc import Iterator
@@ -15,7 +16,9 @@ from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts
 from qpipe.facts.program import Method, ProgramFacts, Tensor
 from qpipe.facts.signature import Signature
-from qpipe.outputs.firmware import literals
+from qpipe.outputs.firmware import arrays, literals
+from qpipe.outputs.folder import Content, Stored
+from qpipe.pipeline.session import Session
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _INCLUDED = ("stdint", "stdint-gcc", "features", "features-time64", "stdc-predef")
@@ -37,7 +40,7 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.filters |= {name: getattr(literals, name) for name in literals.__all__}
 
 
-def render(evidence: Evidence, pte: bytes, calls: Path | None) -> dict[str, bytes]:
+def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session) -> dict[str, Content]:
     """The files that the spec's `outputs` ask for, by name. `calls` is the self-test's file."""
     spec, program, lowered = evidence.spec, evidence[ProgramFacts], evidence[LowerFacts]
     symbol = literals.identifier(spec.name)
@@ -55,7 +58,7 @@ def render(evidence: Evidence, pte: bytes, calls: Path | None) -> dict[str, byte
         "npu": spec.target.family.npu_setting(spec.target) if program.delegates else None,
         "program": program,
         "varies": lowered.varies,
-        "pte": pte,
+        "bytes": arrays.PLACE,
         "methods": [_method(method, lowered, symbol) for method in program.methods],
         "requires": cmsis.requirements(program),
         "firmware": spec.firmware,
@@ -66,13 +69,12 @@ def render(evidence: Evidence, pte: bytes, calls: Path | None) -> dict[str, byte
         files = {header: "model.h", f"{stem}.c": "model.c", f"{stem}.cmake": "model.cmake"}
     if calls:
         files |= {f"{stem}_api.h": "api.h", f"{stem}_api.cpp": "api.cpp"}
-        test = evidence[SelfTestFacts]
-        values |= {"self_test": test, "calls": calls.read_bytes() if test.calls else b"", "crc": zlib.crc32(pte)}
+        test, crc = evidence[SelfTestFacts], functools.reduce(lambda so_far, x: zlib.crc32(x, so_far), pte.chunks(), 0)
+        values |= {"self_test": test, "calls": calls.read_bytes() if test.calls else b"", "crc": crc}
     if "model-pte-header" in spec.outputs:
         files["model_pte.h"] = "model_pte.h"
-    return {
-        name: _TEMPLATES.get_template(f"{template}.jinja").render(values).encode() for name, template in files.items()
-    }
+    texts = {name: _TEMPLATES.get_template(f"{template}.jinja").render(values) for name, template in files.items()}
+    return {name: arrays.filled(x, pte, session) if arrays.PLACE in x else x.encode() for name, x in texts.items()}
 
 
 def _linking(program: ProgramFacts) -> dict[str, Any]:

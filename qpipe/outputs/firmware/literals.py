@@ -33,5 +33,5 @@ def c_float(value: float) -> str:
 
 def byte_rows(data: bytes) -> str:
     """The body of an array's initializer."""
-    rows = (data[start : start + 16] for start in range(0, len(data), 16))
-    return "\n".join(f"    0x{row.hex(' ').replace(' ', ', 0x')}," for row in rows)
+    items, width = f"0x{data.hex(' ').replace(' ', ', 0x')}, " if data else "", 16 * len("0x00, ")
+    return "\n".join([f"    {items[start : start + width][:-1]}" for start in range(0, len(items), width)])
