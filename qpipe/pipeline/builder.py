@@ -41,7 +41,7 @@ class Build:
     ) -> None:
         self.project, self.session, self.strict, self.timeout = project, session, strict, timeout
         runner_folder = str(project.tree.nearest(("verify", "command")).folder)
-        self.request = Request(project.spec, session.shim, runner_folder, dump)
+        self.request = Request(project.spec, session.promised_shim, runner_folder, dump)
         self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.spec.target, self.spec)
         self.trace_error: QpipeError | None = None
@@ -86,8 +86,6 @@ class Build:
             where = self.project.tree.nearest(("verify",)).location
             hint = "a program that has not been run cannot be held to everything; remove one of the two"
             raise UsageError("--strict and `verify: off` exclude each other", hint=hint, location=where)
-        if self.spec.verify.enabled and self.spec.target.family.needs_shim:
-            self.session.shim()  # now, so that a missing compiler wastes no work
         try:
             is_settled = self._choose_precision(stop_early) and self._choose_for_goal(stop_early)
             if is_settled and self._run_all(steps.JUDGED, stop_early):
@@ -222,9 +220,11 @@ class Build:
             if self.timeout and sum(list(self._worked.values())) > self.timeout:
                 raise TimeLimit(f"it passed the time limit of {self.timeout:g} s")
 
-        job = self.job(step)
+        # Before any work, which a missing compiler would waste.
+        job, needs_shim = self.job(step), self.spec.verify.enabled and self.spec.target.family.needs_shim
+        before = self.session.shim if needs_shim else None
         try:
-            result = self.session.run(job, step.stage, name=step.name, keep=step.cached, watch=watch)
+            result = self.session.run(job, step.stage, name=step.name, keep=step.cached, watch=watch, before=before)
         except QpipeError as error:
             if error.folder:
                 self._failed.append((job, error.folder))

@@ -78,6 +78,7 @@ class Session:
         """Results of code whose reads cannot be seen. They serve this command, and no later one."""
         self._grew = False
         self._shim: Artifact | None = None
+        self._promised = Artifact(Path(self._scratch.name, "shim"), shim_key())
 
     def __enter__(self) -> Self:
         return self
@@ -91,13 +92,30 @@ class Session:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
-    def run(self, job: Job, stage: str, *, name: str = "", keep: bool = True, watch: Watch | None = None) -> Result:
-        """`name` is for the progress. Without `keep`, the job runs whatever happened before."""
+    def run(
+        self,
+        job: Job,
+        stage: str,
+        *,
+        name: str = "",
+        keep: bool = True,
+        watch: Watch | None = None,
+        before: Callable[[], object] | None = None,
+    ) -> Result:
+        """`name` is for the progress. Without `keep`, the job runs whatever happened before.
+
+        `before` is called only if the job has to run.
+        """
         started = time.perf_counter()
         inputs = keys.describe(job)
         key, folders = key_of(job, inputs), keys.code_folders(job)
 
         def produce(folder: Path) -> None:
+            if before:
+                before()
+            if any(value == self._promised for _, value in keys.leaves(job) if isinstance(value, Artifact)):
+                with suppress(FileExistsError):
+                    self._promised.folder.symlink_to(self.shim().folder)
             with self.failures.once(key, folders, watch) if keep else nullcontext(watch) as watching:
                 self._work(job, name or job.kind(), stage, folder, watching)
             if changed := [field for field, text in keys.describe(job).items() if text != inputs[field]]:
@@ -120,6 +138,10 @@ class Session:
         if not self._shim:
             self._shim = Artifact(self.made_here(shim_key(), produce).folder, shim_key())
         return self._shim
+
+    def promised_shim(self) -> Artifact:
+        """It is compiled only once a job that has it misses the cache."""
+        return self._promised
 
     def made_here(self, key: str, produce: Callable[[Path], None]) -> Artifact:
         """What the driver makes itself. It is code, so it never goes to another machine."""
