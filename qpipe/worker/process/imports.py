@@ -1,7 +1,7 @@
 """Which modules a job uses.
 
-The server has loaded them all before any job, so `sys.modules` cannot tell. Instead each import is noted, even that of a
-module that is loaded already. A job uses what it imports itself, and what those modules imported in their time.
+The server has loaded them all before any job, so `sys.modules` cannot tell. Instead each import is noted, even that of
+a module that is loaded already. A job uses what it imports itself, and what those modules imported in their time.
 """
 
 import builtins
