@@ -34,6 +34,8 @@ CALLS = "calls.bin"
 DUMPS = "dumps"
 OUTPUTS = "outputs.npz"
 
+REMOTE_VARIABLE = "QPIPE_REMOTE_CACHE"
+"""It may hold credentials, so the worker does not get it."""
 FIXED_VARIABLES = {
     # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
     "OMP_NUM_THREADS": "1",

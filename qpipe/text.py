@@ -24,6 +24,15 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
+def without_credentials(url: str) -> str:
+    """A password may hold any character, so all goes that could be part of one, or of a signed query."""
+    scheme, mark, rest = url.partition("://")
+    if not mark:
+        return url
+    head, at, tail = rest.rpartition("@")
+    return f"{scheme}://" + ("..." if at and "?" in head else re.split(r"[?#]", tail)[0])
+
+
 def decode(raw: bytes, name: str) -> str:
     """Text from UTF-8, -16 or -32, with any kind of line ending made `\\n`."""
     encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)), "utf-8-sig")

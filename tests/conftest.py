@@ -35,6 +35,8 @@ def pytest_configure():
     # As in the worker. Threads of torch's would spin on the cores that other tests need, and graphs are cyclic garbage.
     os.environ.update({name: value for name, value in FIXED_VARIABLES.items() if name.endswith("_THREADS")})
     gc.set_threshold(200_000)
+    for name in ("QPIPE_REMOTE_CACHE", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):  # of whoever runs the tests
+        os.environ.pop(name, None)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,7 +10,7 @@ from typing import Literal
 from qpipe.cache import code
 from qpipe.cache.keys import digest, file_digest, search_path
 from qpipe.errors import listing
-from qpipe.jobs import FIXED_VARIABLES, READS
+from qpipe.jobs import FIXED_VARIABLES, READS, REMOTE_VARIABLE
 
 Kind = Literal["file", "listing", "time", "link", "module", "variable", "variables", "source", "package", "unseen"]
 """The first four are of a path. `unseen` is something whose reads no tracer sees, and it never holds."""
@@ -65,7 +65,7 @@ def observe(kind: Kind, name: str) -> str | None:
             case "variable":
                 return digest(os.environ[name]) if name in os.environ else None
             case "variables":
-                return digest(sorted(os.environ.keys() - FIXED_VARIABLES.keys()))
+                return digest(sorted(os.environ.keys() - {*FIXED_VARIABLES, REMOTE_VARIABLE}))
             case "module":
                 places = (str(x) for x in search_path() if any(x.glob(f"{name}.*")) or (x / name).is_dir())
                 return next(map(digest, places), None)

@@ -7,6 +7,7 @@ when its runs had other code, or read other files. Whatever goes wrong here is a
 import errno
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -19,7 +20,9 @@ import platformdirs
 from qpipe.cache import observations
 from qpipe.cache.keys import digest, file_digest
 from qpipe.cache.observations import Observation
-from qpipe.jobs import LINES, LOG, READS, Artifact
+from qpipe.errors import UsageError
+from qpipe.jobs import LINES, LOG, READS, REMOTE_VARIABLE, Artifact
+from qpipe.text import without_credentials
 
 DEFAULT_LIMIT = 10 << 30
 UNSHARED = "own-"
@@ -32,6 +35,9 @@ _IN_USE_SECONDS = 3600
 
 def default_folder() -> Path:
     chosen = os.environ.get("QPIPE_CACHE_DIR")
+    if chosen and re.match(r"\s*[A-Za-z][\w+.-]+://", chosen):
+        hint = f"give a folder on this machine, and put the URL in {REMOTE_VARIABLE}"
+        raise UsageError(f"QPIPE_CACHE_DIR is a URL, {without_credentials(chosen)}", hint=hint)
     return Path(chosen).expanduser().absolute() if chosen else platformdirs.user_cache_path("qpipe")
 
 
@@ -149,6 +155,27 @@ class Store:
         with suppress(OSError):
             (self.home / "history").mkdir(parents=True, exist_ok=True)
             (self.home / "history" / digest(name)).write_text(json.dumps(steps))
+
+    def shareable(self) -> dict[str, list[Path]]:
+        """By key, the whole entries that a later command could use, the last used last."""
+        found: dict[str, list[Path]] = {}
+        for key in sorted(x.name for x in self.home.glob("entries/*") if not x.name.startswith(UNSHARED)):
+            for folder, seen in self._entries(key):
+                if all(x.kind != "unseen" for x in seen) and self.intact(folder):
+                    found.setdefault(key, []).insert(0, folder)
+        return found
+
+    def mark_for_sending(self, key: str, *, marked: bool = True) -> None:
+        """A remote that lists an entry is otherwise trusted to have it."""
+        with suppress(OSError):
+            if marked:
+                (self.home / "resend").mkdir(parents=True, exist_ok=True)
+                (self.home / "resend" / key).touch()
+            else:
+                (self.home / "resend" / key).unlink()
+
+    def is_marked_for_sending(self, key: str) -> bool:
+        return (self.home / "resend" / key).exists()
 
     def usage(self) -> dict[Path, int]:
         """The size of each entry, least recently used first."""

@@ -43,6 +43,24 @@ def prune(
 
 
 @app.command()
+def push(as_json: cli.Json = False) -> None:
+    """Send what QPIPE_REMOTE_CACHE lacks to it."""
+    import tempfile
+    from pathlib import Path
+
+    from qpipe.cache import remote, store
+
+    with cli.exit_statuses(as_json), tempfile.TemporaryDirectory(prefix="qpipe-") as scratch:
+        shared = remote.Remote.configured()
+        sent = remote.push(store.Store(store.default_folder()), shared, Path(scratch))
+        assert shared
+        if as_json:
+            cli.show_json({"format": 1, "remote": shared.shown, "entries": len(sent)})
+        else:
+            cli.show(f"{shared.shown}: {len(sent)} new {'entry' if len(sent) == 1 else 'entries'}")
+
+
+@app.command()
 def clear(as_json: cli.Json = False) -> None:
     """Remove every entry."""
     from qpipe.cache import store

@@ -16,7 +16,7 @@ from qpipe.cache import code, keys
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
 from qpipe.host import vulkan
-from qpipe.jobs import FIXED_VARIABLES, LOG, Job, Order
+from qpipe.jobs import FIXED_VARIABLES, LOG, REMOTE_VARIABLE, Job, Order
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.process.server import main; main(sys.argv[2:])"
 _POLL_SECONDS = 0.1
@@ -47,7 +47,7 @@ class Server:
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,
                     stderr=self._output,
-                    env=os.environ | FIXED_VARIABLES | vulkan.library_path(),
+                    env=_environment() | vulkan.library_path(),
                     start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
                 )
 
@@ -68,7 +68,7 @@ class Server:
             try:
                 with self._guard, theirs:
                     socket.send_fds(self._control, [b"j"], [theirs.fileno()])
-                connection.send(Order(job, folder, cores, dict(os.environ) | FIXED_VARIABLES))
+                connection.send(Order(job, folder, cores, _environment()))
                 while not connection.poll(_POLL_SECONDS):
                     waiting()
                 result = connection.recv()
@@ -88,6 +88,10 @@ class Server:
         if "Traceback" in output:
             return ToolError(f"the toolchain does not load: {_last_line(output)}", hint="run `qpipe doctor`")
         return StageError("the worker was killed")
+
+
+def _environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name != REMOTE_VARIABLE} | FIXED_VARIABLES
 
 
 def _last_line(text: str) -> str | None:

@@ -14,6 +14,7 @@ _EXTRAS = {
     "ai-ml-sdk-model-converter": "vgf",
     "timm": "timm",
     "torchvision": "torchvision",
+    "s3fs": "s3",
     "optuna": "optuna",
     "distributed": "dask",
 }

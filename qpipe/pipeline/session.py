@@ -13,7 +13,7 @@ from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from qpipe.cache import code, keys, observations, store
+from qpipe.cache import code, keys, observations, remote, store
 from qpipe.cache.store import Store
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.host import shim
@@ -71,6 +71,8 @@ class Session:
         self.cancelled = threading.Event()
         self._scratch = tempfile.TemporaryDirectory(prefix="qpipe-", ignore_cleanup_errors=True)
         self.store = Store(store.default_folder() if cache else Path(self._scratch.name))
+        shared = remote.Remote.configured() if cache else None
+        self._remote = shared and remote.Reader(shared, self.store, self.progress.say)
         self._cores = Cores(jobs)
         self.failures = Failures()
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
@@ -153,6 +155,9 @@ class Session:
         with self._turns[key], self.store.lock(key):
             if found := self._unseen.get((key, *folders)) or self.store.find(key, folders):
                 return found, True
+            if self._remote and (fetched := self._remote.fetch(key, folders, self.new_folder())):
+                self._grew = True
+                return self.store.add(key, fetched), True
             produce(folder := self.new_folder())
             self._grew, made = True, self.store.add(key, folder)
             if any(seen.kind == "unseen" for seen in observations.load(made.folder)):

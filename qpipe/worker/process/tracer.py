@@ -17,7 +17,7 @@ from pathlib import Path
 
 from qpipe.cache.keys import PACKAGE, digest, search_path
 from qpipe.cache.observations import Kind, Observation, observe
-from qpipe.jobs import FIXED_VARIABLES
+from qpipe.jobs import FIXED_VARIABLES, REMOTE_VARIABLE
 from qpipe.spec.fields import Reference
 from qpipe.worker.process import hooks
 from qpipe.worker.process.imports import IMPORTS
@@ -108,7 +108,7 @@ class Tracer:
 
     def variable(self, name: str) -> None:
         """As the job found it, since the code may set it itself."""
-        if name not in FIXED_VARIABLES:
+        if name not in (*FIXED_VARIABLES, REMOTE_VARIABLE):
             value = self._environment.get(name)
             self._add(Observation("variable", None, name, None if value is None else digest(value)))
 
