@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 
 import qpipe
 from qpipe.spec import sections
-from tests.support import QPIPE, rerun
+from tests.support import QPIPE, ROOT, finding, rerun
 
 EVERYTHING = ["export", "quantize", "lower", "serialize", "verify"]
 MODEL = """
@@ -143,6 +143,34 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(project, cli, monkeypatch):
     assert rerun(qpipe.build(project)) == EVERYTHING
     monkeypatch.setenv("EXTRA_LAYERS", "1")
     assert rerun(qpipe.build(project)) == EVERYTHING
+
+
+@pytest.mark.slow
+def test_a_comment_runs_only_export_and_findings_show_the_new_line(own_cache):
+    home = Path(shutil.copytree(ROOT / "recipes" / "conv-relu-cat", "net"))
+
+    def built():
+        report = qpipe.build(home / "conv-relu-cat.yaml", set={"fixes": "none", "outputs": ["html"]})
+        line = finding(report, "unfused-activation").origin.line
+        assert f"model.py:{line}" in Path(report.folder, "report.html").read_text()
+        return line, rerun(report)
+
+    line, _ = built()
+    (home / "model.py").write_text("# One.\n# Two.\n" + (home / "model.py").read_text())
+    assert built() == (line + 2, ["export"])
+
+
+@pytest.mark.slow
+def test_an_array_is_made_once_and_a_file_that_is_there_is_left_alone(project, own_cache):
+    def built(out):
+        qpipe.build(project, set=["outputs=[c-array]"], out=out)
+        return [
+            (file.stat().st_ino, file.read_bytes()) for file in (*own_cache.rglob("array.txt"), Path(out, "spec.c"))
+        ]
+
+    (cached, written), again, (_, elsewhere) = built("one"), built("one"), built("two")
+    assert again == [cached, written]
+    assert elsewhere[1] == written[1] == cached[1]
 
 
 @pytest.mark.slow

@@ -17,14 +17,16 @@ from PIL import Image
 from safetensors.numpy import save_file
 
 import qpipe
-from qpipe.cache.keys import content_digest
+from qpipe.cache import observations
+from qpipe.cache.keys import code_folders, content_digest, describe
+from qpipe.cache.store import Store
 from qpipe.pipeline import project, steps
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.session import Session
+from qpipe.pipeline.session import Session, key_of, look_again
 from qpipe.pipeline.watch import Watcher
 from tests.pipeline.test_session import run
 from tests.pipeline.trivial import Echo
-from tests.support import QPIPE, rerun, slow
+from tests.support import QPIPE, ROOT, rerun, slow
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -284,3 +286,60 @@ def test_loops_and_pipes_in_a_folder_are_passed_over(cli):
     assert (cli("plan", spec).status, content_digest(Path("samples"))) == (0, clean)
     with pytest.raises(qpipe.UsageError, match="neither a file nor a folder"):
         content_digest(Path("samples/pipe.npy"))
+
+
+def provide(monkeypatch, name, text="", version="1.0", module=None):
+    """As an installer leaves a package, in a folder that is on the search path from the start."""
+    for old in Path("site-packages").glob(f"{name}-*"):
+        shutil.rmtree(old)
+    write(f"site-packages/{module or name}.py", text)
+    write(
+        f"site-packages/{name}-{version}.dist-info/METADATA",
+        f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
+    )
+    write(f"site-packages/{name}-{version}.dist-info/RECORD", f"{module or name}.py,sha256={hash(text)},1\n")
+    monkeypatch.setenv("PYTHONPATH", f"{Path('site-packages').absolute()}{os.pathsep}{ROOT}")
+
+
+@pytest.mark.slow
+def test_only_a_package_that_a_step_uses_or_asks_for_runs_it_again(monkeypatch, own_cache):
+    jobs = {
+        "imports": reading("layers.WIDTH", "layers", "a"),
+        "asks": reading("bool(importlib.util.find_spec('extra'))", "importlib.util", "b"),
+        "version": reading("importlib.metadata.version('my-layers')", "importlib.metadata", "c"),
+        "lists": reading("len(list(importlib.metadata.distributions()))", "importlib.metadata", "d"),
+    }
+
+    def reasons():
+        look_again()
+        found = {name: Store(own_cache).changes(key_of(x, describe(x)), code_folders(x)) for name, x in jobs.items()}
+        assert {name: run(job)[1] for name, job in jobs.items()} == {name: bool(why) for name, why in found.items()}
+        return {name: why for name, why in found.items() if why and name != "lists"}, bool(found["lists"])
+
+    provide(monkeypatch, "my_layers", "WIDTH = 1", module="layers")
+    assert all(run(job)[1] for job in jobs.values())
+    provide(monkeypatch, "unrelated")
+    assert reasons() == ({}, True)
+    provide(monkeypatch, "extra")
+    provide(monkeypatch, "my_layers", "WIDTH = 22", "2.0", module="layers")
+    found, _ = reasons()
+    assert "the package extra was installed" in found["asks"]
+    assert found["imports"] == found["version"] == ["the package my_layers changed"]
+
+
+@pytest.mark.slow
+def test_a_step_is_tied_to_the_code_that_it_runs(spec):
+    with Session() as session:
+        (build := Build(project.load(spec(target="ethos-u55-128")), session)).run()
+        used = {step.name: {x.name for x in observations.load(build.folder(step))} for step in build.results}
+
+    def users(name):
+        return {step for step, names in used.items() if name in names}
+
+    assert users("torch") == users("worker/toolchain/speed_ups.py") == users("jobs.py") == set(used)
+    assert users("worker/passes/lowerings/pooling.py") == {"calibrate", "recover", "quantize"}
+    assert {"serialize", "evaluate"} <= users("npu/operations/convolution.py") & users("tosa_reference_model")
+    assert "serialize" in users("ethosu")
+    assert "export" not in users("ethosu") | users("npu/interpreter.py") | users("PIL")
+    assert {"calibration", "evaluation"} <= users("PIL") & users("soundfile")
+    assert not users("report/views/terminal.py") | users("checks/budget.py") | users("rich")
