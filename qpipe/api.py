@@ -17,7 +17,7 @@ from qpipe.outputs.folder import Folder
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
-from qpipe.report.documents import REPORT, Audit, PteFile, Report
+from qpipe.report.documents import REJECTED, REPORT, Audit, PteFile, Report
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate
@@ -79,7 +79,7 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dum
     except StageError as error:
         with suppress(QpipeError):
             publish.write(out, publish.crash_files(work, error))
-            error.hint = (error.hint or "").replace("build.log", display(out / publish.REJECTED / publish.LOG)) or None
+            error.hint = (error.hint or "").replace("build.log", display(out / REJECTED / publish.LOG)) or None
             if dumps:
                 publish.write_dumps(dumps, work.dumps(error))
         raise

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from qpipe.cli import _actions as actions
 from qpipe.errors import QpipeError, StageError
 from qpipe.host import disk
 from qpipe.text import printable
@@ -38,14 +39,18 @@ Verbose = Annotated[
 ]
 
 
+def _harmless(text: str) -> str:
+    return actions.defused(printable(text))
+
+
 def show(text: Any, *, stderr: bool = False) -> None:
     from rich.console import Console
     from rich.text import Text
 
     if isinstance(text, Text):
-        text.plain = printable(text.plain)
+        text.plain = _harmless(text.plain)
     elif isinstance(text, str):
-        text = printable(text)
+        text = _harmless(text)
     Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True).print(text)
 
 
@@ -62,10 +67,10 @@ def progress(verbose: bool = False, steps: bool = True) -> "Progress":
                 self.say(f"{stage}..." if name == stage else f"{stage}: {name}...")
 
         def say(self, text: str) -> None:
-            sys.stderr.write(f"{printable(text)}\n")
+            sys.stderr.write(f"{_harmless(text)}\n")
 
         def log(self, text: str) -> None:
-            sys.stderr.write(printable(text) if verbose else "")
+            sys.stderr.write(_harmless(text) if verbose else "")
 
     return OnStderr()
 
@@ -75,6 +80,7 @@ def report_error(error: QpipeError) -> dict[str, Any]:
     from qpipe.report.views import terminal
 
     show(terminal.error(error), stderr=True)
+    actions.tell_error(error)
     details = {"message": error.message, "hint": error.hint, "stage": error.stage, "exit_status": error.exit_status}
     return {"format": 1, "status": "error", "error": details | {"location": error.location and asdict(error.location)}}
 

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+from qpipe.cli import _actions as actions
 from qpipe.cli import _common as cli
 from qpipe.errors import QpipeError, UsageError
 
@@ -44,6 +45,9 @@ def build(
             watcher.add(work if watch else None)
         if not as_json:
             cli.show(terminal.summary(report))
+        actions.tell_result(
+            report, f"{report.name} for {report.target}", work.project.path, work.spec.model.source.folder
+        )
         return report, int(not report.passed)
 
     def build_all() -> int:

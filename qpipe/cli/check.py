@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from qpipe.cli import _actions as actions
 from qpipe.cli import _common as cli
 
 
@@ -46,4 +47,5 @@ def check(
             for row in terminal.requirements(result):
                 cli.show(terminal.table([row], indent="  "))
             cli.show(terminal.table(((x.name, x.status, x.reason or "") for x in result.checks), indent="  "))
+        actions.tell_result(result, f"{pte.name} for {result.target}", pte)
         raise typer.Exit(int(not result.passed))

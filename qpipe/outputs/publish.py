@@ -11,9 +11,8 @@ from qpipe.outputs.folder import Content, Folder, Stored
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
-from qpipe.report.documents import REPORT, Report
+from qpipe.report.documents import REJECTED, REPORT, Report
 
-REJECTED = "rejected"
 LOG = "build.log"
 _DUMP = ".graph.txt"
 

@@ -14,8 +14,11 @@ from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
 from qpipe.facts.program import Estimate
 from qpipe.facts.search import SearchFacts
 from qpipe.spec.sections import Preprocess
+from qpipe.text import decode
 
 REPORT = "report.json"
+REJECTED = "rejected"
+"""The folder, within a build's, for what a failed build makes. The next one that passes removes it."""
 
 
 class PteFile(Facts):
@@ -140,11 +143,18 @@ class Report(Judged):
     versions: dict[str, str] = {}
 
     @classmethod
+    def latest(cls, path: Path) -> Self:
+        """A folder goes on holding the last build that passed, beside a later one that did not."""
+        if (rejected := path / REJECTED).is_dir() and any(rejected.iterdir()):
+            return cls.find(rejected)[0]
+        return cls.find(path)[0]
+
+    @classmethod
     def find(cls, path: Path) -> tuple[Self, Path]:
         """From a build's folder, its report.json or its .pte. Gives the folder too, since builds get moved."""
         file = path / REPORT if path.is_dir() else path if path.suffix == ".json" else path.with_name(REPORT)
         try:
-            return cls.model_validate_json(file.read_bytes()), file.parent
+            return cls.model_validate_json(decode(file.read_bytes(), str(file))), file.parent
         except OSError:
             raise UsageError(
                 f"{path} is not a finished build: there is no {file}", hint="run `qpipe build` first"

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from qpipe.report.documents import Report
 from qpipe.report.flat import flatten
+from qpipe.report.gate import all_metrics
 from qpipe.report.views import terminal
 
 
@@ -23,7 +24,7 @@ def compare(first: Report, second: Report) -> dict[str, Any]:
         "status": lambda report: {"status": report.status},
         "settings": lambda report: {key: json.loads(text) for key, text in flatten(report.spec)},
         "versions": lambda report: report.versions,
-        "metrics": lambda report: report.metrics,
+        "metrics": all_metrics,
     }
     counts: dict[str, Any] = {
         "operators": lambda report: Counter(report.operators) + Counter(x.backend for x in report.delegates),
@@ -60,16 +61,21 @@ def _change(name: str, first: Any, second: Any) -> str:
     )
 
 
-def render(difference: dict[str, Any], first: str, second: str) -> Text:
-    rows = [
+def rows(difference: dict[str, Any]) -> list[tuple[str, str, str, str, str]]:
+    return [
         (section if index == 0 else "", name, _shown(pair["a"]), _shown(pair["b"]), _change(name, pair["a"], pair["b"]))
         for section, changes in difference.items()
         if isinstance(changes, dict)
         for index, (name, pair) in enumerate(changes.items())
     ]
-    verdict = f"The programs {'are identical' if difference['same_program'] else 'differ'}."
-    return (
-        terminal.table([("", "", first, second, "change"), *rows], header=True).append(f"\n{verdict}")
-        if rows
-        else Text(verdict)
-    )
+
+
+def verdict(difference: dict[str, Any]) -> str:
+    return f"The programs {'are identical' if difference['same_program'] else 'differ'}."
+
+
+def render(difference: dict[str, Any], first: str, second: str) -> Text:
+    found = rows(difference)
+    lines = [terminal.table([("", "", first, second, "change"), *found], header=True)] if found else []
+    judged = (terminal.outcome("passed" if x.passed else "failed", x.message) for x in difference.get("gate", ()))
+    return Text("\n").join([*lines, Text(verdict(difference)), *judged])

@@ -87,9 +87,11 @@ def verdict(result: Judged, subject: str) -> Text:
         *(plural(count, name) for name, count in severities.items()),
         f"{plural(statuses['passed'], 'check')} passed",
     ]
-    return Text.assemble(
-        (result.status, _COLOURS[result.status]), f" {subject}: {', '.join(counts)}, {statuses['skipped']} skipped"
-    )
+    return outcome(result.status, f"{subject}: {', '.join(counts)}, {statuses['skipped']} skipped")
+
+
+def outcome(status: str, what: str) -> Text:
+    return Text.assemble((status, _COLOURS[status]), f" {what}")
 
 
 def requirements(result: Judged) -> Iterator[tuple[str, str]]:
