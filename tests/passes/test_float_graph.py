@@ -39,6 +39,7 @@ REWRITES = [
     ("canonical-op", model(lambda x: x.narrow(1, 1, 2)), U55, "slice"),
     ("canonical-op", model(lambda x: x.movedim(1, 3)), U55, "permute"),
     ("canonical-op", model(F.relu6), "xnnpack", "hardtanh"),
+    ("canonical-op", layer(nn.Hardtanh(0, 1)), "xnnpack", "hardtanh"),
     ("canonical-op", model(lambda x: x.flip(1), shape=(1, 2, 3)), U55, "slice slice cat"),
     ("computed-weight", CASES.computed_weight(), M55, "linear"),
     ("functionalize", CASES.slice_assign(), M55, "linear slice sigmoid slice copy slice_scatter"),

@@ -77,6 +77,7 @@ ACTIVATIONS = {
     "clamp_min": lambda x: x.clamp_min(0),
     "clamp_max": lambda x: x.clamp_max(0.3),
     "hardtanh": lambda x: F.hardtanh(x, -0.2, 0.7),
+    "hardtanh_of_whole_numbers": lambda x: F.hardtanh(x, 0, 1),
     "threshold": lambda x: F.threshold(x, 0, 0),
     "expit": torch.special.expit,
     "sigmoid_": lambda x: x.sigmoid_(),

@@ -82,6 +82,8 @@ def _is_candidate(node: Node, context: Context) -> bool:
         return False
     if graphs.mutates(node) and graphs.storage(node).op == "get_attr":
         return False  # the write of a state
+    if _omits_a_bound(node):
+        return True
     if context.target.takes_float:  # then only these cost it anything
         return node.target not in context.annotated and bool(
             graphs.clamp_bounds(node) or _threshold_bounds(node) or graphs.is_call(node, "detach", "alias")
@@ -96,6 +98,11 @@ def _is_candidate(node: Node, context: Context) -> bool:
         or refused
         or graphs.is_call(node, "copy")
     )
+
+
+def _omits_a_bound(node: Node) -> bool:
+    """Tracing drops one that is the default whole number, and the backends look for both by position."""
+    return graphs.is_call(node, "hardtanh") and len(node.args) < 3
 
 
 def _rewritten(node: Node, build: Builder, context: Context) -> Any:
