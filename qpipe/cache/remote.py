@@ -175,7 +175,9 @@ def _parsed(saved: str) -> list[observations.Observation]:
 def _cause(error: Exception) -> str:
     if isinstance(status := getattr(error, "status", None), int):
         return f"HTTP status {status}"
-    return os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else type(error).__name__
+    if isinstance(error, OSError) and error.errno and error.errno > 0:
+        return os.strerror(error.errno)
+    return type(error).__name__
 
 
 class Reader:

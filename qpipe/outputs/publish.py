@@ -58,9 +58,7 @@ def crash_files(build: Build, error: QpipeError) -> dict[str, Content]:
 
 def _program_files(build: Build) -> dict[str, Content]:
     graphs = sorted(build.folder(steps.serialize).glob(f"{jobs.DELEGATES}/*"))
-    return {f"{jobs.DELEGATES}/{file.name}": Stored.at(file) for file in graphs} | {
-        f"{build.spec.name}.pte": _program(build)
-    }
+    return {**{f"{jobs.DELEGATES}/{x.name}": Stored.at(x) for x in graphs}, f"{build.spec.name}.pte": _program(build)}
 
 
 def _program(build: Build) -> Stored:

@@ -61,7 +61,7 @@ class RecurrentLayer(Lowering):
             raise StageError(
                 f"{origin or name} would be unrolled into {steps:,} steps",
                 hint=f"call a cell once for each step, or set fixes.options.{self.name}.most_steps to {steps}",
-                call=origin and origin.node,
+                call=origin.node if origin else None,
             )
         return functools.partial(_layers, step=step)
 
