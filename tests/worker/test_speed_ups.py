@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import qpipe
-from tests.support import QPIPE
+from tests.support import QPIPE, zoo
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "target"),
     [
-        ("cases:plain_cnn", "ethos-u55-128"),
+        ("faults:every_ordinary_operator", "ethos-u55-128"),
+        ("faults:every_kernel", "cortex-m55"),
         ("faults:xnnpack_patterns", "xnnpack"),
         ("spellings:preactivation", "xnnpack"),
     ],
@@ -32,6 +33,45 @@ def test_speed_ups_are_tied_to_the_tested_versions(monkeypatch):
     assert speed_ups.speed_ups_apply()
     monkeypatch.setitem(speed_ups.TESTED_VERSIONS, "torchao", "0.0.1")
     assert not speed_ups.speed_ups_apply()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["TOSA-1.0+FP", "TOSA-1.0+INT"])
+def test_one_decomposition_gives_the_graph_that_three_give(monkeypatch, target):
+    import torch
+    from executorch.backends.arm.quantizer import TOSAQuantizer, get_symmetric_quantization_config
+    from executorch.backends.arm.tosa.compile_spec import TosaCompileSpec
+    from executorch.backends.arm.tosa.partitioner import TOSAPartitioner
+    from executorch.exir import EdgeCompileConfig
+    from executorch.exir.program import _program
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    from qpipe.worker.toolchain import decomposing
+
+    (model, (x,)), compile_spec = zoo("faults").every_ordinary_operator(), TosaCompileSpec(target)
+    operators = {name for name in decomposing.ORDINARY if "quantize" not in name}
+    if target.endswith("INT"):
+        quantizer = TOSAQuantizer(compile_spec).set_global(get_symmetric_quantization_config())
+        observed = prepare_pt2e(torch.export.export(model, (x,)).module(check_guards=False), quantizer)
+        observed(x)
+        model, operators = convert_pt2e(observed), decomposing.ORDINARY - operators
+
+    def edge_graph():
+        program, partitioners = torch.export.export(model, (x,)), {"forward": [TOSAPartitioner(compile_spec)]}
+        assert operators <= {node.target._opname for node in program.graph.nodes if node.op == "call_function"}
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        edge = _program._gen_edge_manager_for_partitioners(partitioners, {"forward": program}, config, None)
+        return str(edge.exported_program().graph)
+
+    traces, decompose = [], torch.export.ExportedProgram.run_decompositions
+    monkeypatch.setattr(
+        torch.export.ExportedProgram, "run_decompositions", lambda *x: traces.append(x) or decompose(*x)
+    )
+    expected, plain_traces = edge_graph(), len(traces)
+    monkeypatch.setattr(_program, "_gen_edge_manager_for_partitioners", _program._gen_edge_manager_for_partitioners)
+    decomposing.decompose_once()
+    assert edge_graph() == expected
+    assert len(traces) - plain_traces < plain_traces
 
 
 def test_the_quick_histogram_search_chooses_the_same_range():

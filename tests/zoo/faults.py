@@ -114,6 +114,23 @@ def xnnpack_patterns():
 
 
 @case
+def every_ordinary_operator():
+    """Those of a float model for which the graph is decomposed once."""
+
+    def body(s, x):
+        y = s.norm(s.conv(F.pad(x, (1, 1, 0, 2)))).relu_()
+        y = F.hardtanh(F.dropout(y, training=False).relu()) - x.tanh() * x.clamp(-1, 2).sigmoid()
+        y = F.dropout(F.hardtanh_(y.add_(x), -0.5, 2.0), training=False, inplace=True)
+        pools = torch.cat([F.max_pool2d(y, 2), F.avg_pool2d(y, 2), F.adaptive_avg_pool2d(y, 2)], 1)
+        z = s.linear(s.row(pools.flatten(2)).transpose(1, 2).reshape(1, -1)).softmax(-1)
+        moved = y.permute(0, 2, 3, 1)[:, 1:, 0].unsqueeze(2).squeeze(2)
+        return z.view(2, 2), (moved.exp() + 1).reciprocal(), y.sum(1), y.amax(2), y.mean((2, 3))
+
+    layers = {"conv": nn.Conv2d(4, 4, 3), "row": nn.Conv1d(12, 2, 1), "linear": nn.Linear(8, 4)}
+    return Net(body, **layers, norm=nn.BatchNorm2d(4)).eval(), torch.randn(1, 4, 4, 4)
+
+
+@case
 def every_kernel():
     """One call of each CMSIS-NN kernel that has a rule of its own."""
 

@@ -46,6 +46,8 @@ def import_toolchain() -> None:
     _import_exir_quickly()
     for module in _IMPORTED_BY_EVERY_EXPORT:
         importlib.import_module(module)
+    importlib.import_module(f"{__package__}.retracing").copy_unchanged_calls()
+    importlib.import_module(f"{__package__}.decomposing").decompose_once()
     _recompile_lazily()
     _cache_fake_quantization()
     _cache_type_hints()
@@ -128,10 +130,17 @@ def _cache_fake_quantization() -> None:
 
 
 def _cache_type_hints() -> None:
-    """Loading a graph evaluates the annotations of the same few dataclasses for every node."""
+    """Loading a graph evaluates the annotations of the same few dataclasses for every node and number."""
     serialize: Any = importlib.import_module("torch._export.serde.serialize")
     hints = functools.cache(lambda kind: typing.get_type_hints(kind, vars(sys.modules[kind.__module__])))
     serialize.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": lambda kind, **_: hints(kind)})
+    convert = serialize._dict_to_dataclass
+
+    def convert_unless_plain(kind: Any, data: Any) -> Any:
+        is_plain = kind in (int, str, bool) or (type(data) is list and set(map(type, data)) == {float})
+        return data if is_plain else convert(kind, data)
+
+    serialize._dict_to_dataclass = convert_unless_plain
 
 
 def _pass_lists_of_numbers_whole() -> None:
