@@ -238,4 +238,7 @@ def _number_ancestors(graph: torch.fx.Graph) -> None:
 
 def load(artifact: Artifact) -> ExportedProgram:
     with (artifact.folder / GRAPH).open("rb") as file:
-        return torch.export.load(file)
+        program = torch.export.load(file)
+    for stored in (program.state_dict, program.constants):  # as views, they would be much slower to trace
+        stored.update({name: x.detach() for name, x in stored.items() if isinstance(x, Tensor) and x._is_view()})
+    return program
