@@ -40,7 +40,10 @@ def patches(call: Node, weight: Tensor, x: Tensor) -> Tensor:
     """What each position of the result is computed from. The layer itself finds that, with an identity for weights."""
     if graphs.is_call(call, "linear"):
         return x.reshape(1, -1, x.shape[-1]).mT
-    kernel, x = weight.shape[2:], _batched(x, weight)
+    kernel, x, given = weight.shape[2:], _batched(x, weight), graphs.arguments(call)
+    if graphs.is_call(call, "conv2d") and not isinstance(given["padding"], str):  # the same, several times faster
+        geometry = (graphs.per_axis(given[name], 2) for name in ("dilation", "padding", "stride"))
+        return _by_group(call, torch.ops.aten.im2col(x, kernel, *geometry))
     identity = torch.eye(math.prod(kernel)).reshape(-1, *kernel).unsqueeze(1 - output_axis(call))
     taps = _applied(call, x.flatten(0, 1).unsqueeze(1), identity, groups=1)
     return _by_group(call, taps.reshape(len(x), -1, math.prod(taps.shape[2:])))

@@ -103,8 +103,10 @@ class _Frontier:
 
 def _stored(value: object) -> object:
     """Arrays pickle much faster than tensors."""
-    return pytree.tree_map_only(Tensor, Tensor.numpy, value)
+    return value.numpy() if isinstance(value, Tensor) else pytree.tree_map_only(Tensor, Tensor.numpy, value)
 
 
 def _loaded(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value)
     return pytree.tree_map_only(np.ndarray, torch.from_numpy, value)
