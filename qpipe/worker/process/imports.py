@@ -26,6 +26,7 @@ class Imports:
     def __init__(self) -> None:
         self.is_users_code: Callable[[], object] = lambda: False
         self._always: set[str] = set()
+        self._always_seen: set[Observation] = set()
         self._edges: dict[str, set[str]] = {}
         self._statements: set[tuple[Any, ...]] = set()
         self._journal: int | None = None
@@ -50,7 +51,7 @@ class Imports:
             self.note(_absolute(name, package))
             return function(name, package)
 
-        builtins.__import__, importlib.import_module = by_statement, by_function  # type: ignore[assignment]
+        builtins.__import__, importlib.import_module = by_statement, by_function
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
@@ -70,24 +71,38 @@ class Imports:
         else:
             os.write(self._journal, "".join(f"{name}\n" for name in names).encode(errors="replace"))
 
+    def count_for_every_job(self, *names: str) -> None:
+        """Worked out once, since a fork pays for each page of the server's that it touches."""
+        self._always |= self._reached(list(names))
+        self._always_seen = set(_observed(self._always))
+
     def start_job(self, journal: Path) -> None:
         """It is a file, so that the job's own forks can add to it."""
-        self._statements.clear()
+        self._servers_statements, self._statements = self._statements, set()  # freeing them would touch their pages
         self._file, self._journal = journal, os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def observations(self) -> list[Observation]:
-        used, pending = set(self._always), self._file.read_text(errors="replace").split()
+        further = self._reached(self._file.read_text(errors="replace").split())
+        return sorted({*self._always_seen, *_observed(further)}, key=lambda seen: (seen.kind, seen.name))
+
+    def _reached(self, pending: list[str]) -> set[str]:
+        """Beyond those that count for every job."""
+        used = set()
         while pending:
-            if (name := pending.pop()) not in used:
+            if (name := pending.pop()) not in used and name not in self._always:
                 used.add(name)
                 pending += [*self._edges.get(name, ()), name.rpartition(".")[0]]
-        packages = {name.partition(".")[0] for name in used} - sys.stdlib_module_names - {"", "__main__", PACKAGE.name}
-        ours = (sys.modules.get(name) for name in used if name.partition(".")[0] == PACKAGE.name)
-        files = {Path(x.__file__).relative_to(PACKAGE).as_posix() for x in ours if x and x.__file__}
-        return [
-            *(Observation("package", None, name, observe("package", name)) for name in sorted(packages)),
-            *(Observation("source", None, file, observe("source", file)) for file in sorted(files)),
-        ]
+        return used
+
+
+def _observed(modules: set[str]) -> Iterator[Observation]:
+    tops = {name.partition(".")[0] for name in modules}
+    for name in tops - sys.stdlib_module_names - {"", "__main__", PACKAGE.name}:
+        yield Observation("package", None, name, observe("package", name))
+    for module in (sys.modules.get(name) for name in modules if name.partition(".")[0] == PACKAGE.name):
+        if module and module.__file__:
+            file = Path(module.__file__).relative_to(PACKAGE).as_posix()
+            yield Observation("source", None, file, observe("source", file))
 
 
 def _absolute(name: str, package: str | None) -> str:

@@ -68,6 +68,10 @@ def _preload() -> None:
     for module in pkgutil.walk_packages(package.__path__, "qpipe.worker."):
         if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
             importlib.import_module(module.name)
+    from qpipe.worker.process import failure, tracer
+
+    IMPORTS.count_for_every_job(_SPEED_UPS, tracer.__name__, failure.__name__, *_tools())
+    tracer.TRACER.note_loaded_modules()
 
 
 def _supervise(driver: Connection) -> None:
@@ -124,7 +128,6 @@ def _work(order: Order, scratch: Path) -> NoReturn:
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         gc.enable()
         IMPORTS.start_job(scratch / "imports")
-        IMPORTS.note(_SPEED_UPS, tracer.__name__, failure.__name__, *_tools())
         parents = [value.folder for _, value in keys.leaves(job) if isinstance(value, Artifact)]
         tracer.TRACER.start(keys.code_folders(job), ignored=[out.parent, *parents])
         try:

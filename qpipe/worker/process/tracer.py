@@ -41,6 +41,11 @@ def is_local(file: str) -> bool:
     return file.startswith(os.sep) and not f"{file}{os.sep}".startswith(_INSTALLED)
 
 
+def _local_file(module: object) -> str | None:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return file if isinstance(file, str) and is_local(file) else None
+
+
 def shown(file: str) -> str:
     """A source file's name, without the parts that depend on where the project or the environment is."""
     if is_local(file) and TRACER.folders:
@@ -56,6 +61,11 @@ class Tracer:
         self._current: Reference | None = None
         self._busy = threading.local()
         self._is_hooked = False
+        self._installed_modules: set[str] = set()
+
+    def note_loaded_modules(self) -> None:
+        """In the server, so that no job has to look at thousands that are not the user's."""
+        self._installed_modules = {name for name, module in list(sys.modules.items()) if not _local_file(module)}
 
     def start(self, folders: list[Path], ignored: Iterable[Path]) -> None:
         """`ignored` are the job's own folders and those of its parents, which the key covers."""
@@ -86,9 +96,8 @@ class Tracer:
         """With the local modules that anything else has imported, such as a plugin's backend."""
         self._current = None
         known = {seen.given for seen in self._seen.values()}
-        for module in list(sys.modules.values()):
-            file = getattr(module, "__dict__", {}).get("__file__")
-            if isinstance(file, str) and is_local(file) and file not in known and Path(file).is_file():
+        for name in sys.modules.keys() - self._installed_modules:
+            if (file := _local_file(sys.modules[name])) and file not in known and Path(file).is_file():
                 self._add(Observation("file", None, file, observe("file", file)))
         return sorted(self._seen.values(), key=lambda seen: (seen.kind, seen.name, str(seen.folder)))
 
