@@ -26,9 +26,9 @@ def _choices(annotation: Any) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _fields(model: type[BaseModel], without: tuple[str, ...] = ()) -> list[str]:
+def _fields(model: type[Section], without: tuple[str, ...] = ()) -> list[str]:
     model.model_rebuild()
-    rows = []
+    rows, descriptions = [], model.descriptions()
     for name, field in model.model_fields.items():
         default = "required" if field.is_required() else field.default
         plain = (
@@ -39,7 +39,7 @@ def _fields(model: type[BaseModel], without: tuple[str, ...] = ()) -> list[str]:
             else f"`{json.dumps(default)}`".replace('"', "")
         )
         choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
-        about = " ".join((field.description or "").split())
+        about = " ".join(descriptions.get(name, "").split())
         if "," in choices:
             about += f" One of {choices}."
         if about and name not in without:
@@ -89,11 +89,11 @@ def summaries() -> Iterator[tuple[str, str, str]]:
         yield "fix", name, catalog()[name].doc.partition("\n")[0]
 
 
-def _sections(model: type[BaseModel], path: str, seen: set[type]) -> Iterator[str]:
+def _sections(model: type[Section], path: str, seen: set[type]) -> Iterator[str]:
     seen.add(model)
     yield "\n".join([f"## {path or 'Top level'}", "", inspect.getdoc(model) or "", "", *_fields(model), ""])
 
-    def nested(annotation: Any) -> Iterator[type[BaseModel]]:
+    def nested(annotation: Any) -> Iterator[type[Section]]:
         if isinstance(annotation, type) and issubclass(annotation, Section):
             yield annotation
         for part in get_args(annotation):

@@ -1,8 +1,13 @@
 """Field types that the spec, the sweep spec and the checks' options share."""
 
+import ast
+import inspect
+import itertools
 import json
 import os
 import re
+import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -31,7 +36,6 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
-        use_attribute_docstrings=True,
         coerce_numbers_to_str=True,
         allow_inf_nan=False,
         defer_build=True,
@@ -42,10 +46,42 @@ class Section(BaseModel):
     def _known_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        known = cls.__pydantic_fields__
         for key in data:
-            if key not in cls.model_fields and cls.model_config["extra"] == "forbid":
-                raise UnknownKey(f'unknown key "{key}"', suggest(key, cls.model_fields), (key,))
+            if key not in known and cls.model_config["extra"] == "forbid":
+                raise UnknownKey(f'unknown key "{key}"', suggest(key, known), (key,))
         return {key: value for key, value in data.items() if value is not None}
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        """It is frozen, and pydantic copies each default for each spec."""
+        return self
+
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """The docstrings of its keys. Pydantic would read them in every command, which takes a tenth of a second."""
+        found = {name: text for owner in reversed(cls.__mro__) for name, text in _attribute_docstrings(owner)}
+        described = {name: field.description or found.get(name) for name, field in cls.model_fields.items()}
+        return {name: text for name, text in described.items() if text}
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core)
+        keys = handler.resolve_ref_schema(schema).get("properties", {})
+        for name, text in cls.descriptions().items():
+            keys.get(cls.model_fields[name].alias or name, {})["description"] = text
+        return schema
+
+
+def _attribute_docstrings(owner: type) -> Iterator[tuple[str, str]]:
+    try:
+        source = textwrap.dedent(inspect.getsource(owner)) if issubclass(owner, Section) else ""
+    except (OSError, TypeError):  # it was not defined in a file
+        return
+    statements = (x for made in ast.parse(source).body if isinstance(made, ast.ClassDef) for x in made.body)
+    for pair in itertools.pairwise(statements):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
+                yield name, inspect.cleandoc(text)
 
 
 class UnknownKey(Invalid):
