@@ -1,5 +1,6 @@
 """A validated spec, with its checks configured and the positions of its text."""
 
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -64,6 +65,11 @@ def configure_checks(tree: Node) -> list[Check]:
         if name not in known:
             raise UnknownKeyError(f'unknown check "{name}"', hint=suggest(name, known), location=node.key_location)
     return [
-        validate(check, given[name], ("checks", name)) if name in given and given[name].value else check()
+        validate(check, given[name], ("checks", name)) if name in given and given[name].value else _by_default(check)
         for name, check in known.items()
     ]
+
+
+@functools.cache
+def _by_default(check: type[Check]) -> Check:
+    return check()

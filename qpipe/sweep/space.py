@@ -4,7 +4,8 @@ import json
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -99,6 +100,7 @@ class Space:
     spec: SweepSpec
     tree: Node
     base: Node
+    _trees: dict[tuple[int, ...], Node] = field(default_factory=dict, compare=False)
 
     @property
     def name(self) -> str:
@@ -124,18 +126,16 @@ class Space:
 
     def point(self, number: int) -> Point | None:
         """None if it is excluded. A mistyped axis is an error, since no value could make it right."""
-        chosen, rest = {}, number
-        for axis, values in reversed(list(self.tree.value["axes"].items())):
-            rest, choice = divmod(rest, len(values.value))
-            chosen[axis] = replace(values.value[choice], key_location=values.key_location)
-        params = json.loads(json.dumps({axis: chosen[axis].plain() for axis in self.spec.axes}))
+        choices, rest = list[int](), number
+        for values in reversed(self.spec.axes.values()):
+            rest, choice = divmod(rest, len(values))
+            choices.insert(0, choice)
+        params = {axis: self._values[axis][choice] for axis, choice in zip(self.spec.axes, choices, strict=True)}
         if any(
             rule and all(_matches(params[axis], value) for axis, value in rule.items()) for rule in self.spec.exclude
         ):
             return None
-        tree = self.base
-        for axis in self.spec.axes:
-            tree = merging.assign(tree, axis, chosen[axis])
+        tree = self._with_choices(tuple(choices))
         try:
             return Point(number, params, project.from_tree(self.spec.base, tree))
         except UnknownKeyError:
@@ -144,6 +144,21 @@ class Space:
             if error.key and not self._is_swept(error.key) and self._base_fails_alike(error):
                 raise
             return Point(number, params, None, error.message)
+
+    @cached_property
+    def _values(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = json.loads(json.dumps(self.tree.value["axes"].plain()))
+        return found
+
+    def _with_choices(self, choices: tuple[int, ...]) -> Node:
+        """The base, with a value on each of the first so many axes. Neighbouring points share all but the last."""
+        if not choices:
+            return self.base
+        if (first := choices[:-1]) not in self._trees:
+            self._trees[first] = self._with_choices(first)
+        values = self.tree.value["axes"].value[axis := list(self.spec.axes)[len(first)]]
+        chosen = replace(values.value[choices[-1]], key_location=values.key_location)
+        return merging.assign(self._trees[first], axis, chosen)
 
     def _is_swept(self, key: tuple[str | int, ...]) -> bool:
         """Whether the sweep could be to blame for an error at a key. A target has a say in all but these."""

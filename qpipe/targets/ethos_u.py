@@ -1,5 +1,6 @@
 """Ethos-U55, U65 and U85."""
 
+import functools
 from typing import TYPE_CHECKING
 
 from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, DelegateKind, Npu, NpuSetting, Target
@@ -79,11 +80,11 @@ class EthosU(Family):
             macs=int(target.chip.rpartition("-")[2]),
             system_config=system,
             memory_mode=mode,
-            has_dedicated_sram=VelaConfig(section.vela_config).memory_of("arena", system, mode) != "sram",
+            has_dedicated_sram=VelaConfig.read(section.vela_config).memory_of("arena", system, mode) != "sram",
         )
 
     def keeps_program_in_ram(self, section: "TargetSpec") -> bool:
-        return VelaConfig(section.vela_config).memory_of("const", *vela_system(section)) == "sram"
+        return VelaConfig.read(section.vela_config).memory_of("const", *vela_system(section)) == "sram"
 
     def tosa(self, spec: "Spec") -> str:
         return f"TOSA-1.0+INT+int16+int4{self.npu(spec.target.kind).tosa}"
@@ -98,9 +99,15 @@ def _model(target: Target) -> str:
 
 def vela_system(section: "TargetSpec") -> tuple[str, str]:
     """The system configuration and memory mode, as Vela's configuration spells them."""
-    npu, model, config = EthosU().npu(section.kind), _model(section.kind), VelaConfig(section.vela_config)
-    system = config.system_config(section.system_config or npu.system_config, model)
-    return system, config.memory_mode(section.memory_mode or npu.memory_mode, model, system)
+    npu, config = EthosU().npu(section.kind), VelaConfig.read(section.vela_config)
+    wanted = section.system_config or npu.system_config, section.memory_mode or npu.memory_mode
+    return _as_spelled(config, _model(section.kind), *wanted)
+
+
+@functools.lru_cache
+def _as_spelled(config: VelaConfig, model: str, system: str, mode: str) -> tuple[str, str]:
+    system = config.system_config(system, model)
+    return system, config.memory_mode(mode, model, system)
 
 
 def accelerator(product: int, macs: int | None) -> str:

@@ -1,6 +1,7 @@
 """What Vela would refuse late, or accept and get wrong, in its configuration."""
 
 import configparser
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -32,20 +33,17 @@ def check_flag(flag: str) -> str:
 class VelaConfig:
     """A vela.ini: the user's, or the one that comes with Vela."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, text: str, name: str) -> None:
         self.sections = configparser.ConfigParser(interpolation=None)
-        path = path or self._bundled()
-        try:
-            self.sections.read_string(decode(path.read_bytes(), path.name), path.name)
-        except (OSError, configparser.Error) as error:
-            raise Invalid(f"cannot read {path.name}: {error}".splitlines()[0], key=("vela_config",)) from None
+        self.sections.read_string(text, name)
 
     @staticmethod
-    def _bundled() -> Path:
-        package = importlib.util.find_spec("ethosu")
-        if not (package and package.submodule_search_locations):
-            raise ToolError("Vela is not installed", hint="install executorch[ethos-u]")
-        return Path(next(iter(package.submodule_search_locations)), "config_files", "Arm", "vela.ini")
+    def read(path: Path | None) -> "VelaConfig":
+        path = path or _bundled()
+        try:
+            return _parsed(path.read_bytes(), path.name)
+        except (OSError, configparser.Error) as error:
+            raise Invalid(f"cannot read {path.name}: {error}".splitlines()[0], key=("vela_config",)) from None
 
     def _names(self, kind: str) -> list[str]:
         return [name.partition(".")[2] for name in self.sections if name.lower().startswith(f"{kind}.")]
@@ -87,3 +85,17 @@ class VelaConfig:
                 return self.sections.get(section, option).lower()
             section = self.sections.get(section, "inherit", fallback="")
         return ""
+
+
+@functools.lru_cache
+def _parsed(data: bytes, name: str) -> VelaConfig:
+    """A sweep asks at each of its points."""
+    return VelaConfig(decode(data, name), name)
+
+
+@functools.cache
+def _bundled() -> Path:
+    package = importlib.util.find_spec("ethosu")
+    if not (package and package.submodule_search_locations):
+        raise ToolError("Vela is not installed", hint="install executorch[ethos-u]")
+    return Path(next(iter(package.submodule_search_locations)), "config_files", "Arm", "vela.ini")
