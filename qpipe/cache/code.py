@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qpipe.cache.files import visible_files
-from qpipe.cache.keys import PACKAGE, digest, file_digest, search_path
+from qpipe.cache.keys import PACKAGE, digest, search_path
 
 EVERY_PACKAGE = "*"
 _OF_THIS_MACHINE = re.compile(rb"\n(?:\.\./|[^\n/]*\.dist-info/)[^\n]*|\n[^\n]*\.pyc,[^\n]*")
 """In a RECORD: scripts, which name their interpreter, the installer's own notes, and bytecode."""
-_TOP_LEVEL = re.compile(rb"\n([^/.,\n]+)")
+_TOP_LEVEL = re.compile(rb"\n([^/.,\n]+)[^\n]*(?:\n\1/[^\n]*)*+")
+"""It takes in the lines after it that are of the same folder."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Package:
 def sources() -> dict[str, str]:
     """By path within qpipe, since a checkout changes without a new version number."""
     files = (path for path in visible_files(PACKAGE) if path.suffix in (".py", ".cpp"))
-    return {path.relative_to(PACKAGE).as_posix(): file_digest(path) for path in files}
+    return {"/".join(path.parts[len(PACKAGE.parts) :]): digest(path.read_bytes()) for path in files}
 
 
 def source_of(file: str | Path) -> str:

@@ -3,9 +3,8 @@
 import json
 import os
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from qpipe.cache import code
 from qpipe.cache.keys import digest, file_digest, search_path
@@ -18,8 +17,7 @@ PATHS = ("file", "listing", "time", "link")
 CODE = ("source", "package")
 
 
-@dataclass(frozen=True)
-class Observation:
+class Observation(NamedTuple):
     kind: Kind
     folder: int | None
     """Which of the job's code folders `name` starts from, if it is a relative path."""
@@ -81,7 +79,7 @@ def observe(kind: Kind, name: str) -> str | None:
 
 
 def save(seen: Iterable[Observation], folder: Path) -> None:
-    if fields := list(map(astuple, seen)):
+    if fields := list(seen):
         (folder / READS).write_text(json.dumps(fields))
 
 

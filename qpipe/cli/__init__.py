@@ -1,5 +1,7 @@
 """The command line: one file for each command. Each imports what it needs when it runs, so that start-up is quick."""
 
+import atexit
+import gc
 from typing import Annotated
 
 import typer
@@ -58,4 +60,7 @@ def _root(
 
 
 def main() -> None:
+    # Start-up makes many objects and little garbage, and at the end there is no point in looking for any.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="qpipe")
