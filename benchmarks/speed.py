@@ -1,18 +1,24 @@
 """Time qpipe beside ExecuTorch's own Arm compiler script, and print Markdown tables of the ratios.
 
-Usage: python benchmarks/speed.py KWS [--runs N] [--only builds|sweep|scaling]
+Usage: python benchmarks/speed.py KWS [--runs N] [--only builds|sweep|large|scaling]
 
-KWS is a folder with the keyword spotter: model.py, weights.safetensors, calibration.npz and evaluation.npz.
+KWS is a folder with the keyword spotter: model.py, weights.safetensors and calibration.npz.
 """
 
 import argparse
+import functools
+import json
 import os
+import select
 import shutil
 import statistics
 import sys
 import tempfile
+import threading
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +51,12 @@ torch.manual_seed(0)
 layers = [layer for _ in range({depth}) for layer in (torch.nn.Conv2d(8, 8, 3, padding=1), torch.nn.ReLU())]
 ModelUnderTest, ModelInputs = torch.nn.Sequential(*layers), (torch.zeros(1, 8, 32, 32),)
 """
+LARGE = """
+import torch
+torch.manual_seed(0)
+layers = [layer for _ in range(12) for layer in (torch.nn.Linear(2048, 2048), torch.nn.ReLU())]
+ModelUnderTest, ModelInputs = torch.nn.Sequential(*layers), (torch.zeros(1, 2048),)
+"""
 
 
 @dataclass
@@ -53,22 +65,21 @@ class Cost:
     megabytes: float
 
 
-def measure(command, folder):
+def measure(command, folder, **variables):
     """The whole process's time, and the peak resident memory of the largest process under it."""
-    environment = os.environ | {"QPIPE_CACHE_DIR": str(folder / "cache")}
+    environment = os.environ | {"QPIPE_CACHE_DIR": str(folder / "cache")} | variables
     started, peak = time.perf_counter(), 0
     with (
         (folder / "log").open("w") as log,
         psutil.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log) as run,
     ):
-        while True:
-            try:
-                status = run.wait(0.1)
-                break
-            except psutil.TimeoutExpired:
-                peak = max(peak, _largest(run))
-    assert status == 0, (folder / "log").read_text()[-2000:]
-    return Cost(time.perf_counter() - started, peak / 1024)
+        ended = os.pidfd_open(run.pid)
+        while not select.select([ended], [], [], 0.1)[0]:
+            peak = max(peak, _largest(run))
+        seconds = time.perf_counter() - started
+        os.close(ended)
+    assert run.returncode == 0, (folder / "log").read_text()[-2000:]
+    return Cost(seconds, peak / 1024)
 
 
 def _largest(process):
@@ -83,28 +94,24 @@ def median(costs):
     return Cost(statistics.median(x.seconds for x in costs), statistics.median(x.megabytes for x in costs))
 
 
-def project(folder, model, samples, evaluation):
-    """Both tools get the same model file and the same folder of calibration samples."""
+def project(folder, model, samples):
+    """Both tools get the same model file and the same folder of calibration samples, on which qpipe also verifies."""
     (folder / "calibration").mkdir(parents=True)
     for index, sample in enumerate(samples):
         torch.save(torch.as_tensor(sample).clone(), folder / "calibration" / f"{index:04d}.pt")
     (folder / "network.py").write_text(model)
-    spec = {"qpipe": 1, "model": "network.py", "data": {"calibration": "calibration", "evaluation": evaluation}}
-    (folder / "spec.yaml").write_text(yaml.safe_dump(spec | {"target": TARGET}))
+    spec = {"qpipe": 1, "model": "network.py", "data": {"calibration": "calibration"}, "target": TARGET}
+    (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
     return folder
 
 
 def keyword_spotter(folder, kws):
-    samples = np.load(kws / "calibration.npz")["mfcc"][:, None]
-    return project(
-        folder, KWS.format(folder=str(kws)), samples, {"path": str(kws / "evaluation.npz"), "labels": "label"}
-    )
+    return project(folder, KWS.format(folder=str(kws)), np.load(kws / "calibration.npz")["mfcc"][:, None])
 
 
 def mobilenet(folder):
-    project(folder, MOBILENET, pictures(96, 32, seed=1), "evaluation.npy")
+    project(folder, MOBILENET, pictures(96, 32, seed=1))
     torch.save(mobilenet_v2(96)[0].state_dict(), folder / "weights.pt")
-    np.save(folder / "evaluation.npy", torch.cat(list(pictures(96, 16, seed=2))))
     return folder
 
 
@@ -112,29 +119,64 @@ def upstream(folder, target=TARGET):
     return measure([*UPSTREAM, "-m", "network.py", "-t", target, "--calibration_data", "calibration"], folder)
 
 
-def cold(folder, *arguments):
-    shutil.rmtree(folder / "cache", ignore_errors=True)
-    return measure([*QPIPE, *arguments], folder)
+def cold(folder, *arguments, **variables):
+    for name in ("cache", "build"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    return measure([*QPIPE, *arguments], folder, **variables)
+
+
+def build(folder, *settings):
+    return measure([*QPIPE, "build", "spec.yaml", *(word for x in settings for word in ("--set", x))], folder)
+
+
+def stages_run(folder):
+    stages = json.loads((folder / "build" / "spec" / "report.json").read_text())["stages"]
+    return [stage["name"] for stage in stages if not stage["cached"]]
+
+
+def after_a_comment(folder):
+    (folder / "network.py").write_text("# A comment.\n" + (folder / "network.py").read_text())
+    cost = build(folder)
+    assert stages_run(folder) == ["export"]
+    return cost
+
+
+class QuietHandler(SimpleHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+
+@contextmanager
+def served(folder):
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(QuietHandler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def from_a_remote(folder):
+    with tempfile.TemporaryDirectory() as shared, served(shared) as url:
+        measure([*QPIPE, "cache", "push"], folder, QPIPE_REMOTE_CACHE=shared)
+        cost = cold(folder, "build", "spec.yaml", QPIPE_REMOTE_CACHE=url)
+    assert not stages_run(folder)
+    return cost
+
+
+BUILDS = {
+    "Cold cache": lambda folder: cold(folder, "build", "spec.yaml"),
+    "Nothing changed": build,
+    "A comment in the model's file": after_a_comment,
+    "Only the MAC count": lambda folder: build(folder, "target=ethos-u55-256"),
+    "From a remote cache": from_a_remote,
+}
 
 
 def builds(folders, runs):
     print("| Model | Build | qpipe, s | Upstream, s | Ratio | qpipe, MB | Upstream, MB |\n" + "|---" * 7 + "|")
-    changes = {
-        "Nothing changed": [],
-        "Only a threshold": ["--set", "checks.quantization-error.warning_db=15"],
-        "Only the MAC count": ["--set", "target=ethos-u55-256"],
-    }
     for name, folder in folders.items():
-        rounds = [
-            [
-                upstream(folder),
-                cold(folder, "build", "spec.yaml"),
-                *(measure([*QPIPE, "build", "spec.yaml", *change], folder) for change in changes.values()),
-            ]
-            for _ in range(runs)
-        ]
+        rounds = [[run(folder) for run in (upstream, *BUILDS.values())] for _ in range(runs)]
         theirs, *ours = map(median, zip(*rounds, strict=True))
-        for label, cost in zip(["Cold cache", *changes], ours, strict=True):
+        for label, cost in zip(BUILDS, ours, strict=True):
             memory = f"{cost.megabytes:.0f} | {theirs.megabytes:.0f}" if cost is ours[0] else " | "
             times = f"{cost.seconds:.2f} | {theirs.seconds:.1f} | {cost.seconds / theirs.seconds:.3f}"
             print(f"| {name} | {label} | {times} | {memory} |", flush=True)
@@ -153,11 +195,33 @@ def sweep(folder, runs):
         print(f"| {label} | {cost.seconds:.2f} | {theirs:.0f} | 1/{theirs / cost.seconds:.1f} |", flush=True)
 
 
+def large(kws, root, runs):
+    """Both are fully cached. The output folder is removed, so that the array has to be written."""
+
+    def cached(folder):
+        shutil.rmtree(folder / "build", ignore_errors=True)
+        cost = build(folder, "outputs=[c-array]", "target=cortex-m55")
+        return cost, stages_run(folder)
+
+    def again(folder):
+        _, *later = (cached(folder) for _ in range(runs + 1))
+        assert not any(stages for _, stages in later)
+        return median([cost for cost, _ in later])
+
+    samples = torch.randn(16, 1, 2048, generator=torch.manual_seed(0))
+    small, big = again(kws), again(project(root / "large", LARGE, samples))
+    print("| Cached, with `c-array` | s | Ratio | MB |\n|---|---|---|---|")
+    for label, cost in (("Keyword spotter", small), ("50 million parameters", big)):
+        print(
+            f"| {label} | {cost.seconds:.2f} | {cost.seconds / small.seconds:.1f} | {cost.megabytes:.0f} |", flush=True
+        )
+
+
 def scaling(root):
     print("| Layers | Samples | s | MB |\n|---|---|---|---|")
     for depth, count in ((8, 100), (80, 100), (8, 1000)):
         samples = torch.randn(count, 1, 8, 32, 32, generator=torch.manual_seed(0))
-        folder = project(root / f"stack-{depth}-{count}", STACK.format(depth=depth), samples, "calibration")
+        folder = project(root / f"stack-{depth}-{count}", STACK.format(depth=depth), samples)
         cost = cold(folder, "build", "spec.yaml")
         print(f"| {depth} | {count} | {cost.seconds:.1f} | {cost.megabytes:.0f} |", flush=True)
 
@@ -166,7 +230,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kws", type=lambda text: Path(text).absolute())
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--only", choices=["builds", "sweep", "scaling"])
+    parser.add_argument("--only", choices=["builds", "sweep", "large", "scaling"])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         kws = keyword_spotter(Path(name, "kws"), options.kws)
@@ -174,6 +238,8 @@ def main():
             builds({"Keyword spotter": kws, "MobileNetV2, 96 px": mobilenet(Path(name, "mobilenet"))}, options.runs)
         if options.only in (None, "sweep"):
             sweep(kws, options.runs)
+        if options.only in (None, "large"):
+            large(kws, Path(name), options.runs)
         if options.only in (None, "scaling"):
             scaling(Path(name))
 
