@@ -148,9 +148,12 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(project, cli, monkeypatch):
 @pytest.mark.slow
 def test_a_comment_runs_only_export_and_findings_show_the_new_line(own_cache):
     home = Path(shutil.copytree(ROOT / "recipes" / "conv-relu-cat", "net"))
+    shutil.copy(home / "model.py", home / "data.py")  # or the edit would be to the samples' source too
+    spec = home / "conv-relu-cat.yaml"
+    spec.write_text(spec.read_text().replace("model.py:samples", "data.py:samples"))
 
     def built():
-        report = qpipe.build(home / "conv-relu-cat.yaml", set={"fixes": "none", "outputs": ["html"]})
+        report = qpipe.build(spec, set={"fixes": "none", "outputs": ["html"]})
         line = finding(report, "unfused-activation").origin.line
         assert f"model.py:{line}" in Path(report.folder, "report.html").read_text()
         return line, rerun(report)

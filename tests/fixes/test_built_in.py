@@ -24,7 +24,7 @@ NEEDED_BY = {
     "compound-activation": ("layers:glu", M55, {}),
     "computed-weight": ("cases:computed_weight", M55, {}),
     "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
-    "embedding-rows": ("layers:embedding", "xnnpack", {}),
+    "embedding-rows": ("layers:embedding", "xnnpack", {"checks": {"cpu-fallback": {"allow": ["mean"]}}}),
     "embedding-table": ("layers:embedding", M55, {}),
     "extremum-broadcast": ("kernel_limits:ceiling_by_channel", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),

@@ -98,9 +98,7 @@ def test_what_a_pass_says_is_kept_with_its_origin(module, foreign):
 
     manager = foreign(module, talkative)
     assert [(x.node, x.note) for x in manager.repairs] == [("clamp", "for nothing")]
-    assert list(map(str, manager.declines)) == [
-        'mine declined linear at model.py:1, in module "parts.0": it is too small'
-    ]
+    assert list(map(str, manager.declines)) == ['mine declined linear at linear, in module "parts.0": it is too small']
 
 
 def test_the_graph_is_dumped_before_and_after(module, foreign):
