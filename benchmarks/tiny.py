@@ -103,8 +103,10 @@ def show_times(suite: Path, targets: list[str]) -> None:
             return time.perf_counter() - start
 
     for target in targets:
-        ratios = {name: seconds(name, target, "ram") / seconds(name, target, None) for name in INPUTS}
-        print(target, ", ".join(f"{name} {ratio:.2f}" for name, ratio in ratios.items()), flush=True)
+        plain = {name: seconds(name, target, None) for name in INPUTS}
+        for goal in ("cycles", "ram", "flash"):
+            ratios = (f"{name} {seconds(name, target, goal) / plain[name]:.2f}" for name in INPUTS)
+            print(target, goal, ", ".join(ratios), flush=True)
 
 
 if __name__ == "__main__":
