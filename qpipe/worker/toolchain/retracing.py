@@ -3,13 +3,16 @@
 Each of dozens of passes traces the whole graph again, working out every shape anew, to change a few nodes or none.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
 from executorch.exir import pass_base
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import ProxyValue
+from executorch.exir.program import _program
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Interpreter, Node, Proxy, map_arg
 
@@ -32,28 +35,68 @@ _traced = WeakKeyDictionary[Node, _Traced]()
 
 def copy_unchanged_calls() -> None:
     base, interpreter = pass_base._ExportPassBase, pass_base.ExportPass.ExportInterpreter
-    trace, interpret = base._fx, interpreter.call_function
+    trace, interpret, describe = base._fx, interpreter.call_function, base.ExportTracer.set_metadata
 
     def call_function(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
         self.callback._offered = self, self.node, args, kwargs
         return interpret(self, target, args, kwargs)
 
     def trace_or_copy(self: Any, kind: str, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
-        made = kind == "call_function" and _copied(self, target, args, kwargs, meta)
-        if not isinstance(made, ProxyValue):
-            made = trace(self, kind, target, args, kwargs, meta)
-        if kind == "call_function" and _depends_on_layouts_alone(target):
-            node = made.node
-            layouts = [*(_layout(_value(self, x)) for x in node.all_input_nodes), _layout(made.data)]
-            if None not in layouts:
-                _traced[node] = _Traced(target, node.args, node.kwargs, layouts, made.data)
+        if kind != "call_function":
+            return trace(self, kind, target, args, kwargs, meta)
+        if (copied := _copied(self, target, args, kwargs, meta)) is not None:
+            return copied
+        made = trace(self, kind, target, args, kwargs, meta)
+        _remember(made.node, self.tracer.root)
         return made
+
+    def placeholder(self: Any, name: str, given: Any, meta: Any) -> ProxyValue:
+        node = self.tracer.graph.create_node("placeholder", name)
+        node.meta = meta.data | {"val": given}
+        return ProxyValue(given, Proxy(node, self.tracer))
 
     def run_node(self: Any, node: Node) -> Any:
         self.node, self.callback.node_debug_str = node, node.name  # in the place of its whole text
+        if node.op == "placeholder":
+            return self.placeholder(node.target, node.args, node.kwargs)
         return Interpreter.run_node(self, node)
 
-    base._fx, interpreter.call_function, interpreter.run_node = trace_or_copy, call_function, run_node
+    def set_metadata(self: Any, node: Node, result: Any) -> None:
+        if isinstance(result, FakeTensor):
+            node.meta.update(val=result, tensor_meta=None)
+        else:
+            describe(self, node, result)
+
+    base._fx, base.placeholder, base.ExportTracer.set_metadata = trace_or_copy, placeholder, set_metadata
+    interpreter.call_function, interpreter.run_node = call_function, run_node
+
+
+def trust(calls: Iterable[Node]) -> None:
+    """Say that their values are what tracing would give, as after an export. That leaves out who needs gradients."""
+    for call in calls:
+        values = (x.meta.get("val") for x in call.all_input_nodes)
+        if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in values):
+            _remember(call, call.graph.owning_module)
+
+
+def trust_delegates() -> None:
+    """Tracing a delegate runs the whole graph that it was made of, whose results it has been given already."""
+    to_backend = _program.EdgeProgramManager.to_backend
+
+    def trusted(*arguments: Any, **options: Any) -> Any:
+        lowered = to_backend(*arguments, **options)
+        for graph in (lowered.exported_program(method).graph for method in lowered.methods):
+            trust(graph.find_nodes(op="call_function", target=pass_base.executorch_call_delegate))
+        return lowered
+
+    _program.EdgeProgramManager.to_backend = trusted
+
+
+def _remember(call: Node, root: Any) -> None:
+    if _depends_on_layouts_alone(call.target):
+        layouts = [_layout(_value(root, x)) for x in (*call.all_input_nodes, call)]
+        if None not in layouts:
+            _traced[call] = _Traced(call.target, call.args, call.kwargs, layouts, call.meta["val"])
 
 
 def _copied(current: Any, target: Any, args: Any, kwargs: Any, meta: Any) -> ProxyValue | None:
@@ -61,7 +104,7 @@ def _copied(current: Any, target: Any, args: Any, kwargs: Any, meta: Any) -> Pro
     if not hasattr(current, "_offered"):
         return None
     interpreter, old, offered_args, offered_kwargs = current._offered
-    if not ((before := _traced.get(old)) and target is old.target is before.target):
+    if not ((before := _traced.get(old)) and old.target is before.target and _kernel(target) is _kernel(old.target)):
         return None
     is_unedited = before.args is old.args and before.kwargs is old.kwargs
     if not (is_unedited and _is_same(tuple(args), offered_args) and _is_same(kwargs, offered_kwargs)):
@@ -80,7 +123,13 @@ def _copied(current: Any, target: Any, args: Any, kwargs: Any, meta: Any) -> Pro
     node = graph.create_node("call_function", target, new_args, new_kwargs, name)
     node.meta = {key: old.meta[key] for key in _INHERITED if key in old.meta} | meta.data
     current.tracer.set_metadata(node, before.result)
+    _traced[node] = _Traced(target, node.args, node.kwargs, before.layouts, before.result)
     return ProxyValue(before.result, Proxy(node, current.tracer))
+
+
+def _kernel(target: Any) -> Any:
+    """An operator of the edge dialect is another name for one of torch's."""
+    return target._op if type(target) is EdgeOpOverload else target
 
 
 _INHERITED = (*torch.fx.proxy._COPY_META_FIELDS, "stack_trace")
@@ -104,9 +153,9 @@ def _depends_on_layouts_alone(target: Any) -> bool:
     return target is pass_base.executorch_call_delegate
 
 
-def _value(current: Any, node: Node) -> Any:
+def _value(root: Any, node: Node) -> Any:
     if node.op == "get_attr" and "val" not in node.meta:
-        return getattr(current.tracer.root, str(node.target))
+        return getattr(root, str(node.target))
     return node.meta.get("val")
 
 

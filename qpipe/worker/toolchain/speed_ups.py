@@ -46,7 +46,9 @@ def import_toolchain() -> None:
     _import_exir_quickly()
     for module in _IMPORTED_BY_EVERY_EXPORT:
         importlib.import_module(module)
-    importlib.import_module(f"{__package__}.retracing").copy_unchanged_calls()
+    retracing = importlib.import_module(f"{__package__}.retracing")
+    retracing.copy_unchanged_calls()
+    retracing.trust_delegates()
     importlib.import_module(f"{__package__}.decomposing").decompose_once()
     _recompile_lazily()
     _cache_fake_quantization()
