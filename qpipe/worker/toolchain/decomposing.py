@@ -13,6 +13,8 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
+from qpipe.worker.toolchain import by_calls
+
 ORDINARY = frozenset(
     {
         *("conv1d", "conv2d", "linear", "batch_norm", "pad", "dropout", "dropout_"),
@@ -37,10 +39,13 @@ def decompose_once() -> None:
         def if_needed(program: ExportedProgram, table: Any) -> ExportedProgram:
             if not table or (program in results and not any(x.target in table for x in _calls(program))):
                 return program
-            results.append(decompose(program, table))
+            results.append(by_calls.decomposed(program, table) or decompose(program, table))
             return results[-1]
 
-        with mock.patch.object(ExportedProgram, "run_decompositions", if_needed):
+        with (
+            mock.patch.object(ExportedProgram, "run_decompositions", if_needed),
+            mock.patch.object(_program, "ReplaceViewOpsWithViewCopyOpsPass", by_calls.ViewsAsCopies),
+        ):
             return to_edge(partitioners, programs, *others)
 
     _program._gen_edge_manager_for_partitioners = to_edge_quickly
