@@ -82,6 +82,8 @@ class RangeFacts(Facts):
     """A digest of the graph that was calibrated. None for a model that came quantized."""
     repairs: list[Repair] = []
     """Those of the ranges."""
+    idle: list[str] = []
+    """The passes on the way to the observers that found nothing to do, and so need not look again."""
 
 
 class Drift(Facts):

@@ -26,6 +26,8 @@ class PassManager:
         self.context, self.dumps = context, dumps
         self.repairs: list[Repair] = []
         self.declines: list[Decline] = []
+        self.idle: list[str] = []
+        """The passes that have neither changed nor declined anything."""
 
     def run(self, point: str, module: GraphModule) -> bool:
         """Whether the graph may have changed."""
@@ -39,6 +41,8 @@ class PassManager:
                 continue
             repairs = self._apply(step, module)
             self.repairs += repairs
+            if not (repairs or any(decline.fix == step.name for decline in self.declines)):
+                self.idle.append(step.name)
             # A pass from elsewhere may change what no snapshot holds, such as a module's plain attribute.
             acted = bool(repairs or step.source) and point not in _ONLY_ANNOTATED
             if acted:

@@ -1,6 +1,7 @@
 """The way from the exported graph to one with observers.
 
-Calibration, recovery and conversion each go it, since a graph with observers cannot be saved.
+Calibration, recovery and conversion each go it, since a graph with observers cannot be saved. The later ones leave out
+the passes that had nothing to do in the first, unless a fix of the user's might give them something.
 """
 
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ from qpipe.worker.quantize.weights import Weight
 
 
 class Preparation:
-    def __init__(self, job: Preparing, out: Path) -> None:
+    def __init__(self, job: Preparing, out: Path, calibrated: Artifact | None = None) -> None:
         usercode.seed(0)  # so that a fix which draws numbers draws the same ones both times
         self.model, self.backend = job.export.facts(ExportFacts), backends.for_profile(job.profile)
         self.module, self._samples = graphs.unlift(graphs.load(job.export)), Series(job.calibration.folder / "inputs")
@@ -60,6 +61,9 @@ class Preparation:
             weight_bits=self.plan.weight_bits,
         )
         passes = [*loading.load(job.fixes), *_finish(self.backend)]
+        if calibrated and not job.dump and not any(step.source for step in passes):
+            idle = calibrated.facts(RangeFacts).idle
+            passes = [step for step in passes if step.name not in idle]
         self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
 
     def samples(self) -> Iterator[eager.Sample]:

@@ -20,7 +20,7 @@ _DRIFT_SAMPLES = 4
 
 
 def run(job: Quantize, out: Path) -> QuantizeFacts:
-    work = Preparation(job, out)
+    work = Preparation(job, out, job.ranges)
     module, passes, context = work.module, work.passes, work.passes.context
     drifts, prepared_db = list[Drift](), None
     if work.model.quantized:

@@ -27,7 +27,7 @@ _BITS = range(2, 9)
 
 @torch.no_grad()
 def run(job: Rank, out: Path) -> RankingFacts:
-    work = Preparation(job, out)
+    work = Preparation(job, out, job.ranges)
     naming = _Naming(work)
     module, weights, split = work.calibrated(job.ranges)
     exact = Simulation(module, weights=False, activations=False)

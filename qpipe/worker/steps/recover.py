@@ -22,7 +22,7 @@ _FEWEST_TO_JUDGE = 4
 def run(job: Recover, out: Path) -> RecoveryFacts:
     if job.export.facts(ExportFacts).quantized:
         return RecoveryFacts()
-    work = Preparation(job, out)
+    work = Preparation(job, out, job.ranges)
     module, weights, split = work.calibrated(job.ranges)
     exact, rounded = (Simulation(module, weights=rounds, activations=rounds) for rounds in (False, True))
     judge = Judge(exact, work.samples, split)
