@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
+from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver, PerChannelMinMaxObserver
 
 from qpipe.worker.ir import eager, graphs
 
@@ -40,10 +40,14 @@ def bypassed(module: GraphModule) -> GraphModule:
     """Take the observers out of a copy of the graph, so that running it leaves them as they are."""
     for places in groups(module).values():
         for place in places:
-            place.replace_all_uses_with(place.all_input_nodes[0])
-            module.graph.erase_node(place)
+            _bypass(place)
     module.recompile()
     return module
+
+
+def _bypass(place: Node) -> None:
+    place.replace_all_uses_with(graphs.source(place))
+    place.graph.erase_node(place)
 
 
 def mark_coded_ports(module: GraphModule, coded: Sequence[bool]) -> None:
@@ -73,5 +77,18 @@ def calibrate(module: GraphModule, samples: Iterable[eager.Sample]) -> None:
         return lambda x: x.clamp(low, high)
 
     taps = {node: clamp(*found) for node in module.graph.nodes if (found := bounds(node))}
-    for _ in eager.run(eager.tapped(module, taps) if taps else module, samples):
+    for _ in eager.run(_with_weights_observed(eager.tapped(module, taps)), samples):
         pass
+
+
+def _with_weights_observed(copy: GraphModule) -> GraphModule:
+    """Once is enough for the least and the greatest of what never changes."""
+    fixed = graphs.constants(copy)
+    for observer, places in groups(copy).items():
+        are_weights = all(place in fixed and graphs.source(place).op == "get_attr" for place in places)
+        if are_weights and type(observer) in (MinMaxObserver, PerChannelMinMaxObserver):
+            for place in places:
+                observer(graphs.attribute(copy, graphs.source(place)))
+                _bypass(place)
+    copy.recompile()
+    return copy
