@@ -78,7 +78,7 @@ def test_the_quick_histogram_search_chooses_the_same_range():
     import torch
     from torchao.quantization.pt2e import HistogramObserver
 
-    from qpipe.worker.toolchain.speed_ups import histogram_range
+    from qpipe.worker.toolchain.histograms import histogram_range
 
     rng = np.random.default_rng(0)
     for values in (

@@ -29,6 +29,11 @@ class _Traced:
     """Of the inputs, and then of the result."""
     result: Any
 
+    @property
+    def mode(self) -> object:
+        first = self.result[0] if isinstance(self.result, list | tuple) and self.result else self.result
+        return getattr(first, "fake_mode", None)
+
 
 _traced = WeakKeyDictionary[Node, _Traced]()
 
@@ -111,7 +116,7 @@ def _copied(current: Any, target: Any, args: Any, kwargs: Any, meta: Any) -> Pro
         return None
     inputs = [interpreter.env[x] for x in old.all_input_nodes]
     values = (*(x.data if isinstance(x, ProxyValue) else x for x in inputs), before.result)
-    if list(map(_layout, values)) != before.layouts:
+    if before.mode is not current.fake_tensor_mode or list(map(_layout, values)) != before.layouts:
         return None
 
     def counterpart(node: Node) -> Any:
@@ -165,7 +170,10 @@ def _layout(value: Any) -> object:
         return None if None in (parts := list(map(_layout, value))) else parts
     if isinstance(value, torch.nn.Module):
         return value
-    if not isinstance(value, FakeTensor) or value.constant is not None or value._has_symbolic_sizes_strides:
+    if isinstance(value, FakeTensor):
+        if value.constant is not None or value._has_symbolic_sizes_strides:
+            return None
+    elif type(value) not in (torch.Tensor, torch.nn.Parameter) or value.numel() < 2:  # whose number would be used
         return None
     gradients = value.requires_grad, torch.is_grad_enabled()
-    return value.fake_mode, value.dtype, value.shape, value.stride(), value.storage_offset(), gradients
+    return value.dtype, value.shape, value.stride(), value.storage_offset(), gradients

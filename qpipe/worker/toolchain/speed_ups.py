@@ -9,20 +9,18 @@ import importlib
 import os
 import re
 import sys
-import typing
 from collections.abc import Callable
 from contextlib import nullcontext
 from importlib.metadata import version
-from types import ModuleType, SimpleNamespace
+from types import MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import numpy as np
 import torch
 import yaml
-from numpy.typing import NDArray
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx import GraphModule
+from torch.export.graph_signature import ExportGraphSignature, InputKind
+from torch.fx import GraphModule, Node
 from torch.fx.immutable_collections import immutable_list
 
 TESTED_VERSIONS = {"torch": "2.15.0", "executorch": "1.6.0", "torchao": "0.18.0"}
@@ -46,19 +44,22 @@ def import_toolchain() -> None:
     _import_exir_quickly()
     for module in _IMPORTED_BY_EVERY_EXPORT:
         importlib.import_module(module)
-    retracing = importlib.import_module(f"{__package__}.retracing")
+    from qpipe.worker.toolchain import decomposing, histograms, retracing, storing
+
     retracing.copy_unchanged_calls()
     retracing.trust_delegates()
-    importlib.import_module(f"{__package__}.decomposing").decompose_once()
+    decomposing.decompose_once()
+    histograms.observe_quickly()
+    storing.save_and_load_quickly()
     _recompile_lazily()
     _cache_fake_quantization()
-    _cache_type_hints()
+    _list_inputs_quickly()
+    _prune_once_for_all_norms()
     _pass_lists_of_numbers_whole()
     _scan_the_dispatcher_once()
     _skip_annotations_of_kernels()
     _skip_absent_xnnpack_patterns()
     _skip_absent_qat_patterns()
-    _search_histograms_quickly()
 
 
 def _import_exir_quickly() -> None:
@@ -131,18 +132,32 @@ def _cache_fake_quantization() -> None:
     FakeTensorMode._validate_cache_key = validate_others  # type: ignore[method-assign, assignment]
 
 
-def _cache_type_hints() -> None:
-    """Loading a graph evaluates the annotations of the same few dataclasses for every node and number."""
-    serialize: Any = importlib.import_module("torch._export.serde.serialize")
-    hints = functools.cache(lambda kind: typing.get_type_hints(kind, vars(sys.modules[kind.__module__])))
-    serialize.typing = SimpleNamespace(**vars(typing) | {"get_type_hints": lambda kind, **_: hints(kind)})
-    convert = serialize._dict_to_dataclass
+def _list_inputs_quickly() -> None:
+    """Arm's passes ask of each node whether it is a weight, and a signature lists all its weights for each answer."""
 
-    def convert_unless_plain(kind: Any, data: Any) -> Any:
-        is_plain = kind in (int, str, bool) or (type(data) is list and set(map(type, data)) == {float})
-        return data if is_plain else convert(kind, data)
+    def by_name(kind: InputKind) -> property:
+        return property(
+            lambda self: MappingProxyType({x.arg.name: x.target for x in self.input_specs if x.kind is kind})
+        )
 
-    serialize._dict_to_dataclass = convert_unless_plain
+    signature: Any = ExportGraphSignature
+    signature.inputs_to_parameters, signature.inputs_to_buffers = (
+        by_name(InputKind.PARAMETER),
+        by_name(InputKind.BUFFER),
+    )
+
+
+def _prune_once_for_all_norms() -> None:
+    """Folding each batch norm goes through the whole graph for dead code, and then folding all of them does again."""
+    utils: Any = importlib.import_module("torchao.quantization.pt2e.utils")
+    fold = utils.fold_bn_weights_into_conv_node
+
+    def fold_alone(conv: Node, weight: Node, bias: Node | None, norm: Node, *others: Any, **options: Any) -> None:
+        gives_one_tensor = norm.target is torch.ops.aten.batch_norm.default
+        with mock.patch.object(norm.graph, "eliminate_dead_code", bool) if gives_one_tensor else nullcontext():
+            fold(conv, weight, bias, norm, *others, **options)
+
+    utils.fold_bn_weights_into_conv_node = fold_alone
 
 
 def _pass_lists_of_numbers_whole() -> None:
@@ -236,43 +251,3 @@ def _rewrite_only_with(operators: str, owner: ModuleType, name: str, no_match: C
 def _calls(module: GraphModule, operators: str) -> bool:
     targets = {node.target for node in module.graph.nodes if node.op == "call_function"}
     return any(re.search(operators, getattr(target, "__name__", "")) for target in targets)
-
-
-def _search_histograms_quickly() -> None:
-    observer: Any = importlib.import_module("torchao.quantization.pt2e").HistogramObserver
-    observer._non_linear_param_search = histogram_range
-
-
-def histogram_range(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The range that HistogramObserver chooses, with bisection where it walks a tensor one bin at a time.
-
-    It trims 1e-5 of the values at a time, from the end where that frees more bins, until the error starts to grow.
-    """
-    total, counts = float(observer.histogram.sum()), observer.histogram.cumsum(0).numpy()
-    belows, aboves = _trimmed_shares()
-    lefts = counts.searchsorted((belows * total).astype(np.float32), "left")
-    rights = counts.searchsorted((aboves * total).astype(np.float32), "right") - 1
-    rising_rights = -rights
-    first, last, least_error = 0, observer.bins - 1, float("inf")
-    low = high = 0
-    while first < last and belows[low] < aboves[high]:
-        left, right = min(last, max(first, int(lefts[low + 1]))), max(first, min(last, int(rights[high + 1])))
-        if (left, right) == (first, last):  # nothing happens until trimming from the top frees a bin
-            high = int(rising_rights.searchsorted(-last, "right")) - 1
-            continue
-        if left - first > last - right:
-            candidate, low = (left, last), low + 1
-        else:
-            candidate, high = (first, right), high + 1
-        if (error := observer._compute_quantization_error(*candidate)) > least_error:
-            break
-        (first, last), least_error = candidate, error
-    width = (observer.max_val - observer.min_val) / observer.bins
-    return observer.min_val + width * first, observer.min_val + width * (last + 1)
-
-
-@functools.cache
-def _trimmed_shares() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-    """From 0 up and from 1 down, summed step by step so that they round as the observer's do."""
-    steps = np.full(100_002, 1e-5)
-    return np.cumsum(np.r_[0, steps]), np.cumsum(np.r_[1, -steps])

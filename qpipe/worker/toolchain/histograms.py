@@ -1,0 +1,64 @@
+"""A speed-up: the histogram observer's own results, with less work on single numbers."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torchao.quantization.pt2e import HistogramObserver
+
+_observe = HistogramObserver.forward
+
+
+def observe_quickly() -> None:
+    HistogramObserver.forward, HistogramObserver._non_linear_param_search = observe, histogram_range
+
+
+def observe(observer: Any, x: Tensor) -> Tensor:
+    """Most samples lie within the range so far, and then only add to the counts."""
+    state = observer._buffers
+    low, high = float(state["min_val"]), float(state["max_val"])
+    if x.numel() and x.dtype == torch.float32 and not x.requires_grad:
+        least, most = x.aminmax()
+        if low <= float(least) and float(most) <= high:
+            state["histogram"] += x.histc(observer.bins, low, high)
+            return x
+    observed: Tensor = _observe(observer, x)
+    return observed
+
+
+def histogram_range(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """The range that HistogramObserver chooses, with bisection where it walks a tensor one bin at a time.
+
+    It trims 1e-5 of the values at a time, from the end where that frees more bins, until the error starts to grow.
+    """
+    total, counts = float(observer.histogram.sum()), observer.histogram.cumsum(0).numpy()
+    belows, aboves = _trimmed_shares()
+    lefts = counts.searchsorted((belows * total).astype(np.float32), "left")
+    rights = counts.searchsorted((aboves * total).astype(np.float32), "right") - 1
+    rising_rights = -rights
+    first, last, least_error = 0, observer.bins - 1, float("inf")
+    low = high = 0
+    while first < last and belows[low] < aboves[high]:
+        left, right = min(last, max(first, int(lefts[low + 1]))), max(first, min(last, int(rights[high + 1])))
+        if (left, right) == (first, last):  # nothing happens until trimming from the top frees a bin
+            high = int(rising_rights.searchsorted(-last, "right")) - 1
+            continue
+        if left - first > last - right:
+            candidate, low = (left, last), low + 1
+        else:
+            candidate, high = (first, right), high + 1
+        if (error := observer._compute_quantization_error(*candidate)) > least_error:
+            break
+        (first, last), least_error = candidate, error
+    width = (observer.max_val - observer.min_val) / observer.bins
+    return observer.min_val + width * first, observer.min_val + width * (last + 1)
+
+
+@functools.cache
+def _trimmed_shares() -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+    """From 0 up and from 1 down, summed step by step so that they round as the observer's do."""
+    steps = np.full(100_002, 1e-5)
+    return np.cumsum(np.r_[0, steps]), np.cumsum(np.r_[1, -steps])
