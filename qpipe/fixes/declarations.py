@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import inspect
 import pkgutil
+import re
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from pathlib import Path
@@ -45,6 +46,8 @@ class FixInfo:
 
 
 _DECLARATIONS = {field.name for field in fields(FixInfo)} - {"reference", "doc", "options"}
+_FUNCTION = re.compile(rb"^( *)def (\w+)\(.*\n(?:\1[ )].*\n|\n)*+", re.MULTILINE)
+"""As qpipe's own are formatted. They declare nothing, and parsing them would take a fifth of a cached build."""
 
 
 class _Doubt(Exception):
@@ -157,5 +160,6 @@ def _statements(module: str) -> list[ast.stmt]:
     files = [file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py"))]
     for file in files or [Path(package.origin or "")]:
         if file.suffix == ".py" and file.is_file():
-            return ast.parse(file.read_bytes()).body
+            source = file.read_bytes()
+            return ast.parse(_FUNCTION.sub(rb"\1def \2(): ...\n", source) if top == "qpipe" else source).body
     raise _Doubt
