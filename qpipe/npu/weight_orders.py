@@ -62,9 +62,9 @@ class _Kernel:
 
     def put(self, block: Array, positions: list[Position], inputs: range, outputs: range) -> None:
         """`block` is `[position, input, output]`."""
-        rows, columns = zip(*positions, strict=True)
-        real = block[: len(positions), : len(inputs), : len(outputs)]
-        self.weights[rows, columns, inputs.start : inputs.stop, outputs.start : outputs.stop] = real
+        real = block[:, : len(inputs), : len(outputs)]
+        for slot, (row, column) in enumerate(positions):
+            self.weights[row, column, inputs.start : inputs.stop, outputs.start : outputs.stop] = real[slot]
 
     def finished(self) -> Array:
         if self.rest.size:
