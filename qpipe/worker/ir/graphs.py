@@ -106,9 +106,13 @@ def mutates(node: Node) -> bool:
 
 def arguments(node: Node) -> dict[str, Any]:
     """Every argument of an operator by name, defaults included."""
-    declared = schema(node).arguments
-    defaults = {argument.name: argument.default_value for argument in declared}
+    defaults = {name: list(x) if isinstance(x, list) else x for name, x in _defaults(node.target).items()}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+@functools.cache
+def _defaults(operator: Any) -> dict[str, Any]:
+    return {argument.name: argument.default_value for argument in operator._schema.arguments}
 
 
 def attribute(module: GraphModule, node: Node) -> Any:

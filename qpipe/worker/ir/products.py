@@ -4,11 +4,13 @@ The weight is then `[groups, outputs, inputs]`, and what it is applied to is `[g
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.nn import functional
 
 from qpipe.worker.ir import graphs
 
@@ -43,10 +45,19 @@ def patches(call: Node, weight: Tensor, x: Tensor) -> Tensor:
     kernel, x, given = weight.shape[2:], _batched(x, weight), graphs.arguments(call)
     if graphs.is_call(call, "conv2d") and not isinstance(given["padding"], str):  # the same, several times faster
         geometry = (graphs.per_axis(given[name], 2) for name in ("dilation", "padding", "stride"))
-        return _by_group(call, torch.ops.aten.im2col(x, kernel, *geometry))
+        return _by_group(call, _windows(x, kernel, *geometry))
     identity = torch.eye(math.prod(kernel)).reshape(-1, *kernel).unsqueeze(1 - output_axis(call))
     taps = _applied(call, x.flatten(0, 1).unsqueeze(1), identity, groups=1)
     return _by_group(call, taps.reshape(len(x), -1, math.prod(taps.shape[2:])))
+
+
+def _windows(x: Tensor, kernel: Sequence[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
+    """As `im2col` gives them, with one copy at most."""
+    if any(padding):
+        x = functional.pad(x, (padding[1], padding[1], padding[0], padding[0]))
+    for axis in (0, 1):
+        x = x.unfold(2 + axis, dilation[axis] * (kernel[axis] - 1) + 1, stride[axis])[..., :: dilation[axis]]
+    return x.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)
 
 
 def results(call: Node, weight: Tensor, x: Tensor) -> Tensor:
@@ -67,4 +78,5 @@ def _applied(call: Node, x: Tensor, weight: Tensor, **changes: int) -> Tensor:
 
 
 def _by_group(call: Node, pictures: Tensor) -> Tensor:
-    return pictures.transpose(0, 1).reshape(groups(call), pictures.shape[1] // groups(call), -1)
+    count = groups(call)
+    return pictures.transpose(0, 1).reshape(count, pictures.shape[1] // count, -1)

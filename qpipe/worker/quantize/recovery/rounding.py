@@ -59,12 +59,13 @@ class Fit:
     def _block(self, index: int) -> _Block:
         (covariance, with_errors), columns = self.moments.covariances(index), self.moments.blocks[index]
         order = covariance.diagonal(dim1=1, dim2=2).argsort(dim=1, stable=True)[:, :, None]
-        damped = _damped(covariance, self.moments.count).take_along_dim(order, 1).take_along_dim(order.mT, 2)
+        damped = _in_order(_damped(covariance, self.moments.count), order)
+        damped = damped.gather(2, order.mT.expand_as(damped))
         factor = torch.linalg.cholesky(damped)
         # Each block sees the whole error, so it takes only its share.
-        refit = torch.cholesky_solve(with_errors.take_along_dim(order, 1), factor) / len(self.moments.blocks)
+        refit = torch.cholesky_solve(_in_order(with_errors, order), factor) / len(self.moments.blocks)
         order, factor, refit = order.flip(1), factor.flip(1, 2).float(), refit.flip(1).float()
-        wanted, is_live = (x[:, :, columns].mT.take_along_dim(order, 1) for x in (self._matrices, self._is_live))
+        wanted, is_live = (_in_order(x[:, :, columns].mT, order) for x in (self._matrices, self._is_live))
         diagonal = factor.diagonal(dim1=1, dim2=2)[:, :, None]
         return _Block(order, wanted + refit, is_live, (factor.mT / diagonal).contiguous(), diagonal.square())
 
@@ -98,6 +99,11 @@ def nearest(weight: Weight, bits: int) -> Rounded:
     return Rounded((weight.value / steps).round() * steps, steps, torch.zeros(outputs))
 
 
+def _in_order(matrices: Tensor, order: Tensor) -> Tensor:
+    """With the rows of each group in that group's order."""
+    return matrices[torch.arange(len(matrices))[:, None], order[:, :, 0]]
+
+
 def _shares(bits: int, weights: int) -> list[float]:
     """Eight bits gain little from clipping, and finer steps compress worse. A few weights may fit a coarser step."""
     if bits == 8:
@@ -124,13 +130,14 @@ def _rounded(block: _Block, steps: Tensor, limit: int) -> tuple[Tensor, Tensor]:
         block.wanted.repeat(1, 1, copies) / steps,
         torch.where(block.is_live, limit, 0.0).repeat(1, 1, copies),
     )
-    aims, codes, errors = wanted.clone(), torch.empty_like(wanted), torch.empty_like(wanted)
+    lowest, aims, codes, errors = -limits, wanted.clone(), torch.empty_like(wanted), torch.empty_like(wanted)
     for start in range(0, wanted.shape[1], _STRIP):
         strip = slice(start, min(start + _STRIP, wanted.shape[1]))
         aims[:, strip] += block.feedback[:, strip, :start] @ errors[:, :start]
-        for k in range(strip.start, strip.stop):
-            aims[:, k, None] += block.feedback[:, k, None, start:k] @ errors[:, start:k]
-            codes[:, k] = aims[:, k].round().clamp(-limits[:, k], limits[:, k])
-            errors[:, k] = wanted[:, k] - codes[:, k]
+        rows = (x[:, strip].split(1, 1) for x in (aims, codes, errors, wanted, lowest, limits, block.feedback))
+        for k, (aim, code, error, target, low, high, feedback) in enumerate(zip(*rows, strict=True), start):
+            aim += feedback[:, :, start:k] @ errors[:, start:k]
+            torch.clamp(aim.round(), low, high, out=code)
+            torch.sub(target, code, out=error)
     loss = (block.cost * ((aims - codes) * steps).square()).sum(1, keepdim=True)
-    return (codes * steps).take_along_dim(block.order.argsort(1), 1), loss
+    return _in_order(codes * steps, block.order.argsort(1)), loss
