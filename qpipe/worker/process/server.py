@@ -28,6 +28,7 @@ from qpipe.worker.process import share
 from qpipe.worker.process.imports import IMPORTS
 
 _SPEED_UPS = "qpipe.worker.toolchain.speed_ups"
+_VELA = "qpipe.worker.backends.ethos_u.vela.process:HEAPS"
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
 
@@ -42,6 +43,8 @@ def main(arguments: list[str]) -> NoReturn:
             _work(*pickle.load(request))
     if _forks():
         _preload()
+        for heap in pkgutil.resolve_name(_VELA):
+            heap.start()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     control = socket.socket(fileno=int(descriptor))

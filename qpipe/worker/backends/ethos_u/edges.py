@@ -1,6 +1,7 @@
 """What a partition pays for taking and giving tensors with their channels first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from qpipe.errors import StageError
 from qpipe.facts.program import EdgeTransposes
@@ -14,25 +15,34 @@ from qpipe.worker.backends.tosa.reforms import Reform, reformed
 _IN_ANY_ORDER = ("RESCALE", "PAD", "SLICE", "CLAMP", "TABLE")
 
 
-def transposes(vela: Vela, graph: bytes, reforms: Sequence[Reform], stream: Stream) -> EdgeTransposes | None:
-    """Vela is asked about the graph with a reshape in the place of each, which is wrong and costs nothing."""
+@contextmanager
+def weighing(
+    vela: Vela, graph: bytes, reforms: Sequence[Reform]
+) -> Iterator[Callable[[Stream], EdgeTransposes | None]]:
+    """Vela is asked meanwhile about the graph with a reshape in the place of each, which is wrong and costs nothing."""
     whole = Graph.read(graph)
     block = whole.main
     inputs = {at: x for at, name in enumerate(block.inputs) if (x := _after(block, name))}
     outputs = {at: x for at, name in enumerate(block.outputs) if (x := _before(block, name))}
     if not (inputs or outputs):
-        return None
+        yield lambda _: None
+        return
+
+    def transposes(stream: Stream) -> EdgeTransposes | None:
+        try:
+            without = sketch()
+        except StageError:
+            return None
+        return EdgeTransposes(
+            inputs=list(inputs),
+            outputs=list(outputs),
+            cycles=stream.estimate.cycles - without.estimate.cycles,
+            ram_bytes=_ram(stream) - _ram(without),
+        )
+
     rewrites = [Rewrite(x.output, _reshaped, "") for x in (*inputs.values(), *outputs.values())]
-    try:
-        without = vela.sketch(reformed(rewritten(whole, rewrites).serialized(), reforms, lambda *_: None))
-    except StageError:
-        return None
-    return EdgeTransposes(
-        inputs=list(inputs),
-        outputs=list(outputs),
-        cycles=stream.estimate.cycles - without.estimate.cycles,
-        ram_bytes=_ram(stream) - _ram(without),
-    )
+    with vela.sketching(reformed(rewritten(whole, rewrites).serialized(), reforms, lambda *_: None)) as sketch:
+        yield transposes
 
 
 def _ram(stream: Stream) -> int:

@@ -73,6 +73,7 @@ class EthosU(Tosa):
             return Compiled(stream.blob, stream.estimate, graph, repairs=repairs)
         trials = Trials(vela, Expectation.load(Graph.read(graph), partition.expected))
         mending = [fix for fix in partition.fixes if not isinstance(fix, Reform)]
-        outcome, check = compile_checked(trials, graph, mending, partition.origins)
-        transposes = edges.transposes(vela, partition.graph, reforms, outcome.stream)
+        with edges.weighing(vela, partition.graph, reforms) as transposes_of:
+            outcome, check = compile_checked(trials, graph, mending, partition.origins)
+            transposes = transposes_of(outcome.stream)
         return Compiled(outcome.stream.blob, outcome.stream.estimate, outcome.graph, check, repairs, transposes)

@@ -4,7 +4,7 @@ import csv
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,13 @@ from executorch.backends.arm import arm_vela
 
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
-from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, LOG, SEE_LOG, VelaProcess
+from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 from qpipe.worker.process import share
 
 CONFIG = "vela.ini"
 
-_PROCESSES = VelaProcess(0x55), VelaProcess(0xC3)
+_PROCESSES = tuple(map(VelaProcess, HEAPS))
+_ASIDE = VelaProcess(HEAPS[0])
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,20 @@ class Vela:
 
     def sketch(self, graph: bytes) -> Stream:
         """For its figures alone, so once is enough."""
-        with self._results(graph, self.flags, _PROCESSES[:1]) as (folder,):
-            blob = _packed(graph, folder)
-            return Stream(blob, _estimate(folder / "output"), blob, _log(folder))
+        with self.sketching(graph) as result:
+            return result()
+
+    @contextmanager
+    def sketching(self, graph: bytes) -> Iterator[Callable[[], Stream]]:
+        """The same, while other graphs are compiled. What it gives waits for the sketch."""
+
+        def result() -> Stream:
+            _require_success(folders, [_ASIDE])
+            blob = _packed(graph, folders[0])
+            return Stream(blob, _estimate(folders[0] / "output"), blob, _log(folders[0]))
+
+        with self._started(graph, self.flags, [_ASIDE]) as folders:
+            yield result
 
     def operations(self, graph: bytes) -> list[tuple[str, str, int]]:
         """Each with its kind, the tensor that it is named after, and its cycles."""
@@ -61,7 +73,13 @@ class Vela:
             return [(x["NNG Operator"], x["Name"], round(float(x["Op Cycles"]))) for table in tables for x in table]
 
     @contextmanager
-    def _results(self, graph: bytes, flags: list[str], processes: tuple[VelaProcess, ...]) -> Iterator[list[Path]]:
+    def _results(self, graph: bytes, flags: list[str], processes: Sequence[VelaProcess]) -> Iterator[list[Path]]:
+        with self._started(graph, flags, processes) as folders:
+            _require_success(folders, processes)
+            yield folders
+
+    @contextmanager
+    def _started(self, graph: bytes, flags: list[str], processes: Sequence[VelaProcess]) -> Iterator[list[Path]]:
         with tempfile.TemporaryDirectory() as work:
             folders = [Path(work, str(index)) for index in range(len(processes))]
             for process, folder in zip(processes, folders, strict=True):
@@ -72,10 +90,17 @@ class Vela:
                 process.start(folder, [*flags, "--output-dir=output", "out.tosa"])
                 if share.cores == 1:
                     process.finish()
-            for failure, folder in zip([process.finish() for process in processes], folders, strict=True):
-                if failure or not (folder / "output" / "out_vela.npz").exists():
-                    raise _explained(failure or SEE_LOG, _log(folder))
-            yield folders
+            try:
+                yield folders
+            finally:
+                for process in processes:  # before its folder goes
+                    process.finish()
+
+
+def _require_success(folders: list[Path], processes: Sequence[VelaProcess]) -> None:
+    for failure, folder in zip([process.finish() for process in processes], folders, strict=True):
+        if failure or not (folder / "output" / "out_vela.npz").exists():
+            raise _explained(failure or SEE_LOG, _log(folder))
 
 
 def _log(folder: Path) -> str:
