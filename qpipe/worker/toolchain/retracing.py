@@ -3,6 +3,7 @@
 Each of dozens of passes traces the whole graph again, working out every shape anew, to change a few nodes or none.
 """
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +15,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import ProxyValue
 from executorch.exir.program import _program
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import Interpreter, Node, Proxy, map_arg
+from torch.fx import GraphModule, Interpreter, Node, Proxy, map_arg
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def trust(calls: Iterable[Node]) -> None:
     """Say that their values are what tracing would give, as after an export. That leaves out who needs gradients."""
     for call in calls:
         values = (x.meta.get("val") for x in call.all_input_nodes)
-        if not any(isinstance(x, torch.Tensor) and x.requires_grad for x in values):
+        if not (torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)):
             _remember(call, call.graph.owning_module)
 
 
@@ -95,6 +96,18 @@ def trust_delegates() -> None:
         return lowered
 
     _program.EdgeProgramManager.to_backend = trusted
+
+
+def trust_graphs_to_annotate(passes: Any) -> None:
+    """For Arm's manager of passes. Its first pass would trace every layer, to replace one pool."""
+    transform = passes.transform_for_annotation_pipeline
+
+    @torch.no_grad()
+    def trusting(self: Any, graph_module: GraphModule) -> Any:
+        trust(node for node in graph_module.graph.nodes if node.op == "call_function")
+        return transform(self, graph_module)
+
+    passes.transform_for_annotation_pipeline = trusting
 
 
 def _remember(call: Node, root: Any) -> None:
@@ -160,7 +173,7 @@ def _depends_on_layouts_alone(target: Any) -> bool:
 
 def _value(root: Any, node: Node) -> Any:
     if node.op == "get_attr" and "val" not in node.meta:
-        return getattr(root, str(node.target))
+        return operator.attrgetter(str(node.target))(root)
     return node.meta.get("val")
 
 

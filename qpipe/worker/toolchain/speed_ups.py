@@ -45,6 +45,7 @@ def import_toolchain() -> None:
 
     retracing.copy_unchanged_calls()
     retracing.trust_delegates()
+    retracing.trust_graphs_to_annotate(importlib.import_module("executorch.backends.arm._passes").ArmPassManager)
     decomposing.decompose_once()
     histograms.observe_quickly()
     storing.save_and_load_quickly()
