@@ -1,6 +1,7 @@
 """Run a graph in PyTorch, as the reference that a program is held to."""
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -88,6 +89,28 @@ def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
     module.graph.output_node().args = (tuple(by_name[node.name] for node in nodes),)
     module.recompile()
     return module
+
+
+def from_here_on(module: GraphModule, nodes: list[Node], samples: Iterable[Sample]) -> tuple[GraphModule, list[Sample]]:
+    """For running some calls and all later ones many times: a graph that begins with the first, and its samples.
+
+    Nodes keep their names. A graph that has state, or whose later part overwrites its earlier, is given whole.
+    """
+    rest, names = fork(module), {node.name for node in nodes}
+    order = list(rest.graph.nodes)
+    earlier = set(itertools.takewhile(lambda node: node.name not in names, order))
+    taken = [x for x in order if x in earlier and x.op != "get_attr" and not earlier.issuperset(x.users)]
+    written = {graphs.storage(graphs.source(x)) for x in order if x not in earlier and graphs.mutates(x)}
+    if graphs.written_buffers(rest) or written & earlier or not all(isinstance(graphs.value(x), Tensor) for x in taken):
+        return rest, list(samples)
+    given = list(run(revealing(module, taken), samples))
+    for node in taken:
+        node.op, node.target, node.args, node.kwargs = "placeholder", node.name, (), {}
+    for node in reversed(order):
+        if node in earlier and node not in taken and not node.users:
+            rest.graph.erase_node(node)
+    rest.recompile()
+    return rest, given
 
 
 def with_weights_dequantized(module: GraphModule) -> GraphModule:

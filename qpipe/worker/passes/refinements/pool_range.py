@@ -41,9 +41,14 @@ class PoolRange(Lowering):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
         ports = observers.at_coded_ports(module)
         pools = [x for x in graphs.calls(module) if _window(x) and _has_bytes(x, context) and not _reaches(x, ports)]
-        samples = list(itertools.islice(context.samples(), _SAMPLES if pools else 0))
-        self._coarse = _coarse_steps(module, pools, samples) if pools else {}
-        if self._coarse and _db_when_rounded(module, self._coarse, samples) < self.below_db:
+        if not pools:
+            return
+        samples = itertools.islice(context.samples(), _SAMPLES)
+        rest, given = eager.from_here_on(choices.with_scores(module), pools, samples)
+        by_name = {node.name: node for node in rest.graph.nodes}
+        steps = _coarse_steps(rest, [by_name[pool.name] for pool in pools], given)
+        self._coarse = {pool for pool in pools if by_name[pool.name] in steps}
+        if steps and _db_when_rounded(rest, steps, given) < self.below_db:
             yield from super().apply(module, context)
 
     def form(self, node: Node, context: Context) -> Form | None:
@@ -90,7 +95,7 @@ def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: lis
         node.replace_all_uses_with(rounded)
         rounded.update_arg(0, node)
     rounding.recompile()
-    return min(scoring.rewrite_sqnr(*(eager.run(choices.with_scores(x), samples) for x in (module, rounding))))
+    return min(scoring.rewrite_sqnr(*(eager.run(x, samples) for x in (module, rounding))))
 
 
 def _rounded(x: Tensor, step: float) -> Tensor:
