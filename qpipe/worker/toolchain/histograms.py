@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchao.quantization.pt2e import HistogramObserver
 
-_observe = HistogramObserver.forward
+_observe, _widened = HistogramObserver.forward, HistogramObserver._upscale_histogram
 
 
 def observe_quickly() -> None:
     HistogramObserver.forward, HistogramObserver._non_linear_param_search = observe, histogram_range
+    HistogramObserver._upscale_histogram = widened
 
 
 def observe(observer: Any, x: Tensor) -> Tensor:
@@ -27,6 +28,18 @@ def observe(observer: Any, x: Tensor) -> Tensor:
             return x
     observed: Tensor = _observe(observer, x)
     return observed
+
+
+def widened(observer: Any, counts: Tensor, low: Tensor, high: Tensor, new_low: Tensor, new_high: Tensor) -> Tensor:
+    """Each bin is cut into parts, which go to the new bins. Looking up the few edges among them is quicker."""
+    parts = observer.bins * observer.upsample_rate
+    middles = (torch.linspace(low, high, parts + 1)[:-1] + 0.5 * ((high - low) / parts)).numpy()
+    edges = torch.linspace(new_low, new_high, observer.bins + 1).numpy()
+    if not all((x[1:] >= x[:-1]).all() for x in (middles, edges)):
+        return _widened(observer, counts, low, high, new_low, new_high)  # type: ignore[no-any-return]
+    bins = np.arange(observer.bins).repeat(np.diff(middles.searchsorted(edges[1:-1]), prepend=0, append=parts))
+    shares = (counts / observer.upsample_rate).numpy().repeat(observer.upsample_rate)
+    return torch.bincount(torch.from_numpy(bins), torch.from_numpy(shares), observer.bins)
 
 
 def histogram_range(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
