@@ -36,6 +36,8 @@ OUTPUTS = "outputs.npz"
 
 REMOTE_VARIABLE = "QPIPE_REMOTE_CACHE"
 """It may hold credentials, so the worker does not get it."""
+EARLY, LATE = b"e", b"l"
+"""How the server is told of a job: by whether it may start before the backends are loaded."""
 FIXED_VARIABLES = {
     # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
     "OMP_NUM_THREADS": "1",
@@ -103,6 +105,7 @@ class Selection(Settings):
 class Job(Settings):
     processes: ClassVar[int] = 1
     """How many cores it can keep busy."""
+    needs_backends: ClassVar[bool] = True
 
     @classmethod
     def kind(cls) -> str:
@@ -132,6 +135,7 @@ class Entry(Settings):
 
 
 class Export(Job):
+    needs_backends = False
     model: ModelSpec
     methods: list[Entry] = []
     feeds: dict[str, str] = {}
@@ -139,6 +143,7 @@ class Export(Job):
 
 
 class Samples(Job):
+    needs_backends = False
     role: str
     data: DataSpec
     methods: dict[str, DataSpec] = {}

@@ -16,7 +16,7 @@ from qpipe.cache import code, keys
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
 from qpipe.host import vulkan
-from qpipe.jobs import FIXED_VARIABLES, LOG, REMOTE_VARIABLE, Job, Order
+from qpipe.jobs import EARLY, FIXED_VARIABLES, LATE, LOG, REMOTE_VARIABLE, Job, Order
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.process.server import main; main(sys.argv[2:])"
 _POLL_SECONDS = 0.1
@@ -67,7 +67,7 @@ class Server:
         with Connection(ours.detach()) as connection:
             try:
                 with self._guard, theirs:
-                    socket.send_fds(self._control, [b"j"], [theirs.fileno()])
+                    socket.send_fds(self._control, [LATE if job.needs_backends else EARLY], [theirs.fileno()])
                 connection.send(Order(job, folder, cores, _environment()))
                 while not connection.poll(_POLL_SECONDS):
                     waiting()

@@ -1,7 +1,8 @@
 """Import the toolchain once, then fork for each job.
 
 Every job starts from the same state, whatever ran before it, and a native crash costs one job. The server forks a
-supervisor, which forks the job and kills it if the driver hangs up.
+supervisor, which forks the job and kills it if the driver hangs up. A job that needs no backend may start while the
+server is still importing those.
 """
 
 import gc
@@ -14,6 +15,7 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,11 +25,12 @@ from qpipe import targets
 from qpipe.cache import code, keys, observations
 from qpipe.errors import QpipeError
 from qpipe.host import disk
-from qpipe.jobs import FACTS, LOG, Artifact, Order
+from qpipe.jobs import EARLY, FACTS, LOG, Artifact, Order
 from qpipe.worker.process import share
 from qpipe.worker.process.imports import IMPORTS
 
 _SPEED_UPS = "qpipe.worker.toolchain.speed_ups"
+_FRONT_END = "qpipe.worker.steps.export", "qpipe.worker.steps.samples"
 _VELA = "qpipe.worker.backends.ethos_u.vela.process:HEAPS"
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
@@ -38,26 +41,39 @@ def main(arguments: list[str]) -> NoReturn:
     mode, descriptor = arguments
     IMPORTS.install()
     if mode == "once":
-        _preload()
+        _load(meanwhile=lambda: None)
         with Path(descriptor).open("rb") as request:
             _work(*pickle.load(request))
+    control = socket.socket(fileno=int(descriptor))
     if _forks():
-        _preload()
+        _load(meanwhile=lambda: _fork_for_early_jobs(control))
         for heap in pkgutil.resolve_name(_VELA):
             heap.start()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # not sooner, since an import may wait for a process
+    while _fork_for_next(control):
+        pass
+    os._exit(0)
+
+
+def _fork_for_early_jobs(control: socket.socket) -> None:
+    while select.select([control], [], [], 0)[0] and control.recv(1, socket.MSG_PEEK) == EARLY:
+        _fork_for_next(control)
+
+
+def _fork_for_next(control: socket.socket) -> bool:
+    """Gives whether the driver is still there."""
+    descriptors = socket.recv_fds(control, 1, 1)[1]
     gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    control = socket.socket(fileno=int(descriptor))
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+    for descriptor in descriptors:
         if os.fork() == 0:
             try:
                 control.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _supervise(Connection(descriptors[0]))
+                _supervise(Connection(descriptor))
             finally:
                 os._exit(0)
-        os.close(descriptors[0])
-    os._exit(0)
+        os.close(descriptor)
+    return bool(descriptors)
 
 
 def _forks() -> bool:
@@ -65,15 +81,21 @@ def _forks() -> bool:
     return os.environ.get("QPIPE_START_METHOD", "fork" if sys.platform == "linux" else "spawn") == "fork"
 
 
-def _preload() -> None:
-    importlib.import_module(_SPEED_UPS).import_toolchain()
-    package = importlib.import_module("qpipe.worker")
-    for module in pkgutil.walk_packages(package.__path__, "qpipe.worker."):
-        if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
-            importlib.import_module(module.name)
+def _load(meanwhile: Callable[[], None]) -> None:
+    """`meanwhile` is called whenever it can be, once all but the backends are loaded."""
+    (speed_ups := importlib.import_module(_SPEED_UPS)).import_toolchain()
+    for name in _FRONT_END:
+        importlib.import_module(name)
     from qpipe.worker.process import failure, tracer
 
     IMPORTS.count_for_every_job(_SPEED_UPS, tracer.__name__, failure.__name__, *_tools())
+    tracer.TRACER.note_loaded_modules()
+    meanwhile()
+    speed_ups.import_backends()
+    for module in pkgutil.walk_packages(importlib.import_module("qpipe.worker").__path__, "qpipe.worker."):
+        meanwhile()
+        if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
+            importlib.import_module(module.name)
     tracer.TRACER.note_loaded_modules()
 
 

@@ -24,7 +24,6 @@ def take_all() -> None:
     _pass_lists_of_numbers_whole()
     _scan_the_dispatcher_once()
     _skip_annotations_of_kernels()
-    _skip_absent_xnnpack_patterns()
     _skip_absent_qat_patterns()
 
 
@@ -153,7 +152,7 @@ def _skip_annotations_of_kernels() -> None:
     vars(torch._ops).update(Callable=AnyCallable())
 
 
-def _skip_absent_xnnpack_patterns() -> None:
+def skip_absent_xnnpack_patterns() -> None:
     """XNNPACK exports eighteen small models to use as patterns, even for a graph with none of their operators."""
 
     def load(name: str) -> Any:

@@ -4,8 +4,7 @@ They apply only to the versions that they were tested with, and `QPIPE_SPEED_UPS
 shows that the bytes are the same either way. Some act during the toolchain's import, so this module imports it late.
 """
 
-import functools
-import importlib
+import importlib.util
 import inspect
 import os
 import sys
@@ -26,6 +25,12 @@ _IMPORTED_BY_EVERY_EXPORT = (
     "torch._inductor.compiler_bisector",
     "torch._inductor.ir",
 )
+_UNUSED = {
+    "triton": None,
+    "cuda": None,
+    "networkx": SimpleNamespace(DiGraph=object, __spec__=importlib.util.find_spec("networkx")),
+}
+"""Torch takes the first two for absent, and only names the last one's type until it trains a model."""
 
 
 def speed_ups_apply() -> bool:
@@ -36,39 +41,52 @@ def speed_ups_apply() -> bool:
 def import_toolchain() -> None:
     if not speed_ups_apply():
         return
-    with _without_searching_modules(), _standing_in({"triton": None, "cuda": None}):  # which torch takes for absent
+    _find_modules_by_name()
+    with _standing_in(_UNUSED):
         _import_exir_quickly()
         for module in _IMPORTED_BY_EVERY_EXPORT:
             importlib.import_module(module)
-        importlib.import_module("executorch.backends.arm.quantizer")
     from qpipe.worker.toolchain import decomposing, histograms, retracing, shortcuts, storing
 
     retracing.copy_unchanged_calls()
     retracing.trust_delegates()
-    retracing.trust_graphs_to_annotate(importlib.import_module("executorch.backends.arm._passes").ArmPassManager)
     decomposing.decompose_once()
     histograms.observe_quickly()
     storing.save_and_load_quickly()
     shortcuts.take_all()
 
 
-def _without_searching_modules() -> Any:
-    """Each operator notes the line and the module that define it, for which `inspect` goes through all modules."""
-    describe, search = inspect.getframeinfo, inspect.getmodule
+def import_backends() -> None:
+    if not speed_ups_apply():
+        return
+    from qpipe.worker.toolchain import retracing, shortcuts
 
-    def module_of(code: Any, file: str | None = None) -> ModuleType | None:
-        return sys.modules.get(code.f_globals["__name__"]) if inspect.isframe(code) else search(code, file)
+    with _standing_in(_UNUSED):
+        arm = importlib.import_module("executorch.backends.arm._passes")
+        shortcuts.skip_absent_xnnpack_patterns()
+    retracing.trust_graphs_to_annotate(arm.ArmPassManager)
 
-    return mock.patch.multiple(inspect, getframeinfo=functools.partial(describe, context=0), getmodule=module_of)
+
+def _find_modules_by_name() -> None:
+    """Each operator notes the module that defines it, for which `inspect` goes through the files of all modules."""
+    search = inspect.getmodule
+
+    def module_of(thing: Any, file: str | None = None) -> ModuleType | None:
+        if inspect.isframe(thing) and thing.f_globals.get("__file__") == thing.f_code.co_filename:
+            return sys.modules.get(thing.f_globals["__name__"]) or search(thing, file)
+        return search(thing, file)
+
+    inspect.getmodule = module_of  # type: ignore[assignment]
 
 
 @contextmanager
 def _standing_in(modules: Mapping[str, Any]) -> Iterator[None]:
-    sys.modules.update(modules)
+    absent = {name: module for name, module in modules.items() if name not in sys.modules}
+    sys.modules.update(absent)
     try:
         yield
     finally:
-        for name in modules:
+        for name in absent:
             del sys.modules[name]
 
 
