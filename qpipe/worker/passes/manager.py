@@ -36,10 +36,15 @@ class PassManager:
     def each(self, point: str, module: GraphModule) -> Iterator[Pass]:
         """Run a point's passes, and yield after each one that may have changed what the graph computes."""
         self._dump(point, module)
+        snapshot = None
         for step in self.passes:
             if step.fix.point != point:
                 continue
-            repairs = self._apply(step, module)
+            if not snapshot or step.source:
+                snapshot = Snapshot(module, self.context.weights, thorough=step.source is not None)
+            repairs = self._apply(step, module, snapshot)
+            if repairs or step.source:  # or else the graph has just been seen to be the same
+                snapshot = None
             self.repairs += repairs
             if not (repairs or any(decline.fix == step.name for decline in self.declines)):
                 self.idle.append(step.name)
@@ -51,8 +56,7 @@ class PassManager:
             if acted:
                 yield step
 
-    def _apply(self, step: Pass, module: GraphModule) -> list[Repair]:
-        before = Snapshot(module, self.context.weights, thorough=step.source is not None)
+    def _apply(self, step: Pass, module: GraphModule, before: Snapshot) -> list[Repair]:
         repairs = []
         with TRACER.watching(step.source) if step.source else nullcontext():
             # Each result is recorded at once, since a pass may erase a node as soon as it has yielded it.
