@@ -33,11 +33,9 @@ class Server:
         """Returns at once; the import goes on in the background."""
         with self._guard:
             # A server has imported what was installed when it started. Its running jobs outlive it.
-            imports = code.everything(), keys.surroundings(), keys.search_path()
-            if self._process and self._process.poll() is None and self._imports == imports:
+            if self._process and self._process.poll() is None and self._imports == _importable():
                 return
             self.stop()
-            self._imports = imports
             self._control, theirs = socket.socketpair()
             self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
             with theirs:
@@ -50,6 +48,7 @@ class Server:
                     env=_environment() | vulkan.library_path(),
                     start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
                 )
+            self._imports = _importable()
 
     def stop(self) -> None:
         with self._guard:
@@ -88,6 +87,10 @@ class Server:
         if "Traceback" in output:
             return ToolError(f"the toolchain does not load: {_last_line(output)}", hint="run `qpipe doctor`")
         return StageError("the worker was killed")
+
+
+def _importable() -> object:
+    return code.everything(), keys.surroundings(), keys.search_path()
 
 
 def _environment() -> dict[str, str]:
