@@ -97,7 +97,7 @@ class _Recording(TorchDispatchMode):
     """Hands the pass each call that a decomposition makes."""
 
     def __init__(self, owner: _Decomposing, meta: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._owner, self._meta = owner, meta
         self._known: dict[int, ProxyValue] = {}
 

@@ -28,7 +28,7 @@ class Heap:
         self._control, theirs = socket.socketpair()
         with theirs:
             command = [sys.executable, "-P", __file__]
-            self._parent = subprocess.Popen(command, stdin=theirs, env=os.environ | self._environment)
+            self._parent = subprocess.Popen(command, stdin=theirs.fileno(), env=os.environ | self._environment)
         return self._control
 
     def fork(self) -> Connection:
