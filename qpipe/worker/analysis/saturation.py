@@ -1,11 +1,14 @@
 """Count the values that each quantized tensor clips."""
 
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Self
+
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Clipping
-from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
 
 _SAMPLES = 32
@@ -20,22 +23,13 @@ class _Counter:
         self.clipped = self.total = 0
         self.low, self.high = graphs.INFINITY, -graphs.INFINITY
 
-    def tap(self) -> eager.Tap:
-        def count(x: Tensor) -> Tensor:
-            if x.numel():
-                low, high = self.encoding.range
-                margin, values = (high - low) * _MARGIN, x.clamp(*self.matters)
-                smallest, largest = map(float, torch.aminmax(values))
-                if smallest < low - margin or largest > high + margin:
-                    self.clipped += int(((values < low - margin) | (values > high + margin)).sum())
-                self.low, self.high, self.total = (
-                    min(self.low, smallest),
-                    max(self.high, largest),
-                    self.total + x.numel(),
-                )
-            return x
-
-        return count
+    def add(self, x: Tensor) -> None:
+        low, high = self.encoding.range
+        margin, values = (high - low) * _MARGIN, x.clamp(*self.matters)
+        smallest, largest = map(float, torch.aminmax(values))
+        if smallest < low - margin or largest > high + margin:
+            self.clipped += int(((values < low - margin) | (values > high + margin)).sum())
+        self.low, self.high, self.total = min(self.low, smallest), max(self.high, largest), self.total + x.numel()
 
 
 def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
@@ -46,12 +40,32 @@ def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
 
 
 class Saturation:
-    def __init__(self, quantized: GraphModule, samples: Series) -> None:
-        self._graph = quantized.graph
+    def __init__(self, quantized: GraphModule) -> None:
+        self._module, self._graph = quantized, quantized.graph
         self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]
-        taps = {counter.node: counter.tap() for counter in self._counters}
-        for _ in eager.run(eager.tapped(quantized, taps), samples.first(_SAMPLES)):
+
+    def run(self, samples: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
+        """The graph's outputs. It counts on the first samples."""
+        counting = True
+
+        def tap(counter: _Counter) -> eager.Tap:
+            def count(x: Tensor) -> Tensor:
+                if counting and x.numel():
+                    counter.add(x)
+                return x
+
+            return count
+
+        tapped = eager.tapped(self._module, {counter.node: tap(counter) for counter in self._counters})
+        for done, outputs in enumerate(eager.run(tapped, samples), 1):
+            counting = done < _SAMPLES
+            yield outputs
+
+    def count(self, samples: Iterable[eager.Sample]) -> Self:
+        """For those who want no outputs."""
+        for _ in self.run(itertools.islice(samples, _SAMPLES)):
             pass
+        return self
 
     def shares(self) -> dict[Node, float]:
         return {counter.node: counter.clipped / max(counter.total, 1) for counter in self._counters}

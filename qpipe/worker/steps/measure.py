@@ -30,9 +30,9 @@ def run(job: Measure, out: Path) -> MeasureFacts:
     module = graphs.unlift(graphs.load(job.export))
     quantized = pixels.quantized_model(job.quantize)
     floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
-    results = Series.write(out / "quantized", eager.run(quantized, samples))
+    saturation = Saturation(quantized)
+    results = Series.write(out / "quantized", saturation.run(samples))
     ties.record(quantized, rounding.record(quantized, samples, out), samples, out)
-    saturation = Saturation(quantized, samples)
 
     sqnr, behind = scoring.sqnr_per_output(floats, results), _sqnr_of_scores(job, quantized, samples)
     declared = job.export.facts(ExportFacts).outputs

@@ -30,7 +30,7 @@ def run(job: Sensitivity, out: Path) -> SensitivityFacts:
     weights = attribution.measure(samples, worst) if worst else {}
     shares = {
         attribution.watched[node]: share
-        for node, share in Saturation(quantized, series).shares().items()
+        for node, share in Saturation(quantized).count(series).shares().items()
         if node in attribution.watched
     }
 
