@@ -23,6 +23,7 @@ LAYERS = {
     "tokens": (lambda: nn.Linear(24, 12, bias=False), (1, 5, 24)),
     "conv1d": (lambda: nn.Conv1d(6, 8, 3, dilation=2, padding=2), (1, 6, 20)),
     "conv2d": (lambda: nn.Conv2d(6, 8, (3, 2), (2, 1), 1), (1, 6, 8, 8)),
+    "dilated": (lambda: nn.Conv2d(6, 8, (2, 3), (1, 2), (0, 3), (3, 2)), (1, 6, 9, 8)),
     "grouped": (lambda: nn.Conv2d(6, 9, 3, groups=3), (2, 6, 8, 8)),
     "depthwise": (lambda: nn.Conv2d(6, 12, 3, padding=1, groups=6), (1, 6, 8, 8)),
     "conv3d": (lambda: nn.Conv3d(4, 6, 2), (1, 4, 4, 5, 5)),

@@ -1,5 +1,6 @@
 """Shortcuts give what the long way gives."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -92,6 +93,43 @@ def test_the_quick_histogram_search_chooses_the_same_range():
         observer = HistogramObserver()
         observer(torch.tensor(values).float())
         assert histogram_range(observer) == observer._non_linear_param_search()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_quick_observer_keeps_the_same_histogram(seed):
+    import torch
+    from torchao.quantization.pt2e import HistogramObserver
+
+    from qpipe.worker.toolchain import histograms
+
+    class Quick(HistogramObserver):
+        forward, _upscale_histogram = histograms.observe, histograms.widened
+
+    rng, quick, plain = np.random.default_rng(seed), Quick(), HistogramObserver()
+    narrow = [np.full(9, 3.0), np.full(9, 3.0), 3 + rng.normal(size=99) * 1e-6][: seed % 4]
+    spread = (rng.normal(rng.normal(), rng.exponential(), 500) for _ in range(20))
+    for values in [*narrow, *spread, []]:
+        for observer in (quick, plain):
+            observer(torch.tensor(values).float())
+        torch.testing.assert_close(quick.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_the_quick_reader_reads_what_torch_reads():
+    import torch
+    from torch._export.serde import schema, serialize
+
+    from qpipe.worker.toolchain import storing
+
+    class Branching(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, torch.sin, lambda x: x.clamp(max=float("inf")), (x,))
+
+    varying = torch.export.export(Branching(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    for program in (torch.export.export(*zoo("faults").every_ordinary_operator()), varying):
+        stored = json.loads(serialize.serialize(program).exported_program)
+        assert storing._reader(schema.ExportedProgram)(stored) == serialize._dict_to_dataclass(
+            schema.ExportedProgram, stored
+        )
 
 
 @pytest.mark.parametrize("depthwise", [False, True])
