@@ -105,3 +105,11 @@ def test_io_contract(build):
     )
     report = build(quantizer={"io": "int8"}, fixes={"enable": ["passes.py:FloatTail"]})
     assert finding(report, "io-contract").message == 'output "output" is float32, not int8'
+
+
+def test_saturation_is_the_share_of_all_samples_values(build):
+    usual = np.random.default_rng(0).uniform(-1, 1, (48, 3, 8, 8)).astype(np.float32)
+    np.save("calibration.npy", usual)
+    np.save("evaluation.npy", np.concatenate([usual[:6], np.full_like(usual[:2], 5)]))
+    report = build(data={"calibration": "calibration.npy", "evaluation": "evaluation.npy"})
+    assert finding(report, "saturation").message == f'input "{report.inputs[0].name}" clips 25% of its values'
