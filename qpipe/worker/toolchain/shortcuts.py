@@ -118,20 +118,20 @@ def _prune_once_for_all_norms() -> None:
     utils.fold_bn_weights_into_conv_node = fold_alone
 
 
+def is_list_of_numbers(values: object) -> bool:
+    return isinstance(values, list) and len(values) > 8 and set(map(type, values)) <= {int, float}
+
+
 def _pass_lists_of_numbers_whole() -> None:
     """Every pass traces and hashes the scale of each channel of each layer, one number at a time."""
-
-    def numbers(values: Any) -> bool:
-        return isinstance(values, list) and len(values) > 8 and set(map(type, values)) <= {int, float}
-
     tracers: Any = importlib.import_module("torch.fx.proxy")._create_arg_bypass
     trace_each, hash_each = tracers[list], FakeTensorMode._prep_args_for_hash
 
     def trace_list(tracer: Any, values: list[Any]) -> Any:
-        return list(values) if numbers(values) else trace_each(tracer, values)
+        return list(values) if is_list_of_numbers(values) else trace_each(tracer, values)
 
     def hash_list(mode: FakeTensorMode, key: list[object], values: Any, *state: Any) -> None:
-        if numbers(values):
+        if is_list_of_numbers(values):
             key.append((type(values), *map(type, values), *values))
         else:
             hash_each(mode, key, values, *state)

@@ -46,7 +46,7 @@ def import_toolchain() -> None:
         _import_exir_quickly()
         for module in _IMPORTED_BY_EVERY_EXPORT:
             importlib.import_module(module)
-    from qpipe.worker.toolchain import decomposing, histograms, retracing, shortcuts, storing
+    from qpipe.worker.toolchain import bookkeeping, decomposing, histograms, retracing, shortcuts, storing
 
     retracing.copy_unchanged_calls()
     retracing.trust_delegates()
@@ -54,17 +54,19 @@ def import_toolchain() -> None:
     histograms.observe_quickly()
     storing.save_and_load_quickly()
     shortcuts.take_all()
+    bookkeeping.make_nodes_quickly()
 
 
 def import_backends() -> None:
     if not speed_ups_apply():
         return
-    from qpipe.worker.toolchain import retracing, shortcuts
+    from qpipe.worker.toolchain import bookkeeping, retracing, shortcuts
 
     with _standing_in(_UNUSED):
         arm = importlib.import_module("executorch.backends.arm._passes")
         shortcuts.skip_absent_xnnpack_patterns()
     retracing.trust_graphs_to_annotate(arm.ArmPassManager)
+    bookkeeping.name_callers_quickly()
 
 
 def _find_modules_by_name() -> None:
