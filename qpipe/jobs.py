@@ -171,6 +171,7 @@ class Calibrate(Preparing):
 
 
 class Recover(Preparing):
+    processes = 2
     ranges: Input
     mode: Literal["auto", "on", "off"]
     """With `off`, it only measures."""

@@ -1,6 +1,46 @@
 """This job's share of the machine. No result may depend on it, since it is not in the key."""
 
+import multiprocessing
 import os
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 cores = os.cpu_count() or 1
 """How many processes may work at once. The server sets it for each job."""
+
+
+@contextmanager
+def aside(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
+    """Do some work in a fork: meanwhile if there is a core for it, or else once its result is asked for.
+
+    Work whose result is not asked for is stopped. Work that fails is done again here, where its error can be explained.
+    """
+    forks = multiprocessing.get_context("fork")
+    ours, theirs = forks.Pipe()
+
+    def in_fork() -> None:
+        with suppress(Exception):
+            if cores == 1:
+                theirs.recv_bytes()
+            theirs.send_bytes(pickle.dumps(work()))  # `send` would put each tensor into shared memory
+
+    def result() -> T:
+        with suppress(EOFError, ConnectionError):
+            if cores == 1:
+                ours.send_bytes(b"")
+            given: T = pickle.loads(ours.recv_bytes())
+            return given
+        return work()
+
+    with theirs:
+        (child := forks.Process(target=in_fork)).start()
+    try:
+        yield result
+    finally:
+        child.kill()
+        child.join()
+        ours.close()

@@ -8,7 +8,9 @@ from qpipe.facts.model import ExportFacts
 from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import Recover
 from qpipe.worker.analysis.fidelity import Judge
+from qpipe.worker.process import share
 from qpipe.worker.quantize.recovery import lockstep, stored
+from qpipe.worker.quantize.recovery.rounding import Rounded
 from qpipe.worker.quantize.simulation import Simulation
 from qpipe.worker.steps.preparation import Preparation
 
@@ -25,17 +27,24 @@ def run(job: Recover, out: Path) -> RecoveryFacts:
     work = Preparation(job, out, job.ranges)
     module, weights, split = work.calibrated(job.ranges)
     exact, rounded = (Simulation(module, weights=rounds, activations=rounds) for rounds in (False, True))
-    judge = Judge(exact, work.samples, split)
-    untouched = RecoveryFacts(nearest=(nearest := judge.of(rounded)))
     if job.mode == "off" or not weights:
-        return untouched
+        return RecoveryFacts(nearest=Judge(exact, work.samples, split).of(rounded))
     is_demanded = job.mode == "on" or work.settings.is_per_tensor or any(weight.bits < 8 for weight in weights)
-    if not is_demanded:
-        of_weights = judge.of(Simulation(module, weights=True, activations=False))
-        if nearest.samples < _FEWEST_TO_JUDGE or of_weights.sqnr_db > nearest.sqnr_db + _NEGLIGIBLE_DB:
-            return untouched
 
-    results = dict(lockstep.recover(weights, exact, rounded, work.samples, split.fitting))
+    def fit() -> dict[int, Rounded]:
+        fitted = lockstep.recover(weights, exact, rounded, work.samples, split.fitting)
+        return {weights.index(weight): result for weight, result in fitted}
+
+    with share.aside(fit) as fitted:
+        judge = Judge(exact, work.samples, split)
+        nearest = judge.of(rounded)
+        if not is_demanded:
+            of_weights = judge.of(Simulation(module, weights=True, activations=False))
+            if nearest.samples < _FEWEST_TO_JUDGE or of_weights.sqnr_db > nearest.sqnr_db + _NEGLIGIBLE_DB:
+                return RecoveryFacts(nearest=nearest)
+        results = {weights[index]: result for index, result in fitted().items()}
+    for weight, result in results.items():
+        lockstep.adopt(weight, result, exact, rounded)
     recovered = judge.of(rounded)
     if not is_demanded and recovered.sqnr_db < nearest.sqnr_db + _WORTHWHILE_DB:
         return RecoveryFacts(nearest=nearest, recovered=recovered)

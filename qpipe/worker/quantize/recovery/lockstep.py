@@ -51,12 +51,17 @@ def recover(
             frontier, done = _Frontier(advanced(weight, moments, done)), position[weight.calls[0]]
         if moments.are_finite:
             result = Fit(weight, moments).rounded(weight.bits)
-            rounded.constants |= dict.fromkeys(weight.places, result.value)
-            weight.pin(result.steps)
-            for bias in weight.biases:
-                rounded.set_bias(bias, exact.constants[bias] + result.bias_change)
+            adopt(weight, result, exact, rounded)
             yield weight, result
     frontier.close()
+
+
+def adopt(weight: Weight, result: Rounded, exact: Simulation, rounded: Simulation) -> None:
+    """Have `rounded` compute with it."""
+    rounded.constants |= dict.fromkeys(weight.places, result.value)
+    weight.pin(result.steps)
+    for bias in weight.biases:
+        rounded.set_bias(bias, exact.constants[bias] + result.bias_change)
 
 
 def float_moments(
