@@ -35,7 +35,9 @@ def shift_right(values: Array, shift: Array | int, rounding: Rounding, first_at:
         nudge = np.where(values < 0, np.maximum(half - 1, 0), half)
     elif rounding is not Rounding.NATURAL and np.any(np.greater(shift, first_at)):
         early = np.where(np.greater(shift, first_at), 1 << first_at - 1, 0)
-        nudge = half + (np.where(values < 0, -early, early) if rounding is Rounding.DOUBLE else early)
+        nudge = half + early
+        if rounding is Rounding.DOUBLE:  # as a mask, the sign is several times quicker than `where`
+            nudge = nudge - (values >> 63 & 2 * early)
     result: Array = values + nudge >> shift
     return result
 

@@ -16,6 +16,8 @@ from qpipe.npu.weight_codecs import decode_fast
 from qpipe.npu.weight_orders import Traversal
 
 _MICROBLOCK_AREAS = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 16}
+_WIDEST_PATCH = 64
+"""Up to so many inputs for each result are copied side by side, for one matrix product."""
 
 
 def convolution(plan: Planning, *, depthwise: bool) -> Computation:
@@ -23,16 +25,20 @@ def convolution(plan: Planning, *, depthwise: bool) -> Computation:
     input_depth = depth if depthwise else plan.registers.size("IFM_DEPTH")
     kernel = _kernel(plan, _traversal(plan, window, 1 if depthwise else input_depth, depthwise))
     read = operands.tensor(plan, "IFM", window.input_shape(input_depth), kernel.dtype)
+    patch = window.y.size * window.x.size * input_depth
 
     def accumulate(machine: Machine) -> Array:
         spread = window.spread(read(machine))
-        sums = np.zeros((len(spread), height, width, depth), kernel.dtype)
-        for position, met in window.taps(spread):
-            if depthwise:
-                sums += met * kernel[position]
-            else:
-                sums += (met.reshape(-1, input_depth) @ kernel[position]).reshape(sums.shape)
-        return sums.astype(np.int64)
+        sums: Array
+        if depthwise:
+            sums = np.einsum("nhwyxc,yxc->nhwc", window.patches(spread), kernel[:, :, 0])
+        elif patch <= _WIDEST_PATCH or patch == input_depth:
+            sums = window.patches(spread).reshape(-1, patch) @ kernel.reshape(patch, depth)
+        else:
+            sums = np.zeros((len(spread) * height * width, depth), kernel.dtype)
+            for position, met in window.taps(spread):
+                sums += met.reshape(-1, input_depth) @ kernel[position]
+        return sums.reshape(-1, height, width, depth).astype(np.int64)
 
     return accumulate
 

@@ -24,8 +24,12 @@ class Axis:
     after: int
 
     @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    @property
     def padded(self) -> int:
-        return (self.outputs - 1) * self.stride + (self.size - 1) * self.dilation + 1
+        return (self.outputs - 1) * self.stride + self.reach
 
     @property
     def inputs(self) -> int:
@@ -86,6 +90,12 @@ class Window:
         else:
             inside[...] = values
         return result
+
+    def patches(self, spread: Array) -> Array:
+        """A view, by sample, output row and column, the kernel's row and column, and channel."""
+        y, x = self.y, self.x
+        whole = np.lib.stride_tricks.sliding_window_view(spread, (y.reach, x.reach), (1, 2))
+        return np.moveaxis(whole[:, :: y.stride, :: x.stride, :, :: y.dilation, :: x.dilation], 3, 5)
 
     def taps(self, spread: Array) -> Iterator[tuple[tuple[int, int], Array]]:
         for row in range(self.y.size):
