@@ -31,7 +31,7 @@ from qpipe.worker.process.imports import IMPORTS
 
 _SPEED_UPS = "qpipe.worker.toolchain.speed_ups"
 _FRONT_END = "qpipe.worker.steps.export", "qpipe.worker.steps.samples"
-_VELA = "qpipe.worker.backends.ethos_u.vela.process:HEAPS"
+_VELA = "qpipe.worker.process.vela"
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
 
@@ -46,9 +46,10 @@ def main(arguments: list[str]) -> NoReturn:
             _work(*pickle.load(request))
     control = socket.socket(fileno=int(descriptor))
     if _forks():
-        _load(meanwhile=lambda: _fork_for_early_jobs(control))
-        for heap in pkgutil.resolve_name(_VELA):
+        importlib.import_module(_SPEED_UPS).import_torch()
+        for heap in importlib.import_module(_VELA).HEAPS:  # now, when the driver has loaded and no job runs yet
             heap.start()
+        _load(meanwhile=lambda: _fork_for_early_jobs(control))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # not sooner, since an import may wait for a process
     while _fork_for_next(control):
         pass

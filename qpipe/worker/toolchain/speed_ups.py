@@ -4,6 +4,7 @@ They apply only to the versions that they were tested with, and `QPIPE_SPEED_UPS
 shows that the bytes are the same either way. Some act during the toolchain's import, so this module imports it late.
 """
 
+import functools
 import importlib.util
 import inspect
 import os
@@ -38,10 +39,19 @@ def speed_ups_apply() -> bool:
     return tested and os.environ.get("QPIPE_SPEED_UPS") != "0"
 
 
+@functools.cache
+def import_torch() -> None:
+    """The first part of `import_toolchain`, for a caller that has something to start before the rest."""
+    if speed_ups_apply():
+        _find_modules_by_name()
+        with _standing_in(_UNUSED):
+            importlib.import_module("torch")
+
+
 def import_toolchain() -> None:
     if not speed_ups_apply():
         return
-    _find_modules_by_name()
+    import_torch()
     with _standing_in(_UNUSED):
         _import_exir_quickly()
         for module in _IMPORTED_BY_EVERY_EXPORT:

@@ -16,8 +16,8 @@ from executorch.backends.arm import arm_vela
 
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
-from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 from qpipe.worker.process import share
+from qpipe.worker.process.vela import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 
 CONFIG = "vela.ini"
 

@@ -7,9 +7,9 @@ from qpipe.errors import StageError
 from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
-from qpipe.worker.backends.ethos_u.vela.process import CRASHED
 from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
 from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.process.vela import CRASHED
 
 Repairs = dict[str, list[Rewrite]]
 """By the name of the fix, in the order in which they are made."""
