@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from pathlib import Path
+from types import ModuleType
 
 from qpipe.cache.keys import PACKAGE, digest, search_path
 from qpipe.cache.observations import Kind, Observation, observe
@@ -32,6 +33,8 @@ _INSTALLED = _prefixes(
     *(entry for entry in sys.path if entry.endswith("-packages")),
     *(site.getusersitepackages(), PACKAGE),
 )
+_END_OF_NOTED = "_qpipe_end_of_noted_modules"
+"""A mark in `sys.modules`. Even to compare the names before it, a fork would have to copy the pages that they lie in."""
 _KERNEL = _prefixes("/proc", "/sys")
 _SYSTEM = _prefixes("/dev", "/etc", "/usr/lib", "/usr/share")
 
@@ -61,11 +64,13 @@ class Tracer:
         self._current: Reference | None = None
         self._busy = threading.local()
         self._is_hooked = False
-        self._installed_modules: set[str] = set()
+        self._local_modules: list[str] = []
 
     def note_loaded_modules(self) -> None:
         """In the server, so that no job has to look at thousands that are not the user's."""
-        self._installed_modules = {name for name, module in list(sys.modules.items()) if not _local_file(module)}
+        self._local_modules = [name for name, module in list(sys.modules.items()) if _local_file(module)]
+        sys.modules.pop(_END_OF_NOTED, None)
+        sys.modules[_END_OF_NOTED] = ModuleType(_END_OF_NOTED)
 
     def start(self, folders: list[Path], ignored: Iterable[Path]) -> None:
         """`ignored` are the job's own folders and those of its parents, which the key covers."""
@@ -96,8 +101,9 @@ class Tracer:
         """With the local modules that anything else has imported, such as a plugin's backend."""
         self._current = None
         known = {seen.given for seen in self._seen.values()}
-        for name in sys.modules.keys() - self._installed_modules:
-            if (file := _local_file(sys.modules[name])) and file not in known and Path(file).is_file():
+        newer = itertools.takewhile(lambda name: name != _END_OF_NOTED, reversed(sys.modules))
+        for name in (*self._local_modules, *newer):
+            if (file := _local_file(sys.modules.get(name))) and file not in known and Path(file).is_file():
                 self._add(Observation("file", None, file, observe("file", file)))
         return sorted(self._seen.values(), key=lambda seen: (seen.kind, seen.name, str(seen.folder)))
 
