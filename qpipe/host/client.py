@@ -45,7 +45,7 @@ class Server:
                     stdin=subprocess.DEVNULL,
                     stdout=self._output,
                     stderr=self._output,
-                    env=_environment() | vulkan.library_path(),
+                    env=_environment() | vulkan.library_path() | _allocator(),
                     start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
                 )
             self._imports = _importable()
@@ -95,6 +95,13 @@ def _importable() -> object:
 
 def _environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name != REMOTE_VARIABLE} | FIXED_VARIABLES
+
+
+def _allocator() -> dict[str, str]:
+    """Huge pages make a fork cheaper, and memory that glibc keeps is not paged in anew for each tensor."""
+    ours = {"hugetlb": 1, "top_pad": 8 << 20, "mmap_threshold": 32 << 20, "trim_threshold": 64 << 20}
+    tunables = [*(f"glibc.malloc.{name}={value}" for name, value in ours.items()), os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
 
 
 def _last_line(text: str) -> str | None:
