@@ -8,7 +8,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Server:
         self._guard = threading.RLock()
         self._imports: object = None
         self._process: subprocess.Popen[bytes] | None = None
+        self._idle: dict[int, list[Connection]] = {}
+        """By the driver's process, since a fork of it must not talk on the same ones."""
         atexit.register(self.stop)
 
     def start(self) -> None:
@@ -52,6 +55,8 @@ class Server:
 
     def stop(self) -> None:
         with self._guard:
+            for connection in self._idle.pop(os.getpid(), ()):
+                connection.close()
             if self._process:
                 self._process.kill()
                 self._process.wait()
@@ -62,17 +67,14 @@ class Server:
     def run(self, job: Job, folder: Path, cores: int, waiting: Callable[[], None]) -> None:
         """Have the job write into `folder`. If `waiting` raises, the connection closes, which kills the job."""
         self.start()
-        ours, theirs = socket.socketpair()
-        with Connection(ours.detach()) as connection:
-            try:
-                with self._guard, theirs:
-                    socket.send_fds(self._control, [LATE if job.needs_backends else EARLY], [theirs.fileno()])
+        try:
+            with self._supervisor(job) as connection:
                 connection.send(Order(job, folder, cores, _environment()))
                 while not connection.poll(_POLL_SECONDS):
                     waiting()
                 result = connection.recv()
-            except (EOFError, OSError):
-                raise self._lost() from None
+        except (EOFError, OSError):
+            raise self._lost() from None
         if isinstance(result, QpipeError):
             raise result
         if result is not None:
@@ -80,6 +82,31 @@ class Server:
             log = (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""
             hint = "it may have run out of memory" if cause == "SIGKILL" else _last_line(log)
             raise StageError(f"the worker died ({cause})", hint=hint)
+
+    @contextmanager
+    def _supervisor(self, job: Job) -> Iterator[Connection]:
+        """One that has seen a job through takes the next, which spares a fork of the server."""
+        with self._guard:
+            idle = self._idle.setdefault(os.getpid(), [])
+            while idle and idle[-1].poll():  # it has nothing to say unless it has ended
+                idle.pop().close()
+            connection = idle.pop() if idle else self._new_supervisor(job)
+        try:
+            yield connection
+        except BaseException:
+            connection.close()
+            raise
+        with self._guard:
+            if job.needs_backends and idle is self._idle.get(os.getpid()):
+                idle.append(connection)
+            else:  # it may lack the backends, or be an earlier server's
+                connection.close()
+
+    def _new_supervisor(self, job: Job) -> Connection:
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            socket.send_fds(self._control, [LATE if job.needs_backends else EARLY], [theirs.fileno()])
+            return Connection(ours.detach())
 
     def _lost(self) -> QpipeError:
         self._output.seek(0)

@@ -1,8 +1,8 @@
 """Import the toolchain once, then fork for each job.
 
 Every job starts from the same state, whatever ran before it, and a native crash costs one job. The server forks a
-supervisor, which forks the job and kills it if the driver hangs up. A job that needs no backend may start while the
-server is still importing those.
+supervisor, which forks one job after another and kills it if the driver hangs up. A job that needs no backend may start
+while the server is still importing those.
 """
 
 import gc
@@ -70,7 +70,9 @@ def _fork_for_next(control: socket.socket) -> bool:
             try:
                 control.close()
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                _supervise(Connection(descriptor))
+                driver = Connection(descriptor)
+                while True:  # until the driver hangs up
+                    _supervise(driver)
             finally:
                 os._exit(0)
         os.close(descriptor)
@@ -118,6 +120,7 @@ def _supervise(driver: Connection) -> None:
         while not select.select([driver.fileno(), ended], [], [], 1)[0]:
             if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
                 break
+        os.close(ended)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child, signal.SIGKILL)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
