@@ -94,7 +94,7 @@ class Window:
     def patches(self, spread: Array) -> Array:
         """A view, by sample, output row and column, the kernel's row and column, and channel."""
         y, x = self.y, self.x
-        whole = np.lib.stride_tricks.sliding_window_view(spread, (y.reach, x.reach), (1, 2))
+        whole = np.lib.stride_tricks.sliding_window_view(spread, (1, y.reach, x.reach, 1))[..., 0, :, :, 0]
         return np.moveaxis(whole[:, :: y.stride, :: x.stride, :, :: y.dilation, :: x.dilation], 3, 5)
 
     def taps(self, spread: Array) -> Iterator[tuple[tuple[int, int], Array]]:
