@@ -34,7 +34,7 @@ _INSTALLED = _prefixes(
     *(site.getusersitepackages(), PACKAGE),
 )
 _END_OF_NOTED = "_qpipe_end_of_noted_modules"
-"""A mark in `sys.modules`. Even to compare the names before it, a fork would have to copy the pages that they lie in."""
+"""A mark in `sys.modules`. Even to compare the names before it, a fork would have to copy their pages."""
 _KERNEL = _prefixes("/proc", "/sys")
 _SYSTEM = _prefixes("/dev", "/etc", "/usr/lib", "/usr/share")
 
