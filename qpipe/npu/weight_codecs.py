@@ -1,5 +1,6 @@
 """The two compressions of weights. Both give a flat sequence, in the order in which the NPU uses them."""
 
+import ctypes
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -32,7 +33,12 @@ class StandardDecoder:
 
 
 def _decode_standard(encoded: bytes) -> Array:
-    return np.array(mlw_codec.decode(bytearray(encoded)), np.int16)
+    """Through the C function of mlw_decode.h. Python's would make an object of each weight, in four times as long."""
+    codec, weights = ctypes.CDLL(mlw_codec.__file__), ctypes.c_void_p()
+    count = codec.mlw_decode(encoded, len(encoded), ctypes.byref(weights), False)
+    decoded = np.frombuffer(ctypes.string_at(weights, 2 * count), np.int16)
+    codec.mlw_free_outbuf(weights)
+    return decoded
 
 
 def decode_fast(encoded: bytes) -> Array:
