@@ -36,4 +36,4 @@ def repaired(asked, target, names=VELA_FIXES):
     traits = {"ethos-u", "u85" if "u85" in target else "u55"}
     references = (catalog()[name].reference.split(":") for name in names if traits & set(catalog()[name].targets))
     fixes = [getattr(importlib.import_module(module), name)() for module, name in references]
-    return repair(asked, asked.serialized([]), fixes)
+    return repair(asked, asked.serialized([]), lambda: asked.compile([]), fixes)

@@ -71,9 +71,9 @@ class EthosU(Tosa):
         if not partition.expected:
             stream = vela.sketch(graph)
             return Compiled(stream.blob, stream.estimate, graph, repairs=repairs)
-        trials = Trials(vela, Expectation.load(Graph.read(graph), partition.expected))
         mending = [fix for fix in partition.fixes if not isinstance(fix, Reform)]
-        with edges.weighing(vela, partition.graph, reforms) as transposes_of:
-            outcome, check = compile_checked(trials, graph, mending, partition.origins)
+        with vela.compiling(graph) as compiled, edges.weighing(vela, partition.graph, reforms) as transposes_of:
+            trials = Trials(vela, Expectation.load(Graph.read(graph), partition.expected))
+            outcome, check = compile_checked(trials, graph, compiled, mending, partition.origins)
             transposes = transposes_of(outcome.stream)
         return Compiled(outcome.stream.blob, outcome.stream.estimate, outcome.graph, check, repairs, transposes)

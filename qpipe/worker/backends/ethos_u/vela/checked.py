@@ -2,11 +2,12 @@
 
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from qpipe.facts import Origin, Repair
 from qpipe.facts.program import StreamCheck
 from qpipe.worker.backends.ethos_u.vela import blame, repair
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 from qpipe.worker.backends.ethos_u.vela.repair import Outcome
 from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
 from qpipe.worker.backends.ethos_u.vela.trials import Trials, upstream
@@ -14,10 +15,14 @@ from qpipe.worker.backends.tosa.graph import Block, Operator
 
 
 def compile_checked(
-    trials: Trials, graph: bytes, fixes: Sequence[VelaFix], origins: Mapping[str, Origin]
+    trials: Trials,
+    graph: bytes,
+    compiled: Callable[[], Stream],
+    fixes: Sequence[VelaFix],
+    origins: Mapping[str, Origin],
 ) -> tuple[Outcome, StreamCheck]:
     """`origins` has the user's layer for a tensor's name."""
-    outcome = repair.repair(trials, graph, fixes)
+    outcome = repair.repair(trials, graph, compiled, fixes)
     sys.stdout.write(outcome.stream.log)
     repairs = []
     for name, rewrites in outcome.repairs.items():

@@ -5,7 +5,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -45,38 +45,38 @@ class Vela:
         return cls(compile_specs.get("compile_flags", "").split(" "), folder)
 
     def compile(self, graph: bytes) -> Stream:
-        with self._results(graph, self.flags, _PROCESSES) as folders:
-            blob, other = (_packed(graph, folder) for folder in folders)
-            return Stream(blob, _estimate(folders[0] / "output"), other, _log(folders[0]))
+        with self.compiling(graph) as result:
+            return result()
+
+    def compiling(self, graph: bytes) -> AbstractContextManager[Callable[[], Stream]]:
+        """What it gives waits for the stream, and has to be called before another graph is compiled."""
+        return self._streaming(graph, _PROCESSES)
 
     def sketch(self, graph: bytes) -> Stream:
         """For its figures alone, so once is enough."""
         with self.sketching(graph) as result:
             return result()
 
-    @contextmanager
-    def sketching(self, graph: bytes) -> Iterator[Callable[[], Stream]]:
+    def sketching(self, graph: bytes) -> AbstractContextManager[Callable[[], Stream]]:
         """The same, while other graphs are compiled. What it gives waits for the sketch."""
-
-        def result() -> Stream:
-            _require_success(folders, [_ASIDE])
-            blob = _packed(graph, folders[0])
-            return Stream(blob, _estimate(folders[0] / "output"), blob, _log(folders[0]))
-
-        with self._started(graph, self.flags, [_ASIDE]) as folders:
-            yield result
+        return self._streaming(graph, [_ASIDE])
 
     def operations(self, graph: bytes) -> list[tuple[str, str, int]]:
         """Each with its kind, the tensor that it is named after, and its cycles."""
-        with self._results(graph, [*self.flags, "--verbose-performance"], _PROCESSES[:1]) as (folder,):
+        with self._started(graph, [*self.flags, "--verbose-performance"], _PROCESSES[:1]) as (folder,):
+            _require_success([folder], _PROCESSES[:1])
             tables = (csv.DictReader(file.read_text().splitlines()) for file in folder.glob("output/*per-layer.csv"))
             return [(x["NNG Operator"], x["Name"], round(float(x["Op Cycles"]))) for table in tables for x in table]
 
     @contextmanager
-    def _results(self, graph: bytes, flags: list[str], processes: Sequence[VelaProcess]) -> Iterator[list[Path]]:
-        with self._started(graph, flags, processes) as folders:
+    def _streaming(self, graph: bytes, processes: Sequence[VelaProcess]) -> Iterator[Callable[[], Stream]]:
+        def result() -> Stream:
             _require_success(folders, processes)
-            yield folders
+            blobs = [_packed(graph, folder) for folder in folders]
+            return Stream(blobs[0], _estimate(folders[0] / "output"), blobs[-1], _log(folders[0]))
+
+        with self._started(graph, self.flags, processes) as folders:
+            yield result
 
     @contextmanager
     def _started(self, graph: bytes, flags: list[str], processes: Sequence[VelaProcess]) -> Iterator[list[Path]]:

@@ -1,6 +1,6 @@
 """Get a right stream out of Vela: by the fixes whose patterns occur, and failing that by a search."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from qpipe.errors import StageError
@@ -29,10 +29,10 @@ def flat(repairs: Repairs) -> list[Rewrite]:
     return [rewrite for rewrites in repairs.values() for rewrite in rewrites]
 
 
-def repair(trials: Trials, graph: bytes, fixes: Sequence[VelaFix]) -> Outcome:
-    """A graph that Vela gets right keeps its bytes."""
+def repair(trials: Trials, graph: bytes, compiled: Callable[[], Stream], fixes: Sequence[VelaFix]) -> Outcome:
+    """A graph that Vela gets right keeps its bytes. `compiled` gives its stream, or raises what Vela said of it."""
     try:
-        plain = trials.vela.compile(graph)
+        plain = compiled()
     except StageError as error:
         if CRASHED in error.message and (outcome := _past_crash(trials, fixes)):
             return outcome
