@@ -6,6 +6,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 from qpipe import StageError, UsageError
@@ -178,3 +179,28 @@ def test_the_jobs_at_work_never_hold_more_cores_than_there_are(jobs):
         mixed = [kind(text=str(number), seconds=0.1) for number, kind in enumerate([Echo, Wide] * 3)]
         answers = in_threads(lambda job: session.run(job, "verify").artifact.facts(Answer), mixed)
     assert max(sum(y.cores for y in answers if y.started <= x.started < y.ended) for x in answers) <= jobs
+
+
+SUPERVISED = """
+import os, sys
+def text():
+    marks = sys.marks = getattr(sys, "marks", 0) + 1
+    return f"{os.getppid()} {marks} "
+"""
+
+
+def supervised(text):
+    """Its supervisor's process, and how many jobs have left their mark in its own."""
+    supervisor, marks, _ = run(Echo(code=f"{write('main.py', SUPERVISED)}:text", text=text))[0].split()
+    return int(supervisor), int(marks)
+
+
+def test_a_supervisor_takes_the_next_job_which_starts_afresh():
+    first, second = supervised("a"), supervised("b")
+    assert first == second == (first[0], 1)
+
+
+def test_a_supervisor_that_was_killed_while_idle_fails_no_job():
+    (killed := psutil.Process(supervised("a")[0])).kill()
+    killed.wait(60)
+    assert supervised("b")[0] != killed.pid
