@@ -114,6 +114,40 @@ def test_the_quick_observer_keeps_the_same_histogram(seed):
         torch.testing.assert_close(quick.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
+def test_a_shape_that_is_worked_out_directly_is_torchs():
+    import torch
+    import torch.ao.quantization.fx._decomposed
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.utils._pytree import tree_map
+
+    from qpipe.worker.toolchain import shapes
+
+    aten, coded, rng, answered = torch.ops.aten, torch.ops.quantized_decomposed, np.random.default_rng(0), set()
+    for _ in range(600):
+        shape = rng.integers(1, 4, rng.integers(2, 5)).tolist()
+        order = rng.permutation(len(shape)).tolist() if rng.random() < 0.5 else list(range(len(shape)))
+        with FakeTensorMode() as mode:
+            x, codes = (torch.empty(shape, dtype=dtype).permute(order) for dtype in (torch.float32, torch.int8))
+            vector, limits = torch.empty(x.shape[1]), (-128, 127, torch.int8)
+            for operator, *arguments in (
+                (aten.relu_.default, x),
+                (aten.hardtanh_.default, x, 0, 6),
+                (aten._native_batch_norm_legit_no_training.default, x, *[vector] * 4, 0.1, 1e-5),
+                (coded.quantize_per_tensor.default, x, 0.1, 3, *limits),
+                (coded.dequantize_per_tensor.default, codes, 0.1, 3, *limits),
+                (coded.dequantize_per_channel.default, codes, vector, None, 1, *limits),
+            ):
+                if (quick := shapes.result_of(operator, mode, *arguments)) is not None:
+                    answered.add(operator)
+                    ours, theirs = tree_map(_as_traced, (quick, operator(*arguments)))
+                    assert ours == theirs, (operator, x.shape, x.stride())
+    assert len(answered) == 6
+
+
+def _as_traced(x):
+    return x.dtype, x.shape, x.stride(), x.device
+
+
 def test_the_quick_reader_reads_what_torch_reads():
     import torch
     from torch._export.serde import schema, serialize

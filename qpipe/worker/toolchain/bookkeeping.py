@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from executorch.exir import pass_base
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node, Tracer
 from torch.utils import _pytree as pytree
 
 from qpipe.worker.toolchain.shortcuts import is_list_of_numbers
@@ -28,6 +29,18 @@ def make_nodes_quickly() -> None:
 
     past_numbers = functools.partial(pytree.tree_map_only, is_leaf=is_list_of_numbers)
     vars(pass_base).update(_extract_symbolic_snapshot=unless_fixed, pytree=_with(pytree, tree_map_only=past_numbers))
+
+
+def describe_weights_once() -> None:
+    """Torch makes a fake of each weight that a pass reads, in a new mode, and ExecuTorch then makes its own."""
+    tracer: Any = pass_base._ExportPassBase.ExportTracer
+    create = tracer.create_node
+
+    def create_node(self: Any, kind: str, *others: Any, **options: Any) -> Node:
+        node: Node = (Tracer.create_node if kind == "get_attr" else create)(self, kind, *others, **options)
+        return node
+
+    tracer.create_node = create_node
 
 
 def name_callers_quickly() -> None:

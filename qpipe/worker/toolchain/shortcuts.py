@@ -10,16 +10,14 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export.graph_signature import ExportGraphSignature, InputKind
 from torch.fx import GraphModule, Node
 from torch.fx.immutable_collections import immutable_list
-from torch.utils._mode_utils import no_dispatch
 
 
 def take_all() -> None:
     _recompile_lazily()
-    _shape_conversions_directly()
     _list_inputs_quickly()
     _prune_once_for_all_norms()
     _pass_lists_of_numbers_whole()
@@ -63,31 +61,6 @@ def _recompile_lazily() -> None:
     for name in generated:
         setattr(GraphModule, name, _OnDemand(name, generate))
     GraphModule.recompile = recompile  # type: ignore[method-assign, assignment]
-
-
-def _shape_conversions_directly() -> None:
-    """Most nodes are Q or DQ. The cache of result shapes refuses them, and their results are just like their inputs."""
-    dispatch = FakeTensorMode._cached_dispatch_impl
-
-    def directly(mode: FakeTensorMode, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if not (getattr(operator, "namespace", None) == "quantized_decomposed" and _is_plain(operator, args, kwargs)):
-            return dispatch(mode, operator, types, args, kwargs)
-        x, dtype = args[0], args[-1] if operator._opname.startswith("quantize") else torch.float32
-        with no_dispatch():
-            empty = torch.empty_strided(x.shape, x.stride(), dtype=dtype, device="meta")
-        return FakeTensor(mode, empty, x.fake_device)
-
-    FakeTensorMode._cached_dispatch_impl = directly  # type: ignore[method-assign, assignment]
-
-
-def _is_plain(conversion: Any, args: Any, kwargs: Any) -> bool:
-    x, name = args[0], str(conversion).partition(".")[2]
-    if kwargs or type(x) is not FakeTensor or x.constant is not None or x._has_symbolic_sizes_strides:
-        return False
-    if name == "quantize_per_tensor.default":
-        return x.dtype == torch.float32 and x.is_contiguous()
-    is_dequantize = name in ("dequantize_per_tensor.default", "dequantize_per_channel.default")
-    return is_dequantize and x.dtype == args[-1] and x.is_contiguous()
 
 
 def _list_inputs_quickly() -> None:

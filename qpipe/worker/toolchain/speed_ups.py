@@ -56,15 +56,17 @@ def import_toolchain() -> None:
         _import_exir_quickly()
         for module in _IMPORTED_BY_EVERY_EXPORT:
             importlib.import_module(module)
-    from qpipe.worker.toolchain import bookkeeping, decomposing, histograms, retracing, shortcuts, storing
+    from qpipe.worker.toolchain import bookkeeping, decomposing, histograms, retracing, shapes, shortcuts, storing
 
     retracing.copy_unchanged_calls()
     retracing.trust_delegates()
     decomposing.decompose_once()
     histograms.observe_quickly()
     storing.save_and_load_quickly()
+    shapes.shape_directly()
     shortcuts.take_all()
     bookkeeping.make_nodes_quickly()
+    bookkeeping.describe_weights_once()
 
 
 def import_backends() -> None:
