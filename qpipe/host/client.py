@@ -125,8 +125,8 @@ def _environment() -> dict[str, str]:
 
 
 def _allocator() -> dict[str, str]:
-    """Huge pages make a fork cheaper, and memory that glibc keeps is not paged in anew for each tensor."""
-    ours = {"hugetlb": 1, "top_pad": 8 << 20, "mmap_threshold": 32 << 20, "trim_threshold": 64 << 20}
+    """Memory that glibc keeps is not paged in anew for each tensor."""
+    ours = {"mmap_threshold": 32 << 20, "trim_threshold": 64 << 20}
     tunables = [*(f"glibc.malloc.{name}={value}" for name, value in ours.items()), os.environ.get("GLIBC_TUNABLES")]
     return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
 
