@@ -160,7 +160,8 @@ def test_it_is_deterministic():
     assert torch.equal(first[0], second[0])
 
 
-def test_no_sample_stays_in_memory():
+def test_no_sample_stays_in_memory(monkeypatch):
+    monkeypatch.setattr("qpipe.worker.process.share.cores", 1)  # with two, a few more wait for a thread
     source = model(lambda a, b, x: b(a(x).relu()), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1), shape=(1, 4, 32, 32))
     work = Quantized(source, 4, count=2)
 

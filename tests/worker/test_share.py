@@ -1,4 +1,4 @@
-"""Work that a job has done in a fork."""
+"""Work that a job has done beside it."""
 
 import os
 import time
@@ -48,3 +48,26 @@ def test_a_fork_that_dies_loses_nothing():
     here = os.getpid()
     with share.aside(lambda: "done" if os.getpid() == here else os._exit(1)) as result:
         assert result() == "done"
+
+
+def test_items_are_consumed_in_order_and_only_a_few_wait():
+    consumed, leads = [], []
+
+    def items():
+        for number in range(50):
+            leads.append(number - len(consumed))
+            yield number
+
+    def consume(number):
+        time.sleep(0.001)
+        consumed.append(number)
+
+    share.pipelined(consume, items())
+    assert consumed == list(range(50))
+    assert max(leads) <= 4
+
+
+@pytest.mark.parametrize("bad", [0, 9])
+def test_a_consumers_error_is_raised(bad):
+    with pytest.raises(ZeroDivisionError):
+        share.pipelined(lambda number: 1 / (number - bad), range(10))

@@ -3,14 +3,33 @@
 import multiprocessing
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 T = TypeVar("T")
+_MOST_WAITING = 4
 
 cores = os.cpu_count() or 1
 """How many processes may work at once. The server sets it for each job."""
+
+
+def pipelined(consume: Callable[[T], object], items: Iterable[T]) -> None:
+    """Consume them in order: in a thread while the next are made, if there is a core for it. Torch frees the GIL."""
+    if cores == 1:
+        for item in items:
+            consume(item)
+        return
+    waiting = deque[Future[object]]()
+    with ThreadPoolExecutor(1) as thread:
+        for item in items:
+            waiting.append(thread.submit(consume, item))
+            if len(waiting) > _MOST_WAITING:
+                waiting.popleft().result()
+    for future in waiting:
+        future.result()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Take the float and the quantized model through all samples together, one layer at a time."""
 
+import functools
 import pickle
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -12,6 +13,7 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from qpipe.worker.ir import graphs, products
+from qpipe.worker.process import share
 from qpipe.worker.quantize.recovery.moments import Moments
 from qpipe.worker.quantize.recovery.rounding import Fit, Rounded
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
@@ -35,25 +37,30 @@ def recover(
     shared = float_moments([weight for weight in weights if len(weight.calls) > 1], exact, samples, wanted)
     frontier, done = _Frontier((start, start) for start in exact.starts(samples(), wanted)), 0
 
-    def advanced(weight: Weight, moments: Moments, start: int) -> Iterator[_Pair]:
-        (call,), source = weight.calls, graphs.source(weight.calls[0])
-        for floats, codes in frontier.drain():
+    def inputs(call: Node, start: int, before: _Frontier, after: _Frontier) -> Iterator[tuple[Tensor, Tensor]]:
+        for floats, codes in before.drain():
             exact.advance(floats, exact.calls[start : position[call]])
             rounded.advance(codes, exact.calls[start : position[call]])
-            error = products.results(call, weight.value, floats[source] - codes[source])
-            moments.add(products.patches(call, weight.value, codes[source]), error)
+            yield floats[graphs.source(call)], codes[graphs.source(call)]
             live = [node for node in floats if last_use.get(node, -1) >= position[call]]
-            yield {node: floats[node] for node in live}, {node: codes[node] for node in live}
+            after.add(({node: floats[node] for node in live}, {node: codes[node] for node in live}))
 
     for weight in weights:
         if not (moments := shared.pop(weight, None)):
-            moments = _empty(weight)
-            frontier, done = _Frontier(advanced(weight, moments, done)), position[weight.calls[0]]
+            (call,), moments, before, frontier = weight.calls, _empty(weight), frontier, _Frontier(())
+            share.pipelined(functools.partial(_add, moments, weight), inputs(call, done, before, frontier))
+            done = position[call]
         if moments.are_finite:
             result = Fit(weight, moments).rounded(weight.bits)
             adopt(weight, result, exact, rounded)
             yield weight, result
     frontier.close()
+
+
+@torch.no_grad()
+def _add(moments: Moments, weight: Weight, inputs: tuple[Tensor, Tensor]) -> None:
+    (call,), (floats, codes) = weight.calls, inputs
+    moments.add(products.patches(call, weight.value, codes), products.results(call, weight.value, floats - codes))
 
 
 def adopt(weight: Weight, result: Rounded, exact: Simulation, rounded: Simulation) -> None:
@@ -92,8 +99,11 @@ class _Frontier:
         self._nodes: list[Node] = []
         self._count = 0
         for pair in pairs:
-            self._nodes, self._count = list(pair[0]), self._count + 1
-            pickle.dump([[_stored(values[x]) for x in self._nodes] for values in pair], self._file, protocol=5)
+            self.add(pair)
+
+    def add(self, pair: _Pair) -> None:
+        self._nodes, self._count = list(pair[0]), self._count + 1
+        pickle.dump([[_stored(values[x]) for x in self._nodes] for values in pair], self._file, protocol=5)
 
     def drain(self) -> Iterator[_Pair]:
         self._file.seek(0)
