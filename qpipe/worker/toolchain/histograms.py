@@ -1,7 +1,8 @@
 """A speed-up: the histogram observer's own results, with less work on single numbers."""
 
+import bisect
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -49,15 +50,17 @@ def histogram_range(observer: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """
     total, counts = float(observer.histogram.sum()), observer.histogram.cumsum(0).numpy()
     belows, aboves = _trimmed_shares()
-    lefts = counts.searchsorted((belows * total).astype(np.float32), "left")
-    rights = counts.searchsorted((aboves * total).astype(np.float32), "right") - 1
-    rising_rights = -rights
+
+    def bin_at(share: float, side: Literal["left", "right"]) -> int:
+        return int(counts.searchsorted(np.float32(share * total), side))
+
     first, last, least_error = 0, observer.bins - 1, float("inf")
     low = high = 0
     while first < last and belows[low] < aboves[high]:
-        left, right = min(last, max(first, int(lefts[low + 1]))), max(first, min(last, int(rights[high + 1])))
+        left = min(last, max(first, bin_at(belows[low + 1], "left")))
+        right = max(first, min(last, bin_at(aboves[high + 1], "right") - 1))
         if (left, right) == (first, last):  # nothing happens until trimming from the top frees a bin
-            high = int(rising_rights.searchsorted(-last, "right")) - 1
+            high = bisect.bisect_left(aboves, -last, key=lambda share: -bin_at(share, "right")) - 1
             continue
         if left - first > last - right:
             candidate, low = (left, last), low + 1
