@@ -11,6 +11,8 @@ import torch
 from executorch.exir import pass_base
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Tracer
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.proxy_tensor import PythonKeyTracer
 from torch.utils import _pytree as pytree
 
 from qpipe.worker.toolchain.shortcuts import is_list_of_numbers
@@ -29,6 +31,22 @@ def make_nodes_quickly() -> None:
 
     past_numbers = functools.partial(pytree.tree_map_only, is_leaf=is_list_of_numbers)
     vars(pass_base).update(_extract_symbolic_snapshot=unless_fixed, pytree=_with(pytree, tree_map_only=past_numbers))
+
+
+def trace_without_extras() -> None:
+    """Export walks the stack for each weight and then deletes that, and copies the inputs of Q and DQ for Inductor."""
+    create = PythonKeyTracer.create_node
+
+    def create_node(self: Any, kind: str, *others: Any, **options: Any) -> Node:
+        recording = self.record_stack_traces
+        self.record_stack_traces = recording and kind != "placeholder"
+        try:
+            return create(self, kind, *others, **options)
+        finally:
+            self.record_stack_traces = recording
+
+    PythonKeyTracer.create_node = create_node  # type: ignore[method-assign]
+    vars(proxy_tensor).update(_should_save_eager_input_vals=lambda *_: False)
 
 
 def describe_weights_once() -> None:

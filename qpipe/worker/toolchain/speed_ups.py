@@ -66,6 +66,7 @@ def import_toolchain() -> None:
     shapes.shape_directly()
     shortcuts.take_all()
     bookkeeping.make_nodes_quickly()
+    bookkeeping.trace_without_extras()
     bookkeeping.describe_weights_once()
 
 
