@@ -148,7 +148,7 @@ def _as_traced(x):
     return x.dtype, x.shape, x.stride(), x.device
 
 
-def test_the_quick_reader_reads_what_torch_reads():
+def test_the_quick_reader_and_writer_agree_with_torchs():
     import torch
     from torch._export.serde import schema, serialize
 
@@ -161,9 +161,9 @@ def test_the_quick_reader_reads_what_torch_reads():
     varying = torch.export.export(Branching(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for program in (torch.export.export(*zoo("faults").every_ordinary_operator()), varying):
         stored = json.loads(serialize.serialize(program).exported_program)
-        assert storing._reader(schema.ExportedProgram)(stored) == serialize._dict_to_dataclass(
-            schema.ExportedProgram, stored
-        )
+        read = storing._reader(schema.ExportedProgram)(stored)
+        assert read == serialize._dict_to_dataclass(schema.ExportedProgram, stored)
+        assert storing._writer(serialize._dataclass_to_dict)(read) == stored
 
 
 @pytest.mark.parametrize("depthwise", [False, True])

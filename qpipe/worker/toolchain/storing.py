@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import typing
 from collections.abc import Callable
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Annotated, Any, Union
 
 import torch
@@ -19,6 +19,8 @@ def save_and_load_quickly() -> None:
     module: Any = serde
     module.canonicalize = lambda *_: None  # saving only tries whether that can be done, on a deep copy
     module._dict_to_dataclass = lambda kind, data: _reader(kind)(data)
+    module._dataclass_to_dict = _writer(serde._dataclass_to_dict)
+    union._Union.create = classmethod(_one_of)  # type: ignore[method-assign, assignment]
     _make_values_directly(module.GraphModuleDeserializer)
 
 
@@ -45,7 +47,7 @@ def _reader(kind: Any) -> _Reader:
 
 def _record_reader(kind: Any) -> _Reader:
     hints = typing.get_type_hints(kind, vars(schema))
-    unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    unset = _unset(kind)
     field = functools.cache(lambda name: _reader(hints[name]))  # not yet, since a graph may hold graphs
 
     def record(data: dict[str, Any]) -> Any:
@@ -53,11 +55,38 @@ def _record_reader(kind: Any) -> _Reader:
 
     def one_of(data: dict[str, Any]) -> Any:
         ((name, value),) = data.items()
-        made: Any = object.__new__(kind)
-        vars(made).update(unset, _type=union._UnionTag.create(name, kind), **{name: field(name)(value)})
-        return made
+        return _one_of(kind, **{name: field(name)(value)})
 
     return one_of if issubclass(kind, union._Union) else record
+
+
+@functools.cache
+def _unset(kind: Any) -> dict[str, None]:
+    return dict.fromkeys(field.name for field in dataclasses.fields(kind))
+
+
+def _one_of(kind: Any, /, **given: object) -> Any:
+    (name,), made = given, object.__new__(kind)
+    vars(made).update(_unset(kind), _type=union._UnionTag.create(name, kind), **given)
+    return made
+
+
+def _writer(anything: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """From a type of the schema to JSON, with the commonest kinds first."""
+
+    def written(value: Any) -> Any:
+        if (kind := type(value)) in (str, int, bool, NoneType):
+            return value
+        if kind is list:
+            return list(map(written, value))
+        if issubclass(kind, union._Union):
+            fields = vars(value)
+            return {fields["_type"]: written(fields[str(fields["_type"])])}
+        if dataclasses.is_dataclass(kind):
+            return {name: written(getattr(value, name)) for name in _unset(kind)}
+        return anything(value)
+
+    return written
 
 
 def _make_values_directly(deserializer: Any) -> None:
