@@ -1,4 +1,4 @@
-"""A speed-up: less of what torch and ExecuTorch do around each node that a pass makes, which changes no graph."""
+"""A speed-up: less of what torch and ExecuTorch do around each new node, which changes no graph."""
 
 import functools
 import importlib
