@@ -11,10 +11,8 @@ from qpipe.cache.files import visible_files
 from qpipe.cache.keys import PACKAGE, digest, search_path
 
 EVERY_PACKAGE = "*"
-_OF_THIS_MACHINE = re.compile(rb"\n(?:\.\./|[^\n/]*\.dist-info/)[^\n]*|\n[^\n]*\.pyc,[^\n]*")
-"""In a RECORD: scripts, which name their interpreter, the installer's own notes, and bytecode."""
-_TOP_LEVEL = re.compile(rb"\n([^/.,\n]+)[^\n]*(?:\n\1/[^\n]*)*+")
-"""It takes in the lines after it that are of the same folder."""
+_RUN = re.compile(rb"(\n([^/,\n]*)[^\n]*(?:\n\2/[^\n]*)*+)")
+"""In a RECORD: the lines in a row that are of one top-level file or folder, and its name."""
 
 
 @dataclass(frozen=True)
@@ -66,21 +64,29 @@ def _installed() -> dict[str, list[Package]]:
     for info in sorted(infos, key=lambda info: (info.name, info)):
         if (name := info.name.partition("-")[0]) == PACKAGE.name:
             continue
-        record = b"\n" + _read(info / "RECORD")
-        package = Package(name, digest([info.stem, digest(_OF_THIS_MACHINE.sub(b"", record))]))
-        for provided in {EVERY_PACKAGE, *map(normalized, (name, *_top_levels(info, record)))}:
+        record, entries = _record(info)
+        package = Package(name, digest([info.stem, digest(record)]))
+        for provided in {EVERY_PACKAGE, *map(normalized, (name, *_top_levels(info, entries)))}:
             found.setdefault(provided, []).append(package)
     return found
 
 
-def _top_levels(info: Path, record: bytes) -> set[str]:
-    names = {
-        name.decode(errors="replace")
-        for name in (*set(_TOP_LEVEL.findall(record)), *_read(info / "top_level.txt").split())
-    }
+def _record(info: Path) -> tuple[bytes, set[str]]:
+    """The lines of its RECORD that every machine has, and the top-level files and folders that they are of."""
+    record = _read(info / "RECORD")
+    if b".pyc," in record:
+        record = b"\n".join(line for line in record.split(b"\n") if b".pyc," not in line)
+    # Scripts name their interpreter, and the installer leaves notes of its own.
+    runs = [(x, top) for x, top in _RUN.findall(b"\n" + record) if top != b".." and not top.endswith(b".dist-info")]
+    return b"".join(lines for lines, _ in runs), {top.decode(errors="replace") for _, top in runs}
+
+
+def _top_levels(info: Path, entries: set[str]) -> set[str]:
+    names = {entry.partition(".")[0] for entry in entries} - {""}
+    names.update(_read(info / "top_level.txt").decode(errors="replace").split())
     # An editable install only says where its modules are.
-    for pointer in re.findall(rb"\n([^/,\n]+\.pth),", record) if b".pth," in record else ():
-        for line in _read(info.with_name(pointer.decode())).decode(errors="replace").splitlines():
+    for pointer in (entry for entry in entries if entry.endswith(".pth")):
+        for line in _read(info.with_name(pointer)).decode(errors="replace").splitlines():
             with suppress(OSError, ValueError):
                 names |= {child.stem for child in (info.parent / line).iterdir()} if line.strip() else set()
     # torch loads such a plugin unasked.
