@@ -11,7 +11,7 @@ def _is_visible(name: str) -> bool:
 
 def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, bool]]:
     """Each path, and whether it is a folder. Links are followed, unless they lead back up."""
-    above = (*above, folder.resolve())
+    above = (*above, folder)
     with os.scandir(folder) as listing:
         entries = [entry for entry in listing if _is_visible(entry.name)]
     for entry in entries:
@@ -20,7 +20,7 @@ def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, b
             # Opening a pipe would never end. A broken link stays, so that reading it names it.
             if entry.is_file() or not path.exists():
                 yield path, False
-        elif not any(parent.is_relative_to(path.resolve()) for parent in above):
+        elif not (entry.is_symlink() and any(parent.resolve().is_relative_to(path.resolve()) for parent in above)):
             yield path, True
             yield from _below(path, above)
 
