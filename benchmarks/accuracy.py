@@ -6,6 +6,7 @@ SUITE has a folder for each of MLPerf Tiny's models, with NAME.yaml.
 """
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -116,8 +117,10 @@ def cold(spec: Path, *settings: str) -> float:
 def times(suite: Path) -> None:
     def row(title: str, spec: Path, *search: str) -> None:
         common = "quantizer.io=float", "checks.quantization-error=warning"
-        plain, recovered = (cold(spec, *common, f"quantizer.recover={x}") for x in ("off", "on"))
-        searched = cold(spec, *common, "quantizer.scheme=auto", *search)
+        builds = ["quantizer.recover=off"], ["quantizer.recover=on"], ["quantizer.scheme=auto", *search]
+        # In turns, so that a slow spell of the machine falls on all three.
+        rounds = [[cold(spec, *common, *build) for build in builds] for _ in range(3)]
+        plain, recovered, searched = map(statistics.median, zip(*rounds, strict=True))
         print(f"| {title} | {plain:.1f} | {recovered / plain:.2f} | {searched / plain:.2f} |", flush=True)
 
     print("| Model | Cold build, s | With recovery | With `scheme: auto` |\n" + "|---" * 4 + "|")
