@@ -134,6 +134,13 @@ def stages_run(folder):
     return [stage["name"] for stage in stages if not stage["cached"]]
 
 
+def unchanged(folder):
+    """One is too short to time. Their mean keeps the machine's slow spells in, as a long run of upstream does."""
+    costs = [build(folder) for _ in range(10)]
+    assert not stages_run(folder)
+    return Cost(statistics.mean(x.seconds for x in costs), max(x.megabytes for x in costs))
+
+
 def after_a_comment(folder):
     (folder / "network.py").write_text("# A comment.\n" + (folder / "network.py").read_text())
     cost = build(folder)
@@ -164,7 +171,7 @@ def from_a_remote(folder):
 
 BUILDS = {
     "Cold cache": lambda folder: cold(folder, "build", "spec.yaml"),
-    "Nothing changed": build,
+    "Nothing changed": unchanged,
     "A comment in the model's file": after_a_comment,
     "Only the MAC count": lambda folder: build(folder, "target=ethos-u55-256"),
     "From a remote cache": from_a_remote,
