@@ -288,6 +288,16 @@ def test_loops_and_pipes_in_a_folder_are_passed_over(cli):
         content_digest(Path("samples/pipe.npy"))
 
 
+def test_a_linked_folder_counts_as_what_it_holds():
+    write("copied/cats/a.txt", "purr")
+    write("elsewhere/a.txt", "purr")
+    Path("linked").mkdir()
+    Path("linked/cats").symlink_to("../elsewhere")
+    assert content_digest(Path("linked")) == content_digest(Path("copied"))
+    write("elsewhere/a.txt", "hiss")
+    assert content_digest(Path("linked")) != content_digest(Path("copied"))
+
+
 def provide(monkeypatch, name, text="", version="1.0", module=None):
     """As an installer leaves a package, in a folder that is on the search path from the start."""
     for old in Path("site-packages").glob(f"{name}-*"):
