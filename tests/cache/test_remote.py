@@ -161,10 +161,11 @@ def test_a_server_that_never_answers_is_asked_once(machine, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         machine("first", f"http://127.0.0.1:{silent.getsockname()[1]}")
         answers, (warning,) = run(Echo(text="a"), Echo(text="b"))
-        silent.accept()[0].close()
-        silent.setblocking(False)
-        with pytest.raises(BlockingIOError):
-            silent.accept()
+        # Held open, since aiohttp repeats a request when the server hangs up on it.
+        with silent.accept()[0]:
+            silent.setblocking(False)
+            with pytest.raises(BlockingIOError):
+                silent.accept()
     assert (answers, "no answer within 1 s" in warning) == ([("a", True), ("b", True)], True)
 
 
