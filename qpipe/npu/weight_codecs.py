@@ -1,14 +1,14 @@
 """The two compressions of weights. Both give a flat sequence, in the order in which the NPU uses them."""
 
-import ctypes
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import Self
+import subprocess
+import sys
+from contextlib import suppress
+from typing import Any, Self
 
 import numpy as np
 from ethosu import mlw_codec
 
+from qpipe.npu import mlw_program
 from qpipe.npu.errors import StreamError
 from qpipe.npu.memory import Array
 
@@ -19,26 +19,23 @@ class StandardDecoder:
     """Vela's own decoder, in a child process, since it calls exit() on a damaged stream."""
 
     def __enter__(self) -> Self:
-        self._child = ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        self._child: Any = None
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._child.shutdown()
+        if self._child:
+            self._child.kill()
+            self._child.communicate()
 
     def __call__(self, encoded: bytes) -> Array:
-        try:
-            return self._child.submit(_decode_standard, encoded).result()
-        except BrokenProcessPool:
-            raise StreamError("has weights that do not decode") from None
-
-
-def _decode_standard(encoded: bytes) -> Array:
-    """Through the C function of mlw_decode.h. Python's would make an object of each weight, in four times as long."""
-    codec, weights = ctypes.CDLL(mlw_codec.__file__), ctypes.c_void_p()
-    count = codec.mlw_decode(encoded, len(encoded), ctypes.byref(weights), False)
-    decoded = np.frombuffer(ctypes.string_at(weights, 2 * count), np.int16)
-    codec.mlw_free_outbuf(weights)
-    return decoded
+        if not self._child:
+            command = [sys.executable, "-P", "-S", mlw_program.__file__, mlw_codec.__file__]
+            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        with suppress(BrokenPipeError):  # and then no answer comes
+            mlw_program.send(self._child.stdin, encoded)
+        if (decoded := mlw_program.receive(self._child.stdout)) is None:
+            raise StreamError("has weights that do not decode")
+        return np.frombuffer(decoded, np.int16)
 
 
 def decode_fast(encoded: bytes) -> Array:
