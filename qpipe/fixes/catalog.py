@@ -2,6 +2,7 @@
 
 import functools
 import graphlib
+import threading
 from collections.abc import Collection, Iterable
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -18,17 +19,20 @@ from qpipe.spec.sections import FixesSpec
 from qpipe.spec.validate import UnknownKeyError
 
 _PASSES = Path(__file__).parent.parent / "worker" / "passes"
+_READING = threading.Lock()
 
 
 @functools.cache
 def catalog() -> dict[str, FixInfo]:
     """In the order in which they run."""
     added = {fix.name: fix for fix in map(_of_plugin, plugins.declared("fixes"))}
-    known = _built_in() | added
+    with _READING:  # or each trial of a sweep would parse them all
+        known = _built_in() | added
     order = [name for point, names in ORDER.items() for name in _with_plugins(point, list(names), added)]
     return {name: known[name] for name in order}
 
 
+@functools.cache
 def _built_in() -> dict[str, FixInfo]:
     found = {}
     for file in _PASSES.glob("*/**/[!_]*.py"):
