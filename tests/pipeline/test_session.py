@@ -14,7 +14,7 @@ from qpipe.cache.store import Store
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.session import Session
 from tests.pipeline.trivial import Answer, Echo, Wide
-from tests.support import Steps
+from tests.support import Steps, wait_for
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
@@ -198,6 +198,19 @@ def supervised(text):
 def test_a_supervisor_takes_the_next_job_which_starts_afresh():
     first, second = supervised("a"), supervised("b")
     assert first == second == (first[0], 1)
+
+
+def test_a_process_that_a_job_leaves_behind_is_killed():
+    Path("main.py").write_text("import subprocess\ndef text(): return str(subprocess.Popen(['sleep', '600']).pid)")
+    pid = int(run(Echo(code="main.py:text"))[0])
+
+    def has_ended():
+        try:
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    wait_for(has_ended)
 
 
 def test_a_supervisor_that_was_killed_while_idle_fails_no_job():

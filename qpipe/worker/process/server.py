@@ -111,8 +111,8 @@ def _supervise(driver: Connection) -> None:
             driver.close()
             os.setpgid(0, 0)
             if _forks():
-                _work(order, scratch)
-            (scratch / "request").write_bytes(pickle.dumps((order, scratch)))
+                _work(order, scratch, alive)
+            (scratch / "request").write_bytes(pickle.dumps((order, scratch, alive)))
             os.set_inheritable(alive, True)
             os.execv(sys.executable, [*sys.orig_argv[:-2], "once", str(scratch / "request")])
         os.close(alive)
@@ -123,11 +123,17 @@ def _supervise(driver: Connection) -> None:
         os.close(ended)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        result = pickle.loads((scratch / "result").read_bytes()) if (scratch / "result").exists() else status
+        has_answered = (scratch / "result").exists()
+        result = pickle.loads((scratch / "result").read_bytes()) if has_answered else _status(child)
         if result is not None and disk.is_full(scratch):  # now, before the job's own files are removed
             result = disk.full(_temporary_folder(order))
     driver.send(result)
+    if has_answered:  # only now, since the system takes a while to free a fork's memory
+        _status(child)
+
+
+def _status(child: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
 
 def _temporary_folder(order: Order) -> Path:
@@ -140,7 +146,7 @@ def _tools() -> list[str]:
     return [code.normalized(tool) for family in targets.FAMILIES for tool in family.tools]
 
 
-def _work(order: Order, scratch: Path) -> NoReturn:
+def _work(order: Order, scratch: Path, alive: int) -> NoReturn:
     """Run a job with its output going to its log, and leave None or an error for the supervisor."""
     from qpipe.worker.process import failure, tracer
 
@@ -172,5 +178,7 @@ def _work(order: Order, scratch: Path) -> NoReturn:
         sys.stderr.flush()
         (scratch / "partial").write_bytes(pickle.dumps(result))
         (scratch / "partial").rename(scratch / "result")
+        os.setpgid(0, os.getpgid(os.getppid()))  # the group that is about to be killed is of what the job left behind
+        os.close(alive)
     finally:
         os._exit(0)  # an orderly shutdown of torch takes seconds
