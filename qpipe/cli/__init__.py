@@ -24,6 +24,7 @@ from qpipe.cli import (
     trace,
     validate,
 )
+from qpipe.host import start_up
 
 app = typer.Typer(
     name="qpipe",
@@ -63,4 +64,5 @@ def main() -> None:
     # Start-up makes many objects and little garbage, and at the end there is no point in looking for any.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    app(prog_name="qpipe")
+    with start_up.dataclass_methods_on_first_use():
+        app(prog_name="qpipe")

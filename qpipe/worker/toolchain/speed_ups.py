@@ -7,7 +7,6 @@ shows that the bytes are the same either way. Some act during the toolchain's im
 import functools
 import importlib.util
 import inspect
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +16,8 @@ from typing import Any
 from unittest import mock
 
 import yaml
+
+from qpipe.host import start_up
 
 TESTED_VERSIONS = {"torch": "2.15.0", "executorch": "1.6.0", "torchao": "0.18.0"}
 _IMPORTED_BY_EVERY_EXPORT = (
@@ -36,7 +37,7 @@ _UNUSED = {
 
 def speed_ups_apply() -> bool:
     tested = all(version(package).partition("+")[0] == wanted for package, wanted in TESTED_VERSIONS.items())
-    return tested and os.environ.get("QPIPE_SPEED_UPS") != "0"
+    return tested and start_up.speed_ups_are_wanted()
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def import_torch() -> None:
     """The first part of `import_toolchain`, for a caller that has something to start before the rest."""
     if speed_ups_apply():
         _find_modules_by_name()
-        with _standing_in(_UNUSED):
+        with _importing():
             importlib.import_module("torch")
 
 
@@ -52,7 +53,7 @@ def import_toolchain() -> None:
     if not speed_ups_apply():
         return
     import_torch()
-    with _standing_in(_UNUSED):
+    with _importing():
         _import_exir_quickly()
         for module in _IMPORTED_BY_EVERY_EXPORT:
             importlib.import_module(module)
@@ -75,7 +76,7 @@ def import_backends() -> None:
         return
     from qpipe.worker.toolchain import bookkeeping, retracing, shortcuts
 
-    with _standing_in(_UNUSED):
+    with _importing():
         arm = importlib.import_module("executorch.backends.arm._passes")
         shortcuts.skip_absent_xnnpack_patterns()
     retracing.trust_graphs_to_annotate(arm.ArmPassManager)
@@ -92,6 +93,12 @@ def _find_modules_by_name() -> None:
         return search(thing, file)
 
     inspect.getmodule = module_of  # type: ignore[assignment]
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    with _standing_in(_UNUSED), start_up.dataclass_methods_on_first_use():
+        yield
 
 
 @contextmanager
