@@ -24,6 +24,7 @@ from typing import NoReturn
 from qpipe import targets
 from qpipe.cache import code, keys, observations
 from qpipe.errors import QpipeError
+from qpipe.facts import Facts
 from qpipe.host import disk
 from qpipe.jobs import EARLY, FACTS, LOG, Artifact, Order
 from qpipe.worker.process import share
@@ -99,7 +100,15 @@ def _load(meanwhile: Callable[[], None]) -> None:
         meanwhile()
         if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
             importlib.import_module(module.name)
+    _build_validators(Facts)
     tracer.TRACER.note_loaded_modules()
+
+
+def _build_validators(model: type[Facts]) -> None:
+    """Pydantic does so on first use, which here would be in every job."""
+    for kind in model.__subclasses__():
+        kind.model_rebuild()
+        _build_validators(kind)
 
 
 def _supervise(driver: Connection) -> None:

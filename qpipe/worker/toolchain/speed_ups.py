@@ -24,8 +24,14 @@ _IMPORTED_BY_EVERY_EXPORT = (
     "torch.export._trace",
     "torch.export._unlift",
     "torch._export.db.examples",
+    "torch._export.passes.replace_autocast_with_hop_pass",
+    "torch._export.passes.replace_set_grad_with_hop_pass",
     "torch._inductor.compiler_bisector",
     "torch._inductor.ir",
+    "torch._subclasses.schema_check_mode",
+    "torch.fx.experimental.validator",
+    "torch.utils.serialization",
+    "multiprocessing.synchronize",
 )
 _UNUSED = {
     "triton": None,
