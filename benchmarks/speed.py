@@ -119,25 +119,40 @@ def upstream(folder, target=TARGET):
     return measure([*UPSTREAM, "-m", "network.py", "-t", target, "--calibration_data", "calibration"], folder)
 
 
-def cold(folder, *arguments, **variables):
+def forget(folder):
     for name in ("cache", "build"):
         shutil.rmtree(folder / name, ignore_errors=True)
-    return measure([*QPIPE, *arguments], folder, **variables)
+
+
+def cold(folder, **variables):
+    forget(folder)
+    return measure([*QPIPE, "build", "spec.yaml"], folder, **variables)
 
 
 def build(folder, *settings):
     return measure([*QPIPE, "build", "spec.yaml", *(word for x in settings for word in ("--set", x))], folder)
 
 
+def report(folder):
+    return json.loads((folder / "build" / "spec" / "report.json").read_text())
+
+
 def stages_run(folder):
-    stages = json.loads((folder / "build" / "spec" / "report.json").read_text())["stages"]
-    return [stage["name"] for stage in stages if not stage["cached"]]
+    return [stage["name"] for stage in report(folder)["stages"] if not stage["cached"]]
+
+
+def cold_and_verified(folder):
+    cost = cold(folder)
+    assert "npu-mismatch" in [check["name"] for check in report(folder)["checks"] if check["status"] == "passed"]
+    return cost
 
 
 def unchanged(folder):
     """One is too short to time. Their mean keeps the machine's slow spells in, as a long run of upstream does."""
-    costs = [build(folder) for _ in range(10)]
-    assert not stages_run(folder)
+    costs = []
+    for _ in range(10):
+        costs.append(build(folder))
+        assert not stages_run(folder)
     return Cost(statistics.mean(x.seconds for x in costs), max(x.megabytes for x in costs))
 
 
@@ -164,13 +179,13 @@ def served(folder):
 def from_a_remote(folder):
     with tempfile.TemporaryDirectory() as shared, served(shared) as url:
         measure([*QPIPE, "cache", "push"], folder, QPIPE_REMOTE_CACHE=shared)
-        cost = cold(folder, "build", "spec.yaml", QPIPE_REMOTE_CACHE=url)
+        cost = cold(folder, QPIPE_REMOTE_CACHE=url)
     assert not stages_run(folder)
     return cost
 
 
 BUILDS = {
-    "Cold cache": lambda folder: cold(folder, "build", "spec.yaml"),
+    "Cold cache": cold_and_verified,
     "Nothing changed": unchanged,
     "A comment in the model's file": after_a_comment,
     "Only the MAC count": lambda folder: build(folder, "target=ethos-u55-256"),
@@ -189,14 +204,23 @@ def builds(folders, runs):
             print(f"| {name} | {label} | {times} | {memory} |", flush=True)
 
 
+def whole_sweep(folder):
+    """A sweep exits 0 if any trial passes, and one that crashes early would flatter the time."""
+    cost = measure([*QPIPE, "sweep", "sweep.yaml", "--out", "build/sweep"], folder)
+    trials = json.loads((folder / "build" / "sweep" / "results.json").read_text())["trials"]
+    assert {trial["status"] for trial in trials} == {"passed"}
+    return cost
+
+
 def sweep(folder, runs):
     """Upstream's script has no flag for Vela's --optimise, so it builds each NPU twice."""
     axes = {"target.name": NPUS, "target.optimise": ["performance", "size"]}
     (folder / "sweep.yaml").write_text(yaml.safe_dump({"qpipe": 1, "base": "spec.yaml", "axes": axes}))
     theirs = sum(upstream(folder, target).seconds for target in NPUS * 2)
-    rounds = [
-        [cold(folder, "sweep", "sweep.yaml"), measure([*QPIPE, "sweep", "sweep.yaml"], folder)] for _ in range(runs)
-    ]
+    rounds = []
+    for _ in range(runs):
+        forget(folder)
+        rounds.append([whole_sweep(folder), whole_sweep(folder)])
     print("| Sweep of 12 | qpipe, s | 12 runs of upstream, s | Ratio |\n|---|---|---|---|")
     for label, cost in zip(("Cold cache", "Again"), map(median, zip(*rounds, strict=True)), strict=True):
         print(f"| {label} | {cost.seconds:.2f} | {theirs:.0f} | 1/{theirs / cost.seconds:.1f} |", flush=True)
@@ -229,7 +253,7 @@ def scaling(root):
     for depth, count in ((8, 100), (80, 100), (8, 1000)):
         samples = torch.randn(count, 1, 8, 32, 32, generator=torch.manual_seed(0))
         folder = project(root / f"stack-{depth}-{count}", STACK.format(depth=depth), samples)
-        cost = cold(folder, "build", "spec.yaml")
+        cost = cold(folder)
         print(f"| {depth} | {count} | {cost.seconds:.1f} | {cost.megabytes:.0f} |", flush=True)
 
 
