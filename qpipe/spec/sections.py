@@ -58,7 +58,10 @@ class ModelSpec(Section):
     inputs: list[InputSpec] = []
     """Not needed where the source gives example inputs."""
     depends: Annotated[list[ExistingPath], Listed] = []
-    """Files and folders that the code of the model or of the data reads where tracing cannot see it."""
+    """For `hermetic`: further files and folders that the code of the model or of the data imports or reads."""
+    hermetic: bool = False
+    """Your statement that the files which the spec names, with `depends`, are all that your code reads. The code then
+    need not run again until one of them changes."""
 
 
 class Preprocess(Section):

@@ -20,7 +20,6 @@ from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, sequ
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Record
 from qpipe.worker.process import usercode
-from qpipe.worker.process.tracer import TRACER
 
 _RANDOM_SAMPLES = 32
 _KINDS = {
@@ -143,19 +142,18 @@ def _from_code(source: Reference, query: Query, seed: int) -> Iterator[Record]:
     if isinstance(query.data.labels, Path):
         raise UsageError(f"a file of labels goes with a folder of samples, and not with {source}")
     usercode.seed(seed)
-    with TRACER.watching(source):  # throughout, since a thread of the user's may be reading ahead
-        found: Any = usercode.load(source, query.key)
-        if callable(found):
-            found = found(**query.data.args)
-        if isinstance(found, torch.Tensor | np.ndarray | Mapping | tuple):
-            found = [found]
-        elif not hasattr(found, "__iter__") and hasattr(found, "__len__"):
-            found = map(found.__getitem__, range(len(found)))
-        elif not hasattr(found, "__iter__"):
-            hint = "yield them, or return a Dataset"
-            raise UsageError(f"{source} gives {type(found).__name__}, not samples", hint=hint)
-        for item in found:
-            yield from arrays.from_object(item, query, f"what {source} gives")
+    found: Any = usercode.load(source, query.key)
+    if callable(found):
+        found = found(**query.data.args)
+    if isinstance(found, torch.Tensor | np.ndarray | Mapping | tuple):
+        found = [found]
+    elif not hasattr(found, "__iter__") and hasattr(found, "__len__"):
+        found = map(found.__getitem__, range(len(found)))
+    elif not hasattr(found, "__iter__"):
+        hint = "yield them, or return a Dataset"
+        raise UsageError(f"{source} gives {type(found).__name__}, not samples", hint=hint)
+    for item in found:
+        yield from arrays.from_object(item, query, f"what {source} gives")
 
 
 def _random(ports: list[Port], count: int, generator: np.random.Generator) -> Iterator[Record]:
