@@ -1,5 +1,6 @@
 """Run the float model: see whether it works at all, and keep its outputs for everything else to be held to."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -16,7 +17,6 @@ from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, patterns
 
 OUTPUTS, SCORES = "outputs", "scores"
-_SCORED_SAMPLES = 32
 
 
 def run(job: Baseline, out: Path) -> BaselineFacts:
@@ -25,7 +25,7 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
     samples = Series((folder := (job.evaluation or job.calibration).folder) / "inputs")
     real = results = Series.write(out / OUTPUTS, eager.run(module, samples))
     if (scoring_module := choices.with_scores(module)) is not module:
-        real = Series.write(out / SCORES, eager.run(scoring_module, samples.first(_SCORED_SAMPLES)))
+        real = Series.write(out / SCORES, eager.run(scoring_module, samples))
 
     def not_finite() -> NotFinite | None:
         role = "evaluation" if job.evaluation else "calibration"
@@ -43,7 +43,7 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
         constant=[port.label for port, varies in zip(ports, _vary(real), strict=True) if not varies],
         score=accuracy.against_chance(*labels.scored(folder, results, ports), job.metric),
         further_scores=accuracy.further_scores(folder, results, ports),
-        first_layer_size=_first_layer_size(module, calibration[0]),
+        first_layer_size=_first_layer_size(module, calibration),
     )
 
 
@@ -62,9 +62,12 @@ def _differ(one: Tensor, other: Tensor) -> bool:
     return one.shape != other.shape or not torch.allclose(one.double(), other.double(), rtol=1e-6, atol=0)
 
 
-def _first_layer_size(module: GraphModule, sample: eager.Sample) -> float | None:
+def _first_layer_size(module: GraphModule, samples: Series) -> float | None:
     fixed = graphs.constants(module)
     if not (layer := next((x for x in graphs.calls(module, *MATRIX_PRODUCTS) if x not in fixed), None)):
         return None
-    ((result, *_),) = eager.run(eager.revealing(module, [next(filter(patterns.is_norm, layer.users), layer)]), [sample])
-    return float(result.double().square().mean().sqrt())
+    front = eager.revealing(module, [next(filter(patterns.is_norm, layer.users), layer)])
+    front.graph.eliminate_dead_code()
+    front.recompile()
+    squares = (float(result.double().square().mean()) for result, *_ in eager.run(front, samples))
+    return math.sqrt(sum(squares) / len(samples))
