@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
-from qpipe.errors import Invalid, Key
+from qpipe import limits
+from qpipe.errors import Invalid, Key, UsageError
 from qpipe.spec.fields import Lower, Section
 
 FIXED_SIZES_HINT = "give fixed sizes, with an entry under `methods` for each further one; xnnpack lets them vary"
@@ -55,6 +56,18 @@ class InputSpec(Section):
     def varying(self) -> dict[int, VaryingSize]:
         """By axis."""
         return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, VaryingSize)}
+
+
+def require_possible(inputs: list[InputSpec], key: Key) -> None:
+    """A method's inputs are within the limits, and each has a name of its own."""
+    try:
+        limits.require_tensors((declared.greatest for declared in inputs), "the inputs")
+    except UsageError as error:
+        raise Invalid(error.message, error.hint, key) from None
+    names = [declared.name for declared in inputs]
+    for index, name in enumerate(names):
+        if name and name in names[:index]:
+            raise Invalid(f'two inputs are named "{name}"', "give each its own name", (*key, index, "name"))
 
 
 def varying_sizes(inputs: list[InputSpec], key: Key) -> Iterator[tuple[Key, VaryingSize]]:

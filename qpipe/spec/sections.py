@@ -1,6 +1,7 @@
 """The spec's data model. Field docstrings become the JSON Schema and the manual's reference."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -19,7 +20,7 @@ from qpipe.spec.fields import (
     Section,
     existing_path,
 )
-from qpipe.spec.inputs import FIXED_SIZES_HINT, InputSpec, varying_sizes
+from qpipe.spec.inputs import FIXED_SIZES_HINT, InputSpec, require_possible, varying_sizes
 from qpipe.spec.interface_section import FORWARD, InterfaceSpec, joined, key_of
 from qpipe.spec.quantizer_section import QuantizerSpec, Recover, Rule
 from qpipe.spec.target_section import TargetSpec
@@ -331,6 +332,7 @@ class Spec(Section):
         elif not target.runs_float:
             raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
         self._can_have_interface(target)
+        self._can_take_inputs()
         self._can_feed_methods()
         self._can_vary(target)
         if self.goal == "cycles" and target.delegates and not target.npu:
@@ -356,11 +358,16 @@ class Spec(Section):
                 hint = "add `data: {calibration: samples.npz}` to it, or have another method's output feed it"
                 raise Invalid(f"quantizing {name} needs calibration data", hint, ("methods", name))
 
+    def _declared_inputs(self) -> Iterator[tuple[Key, list[InputSpec]]]:
+        yield ("model", "inputs"), self.model.inputs
+        yield from ((("methods", name, "inputs"), method.inputs) for name, method in self.methods.items())
+
+    def _can_take_inputs(self) -> None:
+        for key, inputs in self._declared_inputs():
+            require_possible(inputs, key)
+
     def _can_vary(self, target: targets.Target) -> None:
-        declared: dict[Key, list[InputSpec]] = {("model", "inputs"): self.model.inputs}
-        for key, inputs in (
-            declared | {("methods", x, "inputs"): self.methods[x].inputs for x in self.methods}
-        ).items():
+        for key, inputs in self._declared_inputs():
             for place, size in varying_sizes(inputs, key):
                 if not target.sizes_may_vary:
                     raise Invalid(f"{size.name} varies, and {target.name} has fixed sizes", FIXED_SIZES_HINT, place)
