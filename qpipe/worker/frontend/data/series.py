@@ -3,7 +3,6 @@
 import bisect
 import copy
 import json
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,16 +14,19 @@ from torch import Tensor
 
 from qpipe.worker.ir import eager
 
-_Run = tuple[int, int, list[int]]
-"""Tensors of one shape that follow each other in a file: the first one's row and offset, and that shape."""
+_INDEX, _TENSORS = "index.json", "tensors.bin"
+
+_Run = tuple[int, int, list[list[int]], list[int]]
+"""Consecutive samples with the same shapes: the first one's row, its offset in the file, the shapes, and the offset of
+each tensor within a sample, followed by the sample's size."""
 
 
 class Series:
-    """A sequence of tuples of tensors, with one raw file for each place in the tuple."""
+    """A sequence of tuples of tensors in one raw file. Only the rows and places that are selected are ever read."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        count, self._dtypes, self._runs, cues = json.loads((folder / "index.json").read_bytes())
+        self.folder, self._file = folder, folder / _TENSORS
+        count, self._dtypes, self._runs, cues = json.loads((folder / _INDEX).read_bytes())
         self._cues: dict[int, int] = dict(cues)
         self._rows: Sequence[int] = range(count)
         self._places: Sequence[int] = range(len(self._dtypes))
@@ -53,7 +55,15 @@ class Series:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> eager.Sample:
-        return eager.cued((self._read(self._rows[index], place) for place in self._places), self.cue(index))
+        row = self._rows[index]
+        first, start, shapes, offsets = self._runs[bisect.bisect_right(self._runs, row, key=lambda run: run[0]) - 1]
+        arrays = [np.empty(shapes[place], self._dtypes[place]) for place in self._places]
+        with self._file.open("rb", buffering=0) as file:
+            for place, array in zip(self._places, arrays, strict=True):
+                file.seek(start + (row - first) * offsets[-1] + offsets[place])
+                if file.readinto(array.data) != array.nbytes:
+                    raise EOFError(f"{self._file} ends before sample {row} does")
+        return eager.cued(map(torch.from_numpy, arrays), self.cue(index))
 
     def __iter__(self) -> Iterator[eager.Sample]:
         return self.first(len(self))
@@ -66,24 +76,18 @@ class Series:
 
     def varies(self, place: int) -> bool:
         """Whether the tensors in that place differ in shape."""
-        return len(self._runs[self._places[place]]) > 1
+        return len({tuple(shapes[self._places[place]]) for _, _, shapes, _ in self._runs}) > 1
 
     def stacked(self, count: int) -> list[Tensor]:
         """Smaller tensors are filled up with zeros, to the largest of them."""
         return list(map(_stacked, zip(*self.first(count), strict=True)))
 
-    def _read(self, row: int, place: int) -> Tensor:
-        runs, dtype = self._runs[place], np.dtype(self._dtypes[place])
-        first, offset, shape = runs[bisect.bisect_right(runs, row, key=lambda run: run[0]) - 1]
-        size = math.prod(shape)
-        array = np.fromfile(
-            self.folder / f"{place}.bin", dtype, size, offset=offset + (row - first) * size * dtype.itemsize
-        )
-        return torch.from_numpy(array).reshape(shape)
-
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    whole = tensors[0].new_zeros([len(tensors), *map(max, zip(*(x.shape for x in tensors), strict=True))])
+    shapes = {tensor.shape for tensor in tensors}
+    if len(shapes) == 1:
+        return torch.stack(list(tensors))
+    whole = tensors[0].new_zeros([len(tensors), *map(max, zip(*shapes, strict=True))])
     for index, tensor in enumerate(tensors):
         whole[index][tuple(slice(size) for size in tensor.shape)] = tensor
     return whole
@@ -94,29 +98,27 @@ class _Writer(ExitStack):
         super().__init__()
         folder.mkdir()
         self._folder, self.count = folder, 0
-        self._kinds: list[tuple[str, int]] = []
-        self._runs: list[list[_Run]] = []
+        self._file = self.enter_context((folder / _TENSORS).open("wb"))
+        self._kinds: list[tuple[np.dtype[np.generic], int]] = []
+        self._runs: list[_Run] = []
         self._cues: list[tuple[int, int]] = []
         self.callback(self._write_index)
 
     def add(self, sample: Sequence[Tensor]) -> None:
         arrays = [tensor.detach().numpy() for tensor in sample]
-        kinds = [(array.dtype.name, array.ndim) for array in arrays]
+        kinds, shapes = [(array.dtype, array.ndim) for array in arrays], [list(array.shape) for array in arrays]
         if not self.count:
-            self._kinds, self._runs = kinds, [[] for _ in arrays]
-            self._files = [
-                self.enter_context((self._folder / f"{place}.bin").open("wb")) for place in range(len(arrays))
-            ]
+            self._kinds = kinds
         if kinds != self._kinds:
             raise ValueError(f"sample {self.count} has the types and ranks {kinds} where the first had {self._kinds}")
-        for file, runs, array in zip(self._files, self._runs, arrays, strict=True):
-            if not runs or runs[-1][2] != list(array.shape):
-                runs.append((self.count, file.tell(), list(array.shape)))
-            file.write(array.tobytes())
+        if not self._runs or self._runs[-1][2] != shapes:
+            offsets = np.cumsum([0, *(array.nbytes for array in arrays)]).tolist()
+            self._runs.append((self.count, self._file.tell(), shapes, offsets))
+        self._file.writelines(array.tobytes() for array in arrays)
         if cue := eager.cue_of(sample):
             self._cues.append((self.count, cue))
         self.count += 1
 
     def _write_index(self) -> None:
-        index = [self.count, [dtype for dtype, _ in self._kinds], self._runs, self._cues]
-        (self._folder / "index.json").write_text(json.dumps(index))
+        index = [self.count, [dtype.name for dtype, _ in self._kinds], self._runs, self._cues]
+        (self._folder / _INDEX).write_text(json.dumps(index))
