@@ -21,15 +21,16 @@ def diff(
     as_json: cli.Json = False,
 ) -> None:
     """Compare two builds: settings, operators, size, memory, cycles and accuracy."""
-    from qpipe.report import gate
-    from qpipe.report.documents import Report
+    from qpipe.report import builds, gate
     from qpipe.report.views import diff, markdown
 
     with cli.exit_statuses(as_json):
         if as_markdown and as_json:
             raise UsageError("--markdown and --json exclude each other")
         limits = list(map(gate.Limit.parse, fail_on or ()))
-        reports = Report.find(first)[0], Report.latest(second) if limits else Report.find(second)[0]
+        # Only the gate has to know whether a file that the user names is still the latest build's.
+        find = builds.latest_report if limits or second.is_dir() else builds.report_of
+        reports = builds.report_of(first), find(second)
         judgements = list(gate.judge(limits, *reports)) if limits else []
         difference = diff.compare(*reports) | ({"gate": judgements} if limits else {})
         page = markdown.difference(difference, str(first), str(second))
