@@ -14,6 +14,8 @@ from qpipe.cache.keys import digest, file_digest
 from qpipe.errors import StageError, UsageError
 
 MANIFEST = ".qpipe-files.json"
+_RESULTS = ("*.pte", "results.json")
+"""The files that a folder is there for: a program, or the results of a sweep."""
 _PARTIAL = ".qpipe-partial"
 _CHUNK = 1 << 20
 
@@ -55,10 +57,17 @@ Content = bytes | Stored
 
 
 class Folder:
-    """Its manifest holds the digests of what qpipe wrote. A file that has been edited since is the user's."""
+    """Its manifest holds the digests of what qpipe wrote. A file that has been edited since is the user's.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    `result` names the .pte or the results.json that it is for. It is then refused if it holds another.
+    """
+
+    def __init__(self, path: Path, result: str | None = None) -> None:
+        self.path, self._result = path, result
+
+    def lists(self, name: str) -> bool:
+        """Whether qpipe has written this file."""
+        return name in self._manifest()
 
     def _manifest(self) -> dict[str, list[str]]:
         with suppress(OSError, ValueError, TypeError):
@@ -79,10 +88,22 @@ class Folder:
         with self._reporting():
             if blocker := next((x for x in (self.path, *self.path.parents) if x.exists() and not x.is_dir()), None):
                 raise UsageError(f"cannot write to {self.path}: {blocker} is a file", hint="choose another --out")
+            if other := next(self._other_results(manifest), None):
+                stem = Path(other).stem
+                hint = f"give each its own --out, such as a folder within this one; or remove {stem}.* from it"
+                raise UsageError(f"{self.path} holds {other}, whose files {self._result} would replace", hint=hint)
             for name in names:
                 if os.path.lexists(self.path / name) and not self._is_ours(name, manifest):
                     what = "has been changed since qpipe wrote it" if name in manifest else "was not written by qpipe"
                     raise UsageError(f"{self.path / name} {what}", hint="move it away, or choose another --out")
+
+    def _other_results(self, manifest: Mapping[str, list[str]]) -> Iterator[str]:
+        """Those of which any file is left, such as a program's C array."""
+        for name in manifest if self._result else ():
+            if name != self._result and "/" not in name and any(map(Path(name).match, _RESULTS)):
+                own = (x for x in manifest if x.startswith(f"{Path(name).stem}."))
+                if any((self.path / x).exists() for x in own):
+                    yield name
 
     def write(self, files: Mapping[str, Content], supersedes: Callable[[str], bool] = lambda _: True) -> None:
         """All files are complete on disk before the first takes its place, and they do so in the order given.

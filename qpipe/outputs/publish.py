@@ -11,10 +11,14 @@ from qpipe.outputs.folder import Content, Folder, Stored
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
+from qpipe.report.builds import LOG as LOG
 from qpipe.report.documents import REJECTED, REPORT, Report
 
-LOG = "build.log"
 _DUMP = ".graph.txt"
+
+
+def program_file(name: str) -> str:
+    return f"{name}.pte"
 
 
 def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, Content]]:
@@ -43,7 +47,8 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
 def write(out: Path, files: dict[str, Content]) -> None:
     """A failure replaces only the last failure. A success replaces everything."""
     failed = all(name.startswith(f"{REJECTED}/") for name in files)
-    Folder(out).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
+    program = next((Path(name).name for name in files if name.endswith(".pte")), None)
+    Folder(out, program).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
 
 
 def write_dumps(folder: Path, dumps: list[Path]) -> None:
@@ -58,7 +63,8 @@ def crash_files(build: Build, error: QpipeError) -> dict[str, Content]:
 
 def _program_files(build: Build) -> dict[str, Content]:
     graphs = sorted(build.folder(steps.serialize).glob(f"{jobs.DELEGATES}/*"))
-    return {**{f"{jobs.DELEGATES}/{x.name}": Stored.at(x) for x in graphs}, f"{build.spec.name}.pte": _program(build)}
+    files: dict[str, Content] = {f"{jobs.DELEGATES}/{x.name}": Stored.at(x) for x in graphs}
+    return files | {program_file(build.spec.name): _program(build)}
 
 
 def _program(build: Build) -> Stored:

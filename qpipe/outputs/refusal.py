@@ -1,0 +1,55 @@
+"""A build that is refused says so in its folder, or the gate would take the previous build's report for its own."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from qpipe.errors import QpipeError, StageError
+from qpipe.outputs import publish
+from qpipe.outputs.folder import Folder
+from qpipe.pipeline import project
+from qpipe.report.documents import REJECTED, REPORT
+from qpipe.spec import merging
+
+
+@contextmanager
+def while_building(out: Path, name: str) -> Iterator[None]:
+    """First refuses a folder that is not free for the program of this name. A `StageError` has a log of its own."""
+    try:
+        Folder(out, publish.program_file(name)).require_free([REPORT, publish.LOG])
+        yield
+    except (QpipeError, KeyboardInterrupt) as error:
+        if not isinstance(error, StageError):
+            _record(out, name, error)
+        raise
+
+
+@contextmanager
+def while_loading(specs: Sequence[Path], settings: Iterable[str], out: Path | None) -> Iterator[None]:
+    """Several specs each have a folder under `out`, and none is built if one is invalid."""
+    try:
+        yield
+    except QpipeError as error:
+        for spec in specs:
+            name = _name(spec, settings)
+            _record(out if out and len(specs) == 1 else (out or Path("build")) / (name or spec.stem), name, error)
+        raise
+
+
+def _name(spec: Path, settings: Iterable[str]) -> str | None:
+    """Of a spec that may be invalid. None if it is not even YAML."""
+    try:
+        name = merging.apply_settings(merging.load(project.absolute(spec)), settings).child("name")
+    except QpipeError:
+        return None
+    return spec.stem if name is None or name.value is None else str(name.value)
+
+
+def _record(out: Path, name: str | None, error: BaseException) -> None:
+    """Only beside an earlier build of the same program."""
+    with suppress(QpipeError, OSError, ValueError):
+        folder = Folder(out, name and publish.program_file(name))
+        if folder.lists(REPORT):
+            folder.require_free([])
+            log = f"the build did not finish: {str(error) or 'it was interrupted'}\n"
+            publish.write(out, {f"{REJECTED}/{publish.LOG}": log.encode(errors="replace")})
