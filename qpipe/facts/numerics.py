@@ -54,6 +54,20 @@ class Score(Facts):
     """For each output: the score if that one alone had nothing to do with the labels."""
 
 
+class Overrun(Facts):
+    """State that leaves its calibrated range when the calls go on for longer than calibration's."""
+
+    state: str
+    """A buffer's name, or the label of an input that an output feeds."""
+    method: str | None
+    """The one that was called over and over. None for whole rounds."""
+    calibrated_calls: int
+    """The most that calibration made in a row."""
+    range: tuple[float, float]
+    calls: int
+    reached: float
+
+
 class BaselineFacts(Facts):
     """The model as it was given, run by PyTorch."""
 
@@ -66,6 +80,9 @@ class BaselineFacts(Facts):
     """The root mean square of the first matrix product's result, after any batch norm."""
     further_scores: dict[str, float] = {}
     """Top-1 of each method besides `forward` whose data has labels."""
+    further_chances: dict[str, Score] = {}
+    """The same, each beside chance."""
+    overruns: list[Overrun] = []
 
 
 class MeasureFacts(Facts):
