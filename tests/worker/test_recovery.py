@@ -185,12 +185,11 @@ def test_no_sample_stays_in_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 2, 5, 100, 5000])
-@pytest.mark.parametrize("has_state", [False, True])
-def test_samples_for_judging_are_not_fitted_to_unless_there_is_only_one(count, has_state):
-    split = Split.of(count, has_state=has_state)
+def test_samples_for_judging_are_not_fitted_to_unless_there_is_only_one(count):
+    split = Split.of(count)
     assert 0 < len(split.judging) <= len(split.fitting) <= 192
     assert set(split.fitting).isdisjoint(split.judging) == (count > 1)
-    assert max(*split.fitting, *split.judging) < (min(count, 256) if has_state else count)
+    assert 0.9 * count - 1 <= max(*split.fitting, *split.judging) < count, "they come from all over"
 
 
 def test_the_ranking_predicts_what_each_weight_loses():

@@ -26,10 +26,10 @@ class Split:
     judging: tuple[int, ...]
 
     @classmethod
-    def of(cls, count: int, *, has_state: bool) -> Self:
-        """Drawn, since samples often come class by class. With state, every sample up to the last one has to run."""
+    def of(cls, count: int) -> Self:
+        """Drawn, since samples often come class by class."""
         taken = min(count, _MOST_SAMPLES)
-        drawn = random.Random(0).sample(range(taken if has_state else count), taken)
+        drawn = random.Random(0).sample(range(count), taken)
         held = max(taken // 4, 1)
         return cls(tuple(drawn[held:] or drawn), tuple(drawn[:held]))
 

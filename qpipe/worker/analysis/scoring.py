@@ -1,5 +1,6 @@
 """Signal-to-noise ratios, accumulated one sample at a time."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -35,6 +36,15 @@ class Sqnr:
         return round(max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(self.signal / self.noise))), 2)
 
 
+def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:
+    """For two forms of one function, where a NaN that both give is the function's own. `float-model` names that."""
+    return _sqnr_of_pairs(itertools.starmap(_without_shared_nan, zip(before, after, strict=True)))
+
+
+def sqnr_per_output(expected: Iterable[Sequence[Tensor]], actual: Iterable[Sequence[Tensor]]) -> list[float]:
+    return _sqnr_of_pairs(zip(expected, actual, strict=True))
+
+
 def _without_shared_nan(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     if [x.shape for x in expected] != [x.shape for x in actual]:
         return list(expected), list(actual)
@@ -43,15 +53,9 @@ def _without_shared_nan(expected: Sequence[Tensor], actual: Sequence[Tensor]) ->
     return first, second
 
 
-def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:
-    """For two forms of one function, where a NaN that both give is the function's own. `float-model` names that."""
-    pairs = [_without_shared_nan(*pair) for pair in zip(before, after, strict=True)]
-    return sqnr_per_output(*zip(*pairs, strict=True))
-
-
-def sqnr_per_output(expected: Iterable[Sequence[Tensor]], actual: Iterable[Sequence[Tensor]]) -> list[float]:
+def _sqnr_of_pairs(pairs: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> list[float]:
     meters: list[Sqnr] = []
-    for wanted, got in zip(expected, actual, strict=True):
+    for wanted, got in pairs:
         if len(wanted) != len(got):
             return [-EXACT_DB] * len(wanted)
         meters = meters or [Sqnr() for _ in wanted]

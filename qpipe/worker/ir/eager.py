@@ -91,7 +91,9 @@ def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
     return module
 
 
-def from_here_on(module: GraphModule, nodes: list[Node], samples: Iterable[Sample]) -> tuple[GraphModule, list[Sample]]:
+def from_here_on(
+    module: GraphModule, nodes: list[Node], samples: Iterable[Sample]
+) -> tuple[GraphModule, Iterable[Sample]]:
     """For running some calls and all later ones many times: a graph that begins with the first, and its samples.
 
     Nodes keep their names. A graph that has state, or whose later part overwrites its earlier, is given whole.
@@ -102,8 +104,8 @@ def from_here_on(module: GraphModule, nodes: list[Node], samples: Iterable[Sampl
     taken = [x for x in order if x in earlier and x.op != "get_attr" and not earlier.issuperset(x.users)]
     written = {graphs.storage(graphs.source(x)) for x in order if x not in earlier and graphs.mutates(x)}
     if graphs.written_buffers(rest) or written & earlier or not all(isinstance(graphs.value(x), Tensor) for x in taken):
-        return rest, list(samples)
-    given = list(run(revealing(module, taken), samples))
+        return rest, samples
+    given = run(revealing(module, taken), samples)
     for node in taken:
         node.op, node.target, node.args, node.kwargs = "placeholder", node.name, (), {}
     for node in reversed(order):

@@ -108,8 +108,7 @@ class Preparation:
         """For a step that measures the graph before conversion. Its outputs are all real values."""
         self.restore(module := self.prepared(), calibrated)
         module = choices.with_scores(module)
-        split = Split.of(len(self._samples), has_state=bool(graphs.written_buffers(module)))
-        return module, self.learned_weights(module), split
+        return module, self.learned_weights(module), Split.of(len(self._samples))
 
 
 def _asks_for_more(settings: QuantizerSpec) -> bool:

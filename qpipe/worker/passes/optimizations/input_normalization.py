@@ -1,6 +1,5 @@
 """Arithmetic on an input that the first layer can do with other weights."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -93,8 +92,8 @@ def _cannot_fold(
         return "the first layer pads"
     if not 0 < gain.abs().max() <= _MOST_UNEVEN * gain.abs().min():
         return "its gains are too uneven for one scale of weights"
-    results = eager.run(eager.revealing(module, [normalized]), itertools.islice(context.samples(), 8))
-    if offset.abs().max() > _MOST_OFFSET * max(x.abs().max() for (x,) in results):
+    results = eager.run(eager.revealing(module, [normalized]), context.samples())
+    if all(offset.abs().max() > _MOST_OFFSET * x.abs().max() for (x,) in results):
         return "its offset is too large for rounded weights"
     return None
 

@@ -1,6 +1,5 @@
 """Averages that have to share the scale of the peaks that they are taken over."""
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -10,14 +9,14 @@ from torch.fx import GraphModule, Node
 from torch.nn import functional
 
 from qpipe.fixes import Context, Declined, Repaired
-from qpipe.worker.analysis import choices, scoring
+from qpipe.worker.analysis import batches, choices, scoring
+from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.ir.forms import Form
 from qpipe.worker.passes.lowerings import _axes
 from qpipe.worker.passes.lowerings._lowering import Lowering
 from qpipe.worker.quantize import observers
 
-_SAMPLES = 24
 _LONGEST_WINDOW = 64
 """An Ethos-U's limit for a kernel's height."""
 _WORTHWHILE = 2
@@ -43,12 +42,13 @@ class PoolRange(Lowering):
         pools = [x for x in graphs.calls(module) if _window(x) and _has_bytes(x, context) and not _reaches(x, ports)]
         if not pools:
             return
-        samples = itertools.islice(context.samples(), _SAMPLES)
-        rest, given = eager.from_here_on(choices.with_scores(module), pools, samples)
+        rest, inputs = eager.from_here_on(choices.with_scores(module), pools, context.samples())
         by_name = {node.name: node for node in rest.graph.nodes}
-        steps = _coarse_steps(rest, [by_name[pool.name] for pool in pools], given)
+        with batches.spooled(inputs) as given:
+            steps = _coarse_steps(rest, [by_name[pool.name] for pool in pools], given)
+            loses_much = steps and _db_when_rounded(rest, steps, given) < self.below_db
         self._coarse = {pool for pool in pools if by_name[pool.name] in steps}
-        if steps and _db_when_rounded(rest, steps, given) < self.below_db:
+        if loses_much:
             yield from super().apply(module, context)
 
     def form(self, node: Node, context: Context) -> Form | None:
@@ -78,15 +78,17 @@ class PoolRange(Lowering):
         return by_row if max(kernel) > _LONGEST_WINDOW or context.target.transposes_cheaply else by_axis
 
 
-def _coarse_steps(module: GraphModule, pools: list[Node], samples: list[eager.Sample]) -> dict[Node, float]:
+def _coarse_steps(module: GraphModule, pools: list[Node], samples: Series) -> dict[Node, float]:
     """For the pools whose results are much smaller than their inputs, the step that they would share."""
     tensors = [x for pool in pools for x in (graphs.source(pool), pool)]
-    ends = torch.tensor([[x.aminmax() for x in seen] for seen in eager.run(eager.revealing(module, tensors), samples)])
-    spans = (ends[..., 1].amax(0).clamp(min=0) - ends[..., 0].amin(0).clamp(max=0)).view(-1, 2).tolist()
+    reach = torch.zeros(len(tensors), 2)  # below zero, and above it
+    for seen in eager.run(eager.revealing(module, tensors), samples):
+        reach = reach.maximum(torch.tensor([[-x.min(), x.max()] for x in seen]))
+    spans = reach.sum(1).view(-1, 2).tolist()
     return {pool: shared / 255 for pool, (shared, own) in zip(pools, spans, strict=True) if shared > _WORTHWHILE * own}
 
 
-def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: list[eager.Sample]) -> float:
+def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: Series) -> float:
     rounding = eager.fork(module)
     by_name = {node.name: node for node in rounding.graph.nodes}
     for pool, step in steps.items():

@@ -1,6 +1,5 @@
 """Norms whose squares span more than 16 bits hold."""
 
-import itertools
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +12,6 @@ from qpipe.worker.ir import eager, graphs
 from qpipe.worker.ir.forms import Form, Refused
 from qpipe.worker.passes.lowerings._lowering import Lowering
 
-_SAMPLES = 16
 _COARSE = 0.1
 """The step of the squares, as a share of the quietest token's variance."""
 _NEGLIGIBLE = 1e-3
@@ -68,7 +66,7 @@ def _uneven(module: GraphModule, norms: list[Node], context: Context) -> dict[No
     """For each norm whose squares would be too coarse, the variance of its quietest token that is not silent."""
     largest, quietest = dict.fromkeys(norms, 0.0), dict.fromkeys(norms, graphs.INFINITY)
     inputs = eager.revealing(module, list(map(graphs.source, norms)))
-    for tensors in eager.run(inputs, itertools.islice(context.samples(), _SAMPLES)):
+    for tensors in eager.run(inputs, context.samples()):
         for norm, x in zip(norms, tensors, strict=True):
             squares = (x - x.mean(-1, keepdim=True) if graphs.is_call(norm, "layer_norm") else x).square()
             variances = squares.mean(-1)

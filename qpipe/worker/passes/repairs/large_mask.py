@@ -1,7 +1,6 @@
 """Masks that take the whole range before a softmax."""
 
 import bisect
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +16,6 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 _DEPTHS = [4 * 1.25**rung for rung in range(22)]
 _LARGE = 50
-_SAMPLES = 16
 _CARRIERS = ("add", "sub", "rsub", "mul", "div", "masked_fill", "where", "to", "type_as", "baddbmm", "full_like", "neg")
 
 
@@ -26,9 +24,9 @@ class LargeMask(Fix):
 
     A mask of -1e9 or -inf takes the whole quantized range, so every real logit rounds to the same code. The mask,
     whether filled in or added, and whether in `scaled_dot_product_attention` or not, is raised as far as it can be
-    without any probability changing by more than `leak` on calibration samples. That is an approximation, and the
-    report gives the new value. A mask that comes in through an input as large numbers cannot be repaired; pass it as
-    booleans, or as zeros and ones.
+    without any probability changing by more than `leak` on any calibration sample. That is an approximation, and
+    the report gives the new value. A mask that comes in through an input as large numbers cannot be repaired; pass it
+    as booleans, or as zeros and ones.
     """
 
     name = "large-mask"
@@ -50,21 +48,18 @@ class LargeMask(Fix):
         masks = list(dict.fromkeys(mask for node in softmaxes for mask in _masks(node, constants)))
         if not masks:
             return
+        exact = eager.revealing(module, softmaxes)  # which keeps the masks as they are
         setters = [_setter(*mask, constants) for mask in masks]
-        samples = list(itertools.islice(context.samples(), _SAMPLES))
-
-        def probabilities(depth: float) -> Iterator[Tensor]:
-            for set_depth in setters:
-                set_depth(depth)
-            return itertools.chain.from_iterable(eager.run(eager.revealing(module, softmaxes), samples))
-
-        exact = list(probabilities(math.inf))
 
         def is_deep_enough(depth: float) -> bool:
+            for set_depth in setters:
+                set_depth(depth)
+            runs = (eager.run(x, context.samples()) for x in (exact, eager.revealing(module, softmaxes)))
             # A row that is masked whole is NaN in float, and may be anything.
             return all(
                 (old - new).nan_to_num().abs().max() <= self.leak
-                for old, new in zip(exact, probabilities(depth), strict=True)
+                for results in zip(*runs, strict=True)
+                for old, new in zip(*results, strict=True)
             )
 
         # One rung more than these samples need, for the samples to come.

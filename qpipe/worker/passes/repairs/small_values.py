@@ -1,7 +1,7 @@
 """Ranges that an observer's smallest scale is too coarse for."""
 
-import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.quantize import observers
 
-_SAMPLES = 8
 _ENOUGH_STEPS = {torch.int8: 32, torch.uint8: 32, torch.int16: 1024}
 
 
@@ -35,34 +34,36 @@ class SmallValues(Fix):
             for observer, places in observers.groups(module).items()
             if observers.is_calibrated(observer) and not all(graphs.unobserved(place) in fixed for place in places)
         }
-        peaks = _peaks(module, [place for places in groups.values() for place in places], context)
-        for observer, places in groups.items():
-            peak, epsilon = max(peaks[place.name] for place in places), float(observer.eps)
-            if 0 < peak < epsilon * _ENOUGH_STEPS.get(observer.dtype, 0):
-                floor = max(
-                    peak * 2**-17, 2**-40, *(_least_scale(module, user) for place in places for user in place.users)
-                )
-                if floor < epsilon:
-                    observer.eps.fill_(floor)
-                    yield graphs.source(places[0])
-                else:
-                    yield Declined(graphs.source(places[0]), "the bias of the next layer would overflow 32 bits")
+        for observer, peak in _small_peaks(module, groups, context).items():
+            places = groups[observer]
+            floor = max(
+                peak * 2**-17, 2**-40, *(_least_scale(module, user) for place in places for user in place.users)
+            )
+            if floor < observer.eps:
+                observer.eps.fill_(floor)
+                yield graphs.source(places[0])
+            else:
+                yield Declined(graphs.source(places[0]), "the bias of the next layer would overflow 32 bits")
 
 
-def _peaks(module: GraphModule, places: list[Node], context: Context) -> dict[str, float]:
-    peaks = dict.fromkeys((place.name for place in places), 0.0)
+def _small_peaks(module: GraphModule, groups: dict[Any, list[Node]], context: Context) -> dict[Any, float]:
+    """The largest magnitude on any sample, for the observers whose epsilon leaves it too few steps."""
+    peaks = dict.fromkeys(groups, 0.0)
+    enough = {observer: float(observer.eps) * _ENOUGH_STEPS.get(observer.dtype, 0) for observer in groups}
 
-    def watch(name: str) -> eager.Tap:
+    def watch(observer: Any) -> eager.Tap:
         def note(x: Tensor) -> Tensor:
-            peaks[name] = max(peaks[name], float(x.abs().max()) if x.numel() else 0)
+            if peaks[observer] < enough[observer] and x.numel():
+                peaks[observer] = max(peaks[observer], float(x.abs().max()))
             return x
 
         return note
 
-    watched = observers.bypassed(eager.tapped(module, {place: watch(place.name) for place in places}))
-    for _ in eager.run(watched, itertools.islice(context.samples(), _SAMPLES)):
-        pass
-    return peaks
+    taps = {place: watch(observer) for observer, places in groups.items() for place in places}
+    for _ in eager.run(observers.bypassed(eager.tapped(module, taps)), context.samples()):
+        if all(peaks[observer] >= enough[observer] for observer in groups):
+            break  # no further sample can make one small again
+    return {observer: peak for observer, peak in peaks.items() if 0 < peak < enough[observer]}
 
 
 def _least_scale(module: GraphModule, user: Node) -> float:

@@ -1,7 +1,7 @@
 """16-bit tables of functions that bend sharply near zero."""
 
 import dataclasses
-import itertools
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,7 +22,6 @@ _RATIO = 16
 _THRESHOLD = (1 << 15) // _RATIO
 _HEADROOM = 1.125
 """The line through the smallest argument starts above any result, and its start must not be clipped."""
-_SAMPLES = 64
 
 
 class SteepTable(Fix):
@@ -70,10 +69,8 @@ def _smallest_codes(module: GraphModule, tables: list[Node], context: Context) -
     if not tables:
         return []
     arguments = eager.revealing(module, [graphs.source(graphs.source(node)) for node in tables])
-    seen = [
-        [int(x.min()) for x in codes] for codes in eager.run(arguments, itertools.islice(context.samples(), _SAMPLES))
-    ]
-    return [min(column) for column in zip(*seen, strict=True)]
+    seen = ([int(x.min()) for x in codes] for codes in eager.run(arguments, context.samples()))
+    return functools.reduce(lambda least, own: list(map(min, least, own)), seen)
 
 
 def _power(
