@@ -1,6 +1,5 @@
 """Count the values that each quantized tensor clips."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from typing import Self
 
@@ -11,7 +10,6 @@ from torch.fx import GraphModule, Node
 from qpipe.facts.numerics import Clipping
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
 
-_SAMPLES = 32
 _MARGIN = 0.02
 """Of the range. Observers trim the tails on purpose, and a value just past the end loses little."""
 
@@ -45,25 +43,22 @@ class Saturation:
         self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]
 
     def run(self, samples: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
-        """The graph's outputs. It counts on the first samples."""
-        counting = True
+        """The graph's outputs. It counts as they are taken."""
 
         def tap(counter: _Counter) -> eager.Tap:
             def count(x: Tensor) -> Tensor:
-                if counting and x.numel():
+                if x.numel():
                     counter.add(x)
                 return x
 
             return count
 
         tapped = eager.tapped(self._module, {counter.node: tap(counter) for counter in self._counters})
-        for done, outputs in enumerate(eager.run(tapped, samples), 1):
-            counting = done < _SAMPLES
-            yield outputs
+        return eager.run(tapped, samples)
 
     def count(self, samples: Iterable[eager.Sample]) -> Self:
         """For those who want no outputs."""
-        for _ in self.run(itertools.islice(samples, _SAMPLES)):
+        for _ in self.run(samples):
             pass
         return self
 

@@ -1,7 +1,7 @@
 """Convert the repaired float graph to Q and DQ, with the ranges that calibration found."""
 
 import itertools
-from collections.abc import Iterable
+import shutil
 from pathlib import Path
 
 from torch.fx import GraphModule, Node
@@ -10,13 +10,13 @@ from qpipe.facts.model import Drift, Island, QuantizeFacts, Unfused
 from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import Quantize
 from qpipe.worker.analysis import choices, scoring
+from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import already_quantized
 from qpipe.worker.quantize import adapter, observers, ports
 from qpipe.worker.quantize.recovery import stored
+from qpipe.worker.quantize.simulation import Samples
 from qpipe.worker.steps.preparation import Preparation
-
-_DRIFT_SAMPLES = 4
 
 
 def run(job: Quantize, out: Path) -> QuantizeFacts:
@@ -26,7 +26,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
     if work.model.quantized:
         module = already_quantized.lowered(module, passes)
     else:
-        function = _Function(module, work.samples())
+        function = _Function(module, work.samples, out / "results")
         drifts = [
             Drift(fix=x.name, exact=x.fix.exact, sqnr_db=function.db(module)) for x in passes.each("float", module)
         ]
@@ -39,6 +39,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
             if job.recovery and job.recovery.facts(RecoveryFacts).layers:
                 stored.restore(learned, job.recovery.folder)
             module = adapter.converted(module)
+        shutil.rmtree(function.folder)
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
@@ -64,19 +65,23 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
 
 
 class _Function:
-    """What the float graph computes, as it goes from one rewrite to the next."""
+    """What the float graph computes on all samples, as it goes from one rewrite to the next."""
 
-    def __init__(self, module: GraphModule, samples: Iterable[eager.Sample]) -> None:
-        self._samples = list(itertools.islice(samples, _DRIFT_SAMPLES))
+    def __init__(self, module: GraphModule, samples: Samples, folder: Path) -> None:
+        folder.mkdir()
+        self.folder, self._samples, self._runs = folder, samples, itertools.count()
         self._results = self._run(module)
 
     def db(self, module: GraphModule) -> float:
         """The SQNR of the worst output, against the last graph."""
         before, self._results = self._results, self._run(module)
-        return min(scoring.rewrite_sqnr(before, self._results))
+        sqnr = min(scoring.rewrite_sqnr(before, self._results))
+        shutil.rmtree(before.folder)
+        return sqnr
 
-    def _run(self, module: GraphModule) -> list[eager.Sample]:
-        return list(eager.run(choices.with_scores(observers.bypassed(eager.fork(module))), self._samples))
+    def _run(self, module: GraphModule) -> Series:
+        results = eager.run(choices.with_scores(observers.bypassed(eager.fork(module))), self._samples())
+        return Series.write(self.folder / str(next(self._runs)), results)
 
 
 def _unfused(activation: Node, quantize: Node) -> Unfused:
