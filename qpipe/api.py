@@ -67,14 +67,14 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dum
     if dumps:
         Folder(dumps).require_free([])
     if expected := lock_file.read(lock_path) if locked else None:
-        expected.require(locking.describe(work), lock_path)
+        expected.require(locking.describe(work, expected), lock_path)
         locking.pin(work, expected)
     if lock:
         lock_file.require_replaceable(lock_path)
     try:
         verdict = work.run()
         if expected:
-            expected.require(locking.describe(work), lock_path)
+            expected.require(locking.describe(work, expected), lock_path)
         report, files = publish.render(work, verdict, out)
     except StageError as error:
         with suppress(QpipeError):

@@ -10,7 +10,7 @@ from pathlib import Path
 from qpipe.cache.files import visible_files
 from qpipe.cache.keys import PACKAGE, digest, search_path
 
-EVERY_PACKAGE = "*"
+_EVERY_PACKAGE = "*"
 _RUN = re.compile(rb"(\n([^/,\n]*)[^\n]*(?:\n\2/[^\n]*)*+)")
 """In a RECORD: the lines in a row that are of one top-level file or folder, and its name."""
 
@@ -49,7 +49,7 @@ def normalized(name: str) -> str:
 
 def everything() -> str:
     """Changes when any of the code does."""
-    return digest([sources(), package_digest(EVERY_PACKAGE)])
+    return digest([sources(), package_digest(_EVERY_PACKAGE)])
 
 
 def look_again() -> None:
@@ -66,7 +66,7 @@ def _installed() -> dict[str, list[Package]]:
             continue
         record, entries = _record(info)
         package = Package(name, digest([info.stem, digest(record)]))
-        for provided in {EVERY_PACKAGE, *map(normalized, (name, *_top_levels(info, entries)))}:
+        for provided in {_EVERY_PACKAGE, *map(normalized, (name, *_top_levels(info, entries)))}:
             found.setdefault(provided, []).append(package)
     return found
 

@@ -6,7 +6,7 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -16,10 +16,11 @@ from qpipe.cache.files import visible_files, visible_folders
 from qpipe.errors import UsageError
 from qpipe.jobs import Artifact
 from qpipe.spec.fields import Reference
+from qpipe.spec.sections import ModelSpec
 
 PACKAGE = Path(__file__).parent.parent
-_FORMAT = 2
-"""Of the entries. One whose observations lack a kind that has since been added must not be found."""
+_FORMAT = 3
+"""Of the entries. One whose observations have another form or meaning must not be found."""
 
 
 def digest(value: object) -> str:
@@ -62,8 +63,22 @@ def leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
         yield from leaves(child, f"{name}.{part}".lstrip("."))
 
 
-def describe(job: BaseModel) -> dict[str, str]:
-    """Each input of a job, as text that changes exactly when the input does."""
+def named_files(settings: object) -> dict[str, Path]:
+    """The files and folders that a spec or a part of one names, by dotted key."""
+    values = ((name, _file_of(x) if isinstance(x, Reference) else x) for name, x in leaves(settings))
+    return {name: value for name, value in values if isinstance(value, Path)}
+
+
+def _file_of(reference: Reference) -> Path | None:
+    """None for a module of an installed package, which counts as a whole."""
+    if reference.file or _is_built_in(reference):
+        return reference.file
+    places = (reference.model_copy(update={"folder": folder}) for folder in (reference.folder, *search_path()))
+    return next(filter(None, (place.local_file() for place in places)), None)
+
+
+def describe(job: BaseModel, further: Mapping[str, Path] | None = None) -> dict[str, str]:
+    """Each input of a job, and any further files, as text that changes exactly when the input does."""
 
     def text(value: object) -> str:
         match value:
@@ -75,15 +90,36 @@ def describe(job: BaseModel) -> dict[str, str]:
             case Path():
                 return f"{value.suffix.lower()} {content_digest(value)}"
             case Reference():
-                return f"{value} {content_digest(value.file)}" if value.file else str(value)
+                return f"{value} {content_digest(file)}" if (file := _file_of(value)) else str(value)
         return json.dumps(value)  # in the order given, which keyword arguments can observe
 
-    return {name: text(value) for name, value in leaves(job)} | {"surroundings": surroundings()}
+    inputs = {**(further or {}), **dict(leaves(job))}
+    return {name: text(value) for name, value in inputs.items()} | {"surroundings": surroundings()}
+
+
+def user_code(job: BaseModel) -> list[Reference]:
+    """The code in a job that may read anything, so that no key can tell what it will give."""
+    closed = [model.source for _, model in job if isinstance(model, ModelSpec) and _is_closed(model)]
+    return [x for _, x in leaves(job) if isinstance(x, Reference) and not _is_built_in(x) and x not in closed]
+
+
+def _is_built_in(reference: Reference) -> bool:
+    return (reference.module or "").startswith(f"{PACKAGE.name}.")
+
+
+def _is_closed(model: ModelSpec) -> bool:
+    """Whether the spec's files and the installed packages decide the model."""
+    source, arguments = model.source, model.args
+    if source.module == "timm":  # what a hub serves under one name may change
+        downloads = arguments.get("pretrained", not model.weights) or ":" in (source.name or "")
+        return not (downloads or arguments.get("checkpoint_path"))
+    # torchvision names each of its downloads by its digest.
+    return source.module == "torchvision" or bool(source.file and source.file.suffix == ".pt2")
 
 
 def code_folders(job: BaseModel) -> list[Path]:
-    """The folders that the job's traced reads are relative to."""
-    return [value.folder for _, value in leaves(job) if isinstance(value, Reference)]
+    """The folders that the job's local modules and source lines are named from."""
+    return [x.folder for _, x in leaves(job) if isinstance(x, Reference) and not _is_built_in(x)]
 
 
 def search_path() -> list[Path]:

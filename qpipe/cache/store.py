@@ -1,7 +1,8 @@
 """The cache on disk: `entries/<key>/<digest>/` holds one step's files.
 
-An entry never changes, appears in one rename, and is named by the digest of its contents. A key has several entries
-when its runs had other code, or read other files. Whatever goes wrong here is a miss, never an error.
+An entry never changes but for its log, appears in one rename, and is named by the digest of its contents. A key has
+several entries when its runs imported other code, or when the user's code gave something else. Whatever goes wrong
+here is a miss, never an error.
 """
 
 import errno
@@ -66,6 +67,11 @@ def _last_used(path: Path) -> float:
     return 0
 
 
+def _touch(entry: Path) -> None:
+    with suppress(OSError):
+        os.utime(entry)
+
+
 class Store:
     def __init__(self, root: Path) -> None:
         # Everything is one level down, so that clearing a folder chosen by mistake spares what else is there.
@@ -84,8 +90,7 @@ class Store:
         with suppress(OSError):
             for folder, seen in self._entries(key):
                 if observations.hold(seen, code_folders) and (entry := self.intact(folder)):
-                    with suppress(OSError):
-                        os.utime(folder)
+                    _touch(folder)
                     return entry
         return None
 
@@ -107,11 +112,21 @@ class Store:
         gave = identity(folder)
         entry = self.home / "entries" / key / entry_name(folder, gave)
         try:
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            self._move(folder, entry)
+            if entry.exists() and self.intact(entry):
+                self._replace_log(folder, entry)
+            else:
+                entry.parent.mkdir(parents=True, exist_ok=True)
+                self._move(folder, entry)
         except OSError:
-            return Artifact(folder, gave)
+            if not self.intact(entry):  # or else another command has just added the same
+                return Artifact(folder, gave)
+        _touch(entry)
         return Artifact(entry, gave)
+
+    def _replace_log(self, folder: Path, entry: Path) -> None:
+        """Code that gave the same as before may have printed something else."""
+        with self._aside() as aside:
+            Path(shutil.copy(folder / LOG, aside)).replace(entry / LOG)
 
     def _move(self, folder: Path, entry: Path) -> None:
         try:
@@ -160,8 +175,8 @@ class Store:
         """By key, the whole entries that a later command could use, the last used last."""
         found: dict[str, list[Path]] = {}
         for key in sorted(x.name for x in self.home.glob("entries/*") if not x.name.startswith(UNSHARED)):
-            for folder, seen in self._entries(key):
-                if all(x.kind != "unseen" for x in seen) and self.intact(folder):
+            for folder, _ in self._entries(key):
+                if self.intact(folder):
                     found.setdefault(key, []).insert(0, folder)
         return found
 

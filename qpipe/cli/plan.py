@@ -13,3 +13,5 @@ def plan(spec: cli.SpecArgument, settings: cli.Set = None, as_json: cli.Json = F
             cli.show_json({"format": 1, "stages": stages})
         else:
             cli.show(terminal.table((x.name, "cached" if x.cached else "runs", "; ".join(x.reasons)) for x in stages))
+            if any(why.endswith(plan.ALWAYS) for stage in stages for why in stage.reasons):
+                cli.show("the cached stages run too if your code gives something else than last time")

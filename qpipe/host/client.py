@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -21,37 +21,47 @@ from qpipe.jobs import EARLY, FIXED_VARIABLES, LATE, LOG, REMOTE_VARIABLE, Job, 
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.process.server import main; main(sys.argv[2:])"
 _POLL_SECONDS = 0.1
+BACKENDS = b"b"
+"""What tells the server to import them."""
 
 
 class Server:
     def __init__(self) -> None:
         self._guard = threading.RLock()
         self._imports: object = None
+        self.has_backends = False
+        """Whether the server has been told to import them."""
         self._process: subprocess.Popen[bytes] | None = None
         self._idle: dict[int, list[Connection]] = {}
         """By the driver's process, since a fork of it must not talk on the same ones."""
         atexit.register(self.stop)
 
-    def start(self) -> None:
+    def start(self, *, backends: bool = True) -> None:
         """Returns at once; the import goes on in the background."""
         with self._guard:
             # A server has imported what was installed when it started. Its running jobs outlive it.
-            if self._process and self._process.poll() is None and self._imports == _importable():
-                return
-            self.stop()
-            self._control, theirs = socket.socketpair()
-            self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
-            with theirs:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, str(PACKAGE.parent), "serve", str(theirs.fileno())],
-                    pass_fds=[theirs.fileno()],
-                    stdin=subprocess.DEVNULL,
-                    stdout=self._output,
-                    stderr=self._output,
-                    env=_environment() | vulkan.library_path() | _allocator(),
-                    start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
-                )
-            self._imports = _importable()
+            if not (self._process and self._process.poll() is None and self._imports == _importable()):
+                self._start_anew()
+            if backends and not self.has_backends:
+                self.has_backends = True
+                with suppress(OSError):  # the next job finds out why it has died
+                    self._control.send(BACKENDS)
+
+    def _start_anew(self) -> None:
+        self.stop()
+        self._control, theirs = socket.socketpair()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the server)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, str(PACKAGE.parent), "serve", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+                env=_environment() | vulkan.library_path() | _allocator(),
+                start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
+            )
+        self._imports = _importable()
 
     def stop(self) -> None:
         with self._guard:
@@ -62,11 +72,11 @@ class Server:
                 self._process.wait()
                 self._control.close()
                 self._output.close()
-                self._process = None
+                self._process, self.has_backends = None, False
 
     def run(self, job: Job, folder: Path, cores: int, waiting: Callable[[], None]) -> None:
         """Have the job write into `folder`. If `waiting` raises, the connection closes, which kills the job."""
-        self.start()
+        self.start(backends=job.needs_backends)
         try:
             with self._supervisor(job) as connection:
                 connection.send(Order(job, folder, cores, _environment()))

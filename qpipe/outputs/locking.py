@@ -1,6 +1,7 @@
 """Describe a build for its lock file."""
 
 import os
+from pathlib import Path
 from typing import Any
 
 from qpipe.cache import keys
@@ -11,7 +12,8 @@ from qpipe.fixes.catalog import catalog
 from qpipe.host.tools import versions
 from qpipe.outputs.lock_file import Lock
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.inputs import named_paths, traced_files
+from qpipe.pipeline.inputs import imported_files, named_paths
+from qpipe.pipeline.project import absolute
 from qpipe.report.assemble import applied_fixes
 from qpipe.report.flat import flatten
 
@@ -22,15 +24,17 @@ _DECIDE_THE_BYTES = (
 _OF_FIRMWARE = {"overlay", "constant_methods"}
 
 
-def describe(build: Build) -> Lock:
-    """Before the build has run, that is without the traced files and the .pte."""
+def describe(build: Build, earlier: Lock | None = None) -> Lock:
+    """Before the build has run, that is without the imported modules and the .pte. `earlier` names further files."""
     spec, home = build.project.spec, build.project.path.parent
     paths = [path for section in _DECIDE_THE_BYTES for path in named_paths(getattr(spec, section))]
-    inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in (*paths, *traced_files(build))}
+    paths += filter(Path.exists, (absolute(home / name) for name in (earlier.inputs if earlier else ())))
+    inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in {*paths, *imported_files(build)}}
     tools, program = versions(spec.target.family.tools), build.evidence.get(ProgramFacts)
     # Defaults are left out, so that a setting added by a later release does not break an old lock.
     included: dict[str, Any] = dict.fromkeys(_DECIDE_THE_BYTES, True) | {"firmware": _OF_FIRMWARE}
     settings = spec.model_dump(mode="json", include=included, exclude_defaults=True, context=home)
+    settings["model"].pop("hermetic", None)  # it decides only what runs
     if not settings.get("firmware"):
         settings.pop("firmware", None)
     found, precision = build.evidence.get(SearchFacts), build.evidence.get(PrecisionFacts)

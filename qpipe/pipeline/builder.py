@@ -17,8 +17,9 @@ from qpipe.facts import Facts, Lines, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.precision import Precision, PrecisionFacts
 from qpipe.facts.search import Choice, SearchFacts
+from qpipe.host.client import SERVER
 from qpipe.jobs import DUMPS, LINES, LOG, Artifact, Job
-from qpipe.pipeline import graph, precision, search, steps
+from qpipe.pipeline import graph, plan, precision, reruns, search, steps
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
@@ -49,6 +50,8 @@ class Build:
         """What a lock file has chosen for the spec's goal."""
         self.pinned_precision: Precision | None = None
         """And for `scheme: auto`."""
+        self.supplied: dict[Step[Facts], Result] = {}
+        """The steps that another machine has run for it."""
         self._stopped = threading.Event()
         self._failed: list[tuple[Job, Path]] = []
         self._known_lines: Lines = {}
@@ -121,11 +124,11 @@ class Build:
         """Of a step that has run."""
         return self.results[step].artifact.folder
 
-    def reads(self) -> Iterator[tuple[Observation, list[Path]]]:
-        """What the user's code looked at, in the steps that failed too, with the folders that it is named from."""
+    def modules(self) -> Iterator[tuple[Observation, list[Path]]]:
+        """The local modules that its steps imported, failed steps too, with the folders that they are named from."""
         for job, folder in (*((self.job(step), self.folder(step)) for step in self.results), *self._failed):
             code_folders = keys.code_folders(job)
-            yield from ((seen, code_folders) for seen in observations.load(folder))
+            yield from ((seen, code_folders) for seen in observations.load(folder) if seen.kind == "module")
 
     def _run_all(self, goals: Iterable[Step[Facts]], stop_early: bool) -> bool:
         waves = ([step for step in wave if step not in self.results] for wave in graph.waves(goals, self.spec))
@@ -220,11 +223,13 @@ class Build:
             if self.timeout and sum(list(self._worked.values())) > self.timeout:
                 raise TimeLimit(f"it passed the time limit of {self.timeout:g} s")
 
-        # Before any work, which a missing compiler would waste.
-        job, needs_shim = self.job(step), self.spec.verify.enabled and self.spec.target.family.needs_shim
-        before = self.session.shim if needs_shim else None
+        if step in self.supplied:
+            return self.supplied[step]
+        job, files = self.job(step), reruns.declared(self.spec)
         try:
-            result = self.session.run(job, step.stage, name=step.name, keep=step.cached, watch=watch, before=before)
+            result = self.session.run(
+                job, step.stage, name=step.name, keep=step.cached, watch=watch, before=self._get_ready, declared=files
+            )
         except QpipeError as error:
             if error.folder:
                 self._failed.append((job, error.folder))
@@ -233,6 +238,20 @@ class Build:
             self.project.locate(error)
             raise
         return self._first_results.setdefault((step, result.artifact.folder), result)
+
+    def _get_ready(self, job: reruns.Keyed) -> None:
+        """Start on what the later steps need, unless they may all be cached."""
+        if job.always_runs and self._may_be_idle():
+            return
+        if self.spec.verify.enabled and self.spec.target.family.needs_shim:
+            self.session.shim()  # before any work, which a missing compiler would waste
+        SERVER.start()
+
+    def _may_be_idle(self) -> bool:
+        if self.session.may_be_idle is None:
+            SERVER.start(backends=False)  # which loads torch meanwhile
+            self.session.may_be_idle = self.session.has_remote or plan.is_up_to_date(self.project, self.session.store)
+        return self.session.may_be_idle
 
     def _lines(self) -> Lines:
         """Those of the model as it is now, whichever edit of it the later steps ran on."""

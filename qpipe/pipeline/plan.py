@@ -1,17 +1,21 @@
 """Say what a build would run, and why, without running it."""
 
+from contextlib import suppress
 from itertools import chain
 
 from qpipe.cache import keys
 from qpipe.cache.store import Store
+from qpipe.errors import QpipeError
 from qpipe.facts import Facts
 from qpipe.facts.precision import Precision
 from qpipe.facts.search import Choice
 from qpipe.jobs import Artifact
-from qpipe.pipeline import graph, precision, search, steps
+from qpipe.pipeline import graph, precision, reruns, search, steps
 from qpipe.pipeline.graph import STAGES, Request, Step
 from qpipe.pipeline.project import Project
-from qpipe.pipeline.session import key_of, look_again, shim_key
+from qpipe.pipeline.session import look_again, shim_key
+
+ALWAYS = "runs in every command"
 
 
 class PlannedStage(Facts):
@@ -21,7 +25,25 @@ class PlannedStage(Facts):
 
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
+    """A stage that follows the user's code counts as cached if it is so for what that code gave last."""
     look_again()
+    reasons = _reasons(project, cache)
+    return [
+        PlannedStage(name=stage, cached=not reasons[stage], reasons=list(dict.fromkeys(reasons[stage])))
+        for stage in STAGES
+        if stage in reasons
+    ]
+
+
+def is_up_to_date(project: Project, cache: Store) -> bool:
+    """Whether nothing but the user's code has to run, if that gives what it gave last."""
+    with suppress(QpipeError):  # which the step that it concerns will report
+        return all(why.endswith(ALWAYS) for why in chain.from_iterable(_reasons(project, cache).values()))
+    return False
+
+
+def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
+    """Why each stage runs."""
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     spec, reasons = project.spec, dict[str, list[str]]()
     if "auto" in spec.schemes and last.get("precision", {}).get("question") == precision.question(project):
@@ -40,20 +62,17 @@ def plan(project: Project, cache: Store) -> list[PlannedStage]:
             why += [f"{stage} runs" for stage in earlier[-1:]]
             continue
         job = step.job(request, done)
-        inputs, folders = keys.describe(job), keys.code_folders(job)
+        keyed = reruns.keyed(job, reruns.declared(spec))
         if not step.cached:
             why.append("verify.command runs every time")
-        elif found := cache.find(key_of(job, inputs), folders):
+        elif found := cache.find(keyed.key, keyed.folders):
             done[step] = found
-        elif changes := cache.changes(key_of(job, inputs), folders):
+            why += [f"{code} {ALWAYS}" for code in keys.user_code(job) if keyed.always_runs]
+        elif changes := cache.changes(keyed.key, keyed.folders):
             why += changes
         else:
-            why += _changes(step.name, inputs, last.get(step.name))
-    return [
-        PlannedStage(name=stage, cached=not reasons[stage], reasons=list(dict.fromkeys(reasons[stage])))
-        for stage in STAGES
-        if stage in reasons
-    ]
+            why += _changes(step.name, keyed.inputs, last.get(step.name))
+    return reasons
 
 
 def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> list[str]:
@@ -90,6 +109,8 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
 
     def spelled(name: str) -> str:
         head, dot, rest = name.replace('"', "").partition(".")
+        if head == "data" and rest.startswith(("calibration.", "evaluation.")):  # a file that hermetic code may read
+            return name
         if head == "profile" and rest.startswith(("words", "capabilities")):
             return "target"
         return head if head == "fixes" else spec_names.get(head, head) + dot + rest.replace("accelerator", "name")

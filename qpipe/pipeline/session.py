@@ -13,13 +13,14 @@ from typing import Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from qpipe.cache import code, keys, observations, remote, store
+from qpipe.cache import code, keys, remote, store
 from qpipe.cache.store import Store
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.host import shim
 from qpipe.host.client import SERVER
 from qpipe.host.cores import Cores
 from qpipe.jobs import LOG, Artifact, Job
+from qpipe.pipeline import reruns
 from qpipe.pipeline.failures import Failures, Watch
 from qpipe.spec.fields import Size
 
@@ -74,10 +75,10 @@ class Session:
         shared = remote.Remote.configured() if cache else None
         self._remote = shared and remote.Reader(shared, self.store, self.progress.say)
         self._cores = Cores(jobs)
-        self.failures = Failures()
+        self.failures, self.given = Failures(), reruns.Given()
+        self.may_be_idle: bool | None = None
+        """Whether the user's code may be all that has to run. The first build to run any finds out."""
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
-        self._unseen: dict[tuple[str | Path, ...], Artifact] = {}
-        """Results of code whose reads cannot be seen. They serve this command, and no later one."""
         self._grew = False
         self._shim: Artifact | None = None
         self._promised = Artifact(Path(self._scratch.name, "shim"), shim_key())
@@ -91,6 +92,10 @@ class Session:
             self.store.prune_if_due(self.limit)
         self._scratch.cleanup()
 
+    @property
+    def has_remote(self) -> bool:
+        return bool(self._remote)
+
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
@@ -102,32 +107,38 @@ class Session:
         name: str = "",
         keep: bool = True,
         watch: Watch | None = None,
-        before: Callable[[], object] | None = None,
+        before: Callable[[reruns.Keyed], object] | None = None,
+        declared: reruns.Declared = None,
     ) -> Result:
         """`name` is for the progress. Without `keep`, the job runs whatever happened before.
 
         `before` is called only if the job has to run.
         """
         started = time.perf_counter()
-        inputs = keys.describe(job)
-        key, folders = key_of(job, inputs), keys.code_folders(job)
+        keyed = reruns.keyed(job, declared)
+        key, inputs, folders = keyed.key, keyed.inputs, keyed.folders
 
         def produce(folder: Path) -> None:
             if before:
-                before()
+                before(keyed)
             if any(value == self._promised for _, value in keys.leaves(job) if isinstance(value, Artifact)):
                 with suppress(FileExistsError):
                     self._promised.folder.symlink_to(self.shim().folder)
             with self.failures.once(key, folders, watch) if keep else nullcontext(watch) as watching:
                 self._work(job, name or job.kind(), stage, folder, watching)
-            if changed := [field for field, text in keys.describe(job).items() if text != inputs[field]]:
+            if changed := [field for field, text in keys.describe(job, keyed.further).items() if text != inputs[field]]:
                 raise UsageError(f"{changed[0]} changed while it was being read", hint="run the command again")
 
-        if keep:
-            artifact, cached = self._through_cache(key, folders, produce)
-        else:
+        def obtain() -> tuple[Artifact, bool]:
+            return (
+                (self._made(key, produce), False) if keyed.always_runs else self._through_cache(key, folders, produce)
+            )
+
+        if not keep:
             produce(folder := self.new_folder())
             artifact, cached = Artifact(folder, store.identity(folder)), False
+        else:
+            artifact, cached = self.given.once(job.kind(), keyed, obtain) if keyed.has_user_code else obtain()
         return Result(artifact, inputs, cached, time.perf_counter() - started)
 
     def shim(self) -> Artifact:
@@ -153,16 +164,17 @@ class Session:
         if found := self.store.find(key, folders):
             return found, True
         with self._turns[key], self.store.lock(key):
-            if found := self._unseen.get((key, *folders)) or self.store.find(key, folders):
+            if found := self.store.find(key, folders):
                 return found, True
             if self._remote and (fetched := self._remote.fetch(key, folders, self.new_folder())):
                 self._grew = True
                 return self.store.add(key, fetched), True
-            produce(folder := self.new_folder())
-            self._grew, made = True, self.store.add(key, folder)
-            if any(seen.kind == "unseen" for seen in observations.load(made.folder)):
-                self._unseen[key, *folders] = made
-            return made, False
+            return self._made(key, produce), False
+
+    def _made(self, key: str, produce: Callable[[Path], None]) -> Artifact:
+        produce(folder := self.new_folder())
+        self._grew = True
+        return self.store.add(key, folder)
 
     def _work(self, job: Job, name: str, stage: str, folder: Path, watch: Watch | None) -> None:
         shown, started = 0, time.monotonic()
@@ -204,10 +216,6 @@ def look_again() -> None:
     """A process may outlive an installation or an edit of qpipe."""
     keys.surroundings.cache_clear()
     code.look_again()
-
-
-def key_of(job: Job, inputs: dict[str, str]) -> str:
-    return keys.digest([job.kind(), inputs])
 
 
 def shim_key() -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qpipe import plugins
 from qpipe.cache.files import visible_files, visible_folders
-from qpipe.cache.observations import PATHS, Observation
+from qpipe.cache.observations import Observation
 from qpipe.errors import QpipeError
 from qpipe.pipeline import inputs
 from qpipe.pipeline.builder import Build
@@ -43,13 +43,13 @@ class Watcher:
 
     def __init__(self, specs: Iterable[Path]) -> None:
         self._paths = {*specs, *plugins.sources()}
-        self._reads: list[tuple[Observation, list[Path]]] = []
+        self._modules: list[tuple[Observation, list[Path]]] = []
         self._since = time.time_ns()
 
     def add(self, build: Build | None) -> None:
         if build:
             self._paths |= {*_spec_files(build.project.tree), *inputs.named_paths(build.spec)}
-            self._reads += [(seen, folders) for seen, folders in build.reads() if seen.kind in PATHS]
+            self._modules += build.modules()
 
     def add_error(self, error: QpipeError) -> None:
         self._paths |= {Path(error.location.file)} if error.location else set()
@@ -60,7 +60,7 @@ class Watcher:
         while not next(changes):
             time.sleep(_POLL_SECONDS)
         time.sleep(_POLL_SECONDS)  # lets an editor finish saving
-        self._reads, self._since = [], time.time_ns()
+        self._modules, self._since = [], time.time_ns()
 
     def _changes(self) -> Iterator[bool]:
         """For each poll, whether to build again."""
@@ -70,8 +70,8 @@ class Watcher:
         installed = list(map(_stamp, _package_folders()))
         while True:
             stale = False
-            for index, (seen, folders) in enumerate(self._reads):
-                stamp = list(map(_stamp, seen.paths(folders)))
+            for index, (seen, folders) in enumerate(self._modules):
+                stamp = _stamp(seen.file(folders))
                 stale = stale or (stamp != stamps.get(index) and not seen.holds(folders))
                 stamps[index] = stamp
             is_reinstalled = installed != list(map(_stamp, _package_folders()))

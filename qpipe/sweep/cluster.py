@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import pickle
 import tempfile
 import threading
 import uuid
@@ -14,16 +15,19 @@ from qpipe.cache import code, keys
 from qpipe.cache.files import visible_files
 from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
-from qpipe.pipeline import inputs, project, steps
+from qpipe.jobs import Artifact
+from qpipe.pipeline import inputs, project, reruns, steps
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.failures import Failures
-from qpipe.pipeline.session import Cancelled, Session
+from qpipe.pipeline.session import Cancelled, Result, Session
 from qpipe.spec.fields import Reference
 from qpipe.sweep.space import Point
 from qpipe.sweep.trial import Outcome, attempt, failure, runner_files, standalone_spec
 
 _CONNECT_SECONDS = 15
 _SPEC = ".qpipe-trial.yaml"
+_GIVEN = ".qpipe-given"
+_FIRST_STEPS = steps.export, steps.calibration, steps.evaluation
 
 
 def toolchain(tools: tuple[str, ...]) -> dict[str, str]:
@@ -81,16 +85,22 @@ class Cluster(AbstractContextManager["Cluster"]):
 
     def attempt(self, build: Build, out: Path) -> Outcome:
         try:
-            files = _inputs(build)
+            given = _run_sources(build)
         except (UsageError, StageError) as error:
             return failure(build, error)
         # A worker lays the files out as they are here, below a folder of its own.
+        files = _inputs(build)
         root = Path(os.path.commonpath([build.project.path.parent, *(file.parent for file in files)]))
+        sent = {file.relative_to(root): file for file in files}
+        for name, result in given.items():
+            folder = result.artifact.folder
+            sent |= {Path(_GIVEN, name, file.relative_to(folder)): file for file in visible_files(folder)}
         future = self._client.submit(
             _attempt_on_worker,
             standalone_spec(build.project, root),
-            [(str(file.relative_to(root)), file.stat().st_mode & 0o777) for file in files],
-            list(map(self._upload, files)),
+            [(str(name), file.stat().st_mode & 0o777) for name, file in sent.items()],
+            list(map(self._upload, sent.values())),
+            pickle.dumps(given),  # or Dask would look for tasks in it
             (self._sweep, str(out), build.strict, build.timeout, self._tools, toolchain(self._tools)),
             key=f"qpipe-trial-{out.name}-{uuid.uuid4().hex}",
         )
@@ -117,19 +127,23 @@ class Cluster(AbstractContextManager["Cluster"]):
             return self._files[digest]
 
 
+def _run_sources(build: Build) -> dict[str, Result]:
+    """The code of the model and of the data runs here, once, so that all workers start from what it gave."""
+    wanted = [step for step in _FIRST_STEPS if step.wanted(build.spec)]
+    for step in wanted:
+        build.need(step)
+    return {step.name: build.results[step] for step in wanted if keys.user_code(build.job(step))}
+
+
 def _inputs(build: Build) -> list[Path]:
-    """Every file that a trial reads. Only running the user's code shows what it imports, so that runs here first."""
-    for step in (steps.calibration, steps.evaluation):
-        if step.wanted(build.spec):
-            build.need(step)
-    # Fixes and metrics run later, so their neighbours come along instead.
+    """The files that the spec names. Fixes and metrics run on the workers, so the modules beside them come along."""
     later = [x for _, x in keys.leaves([build.spec.fixes, build.spec.verify]) if isinstance(x, Reference)]
     neighbours = [
         file for code in later for file in (code.file or code.local_file() or code.folder / "_").parent.glob("*.py")
     ]
     paths = [
         *inputs.named_paths(build.spec),
-        *inputs.traced_files(build),
+        *inputs.imported_files(build),
         *neighbours,
         *runner_files(build.project).values(),
     ]
@@ -138,13 +152,13 @@ def _inputs(build: Build) -> list[Path]:
 
 
 @functools.lru_cache(8)
-def _failures_of(sweep: str) -> Failures:
+def _memory_of(sweep: str) -> tuple[Failures, reruns.Given]:
     """On a worker, where each trial has a session of its own."""
-    return Failures()
+    return Failures(), reruns.Given()
 
 
 def _attempt_on_worker(
-    spec: bytes, names: list[tuple[str, int]], contents: list[bytes], settings: tuple[Any, ...]
+    spec: bytes, names: list[tuple[str, int]], contents: list[bytes], given: bytes, settings: tuple[Any, ...]
 ) -> Outcome:
     from distributed import get_worker
 
@@ -153,11 +167,18 @@ def _attempt_on_worker(
         f"{get_worker().name} ({get_worker().address})", toolchain(tools), wanted
     )  # it may have joined late
     with tempfile.TemporaryDirectory(prefix="qpipe-trial-") as name, Session() as session:
-        session.failures = Failures(Path(name), _failures_of(sweep).known)
+        failures, earlier = _memory_of(sweep)
+        session.failures = dataclasses.replace(failures, home=Path(name))
+        session.given = dataclasses.replace(earlier, home=Path(name))
         for (relative, mode), data in zip([*names, (_SPEC, 0o644)], [*contents, spec], strict=True):
             file = Path(name, relative)
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
             file.chmod(mode)
-        outcome = attempt(Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout), Path(out))
+        build = Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout)
+        results: dict[str, Result] = pickle.loads(given)
+        for step in (x for x in _FIRST_STEPS if x.name in results):
+            artifact = Artifact(Path(name, _GIVEN, step.name), results[step.name].artifact.identity)
+            build.supplied[step] = dataclasses.replace(results[step.name], artifact=artifact)
+        outcome = attempt(build, Path(out))
         return dataclasses.replace(outcome, files={name: bytes(content) for name, content in outcome.files.items()})

@@ -15,7 +15,6 @@ from qpipe.fixes import Context, Fix, Point, catalog, declarations
 from qpipe.jobs import Selection
 from qpipe.spec.fields import Reference
 from qpipe.worker.process import usercode
-from qpipe.worker.process.tracer import TRACER
 
 _KEY = ("fixes", "enable")
 
@@ -25,7 +24,7 @@ class Pass:
     name: str
     fix: Fix
     source: Reference | None = None
-    """Of a fix that is not built in, which runs under the tracer."""
+    """Of a fix that is not built in."""
 
 
 class Function(Fix):
@@ -57,7 +56,7 @@ def _load(reference: Reference, options: Mapping[str, Mapping[str, Any]]) -> Pas
     if (reference.module or "").startswith("qpipe."):
         fix, source = pkgutil.resolve_name(str(reference))(), None
     else:
-        with TRACER.watching(reference):
+        with usercode.running(reference):
             fix, source = _foreign(reference), reference
     name = getattr(fix, "name", reference.name or "")
     return Pass(name, _configured(fix, name, options[name]) if name in options else fix, source)

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from qpipe.errors import Killed, Location, QpipeError, StageError, ToolError
 from qpipe.worker.ir import origins
-from qpipe.worker.process import tracer
+from qpipe.worker.process import local
 
 
 def chain(error: BaseException) -> list[BaseException]:
@@ -57,8 +57,8 @@ def _user_line(errors: list[BaseException]) -> Location | None:
         if isinstance(error, SyntaxError) and error.filename:
             places.append((error.filename, error.lineno))
         for file, line in reversed(places):
-            if tracer.is_local(file) and Path(file).is_file():
-                return Location(tracer.shown(file), line, snippet=linecache.getline(file, line or 0).rstrip())
+            if local.is_local(file) and Path(file).is_file():
+                return Location(local.shown(file), line, snippet=linecache.getline(file, line or 0).rstrip())
     return None
 
 

@@ -8,7 +8,7 @@ import builtins
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import DistributionFinder
 from importlib.util import resolve_name
 from pathlib import Path
@@ -17,14 +17,13 @@ from typing import Any
 
 from qpipe.cache import code
 from qpipe.cache.keys import PACKAGE
-from qpipe.cache.observations import Observation, observe
+from qpipe.cache.observations import Observation, of_package, of_source
 
 _GO_BETWEENS = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil", __name__)
 
 
 class Imports:
     def __init__(self) -> None:
-        self.is_users_code: Callable[[], object] = lambda: False
         self._always: set[str] = set()
         self._always_seen: set[Observation] = set()
         self._edges: dict[str, set[str]] = {}
@@ -61,8 +60,8 @@ class Imports:
 
     def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Any]:
         """Or for a package's metadata."""
-        if context.name or self.is_users_code():
-            self.note(code.normalized(context.name or code.EVERY_PACKAGE))
+        if context.name:
+            self.note(code.normalized(context.name))
         return iter(())
 
     def note(self, *names: str, importer: str | None = None) -> None:
@@ -98,11 +97,10 @@ class Imports:
 def _observed(modules: set[str]) -> Iterator[Observation]:
     tops = {name.partition(".")[0] for name in modules}
     for name in tops - sys.stdlib_module_names - {"", "__main__", PACKAGE.name}:
-        yield Observation("package", None, name, observe("package", name))
+        yield of_package(name)
     for module in (sys.modules.get(name) for name in modules if name.partition(".")[0] == PACKAGE.name):
         if module and module.__file__:
-            file = Path(module.__file__).relative_to(PACKAGE).as_posix()
-            yield Observation("source", None, file, observe("source", file))
+            yield of_source(Path(module.__file__).relative_to(PACKAGE).as_posix())
 
 
 def _absolute(name: str, package: str | None) -> str:

@@ -1,10 +1,11 @@
 """Import the toolchain once, then fork for each job.
 
 Every job starts from the same state, whatever ran before it, and a native crash costs one job. The server forks a
-supervisor, which forks one job after another and kills it if the driver hangs up. A job that needs no backend may start
-while the server is still importing those.
+supervisor, which forks one job after another and kills it if the driver hangs up. The backends are imported only when
+the driver asks for them, and a job that needs none may start before or meanwhile.
 """
 
+import functools
 import gc
 import importlib
 import os
@@ -26,8 +27,9 @@ from qpipe.cache import code, keys, observations
 from qpipe.errors import QpipeError
 from qpipe.facts import Facts
 from qpipe.host import disk
-from qpipe.jobs import EARLY, FACTS, LOG, Artifact, Order
-from qpipe.worker.process import share
+from qpipe.host.client import BACKENDS
+from qpipe.jobs import EARLY, FACTS, LOG, Order
+from qpipe.worker.process import local, share
 from qpipe.worker.process.imports import IMPORTS
 
 _SPEED_UPS = "qpipe.worker.toolchain.speed_ups"
@@ -37,34 +39,51 @@ _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
 
 
-def main(arguments: list[str]) -> NoReturn:
+def main(arguments: list[str]) -> None:
     gc.disable()  # a quarter of the import's time, with nothing to collect
     mode, descriptor = arguments
     IMPORTS.install()
     if mode == "once":
-        _load(meanwhile=lambda: None)
+        _load_front_end()
         with Path(descriptor).open("rb") as request:
-            _work(*pickle.load(request))
+            order, scratch, alive = pickle.load(request)
+        if order.job.needs_backends:
+            _load_backends(meanwhile=lambda: None)
+        _work(order, scratch, alive)
     control = socket.socket(fileno=int(descriptor))
     if _forks():
         importlib.import_module(_SPEED_UPS).import_torch()
-        for heap in importlib.import_module(_VELA).HEAPS:  # now, when the driver has loaded and no job runs yet
-            heap.start()
-        _load(meanwhile=lambda: _fork_for_early_jobs(control))
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # not sooner, since an import may wait for a process
-    while _fork_for_next(control):
-        pass
-    os._exit(0)
+        if _waiting(control) == BACKENDS:  # now, when the driver has loaded and no job runs yet
+            _start_vela()
+        _load_front_end()
+        _serve(control, until=BACKENDS)
+        _start_vela()
+        _load_backends(meanwhile=lambda: _fork_for_early_jobs(control))
+    _serve(control)
+
+
+def _serve(control: socket.socket, until: bytes | None = None) -> None:
+    """Take jobs until the driver sends that message. The server ends when the driver does."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while (message := _fork_for_next(control)) != until:
+        if not message:
+            os._exit(0)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an import may wait for a process
+
+
+def _waiting(control: socket.socket) -> bytes | None:
+    """The driver's next message, if it has sent one."""
+    return control.recv(1, socket.MSG_PEEK) if select.select([control], [], [], 0)[0] else None
 
 
 def _fork_for_early_jobs(control: socket.socket) -> None:
-    while select.select([control], [], [], 0)[0] and control.recv(1, socket.MSG_PEEK) == EARLY:
+    while _waiting(control) == EARLY:
         _fork_for_next(control)
 
 
-def _fork_for_next(control: socket.socket) -> bool:
-    """Gives whether the driver is still there."""
-    descriptors = socket.recv_fds(control, 1, 1)[1]
+def _fork_for_next(control: socket.socket) -> bytes:
+    """Gives the driver's message, which is empty once it has gone."""
+    message, descriptors, *_ = socket.recv_fds(control, 1, 1)
     gc.freeze()
     for descriptor in descriptors:
         if os.fork() == 0:
@@ -77,7 +96,7 @@ def _fork_for_next(control: socket.socket) -> bool:
             finally:
                 os._exit(0)
         os.close(descriptor)
-    return bool(descriptors)
+    return message
 
 
 def _forks() -> bool:
@@ -85,23 +104,32 @@ def _forks() -> bool:
     return os.environ.get("QPIPE_START_METHOD", "fork" if sys.platform == "linux" else "spawn") == "fork"
 
 
-def _load(meanwhile: Callable[[], None]) -> None:
-    """`meanwhile` is called whenever it can be, once all but the backends are loaded."""
-    (speed_ups := importlib.import_module(_SPEED_UPS)).import_toolchain()
+def _load_front_end() -> None:
+    importlib.import_module(_SPEED_UPS).import_toolchain()
     for name in _FRONT_END:
         importlib.import_module(name)
-    from qpipe.worker.process import failure, tracer
+    from qpipe.worker.process import failure
 
-    IMPORTS.count_for_every_job(_SPEED_UPS, tracer.__name__, failure.__name__, *_tools())
-    tracer.TRACER.note_loaded_modules()
+    IMPORTS.count_for_every_job(_SPEED_UPS, failure.__name__, *_tools())
+    local.note_loaded()
+
+
+@functools.cache
+def _start_vela() -> None:
+    for heap in importlib.import_module(_VELA).HEAPS:
+        heap.start()
+
+
+def _load_backends(meanwhile: Callable[[], None]) -> None:
+    """`meanwhile` is called whenever it can be."""
     meanwhile()
-    speed_ups.import_backends()
+    importlib.import_module(_SPEED_UPS).import_backends()
     for module in pkgutil.walk_packages(importlib.import_module("qpipe.worker").__path__, "qpipe.worker."):
         meanwhile()
         if not module.name.endswith(".bundle"):  # rare, and it brings in pandas
             importlib.import_module(module.name)
     _build_validators(Facts)
-    tracer.TRACER.note_loaded_modules()
+    local.note_loaded()
 
 
 def _build_validators(model: type[Facts]) -> None:
@@ -157,7 +185,7 @@ def _tools() -> list[str]:
 
 def _work(order: Order, scratch: Path, alive: int) -> NoReturn:
     """Run a job with its output going to its log, and leave None or an error for the supervisor."""
-    from qpipe.worker.process import failure, tracer
+    from qpipe.worker.process import failure
 
     job, out, share.cores = order.job, order.out, order.cores
     result: QpipeError | None = None
@@ -172,12 +200,12 @@ def _work(order: Order, scratch: Path, alive: int) -> NoReturn:
         gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
         gc.enable()
         IMPORTS.start_job(scratch / "imports")
-        parents = [value.folder for _, value in keys.leaves(job) if isinstance(value, Artifact)]
-        tracer.TRACER.start(keys.code_folders(job), ignored=[out.parent, *parents])
+        local.folders = keys.code_folders(job)
+        local.import_from_source()
         try:
             facts = pkgutil.resolve_name(job.function())(job, out)
         finally:  # `--watch` needs them after a failure too
-            observations.save([*tracer.TRACER.observations(), *IMPORTS.observations()], out)
+            observations.save([*IMPORTS.observations(), *local.imported()], out)
         (out / FACTS).write_text(facts.model_dump_json())
     except BaseException as error:  # the user's code and Vela may call sys.exit
         lacks_space = any(map(disk.is_lack_of_space, failure.chain(error)))

@@ -1,11 +1,11 @@
-"""Load the user's code, and run it under the tracer."""
+"""Load the user's code, and run it in its own folder."""
 
-import functools
 import importlib
 import importlib.util
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,7 +15,18 @@ import torch
 
 from qpipe.errors import Key, UsageError, suggest
 from qpipe.spec.fields import Reference
-from qpipe.worker.process.tracer import TRACER
+from qpipe.worker.process import local
+
+
+@contextmanager
+def running(reference: Reference) -> Iterator[None]:
+    """Around any call of the user's code, so that the paths which it opens start from its own folder."""
+    local.running.append(reference.folder)
+    try:
+        with chdir(reference.folder):
+            yield
+    finally:
+        local.running.pop()
 
 
 def _import_file(file: Path) -> ModuleType:
@@ -45,7 +56,7 @@ def _import_file(file: Path) -> ModuleType:
 
 def load(reference: Reference, key: Key) -> Any:
     """What a reference names, or its module if it names nothing. `key` is where the spec has it."""
-    with TRACER.watching(reference):
+    with running(reference):
         sys.argv = [str(reference)]  # training scripts often parse their arguments on import
         if reference.file:
             found = _import_file(reference.file)
@@ -68,12 +79,7 @@ def load(reference: Reference, key: Key) -> Any:
 
 
 def traced(reference: Reference, function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        with TRACER.watching(reference):
-            return function(*arguments, **keywords)
-
-    return call
+    return running(reference)(function)
 
 
 def seed(value: int) -> None:
