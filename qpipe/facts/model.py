@@ -41,9 +41,21 @@ class Spread(Facts):
     stored_dtype: str
 
 
+class Span(Facts):
+    """The type in which the samples of one input were stored, and their least and greatest finite value."""
+
+    dtype: str
+    low: float
+    high: float
+
+
 class Reading(Facts):
     """What was taken from the user's files."""
 
+    kind: str | None = None
+    """`arrays`, `tables`, `pictures`, `sounds`, `source` or `random`."""
+    spans: list[Span] = []
+    """For each input."""
     columns: list[str] = []
     """The CSV columns or the arrays, in order."""
     labels: str | None = None
@@ -60,6 +72,8 @@ class Reading(Facts):
 class SampleFacts(Facts):
     count: int
     inputs: list[Spread]
+    distinct: int | None = None
+    """How many samples differ from each other, if that is only a few."""
     labelled: bool
     random: bool
     reading: Reading = Reading()
