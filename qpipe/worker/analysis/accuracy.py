@@ -71,7 +71,7 @@ def _by_shuffling(value: float, outputs: Series, labels: Series, metric: Referen
 
 
 def _measure(metric: Reference, labels: Series, count: int) -> Callable[[list[Tensor]], float]:
-    function = usercode.traced(metric, usercode.load(metric, ("verify", "metric")))
+    function = usercode.running(metric)(usercode.load(metric, ("verify", "metric")))
 
     def measure(outputs: list[Tensor]) -> float:
         result = function(outputs[0] if len(outputs) == 1 else outputs, labels.stacked(count)[0] if labels else None)

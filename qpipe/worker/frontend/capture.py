@@ -16,7 +16,7 @@ from qpipe.spec.inputs import InputSpec
 from qpipe.worker.frontend.loader import Model
 from qpipe.worker.ir import eager, graphs, origins, sizes
 from qpipe.worker.ir.rewrite import Builder
-from qpipe.worker.process import failure, tracer
+from qpipe.worker.process import failure, local
 
 
 class Capture:
@@ -98,10 +98,10 @@ class Capture:
 
 def _source_line(frames: list[tuple[str, str]]) -> tuple[str, int]:
     """The innermost frame in the user's code, or failing that in a library of models."""
-    local = [frame for frame in frames if tracer.is_local(frame[0])]
+    own = [frame for frame in frames if local.is_local(frame[0])]
     library = [frame for frame in frames if not re.search(r"-packages/torch(ao)?/|^<|/qpipe/worker/", frame[0])]
-    file, line = (local or library or [("", "0")])[-1]
-    return tracer.shown(file), int(line)
+    file, line = (own or library or [("", "0")])[-1]
+    return local.shown(file), int(line)
 
 
 def _plain(tensor: Tensor) -> Tensor:

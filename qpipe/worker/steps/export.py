@@ -26,19 +26,20 @@ _PROBES = 3
 def run(job: Export, out: Path) -> ExportFacts:
     usercode.seed(job.seed)
     torch.backends.mha.set_fastpath_enabled(False)  # it would export as one opaque operator
-    model = loader.load(job.model)
-    captures = {FORWARD: Capture(FORWARD, model, job.model.inputs)}
-    if not captures[FORWARD].results:
-        raise UsageError("the model returns no tensor", key=("model", "source"))
-    captures |= {x.name: Capture(x.name, loader.method(model, x.name, x.inputs), x.inputs) for x in job.methods}
-    # With gradients on, a method under `torch.no_grad` would be a graph within the graph.
-    with torch.set_grad_enabled(not (job.methods or job.feeds)):
-        methods = {name: capture.graph() for name, capture in captures.items()}
-    inputs = [port for name, capture in captures.items() for port in capture.inputs(methods[name])]
-    outputs = [port for name, capture in captures.items() for port in capture.outputs(methods[name])]
-    signature = feeding.tied(Signature(methods=list(captures), inputs=inputs, outputs=outputs), job.feeds)
-    probes = list(_probes(tuple(x for capture in captures.values() for x in capture.examples), signature))
-    expected = _on_the_module(model.module, captures, signature, probes)
+    with usercode.running(job.model.source):
+        model = loader.load(job.model)
+        captures = {FORWARD: Capture(FORWARD, model, job.model.inputs)}
+        if not captures[FORWARD].results:
+            raise UsageError("the model returns no tensor", key=("model", "source"))
+        captures |= {x.name: Capture(x.name, loader.method(model, x.name, x.inputs), x.inputs) for x in job.methods}
+        # With gradients on, a method under `torch.no_grad` would be a graph within the graph.
+        with torch.set_grad_enabled(not (job.methods or job.feeds)):
+            methods = {name: capture.graph() for name, capture in captures.items()}
+        inputs = [port for name, capture in captures.items() for port in capture.inputs(methods[name])]
+        outputs = [port for name, capture in captures.items() for port in capture.outputs(methods[name])]
+        signature = feeding.tied(Signature(methods=list(captures), inputs=inputs, outputs=outputs), job.feeds)
+        probes = list(_probes(tuple(x for capture in captures.values() for x in capture.examples), signature))
+        expected = _on_the_module(model.module, captures, signature, probes)
 
     (out / LINES).write_text(json.dumps({name: x for own in captures.values() for name, x in own.lines.items()}))
     fed = set(job.feeds.values())
