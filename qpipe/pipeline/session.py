@@ -130,9 +130,9 @@ class Session:
                 raise UsageError(f"{changed[0]} changed while it was being read", hint="run the command again")
 
         def obtain() -> tuple[Artifact, bool]:
-            return (
-                (self._made(key, produce), False) if keyed.always_runs else self._through_cache(key, folders, produce)
-            )
+            if keyed.always_runs:
+                return self._made(key, produce), False
+            return self._through_cache(key, folders, produce)
 
         if not keep:
             produce(folder := self.new_folder())

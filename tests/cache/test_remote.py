@@ -49,7 +49,7 @@ class Said(Progress):
 def run(*jobs):
     """As one command: each answer with whether its job ran, and the warnings."""
     with Session(progress=(said := Said())) as session:
-        results = [session.run(job, "export") for job in jobs]
+        results = [session.run(job, "export", declared={}) for job in jobs]
         return [(x.artifact.facts(Answer).text, not x.cached) for x in results], said.lines
 
 
@@ -169,8 +169,8 @@ def test_a_server_that_never_answers_is_asked_once(machine, monkeypatch):
     assert (answers, "no answer within 1 s" in warning) == ([("a", True), ("b", True)], True)
 
 
-def test_an_entry_serves_only_where_its_code_read_the_same(machine, cli):
-    Path("main.py").write_text("def text(): return open('config').read()")
+def test_an_entry_serves_only_where_its_code_imported_the_same(machine, cli):
+    Path("main.py").write_text("from config import TEXT\ndef text(): return TEXT")
     for name, config, runs in (
         ("first", "1", True),
         ("second", "2", True),
@@ -178,7 +178,7 @@ def test_an_entry_serves_only_where_its_code_read_the_same(machine, cli):
         ("fourth", "2", False),
     ):
         machine(name)
-        Path("config").write_text(config)
+        Path("config.py").write_text(f"TEXT = {config!r}")
         assert run(Echo(code="main.py:text"))[0] == [(config, runs)]
         cli("cache", "push")
 

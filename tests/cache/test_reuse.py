@@ -13,8 +13,13 @@ import yaml
 from safetensors.numpy import save_file
 
 import qpipe
+from qpipe.api import finish
+from qpipe.cache.keys import file_digest
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.project import load
+from qpipe.pipeline.session import Session
 from qpipe.spec import sections
-from tests.support import QPIPE, ROOT, finding, rerun
+from tests.support import QPIPE, ROOT, Steps, finding, rerun
 
 EVERYTHING = ["export", "quantize", "lower", "serialize", "verify"]
 MODEL = """
@@ -41,7 +46,7 @@ def project(tmp_path, own_cache):
     )
     spec = {
         "qpipe": 1,
-        "model": {"source": "model.py:net", "inputs": [{"name": "x", "shape": [1, 4]}]},
+        "model": {"source": "model.py:net", "inputs": [{"name": "x", "shape": [1, 4]}], "hermetic": True},
         "data": {"calibration": "calibration.npz", "evaluation": "evaluation.npz"},
         "target": "ethos-u55-128",
     }
@@ -67,10 +72,11 @@ CHANGES = {
     "model.args.bias=false": EVERYTHING,
     "model.weights=project/weights.safetensors": EVERYTHING,
     "model.inputs=[{name: x, shape: [2, 4]}]": EVERYTHING,
+    "model.hermetic=false": ["export"],
     "model.depends=[project/other.npz]": ["export"],  # the same graph comes out, so nothing after it runs
     "methods.first={inputs: [{shape: [1, 4]}], data: {calibration: project/other.npz}}": EVERYTHING,
     "data.calibration.limit=8": EVERYTHING[1:],
-    "data.evaluation=project/other.npz": ["verify"],
+    "data.evaluation=project/other.npz": ["export", "verify"],  # the code may read any file that the spec names
     "data.evaluation.labels=y": ["verify"],
     "target.name=ethos-u55-64": ["serialize", "verify"],
     "target.name=ethos-u65-256": ["serialize", "verify"],
@@ -93,7 +99,7 @@ CHANGES = {
     "fixes.options.large-mask.leak=0.1": ["quantize"],
     "fixes.disable=[float-boundary]": ["lower"],
     "checks.accuracy.max_drop=0.5": [],
-    "verify.metric=project/hooks.py:score": ["verify"],
+    "verify.metric=project/hooks.py:score": ["export", "verify"],
     "outputs=[c-array, junit]": [],
     "firmware.section=.flash": [],
     "interface.inputs.x.dtype=uint8": EVERYTHING[1:],
@@ -138,29 +144,29 @@ def test_an_edit_that_keeps_size_and_mtime_is_seen(project, cli, monkeypatch):
     assert (rerun(again := qpipe.build(project)), again.pte) == ([], first.pte)
 
     edit_unnoticeably(project.with_name("calibration.npz"), lambda _: project.with_name("other.npz").read_bytes())
-    assert rerun(qpipe.build(project)) == EVERYTHING[1:]
+    assert rerun(qpipe.build(project)) == EVERYTHING
     edit_unnoticeably(project.with_name("config.json"), lambda text: text.replace(b"1", b"2"))
-    assert rerun(qpipe.build(project)) == EVERYTHING
+    assert rerun(qpipe.build(project, set=["model.hermetic=false"])) == EVERYTHING
     monkeypatch.setenv("EXTRA_LAYERS", "1")
-    assert rerun(qpipe.build(project)) == EVERYTHING
+    assert rerun(qpipe.build(project, set=["model.hermetic=false"])) == EVERYTHING
 
 
 @pytest.mark.slow
 def test_a_comment_runs_only_export_and_findings_show_the_new_line(own_cache):
     home = Path(shutil.copytree(ROOT / "recipes" / "conv-relu-cat", "net"))
-    shutil.copy(home / "model.py", home / "data.py")  # or the edit would be to the samples' source too
     spec = home / "conv-relu-cat.yaml"
-    spec.write_text(spec.read_text().replace("model.py:samples", "data.py:samples"))
 
     def built():
-        report = qpipe.build(spec, set={"fixes": "none", "outputs": ["html"]})
+        with Session(progress=(ran := Steps())) as session:
+            work = Build(load(spec, ["fixes=none", "outputs=[html]"]), session)
+            report = finish(work, Path("out"))
         line = finding(report, "unfused-activation").origin.line
         assert f"model.py:{line}" in Path(report.folder, "report.html").read_text()
-        return line, rerun(report)
+        return line, set(ran.names) - {"calibration", "evaluation"}
 
     line, _ = built()
     (home / "model.py").write_text("# One.\n# Two.\n" + (home / "model.py").read_text())
-    assert built() == (line + 2, ["export"])
+    assert built() == (line + 2, {"export"})
 
 
 @pytest.mark.slow
@@ -177,7 +183,7 @@ def test_an_array_is_made_once_and_a_file_that_is_there_is_left_alone(project, o
 
 
 @pytest.mark.slow
-def test_what_a_users_fix_imports_is_traced(project):
+def test_what_a_hermetic_fix_imports_counts(project):
     project.with_name("hooks.py").write_text("import tuning\ndef nothing(module): pass\n")
     project.with_name("tuning.py").write_text("A = 1")
     qpipe.build(project, set=["fixes.enable=project/hooks.py:nothing"])
@@ -231,8 +237,8 @@ def test_lock_file(project, cli):
     assert cli("build", project, "--lock").status == 0
     lock = project.with_suffix(".lock")
     written = json.loads(lock.read_text())
-    assert set(written["inputs"]) == {"model.py", "helper.py", "config.json", "calibration.npz", "evaluation.npz"}
-    assert cli("build", project, "--locked").status == 0
+    assert set(written["inputs"]) == {"model.py", "helper.py", "calibration.npz", "evaluation.npz"}
+    assert cli("build", project, "--locked", "--set", "model.hermetic=false").status == 0
 
     def refusal(*arguments):
         result = cli("build", project, "--locked", "--out", "locked", *arguments)
@@ -246,6 +252,12 @@ def test_lock_file(project, cli):
     ):
         lock.write_text(json.dumps(written | change))
         assert text in refusal()
+    # Earlier releases listed every file that the code read.
+    config = project.with_name("config.json")
+    lock.write_text(json.dumps(written | {"inputs": written["inputs"] | {config.name: file_digest(config)}}))
+    assert cli("build", project, "--locked").status == 0
+    config.write_text('{"depth":1}')
+    assert "config.json has changed" in refusal()
     lock.write_text(json.dumps(written))
     project.with_name("helper.py").write_text("WIDTH = 4  # a comment\n")
     assert "helper.py has changed" in refusal()

@@ -1,39 +1,41 @@
-"""Every way in which the user's code reads something, with a trivial job on the real worker."""
+"""User code runs in every command, unless the spec says that it is hermetic. Most of the jobs here are trivial."""
 
 import json
 import os
+import py_compile
 import shutil
-import sqlite3
 import subprocess
-import tempfile
 import threading
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import yaml
-from PIL import Image
-from safetensors.numpy import save_file
 
 import qpipe
 from qpipe.cache import observations
-from qpipe.cache.keys import code_folders, content_digest, describe
+from qpipe.cache.keys import content_digest
 from qpipe.cache.store import Store
-from qpipe.pipeline import project, steps
+from qpipe.host.client import SERVER
+from qpipe.pipeline import project, reruns, steps
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.session import Session, key_of, look_again
+from qpipe.pipeline.graph import Request
+from qpipe.pipeline.session import Session, look_again
 from qpipe.pipeline.watch import Watcher
 from tests.pipeline.test_session import run
-from tests.pipeline.trivial import Echo
-from tests.support import QPIPE, ROOT, rerun, slow
+from tests.pipeline.trivial import Answer, Echo
+from tests.support import QPIPE, ROOT, Steps, rerun
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 
 def write(name, text):
+    """Keeping the file's time, so that only its content can tell."""
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     Path(name).write_text(text)
+    os.utime(name, (1e9, 1e9))
 
 
 def reading(expression, imports="os", home="code"):
@@ -41,153 +43,172 @@ def reading(expression, imports="os", home="code"):
     return Echo(code=f"{home}/main.py:text")
 
 
-def assert_seen(job, change):
-    """It hits until the change, and then gives something else."""
-    first, _ = run(job)
-    assert run(job) == (first, False)
+def hermetically(job, **files):
+    return run(job, {name: Path(file).absolute() for name, file in files.items()})
+
+
+def assert_seen(job, change, **files):
+    """Hermetic code hits until the change, and then gives something else."""
+    first, _ = hermetically(job, **files)
+    assert hermetically(job, **files) == (first, False)
     change()
-    assert run(job)[0] != first
-
-
-def picture(name):
-    Path(name).parent.mkdir(parents=True, exist_ok=True)
-    Image.new("L", (1, 1)).save(name)
-
-
-def tensors(value):
-    save_file({"w": np.array([value])}, "code/w.safetensors")
-
-
-def relink():
-    Path("code/latest").unlink()
-    Path("code/latest").symlink_to("runs/b")
-
-
-def newest(key):
-    return f"max({key}).name", "os", lambda: os.utime("code/runs/a", (9e9, 9e9))
-
-
-READS = {
-    "ImageFolder": ("len(torchvision.datasets.ImageFolder('p'))", "torchvision", lambda: picture("code/p/a/2.png")),
-    "read_file": ("torchvision.io.read_file('runs/a')", "torchvision", lambda: write("code/runs/a", "2")),
-    "pkgutil": ("[x.name for x in pkgutil.iter_modules(['runs'])]", "pkgutil", lambda: write("code/runs/c.py", "")),
-    "safe_open": (
-        "safetensors.safe_open(filename='w.safetensors', framework='np').get_tensor('w')",
-        "safetensors",
-        lambda: tensors(2),
-    ),
-    "from_file": ("torch.from_file('runs/a', size=1, dtype=torch.uint8)", "torch", lambda: write("code/runs/a", "2")),
-    "opened to append": (
-        "(f := open('runs/a', 'a+'), f.seek(0), f.read())[2]",
-        "os",
-        lambda: write("code/runs/a", "2"),
-    ),
-    "a module that appears": (
-        "importlib.util.find_spec('runs.extra') is None",
-        "importlib.util",
-        lambda: write("code/runs/extra.py", ""),
-    ),
-    "a link": ("Path('latest').resolve().read_text()", "os", relink),
-    "getmtime": newest("Path('runs').iterdir(), key=os.path.getmtime"),
-    "stat": newest("Path('runs').glob('*'), key=lambda x: x.stat().st_mtime"),
-    "scandir": newest("os.scandir('runs'), key=lambda x: x.stat().st_mtime"),
-}
-
-
-@pytest.mark.parametrize("way", [slow(way) if READS[way][1] == "torchvision" else way for way in READS])
-def test_a_read_by_any_library(way):
-    expression, imports, change = READS[way]
-    pytest.importorskip(imports)
-    write("code/runs/a", "1"), write("code/runs/b", "3"), picture("code/p/a/1.png"), tensors(1)
-    os.utime("code/runs/a", (1, 1))
-    Path("code/latest").symlink_to("runs/a")
-    assert_seen(reading(expression, imports), change)
+    assert hermetically(job, **files)[0] != first
 
 
 @pytest.mark.parametrize(
     ("expression", "imports"),
     [
-        ("omegaconf.OmegaConf.create({'a': '${oc.env:NET_WIDTH,1}'}).a", "omegaconf"),
-        ("[x for x in os.environ if x.startswith('NET_')]", "os"),
-    ],
-)
-def test_a_variable_that_a_library_reads_or_that_appears(expression, imports, monkeypatch):
-    assert_seen(reading(expression, imports), lambda: monkeypatch.setenv("NET_WIDTH", "2"))
-
-
-@pytest.mark.parametrize("file", ["'../gain'", "Path(__file__).resolve().parent.parent / 'gain'"])
-def test_code_behind_a_link(file):
-    write("disk/me/gain", "1")
-    reading(f"open({file}).read()", home="disk/me/code")
-    Path("code").symlink_to("disk/me/code")
-    assert_seen(Echo(code="code/main.py:text"), lambda: write("disk/me/gain", "2"))
-
-
-@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="there is no shared memory folder")
-def test_a_file_in_shared_memory():
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        write(f"{folder}/gain", "1")
-        assert_seen(reading(f"open('{folder}/gain').read()"), lambda: write(f"{folder}/gain", "2"))
-
-
-def test_an_exported_program_that_the_code_loads():
-    import torch
-
-    def save(width):
-        torch.export.save(torch.export.export(torch.nn.Linear(1, width), (torch.ones(1),)), "code/net.pt2")
-
-    job = reading("torch.export.load('net.pt2').state_dict['bias'].shape", "torch")
-    save(1)
-    assert_seen(job, lambda: save(2))
-
-
-def test_a_search_for_a_proxy_does_not_tie_a_step_to_the_whole_environment(monkeypatch):
-    run(job := reading("bool(urllib.request.getproxies())", "urllib.request"))
-    monkeypatch.setenv("OLDPWD", "/somewhere/else")
-    assert not run(job)[1]
-
-
-def test_a_copy_that_still_reads_the_original():
-    write("code/gain", "1")
-    run(reading(f"open('{Path('code/gain').absolute()}').read()"))
-    shutil.copytree("code", "copy")
-    write("code/gain", "2")
-    assert run(Echo(code="copy/main.py:text")) == ("2", True)
-
-
-LOADER = "torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: open('gain').read())"
-
-
-@pytest.mark.parametrize(
-    ("expression", "imports"),
-    [
-        (f"next(iter({LOADER}))", "torch"),
+        ("open('gain').read()", "os"),
         ("subprocess.check_output(['cat', 'gain'], text=True)", "subprocess"),
         ("os.read(ctypes.CDLL(None).open(b'gain', 0), 1).decode()", "os, ctypes"),
-        ("sqlite3.connect('db').execute('select * from t').fetchone()[0]", "sqlite3"),
     ],
-    ids=["DataLoader workers", "a subprocess", "native code", "a database"],
+    ids=["Python", "a subprocess", "native code"],
 )
-def test_code_whose_reads_cannot_be_seen_runs_once_in_each_command(expression, imports):
-    job, children = reading(expression, imports), []
+def test_code_runs_once_in_each_command_and_later_steps_follow_what_it_gave(expression, imports, own_cache):
+    job, children, sizes = reading(expression, imports), [], []
     for gain in "112":
         write("code/gain", gain)
-        with closing(sqlite3.connect("code/db")) as database:
-            database.executescript(f"drop table if exists t; create table t as select {gain}")
         with Session() as session:
             first, second = (session.run(job, "export") for _ in range(2))
             assert (first.cached, second.cached) == (False, True)
             children.append(run(Echo(parent=first.artifact)))
-    assert children == [("1", True), ("1", False), ("2", True)]
+        sizes.append(len(Store(own_cache).usage()))
+    assert (children, sizes) == ([("1", True), ("1", False), ("2", True)], [2, 2, 4])
+
+
+@pytest.mark.parametrize(("expression", "imports"), [("time.monotonic_ns()", "time"), ("uuid.uuid4()", "uuid")])
+def test_what_no_file_decides_is_the_same_within_a_command_and_new_in_the_next(expression, imports):
+    def command():
+        with Session() as session:
+            return {session.run(job, "export").artifact.facts(Answer).text for _ in range(2)}
+
+    job = reading(expression, imports)
+    first, second = command(), command()
+    assert (len(first), len(first | second)) == (1, 2)
+
+
+def test_copies_of_one_file_each_run_in_their_own_folder():
+    with Session() as session:
+        results = [session.run(reading("Path.cwd().name", home=home), "export") for home in ("wide", "deep")]
+        assert [x.artifact.facts(Answer).text for x in results] == ["wide", "deep"]
+
+
+def test_the_log_is_of_the_latest_run():
+    job = reading("print(open('note').read())")
+    for note in ("first", "second"):
+        write("code/note", note)
+        with Session() as session:
+            assert note in (session.run(job, "export").artifact.folder / "log.txt").read_text()
+
+
+def test_an_entry_serves_only_a_build_that_said_hermetic_as_it_was_made():
+    job = reading("open('gain').read()")
+    answers = []
+    for gain, declared in (("1", None), ("2", {}), ("3", {}), ("4", None)):
+        write("code/gain", gain)
+        answers.append(run(job, declared)[0])
+    assert answers == ["1", "2", "2", "4"]
+
+
+def test_hermetic_code_follows_the_declared_files():
+    write("code/runs/a", "1")
+    assert_seen(reading("os.listdir('runs')"), lambda: write("code/runs/b", ""), depends="code/runs")
+
+
+@pytest.mark.parametrize("declared", [None, {}])
+@pytest.mark.parametrize("home", ["code", pytest.param("shared-packages", marks=pytest.mark.slow)])
+def test_an_edited_module_is_seen_though_python_would_trust_its_bytecode(home, declared, monkeypatch):
+    if home != "code":
+        monkeypatch.setenv("PYTHONPATH", f"{Path(home).absolute()}{os.pathsep}{ROOT}")
+    write(f"{home}/layers.py", "WIDTH = 1")
+    py_compile.compile(f"{home}/layers.py")
+    assert run(job := reading("layers.WIDTH", "layers"), declared)[0] == "1"
+    write(f"{home}/layers.py", "WIDTH = 2")
+    assert run(job, declared)[0] == "2"
+
+
+def test_a_copy_of_hermetic_code_hits_until_its_own_modules_change():
+    write("code/layers.py", "WIDTH = 1")
+    hermetically(reading("layers.WIDTH", "layers"))
+    shutil.copytree("code", "copy")
+    assert hermetically(job := Echo(code="copy/main.py:text")) == ("1", False)
+    write("copy/layers.py", "WIDTH = 2")
+    assert hermetically(job) == ("2", True)
 
 
 @pytest.mark.slow
-def test_another_checkout_on_the_search_path(monkeypatch):
-    job, path = reading("layers.WIDTH", "layers"), os.environ.get("PYTHONPATH", "")
+def test_a_named_module_in_another_checkout_on_the_search_path(monkeypatch):
     for checkout in "12":
-        write(f"{checkout}/layers.py", f"WIDTH = {checkout}")
-        monkeypatch.setenv("PYTHONPATH", f"{Path(checkout).absolute()}{os.pathsep}{path}")
-        assert run(job) == (checkout, True)
+        write(f"{checkout}/layers.py", f"def text(): return '{checkout}'")
+        monkeypatch.setenv("PYTHONPATH", f"{Path(checkout).absolute()}{os.pathsep}{ROOT}")
+        assert hermetically(Echo(code="layers:text")) == (checkout, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "runs"),
+    [
+        ({"source": "net.pt2"}, False),
+        ({"source": "torchvision:resnet18"}, False),
+        ({"source": "timm:resnet18", "weights": "net.pt2"}, False),
+        ({"source": "timm:resnet18", "args": {"pretrained": False}}, False),
+        ({"source": "timm:resnet18"}, True),
+        ({"source": "timm:local-dir:net", "args": {"pretrained": False}}, True),
+        ({"source": "timm:resnet18", "args": {"pretrained": False, "checkpoint_path": "net.pt2"}}, True),
+        ({"source": "timm:resnet18", "hermetic": True}, False),
+        ({"source": "torch.nn:Linear"}, True),
+        ({"source": "model.py:net"}, True),
+    ],
+    ids=str,
+)
+def test_which_sources_run_in_every_command(model, runs):
+    write("net.pt2", "")
+    spec = project.load(linear(model=model)).spec
+    assert reruns.keyed(steps.export.job(Request(spec, None), {}), reruns.declared(spec)).always_runs == runs
+
+
+def test_an_unchanged_build_runs_only_the_users_code_and_adds_nothing_to_the_cache(own_cache, cli):
+    write("data.py", "import torch\nload = lambda: torch.randn(8, 4)\n")
+    spec = linear(data={"calibration": "data.py:load"})
+
+    def built():
+        with Session(progress=(ran := Steps())) as session:
+            assert Build(project.load(spec), session).run().passed
+        return ran.names, Store(own_cache).usage()
+
+    _, entries = built()
+    assert built() == (["export", "calibration"], entries)
+    planned = {x["name"]: x["reasons"] for x in cli("plan", spec, "--json").json["stages"] if not x["cached"]}
+    assert planned == {
+        "export": ["model.py:net runs in every command"],
+        "quantize": ["data.py:load runs in every command"],
+    }
+    write("width", "5")
+    assert qpipe.build(spec).outputs[0].shape == [1, 5]
+
+
+@pytest.mark.slow
+def test_an_unchanged_build_leaves_the_backends_alone():
+    qpipe.build(spec := linear(target="ethos-u55-128"))
+    SERVER.stop()
+    assert rerun(qpipe.build(spec)) == ["export"]
+    (server,) = (x for x in psutil.Process().children() if "serve" in x.cmdline())
+    assert not SERVER.has_backends
+    assert not [x for x in server.children() if x.status() != psutil.STATUS_ZOMBIE and "vela.py" in str(x.cmdline())]
+    assert qpipe.build(spec, set=["target=ethos-u55-64"]).passed
+
+
+@pytest.mark.slow
+def test_a_metric_and_a_fix_run_in_every_command_and_what_they_leave_alone_is_cached(own_cache):
+    score = "def score(outputs, labels): return float(open('bonus').read())\n"
+    write("hooks.py", f"{score}def look(module): open('looked', 'a').write('x')\n")
+    keys = {"verify": {"metric": "hooks.py:score"}, "fixes": {"enable": ["hooks.py:look"]}, "target": "ethos-u55-128"}
+    spec, seen = linear(checks={"float-model": "off"}, **keys), []
+    for bonus in "112":
+        write("bonus", bonus), write("looked", "")
+        metrics = qpipe.build(spec).metrics
+        seen.append((metrics["score"], len(Store(own_cache).usage())))
+        assert Path("looked").read_text()
+    assert (seen[0] == seen[1], seen[2][0]) == (True, 2)
 
 
 def install(text, entry_points=""):
@@ -223,46 +244,40 @@ def test_a_plugin_that_is_edited_in_place():
         result = subprocess.run([*QPIPE, "plan", "spec.yaml", "--json"], env=environment, capture_output=True)
         return json.loads(result.stdout)["stages"][0]["reasons"]
 
-    subprocess.run([*QPIPE, "build", linear(target="board")], env=environment, check=True, capture_output=True)
+    spec = linear(target="board", model={"hermetic": True})
+    subprocess.run([*QPIPE, "build", spec], env=environment, check=True, capture_output=True)
     assert planned() == []
     write("site-packages/layers/tuning.json", "{}")
     assert planned() == ["Python or a plugin changed"]
 
 
 @pytest.mark.slow
-def test_a_fix_that_reads_as_it_is_made_and_a_lock_without_the_cache():
-    init = "    def __init__(self): open('tuning').read()\n"
-    apply = "    def apply(self, module, context): next(context.samples())\n"
-    write("mine.py", f"from qpipe.fixes import Fix\nclass Look(Fix):\n    name = 'look'\n{init}{apply}")
-    write("tuning", "1")
-    qpipe.build(spec := linear(fixes={"enable": ["mine.py:Look"]}), lock=True)
-    assert set(json.loads(Path("spec.lock").read_text())["inputs"]) == {"mine.py", "model.py", "tuning", "width"}
-    write("tuning", "2")
-    assert "quantize" in rerun(qpipe.build(spec))
-
-
-@pytest.mark.slow
-def test_depends_covers_the_code_of_the_data(cli):
-    write("data.py", "import torch\nload = lambda: torch.randn(8, 4)\n")
-    write("notes", "1")
-    qpipe.build(spec := linear(model={"depends": "notes"}, data={"calibration": "data.py:load"}))
-    write("notes", "2")
-    assert rerun(qpipe.build(spec)) == ["export", "quantize"]
+def test_hermetic_code_may_read_any_file_that_the_spec_names(cli):
+    write("data.py", "import numpy\nload = lambda: numpy.load('held_out.npy') * int(open('width').read())\n")
+    np.save("held_out.npy", np.eye(4, dtype="f4"))
+    data = {"calibration": "data.py:load", "evaluation": "held_out.npy"}
+    first = qpipe.build(spec := linear(model={"hermetic": True, "depends": "width"}, data=data))
+    assert rerun(qpipe.build(spec)) == []
+    np.save("held_out.npy", 9 * np.eye(4, dtype="f4"))
+    assert cli("plan", spec, "--json").json["stages"][0]["reasons"] == ["data.evaluation.path changed"]
+    assert qpipe.build(spec).pte.sha256 != first.pte.sha256
+    write("width", "2")
+    assert qpipe.build(spec).outputs[0].shape == [1, 2]
 
 
 @pytest.mark.parametrize(
-    ("expression", "change"),
+    ("helper", "change"),
     [
-        ("len(os.listdir('runs'))", lambda: write("runs/b", "")),
-        ("1 + os.path.exists('optional')", lambda: write("optional", "")),
-        ("int(open('runs/a').read())", lambda: write("runs/a", "2")),
+        ("WIDTH = 1", lambda: write("layers.py", "WIDTH = 2")),
+        ("WIDTH = (", lambda: write("layers.py", "WIDTH = 2")),
+        ("WIDTH = 1", lambda: write("runs/b", "")),
     ],
-    ids=["a listing", "an absent file", "a file that made it fail"],
+    ids=["an imported module", "one that does not compile", "depends"],
 )
-def test_watch_sees_what_the_key_sees(expression, change):
-    spec = linear(target="portable")
-    write("runs/a", "not a number")
-    write("model.py", f"import os, torch\ndef net(): return torch.nn.Linear(4, {expression})\n")
+def test_watch_follows(helper, change):
+    write("runs/a", ""), write("layers.py", helper)
+    spec = linear(target="portable", model={"depends": "runs"})
+    write("model.py", "import layers, torch\ndef net(): return torch.nn.Linear(4, layers.WIDTH)\n")
     watcher = Watcher([])
     with Session() as session:
         with suppress(qpipe.StageError):
@@ -317,22 +332,22 @@ def test_only_a_package_that_a_step_uses_or_asks_for_runs_it_again(monkeypatch, 
         "imports": reading("layers.WIDTH", "layers", "a"),
         "asks": reading("bool(importlib.util.find_spec('extra'))", "importlib.util", "b"),
         "version": reading("importlib.metadata.version('my-layers')", "importlib.metadata", "c"),
-        "lists": reading("len(list(importlib.metadata.distributions()))", "importlib.metadata", "d"),
     }
 
     def reasons():
         look_again()
-        found = {name: Store(own_cache).changes(key_of(x, describe(x)), code_folders(x)) for name, x in jobs.items()}
-        assert {name: run(job)[1] for name, job in jobs.items()} == {name: bool(why) for name, why in found.items()}
-        return {name: why for name, why in found.items() if why and name != "lists"}, bool(found["lists"])
+        keyed = {name: reruns.keyed(job, {}) for name, job in jobs.items()}
+        found = {name: Store(own_cache).changes(x.key, x.folders) for name, x in keyed.items()}
+        assert {name: hermetically(job)[1] for name, job in jobs.items()} == {x: bool(why) for x, why in found.items()}
+        return {name: why for name, why in found.items() if why}
 
     provide(monkeypatch, "my_layers", "WIDTH = 1", module="layers")
-    assert all(run(job)[1] for job in jobs.values())
+    assert all(hermetically(job)[1] for job in jobs.values())
     provide(monkeypatch, "unrelated")
-    assert reasons() == ({}, True)
+    assert reasons() == {}
     provide(monkeypatch, "extra")
     provide(monkeypatch, "my_layers", "WIDTH = 22", "2.0", module="layers")
-    found, _ = reasons()
+    found = reasons()
     assert "the package extra was installed" in found["asks"]
     assert found["imports"] == found["version"] == ["the package my_layers changed"]
 

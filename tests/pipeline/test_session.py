@@ -1,8 +1,6 @@
 """The cache, failures and the share of cores, with trivial jobs on the real worker."""
 
 import os
-import py_compile
-import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,10 +17,10 @@ from tests.support import Steps, wait_for
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 
-def run(job, **keys):
+def run(job, declared=None, **keys):
     """As one command: its answer, and whether the job ran."""
     with Session(**keys) as session:
-        result = session.run(job, "export")
+        result = session.run(job, "export", declared=declared)
         return result.artifact.facts(Answer).text, not result.cached
 
 
@@ -56,37 +54,6 @@ def test_a_parent_counts_by_what_it_made():
     with Session() as session:
         parents = [session.run(x, "export").artifact for x in (Echo(text="1"), Echo(file=write("a.txt", "1")), Echo())]
     assert [run(Echo(parent=parent))[1] for parent in parents] == [True, False, True]
-
-
-CODE = """
-import os, pathlib, helper
-def text():
-    found = "".join(sorted(os.listdir("data"))) + str(pathlib.Path("optional").exists())
-    return helper.TEXT + open("config").read() + os.environ.get("SUFFIX", "") + found
-"""
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda _: write("code/helper.py", "TEXT = '2'"),
-        lambda _: write("code/config", "2"),
-        lambda _: write("code/data/b", ""),
-        lambda _: write("code/optional", ""),
-        lambda monkeypatch: monkeypatch.setenv("SUFFIX", "2"),
-    ],
-    ids=["import", "file", "listing", "absent file", "variable"],
-)
-def test_whatever_the_users_code_reads_is_part_of_the_key(change, monkeypatch):
-    for name, text in {"main.py": CODE, "helper.py": "TEXT = '1'", "config": "1", "data/a": ""}.items():
-        write(f"code/{name}", text)
-    py_compile.compile("code/helper.py")  # which Python would go on trusting
-    shutil.copytree("code", "copy")
-    first, _ = run(job := Echo(code="code/main.py:text"))
-    assert run(Echo(code="copy/main.py:text")) == (first, False)
-    change(monkeypatch)
-    second, ran = run(job)
-    assert (second != first, ran) == (True, True)
 
 
 @pytest.mark.parametrize("damage", [lambda x: x.write_text("{}"), lambda x: x.write_bytes(b""), Path.unlink])

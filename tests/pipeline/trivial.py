@@ -48,7 +48,7 @@ def run(job, out):
         job.file.write_text("edited meanwhile")
     parts = [
         job.file.read_text() if job.file else "",
-        usercode.traced(job.code, usercode.load(job.code, ()))() if job.code else "",
+        usercode.running(job.code)(usercode.load(job.code, ()))() if job.code else "",
         job.parent.facts(Answer).text if job.parent else "",
     ]
     timed = {"started": started, "ended": time.time()} if job.seconds else {"started": 0, "ended": 0}
