@@ -12,12 +12,12 @@ from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.facts import cmsis
 from qpipe.facts.numerics import ExpectationFacts
 from qpipe.jobs import Expect
-from qpipe.outputs import lock_file, locking, publish
+from qpipe.outputs import lock_file, locking, publish, refusal
 from qpipe.outputs.folder import Folder
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
-from qpipe.report.documents import REJECTED, REPORT, Audit, PteFile, Report
+from qpipe.report.documents import REJECTED, Audit, PteFile, Report
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
 from qpipe.spec.validate import validate
@@ -50,7 +50,9 @@ def build(
     dump_graphs: StrPath | None = None,
 ) -> Report:
     """Compile and verify a spec, into `out` or else `build/<name>`."""
-    loaded = project.load(spec, _texts(set))
+    settings = _texts(set)
+    with refusal.while_loading([Path(spec)], settings, Path(out) if out else None):
+        loaded = project.load(spec, settings)
     with Session(cache=cache, jobs=jobs) as session:
         work, folder = Build(loaded, session, strict=strict, dump=bool(dump_graphs)), Path("build", loaded.spec.name)
         return finish(work, Path(out or folder), lock, locked, Path(dump_graphs) if dump_graphs else None)
@@ -58,12 +60,17 @@ def build(
 
 def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dumps: Path | None = None) -> Report:
     """Run a build and write its files. Whatever can refuse it cheaply does so first."""
+    out = project.absolute(out)
+    with refusal.while_building(out, work.spec.name):
+        return _finish(work, out, lock, locked, dumps)
+
+
+def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None) -> Report:
     if lock and locked:
         raise UsageError(
             "--lock and --locked exclude each other", hint="--lock writes the lock file; --locked checks it"
         )
-    out, lock_path = project.absolute(out), lock_file.path_for(work.project.path)
-    Folder(out).require_free([REPORT, publish.LOG])
+    lock_path = lock_file.path_for(work.project.path)
     if dumps:
         Folder(dumps).require_free([])
     if expected := lock_file.read(lock_path) if locked else None:

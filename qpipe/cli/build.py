@@ -27,6 +27,7 @@ def build(
 
     head_start.give(cache=not no_cache, jobs=jobs)
     from qpipe import api
+    from qpipe.outputs import refusal
     from qpipe.pipeline import project
     from qpipe.pipeline.builder import Build
     from qpipe.pipeline.session import Session
@@ -54,7 +55,8 @@ def build(
         return report, int(not report.passed)
 
     def build_all() -> int:
-        projects = [project.load(spec, settings or ()) for spec in specs]
+        with refusal.while_loading(specs, settings or (), out):
+            projects = [project.load(spec, settings or ()) for spec in specs]
         names = [loaded.spec.name for loaded in projects]
         if repeated := next((name for name in names if names.count(name) > 1), None):
             raise UsageError(

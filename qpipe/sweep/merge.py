@@ -5,7 +5,7 @@ from pathlib import Path
 from qpipe.errors import UsageError, listing
 from qpipe.outputs.folder import Folder
 from qpipe.sweep import tables
-from qpipe.sweep.results import SweepResult, Trial
+from qpipe.sweep.results import RESULTS, SweepResult, Trial
 from qpipe.sweep.runner import trial_folder
 from qpipe.sweep.trial import SPEC
 
@@ -26,7 +26,7 @@ def merge(paths: list[Path], out: Path) -> SweepResult:
         )
     if len(have) > count:
         raise UsageError("a shard is given twice")
-    Folder(out).require_free(tables.FILES)
+    Folder(out, RESULTS).require_free(tables.FILES)
     trials = [_moved(trial, shard, home, out) for shard, home in shards for trial in shard.trials]
     result = first.model_copy(update={"folder": str(out), "shard": None}).with_trials(trials)
     tables.write(result)

@@ -16,7 +16,7 @@ from qpipe.outputs.folder import Folder
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Session
 from qpipe.sweep import tables, tpe
-from qpipe.sweep.results import SweepResult, Trial
+from qpipe.sweep.results import RESULTS, SweepResult, Trial
 from qpipe.sweep.space import Point, Space
 from qpipe.sweep.trial import SPEC, Outcome, attempt, standalone_spec
 
@@ -46,7 +46,7 @@ def run(
     part, points, spec = _shard(shard, space), space.points(), space.spec
     if part:  # in runs, since neighbours share the most work
         points = points[len(points) * (part[0] - 1) // part[1] : len(points) * part[0] // part[1]]
-    Folder(out).require_free(tables.FILES)
+    Folder(out, RESULTS).require_free(tables.FILES)
     empty = SweepResult(
         status="failed",
         name=space.name,
