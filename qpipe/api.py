@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from qpipe.cache import builds
 from qpipe.checks import Evidence, judge
 from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.facts import cmsis
@@ -90,6 +91,8 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
             if dumps:
                 publish.write_dumps(dumps, work.dumps(error))
         raise
+    finally:
+        builds.record(work.session.store, work.project.path, work.project.settings, work.entries())
     publish.write(out, files)
     if dumps:
         publish.write_dumps(dumps, work.dumps())
@@ -149,4 +152,7 @@ def sweep(
     loaded = space.load(project.absolute(spec))
     folder = project.absolute(out or Path("build", loaded.name))
     with Session(cache=cache, jobs=jobs, progress=progress) as session:
-        return runner.run(loaded, folder, session, scheduler=scheduler, shard=shard, strict=strict)
+        try:
+            return runner.run(loaded, folder, session, scheduler=scheduler, shard=shard, strict=strict)
+        finally:
+            builds.record(session.store, project.absolute(spec), [shard] if shard else [], session.entries)

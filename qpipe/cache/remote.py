@@ -202,19 +202,23 @@ class Reader:
         return None
 
 
-def push(local: store.Store, remote: Remote | None, scratch: Path) -> list[Path]:
-    """Send every entry that could serve elsewhere. Gives those that were not there."""
-    if not remote:
+def writable() -> Remote:
+    if not (remote := Remote.configured()):
         raise UsageError(
             "there is no remote cache", hint=f"set {REMOTE_VARIABLE} to a folder, or to s3://bucket/prefix"
         )
     if remote.is_read_only:
         raise UsageError(f"{remote.shown} can only be read", hint="push to the folder or the bucket that it serves")
+    return remote
+
+
+def push(local: store.Store, entries: list[Path], remote: Remote, scratch: Path) -> list[Path]:
+    """Send those of the entries that could serve elsewhere. Gives those that were not there."""
     sent = []
     try:
         remote.make_folder()
-        for key, entries in local.shareable().items():
-            sent += remote.send(key, entries, scratch, replace=local.is_marked_for_sending(key))
+        for key, shared in local.shareable(entries).items():
+            sent += remote.send(key, shared, scratch, replace=local.is_marked_for_sending(key))
             local.mark_for_sending(key, marked=False)
     except Unreachable as error:
         hint = "what was sent so far is whole; push again for the rest"

@@ -12,7 +12,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -61,7 +61,7 @@ def _size(folder: Path) -> int:
     return 0
 
 
-def _last_used(path: Path) -> float:
+def last_used(path: Path) -> float:
     with suppress(OSError):
         return path.stat().st_mtime
     return 0
@@ -80,7 +80,7 @@ class Store:
 
     def _entries(self, key: str) -> Iterator[tuple[Path, list[Observation]]]:
         """Those under a key, last used first. They may yet be damaged."""
-        for folder in sorted((self.home / "entries" / key).glob("*"), key=_last_used, reverse=True):
+        for folder in sorted((self.home / "entries" / key).glob("*"), key=last_used, reverse=True):
             try:
                 yield folder, observations.load(folder)
             except (OSError, ValueError, TypeError):
@@ -171,13 +171,12 @@ class Store:
             (self.home / "history").mkdir(parents=True, exist_ok=True)
             (self.home / "history" / digest(name)).write_text(json.dumps(steps))
 
-    def shareable(self) -> dict[str, list[Path]]:
-        """By key, the whole entries that a later command could use, the last used last."""
+    def shareable(self, entries: Iterable[Path]) -> dict[str, list[Path]]:
+        """By key, those of the entries that are whole and could serve on another machine."""
         found: dict[str, list[Path]] = {}
-        for key in sorted(x.name for x in self.home.glob("entries/*") if not x.name.startswith(UNSHARED)):
-            for folder, _ in self._entries(key):
-                if self.intact(folder):
-                    found.setdefault(key, []).insert(0, folder)
+        for folder in dict.fromkeys(entries):
+            if not (key := folder.parent.name).startswith(UNSHARED) and folder.is_dir() and self.intact(folder):
+                found.setdefault(key, []).append(folder)
         return found
 
     def mark_for_sending(self, key: str, *, marked: bool = True) -> None:
@@ -194,23 +193,23 @@ class Store:
 
     def usage(self) -> dict[Path, int]:
         """The size of each entry, least recently used first."""
-        return {folder: _size(folder) for folder in sorted(self.home.glob("entries/*/*"), key=_last_used)}
+        return {folder: _size(folder) for folder in sorted(self.home.glob("entries/*/*"), key=last_used)}
 
     def prune(self, limit: int, spare_seconds: float = 0) -> None:
         sizes = self.usage()
         total = sum(sizes.values())
         for folder, size in sizes.items():
-            if total > limit and time.time() - _last_used(folder) >= spare_seconds:
+            if total > limit and time.time() - last_used(folder) >= spare_seconds:
                 self._remove(folder)
                 total -= size
         for abandoned in self.home.glob("partial/*"):
-            if time.time() - _last_used(abandoned) > _IN_USE_SECONDS:
+            if time.time() - last_used(abandoned) > _IN_USE_SECONDS:
                 shutil.rmtree(abandoned, ignore_errors=True)
 
     def prune_if_due(self, limit: int) -> None:
         """Measuring a large cache takes seconds, which most builds should not pay."""
         stamp = self.home / f"pruned-to-{limit}"
-        if not 0 <= time.time() - _last_used(stamp) < _SECONDS_BETWEEN_PRUNES:
+        if not 0 <= time.time() - last_used(stamp) < _SECONDS_BETWEEN_PRUNES:
             with suppress(OSError):
                 stamp.touch()
             self.prune(limit, _IN_USE_SECONDS)

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -43,21 +44,34 @@ def prune(
 
 
 @app.command()
-def push(as_json: cli.Json = False) -> None:
-    """Send what QPIPE_REMOTE_CACHE lacks to it."""
+def push(
+    specs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[SPEC]...", help="Specs or sweep specs. By default those of this project."),
+    ] = None,
+    as_json: cli.Json = False,
+) -> None:
+    """Send to QPIPE_REMOTE_CACHE what the last builds of some specs used, their samples included."""
     import tempfile
-    from pathlib import Path
 
-    from qpipe.cache import remote, store
+    from qpipe.cache import builds, remote, store
+    from qpipe.errors import UsageError
+    from qpipe.text import display
 
     with cli.exit_statuses(as_json), tempfile.TemporaryDirectory(prefix="qpipe-") as scratch:
-        shared = remote.Remote.configured()
-        sent = remote.push(store.Store(store.default_folder()), shared, Path(scratch))
-        assert shared
+        shared, local = remote.writable(), store.Store(store.default_folder())
+        used = {spec: builds.entries_of(local, spec) for spec in specs or builds.specs_of_project(local, Path.cwd())}
+        if unbuilt := [spec for spec, entries in used.items() if not entries]:
+            raise UsageError(f"the cache has no build of {display(unbuilt[0])}", hint="build it, and then push")
+        if not used:
+            cli.show("warning: the cache has no build of this folder's project; name the specs to push", stderr=True)
+        sent = remote.push(local, [entry for entries in used.values() for entry in entries], shared, Path(scratch))
         if as_json:
-            cli.show_json({"format": 1, "remote": shared.shown, "entries": len(sent)})
+            names = [str(spec.absolute()) for spec in used]
+            cli.show_json({"format": 1, "remote": shared.shown, "entries": len(sent), "specs": names})
         else:
-            cli.show(f"{shared.shown}: {len(sent)} new {'entry' if len(sent) == 1 else 'entries'}")
+            of = f" of {', '.join(map(display, used))}" if used else ""
+            cli.show(f"{shared.shown}: {len(sent)} new {'entry' if len(sent) == 1 else 'entries'}{of}")
 
 
 @app.command()

@@ -124,6 +124,10 @@ class Build:
         """Of a step that has run."""
         return self.results[step].artifact.folder
 
+    def entries(self) -> set[Path]:
+        """The folders of all the steps that it has used, in the trials of its searches too."""
+        return {folder for _, folder in self._first_results}
+
     def modules(self) -> Iterator[tuple[Observation, list[Path]]]:
         """The local modules that its steps imported, failed steps too, with the folders that they are named from."""
         for job, folder in (*((self.job(step), self.folder(step)) for step in self.results), *self._failed):

@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +25,8 @@ class Project:
     tree: Node
     spec: Spec
     checks: list[Check]
+    settings: tuple[str, ...] = ()
+    """As `--set` gave them."""
 
     def check(self, kind: type[C]) -> C:
         return next(check for check in self.checks if isinstance(check, kind))
@@ -40,8 +42,8 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def load(path: str | os.PathLike[str], settings: Iterable[str] = ()) -> Project:
-    file = absolute(path)
-    return from_tree(file, merging.apply_settings(merging.load(file), settings))
+    file, settings = absolute(path), tuple(settings)
+    return replace(from_tree(file, merging.apply_settings(merging.load(file), settings)), settings=settings)
 
 
 def from_tree(path: Path, tree: Node) -> Project:

@@ -79,6 +79,8 @@ class Session:
         self.may_be_idle: bool | None = None
         """Whether the user's code may be all that has to run. The first build to run any finds out."""
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
+        self.entries: set[Path] = set()
+        """The folders of the jobs that it has run or found."""
         self._grew = False
         self._shim: Artifact | None = None
         self._promised = Artifact(Path(self._scratch.name, "shim"), shim_key())
@@ -139,6 +141,7 @@ class Session:
             artifact, cached = Artifact(folder, store.identity(folder)), False
         else:
             artifact, cached = self.given.once(job.kind(), keyed, obtain) if keyed.has_user_code else obtain()
+        self.entries.add(artifact.folder)
         return Result(artifact, inputs, cached, time.perf_counter() - started)
 
     def shim(self) -> Artifact:

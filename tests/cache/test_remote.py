@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import qpipe
+from qpipe.cache import builds
 from qpipe.pipeline.session import Progress, Session
 from qpipe.text import without_credentials
 from tests.pipeline.trivial import Answer, Echo
@@ -47,9 +48,11 @@ class Said(Progress):
 
 
 def run(*jobs):
-    """As one command: each answer with whether its job ran, and the warnings."""
+    """As one build of a spec in this folder: each answer with whether its job ran, and the warnings."""
+    (spec := Path("jobs.yaml")).touch()
     with Session(progress=(said := Said())) as session:
         results = [session.run(job, "export", declared={}) for job in jobs]
+        builds.record(session.store, spec, [], session.entries)
         return [(x.artifact.facts(Answer).text, not x.cached) for x in results], said.lines
 
 
