@@ -1,6 +1,7 @@
 """Which samples count towards a score, and their labels."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from qpipe.facts import FORWARD, Port, places
@@ -18,11 +19,17 @@ def save_rows(folder: Path, rows: dict[str, list[int]]) -> None:
     (folder / _ROWS).write_text(json.dumps(rows))
 
 
-def scored(folder: Path, results: Series, outputs: list[Port], method: str = FORWARD) -> tuple[Series, Series]:
-    """Those of a method's results for a folder's samples that count, and their labels. There may be no labels."""
-    rows = [row for row in json.loads((folder / _ROWS).read_bytes())[method] if row < len(results)]
+def scored(
+    folder: Path, results: Series, outputs: list[Port], method: str = FORWARD, rows: Sequence[int] | None = None
+) -> tuple[Series, Series]:
+    """Those of a method's results for a folder's samples that count, and their labels. There may be no labels.
+
+    `rows` are the numbers of the samples that the results are for, if not all.
+    """
+    numbers = {row: number for number, row in enumerate(json.loads((folder / _ROWS).read_bytes())[method])}
+    counted = {at: numbers[row] for at, row in enumerate(rows or range(len(results))) if row in numbers}
     labels = Series(place(folder, method))
-    return results.select(rows, places(outputs, method)), labels.select(range(min(len(rows), len(labels))))
+    return results.select(counted, places(outputs, method)), labels.select(counted.values() if labels else ())
 
 
 def further(folder: Path) -> list[str]:
