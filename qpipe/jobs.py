@@ -149,7 +149,6 @@ class Samples(Job):
     methods: dict[str, DataSpec] = {}
     export: Input
     seed: int
-    depends: list[Path]
     interface: InterfaceSpec
 
 

@@ -48,7 +48,7 @@ def zoo_spec(model, target, **arguments):
     return {
         "qpipe": 1,
         "name": "model",
-        "model": {"source": f"{ZOO}/{module}.py:{name}", "args": arguments.get("args", {})},
+        "model": {"source": f"{ZOO}/{module}.py:{name}", "args": arguments.get("args", {}), "hermetic": True},
         "data": {"calibration": data(48, 1), "evaluation": data(12, 2)},
         "target": target,
     }

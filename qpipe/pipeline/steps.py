@@ -53,11 +53,8 @@ def _samples(role: str, spec: Spec, export: Artifact) -> Job:
     """A method without evaluation data is verified on its calibration data, and in a float build on random samples."""
     chosen = {name: getattr(data, role) or data.calibration for name, data in spec.datasets.items()}
     own, further = chosen.pop(FORWARD) or DataSpec(random=True), {name: x for name, x in chosen.items() if x}
-    depends = spec.model.depends if any(x.source for x in (own, *further.values())) else []
     pixels = spec.ports.only("mean", "std")
-    return jobs.Samples(
-        role=role, data=own, methods=further, seed=spec.seed, depends=depends, interface=pixels, export=export
-    )
+    return jobs.Samples(role=role, data=own, methods=further, seed=spec.seed, interface=pixels, export=export)
 
 
 def _preparing(request: Request, *points: str) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
-from qpipe.worker.process.tracer import TRACER
 from tests.passes.support import exported, model
 
 CONTEXT = Context(frozenset({"board"}), frozenset(), lambda: iter(()), lambda _: False)
@@ -28,10 +27,8 @@ def module():
 
 
 @pytest.fixture
-def foreign(monkeypatch):
-    """Runs functions and classes as a user's own, without the tracer's hooks, which a process cannot shed."""
-    monkeypatch.setattr(TRACER, "folders", [Path.cwd()])
-    monkeypatch.setattr(TRACER, "_is_hooked", True)
+def foreign():
+    """Runs functions and classes as a user's own."""
 
     def run(module, function, dumps=None):
         manager = PassManager(

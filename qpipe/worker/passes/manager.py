@@ -12,7 +12,7 @@ from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.ir import origins, rewrite
 from qpipe.worker.passes.changes import Snapshot
 from qpipe.worker.passes.loading import Pass
-from qpipe.worker.process.tracer import TRACER
+from qpipe.worker.process import usercode
 
 _ONLY_ANNOTATED = ("calibrated", "partitioned")
 """The points at which the nodes have to stay as they are."""
@@ -58,7 +58,7 @@ class PassManager:
 
     def _apply(self, step: Pass, module: GraphModule, before: Snapshot) -> list[Repair]:
         repairs = []
-        with TRACER.watching(step.source) if step.source else nullcontext():
+        with usercode.running(step.source) if step.source else nullcontext():
             # Each result is recorded at once, since a pass may erase a node as soon as it has yielded it.
             for result in step.fix.apply(module, self.context) or ():
                 if isinstance(result, Declined):

@@ -22,8 +22,3 @@ def fake_mode(graph: torch.fx.Graph) -> Any:
 def writes_to(tensor: torch.Tensor) -> int:
     """How often it has been changed in place, other than through `.data`."""
     return int(tensor._version)
-
-
-def native_calls() -> list[tuple[object, str]]:
-    """The methods through which a path reaches torch's C++: any operator's call, and the reader of archives."""
-    return [(torch._ops.OpOverloadPacket, "__call__"), (torch._C.PyTorchFileReader, "__init__")]
