@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from qpipe.facts import Facts, Lines
+from qpipe.facts.model import Reading
 from qpipe.facts.signature import Signature
 from qpipe.spec.fields import Reference
 from qpipe.spec.inputs import InputSpec
@@ -326,6 +327,12 @@ class Infer(Job):
     pte: Path
     graphs: Path | None
     data: DataSpec | None
+    as_built: list[DataSpec] = []
+    """The same data with the settings of the build's. The first that fits it is used in its place."""
+    readings: list[Reading] = []
+    """What the build took from its own data."""
+    codes: bool | None = None
+    """Whether data of an input's own integer type holds its codes, if the user has said."""
     signature: Signature
     """Of the one method to run."""
     preprocess: Preprocess | None
