@@ -143,13 +143,6 @@ class Report(Judged):
     versions: dict[str, str] = {}
 
     @classmethod
-    def latest(cls, path: Path) -> Self:
-        """A folder goes on holding the last build that passed, beside a later one that did not."""
-        if (rejected := path / REJECTED).is_dir() and any(rejected.iterdir()):
-            return cls.find(rejected)[0]
-        return cls.find(path)[0]
-
-    @classmethod
     def find(cls, path: Path) -> tuple[Self, Path]:
         """From a build's folder, its report.json or its .pte. Gives the folder too, since builds get moved."""
         file = path / REPORT if path.is_dir() else path if path.suffix == ".json" else path.with_name(REPORT)
