@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cached_property
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -29,10 +30,22 @@ _DEFAULT_SECONDS = 10
 _SLOWEST_BYTES_PER_SECOND = 250_000
 _ENTRIES_PER_KEY = 16
 _FOLDER = "qpipe-2"
+_MARKER = "README.txt"
+"""Every push writes it. Whoever can read it knows that a name which is refused is merely absent."""
+_PAUSES = 0.25, 0.5, 1
+"""The seconds before each further attempt at a transfer."""
 
 
 class Unreachable(Exception):
     """Its text is safe to show. That of the cause may not be, since it can quote a URL or a signature."""
+
+
+class Refused(Unreachable):
+    """A 403, which is also what a bucket says of a missing name to someone who may not list it."""
+
+
+class Empty(Exception):
+    """Nothing shows that it was ever pushed to."""
 
 
 class Damaged(Exception):
@@ -43,6 +56,7 @@ class Remote:
     def __init__(self, url: str, seconds: float) -> None:
         self._url, self._seconds, self.shown = url, seconds, without_credentials(url)
         self.is_read_only = url.lower().startswith(("http://", "https://"))
+        self._is_folder, self._is_marked = "://" not in url, False
 
     @classmethod
     def configured(cls) -> Self | None:
@@ -55,6 +69,7 @@ class Remote:
 
     def fetch(self, key: str, code_folders: list[Path], scratch: Path) -> Path | None:
         """An entry that serves here, in a folder within `scratch`."""
+        self._require_marker(scratch)
         listed = self._listed(key, scratch).items()
         if not (name := next((x for x, seen in listed if observations.hold(_parsed(seen), code_folders)), None)):
             return None
@@ -87,10 +102,19 @@ class Remote:
             self._put(scratch / "list.json", f"{key}.json")
         return missing
 
-    def make_folder(self) -> None:
-        """If it is one. A bucket has to exist."""
-        if "://" not in self._url:
+    def prepare(self, scratch: Path) -> None:
+        """For a push. A folder is made, but a bucket has to exist."""
+        if self._is_folder:
             self._in_time(lambda: Path(self._url).mkdir(parents=True, exist_ok=True), Path(os.devnull))
+        (scratch / _MARKER).write_text("This is a remote cache of qpipe's, which `qpipe cache push` fills.\n")
+        self._put(scratch / _MARKER, _MARKER)
+
+    def _require_marker(self, scratch: Path) -> None:
+        """Otherwise a wrong address, or a user who may read nothing, would look like one miss after another."""
+        if not (self._is_folder or self._is_marked):
+            if not self._get(_MARKER, scratch / _MARKER, may_be_hidden=not self.is_read_only):
+                raise Empty
+            self._is_marked = True
 
     def _listed(self, key: str, scratch: Path) -> dict[str, str]:
         """The observations of each entry by its name, the newest first."""
@@ -102,20 +126,27 @@ class Remote:
                 return dict(listed["entries"])
         raise Damaged
 
-    def _get(self, name: str, file: Path) -> bool:
+    def _get(self, name: str, file: Path, *, may_be_hidden: bool = True) -> bool:
         """Whether it is there."""
 
         def get() -> bool:
             system, path = self._place(name)
             try:
                 system.get_file(path, str(file))
-            except FileNotFoundError:
-                if "://" not in self._url and not Path(self._url).is_dir():
+            except FileNotFoundError as error:
+                if _s3_code(error) == "NoSuchBucket":
+                    raise
+                if self._is_folder and not Path(self._url).is_dir():
                     raise Unreachable("there is no such folder") from None
                 return False
             return True
 
-        return self._in_time(get, file)
+        try:
+            return self._in_time(get, file)
+        except Refused:
+            if may_be_hidden:
+                return False
+            raise
 
     def _put(self, file: Path, name: str) -> None:
         def put() -> None:
@@ -139,8 +170,10 @@ class Remote:
     def _system(self) -> tuple[Any, str]:
         import fsspec  # slow to import, and only a miss needs it
 
+        # aiohttp heeds HTTPS_PROXY and its like only when told to. botocore always does.
+        options = {"client_kwargs": {"trust_env": True}} if self.is_read_only else {}
         try:
-            found: tuple[Any, str] = fsspec.core.url_to_fs(self._url)
+            found: tuple[Any, str] = fsspec.core.url_to_fs(self._url, **options)
         except ImportError:
             needed = "qpipe's `s3` extra" if self._url.startswith("s3") else "its package for fsspec"
             raise Unreachable(f"{self._url.partition(':')[0]} needs {needed}") from None
@@ -152,9 +185,9 @@ class Remote:
 
         def run() -> None:
             try:
-                result.set_result(transfer())
+                result.set_result(_with_retries(transfer))
             except Exception as error:
-                result.set_exception(error if isinstance(error, Unreachable) else Unreachable(_cause(error)))
+                result.set_exception(_explained(error))
 
         threading.Thread(target=run, daemon=True).start()
         started = time.monotonic()
@@ -172,12 +205,52 @@ def _parsed(saved: str) -> list[observations.Observation]:
         raise Damaged from None
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(status := getattr(error, "status", None), int):
-        return f"HTTP status {status}"
+def _with_retries(transfer: Callable[[], T]) -> T:
+    for pause in _PAUSES:
+        try:
+            return transfer()
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+        time.sleep(pause)
+    return transfer()
+
+
+def _may_pass(error: Exception) -> bool:
+    """A busy server or a broken connection, as opposed to an answer."""
+    if status := _status(error):
+        return status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    return not isinstance(error, Unreachable | PermissionError | ValueError)
+
+
+def _s3_response(error: Exception) -> dict[str, Any]:
+    """s3fs raises a plain OSError from botocore's error, which has the server's answer."""
+    response = getattr(error.__cause__, "response", None)
+    return response if isinstance(response, dict) else {}
+
+
+def _s3_code(error: Exception) -> str | None:
+    code = str(_s3_response(error).get("Error", {}).get("Code"))
+    return code if _s3_response(error) and code.isalpha() else None
+
+
+def _status(error: Exception) -> int | None:
+    status = getattr(error, "status", None) or _s3_response(error).get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return status if isinstance(status, int) else None
+
+
+def _explained(error: Exception) -> Unreachable:
+    if isinstance(error, Unreachable):
+        return error
+    code, status = _s3_code(error), _status(error)
+    if code == "NoSuchBucket":
+        return Unreachable("there is no such bucket")
+    if status:  # wrong or expired credentials are a 403 too, with another code
+        kind = Refused if status == HTTPStatus.FORBIDDEN and code in (None, "AccessDenied") else Unreachable
+        return kind(f"HTTP status {status}" + (f", {code}" if code else ""))
     if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno)
-    return type(error).__name__
+        return Unreachable(os.strerror(error.errno))
+    return Unreachable(type(error).__name__)
 
 
 class Reader:
@@ -190,15 +263,19 @@ class Reader:
     def fetch(self, key: str, code_folders: list[Path], scratch: Path) -> Path | None:
         if self._is_lost or key.startswith(store.UNSHARED):
             return None
+        level = "warning"
         try:
             return self._remote.fetch(key, code_folders, scratch)
         except Unreachable as error:
             self._is_lost, problem = True, f"cannot be reached ({error}), so this command goes without it"
+        except Empty:
+            self._is_lost, level = True, "note"
+            problem = "shows no entries; unless nothing has been pushed yet, check its name and your right to read it"
         except Damaged:
             self._local.mark_for_sending(key)
             problem = "has a damaged entry, which `qpipe cache push` will replace"
         if self._warning.acquire(blocking=False):
-            self._say(f"warning: the remote cache {self._remote.shown} {problem}")
+            self._say(f"{level}: the remote cache {self._remote.shown} {problem}")
         return None
 
 
@@ -216,7 +293,7 @@ def push(local: store.Store, entries: list[Path], remote: Remote, scratch: Path)
     """Send those of the entries that could serve elsewhere. Gives those that were not there."""
     sent = []
     try:
-        remote.make_folder()
+        remote.prepare(scratch)
         for key, shared in local.shareable(entries).items():
             sent += remote.send(key, shared, scratch, replace=local.is_marked_for_sending(key))
             local.mark_for_sending(key, marked=False)

@@ -33,7 +33,8 @@ def machine(monkeypatch):
         monkeypatch.setenv("QPIPE_CACHE_DIR", str(Path(name).absolute()))
         monkeypatch.setenv("QPIPE_REMOTE_CACHE", remote)
 
-    for name in ("http_proxy", "https_proxy", "all_proxy"):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    for name in ("http_proxy", "https_proxy", "all_proxy", "no_proxy"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.upper(), raising=False)
     return become
@@ -99,6 +100,74 @@ def test_over_http_it_is_read_and_never_written_and_no_credential_shows(machine,
         answers, (warning,) = run(Echo(text="a"), Echo(text="b"))
     assert answers == [("a", True), ("b", True)]
     assert (f"http://{host}/ cannot be reached (HTTP status 403)" in warning, SECRET in warning) == (True, False)
+
+
+class Unlisted(http.server.SimpleHTTPRequestHandler):
+    """As a bucket behind a web server."""
+
+    def send_error(self, code, *_):
+        super().send_error(403 if code == 404 else code)
+
+
+@pytest.mark.usefixtures("pushed")
+def test_a_server_that_refuses_missing_names_serves_the_others(machine):
+    with serving(functools.partial(Unlisted, directory="shared")) as host:
+        machine("second", f"http://{host}")
+        assert run(Echo(text="c"), Echo(text="a")) == ([("c", True), ("a", False)], [])
+
+
+@pytest.mark.usefixtures("pushed")
+def test_a_misspelled_path_is_not_silent(machine):
+    with serving(functools.partial(http.server.SimpleHTTPRequestHandler, directory=".")) as host:
+        machine("second", f"http://{host}/shard")
+        answers, (said,) = run(Echo(text="a"), Echo(text="b"))
+    assert (answers, "check its name" in said) == ([("a", True), ("b", True)], True)
+
+
+@pytest.mark.usefixtures("pushed")
+@pytest.mark.parametrize("failure", [503, 429, "cut short"])
+def test_a_failure_that_passes_is_retried(machine, failure):
+    failed = set()
+
+    class Flaky(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path in failed:
+                return super().do_GET()
+            failed.add(self.path)
+            if failure != "cut short":
+                return self.send_error(failure)
+            with self.send_head() as file:
+                return self.wfile.write(file.read(9))
+
+    with serving(functools.partial(Flaky, directory="shared")) as host:
+        machine("second", f"http://{host}")
+        assert run(Echo(text="a")) == ([("a", False)], [])
+    assert len(failed) == 3
+
+
+@pytest.mark.usefixtures("pushed")
+@pytest.mark.parametrize("scheme", ["http", "https", "s3"])
+def test_requests_go_through_the_proxy(machine, monkeypatch, scheme):
+    asked = []
+
+    class Proxy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.path)
+            self.send_error(407)
+
+        do_CONNECT = do_GET
+
+    if scheme == "s3":
+        pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
+    monkeypatch.setenv("QPIPE_REMOTE_TIMEOUT", "300")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+    with serving(Proxy) as proxy, serving(Guarded) as host:
+        for name, value in credentials("tester", f"https://{host}").items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("HTTP_PROXY" if scheme == "http" else "HTTPS_PROXY", f"http://{proxy}")
+        machine("second", "s3://team/cache" if scheme == "s3" else f"{scheme}://{host}")
+        _, (warning,) = run(Echo(text="a"))
+    assert (host in asked[0], "cannot be reached" in warning) == (True, True)
 
 
 def test_the_users_code_and_so_the_log_never_gets_the_url(machine):
@@ -210,6 +279,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def credentials(user, endpoint, secret=SECRET):
+    """All that an S3 client needs, so that it looks nowhere else."""
+    return {
+        "AWS_ACCESS_KEY_ID": user,
+        "AWS_SECRET_ACCESS_KEY": secret,
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
 @contextmanager
 def minio(port):
     program = shutil.which("minio") or pytest.skip("MinIO is not installed")
@@ -265,6 +345,56 @@ def relay(port, limit, act):
         yield listener.getsockname()[1]
 
 
+def without_the_right_to_list(endpoint):
+    """Credentials that the server's token service has cut down to reading and writing objects."""
+    tokens = pytest.importorskip("botocore.session").get_session()
+    client = tokens.create_client(
+        "sts", "us-east-1", endpoint_url=endpoint, aws_access_key_id="tester", aws_secret_access_key=SECRET
+    )
+    allowed = {"Effect": "Allow", "Action": ["s3:GetObject", "s3:PutObject"], "Resource": ["arn:aws:s3:::team/*"]}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [allowed]})
+    given = client.assume_role(RoleArn="arn:aws:iam::0:role/builder", RoleSessionName="ci", Policy=policy)[
+        "Credentials"
+    ]
+    access = credentials(given["AccessKeyId"], endpoint, given["SecretAccessKey"])
+    return access | {"AWS_SESSION_TOKEN": given["SessionToken"]}
+
+
+def test_an_s3_server_as_a_user_who_may_not_list_the_bucket(machine, cli, monkeypatch):
+    s3fs, port = pytest.importorskip("s3fs"), free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    Path("disk/team").mkdir(parents=True)
+    monkeypatch.setenv("QPIPE_REMOTE_TIMEOUT", "300")
+
+    def become(cache, access, bucket="team"):
+        machine(cache, f"s3://{bucket}/cache")
+        monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
+        for name, value in access.items():
+            monkeypatch.setenv(name, value)
+        s3fs.S3FileSystem.clear_instance_cache()
+
+    with minio(port):
+        become("first", limited := without_the_right_to_list(endpoint))
+        with pytest.raises(PermissionError):
+            s3fs.S3FileSystem().ls("team")
+        with pytest.raises(PermissionError):
+            s3fs.S3FileSystem().cat_file("team/absent")
+        _, (note,) = run(Echo(text="a"), Echo(text="b"))
+        assert note.startswith("note: the remote cache s3://team/cache shows no entries")
+        assert [cli("cache", "push", "--json").json["entries"] for _ in range(2)] == [2, 0]
+        become("second", limited)
+        assert run(Echo(text="c"), Echo(text="a")) == ([("c", True), ("a", False)], [])
+
+        for cache, access, bucket, cause in (
+            ("third", credentials("tester", endpoint), "teem", "there is no such bucket"),
+            ("fourth", credentials("tester", endpoint, "mistyped"), "team", "SignatureDoesNotMatch"),
+        ):
+            become(cache, access, bucket)
+            _, (warning,) = run(Echo(text="a"))
+            refusal = cli("cache", "push")
+            assert (cause in warning, cause in refusal.err, refusal.status) == (True, True, 3)
+
+
 @pytest.mark.slow
 def test_an_s3_server_and_its_death_in_mid_transfer(spec, machine):
     pytest.importorskip("s3fs")
@@ -273,12 +403,7 @@ def test_an_s3_server_and_its_death_in_mid_transfer(spec, machine):
 
     def command(cache, through, *arguments):
         machine(cache, "s3://team/cache")
-        access = {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_EC2_METADATA_DISABLED": "true"}
-        access |= {
-            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{through}",
-            "AWS_DEFAULT_REGION": "us-east-1",
-            "QPIPE_REMOTE_TIMEOUT": "5",
-        }
+        access = credentials("tester", f"http://127.0.0.1:{through}") | {"QPIPE_REMOTE_TIMEOUT": "5"}
         result = subprocess.run([*QPIPE, *arguments, "--json"], env=os.environ | access, capture_output=True, text=True)
         assert SECRET not in result.stdout + result.stderr
         return result.returncode, json.loads(result.stdout), result.stderr
