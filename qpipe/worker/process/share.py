@@ -1,7 +1,6 @@
 """This job's share of the machine. No result may depend on it, since it is not in the key."""
 
 import multiprocessing
-import os
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +8,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
+from qpipe.host.cores import available
+
 T = TypeVar("T")
 _MOST_WAITING = 4
 
-cores = os.cpu_count() or 1
+cores = available()
 """How many processes may work at once. The server sets it for each job."""
 
 
