@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,24 @@ if TYPE_CHECKING:
 
 _IN_MESSAGES = "%\r\n"
 _IN_PROPERTIES = "%\r\n:,"
+_SHOWN = 10
+"""How many annotations of one level GitHub shows for a step. It drops the others without a word."""
+
+
+@dataclass(frozen=True)
+class _Annotation:
+    title: str
+    message: str
+    file: str | None = None
+    line: int | None = None
+
+    def in_one_line(self) -> str:
+        place = ":".join(str(part) for part in (self.file, self.line) if part)
+        return ": ".join(filter(None, (place, self.title, self.message.partition("\n")[0])))
+
+
+_waiting: dict[str, list[_Annotation]] = {}
+"""By level."""
 
 
 def is_running() -> bool:
@@ -48,6 +67,9 @@ def tell_result(result: "Judged", subject: str, file: Path, code: Path | None = 
 def tell_error(error: QpipeError) -> None:
     if is_running():
         where = error.location if error.location and os.path.isfile(error.location.file) else None  # noqa: PTH113 (which never raises)
+        from qpipe.report.views import markdown
+
+        _summarize(f"### Error\n\n{markdown.text(error.message)}\n")
         lines = error.message, error.hint and f"help: {error.hint}"
         _annotate("error", "qpipe", lines, Path(where.file) if where else None, where.line if where else None)
 
@@ -63,10 +85,21 @@ def _annotate(
     level: str, title: str, lines: Iterable[str | None], file: Path | None = None, line: int | None = None
 ) -> None:
     home = os.environ.get("GITHUB_WORKSPACE") or Path.cwd()
-    given = {"file": file and os.path.relpath(file, home), "line": line, "title": title}
-    properties = ",".join(f"{name}={_escaped(str(value), _IN_PROPERTIES)}" for name, value in given.items() if value)
-    message = _escaped("\n".join(filter(None, lines)), _IN_MESSAGES)
-    print(f"::{level} {properties}::{message}", file=sys.stderr)
+    annotation = _Annotation(title, "\n".join(filter(None, lines)), os.path.relpath(file, home) if file else None, line)
+    _waiting.setdefault(level, []).append(annotation)
+
+
+def send_annotations() -> None:
+    """At the end of a command. If there are more than GitHub shows, the last one lists the rest."""
+    for level in list(_waiting):
+        annotations = _waiting.pop(level)
+        if len(annotations) > _SHOWN:
+            rest = [x.in_one_line() for x in annotations[_SHOWN - 1 :]]
+            annotations[_SHOWN - 1 :] = [_Annotation(f"qpipe: {len(rest)} more {level}s", "\n".join(rest))]
+        for x in annotations:
+            given = {"file": x.file, "line": x.line, "title": x.title}
+            properties = (f"{name}={_escaped(str(value), _IN_PROPERTIES)}" for name, value in given.items() if value)
+            print(f"::{level} {','.join(properties)}::{_escaped(x.message, _IN_MESSAGES)}", file=sys.stderr)
 
 
 def _escaped(text: str, characters: str) -> str:

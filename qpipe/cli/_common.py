@@ -108,6 +108,8 @@ def exit_statuses(as_json: bool = False) -> Iterator[None]:
         if as_json:
             show_json(document)
         raise typer.Exit(error.exit_status) from None
+    finally:
+        actions.send_annotations()
 
 
 def target_names() -> list[str]:

@@ -118,6 +118,17 @@ def test_an_error_in_a_spec_is_annotated_at_its_line(cli):
     assert "%0A::error::injected%0D##[error]x %250A" in command
 
 
+@pytest.mark.parametrize("count", [10, 11, 25])
+@pytest.mark.usefixtures("actions")
+def test_no_annotation_is_lost_to_the_ten_that_a_step_shows(cli, count):
+    limits = [f"npu_cycles:+{percent}%" for percent in range(1, count + 1)]
+    flags = [word for limit in limits for word in ("--fail-on", limit)]
+    shown = commands(cli("diff", report("a.json"), report("b.json", npu_cycles=2000), *flags))
+    assert len(shown) == 10
+    assert [limit for limit in limits if f"beyond {limit}25" not in "".join(shown)] == []
+    assert (f"{count - 9} more errors" in shown[-1]) == (count > 10)
+
+
 @pytest.mark.slow
 def test_findings_are_annotated_at_the_models_line(cli, actions, monkeypatch):
     shutil.copytree(ROOT / "recipes" / "conv-relu-cat", "firmware/net")
