@@ -154,23 +154,27 @@ def _supervise(driver: Connection) -> None:
             os.execv(sys.executable, [*sys.orig_argv[:-2], "once", str(scratch / "request")])
         os.close(alive)
         # The pipe tells of the end at once, unless a process that the job left behind holds it open.
-        while not select.select([driver.fileno(), ended], [], [], 1)[0]:
-            if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT):
-                break
+        status = None
+        while status is None and not select.select([driver.fileno(), ended], [], [], 1)[0]:
+            status = _status(child, os.WNOHANG)
         os.close(ended)
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(child, signal.SIGKILL)
-        has_answered = (scratch / "result").exists()
-        result = pickle.loads((scratch / "result").read_bytes()) if has_answered else _status(child)
+        if (scratch / "result").exists():
+            result = pickle.loads((scratch / "result").read_bytes())
+        else:
+            result = status = _status(child) if status is None else status
         if result is not None and disk.is_full(scratch):  # now, before the job's own files are removed
             result = disk.full(_temporary_folder(order))
     driver.send(result)
-    if has_answered:  # only now, since the system takes a while to free a fork's memory
+    if status is None:  # only now, since the system takes a while to free a fork's memory
         _status(child)
 
 
-def _status(child: int) -> int:
-    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+def _status(child: int, options: int = 0) -> int | None:
+    """None if it is still running."""
+    ended, status = os.waitpid(child, options)
+    return os.waitstatus_to_exitcode(status) if ended else None
 
 
 def _temporary_folder(order: Order) -> Path:
