@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 install: $(READY)
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qpipe needs Python 3.11 or later: set PYTHON")'
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14) and "qpipe needs Python 3.11 to 3.13: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 

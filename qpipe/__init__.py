@@ -30,6 +30,7 @@ def __getattr__(name: str) -> Any:
     """The API loads on first use, so that `qpipe --help` and the worker do not pay for it."""
     if name not in __all__:
         raise AttributeError(f"module 'qpipe' has no attribute {name!r}")
-    from qpipe import api
+    from qpipe.host import platforms
 
-    return getattr(api, name)
+    platforms.require_supported()
+    return getattr(importlib.import_module("qpipe.api"), name)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 from typing import Annotated
 
 import typer
@@ -24,7 +25,8 @@ from qpipe.cli import (
     trace,
     validate,
 )
-from qpipe.host import start_up
+from qpipe.errors import ToolError
+from qpipe.host import platforms, start_up
 
 app = typer.Typer(
     name="qpipe",
@@ -61,6 +63,11 @@ def _root(
 
 
 def main() -> None:
+    try:
+        platforms.require_supported()
+    except ToolError as error:  # in plain text, since what shows errors may not load here
+        print(f"error: {error.message}\nhelp: {error.hint}", file=sys.stderr)
+        sys.exit(error.exit_status)
     # Start-up makes many objects and little garbage, and at the end there is no point in looking for any.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
