@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import chdir, contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -76,10 +76,6 @@ def load(reference: Reference, key: Key) -> Any:
             raise UsageError(f'{reference} does not exist: there is no "{part}"', hint=suggest(part, public), key=key)
         found = getattr(found, part)
     return found
-
-
-def traced(reference: Reference, function: Callable[..., Any]) -> Callable[..., Any]:
-    return running(reference)(function)
 
 
 def seed(value: int) -> None:
