@@ -60,7 +60,9 @@ class Given:
 
     def once(self, kind: str, job: Keyed, get: Callable[[], tuple[Artifact, bool]]) -> tuple[Artifact, bool]:
         """An artifact, and whether it was there already."""
-        name = (kind, job.job_digest, *(os.path.relpath(folder, self.home) for folder in job.folders))
+        # What one spec may take from the cache, another that is not hermetic may not.
+        folders = (os.path.relpath(folder, self.home) for folder in job.folders)
+        name = (kind, job.job_digest, str(job.always_runs), *folders)
         with self.turns[name]:
             if name in self.artifacts and self.artifacts[name].folder.exists():
                 return self.artifacts[name], True

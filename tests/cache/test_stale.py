@@ -110,6 +110,15 @@ def test_an_entry_serves_only_a_build_that_said_hermetic_as_it_was_made():
     assert answers == ["1", "2", "2", "4"]
 
 
+def test_a_hermetic_spec_does_not_pass_its_entry_to_another_in_the_same_command():
+    write("code/gain", "1")
+    hermetically(job := reading("open('gain').read()"))
+    write("code/gain", "2")
+    with Session() as session:
+        results = [session.run(job, "export", declared=declared) for declared in ({}, None)]
+        assert [x.artifact.facts(Answer).text for x in results] == ["1", "2"]
+
+
 def test_hermetic_code_follows_the_declared_files():
     write("code/runs/a", "1")
     assert_seen(reading("os.listdir('runs')"), lambda: write("code/runs/b", ""), depends="code/runs")
