@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.cache import code, keys
-from qpipe.cache.files import visible_files
+from qpipe.cache.files import visible_files, visible_folders
 from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.host.tools import versions
 from qpipe.jobs import Artifact
@@ -89,17 +89,19 @@ class Cluster(AbstractContextManager["Cluster"]):
         except (UsageError, StageError) as error:
             return failure(build, error)
         # A worker lays the files out as they are here, below a folder of its own.
-        files = _inputs(build)
-        root = Path(os.path.commonpath([build.project.path.parent, *(file.parent for file in files)]))
-        sent = {file.relative_to(root): file for file in files}
+        paths = _inputs(build)
+        root = Path(os.path.commonpath([build.project.path.parent, *(path.parent for path in paths)]))
+        sent = {path.relative_to(root): path for path in paths}
         for name, result in given.items():
             folder = result.artifact.folder
-            sent |= {Path(_GIVEN, name, file.relative_to(folder)): file for file in visible_files(folder)}
+            sent |= {Path(_GIVEN, name, path.relative_to(folder)): path for path in _with_contents(folder)}
+        files = {name: path for name, path in sent.items() if not path.is_dir()}
         future = self._client.submit(
             _attempt_on_worker,
             standalone_spec(build.project, root),
-            [(str(name), file.stat().st_mode & 0o777) for name, file in sent.items()],
-            list(map(self._upload, sent.values())),
+            [str(name) for name in sent if name not in files],
+            [(str(name), file.stat().st_mode & 0o777) for name, file in files.items()],
+            list(map(self._upload, files.values())),
             pickle.dumps(given),  # or Dask would look for tasks in it
             (self._sweep, str(out), build.strict, build.timeout, self._tools, toolchain(self._tools)),
             key=f"qpipe-trial-{out.name}-{uuid.uuid4().hex}",
@@ -147,8 +149,12 @@ def _inputs(build: Build) -> list[Path]:
         *neighbours,
         *runner_files(build.project).values(),
     ]
-    files = (file for path in paths for file in (visible_files(path) if path.is_dir() else [path]))
-    return sorted({project.absolute(file) for file in files})
+    return sorted({project.absolute(x) for path in paths for x in _with_contents(path)})
+
+
+def _with_contents(path: Path) -> list[Path]:
+    """Empty folders too, since one may be a class."""
+    return [path, *visible_folders(path), *visible_files(path)] if path.is_dir() else [path]
 
 
 @functools.lru_cache(8)
@@ -158,7 +164,12 @@ def _memory_of(sweep: str) -> tuple[Failures, reruns.Given]:
 
 
 def _attempt_on_worker(
-    spec: bytes, names: list[tuple[str, int]], contents: list[bytes], given: bytes, settings: tuple[Any, ...]
+    spec: bytes,
+    folders: list[str],
+    names: list[tuple[str, int]],
+    contents: list[bytes],
+    given: bytes,
+    settings: tuple[Any, ...],
 ) -> Outcome:
     from distributed import get_worker
 
@@ -170,6 +181,8 @@ def _attempt_on_worker(
         failures, earlier = _memory_of(sweep)
         session.failures = dataclasses.replace(failures, home=Path(name))
         session.given = dataclasses.replace(earlier, home=Path(name))
+        for folder in folders:
+            Path(name, folder).mkdir(parents=True, exist_ok=True)
         for (relative, mode), data in zip([*names, (_SPEC, 0o644)], [*contents, spec], strict=True):
             file = Path(name, relative)
             file.parent.mkdir(parents=True, exist_ok=True)

@@ -14,11 +14,11 @@ import yaml
 
 import qpipe
 from qpipe.sweep.results import Trial, pareto_front
-from tests.support import QPIPE, ZOO, Steps, wait_for
+from tests.support import QPIPE, ZOO, Steps, slow, wait_for
 
 U55 = "ethos-u55-128"
 NPUS = {"target.name": ["ethos-u55-32", U55], "target.optimise": ["performance", "size"]}
-CHEAP = {"model": {"source": f"{ZOO}/faults.py:misbehaving"}, "data": {"calibration": "random"}}
+CHEAP = {"model": {"source": f"{ZOO}/faults.py:misbehaving", "hermetic": True}, "data": {"calibration": "random"}}
 
 
 def sweep_spec(base, axes, **keys):
@@ -253,6 +253,42 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(cluster, digits):
     assert essence(remote.result().trials) == essence(qpipe.sweep(path).trials)
     assert all(trial.status == "passed" and Path(trial.pte.path).is_file() for trial in remote.result().trials)
     assert any(Path("second/cache").glob("*/entries/*/*/program.pte"))
+
+
+COUNTED = """
+import secrets, torch
+def note(what): open({runs!r}, "a").write(what)
+def net():
+    note("m")
+    torch.manual_seed(secrets.randbits(32))
+    return torch.nn.Linear(4, 2)
+def samples():
+    note("d")
+    return torch.randn(16, 4)
+def look(module): note("f")
+"""
+
+
+@pytest.mark.parametrize("workers", [0, slow(1), slow(2)])
+def test_the_users_code_runs_once_in_each_sweep(workers, request):
+    address = None
+    if workers:
+        address, add_worker = request.getfixturevalue("cluster")
+        for number in range(workers):
+            add_worker(f"worker-{number}")
+    Path("net.py").write_text(COUNTED.format(runs=str(runs := Path("runs").absolute())))
+    model = {"source": "net.py:net", "inputs": [{"shape": [1, 4]}]}
+    base = {"qpipe": 1, "model": model, "data": {"calibration": "net.py:samples"}, "target": "xnnpack"}
+    fixes = {"fixes": {"enable": ["net.py:look"]}} if workers == 1 else {}
+    Path("net.yaml").write_text(yaml.safe_dump(base | fixes))
+    programs, counts = [], []
+    for names in (["a", "b", "c"], ["a"]):
+        runs.write_text("")
+        trials = qpipe.sweep(sweep_spec(Path("net.yaml"), {"name": names}), scheduler=address).trials
+        programs.append({trial.pte.sha256 for trial in trials})
+        counts.append(sorted(runs.read_text()))
+    assert (len(programs[0]), programs[0] == programs[1]) == (1, False)
+    assert (counts[0], counts[0].count("m"), counts[0].count("d")) == (counts[1], 1, 1)
 
 
 @pytest.mark.slow
