@@ -30,6 +30,7 @@ from networks import mobilenet_v2, pictures
 TARGET = "ethos-u55-128"
 UPSTREAM = [sys.executable, "-m", "executorch.backends.arm.scripts.aot_arm_compiler", "--quantize", "--delegate"]
 QPIPE = [sys.executable, "-m", "qpipe"]
+HERMETIC = "model.hermetic=true"
 NPUS = [*(f"ethos-u55-{macs}" for macs in (32, 64, 128, 256)), "ethos-u85-128", "ethos-u85-256"]
 
 KWS = """
@@ -94,23 +95,29 @@ def median(costs):
     return Cost(statistics.median(x.seconds for x in costs), statistics.median(x.megabytes for x in costs))
 
 
-def project(folder, model, samples):
+def mean(costs):
+    return Cost(statistics.mean(x.seconds for x in costs), max(x.megabytes for x in costs))
+
+
+def project(folder, model, samples, depends=()):
     """Both tools get the same model file and the same folder of calibration samples, on which qpipe also verifies."""
     (folder / "calibration").mkdir(parents=True)
     for index, sample in enumerate(samples):
         torch.save(torch.as_tensor(sample).clone(), folder / "calibration" / f"{index:04d}.pt")
     (folder / "network.py").write_text(model)
-    spec = {"qpipe": 1, "model": "network.py", "data": {"calibration": "calibration"}, "target": TARGET}
+    source = {"source": "network.py", "depends": list(map(str, depends))}
+    spec = {"qpipe": 1, "model": source, "data": {"calibration": "calibration"}, "target": TARGET}
     (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
     return folder
 
 
 def keyword_spotter(folder, kws):
-    return project(folder, KWS.format(folder=str(kws)), np.load(kws / "calibration.npz")["mfcc"][:, None])
+    samples = np.load(kws / "calibration.npz")["mfcc"][:, None]
+    return project(folder, KWS.format(folder=str(kws)), samples, [kws / "model.py", kws / "weights.safetensors"])
 
 
 def mobilenet(folder):
-    project(folder, MOBILENET, pictures(96, 32, seed=1))
+    project(folder, MOBILENET, pictures(96, 32, seed=1), ["weights.pt"])
     torch.save(mobilenet_v2(96)[0].state_dict(), folder / "weights.pt")
     return folder
 
@@ -124,13 +131,14 @@ def forget(folder):
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def cold(folder, **variables):
+def cold(folder, *settings, **variables):
     forget(folder)
-    return measure([*QPIPE, "build", "spec.yaml"], folder, **variables)
+    return build(folder, *settings, **variables)
 
 
-def build(folder, *settings):
-    return measure([*QPIPE, "build", "spec.yaml", *(word for x in settings for word in ("--set", x))], folder)
+def build(folder, *settings, **variables):
+    flags = (word for setting in settings for word in ("--set", setting))
+    return measure([*QPIPE, "build", "spec.yaml", *flags], folder, **variables)
 
 
 def report(folder):
@@ -148,12 +156,22 @@ def cold_and_verified(folder):
 
 
 def unchanged(folder):
+    """The model's code runs, and is seen to give the same."""
+    costs = []
+    for _ in range(3):
+        costs.append(build(folder))
+        assert stages_run(folder) == ["export"]
+    return mean(costs)
+
+
+def unchanged_and_hermetic(folder):
     """One is too short to time. Their mean keeps the machine's slow spells in, as a long run of upstream does."""
+    build(folder, HERMETIC)
     costs = []
     for _ in range(10):
-        costs.append(build(folder))
+        costs.append(build(folder, HERMETIC))
         assert not stages_run(folder)
-    return Cost(statistics.mean(x.seconds for x in costs), max(x.megabytes for x in costs))
+    return mean(costs)
 
 
 def after_a_comment(folder):
@@ -176,20 +194,23 @@ def served(folder):
         server.shutdown()
 
 
-def from_a_remote(folder):
+def from_a_remote(folder, *settings):
+    build(folder, *settings)
     with tempfile.TemporaryDirectory() as shared, served(shared) as url:
         measure([*QPIPE, "cache", "push"], folder, QPIPE_REMOTE_CACHE=shared)
-        cost = cold(folder, QPIPE_REMOTE_CACHE=url)
-    assert not stages_run(folder)
+        cost = cold(folder, *settings, QPIPE_REMOTE_CACHE=url)
+    assert stages_run(folder) == ([] if HERMETIC in settings else ["export"])
     return cost
 
 
 BUILDS = {
     "Cold cache": cold_and_verified,
     "Nothing changed": unchanged,
+    "Nothing changed, with `hermetic`": unchanged_and_hermetic,
     "A comment in the model's file": after_a_comment,
     "Only the MAC count": lambda folder: build(folder, "target=ethos-u55-256"),
     "From a remote cache": from_a_remote,
+    "From a remote cache, with `hermetic`": lambda folder: from_a_remote(folder, HERMETIC),
 }
 
 
@@ -227,11 +248,11 @@ def sweep(folder, runs):
 
 
 def large(kws, root, runs):
-    """Both are fully cached. The output folder is removed, so that the array has to be written."""
+    """Both are hermetic, and fully cached. The output folder is removed, so that the array has to be written."""
 
     def cached(folder):
         shutil.rmtree(folder / "build", ignore_errors=True)
-        cost = build(folder, "outputs=[c-array]", "target=cortex-m55")
+        cost = build(folder, "outputs=[c-array]", "target=cortex-m55", HERMETIC)
         return cost, stages_run(folder)
 
     def again(folder):
