@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from qpipe import targets
 from qpipe.errors import UsageError, suggest
-from qpipe.facts import FORWARD, Axis, Facts, Origin, Port, Repair, operators
+from qpipe.facts import FORWARD, Axis, Facts, Origin, Port, Repair, operators, temporary
 from qpipe.facts.signature import Signature
 from qpipe.spec.target_section import TargetSpec
 
@@ -120,6 +120,8 @@ class Delegate(Facts):
     scratch_bytes: int = 0
     npu_product: int | None = None
     npu_macs: int | None = None
+    least_release: tuple[int, int] | None = None
+    """Of ExecuTorch, if its blob has something that older ones lack."""
     estimate: Estimate | None = None
     stream: StreamCheck | None = None
     transposes: EdgeTransposes | None = None
@@ -167,10 +169,8 @@ class Instruction(Facts):
 
     @property
     def temporary_bytes(self) -> int:
-        """What a kernel takes from the temporary allocator: for `topk`, a value and an index for each candidate."""
-        return (
-            16 * (self.reads[0].shape or [1])[int(self.options["dim"])] if self.name == "topk" and self.options else 0
-        )
+        """What a kernel takes from the temporary allocator."""
+        return temporary.bytes_taken(self)
 
     @property
     def converts(self) -> bool:

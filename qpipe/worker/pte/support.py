@@ -56,6 +56,7 @@ class Signature:
     scratch_bytes: int = 0
     npu_product: int | None = None
     npu_macs: int | None = None
+    least_release: tuple[int, int] | None = None
 
 
 class DelegateSupport:

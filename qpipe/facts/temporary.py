@@ -1,0 +1,55 @@
+"""What ExecuTorch's portable kernels take from the temporary allocator. Three of them take any.
+
+It is computed, since a run on the host would not show it all: that runtime has another kernel for the FFT, and sizes
+that vary need a bound. Tests hold the other two to what that runtime takes.
+"""
+
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from qpipe.facts.program import Instruction
+
+_FFT_LINE_ON_THE_STACK = 128
+
+
+def bytes_taken(step: "Instruction") -> int:
+    return _KERNELS[step.op](step) if step.op in _KERNELS and step.tensors else 0
+
+
+def _topk(step: "Instruction") -> int:
+    """A value and an index for each candidate."""
+    return 16 * (step.reads[0].shape or [1])[int(step.options["dim"])]
+
+
+def _fft(step: "Instruction") -> int:
+    """One line of the result, along any axis but the last that it transforms."""
+    result = step.writes[0]
+    longest = max((result.shape[axis] for axis in step.options["dim"][:-1]), default=0)
+    return longest * result.bytes // max(result.elements, 1) if longest > _FFT_LINE_ON_THE_STACK else 0
+
+
+def _bicubic(step: "Instruction") -> int:
+    """For each axis that it resizes, every result's span and weights. With two such, a plane between the passes."""
+    source, result = step.reads[0], step.writes[0]
+    varies, aligns = source.varies or result.varies, step.options["align_corners"]
+    real = 8 if source.dtype == "float64" else 4
+    weight, pixel = (2, 1) if source.dtype == "uint8" else (real, real)
+    requests = []
+    for size, count, key in zip(source.shape[2:], result.shape[2:], ("scales_h", "scales_w"), strict=True):
+        if size == count and not (varies or step.options[key]):
+            continue
+        if aligns:
+            ratio = (size - 1) / (count - 1) if count > 1 else 0
+        else:
+            ratio = 1 / step.options[key] if step.options[key] else size / count
+        taps = 2 * math.ceil(2 * max(ratio, 1)) + 1
+        weights = count * taps
+        if varies:  # smaller sizes may have a greater ratio
+            taps, weights = max(taps, 4 * size + 1), max(weights, (8 if aligns else 4) * max(size, count) + 3 * count)
+        requests.append(16 * count + weight * weights + (8 * taps if source.dtype == "uint8" else 0))
+    plane = pixel * source.shape[2] * result.shape[3] if len(requests) == 2 else 0
+    return sum(size + -size % 8 for size in requests) + plane
+
+
+_KERNELS = {"aten::topk.values": _topk, "aten::_fft_r2c.out": _fft, "aten::_upsample_bicubic2d_aa.out": _bicubic}
