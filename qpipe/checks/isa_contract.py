@@ -26,7 +26,8 @@ class IsaContract(Check):
     - Scratch buffers differ in size, and the runtime does not check them by default.
     - Some calls are silently wrong, or write past their buffers: convolutions over tens of thousands of positions or
       with more padding than their windows, strided ones over a single row on MVE, grouped ones without a bias,
-      transposes of very wide matrices, and a `minimum` or `maximum` with one value for each channel.
+      transposes of very wide matrices, a softmax of 512 elements or more, and a `minimum` or `maximum` with one value
+      for each channel.
     - On MVE, quantizing wraps round for values beyond 32,767 steps.
     - The C kernels refuse types, shapes, shifts and options that the references take.
     - An Ethos-U runs only a command stream for its own product and number of MACs.
@@ -51,7 +52,7 @@ class IsaContract(Check):
             if refusals := list(_refusals(step)):
                 faults += [(fault, _AVOID) for fault in refusals]
             else:  # the limits are those of calls that the C code takes
-                limits = broken_limits(Call.in_program(step, isa or ""))
+                limits = [x for x in broken_limits(Call.in_program(step, isa or "")) if not x.mended_in]
                 faults += [((limit.problem, limit.why), _remedy(limit, evidence)) for limit in limits]
             for (problem, why), hint in faults:
                 yield Finding(

@@ -10,6 +10,11 @@ from qpipe.targets.cortex_m import CMSIS_NN
 CONVOLUTION, DEPTHWISE, TRANSPOSED = (f"quantized_{kind}conv2d" for kind in ("", "depthwise_", "transpose_"))
 _INT16_MAX, _UINT16_MAX = (1 << 15) - 1, (1 << 16) - 1
 _MVE_LANES = 8
+_OLDEST = "7.0.0"
+"""ExecuTorch's kernels compile with no earlier release."""
+LONGEST_SOFTMAX = 511
+SOFTMAX_FRACTION_BITS = 26
+"""Of the scaled differences from a row's maximum."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ class Limit:
     fix: str | None
     """None where ExecuTorch 1.6 makes no such call."""
     is_broken_by: Callable[[Call], bool]
+    mended_in: str | None = None
+    """The release of CMSIS-NN that gets it right. Such a call is not refused, and its program requires that one."""
 
 
 def _broadcasts_over_a_plane(call: Call) -> bool:
@@ -101,6 +108,10 @@ def _broadcasts_over_a_plane(call: Call) -> bool:
 
 def _writes_rows_past_its_end(call: Call) -> bool:
     return call.is_scattered and bool(call.options["padding"][0] > call.window[0] - call.options["stride"][0])
+
+
+def _misplaces_rows(call: Call) -> bool:
+    return call.is_scattered and bool(call.options["padding"][0] % call.options["stride"][0])
 
 
 def _crops_a_whole_window(call: Call) -> bool:
@@ -135,6 +146,10 @@ def _pads_more_than_a_window(call: Call) -> bool:
     return bool(is_optimized and max(call.options["padding"][::2]) > call.window[0])
 
 
+def _sums_too_much(call: Call) -> bool:
+    return call.name == "softmax" and call.shapes["input"][-1] > LONGEST_SOFTMAX
+
+
 def _misfits_its_row(call: Call) -> bool:
     if call.name not in (CONVOLUTION, DEPTHWISE) or call.isa != "mve":
         return False
@@ -161,6 +176,13 @@ LIMITS = (
         "the C kernel writes past its output, into other tensors",
         "transposed-padding",
         _writes_rows_past_its_end,
+    ),
+    Limit(
+        "has padding in height that is no multiple of its stride",
+        "the C kernel puts its rows in the wrong places",
+        "transposed-padding",
+        _misplaces_rows,
+        mended_in="8.0.0",
     ),
     Limit(
         "has padding of a whole window or more",
@@ -199,6 +221,12 @@ LIMITS = (
         "row-convolution",
         _misfits_its_row,
     ),
+    Limit(
+        f"has rows of more than {LONGEST_SOFTMAX} elements",
+        "where a row is nearly flat, the C kernel shifts by 32 bits or more, and its sum may overflow",
+        "long-softmax",
+        _sums_too_much,
+    ),
 )
 
 
@@ -217,7 +245,6 @@ def requirements(program: ProgramFacts) -> dict[str, str]:
     """The least version of CMSIS-NN, if the program has any of its kernels."""
     if not (kernels := [step for step in program.instructions() if CMSIS_NN.has(step.op)]):
         return {}
-    calls = (Call.in_program(step, "scalar") for step in kernels if step.tensors)
-    # ExecuTorch's kernels need 7.0.0, in which such a transposed convolution has its rows in the wrong places.
-    is_shifted = any(x.is_scattered and x.options["padding"][0] % x.options["stride"][0] for x in calls)
-    return {"CMSIS-NN": "8.0.0" if is_shifted else "7.0.0"}
+    calls = [Call.in_program(step, "scalar") for step in kernels if step.tensors]
+    later = (x.mended_in for x in LIMITS if x.mended_in and any(map(x.is_broken_by, calls)))
+    return {"CMSIS-NN": max(later, default=_OLDEST)}

@@ -69,3 +69,13 @@ def grouped_without_bias():
 def doubling_deconvolution():
     """Right from CMSIS-NN 8.0.0 on."""
     return nn.ConvTranspose2d(4, 3, 4, 2, 1), torch.randn(1, 4, 5, 5)
+
+
+@case
+def long_softmax():
+    return Net(lambda s, x: torch.softmax(s.l(x), -1), l=_steep(nn.Linear(8, 600))), torch.randn(2, 8)
+
+
+def _steep(layer):
+    layer.weight.data *= 6
+    return layer

@@ -16,12 +16,16 @@ from qpipe.worker.ir.rewrite import Builder
 aten = ops.edge.aten
 
 
+def of(node: Node, context: Context) -> Call:
+    given, (isa,) = graphs.arguments(node), context.traits.intersection(INSTRUCTION_SETS)
+    shapes = {key: graphs.shape(x) for key, x in given.items() if isinstance(x, Node) and "scratch" not in key}
+    return Call.of(origins.op_name(node), isa, shapes | {"out": graphs.shape(node)}, given)
+
+
 def needing(fix: str, module: GraphModule, context: Context) -> Iterator[tuple[Node, Call]]:
     for node in graphs.calls(module):
         if graphs.schema(node) and CMSIS_NN.has(graphs.schema(node).name):
-            given, (isa,) = graphs.arguments(node), context.traits.intersection(INSTRUCTION_SETS)
-            shapes = {key: graphs.shape(x) for key, x in given.items() if isinstance(x, Node) and "scratch" not in key}
-            call = Call.of(origins.op_name(node), isa, shapes | {"out": graphs.shape(node)}, given)
+            call = of(node, context)
             if any(limit.fix == fix for limit in broken_limits(call)):
                 yield node, call
 

@@ -15,8 +15,9 @@ class TransposedPadding(Fix):
     """Runs a transposed convolution without its padding, and crops the result.
 
     One C kernel writes a stride of rows for each input row, whatever the output holds. It overwrites the memory
-    after the output if the padding is more than the window less the stride. The other fails at a padding of a whole
-    window. A window that is lower than the stride gets rows of zeros.
+    after the output if the padding is more than the window less the stride. Before CMSIS-NN 8.0.0 it also misplaces
+    its rows if the padding is no multiple of the stride. The other kernel fails at a padding of a whole window. A
+    window that is lower than the stride gets rows of zeros.
     """
 
     name = "transposed-padding"
