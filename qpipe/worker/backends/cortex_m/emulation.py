@@ -1,7 +1,7 @@
 """CMSIS-NN's kernels on the host.
 
 Most are ExecuTorch's own Python references. Its convolution loops over channels and cannot dilate, and its average
-pool rounds otherwise than the C code, so those two are here.
+pool and its softmax round otherwise than the C code, so those three are qpipe's own.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from executorch.exir.tensor import get_scalar_type
 from torch import Tensor
 from torch.nn import functional
 
+from qpipe.worker.backends.cortex_m.softmax import softmax
 from qpipe.worker.pte import kernels
 
 _OLDER_DEFAULTS = {"ceil_mode": False, "activation_min": -128, "activation_max": 127}
@@ -69,4 +70,9 @@ def _average(given: dict[str, Any]) -> Tensor:
     return mean.sign() * (mean.abs() + 0.5).floor()
 
 
-_OWN = {"quantized_conv2d": _convolve, "quantized_depthwise_conv2d": _convolve, "quantized_avg_pool2d": _average}
+_OWN = {
+    "quantized_conv2d": _convolve,
+    "quantized_depthwise_conv2d": _convolve,
+    "quantized_avg_pool2d": _average,
+    "softmax": softmax,
+}

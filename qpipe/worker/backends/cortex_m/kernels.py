@@ -12,7 +12,6 @@ from qpipe.worker.pte.support import KernelSupport
 
 class Cmsis(KernelSupport):
     engine = "Python references for CMSIS-NN kernels"
-    approximated = ("softmax",)
     later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
 
     def describe(self, step: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
