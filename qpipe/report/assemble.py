@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from qpipe.checks import Evidence, Verdict
-from qpipe.facts import FORWARD, cmsis, places
+from qpipe.facts import FORWARD, places, requirements
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import MeasureFacts, RunFacts
 from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
@@ -38,7 +38,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         status="passed" if verdict.passed else "failed",
         checks=verdict.checks,
         findings=verdict.findings,
-        requires=cmsis.requirements(program) if program else {},
+        requires=requirements.of(program) if program else {},
         name=spec.name,
         target=spec.target.name,
         pte=pte,

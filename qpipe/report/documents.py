@@ -89,7 +89,7 @@ class Judged(Facts):
     checks: list[Outcome]
     findings: list[Finding]
     requires: dict[str, str] = {}
-    """The least version of each library that the firmware needs, besides ExecuTorch."""
+    """The least version of each library that the firmware needs. Older reports lack ExecuTorch's."""
 
     @property
     def passed(self) -> bool:
