@@ -90,9 +90,9 @@ def _data(build: Build, method: str) -> Iterator[tuple[str, DataSummary]]:
 def _preprocess(build: Build, method: str) -> Preprocess | None:
     """So that `qpipe run` reads a picture as the build did."""
     own, given = build.evidence[ExportFacts].preprocess, build.spec.datasets[method]
-    if not ((data := given.evaluation or given.calibration) and data.preprocess):
+    if not (stated := next((x.preprocess for x in (given.evaluation, given.calibration) if x and x.preprocess), None)):
         return own
-    return (own or Preprocess()).model_copy(update=data.preprocess.model_dump(exclude_unset=True))
+    return (own or Preprocess()).model_copy(update=stated.model_dump(exclude_unset=True))
 
 
 def _stages(build: Build) -> Iterator[Stage]:
