@@ -64,6 +64,8 @@ def _sharing_faults(method: Method, program: ProgramFacts, ports: Signature | No
     lasting = _lasting(method, ports)
     for life in (life for life in lives(method) if life.tensor in lasting):
         is_state = life.tensor in method.state
+        if not is_state and any(output.base == life.tensor.id for output in method.outputs):
+            yield life, "is fed, and is also an output"
         for other in (x for x in program.methods if not (is_state and x is method)):  # which `_faults` has seen to
             for neighbour in (x for x in lives(other) if _overlap(life.tensor, x.tensor)):
                 is_shared = (

@@ -3,10 +3,14 @@
 Every method is given the same two arenas. The first then holds nothing between calls, so each method has all of it.
 """
 
+import dataclasses
+from typing import Any
+
 from executorch.exir import schema
 
 from qpipe.facts import places
 from qpipe.facts.lifetimes import LASTING_ARENA, aligned
+from qpipe.facts.program import Tensor
 from qpipe.facts.signature import Signature
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.file import Pte
@@ -25,6 +29,22 @@ def arranged(pte: Pte, signature: Signature) -> Pte:
                 for view in {x.id for x in used if x.base == tensor.id}:
                     plan.values[view].val.allocation_info = schema.AllocationDetails(LASTING_ARENA, size, 0)
                 size += aligned(tensor.bytes)
+                for output in {x.id: x for x in method.outputs if x.base == tensor.id}.values():
+                    _copy_out(plan, output)
     for plan in plans if size else ():
         plan.non_const_buffer_sizes = [0, sum(plan.non_const_buffer_sizes[1:LASTING_ARENA]), size]
     return pte
+
+
+def _copy_out(plan: Any, output: Tensor) -> None:
+    """Give an output that is a fed input memory of its own, or feeding that input would change it."""
+    sizes, copy = plan.non_const_buffer_sizes, len(plan.values)
+    place = schema.AllocationDetails(1, sizes[1], 0)
+    sizes[1] += aligned(output.bytes)
+    own = dataclasses.replace(plan.values[output.id].val, allocation_info=place)
+    plan.values += [schema.EValue(own), schema.EValue(schema.Bool(False))]
+    if (operator := schema.Operator("aten::copy_", "")) not in plan.operators:
+        plan.operators.append(operator)
+    call = schema.KernelCall(plan.operators.index(operator), [copy, output.id, copy + 1, copy])
+    plan.chains[-1].instructions.append(schema.Instruction(call))
+    plan.outputs = plan.chains[-1].outputs = [copy if index == output.id else index for index in plan.outputs]
