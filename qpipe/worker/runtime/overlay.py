@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from qpipe.facts.program import Method
-from qpipe.npu.memory import Array
+from qpipe.worker.runtime import raw
 from qpipe.worker.runtime.bridge import Handler
 
 
@@ -27,20 +27,15 @@ def overlaid(handler: Handler, method: Method) -> Handler:
         places = [memory[(slot.offset or 0) :][: value.nbytes] for slot, value in zip(slots, values, strict=True)]
         own = [torch.empty_like(value) for value in values]
         for tensor, value, place in zip(step.reads, values, places, strict=False):
-            place[:] = _bytes(value) if tensor.arena != 1 else memory[tensor.offset :][: tensor.bytes]
+            place[:] = raw.memory(value) if tensor.arena != 1 else memory[tensor.offset :][: tensor.bytes]
         for copy, place in zip(own[:count], places, strict=False):
-            _bytes(copy)[:] = place
+            raw.memory(copy)[:] = place
         handler(blob, own)
         memory[: delegate.scratch_bytes] = noise[: delegate.scratch_bytes]
         for copy, place in zip(own[count:], places[count:], strict=True):
-            place[:] = _bytes(copy)
+            place[:] = raw.memory(copy)
         for tensor, place in zip(step.writes, places[count:], strict=True):
             memory[tensor.offset :][: tensor.bytes] = place
         arena[:] = memory[: len(arena)]
 
     return call
-
-
-def _bytes(tensor: Tensor) -> Array:
-    """Its own memory, in the order in which that lies."""
-    return np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr()))

@@ -1,0 +1,27 @@
+"""Tensors as the bytes that the runtime and firmware have."""
+
+import ctypes
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qpipe.facts import program
+from qpipe.npu.memory import Array
+
+
+def memory(tensor: Tensor) -> Array:
+    """Its own memory, in the order in which that lies."""
+    return np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def laid_out(value: Tensor, layout: program.Tensor) -> bytes:
+    return (
+        value.reshape(layout.shape).permute(layout.dim_order).flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    )
+
+
+def repeating_unit(data: bytes, periods: Iterable[int]) -> bytes:
+    """The first bytes, if the rest repeats them with one of these periods, and otherwise all."""
+    return next((data[:period] for period in periods if data[period:] == data[:-period]), data)
