@@ -19,18 +19,16 @@ def quantized(x):
     return operators.dequantize_per_tensor(operators.quantize_per_tensor(x, *encoding), *encoding)
 
 
-def compared(program, samples, graph=quantized, exact=lambda x: x):
+def compared(program, samples, graph=quantized):
     """The worst deviation of a program, which is a function of a sample's number and of the right result."""
     import torch.ao.quantization.fx._decomposed  # noqa: F401 (registers Q and DQ)
 
     module, inputs = make_fx(graph)(samples[0]), Series.write(Path("inputs"), ([x] for x in samples))
-    floats = Series.write(Path("float"), ([exact(x)] for x in samples))
     right = Series.write(Path("quantized"), eager.run(module, inputs))
     ties.record(module, rounding.record(module, inputs, Path()), inputs, Path())
     actual = Series.write(Path("actual"), ([program(index, result.clone())] for index, (result,) in enumerate(right)))
-    if right[0][0].is_floating_point():
-        return rounding.worst_deviation(Path(), floats, actual, 0)
-    return ties.worst_deviation(Path(), actual, 0)
+    judge = rounding if right[0][0].is_floating_point() else ties
+    return judge.worst_deviation(Path(), actual, 0, range(len(samples)))
 
 
 def judged(*arguments):
@@ -82,9 +80,27 @@ def test_one_element_may_be_a_step_off():
     assert 0 < worst.steps < worst.rounding
 
 
-def test_a_sample_past_the_nudged_ones_is_still_judged():
-    worst = judged(shifted(5, sample=rounding.PROBES + 1), drawn(rounding.PROBES + 2))
-    assert (worst.steps > worst.rounding, worst.where) == (True, f"on average in sample {rounding.PROBES + 1}")
+@pytest.mark.parametrize("sample", [0, 150, 299])
+@pytest.mark.parametrize(
+    ("steps", "part", "where"), [(1, ..., "on average in sample {}"), (9, (0, 1, 2, 3), "at [0, 1, 2, 3] in sample {}")]
+)
+def test_a_small_fault_is_found_wherever_its_sample_stands(sample, steps, part, where):
+    worst = judged(shifted(steps, part, sample), drawn(300))
+    assert (worst.steps > worst.rounding, worst.where) == (True, where.format(sample))
+
+
+def test_the_order_of_the_samples_does_not_change_the_allowance(tmp_path, monkeypatch):
+    allowances = []
+    for step in (1, -1):
+        (tmp_path / str(step)).mkdir()
+        monkeypatch.chdir(tmp_path / str(step))
+        allowances.append(compared(shifted(0), drawn(60)[::step])[1])
+    assert allowances[0] == pytest.approx(allowances[1], rel=1e-9)
+
+
+def test_an_offset_does_not_hide_a_fault_in_a_float_result():
+    worst = judged(shifted(100), drawn(), lambda x: x * 40 + 101325)
+    assert worst.steps > worst.rounding
 
 
 def test_a_graph_that_amplifies_its_rounding_allows_more():
@@ -92,7 +108,7 @@ def test_a_graph_that_amplifies_its_rounding_allows_more():
         return quantized(quantized(x) * 8)
 
     halves = [((x / STEP / 8).round() + 0.5) * STEP for x in drawn()]
-    worst = judged(shifted(6), halves, amplifying, lambda x: x * 8)
+    worst = judged(shifted(6), halves, amplifying)
     assert 6 == worst.steps < worst.rounding
 
 
@@ -132,7 +148,7 @@ def test_scores_that_are_all_near_a_tie_leave_a_choice_open(kind):
 
 
 def test_one_wrong_element_of_a_mask_is_found_in_a_late_sample():
-    samples, late = drawn(rounding.PROBES + 2), rounding.PROBES + 1
+    samples, late = drawn(50), 49
     samples[late][0, 1, 2, 3] = 1
 
     def program(index, mask):

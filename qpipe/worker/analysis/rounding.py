@@ -6,8 +6,9 @@ quantized graph is run several more times with its roundings nudged. That shows 
 part of each output, on these very samples, and the program gets a few times that much.
 """
 
-import itertools
-from collections.abc import Iterator
+import heapq
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,11 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Deviation
 from qpipe.facts.operators import MATRIX_PRODUCTS
-from qpipe.worker.analysis import scoring
+from qpipe.worker.analysis import batches, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.quantize import dynamic
 
-PROBES = 24
 _VARIANTS = ("up", "down", "random")
 _TIE = 0.01
 """In steps: enough to settle every exact tie one way, as a kernel's rounding mode does."""
@@ -32,6 +32,10 @@ _INTERPOLATED = 16
 """In steps: any other 16-bit operator is taken for a table, which interpolates."""
 _FINEST_STEP = 2**-11
 """Of an output's peak. Float kernels and interpolated 16-bit tables are no more exact than this."""
+_FINEST_BESIDE_AN_OFFSET = 2**-18
+"""Of the peak of a float result whose values lie close together. Only its last bits are in doubt."""
+_FEW_SAMPLES = 24
+"""More samples than this make no allowance tighter, since a kernel's own bias does not average out."""
 
 
 def _nudge(quantize: Node, variant: str, generator: torch.Generator) -> eager.Tap:
@@ -68,89 +72,161 @@ def output_step(output: Node) -> float:
     return float(qdq.encoding(output).scale) if qdq.is_dequantize(output) and qdq.has_encoding(output) else 0.0
 
 
-def record(quantized: GraphModule, samples: Series, folder: Path) -> list[GraphModule]:
-    """Keep the outputs of the nudged graphs, and give those graphs."""
-    generator, variants = torch.Generator().manual_seed(0), []
-    for variant in _VARIANTS:
-        taps = {node: _nudge(node, variant, generator) for node in eager.activation_quantizers(quantized)}
-        taps |= dict.fromkeys(dynamic.roundings(quantized), _nudge_rows(variant, generator))
-        variants.append(eager.tapped(quantized, taps))
-        Series.write(folder / variant, eager.run(variants[-1], samples.first(PROBES)))
-    Series.write(folder / "steps", [[torch.tensor(output_step(node)) for node in graphs.outputs(quantized)]])
+def record(quantized: GraphModule, samples: Series, folder: Path) -> list["Nudged"]:
+    """Keep the outputs of the nudged graphs, beside the quantized graph's, and give those graphs."""
+    has_roundings = eager.activation_quantizers(quantized) or dynamic.roundings(quantized)
+    variants = [Nudged(quantized, variant) for variant in _VARIANTS if has_roundings]
+    for nudged in variants:
+        Series.write(folder / nudged.variant, nudged.run(nudged.module, samples))
+    results = Series(folder / "quantized")
+    steps = [_step(node, results, index) for index, node in enumerate(graphs.outputs(quantized))]
+    Series.write(folder / "steps", [steps])
     return variants
+
+
+class Nudged:
+    """The quantized graph, with each of its roundings nudged in one way."""
+
+    def __init__(self, quantized: GraphModule, variant: str) -> None:
+        self.variant, self._generator = variant, torch.Generator()
+        taps = {node: _nudge(node, variant, self._generator) for node in eager.activation_quantizers(quantized)}
+        taps |= dict.fromkeys(dynamic.roundings(quantized), _nudge_rows(variant, self._generator))
+        self.module = eager.tapped(quantized, taps)
+
+    def run(self, module: GraphModule, samples: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
+        """Run the nudged graph or a fork of it. A sample gets the same noise wherever it stands among the others."""
+
+        def seeding(sample: eager.Sample) -> eager.Sample:
+            self._generator.manual_seed(seed_of(sample))
+            return sample
+
+        return eager.run(module, map(seeding, samples))
+
+
+def seed_of(tensors: Iterable[Tensor]) -> int:
+    return sum(zlib.crc32(graphs.raw_bytes(x)) for x in tensors if x.numel())
 
 
 def step_size(node_step: float, values: Tensor) -> float:
     """The scale, unless that is finer than kernels are exact."""
-    peak = float(values.double().nan_to_num(0, 0, 0).abs().max()) if values.numel() else 0
-    return max(node_step, peak * _FINEST_STEP, 1e-30)
+    finite = values.double().nan_to_num(0, 0, 0) if values.numel() else torch.zeros(())
+    peak, span = float(finite.abs().max()), float(finite.max() - finite.min())
+    size = peak if node_step or not span else min(peak, span)
+    return max(node_step, size * _FINEST_STEP, peak * _FINEST_BESIDE_AN_OFFSET, 1e-30)
 
 
-def worst_deviation(folder: Path, floats: Series, actual: Series, output: int) -> tuple[Deviation, float]:
-    """The part that is furthest beyond what rounding explains, and the share of the output's size that it explains."""
-    quantized, count = Series(folder / "quantized"), min(PROBES, len(actual))
-    expected = quantized.stacked(count)[output]
-    step = step_size(float(Series(folder / "steps")[0][output]), expected)
+def _step(node: Node, results: Series, output: int) -> Tensor:
+    ends = [end for (x,) in batches.of_output(output, results) if x.numel() for end in _ends(x)]
+    return torch.tensor(step_size(output_step(node), torch.tensor(ends)), dtype=torch.float64)
 
-    def distance(wanted: Tensor, got: Tensor) -> Tensor:
-        return (scoring.difference(wanted, got).abs() / step).clamp(max=1e9)
 
-    errors = distance(expected, actual.stacked(count)[output])
-    nudged = [distance(expected, Series(folder / variant).stacked(count)[output]) for variant in _VARIANTS]
+def _ends(values: Tensor) -> list[float]:
+    return [float(end) for end in values.double().nan_to_num(0, 0, 0).aminmax()]
 
-    def later_samples() -> Iterator[Deviation]:
-        """These have no nudged runs, so the error of quantization itself sets the scale.
 
-        Where sizes vary, the first are judged so too, since the zeros that fill up a short one thin out its error.
-        """
-        usual = max(float(variant.reshape(count, -1).mean(1).max()) for variant in nudged)
-        for index in range(0 if actual.varies(output) else count, len(actual)):
-            wanted = quantized[index][output]
-            noise = max(usual, float(distance(wanted, floats[index][output]).mean()))
-            error = float(distance(wanted, actual[index][output]).mean())
-            yield Deviation(where=f"on average in sample {index}", steps=error, rounding=2 * MARGIN * noise + 2)
+def _runs(folder: Path) -> list[Series]:
+    """The quantized graph's outputs, and then each nudged graph's. A graph that rounds nothing is its own variant."""
+    variants = [name for name in _VARIANTS if (folder / name).exists()] or ["quantized"]
+    return [Series(folder / name) for name in ("quantized", *variants)]
 
-    if not errors.numel():
+
+def worst_deviation(folder: Path, actual: Series, output: int, rows: Sequence[int]) -> tuple[Deviation, float]:
+    """The part that is furthest beyond what rounding explains, and the share of the output's size that it explains.
+
+    `rows` are the numbers of the samples that `actual` has the outputs for.
+    """
+    (step,), distances = Series(folder / "steps").select(places=[output])[0], _Distances(rows)
+    quantized, *variants = (run.select(rows) for run in _runs(folder))
+    for expected, *others in batches.of_output(output, quantized, actual, *variants):
+        compared = (torch.zeros_like(expected), *others)
+        distances.add(torch.stack([(scoring.difference(expected, x).abs() / step).clamp(max=1e9) for x in compared]))
+    if not distances.elements:
         return Deviation(where="in an empty output", steps=0, rounding=1), 0
-    worst = max(itertools.chain(_parts(errors, nudged), later_samples()), key=lambda part: part.steps / part.rounding)
-    allowed = _allowed(max(float(variant.mean()) for variant in nudged), errors.numel())
-    return worst, allowed / max(float(distance(expected, torch.zeros_like(expected)).mean()), allowed)
+    return max(distances.parts(), key=lambda part: part.steps / part.rounding), distances.explained_share()
+
+
+class _Distances:
+    """How far the program and each nudged graph are from the quantized graph, in steps, over all samples."""
+
+    def __init__(self, rows: Sequence[int]) -> None:
+        self.elements, self._rows = 0, rows
+        self._size = self._largest_nudged = 0.0
+        self._largest: tuple[float, str] = -1, ""
+        self._sums = torch.zeros((), dtype=torch.float64)
+        self._slices = batches.SliceMeans()
+        self._samples: list[tuple[float, float, int]] = []
+        """For each: the program's mean, the largest of the nudged graphs' means, and how many elements it has."""
+
+    def add(self, distances: Tensor) -> None:
+        """Those of zero, of the program and of each nudged graph, as `[runs, samples, *shape]`."""
+        sizes, runs, count = distances[0], distances[1:], distances.shape[1]
+        if not sizes.numel():
+            self._samples += [(0, 0, 1)] * count
+            return
+        if (largest := float(runs[0].max())) > self._largest[0]:
+            sample, *element = (int(index) for index in torch.unravel_index(runs[0].argmax(), sizes.shape))
+            self._largest = largest, f"at {element} in sample {self._rows[len(self._samples) + sample]}"
+        self._largest_nudged = max(self._largest_nudged, float(runs[1:].max()))
+        means = runs.reshape(len(runs), count, -1).mean(2)
+        self._samples += zip(means[0].tolist(), means[1:].amax(0).tolist(), [sizes[0].numel()] * count, strict=True)
+        self._slices.add(runs)
+        self._sums, self._size = self._sums + runs.flatten(1).sum(1), self._size + float(sizes.sum())
+        self.elements += sizes.numel()
+
+    @property
+    def _usual(self) -> float:
+        return float(self._sums[1:].max()) / self.elements
+
+    def _allowed(self, usual: Any, elements: Any) -> Any:
+        """For a mean over so many elements of all samples together."""
+        return _allowed(usual, elements * min(1, _FEW_SAMPLES / len(self._samples)))
+
+    def explained_share(self) -> float:
+        allowed: float = self._allowed(self._usual, self.elements)
+        return allowed / max(self._size / self.elements, allowed)
+
+    def parts(self) -> Iterator[Deviation]:
+        """The worst element, the whole, the worst sample, and the worst slice along each axis."""
+        steps, where = self._largest
+        yield Deviation(where=where, steps=steps, rounding=_allowed_at_most(self._largest_nudged))
+        mean = float(self._sums[0]) / self.elements
+        yield Deviation(where="on average", steps=mean, rounding=self._allowed(self._usual, self.elements))
+        yield self._worst_sample()
+        for axis, means, elements in self._slices.by_axis():
+            limits = self._allowed(means[1:].amax(0).clamp(min=self._usual), elements)
+            index = int((means[0] / limits).argmax())
+            where = f"on average at index {index} of axis {axis}"
+            yield Deviation(where=where, steps=float(means[0, index]), rounding=float(limits[index]))
+
+    def _worst_sample(self) -> Deviation:
+        """Among many samples, the nudges miss a tie in some. So each gets what the most sensitive few have shown."""
+        shown = heapq.nlargest(_FEW_SAMPLES, (nudged for _, nudged, _ in self._samples))
+        usual = max(self._usual, shown[-1] if len(self._samples) > _FEW_SAMPLES else 0)
+        limits = [_allowed(max(nudged, usual), elements) for _, nudged, elements in self._samples]
+        at = max(range(len(limits)), key=lambda index: self._samples[index][0] / limits[index])
+        return Deviation(
+            where=f"on average in sample {self._rows[at]}", steps=self._samples[at][0], rounding=limits[at]
+        )
 
 
 def nudged_outputs(folder: Path, output: int) -> tuple[Tensor, Tensor]:
     """An output of the quantized graph by sample, and the same by variant and sample."""
-    expected, *nudged = (Series(folder / name).stacked(PROBES)[output] for name in ("quantized", *_VARIANTS))
+    expected, *nudged = (run.select(places=[output]).stacked(_FEW_SAMPLES)[0] for run in _runs(folder))
     return expected, torch.stack(nudged)
 
 
 def furthest(folder: Path, output: int) -> float:
     """How far rounding can explain that any one element of an output is off, as a real value."""
-    expected, nudged = nudged_outputs(folder, output)
-    step = step_size(float(Series(folder / "steps")[0][output]), expected)
-    moved = scoring.difference(expected.expand_as(nudged), nudged).abs().nan_to_num(0, 0, 0)
-    return step * _allowed_at_most(float(moved.max()) / step if moved.numel() else 0)
+    (step,), largest = Series(folder / "steps").select(places=[output])[0], 0.0
+    for expected, *nudged in batches.of_output(output, *_runs(folder)):
+        moves = (scoring.difference(expected, x).abs().nan_to_num(0, 0, 0) / step for x in nudged)
+        largest = max([largest, *(float(move.max()) for move in moves if move.numel())])
+    return float(step.max()) * _allowed_at_most(largest)
 
 
 def _allowed_at_most(largest: float) -> float:
     return MARGIN * largest + 3
 
 
-def _allowed(usual: Any, elements: float) -> Any:
+def _allowed(usual: Any, elements: Any) -> Any:
     return MARGIN * usual + 0.15 + 2 / elements**0.5  # the mean of a few elements is itself noisy
-
-
-def _parts(errors: Tensor, nudged: list[Tensor]) -> Iterator[Deviation]:
-    """The worst element, the whole, and the worst slice along each axis. Axis 0 counts samples."""
-    sample, *element = (int(index) for index in torch.unravel_index(errors.argmax(), errors.shape))
-    largest = max(float(variant.max()) for variant in nudged)
-    where = f"at {element} in sample {sample}"
-    yield Deviation(where=where, steps=float(errors.max()), rounding=_allowed_at_most(largest))
-
-    overall = max(float(variant.mean()) for variant in nudged)
-    yield Deviation(where="on average", steps=float(errors.mean()), rounding=_allowed(overall, errors.numel()))
-    for axis, size in enumerate(errors.shape):
-        means = torch.stack([x.movedim(axis, 0).reshape(size, -1).mean(1) for x in (errors, *nudged)])
-        limits = _allowed(means[1:].amax(0).clamp(min=overall), errors.numel() / size)
-        index = int((means[0] / limits).argmax())
-        where = f"at index {index} of axis {axis - 1}" if axis else f"in sample {index}"
-        yield Deviation(where=f"on average {where}", steps=float(means[0, index]), rounding=float(limits[index]))

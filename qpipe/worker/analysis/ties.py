@@ -5,7 +5,7 @@ nudged runs show that rounding can move them, and the choice is made again.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -13,40 +13,38 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.facts.numerics import Deviation
-from qpipe.worker.analysis import choices, scoring
-from qpipe.worker.analysis.rounding import MARGIN, PROBES, output_step, step_size
+from qpipe.worker.analysis import batches, choices, scoring
+from qpipe.worker.analysis.rounding import MARGIN, Nudged, output_step, seed_of, step_size
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, sizes
 
 _DRAWS = 16
 
 
-def record(quantized: GraphModule, variants: list[GraphModule], samples: Series, folder: Path) -> None:
-    """`variants` are the graph with its roundings nudged."""
-    generator = torch.Generator().manual_seed(0)
+def record(quantized: GraphModule, variants: list[Nudged], samples: Series, folder: Path) -> None:
     for index, output in enumerate(graphs.outputs(quantized)):
         if choices.is_choice(output):
-            Series.write(folder / f"bounds-{index}", _bounds(quantized, variants, output, samples, generator))
+            Series.write(folder / f"bounds-{index}", _bounds(quantized, variants, output, samples))
 
 
 def _bounds(
-    quantized: GraphModule, variants: list[GraphModule], output: Node, samples: Series, generator: torch.Generator
+    quantized: GraphModule, variants: list[Nudged], output: Node, samples: Series
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """The least and the most that a choice comes to, as its scores move by all that rounding explains."""
     decide, sources = choices.decision(output)
     scores = set(choices.scores(quantized, output))
-
-    def seen(module: GraphModule, count: int) -> Iterator[eager.Sample]:
-        return eager.run(eager.revealing(module, sources), samples.first(count))
+    revealing, generator = eager.revealing(quantized, sources), torch.Generator()
+    runs = [variant.run(eager.revealing(variant.module, sources), samples) for variant in variants]
 
     largest = {at: 0.0 for at, node in enumerate(sources) if node in scores and _elements(node)}
-    for exact, *nudged in zip(*(seen(module, PROBES) for module in (quantized, *variants)), strict=True):
+    for exact, *nudged in zip(eager.run(revealing, samples), *runs, strict=True) if runs else ():
         for at in largest:
             moves = (scoring.difference(exact[at], other[at]).abs().nan_to_num(posinf=0) for other in nudged)
             largest[at] = max(largest[at], *(float(move.max()) for move in moves))
 
     bits = max((_elements(sources[at]).bit_length() for at in largest), default=0)
-    for values in seen(quantized, len(samples)):
+    for values in eager.run(revealing, samples):
+        generator.manual_seed(seed_of(values))
         reach = {at: MARGIN * largest[at] + 2 * step_size(output_step(sources[at]), values[at]) for at in largest}
         low = high = decide(*values).double()
         for directions in zip(*(_directions(values[at], bits, generator) for at in reach), strict=True):
@@ -73,13 +71,19 @@ def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterat
         yield 2 * torch.randint(2, scores.shape, generator=generator) - 1
 
 
-def worst_deviation(folder: Path, actual: Series, output: int) -> tuple[Deviation, float]:
+def bounds(folder: Path, output: int) -> Series:
+    """For each sample, the least and the most that rounding can make of each element of a choice."""
+    return Series(folder / f"bounds-{output}")
+
+
+def worst_deviation(folder: Path, actual: Series, output: int, rows: Sequence[int]) -> tuple[Deviation, float]:
     """The first element that rounding cannot explain, and the share of elements that it leaves wide open."""
-    quantized, bounds = Series(folder / "quantized"), Series(folder / f"bounds-{output}")
-    seen = quantized.stacked(PROBES)[output].double()
-    span, worst, undecided, total = float(seen.max() - seen.min()) if seen.numel() else 0, None, 0, 0
-    for index, (results, (low, high)) in enumerate(zip(actual, bounds, strict=False)):
-        wanted, got = quantized[index][output].double(), results[output].double()
+    quantized = Series(folder / "quantized")
+    ends = [float(end) for (x,) in batches.of_output(output, quantized) if x.numel() for end in x.double().aminmax()]
+    span, worst, undecided, total = max(ends, default=0) - min(ends, default=0), None, 0, 0
+    sides = quantized.select(rows, [output]), actual.select(places=[output]), bounds(folder, output).select(rows)
+    for index, (expected,), (result,), (low, high) in zip(rows, *sides, strict=True):
+        wanted, got = expected.double(), result.double()
         is_open = high - low > span / 4
         undecided, total = undecided + int(is_open.sum()), total + is_open.numel()
         if not worst and len(wrong := ((got != wanted) & ((got < low) | (got > high))).nonzero()):

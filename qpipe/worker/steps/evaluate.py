@@ -26,7 +26,8 @@ def run(job: Evaluate, out: Path) -> RunFacts:
     program, lowered = execution.program_of(job), job.lower.facts(LowerFacts)
     samples = Series(job.samples.folder / "inputs")
     try:
-        compared = compare(job, execution.outputs(program, samples, lowered), lowered.outputs, out)
+        raw = execution.outputs(program, samples, lowered)
+        compared = compare(job, raw, lowered.outputs, range(len(samples)), out)
     except Failed as failure:
         return RunFacts(engines=program.engines, failure=str(failure))
     floats, shipped = Series(job.baseline.folder / OUTPUTS), Series(out / SHIPPED)
@@ -48,11 +49,13 @@ def _repeats(results: Series, before: range, after: range) -> bool:
     return min(scoring.rewrite_sqnr(results.select(before), results.select(after))) == scoring.EXACT_DB
 
 
-def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Port], out: Path) -> dict[str, Any]:
-    """The ports may be only the first few."""
+def compare(
+    job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Port], rows: Sequence[int], out: Path
+) -> dict[str, Any]:
+    """`rows` are the numbers of the samples that were run. The ports may be only the first few."""
     measured, places = job.measure.folder, range(len(ports))
     floats, quantized = (
-        Series(x).select(places=places) for x in (job.baseline.folder / OUTPUTS, measured / "quantized")
+        Series(x).select(rows, places) for x in (job.baseline.folder / OUTPUTS, measured / "quantized")
     )
 
     def decoded(results: list[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
@@ -62,15 +65,13 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Por
         return [x.reshape(like.shape) for x, like in zip(interface.decode(results, ports), expected, strict=True)]
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw, floats))
-    against_float, against_quantized = (
-        scoring.sqnr_per_output(graph.first(len(shipped)), shipped) for graph in (floats, quantized)
-    )
+    against_float, against_quantized = (scoring.sqnr_per_output(graph, shipped) for graph in (floats, quantized))
     outputs = []
     for index, output in enumerate(job.measure.facts(MeasureFacts).outputs[: len(ports)]):
         if output.is_choice:
-            worst, allowance = ties.worst_deviation(measured, shipped, index)
+            worst, allowance = ties.worst_deviation(measured, shipped, index, rows)
         else:
-            worst, allowance = rounding.worst_deviation(measured, floats, shipped, index)
+            worst, allowance = rounding.worst_deviation(measured, shipped, index, rows)
         outputs.append(
             ShippedOutput(
                 name=output.name,
@@ -81,5 +82,5 @@ def compare(job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Por
                 is_choice=output.is_choice,
             )
         )
-    score = accuracy.score(*labels.scored(job.samples.folder, shipped, ports), job.metric)
+    score = accuracy.score(*labels.scored(job.samples.folder, shipped, ports, rows=rows), job.metric)
     return {"samples": len(shipped), "outputs": outputs, "score": score}

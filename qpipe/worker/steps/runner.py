@@ -30,16 +30,19 @@ def run(job: Runner, out: Path) -> RunnerFacts:
     # Each call starts a program afresh, so with state only the first sample has a reference.
     # Raw files do not say their sizes, and only the first sample is sure to have the greatest.
     ports = job.lower.facts(LowerFacts)
-    count = 1 if job.program.facts(ProgramFacts).main.state or ports.feeds or ports.varies else job.count
-    compared = compare(job, _outputs(job, count), ports.only(FORWARD).outputs, out)
-    floats = Series(job.baseline.folder / OUTPUTS).select(range(compared["samples"]))
-    float_score = accuracy.score(*labels.scored(job.samples.folder, floats, ports.outputs), job.metric)
+    only_first = job.program.facts(ProgramFacts).main.state or ports.feeds or ports.varies
+    floats = Series(job.baseline.folder / OUTPUTS)
+    count = 1 if only_first else min(job.count, len(floats))
+    rows = [index * len(floats) // count for index in range(count)]  # from all over, since files are often sorted
+    compared = compare(job, _outputs(job, rows), ports.only(FORWARD).outputs, rows, out)
+    scored = labels.scored(job.samples.folder, floats.select(rows), ports.outputs, rows=rows)
+    float_score = accuracy.score(*scored, job.metric)
     return RunnerFacts(engines=[Path(job.command[0]).name], float_score=float_score, **compared)
 
 
-def _outputs(job: Runner, count: int) -> Iterator[list[Tensor]]:
+def _outputs(job: Runner, rows: list[int]) -> Iterator[list[Tensor]]:
     ports, program = job.lower.facts(LowerFacts).only(FORWARD), job.program.facts(ProgramFacts).main
-    for sample in Series(job.samples.folder / "inputs").select(places=range(len(ports.inputs))).first(count):
+    for sample in Series(job.samples.folder / "inputs").select(rows, range(len(ports.inputs))):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             # A copy, so that no runner can damage the cache.
