@@ -70,8 +70,8 @@ class StageError(QpipeError):
     exit_status = 4
 
 
-KILLS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGXCPU)
-"""The signals that come from outside a process, unlike those of a crash."""
+KILLS = tuple(x for x in signal.Signals if x.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU"))
+"""The signals that come from outside a process, unlike those of a crash. By name, since Windows lacks some."""
 
 
 class Killed(BaseException):

@@ -37,6 +37,7 @@ def pytest_configure():
     gc.set_threshold(200_000)
     for name in ("QPIPE_REMOTE_CACHE", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):  # of whoever runs the tests
         os.environ.pop(name, None)
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # no S3 client may look for credentials on the network
 
 
 @pytest.fixture(scope="session", autouse=True)
