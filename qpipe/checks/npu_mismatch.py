@@ -7,16 +7,21 @@ from qpipe.facts.program import ProgramFacts
 
 
 class NpuMismatch(Check):
-    """Each Ethos-U command stream computes exactly what its TOSA graph does, and Vela gives it repeatably.
+    """Each Ethos-U command stream computes exactly what its TOSA graph does, however the NPU overlaps its operations.
 
     Vela compiles some right graphs into wrong streams. So each stream runs on qpipe's interpreter, on calibration
     samples and on random inputs, under two different noises in the scratch, and has to equal the TOSA reference model
     bit for bit. Vela also has to give the same blob under two different fillings of its heap.
 
-    `qpipe check` compares a stream with its graph if `delegates/` is beside the file. Without it, the stream only has
-    to run, and to give outputs that do not depend on the noise.
+    The interpreter runs one operation at a time, so the stream is also searched for hazards: a missing `DMA_WAIT` or
+    `KERNEL_WAIT`, a `BLOCKDEP` that lets an operation read what is not yet written, and an operation that overwrites
+    what it has yet to read.
 
-    `fixes: auto` rewrites the graph until the stream is exact. If that fails, keep the layer that is named on the CPU.
+    `qpipe check` compares a stream with its graph if `delegates/` is beside the file. Without it, the stream only has
+    to run, to have no hazard, and to give outputs that do not depend on the noise.
+
+    `fixes: auto` rewrites the graph until the stream is exact, and lowers each `BLOCKDEP` that is too high. If that
+    fails, keep the layer that is named on the CPU.
     """
 
     name = "npu-mismatch"

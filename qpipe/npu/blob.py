@@ -2,13 +2,15 @@
 
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from qpipe.npu.errors import StreamError
 
 _BLOCK = struct.Struct("<16sIB11x")
+_ALIGNMENT = 16
+_ACTION = struct.Struct("<BBH")
 _SLOT = struct.Struct("<9i")
 _CONFIGURE, _STREAM, _NOTHING = 1, 2, 5
 
@@ -56,17 +58,38 @@ class Blob:
 
 
 def _blocks(data: bytes, named_data: Mapping[str, bytes]) -> dict[str, bytes | None]:
-    blocks: dict[str, bytes | None] = {}
-    position = 0
-    while "vela_end_stream" not in blocks:
+    return {
+        name: named_data.get(content.decode(errors="replace")) if is_external else content
+        for name, content, is_external in _each_block(data)
+    }
+
+
+def _each_block(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
+    """Its name, what it holds, and whether that is only the key of data elsewhere."""
+    position, key = 0, ""
+    while key != "vela_end_stream":
         if position + _BLOCK.size > len(data):
             raise StreamError("the blob ends before its last block")
         name, size, is_external = _BLOCK.unpack_from(data, position)
         content = data[position + _BLOCK.size : position + _BLOCK.size + size]
         key = name.rstrip(b"\0").decode(errors="replace")
-        blocks[key] = named_data.get(content.decode(errors="replace")) if is_external else content
-        position += _BLOCK.size + math.ceil(size / 16) * 16
-    return blocks
+        yield key, content, bool(is_external)
+        position += _BLOCK.size + size + -size % _ALIGNMENT
+
+
+def with_stream(data: bytes, stream: bytes) -> bytes:
+    """The same blob with other commands. It has to hold its own, in the format COP1, which ends with them."""
+    blocks = []
+    for name, content, is_external in _each_block(data):
+        if name == "cmd_data":
+            _, start, _ = _unwrap_actions(content)
+            content = (
+                content[: start - _ACTION.size] + _ACTION.pack(_STREAM, *divmod(len(stream) // 4, 1 << 16)) + stream
+            )
+        blocks.append(
+            _BLOCK.pack(name.encode(), len(content), is_external) + content + bytes(-len(content) % _ALIGNMENT)
+        )
+    return b"".join(blocks)
 
 
 def _slots(block: bytes) -> list[Slot]:
@@ -92,7 +115,7 @@ def unwrap(payload: bytes) -> tuple[int, bytes]:
 def _unwrap_actions(payload: bytes) -> tuple[int, int, int]:
     position, configuration = 4, None
     while True:
-        action, high, low = struct.unpack_from("<BBH", payload, position)
+        action, high, low = _ACTION.unpack_from(payload, position)
         position += 4
         if action == _CONFIGURE:
             configuration, _version = struct.unpack_from("<II", payload, position)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from qpipe.npu.errors import StreamError
 from qpipe.npu.hardware import Hardware
 
+BLOCKDEP = 0x012F
 _HAS_PAYLOAD = 0x4000
 
 
@@ -29,7 +30,7 @@ _SHARED = {
     **_from(0x0118, "OFM_", f"ZERO_POINT - {_TILES}"),
     **_from(0x0120, "KERNEL_", "WIDTH_M1 HEIGHT_M1 STRIDE"),
     **_from(0x0124, "", "ACC_FORMAT ACTIVATION ACTIVATION_MIN ACTIVATION_MAX WEIGHT_REGION SCALE_REGION"),
-    0x012F: "BLOCKDEP",
+    BLOCKDEP: "BLOCKDEP",
     **_from(0x0130, "DMA0_", "SRC_REGION DST_REGION SIZE0 SIZE1"),
     **_from(0x0180, "IFM2_", f"BROADCAST - - - - PRECISION - - - ZERO_POINT {_TILES}"),
     **_from(0x4000, "IFM_", _ADDRESSES),

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +15,7 @@ from qpipe.npu.registers import Registers
 Shape = tuple[int, int, int]
 """Height, width and depth."""
 
-_BRICK = 16
+BRICK = 16
 _MOST_ELEMENTS = 1 << 27
 
 
@@ -74,6 +75,15 @@ class FeatureMap:
             regions.claim(self.region, *piece.span(self.dtype.itemsize), writes=writes)
         return self
 
+    @cached_property
+    def span(self) -> tuple[int, int]:
+        starts, ends = zip(*(piece.span(self.dtype.itemsize) for piece in self.pieces), strict=True)
+        return min(starts), max(ends)
+
+    def is_near(self, other: "FeatureMap") -> bool:
+        """Whether their spans overlap. Strides leave gaps, so they may still have no byte in common."""
+        return self.region == other.region and self.span[0] < other.span[1] and other.span[0] < self.span[1]
+
     def _view(self, machine: Machine, piece: Piece) -> Array:
         return machine.view(self.region, piece.offset, piece.shape, piece.strides, self.dtype)
 
@@ -126,12 +136,12 @@ def _pieces(
         return
     if layout > 1:
         raise StreamError(f"has the layout {layout} for its {name}, which the interpreter does not know")
-    if base % 16 or (stride_x != _BRICK * size and len(columns) > 1):
+    if base % 16 or (stride_x != BRICK * size and len(columns) > 1):
         raise StreamError(f"has its {name} in bricks, at {base:,} and {stride_x} bytes apart, which no brick can be")
-    bricks, rest = divmod(depth, _BRICK)
+    bricks, rest = divmod(depth, BRICK)
     if bricks:
         box = (*area, slice(depth - rest))
-        yield Piece(box, base, (*extent, bricks, _BRICK), (stride_y, stride_x, stride_c, size))
+        yield Piece(box, base, (*extent, bricks, BRICK), (stride_y, stride_x, stride_c, size))
     if rest:
         box = (*area, slice(depth - rest, depth))
         yield Piece(box, base + bricks * stride_c, (*extent, rest), (stride_y, stride_x, size))

@@ -6,6 +6,7 @@ from typing import Self
 from qpipe.npu.errors import StreamError
 
 TABLE_BYTES = 2048
+KERNELS_IN_FLIGHT = 2
 
 _FAMILIES = ("u55", "u65", "u85")
 _INTERNAL_KIB = {
@@ -36,6 +37,10 @@ class Hardware:
     @property
     def address_bits(self) -> int:
         return 32 if self.family == "u55" else 40
+
+    @property
+    def dmas_in_flight(self) -> int:
+        return {"u55": 1, "u65": 2, "u85": 4}[self.family]
 
     @property
     def weight_decoders(self) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from qpipe.npu.blob import Blob, Slot, unwrap
 from qpipe.npu.errors import StreamError, blaming
 from qpipe.npu.feature_maps import FeatureMap
 from qpipe.npu.hardware import Hardware
+from qpipe.npu.hazards import Hazard, find_hazards
 from qpipe.npu.memory import (
     CONSTANTS,
     FAST_SCRATCH,
@@ -23,7 +25,7 @@ from qpipe.npu.memory import (
     Regions,
 )
 from qpipe.npu.operations import Operation
-from qpipe.npu.planner import Jump
+from qpipe.npu.planner import Jump, Wait
 
 Watcher = Callable[[Operation, Array | None], None]
 
@@ -56,6 +58,11 @@ class Interpreter:
     @property
     def branches(self) -> bool:
         return any(isinstance(step, Jump) and step.to is not None for step in self.steps)
+
+    @cached_property
+    def hazards(self) -> list[Hazard]:
+        """Where the NPU, which overlaps its operations, may give something else than `run` does."""
+        return find_hazards(self.steps, self.hardware)
 
     def run(self, inputs: Sequence[Array], *, noise: int = 0, watch: Watcher | None = None) -> list[Array]:
         """Each input is a stack of samples, of any type, and each output a stack of rows of bytes.
@@ -101,6 +108,8 @@ class Interpreter:
         index, rounds = 0, set[tuple[int, bytes]]()
         while True:
             step, index = self.steps[index], index + 1
+            if isinstance(step, Wait):  # each operation ends here before the next begins
+                continue
             if isinstance(step, Operation):
                 yield step
             elif step.to is None:

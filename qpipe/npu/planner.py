@@ -14,8 +14,7 @@ from qpipe.npu.planning import Planning
 from qpipe.npu.registers import Registers
 from qpipe.npu.weight_codecs import StandardDecoder
 
-_WITHOUT_EFFECT = ("NPU_OP_IRQ", "NPU_OP_PMU_MASK", "NPU_OP_DMA_WAIT", "NPU_OP_KERNEL_WAIT")
-"""Operations run one after another here, so there is nothing to wait for."""
+_WITHOUT_EFFECT = ("NPU_OP_IRQ", "NPU_OP_PMU_MASK")
 
 
 @dataclass
@@ -26,7 +25,14 @@ class Jump:
     """The index of a step, or None to stop."""
 
 
-Step = Operation | Jump
+@dataclass(frozen=True)
+class Wait:
+    is_for_dma: bool
+    leaves: int
+    """How many of the latest DMAs, or kernel operations, may still be in flight after it."""
+
+
+Step = Operation | Jump | Wait
 
 
 def plan(stream: bytes, hardware: Hardware, regions: Regions, constants: bytes) -> list[Step]:
@@ -63,6 +69,8 @@ def _step(planning: Planning, command: Command) -> Step:
         return Jump(command, is_conditional=False, to=None)
     if command.name == "NPU_OP_BRANCH":
         return Jump(command, is_conditional=bool(command.bits(0)), to=None)
+    if command.name in ("NPU_OP_DMA_WAIT", "NPU_OP_KERNEL_WAIT"):
+        return Wait(is_for_dma=command.name == "NPU_OP_DMA_WAIT", leaves=command.parameter)
     planning.reads.clear()
     planning.fixed.clear()
     if command.name == "NPU_OP_DMA_START":

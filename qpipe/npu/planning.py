@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qpipe.npu.blocks import Operand, Reach
 from qpipe.npu.errors import StreamError
 from qpipe.npu.feature_maps import FeatureMap, Shape, require_sane
 from qpipe.npu.hardware import Hardware
@@ -37,7 +38,7 @@ class Planning:
     decode_weights: StandardDecoder
     kernels: dict[object, Array] = field(default_factory=dict)
     """Every stripe of a layer has the same weights."""
-    reads: list[FeatureMap] = field(default_factory=list)
+    reads: list[Operand] = field(default_factory=list)
     fixed: list[Fixed] = field(default_factory=list)
     """Like `reads`, for the operation that is being planned."""
 
@@ -57,14 +58,14 @@ class Planning:
         require_sane(height, width, depth)
         return height, width, depth
 
-    def reading(self, place: FeatureMap) -> FeatureMap:
-        self.reads.append(place.claimed(self.regions))
+    def reading(self, name: str, place: FeatureMap, reach: Reach | None = None) -> FeatureMap:
+        self.reads.append(Operand(name, place.claimed(self.regions), reach))
         return place
 
     def fixed_bytes(self, kind: str, stream: int) -> bytes:
         """`kind` is WEIGHT or SCALE."""
         name, region = f"{kind}{stream or ''}", self.registers[f"{kind}_REGION"].bits(0, 3)
         start, length = self.registers.address(f"{name}_BASE"), self.registers[f"{name}_LENGTH"].payload
-        place = FeatureMap.contiguous(region, start, length).claimed(self.regions)
+        place = self.reading(f"{kind.lower()}s", FeatureMap.contiguous(region, start, length))
         self.fixed.append(Fixed(place, place.read(self.known).tobytes()))
         return self.fixed[-1].data

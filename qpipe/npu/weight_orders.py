@@ -36,6 +36,13 @@ class Traversal:
     kernel_first: bool
     sparse: bool = False
 
+    @property
+    def input_slices(self) -> list[range]:
+        """The input's channels, as many at a time as the NPU takes."""
+        if self.hardware.is_u85:
+            return _cut(self.shape[2], _u85_blocks(self).input_block)
+        return _cut(self.shape[2], _u55_input_block(self))
+
     def parts(self, axis: int) -> list[range]:
         return _cut(self.shape[axis], _PART // self.dilation[axis])
 
@@ -81,9 +88,13 @@ def u55_kernel(sequences: list[Array], order: Traversal) -> Array:
     return weights
 
 
+def _u55_input_block(order: Traversal) -> int:
+    return 16 if order.kernel_first or order.input_bits == 16 else 32
+
+
 def _u55_core(kernel: _Kernel, order: Traversal, output_block: int) -> Array:
     _, _, input_depth, output_depth = kernel.weights.shape
-    input_block = 16 if order.kernel_first or order.input_bits == 16 else 32
+    input_block = _u55_input_block(order)
     microblock = order.output_microblock
     parts = [[(y, x) for y in rows for x in columns] for rows in order.parts(0) for columns in order.parts(1)]
     for outputs in _cut(output_depth, max(output_block, 1)):
@@ -124,7 +135,7 @@ def _u85_blocks(order: Traversal) -> _U85Blocks:
         return _U85Blocks(16, 8 if is_wide and not order.sparse else 16, run, 10 if is_wide or order.sparse else 5)
     if order.sparse:
         depth = 64 if is_wide else 128
-    elif macs <= 256 and order.output_microblock == 16:
+    elif order.input_bits == 32 or (macs <= 256 and order.output_microblock == 16):
         depth = 32
     else:
         depth = 64

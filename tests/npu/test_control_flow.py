@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.tosa.graph import Graph, Operator, Tensor
 from tests.npu.support import U85, compiled, graph_of
 from tests.zoo.tosa_layers import Layers, Value
@@ -38,13 +37,13 @@ def test_a_condition():
         block("else", lambda f: [f.table(given(f, 1, 4, 4, 8))]),
     )
     stream, fault = compiled(Graph((graph_of(choose).main, *branches)), U85)
-    interpreter = comparison.load(stream)
+    interpreter = stream.interpreter
     below, above = interpreter.run([np.zeros((2, 128), np.int8), np.array([[-1], [1]], np.int8)])[0]
     assert (interpreter.branches, np.array_equal(below, above)) == (True, False)
     assert fault(stream) is None
 
 
-def test_a_loop():
+def loop():
     def repeat(f):
         operands = f.cast(f.input(1), "int32").name, f.input(1, 4, 4, 8).name
         f.build.tensors |= {
@@ -57,11 +56,13 @@ def test_a_loop():
 
     def body(f):
         counter = f._op("ADD", [given(f, 1, dtype="int32"), f.build.constant([40], "int32")], (1,), "int32")
-        return counter, f.table(given(f, 1, 4, 4, 8))
+        return counter, f.table(f.conv(f.conv(given(f, 1, 4, 4, 8), 8), 8))
 
     test = block("cond", lambda f: [is_below(f, given(f, 1, dtype="int32"), 100), given(f, 1, 4, 4, 8)])
-    stream, fault = compiled(
-        Graph((graph_of(repeat).main, replace(test, outputs=test.outputs[:1]), block("body", body))), U85
-    )
-    assert comparison.load(stream).branches
+    return Graph((graph_of(repeat).main, replace(test, outputs=test.outputs[:1]), block("body", body)))
+
+
+def test_a_loop():
+    stream, fault = compiled(loop(), U85)
+    assert stream.interpreter.branches
     assert fault(stream) is None

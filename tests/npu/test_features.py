@@ -9,7 +9,6 @@ import pytest
 
 from qpipe.npu.scaling import Rounding, shift_right
 from qpipe.targets import targets
-from qpipe.worker.backends.ethos_u.vela import comparison
 from tests.npu.support import U55, U65, U85, compiled, graph_of
 
 
@@ -120,7 +119,7 @@ def test_a_table_after_a_batch_of_rows(batch, dtype):
 
 def test_a_batch_gives_what_its_samples_give_alone():
     stream, _ = compiled(graph_of(tall), U55)
-    interpreter, samples = comparison.load(stream), np.random.default_rng(0).integers(-128, 128, (20, 6144), np.int8)
+    interpreter, samples = stream.interpreter, np.random.default_rng(0).integers(-128, 128, (20, 6144), np.int8)
     alone = [interpreter.run([sample[None]])[0] for sample in samples]
     assert np.array_equal(interpreter.run([samples])[0], np.concatenate(alone))
     assert len({x.tobytes() for x in alone}) == len(samples)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from qpipe.npu.blocks import Blocks, Destination, Operand
 from qpipe.npu.commands import Command
 from qpipe.npu.feature_maps import FeatureMap
 from qpipe.npu.memory import Array, Machine
@@ -11,16 +12,34 @@ Computation = Callable[[Machine], Array]
 """Gives `[batch, height, width, depth]`."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Operation:
     command: Command
     mode: str | None
     run: Callable[[Machine], Array | None]
     """Gives its result, unless that stays in the accumulators."""
-    reads: tuple[FeatureMap, ...]
-    writes: FeatureMap | None
+    reads: tuple[Operand, ...]
+    destination: Destination | None
+    blocks: Blocks | None = None
+    """None for a DMA."""
+    is_chained: bool = False
+    """Whether its result goes straight to the next operation, on the U85."""
+    spoils: FeatureMap | None = None
+    """The tables, if its accumulators take their place."""
     encoded: tuple[bytes, ...] = ()
     """Its weights and scales."""
+
+    @property
+    def is_dma(self) -> bool:
+        return self.blocks is None
+
+    @property
+    def writes(self) -> FeatureMap | None:
+        return self.destination.place if self.destination else None
+
+    @property
+    def changes(self) -> list[FeatureMap]:
+        return [place for place in (self.writes, self.spoils) if place]
 
     def __str__(self) -> str:
         mode = f" {self.mode}" if self.mode else ""

@@ -46,7 +46,7 @@ def _table(plan: Planning, index_type: Any, result_type: Any, number: int) -> Ta
     count, entry = (256, result_type) if index_type.itemsize == 1 else (1024, np.dtype("i2"))
     slot_bytes = count * entry.itemsize if plan.hardware.is_u85 else _U55_SLOT_BYTES
     entries = FeatureMap.contiguous(INTERNAL, plan.hardware.tables_start + number * slot_bytes, count, entry.str)
-    return Table(index_type, result_type, plan.reading(entries))
+    return Table(index_type, result_type, plan.reading("table", entries))
 
 
 @dataclass(frozen=True)

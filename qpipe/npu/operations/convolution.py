@@ -7,6 +7,7 @@ import numpy as np
 from qpipe.npu import weight_orders
 from qpipe.npu.errors import StreamError
 from qpipe.npu.feature_maps import element_type, require_sane
+from qpipe.npu.footprints import Box
 from qpipe.npu.memory import Array, Machine
 from qpipe.npu.operations import Computation, operands
 from qpipe.npu.operations.window import Window
@@ -23,8 +24,10 @@ _WIDEST_PATCH = 64
 def convolution(plan: Planning, *, depthwise: bool) -> Computation:
     window, (height, width, depth) = Window.from_registers(plan), plan.output_shape
     input_depth = depth if depthwise else plan.registers.size("IFM_DEPTH")
-    kernel = _kernel(plan, _traversal(plan, window, 1 if depthwise else input_depth, depthwise))
-    read = operands.tensor(plan, "IFM", window.input_shape(input_depth), kernel.dtype)
+    is_sparse = plan.hardware.is_u85 and bool(plan.registers["WEIGHT_FORMAT"].bits(4))
+    order = _traversal(plan, window, 1 if depthwise else input_depth, depthwise=depthwise, sparse=is_sparse)
+    kernel, reach = _kernel(plan, order), window.reach(() if depthwise else order.input_slices)
+    read = operands.tensor(plan, "IFM", window.input_shape(input_depth), reach, kernel.dtype)
     patch = window.y.size * window.x.size * input_depth
 
     def accumulate(machine: Machine) -> Array:
@@ -48,8 +51,13 @@ def matrix_product(plan: Planning) -> Computation:
     window, input_depth = Window.from_registers(plan), plan.registers.size("IFM_DEPTH")
     if window.y.size > 1 or window.x.size > 1:
         raise StreamError("takes its weights from IFM2, and its kernel is not 1x1")
-    read = operands.tensor(plan, "IFM", window.input_shape(input_depth), np.float64)
-    read_weights = operands.tensor(plan, "IFM2", (1, plan.output_shape[2], input_depth), np.float64)
+    slices = input_slices(plan, window)
+
+    def columns(block: Box) -> list[Box]:
+        return [(range(1), block[2], channels) for channels in slices]
+
+    read = operands.tensor(plan, "IFM", window.input_shape(input_depth), window.reach(slices), np.float64)
+    read_weights = operands.tensor(plan, "IFM2", (1, plan.output_shape[2], input_depth), columns, np.float64)
 
     def accumulate(machine: Machine) -> Array:
         ((_, met),) = window.taps(window.spread(read(machine)))
@@ -59,7 +67,12 @@ def matrix_product(plan: Planning) -> Computation:
     return accumulate
 
 
-def _traversal(plan: Planning, window: Window, input_depth: int, depthwise: bool) -> Traversal:
+def input_slices(plan: Planning, window: Window) -> list[range]:
+    """An operation that sums over channels without any weights takes them as a convolution would."""
+    return _traversal(plan, window, plan.registers.size("IFM_DEPTH"), depthwise=False, sparse=False).input_slices
+
+
+def _traversal(plan: Planning, window: Window, input_depth: int, *, depthwise: bool, sparse: bool) -> Traversal:
     registers, hardware = plan.registers, plan.hardware
     shape = window.y.size, window.x.size, input_depth, plan.output_shape[2]
     require_sane(*shape)
@@ -81,7 +94,7 @@ def _traversal(plan: Planning, window: Window, input_depth: int, depthwise: bool
         input_bits=8 * element_type(registers, "IFM").itemsize,
         depthwise=depthwise,
         kernel_first=bool(registers["KERNEL_STRIDE"].bits(2)),
-        sparse=hardware.is_u85 and bool(registers["WEIGHT_FORMAT"].bits(4)),
+        sparse=sparse,
     )
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qpipe.npu.blocks import Destination
 from qpipe.npu.commands import Command
 from qpipe.npu.errors import StreamError
 from qpipe.npu.feature_maps import FeatureMap, Shape
@@ -17,7 +18,7 @@ def transfer(plan: Planning, command: Command) -> Operation:
     planes = registers["DMA0_SIZE1"].parameter if dimensions > 2 else 1
     rows = registers["DMA0_SIZE0"].parameter if dimensions > 1 else 1
     shape = planes, rows, registers.address("DMA0_LEN")
-    source = plan.reading(_side(plan, "SRC", shape))
+    source = plan.reading("source", _side(plan, "SRC", shape))
     destination = _side(plan, "DST", shape).claimed(plan.regions, writes=True)
     gathers, scatters = (_is_indexed(plan, side) for side in ("SRC", "DST"))
     if gathers and scatters:
@@ -32,7 +33,7 @@ def transfer(plan: Planning, command: Command) -> Operation:
 
     if source.region == CONSTANTS:  # weights on their way to faster memory
         copy(plan.known)
-    return Operation(command, None, copy, (source,), destination)
+    return Operation(command, None, copy, tuple(plan.reads), Destination(destination))
 
 
 def _dimensions(registers: Registers, side: str) -> int:
@@ -67,7 +68,7 @@ def _indexed(
     registers, (planes, rows, _) = plan.registers, shape
     plane_stride = 4 * rows + (registers.address("DMA0_IDX_SKIP1") if planes > 1 else 0)
     region, start = registers["DMA0_IDX_REGION"].bits(0, 3), registers.address("DMA0_IDX")
-    indices = plan.reading(FeatureMap.strided(region, start, (planes, rows, 1), (plane_stride, 4), "<u4"))
+    indices = plan.reading("indices", FeatureMap.strided(region, start, (planes, rows, 1), (plane_stride, 4), "<u4"))
     highest = registers["DMA0_IDX_MAX"].payload
 
     def run(machine: Machine) -> Array:
@@ -82,4 +83,4 @@ def _indexed(
         destination.write(machine, result)
         return result
 
-    return Operation(command, "GATHER" if gathers else "SCATTER", run, (source, indices), destination)
+    return Operation(command, "GATHER" if gathers else "SCATTER", run, tuple(plan.reads), Destination(destination))

@@ -1,12 +1,15 @@
 """An operation of the compute units, put together: inputs, accumulators, scale, activation and destination."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
+from qpipe.npu.blocks import Blocks, Destination
 from qpipe.npu.commands import Command
 from qpipe.npu.errors import StreamError
 from qpipe.npu.feature_maps import FeatureMap
+from qpipe.npu.hardware import TABLE_BYTES
 from qpipe.npu.memory import INTERNAL, Array, Machine
 from qpipe.npu.operations import Computation, Operation, convolution, elementwise, operands, pooling, resize, scales
 from qpipe.npu.operations.activation import activation
@@ -44,9 +47,10 @@ def kernel_operation(plan: Planning, command: Command) -> Operation:
             return _operation(plan, command, mode, _kept(compute), None)
         ignores_scale = not plan.hardware.is_u85 and mode and pooling.divides_by_itself(plan, mode)
         scale = Scale() if ignores_scale else scales.of_accumulators(plan)
-    activate, (store, place) = activation(plan), _destination(plan)
+    activate, (store, destination) = activation(plan), _destination(plan)
     loses_tables = not (plan.hardware.keeps_tables or activate.table)
     tables = slice(plan.hardware.tables_start, None)
+    spoils = FeatureMap.contiguous(INTERNAL, tables.start, TABLE_BYTES) if loses_tables else None
 
     def run(machine: Machine) -> Array:
         result = activate(machine, scale(compute(machine)))
@@ -56,11 +60,15 @@ def kernel_operation(plan: Planning, command: Command) -> Operation:
             machine.memory[INTERNAL][:, tables] = 0xA5  # for whatever the accumulators leave there
         return result
 
-    return _operation(plan, command, mode, run, place)
+    return replace(_operation(plan, command, mode, run, destination), is_chained=not destination, spoils=spoils)
 
 
 def _operation(
-    plan: Planning, command: Command, mode: str | None, run: Callable[[Machine], Array | None], place: FeatureMap | None
+    plan: Planning,
+    command: Command,
+    mode: str | None,
+    run: Callable[[Machine], Array | None],
+    destination: Destination | None,
 ) -> Operation:
     fixed = tuple(plan.fixed)
 
@@ -69,7 +77,10 @@ def _operation(
             weights.require_unchanged(machine)
         return run(machine)
 
-    return Operation(command, mode, checked, tuple(plan.reads), place, tuple(x.data for x in fixed))
+    height, width, depth = (plan.registers.size(f"OFM_BLK_{axis}") for axis in ("HEIGHT", "WIDTH", "DEPTH"))
+    blocks = Blocks(plan.output_shape, (height, width, depth), plan.registers["BLOCKDEP"].parameter)
+    encoded = tuple(x.data for x in fixed)
+    return Operation(command, mode, checked, tuple(plan.reads), destination, blocks, encoded=encoded)
 
 
 def _contribution(plan: Planning, command: Command, mode: str | None) -> Computation:
@@ -104,7 +115,7 @@ def _kept(compute: Computation) -> Callable[[Machine], None]:
     return run
 
 
-def _destination(plan: Planning) -> tuple[Callable[[Machine, Array], None], FeatureMap | None]:
+def _destination(plan: Planning) -> tuple[Callable[[Machine, Array], None], Destination | None]:
     precision, kind = plan.registers["OFM_PRECISION"], operands.storage(plan, "OFM")
     if kind is Storage.NONE:
         raise StreamError("has an output with no storage")
@@ -120,4 +131,4 @@ def _destination(plan: Planning) -> tuple[Callable[[Machine, Array], None], Feat
     def store(machine: Machine, result: Array) -> None:
         place.write(machine, (np.flip(result, reversed_axis) if reversed_axis else result).transpose(0, *axes))
 
-    return store, place
+    return store, Destination(place, tuple(axis - 1 for axis in axes), reversed_axis - 1 if reversed_axis else None)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qpipe.npu.blocks import Reach, pointwise
 from qpipe.npu.errors import StreamError
 from qpipe.npu.feature_maps import FeatureMap, Shape, element_type
 from qpipe.npu.memory import Array, Machine
@@ -32,15 +33,17 @@ def _zero_point(plan: Planning, name: str) -> int:
     return plan.registers.number(f"{name}_ZERO_POINT", dtype.kind == "i")
 
 
-def tensor(plan: Planning, name: str, shape: Shape, dtype: Any = np.int64) -> Computation:
-    """`name` is IFM or IFM2."""
+def tensor(plan: Planning, name: str, shape: Shape, reach: Reach | None = None, dtype: Any = np.int64) -> Computation:
+    """`name` is IFM or IFM2. Without a `reach`, each result needs the one element in its own place."""
     zero_point, kind = _zero_point(plan, name), storage(plan, name)
     if kind is Storage.NONE:
         raise StreamError(f"reads its {name}, which has no storage")
     if kind is Storage.CHAINED:
         read = _chained(plan.registers[f"{name}_REGION"].bits(0, 3), shape)
     else:
-        read = plan.reading(FeatureMap.from_registers(plan.registers, name, shape)).read
+        read = plan.reading(
+            name, FeatureMap.from_registers(plan.registers, name, shape), reach or pointwise(shape)
+        ).read
     return lambda machine: np.subtract(read(machine), zero_point, dtype=dtype)
 
 

@@ -5,7 +5,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from qpipe.npu.errors import StreamError
 from qpipe.npu.memory import Array, Machine
-from qpipe.npu.operations import Computation, operands
+from qpipe.npu.operations import Computation, convolution, operands
 from qpipe.npu.operations.window import Axis, Window
 from qpipe.npu.planning import Planning
 
@@ -25,7 +25,8 @@ def pool(plan: Planning, mode: str) -> Computation:
         return lambda _: nothing
     window = Window.from_registers(plan)
     depth = plan.registers.size("IFM_DEPTH") if mode == "REDUCE_SUM" else plan.output_shape[2]
-    read = operands.tensor(plan, "IFM", window.input_shape(depth))
+    reach = window.reach(convolution.input_slices(plan, window) if mode == "REDUCE_SUM" else ())
+    read = operands.tensor(plan, "IFM", window.input_shape(depth), reach)
     if mode == "REDUCE_SUM":
         if plan.output_shape[2] > 1:
             raise StreamError("sums over all channels into more than one")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from qpipe.npu.footprints import Box
 from qpipe.npu.memory import Array, Machine
 from qpipe.npu.operations import Computation, operands
 from qpipe.npu.planning import Planning
@@ -24,6 +25,9 @@ class _Axis:
         whole, self.past = np.divmod(start + block * (across_block + step) + within * step, self.unit)
         self.first, self.second = (np.clip(index, 0, self.size - 1) for index in (whole, whole + 1))
 
+    def under(self, outputs: range) -> range:
+        return range(self.first[outputs[0]], self.second[outputs[-1]] + 1)
+
     def nearest(self, values: Array, axis: int) -> Array:
         return values.take(np.where(2 * self.past >= self.unit, self.second, self.first), axis)
 
@@ -35,7 +39,11 @@ class _Axis:
 
 def resize(plan: Planning, mode: str) -> Computation:
     y, x = _Axis(plan, "Y", "HEIGHT"), _Axis(plan, "X", "WIDTH")
-    read = operands.tensor(plan, "IFM", (y.size, x.size, plan.output_shape[2]))
+
+    def reach(block: Box) -> list[Box]:
+        return [(y.under(block[0]), x.under(block[1]), block[2])]
+
+    read = operands.tensor(plan, "IFM", (y.size, x.size, plan.output_shape[2]), reach)
     sample = _Axis.nearest if mode == "NEAREST" else _Axis.interpolated
 
     def compute(machine: Machine) -> Array:

@@ -1,14 +1,16 @@
 """The sliding window of convolutions and pools."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
+from qpipe.npu.blocks import Reach
 from qpipe.npu.errors import StreamError
 from qpipe.npu.feature_maps import Shape, require_sane
+from qpipe.npu.footprints import Box
 from qpipe.npu.memory import Array
 from qpipe.npu.planning import Planning
 from qpipe.npu.registers import choose
@@ -35,6 +37,11 @@ class Axis:
     def inputs(self) -> int:
         """No register holds the input's size. It is whatever the output needs."""
         return self.padded - self.before - self.after
+
+    def under(self, outputs: range, factor: int) -> range:
+        """The inputs that some outputs need, if they are upscaled by `factor`. The padding has indices too."""
+        first, last = outputs[0] * self.stride - self.before, outputs[-1] * self.stride - self.before + self.reach - 1
+        return range(first // factor, last // factor + 1)
 
     def tap(self, index: int) -> slice:
         """What one position of the kernel meets, over all outputs."""
@@ -71,9 +78,21 @@ class Window:
     def is_padded(self) -> bool:
         return any(axis.before or axis.after for axis in (self.y, self.x))
 
+    @property
+    def _factor(self) -> int:
+        return 2 if self.upscaling else 1
+
     def input_shape(self, depth: int) -> Shape:
-        factor = 2 if self.upscaling else 1
-        return math.ceil(self.y.inputs / factor), math.ceil(self.x.inputs / factor), depth
+        return math.ceil(self.y.inputs / self._factor), math.ceil(self.x.inputs / self._factor), depth
+
+    def reach(self, slices: Sequence[range] = ()) -> Reach:
+        """`slices` are those of the input's channels, if a result sums over all. Else it needs only its own channel."""
+
+        def jobs(block: Box) -> list[Box]:
+            rows, columns = self.y.under(block[0], self._factor), self.x.under(block[1], self._factor)
+            return [(rows, columns, channels) for channels in slices or [block[2]]]
+
+        return jobs
 
     def spread(self, values: Array, padding: int = 0) -> Array:
         """The input as the kernel sees it."""

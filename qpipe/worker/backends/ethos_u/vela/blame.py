@@ -10,6 +10,7 @@ import numpy as np
 
 from qpipe.npu import Interpreter, StreamError
 from qpipe.npu.blob import Blob
+from qpipe.npu.hazards import Hazard
 from qpipe.npu.memory import CONSTANTS, Array
 from qpipe.npu.operations import Operation
 from qpipe.worker.backends.ethos_u.vela import comparison
@@ -30,11 +31,19 @@ class _Record:
 def first_wrong_operation(stream: Stream, expected: Expectation) -> str | None:
     """None if the stream does not run, in which case its error names the operation."""
     try:
-        interpreter = comparison.load(stream)
+        interpreter = stream.interpreter
         if interpreter.branches:
             return None
         history = _History(interpreter, expected)
         return history.first_wrong() or history.misplacing() or _with_other_weights(interpreter, stream.other_blob)
+    except StreamError:
+        return None
+
+
+def hazard_behind(fault: str, stream: Stream) -> Hazard | None:
+    """The hazard that a stream's fault tells of, if it tells of one."""
+    try:
+        return next((hazard for hazard in stream.interpreter.hazards if str(hazard) == fault), None)
     except StreamError:
         return None
 
@@ -62,14 +71,13 @@ class _History:
         return self._prints(rows.view(dtype))
 
     def _note(self, operation: Operation, result: Array | None) -> None:
-        places = [place for place in operation.reads if place.region != CONSTANTS]
+        places = [operand.place for operand in operation.reads if operand.place.region != CONSTANTS]
         sources = {int(x) for place in places for x in np.unique(self.writers[place.region][place.addresses()])}
         if self.records and self.records[-1].operation.writes is None:  # a chain, or kept accumulators
             sources.add(len(self.records) - 1)
         if operation.writes:
             self.writers[operation.writes.region][operation.writes.addresses()] = len(self.records)
-        only_copies = operation.command.name == "NPU_OP_DMA_START"
-        is_right = only_copies or (
+        is_right = operation.is_dma or (
             result is not None and bool(np.isin(self._prints(result.view(f"i{result.itemsize}")), self.known).all())
         )
         self.records.append(_Record(operation, is_right, sources))
@@ -77,7 +85,7 @@ class _History:
     def first_wrong(self) -> str | None:
         """Vela's own intermediate results are not in the graph. They are right if something right is made of them."""
         for record in reversed(self.records):
-            if record.is_right and record.operation.command.name != "NPU_OP_DMA_START":
+            if record.is_right and not record.operation.is_dma:
                 for source in record.sources - {_NOBODY, _RUNTIME}:
                     self.records[source].is_right = True
         if not (wrong := next((record for record in self.records if not record.is_right), None)):

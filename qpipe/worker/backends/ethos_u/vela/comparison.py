@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from qpipe.npu import Interpreter, StreamError
-from qpipe.npu.blob import Blob
+from qpipe.npu.hazards import EarlyStart
 from qpipe.npu.memory import Array
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 from qpipe.worker.backends.tosa import reference_model
@@ -101,18 +101,21 @@ class Expectation:
         return Expectation(self.graph, {**found.tensors, **self.tensors})
 
 
-def load(stream: Stream) -> Interpreter:
-    return Interpreter(Blob.read(stream.blob), stream.estimate.fast_scratch_bytes)
+def fault(stream: Stream, block: Block, expected: Expectation, *, but_blockdep: bool = False) -> str | None:
+    """What is wrong with the stream that Vela made of `block`, if anything.
 
-
-def fault(stream: Stream, block: Block, expected: Expectation) -> str | None:
-    """What is wrong with the stream that Vela made of `block`, if anything."""
+    A BLOCKDEP that is too high is mended in the stream, so whoever judges a form of the graph leaves that aside.
+    """
     try:
-        interpreter = load(stream)
-        fault = _difference(interpreter, block, expected) if len(expected) else None
+        interpreter = stream.interpreter
+        if len(expected) and (difference := _difference(interpreter, block, expected)):
+            return difference
     except StreamError as error:
         return str(error)
-    return fault or (None if stream.blob == stream.other_blob else "its bytes change with what Vela's heap held")
+    if stream.blob != stream.other_blob:
+        return "its bytes change with what Vela's heap held"
+    hazards = [x for x in interpreter.hazards if not isinstance(x, EarlyStart)]
+    return next(map(str, hazards if hazards or but_blockdep else interpreter.hazards), None)
 
 
 def _difference(interpreter: Interpreter, block: Block, expected: Expectation) -> str | None:

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 from unittest import mock
@@ -16,6 +17,9 @@ from executorch.backends.arm import arm_vela
 
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
+from qpipe.npu import Interpreter
+from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.vela import debug_database
 from qpipe.worker.process import share
 from qpipe.worker.process.vela import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 
@@ -32,6 +36,10 @@ class Stream:
     other_blob: bytes
     """From another filling of Vela's heap."""
     log: str
+
+    @cached_property
+    def interpreter(self) -> Interpreter:
+        return Interpreter(Blob.read(self.blob), self.estimate.fast_scratch_bytes)
 
 
 @dataclass(frozen=True)
@@ -67,6 +75,12 @@ class Vela:
             _require_success([folder], _PROCESSES[:1])
             tables = (csv.DictReader(file.read_text().splitlines()) for file in folder.glob("output/*per-layer.csv"))
             return [(x["NNG Operator"], x["Name"], round(float(x["Op Cycles"]))) for table in tables for x in table]
+
+    def sources(self, graph: bytes) -> dict[int, int]:
+        """For the offset of each operator's last command, that operator's index in its block."""
+        with self._started(graph, [*self.flags, "--enable-debug-db"], _PROCESSES[:1]) as (folder,):
+            _require_success([folder], _PROCESSES[:1])
+            return debug_database.sources(folder / "output" / "out_debug.xml")
 
     @contextmanager
     def _streaming(self, graph: bytes, processes: Sequence[VelaProcess]) -> Iterator[Callable[[], Stream]]:

@@ -1,7 +1,7 @@
 """Get a right stream out of Vela: by the fixes whose patterns occur, and failing that by a search."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from qpipe.errors import StageError
 from qpipe.worker.backends.ethos_u.vela import comparison
@@ -23,6 +23,8 @@ class Outcome:
     repairs: Repairs
     added_cycles: dict[str, int]
     """Empty if Vela crashes without the repairs."""
+    edits: dict[str, dict[int, str]] = field(default_factory=dict)
+    """By the name of the fix, and then by the offset in Vela's listing: what was changed in the stream itself."""
 
 
 def flat(repairs: Repairs) -> list[Rewrite]:
@@ -31,13 +33,24 @@ def flat(repairs: Repairs) -> list[Rewrite]:
 
 def repair(trials: Trials, graph: bytes, compiled: Callable[[], Stream], fixes: Sequence[VelaFix]) -> Outcome:
     """A graph that Vela gets right keeps its bytes. `compiled` gives its stream, or raises what Vela said of it."""
+    outcome = _rewritten(trials, graph, compiled, fixes)
+    if outcome.fault or not outcome.stream.interpreter.hazards:
+        return outcome
+    for fix in fixes:
+        if edit := fix.edit(outcome.stream):
+            outcome = replace(outcome, stream=edit.stream, edits=outcome.edits | {fix.name: edit.notes})
+    return replace(outcome, fault=comparison.fault(outcome.stream, trials.block, trials.expected))
+
+
+def _rewritten(trials: Trials, graph: bytes, compiled: Callable[[], Stream], fixes: Sequence[VelaFix]) -> Outcome:
+    """Its stream is as Vela gave it, and BLOCKDEP is not yet judged."""
     try:
         plain = compiled()
     except StageError as error:
         if CRASHED in error.message and (outcome := _past_crash(trials, fixes)):
             return outcome
         raise
-    fault = comparison.fault(plain, trials.block, trials.expected)
+    fault = comparison.fault(plain, trials.block, trials.expected, but_blockdep=True)
     repairs = _nonempty({fix.name: [x.rewrites[0] for x in fix.sites(trials.block)] for fix in fixes if fix.always})
     is_exact = trials.is_exact(flat(repairs)) if repairs else not fault
     if not is_exact and len(trials.expected):
@@ -51,7 +64,7 @@ def repair(trials: Trials, graph: bytes, compiled: Callable[[], Stream], fixes: 
     return Outcome(
         graph=trials.serialized(flat(repairs)),
         stream=streams[-1],
-        fault=comparison.fault(streams[-1], trials.block, trials.expected),
+        fault=comparison.fault(streams[-1], trials.block, trials.expected, but_blockdep=True),
         repairs=repairs,
         added_cycles={name: after - before for name, before, after in zip(repairs, cycles, cycles[1:], strict=False)},
     )

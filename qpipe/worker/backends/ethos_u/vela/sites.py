@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from qpipe.worker.backends.ethos_u.vela import forms
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
+from qpipe.worker.backends.ethos_u.vela.ordering import Edit
 from qpipe.worker.backends.ethos_u.vela.trials import Trials
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
@@ -38,6 +40,10 @@ class VelaFix:
     def mend(self, trials: Trials, settled: list[Rewrite]) -> list[Rewrite]:
         """Rewrites for a stream that is still wrong once all sites are settled."""
         return []
+
+    def edit(self, stream: Stream) -> Edit | None:
+        """A change to the commands themselves, once they compute what the graph does."""
+        return None
 
 
 def source(block: Block, name: str) -> Operator | None:

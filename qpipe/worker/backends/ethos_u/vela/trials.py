@@ -28,13 +28,14 @@ class Trials:
         return self.vela.compile(self.serialized(rewrites))
 
     def is_exact(self, rewrites: Sequence[Rewrite], part: Block | None = None) -> bool | None:
-        """Of the whole graph or a part, after the rewrites. None if Vela refuses it."""
+        """Of the whole graph or a part, after the rewrites. None if Vela refuses it. BLOCKDEP does not count."""
         graph = rewritten(self.expected.graph.with_main(part or self.block), rewrites)
         try:
             stream = self.vela.compile(graph.serialized())
         except StageError:
             return None
-        return not comparison.fault(stream, graph.main, self.expected.throughout if part else self.expected)
+        expected = self.expected.throughout if part else self.expected
+        return not comparison.fault(stream, graph.main, expected, but_blockdep=True)
 
     def up_to(self, layer: Operator) -> Block | None:
         """The part that ends with this layer. None stands for the whole."""

@@ -1,0 +1,26 @@
+"""The order of a stream's operations: lower BLOCKDEP where it is too high, and tell the user where that was."""
+
+from dataclasses import dataclass, replace
+
+from qpipe.npu.editing import with_safe_blockdep
+from qpipe.npu.hazards import EarlyStart
+from qpipe.worker.backends.ethos_u.vela.compiler import Stream
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A change to the commands that Vela gave."""
+
+    stream: Stream
+    notes: dict[int, str]
+    """What was done, by the offset of the operation in Vela's listing."""
+
+
+def lowered_blockdep(stream: Stream) -> Edit | None:
+    """None if no operation starts too early."""
+    if not (early := [hazard for hazard in stream.interpreter.hazards if isinstance(hazard, EarlyStart)]):
+        return None
+    blob = with_safe_blockdep(stream.blob, early)
+    lowest_last = sorted(early, key=lambda hazard: -hazard.safe)
+    notes = {x.chain[0].command.offset: f"BLOCKDEP {x.safe} in place of {x.blockdep}" for x in lowest_last}
+    return Edit(replace(stream, blob=blob, other_blob=blob), notes)
