@@ -18,15 +18,22 @@ _OWN_FLAGS = {
     "--output-dir": None,
     "--output-format": None,
 }
+_NOT_FOR_THE_RUNTIME = {
+    "--cop-format": "ExecuTorch's runtime loads command streams only in the format COP1",
+    "--separate-io-regions": "it is for the NPU's Linux driver, and ExecuTorch's runtime has no such regions",
+}
 
 
 def check_flag(flag: str) -> str:
     if re.search(r"\s", flag) or not flag.startswith("--"):
         raise Invalid(f'"{flag}" is not one flag', "write each as --name or --name=value, with no spaces")
-    name = flag.partition("=")[0]
+    name, _, value = flag.partition("=")
     # Vela accepts any unambiguous prefix of a flag.
     if own := next((own for own in _OWN_FLAGS if own.startswith(name)), None):
         raise Invalid(f"qpipe sets {own} itself", _OWN_FLAGS[own] and f"use target.{_OWN_FLAGS[own]}")
+    for refused, reason in _NOT_FOR_THE_RUNTIME.items():
+        if refused.startswith(name) and value != "COP1":
+            raise Invalid(f"{flag} gives a program that cannot run: {reason}", "remove it")
     return flag
 
 
