@@ -1,11 +1,13 @@
 """Work out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
 
+import hashlib
 import math
 import multiprocessing
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from qpipe.facts.model import LowerFacts
@@ -65,12 +67,31 @@ def _macs(block: Block) -> int:
     return sum(math.prod(block.tensors[x.output].shape) * per_result(x.op, x.inputs) for x in block.computations)
 
 
+def representatives(samples: Series, count: int) -> Series:
+    """Chosen by their contents, so that their order in a file decides nothing.
+
+    A fault that only some inputs show is most often one of saturation, so the extremes of each input come first.
+    """
+    described = sorted((*_described(sample), row) for row, sample in enumerate(samples))
+    extremes = np.argmax([figures for _, figures, _ in described], axis=0)
+    ranks = dict.fromkeys([*extremes.T.ravel().tolist(), *range(min(count, len(described)))])
+    return samples.select([described[rank][2] for rank in list(ranks)[:count]])
+
+
+def _described(sample: eager.Sample) -> tuple[bytes, list[tuple[float, ...]]]:
+    """Its digest, and for each input how high, how low, how loud and how quiet it is."""
+    arrays = [tensor.numpy().astype(np.float64) if tensor.numel() else np.zeros(1) for tensor in sample]
+    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
+    return digest, [(x.max(), -x.min(), loudness := abs(x).mean(), -loudness) for x in arrays]
+
+
 def _recorded(job: Probe, count: int) -> Recording:
     """The inputs and outputs of every call of a delegate, in the program whose delegates still hold their graphs."""
     if not job.samples:
         return {}
     lowered = job.lower.facts(LowerFacts)
     program = Program(job.lower.folder / PROGRAM, None, job.shim, False, methods=lowered.methods)
+    chosen = representatives(Series(job.samples.folder / "inputs"), count)
     seen: Recording = {}
 
     def call(graph: bytes, values: list[Tensor]) -> None:
@@ -82,6 +103,6 @@ def _recorded(job: Probe, count: int) -> Recording:
     with suppress(Exception):
         program.load(program.handlers() | dict.fromkeys(program.backends, call))
         caller = program.caller(lowered)
-        for sample in Series(job.samples.folder / "inputs").first(count):
+        for sample in chosen:
             caller(interface.encode(sample, lowered.inputs), eager.cue_of(sample))
     return seen
