@@ -13,8 +13,6 @@ from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
 from qpipe.worker.steps.evaluate import SHIPPED
 
-_SAMPLES = 2
-
 
 def run(job: Confirm, out: Path) -> ConfirmFacts:
     program, ports = execution.program_of(job), job.lower.facts(LowerFacts)
@@ -24,9 +22,9 @@ def run(job: Confirm, out: Path) -> ConfirmFacts:
     if evaluated.sha256 == digest(program.pte.data) and not job.vulkan:  # only a GPU's driver might vary
         return ConfirmFacts(failure=None)
     try:
-        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports, _SAMPLES)
-        results = [interface.decode(outputs, ports.outputs) for outputs in raw]
+        raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports)
+        results = (interface.decode(outputs, ports.outputs) for outputs in raw)
+        same = min(scoring.rewrite_sqnr(Series(job.evaluate.folder / SHIPPED), results)) == scoring.EXACT_DB
     except Failed as error:
         return ConfirmFacts(failure=str(error))
-    same = min(scoring.rewrite_sqnr(Series(job.evaluate.folder / SHIPPED).first(_SAMPLES), results)) == scoring.EXACT_DB
     return ConfirmFacts(failure=None if same else "two runs on the same inputs gave different outputs")
