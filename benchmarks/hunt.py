@@ -1,4 +1,4 @@
-"""Compile random TOSA graphs, compare each stream with its graph, and count what it took to make it exact.
+"""Compile random TOSA graphs, hold each stream to its graph and to the NPU's order, and count the repairs.
 
 Usage: python -m benchmarks.hunt FIRST END
 
@@ -16,6 +16,7 @@ from tests.npu.support import repaired, trials
 from tests.zoo import random_tosa
 
 SEARCHED, WRONG = "Wrong, and repaired by the search", "Wrong, and not repaired"
+EARLY = "Exact on the interpreter, and repaired by `block-dependency`"
 
 
 def verdict(seed):
@@ -24,11 +25,13 @@ def verdict(seed):
     if not len(asked.expected):
         return family, "No result on any input, by TOSA's rules"
     with contextlib.redirect_stdout(io.StringIO()):
-        if (is_exact := asked.is_exact([])) is not False:
-            return family, "Exact" if is_exact else "Refused by Vela"
+        if (is_exact := asked.is_exact([])) is None:
+            return family, "Refused by Vela"
         outcome = repaired(asked, drawn.target)
     if outcome.fault:
         return family, WRONG
+    if is_exact:
+        return family, EARLY if outcome.edits else "Exact"
     return family, SEARCHED if "equivalent-form" in outcome.repairs else "Wrong, and repaired by a named fix"
 
 

@@ -66,6 +66,8 @@ class _Drawing:
             outputs[0] = layers.argmax(outputs[0], self.axis(outputs[0]))
         elif rng.random() < 0.1 and not layers.is_wide:
             outputs[0] = layers.rescale(outputs[0], 1, zero=120, unsigned=(False, True))
+        elif rng.random() < 0.4 and math.prod(outputs[0].shape[:-1]) <= 1024:
+            outputs[0] = self.halves(outputs[0])
         return layers.graph(*outputs)
 
     def step(self, x, keeping=None):
@@ -198,6 +200,17 @@ class _Drawing:
         operands = self.rng.sample([x, self.broadcast_partner(x)], 2)
         op = self.rng.choice(["ADD", "ADD", "SUB", "MUL", "MUL", "MAXIMUM", "MINIMUM"])
         return self.layers.binary(op, *operands, ratio=self.rng.choice([None, None, None, 1, 0.5]))
+
+    def halves(self, x):
+        """Both operands are parts of one layer's result, as in a gated unit."""
+        size, channels = self.rng.choice([1, 3]), self.rng.choice([16, 32, 64, 144, 256])
+        x = self.layers.conv(self.image(x), channels, (size, size), padding=(size // 2,) * 2)
+        axis = self.rng.choice([axis for axis in (1, 1, 2, 3) if x.shape[axis] > 1])
+        shape, start = list(x.shape), [0] * len(x.shape)
+        shape[axis] = self.rng.choice([x.shape[axis] // 2, self.rng.randrange(1, x.shape[axis])])
+        start[axis] = x.shape[axis] - shape[axis]
+        parts = [self.layers.slice(x, corner, shape) for corner in self.rng.sample([start, [0] * len(shape)], 2)]
+        return self.layers.binary(self.rng.choice(["ADD", "SUB", "MUL"]), *parts)
 
     def select(self, x):
         other = self.broadcast_partner(x)
