@@ -284,6 +284,12 @@ class Bundle(Execution):
     samples: Input
 
 
+class Feeds(Job):
+    program: Input
+    lower: Input
+    samples: Input
+
+
 class SelfTest(Execution):
     samples: Input
     measure: Input

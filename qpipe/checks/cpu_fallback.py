@@ -5,6 +5,7 @@ from typing import Annotated
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import Origin
+from qpipe.facts.cmsis import LONGEST_SOFTMAX
 from qpipe.facts.model import QuantizeFacts
 from qpipe.facts.operators import CHOICES, CODED_EMBEDDINGS, MATRIX_PRODUCTS, plain_name, same_operator
 from qpipe.facts.program import Instruction, Method, ProgramFacts
@@ -71,6 +72,8 @@ def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
             continue  # writes state back, or narrows an int64 input
         elif step.name in CODED_EMBEDDINGS:
             continue
+        elif step.name == "_softmax" and not delegates and step.reads[0].shape[-1:] > [LONGEST_SOFTMAX]:
+            continue  # the repair of CMSIS-NN's kernel, which the report lists
         elif plain_name(step.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
             if _splits(step, method) and _feeds_a_delegate(step, method):
                 yield step

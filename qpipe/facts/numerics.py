@@ -231,7 +231,7 @@ class Tolerance(Facts):
 
 
 class SelfTestFacts(Facts):
-    """The stored calls are in `jobs.CALLS`: for each, its method's number in a byte, its inputs and its outputs."""
+    """The stored calls are in `jobs.CALLS`, in the format that the step describes."""
 
     calls: int = 0
     tolerances: list[Tolerance] = []

@@ -66,3 +66,5 @@ class SearchFacts(Facts):
     """In the order of trying, from the default on. There are none if the lock file chose."""
     gain: float | None = None
     """The share of the default's figure that the chosen one saves."""
+    added_kernels: list[str] = []
+    """Those that the chosen one calls and the default does not. Their code takes flash, which no figure counts."""

@@ -50,10 +50,11 @@ ORDER: dict[str, tuple[str, ...]] = {
     "coded": ("integer-state", "state-copy", "dead-channels", "flatten-order", "unsigned-codes"),
     "edge": (
         *("initial-state", "integer-clamp", "lookup-table"),
-        *("cancelled-transposes", "kernel-padding", "row-tiling"),  # their calls are held to CMSIS-NN's limits too
+        # Their calls are held to CMSIS-NN's limits too.
+        *("cancelled-transposes", "kernel-padding", "single-channel", "row-tiling", "few-pixels"),
         "long-axis",  # before the others of CMSIS-NN's limits, which its pieces may break
         *("transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose", "extremum-broadcast"),
-        "thin-padding",
+        *("thin-padding", "long-softmax"),
         PLUGINS,
         "tosa-table",  # last, since its tables look like another operator
     ),

@@ -4,6 +4,7 @@ from typing import Any
 
 from qpipe import jobs, targets
 from qpipe.facts import FORWARD
+from qpipe.facts.feeds import FeedFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
     BaselineFacts,
@@ -201,6 +202,15 @@ def bundle(request: Request, **parents: Any) -> Job:
     return jobs.Bundle(**_host(request), **parents)
 
 
+def _has_feeds_in_c(spec: Spec) -> bool:
+    return bool(spec.ports.feeds and {"c-array", "c-api"}.intersection(spec.outputs))
+
+
+@step("serialize", FeedFacts, wanted=_has_feeds_in_c, **_PROGRAM)
+def feeds(request: Request, **parents: Any) -> Job:
+    return jobs.Feeds(**parents)
+
+
 @step("serialize", SelfTestFacts, measure=measure, **_PROGRAM)
 def self_test(request: Request, **parents: Any) -> Job:
     if not (request.spec.verify.enabled or shim.compiler()):
@@ -223,5 +233,5 @@ def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
 
 BEFORE_QUANTIZING = (export, calibration, evaluation, baseline)
 BEFORE_LOWERING = (*BEFORE_QUANTIZING, measure)
-JUDGED = (*BEFORE_LOWERING, serialize, evaluate, confirm, runner)
-"""These, where they are wanted, and their ancestors give the facts for a verdict."""
+JUDGED = (*BEFORE_LOWERING, serialize, evaluate, confirm, runner, feeds)
+"""These, where they are wanted, and their ancestors give the facts for a verdict, and for the headers."""

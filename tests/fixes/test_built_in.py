@@ -34,6 +34,7 @@ NEEDED_BY = {
     "integer-clamp": ("cases:relu_after_view", M55, {}),
     "large-mask": ("cases:masked_softmax", M55, {}),
     "long-axis": ("kernel_limits:long_depthwise", M55, {}),
+    "long-softmax": ("kernel_limits:long_softmax", M55, {}),
     "lookup-table": ("cases:scalar_gate", M55, {}),
     "matrix-product": ("layers:einsum_graph", M55, {}),
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
@@ -79,6 +80,7 @@ SAVED_BY = {
     "unsigned-codes": ("cameras:stem", M55, UNSIGNED | {"quantizer": {"io": "int8"}}, "ram_bytes"),
 }
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
+ELSEWHERE |= dict.fromkeys(("few-pixels", "single-channel"), "tests/passes/test_kernel_limits.py")
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {

@@ -15,6 +15,8 @@ _TYPES = {
     12: (4, False),
     14: (2, True),
 }
+_APPROXIMATE_GELU = 48
+"""The one kind of node that came after ExecuTorch 1.2, with 1.6."""
 
 
 class Subgraphs(DelegateSupport):
@@ -23,7 +25,8 @@ class Subgraphs(DelegateSupport):
 
     def read(self, blob: bytes) -> Signature:
         start, size = struct.unpack_from("<II", blob, 10) if blob[4:8] == b"XH00" else (0, len(blob))
-        entries = Record(blob[start : start + size], 0).records(2)
+        graph = Record(blob[start : start + size], 0)
+        entries = graph.records(2)
         values = [entry.record(1).record(0) if entry.number(0, "B") == 2 else entry.record(1) for entry in entries]
         external = sorted((value for value in values if value.number(5)), key=lambda value: value.number(4))
 
@@ -32,4 +35,5 @@ class Subgraphs(DelegateSupport):
             return Slot(shape=value.numbers(2, "I"), element_bytes=size, is_float=is_float)
 
         inputs, outputs = ([slot(value) for value in external if value.number(5) & flag] for flag in (1, 2))
-        return Signature(inputs, outputs)
+        is_recent = any(node.number(0, "B") == _APPROXIMATE_GELU for node in graph.records(1))
+        return Signature(inputs, outputs, least_release=(1, 6) if is_recent else None)
