@@ -160,18 +160,13 @@ _REFERENCES: dict[str, Any] = {"baseline": baseline, "measure": measure}
 
 
 @step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, export=export, **_REFERENCES, **_PROGRAM)
-def evaluate(request: Request, program: Artifact, **parents: Any) -> Job:
-    streams = [delegate.stream for delegate in program.facts(ProgramFacts).delegates]
-    are_exact = _delegate(request.spec).has_streams and all(x and x.samples and not x.fault for x in streams)
-    if are_exact and not request.spec.firmware.overlay:
-        # Streams that compute their graphs give the same outputs, whatever the compiler's settings were.
-        # Such builds share this step, and `confirm` ties each one's bytes to it.
-        program = Artifact(program.folder, parents["lower"].identity)
-    return jobs.Evaluate(program=program, metric=request.spec.verify.metric, **_host(request), **parents)
+def evaluate(request: Request, **parents: Any) -> Job:
+    return jobs.Evaluate(metric=request.spec.verify.metric, **_host(request), **parents)
 
 
 def _needs_confirming(spec: Spec) -> bool:
-    return spec.verify.enabled and _delegate(spec).is_compiled
+    """A command stream is evaluated itself. Another blob may have been evaluated through its graph."""
+    return spec.verify.enabled and _delegate(spec).is_compiled and not _delegate(spec).has_streams
 
 
 @step("verify", ConfirmFacts, wanted=_needs_confirming, evaluate=evaluate, **_PROGRAM)
