@@ -72,6 +72,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("merged-transpose", "reduction-offset", "reduction-space", "rescale-offset", "second-activation"),
         *("sliced-input", "split-kernel", "split-rescale", "stale-shape", "summand-scales", "table-space"),
         *("transposed-weights", "unsigned-input", "widening-rescale"),
+        "block-dependency",  # it edits the stream that the others lead to
     ),
     "program": ("arena-packing",),
 }
