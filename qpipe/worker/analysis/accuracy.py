@@ -28,7 +28,8 @@ def score(outputs: Series, labels: Series, metric: Reference | None) -> float | 
         return _measure(metric, labels, count)(outputs.stacked(count))
     if not labels:
         return None
-    pairs = (_classes(outputs[index][0], labels[index][0]) for index in range(count))
+    first = outputs.select(places=[0])
+    pairs = (classes(first[index][0], labels[index][0]) for index in range(count))
     hits = [(int((predicted == right).sum()), len(right)) for predicted, right in pairs]
     return sum(hit for hit, _ in hits) / sum(total for _, total in hits)
 
@@ -39,6 +40,12 @@ def further_scores(samples: Path, results: Series, outputs: list[Port]) -> dict[
     return {name: value for name, value in scores.items() if value is not None}
 
 
+def further_chances(samples: Path, results: Series, outputs: list[Port]) -> dict[str, Score]:
+    """The same, each beside chance."""
+    scores = {name: against_chance(*scored(samples, results, outputs, name), None) for name in further(samples)}
+    return {name: value for name, value in scores.items() if value}
+
+
 def against_chance(outputs: Series, labels: Series, metric: Reference | None) -> Score | None:
     if (value := score(outputs, labels, metric)) is None:
         return None
@@ -47,9 +54,9 @@ def against_chance(outputs: Series, labels: Series, metric: Reference | None) ->
 
 def _by_frequencies(value: float, outputs: Series, labels: Series) -> Score:
     predicted, right = Counter[int](), Counter[int]()
-    for (scores, *_), (label,) in zip(outputs, labels, strict=True):
-        for counter, classes in zip((predicted, right), _classes(scores, label), strict=True):
-            counter.update(dict(zip(*(x.tolist() for x in classes.unique(return_counts=True)), strict=True)))
+    for (scores,), (label,) in zip(outputs.select(places=[0]), labels, strict=True):
+        for counter, own in zip((predicted, right), classes(scores, label), strict=True):
+            counter.update(dict(zip(*(x.tolist() for x in own.unique(return_counts=True)), strict=True)))
     chance = sum(count * predicted[label] for label, count in right.items()) / right.total() ** 2
     spread = math.sqrt(chance * (1 - chance) / right.total()) if len(right) > 1 else 0
     without = [chance, *[value] * (len(outputs[0]) - 1)]
@@ -58,11 +65,12 @@ def _by_frequencies(value: float, outputs: Series, labels: Series) -> Score:
 
 def _by_shuffling(value: float, outputs: Series, labels: Series, metric: Reference) -> Score:
     measure, generator = _measure(metric, labels, len(outputs)), torch.Generator().manual_seed(0)
-    everything = range(len(outputs[0]))
+    stacked = outputs.stacked(len(outputs))
+    everything = range(len(stacked))
 
     def shuffled(which: Container[int]) -> float:
-        order, stacked = torch.randperm(len(outputs), generator=generator), outputs.stacked(len(outputs))
-        return measure([x[order] if index in which else x for index, x in enumerate(stacked)])
+        order = torch.randperm(len(outputs), generator=generator)
+        return measure([x[order] if index in which else x.clone() for index, x in enumerate(stacked)])
 
     draws = [shuffled(everything) for _ in range(_SHUFFLES)]
     chance, spread = statistics.mean(draws), statistics.stdev(draws)
@@ -82,7 +90,7 @@ def _measure(metric: Reference, labels: Series, count: int) -> Callable[[list[Te
     return measure
 
 
-def _classes(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def classes(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Those that the scores choose, and the right ones."""
     key = ("data", "evaluation", "labels")
     hint = "for anything but classification, name a function under verify.metric"
