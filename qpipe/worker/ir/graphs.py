@@ -15,6 +15,7 @@ from torch.fx.traceback import NodeSource
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
 from qpipe.worker.ir import handovers, qdq, sizes
+from qpipe.worker.ir.names import decoded
 from qpipe.worker.ir.origins import op_name
 
 INFINITY = float("inf")
@@ -77,7 +78,7 @@ def described(node: Node) -> str:
     """A tensor, in a message."""
     if node.op == "call_function":
         return f"the result of {op_name(node)}"
-    return f'input "{node.name}"' if node.op == "placeholder" else f'the weight "{node.target}"'
+    return f'input "{node.name}"' if node.op == "placeholder" else f'the weight "{decoded(str(node.target))}"'
 
 
 def inputs(module: GraphModule) -> list[Node]:
@@ -194,6 +195,17 @@ def reachable(start: Node, neighbours: Callable[[Node], list[Node]]) -> list[Nod
         found |= dict.fromkeys(new)
         pending += new
     return list(found)
+
+
+def ancestors(ends: Iterable[Node]) -> set[Node]:
+    """Some nodes, and all that they are computed from."""
+    found = set(ends)
+    pending = list(found)
+    while pending:
+        new = [node for node in pending.pop().all_input_nodes if node not in found]
+        found.update(new)
+        pending += new
+    return found
 
 
 def erase_unread(nodes: Iterable[Node]) -> None:

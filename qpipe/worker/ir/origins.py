@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from qpipe.facts import Lines, Origin
 from qpipe.facts.operators import plain_name
 from qpipe.spec.interface_section import FORWARD, label
+from qpipe.worker.ir import names
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in ')
 _STAMP = re.compile(r'File "([^"]*)", line (\d+), in qpipe/([\w.]+)/(\w*)/(\S*)')
@@ -32,7 +33,7 @@ def stamp(
         if node.op in ("call_function", "placeholder"):
             name = label(method, node.name)
             lines[name] = source_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
-            paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+            paths = [names.decoded(path) for path, _ in node.meta.get("nn_module_stack", {}).values()]
             op = op_name(node) if node.op == "call_function" else "input"
             _write(node, Origin(node=name, op=op, module=paths[-1] if paths else ""))
         else:
