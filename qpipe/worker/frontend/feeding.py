@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qpipe.errors import UsageError, suggest
 from qpipe.facts import Port
@@ -47,13 +47,15 @@ def untied(graph: GraphModule, method: Signature, fed: set[str]) -> dict[str, st
     """
     placeholders = graph.graph.find_nodes(op="placeholder")
     free = {node: port for node, port in zip(placeholders, method.inputs, strict=True) if port.label not in fed}
+    sources: dict[Node, set[Node]] = {}
+    for node in graph.graph.nodes:
+        sources[node] = {node} if node.op == "placeholder" else {x for y in node.all_input_nodes for x in sources[y]}
     found = {}
     for result, output in reversed(list(zip(graphs.outputs(graph), method.outputs, strict=True))):
-        sources = set(graphs.reachable(result, lambda node: node.all_input_nodes)).intersection(placeholders)
         for node, port in reversed(free.items()):
             is_unlike = port.shape != method.inputs[0].shape and len(method.outputs) > 1
             is_likely = (is_unlike or _NAMES_OF_STATE.search(port.name)) and "float" in port.dtype and not port.varies
-            if is_likely and not output.feeds and _kind(port) == _kind(output) and {node} < sources:
+            if is_likely and not output.feeds and _kind(port) == _kind(output) and {node} < sources[result]:
                 found[output.label] = free.pop(node).label
                 break
     return dict(reversed(found.items()))

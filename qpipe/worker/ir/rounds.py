@@ -176,7 +176,7 @@ def cut(module: GraphModule, signature: Signature, writes: Mapping[Node, str]) -
     for method in signature.methods:
         results = [outputs[index] for index in places(signature.outputs, method)]
         ends = [*results, *(write for write, writer in writes.items() if writer == method)]
-        needed = {x for end in ends for x in graphs.reachable(end, lambda node: node.all_input_nodes)}
+        needed = graphs.ancestors(ends)
         needed |= {inputs[index] for index in places(signature.inputs, method)}
         graph, copies = Graph(), dict[Node, Node]()
         for node in sorted(needed):
