@@ -1,10 +1,10 @@
 """Turn the spec's `model:` into a module and inputs to call it with."""
 
-import copy
 import functools
 import importlib
 import inspect
 import statistics
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from qpipe import limits
 from qpipe.errors import Key, ToolError, UsageError, suggest
 from qpipe.facts import Axis
 from qpipe.spec.inputs import InputSpec
@@ -35,6 +37,17 @@ class Model:
     """For each input, or for none."""
 
 
+class _Method(nn.Module):
+    """A module that shares another's layers, parameters and buffers, and has one of its methods for `forward`."""
+
+    def __init__(self, owner: nn.Module, function: Callable[..., Any]) -> None:
+        super().__init__()
+        for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):  # which export swaps
+            vars(self)[table] = vars(owner)[table]
+        described = function.forward if isinstance(function, nn.Module) else function
+        vars(self)["forward"] = functools.wraps(described)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
 def load(spec: ModelSpec) -> Model:
     source = spec.source
     if source.file and source.file.suffix == ".pt2":
@@ -45,6 +58,7 @@ def load(spec: ModelSpec) -> Model:
         model = _from_code(spec)
     if spec.weights:
         weights.load(model.module, spec.weights)
+    _rename_dotted_layers(model.module)
     if spec.inputs:
         _declare_inputs(model, spec.inputs, "forward", ("model", "inputs"))
     if not (model.args or model.kwargs):
@@ -56,24 +70,33 @@ def load(spec: ModelSpec) -> Model:
         _require_evaluation_mode(model.module)
     # Gradients break the serialization of mutable buffers, and channels-last weights would reorder activations.
     for tensor in (*model.module.parameters(), *model.module.buffers()):
-        tensor.data = tensor.data.contiguous()
-    model.module.float().requires_grad_(False)
+        tensor.requires_grad = False
+        if not is_lazy(tensor):
+            tensor.data = tensor.data.contiguous()
+    model.module.float()
     return model
 
 
 def method(model: Model, name: str, inputs: list[InputSpec]) -> Model:
-    """A module that has the model's own parameters and buffers, and another of its methods for `forward`."""
     function, key = getattr(model.module, name, None), ("methods", name)
     if not callable(function):
         own = [x for x in dir(model.module) if not hasattr(nn.Module, x) and callable(getattr(model.module, x, None))]
         is_graph = isinstance(model.module, torch.fx.GraphModule)
         hint = "an exported program has only forward; give qpipe the module" if is_graph else suggest(name, own)
         raise UsageError(f'the model has no method "{name}"', hint=hint, key=key)
-    view = copy.copy(model.module)
-    described = function.forward if isinstance(function, nn.Module) else function
-    vars(view)["forward"] = functools.wraps(described)(lambda *args, **kwargs: function(*args, **kwargs))
+    # It is no copy of the model, whose hooks and `__call__` belong to `forward` alone.
+    view = type(type(model.module).__name__, (_Method,), {})(model.module, function)
     _declare_inputs(other := Model(view), inputs, name, (*key, "inputs"))
     return other
+
+
+def _rename_dotted_layers(module: nn.Module) -> None:
+    """`setattr` accepts the name "stage.1", which export takes for a path. The model still finds the layer by it."""
+    for owner in module.modules():
+        layers = vars(owner)["_modules"]
+        if dotted := {name: layer for name, layer in layers.items() if "." in name}:
+            vars(owner).update(dotted)
+            vars(owner)["_modules"] = {name.replace(".", "/"): x for name, x in layers.items()}
 
 
 def _require_evaluation_mode(module: torch.fx.GraphModule) -> None:
@@ -145,6 +168,7 @@ def _exported(file: Path, shapes_declared: bool) -> Model:
     least = {str(symbol): max(int(bounds.lower), 1) for symbol, bounds in program.range_constraints.items()}
     known = {symbol: {"name": f"size_{at}", "min": least.get(symbol, 1)} for at, symbol in enumerate(symbols)}
     varying = [[axis.model_copy(update=known[axis.name]) for axis in sizes.axes(x)] for x in tensors]
+    limits.require_tensors(map(sizes.greatest, tensors), f"the inputs of {file.name}", _SOURCE)
     examples = tuple(_example(sizes.greatest(x), x.dtype) if isinstance(x, Tensor) else x for x in inputs)
     return Model(module, examples, varying=varying)
 
@@ -172,6 +196,7 @@ def _picture_model(
     module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, fit: str, **steps: Any
 ) -> Model:
     shape = spec.inputs[0].greatest if spec.inputs else shape
+    limits.require_tensors([shape], f"the inputs of {spec.source}", _SOURCE)
     height, width = (int(side / crop_share + 1e-6) for side in shape[-2:])
     steps |= {"resize": height} if height == width and fit == "cover" else {"resize": (height, width), "fit": fit}
     if shape[1] != len(steps["mean"]):  # a grey picture is each colour at once

@@ -6,6 +6,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from torch.nn.parameter import is_lazy
 
 from qpipe.errors import UsageError, listing
 
@@ -46,9 +47,16 @@ def _unwrapped(state: dict[str, Any], wanted: set[str]) -> dict[str, Any]:
     return max(candidates, key=lambda candidate: len(wanted & candidate.keys()))
 
 
+def read(path: Path, wanted: set[str]) -> dict[str, Any]:
+    """A checkpoint's state dict, with keys that are as like the wanted ones as they can be."""
+    return _unwrapped(_tensors(_read(path), path), wanted)
+
+
 def load(module: torch.nn.Module, path: Path) -> None:
     own = module.state_dict()
-    state = _unwrapped(_tensors(_read(path), path), set(own))
+    state = read(path, set(own))
+    for key in (key for key, tensor in own.items() if is_lazy(tensor)):  # which takes the shape that it is given
+        own[key] = state.get(key, torch.empty(1))
     # safetensors stores tied weights once.
     loaded = {own[key].data_ptr() for key in state.keys() & own.keys()}
     missing = [key for key in own if key not in state and own[key].data_ptr() not in loaded]
