@@ -18,7 +18,8 @@ class StateCopy(Fix):
     """Keeps the write that gives a mutable buffer the value of another buffer.
 
     ExecuTorch leaves out the write of a buffer that an operator has updated in place. It takes any buffer for that one,
-    so `self.previous.copy_(self.current)` or `self.state.copy_(self.initial)` does nothing on the device.
+    so `self.previous.copy_(self.current)` or `self.state.copy_(self.initial)` does nothing on the device. Two
+    buffers that are given one value also need a copy each, or the program cannot be lowered.
     """
 
     name = "state-copy"
@@ -27,9 +28,13 @@ class StateCopy(Fix):
     float_builds = True
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        written = graphs.written_buffers(module)
+        written, taken = graphs.written_buffers(module), set[Node]()
         for write in itertools.chain.from_iterable(state.writes(module).values()):
             buffer, value, build = graphs.source(write), state.written(write), Builder(write)
+            if value in taken and value.op != "get_attr":
+                yield write
+                write.update_arg(1, build(aten.copy.default, buffer, value))
+            taken.add(value)
             if value.op != "get_attr" or isinstance(stored := graphs.attribute(module, value), Parameter):
                 continue
             yield write
