@@ -198,3 +198,13 @@ def test_a_fault_in_the_second_method_is_found_there(check):
     found = [finding for finding in qpipe.build("two.yaml").findings if finding.check == check]
     assert found
     assert all("second" in finding.message for finding in found)
+
+
+def test_each_method_with_labels_is_held_to_chance(build):
+    codes = torch.randn(200, 16, generator=torch.manual_seed(0))
+    np.savez("codes.npz", z=codes, y=zoo("stateful").autoencoder()[0].decode(codes).argmin(1))
+    data = {"evaluation": {"path": "codes.npz", "labels": "y"}}
+    report = build("stateful:autoencoder", "portable", methods={"decode": method(1, 16, data=data)})
+    assert [(x.check, x.method, "chance gives" in x.message) for x in report.findings] == [
+        ("float-model", "decode", True)
+    ]

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.errors import listing
-from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts
-from qpipe.facts.numerics import BaselineFacts
+from qpipe.facts import FORWARD
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, SampleFacts
+from qpipe.facts.numerics import BaselineFacts, Score
 
 _FEWEST_SAMPLES = 8
 _LOADED = "see that `model.weights` names the trained weights"
@@ -17,7 +18,10 @@ class FloatModel(Check):
     Every other comparison takes the float model to be right. One with forgotten weights, or with labels that are
     shifted by a class, is quantized faithfully and is useless. Chance is what the same outputs score against the same
     labels in another order. Named classes have to be as many as the model's. NaN or infinity is an error, which names
-    the first tensor that has it; the rest warn.
+    the first tensor that has it; the rest warn. Each method that has labels is held to them.
+
+    Without labels, weights that still have the random values they were made with are taken to be forgotten. A source
+    that seeds torch itself means to have such weights, unless a checkpoint with others lies beside it.
 
     Check `model.weights`, the preprocessing and the labels, by running the model outside qpipe.
     """
@@ -42,27 +46,50 @@ class FloatModel(Check):
                 why="a program that ignored its inputs would pass every comparison",
                 hint=f"{_LOADED}, and that the samples are preprocessed as in training",
             )
-        classes, scores = samples.reading.classes, evidence[ExportFacts].outputs[0]
-        is_counted = model.score and model.score.metric == "top1" and "float" in scores.dtype
-        if is_counted and not all(map(str.isdecimal, classes)) and len(classes) not in scores.shape:
+        scores = ({FORWARD: model.score} if model.score else {}) | model.further_chances
+        for method, score in scores.items():
+            yield from _scored(evidence, subject, method, score, samples.further.get(method, samples))
+        can_tell = model.samples >= _FEWEST_SAMPLES and any(score.spread for score in scores.values())
+        if (drawn := evidence[ExportFacts].drawn) and not can_tell:
+            which = f"the weights {listing(drawn.names, 4)} were drawn at random, and never loaded"
             yield Finding(
                 severity="warning",
-                message=f'the labels name {len(classes)} classes, and "{scores.name}" has the shape {scores.shape}',
-                why="names are numbered in sorted order, so one that is missing shifts those after it",
-                hint="give every class a folder, even an empty one, or label with the classes' numbers",
+                message=f"{which} from {drawn.checkpoint}" if drawn.checkpoint else which,
+                why="an untrained model passes every comparison, and there are no labels to show that it is useless",
+                hint=f"{_LOADED}; if random ones are meant, call torch.manual_seed in the model's source"
+                if not drawn.checkpoint
+                else "name that file under `model.weights`",
             )
-        if (score := model.score) and is_at_chance(model):
-            yield Finding(
-                severity="warning",
-                message=f"{score.metric} of {subject} is {score.value:.4f}, and chance gives {score.chance:.4f}",
-                why="accuracy that holds then says nothing about the program",
-                hint=f"{_LOADED}, that the labels count from 0 in the model's order, and the preprocessing",
-            )
+
+
+def _scored(evidence: Evidence, subject: str, method: str, score: Score, samples: SampleFacts) -> Iterator[Finding]:
+    classes, output = samples.reading.classes, evidence[ExportFacts].only(method).outputs[0]
+    is_counted = score.metric == "top1" and "float" in output.dtype
+    if is_counted and not all(map(str.isdecimal, classes)) and len(classes) not in output.shape:
+        yield Finding(
+            severity="warning",
+            message=f'the labels name {len(classes)} classes, and "{output.name}" has the shape {output.shape}',
+            why="names are numbered in sorted order, so one that is missing shifts those after it",
+            hint="give every class a folder, even an empty one, or label with the classes' numbers",
+            method=method,
+        )
+    if _is_chance(score, evidence[BaselineFacts].samples if method == FORWARD else samples.count):
+        yield Finding(
+            severity="warning",
+            message=f"{score.metric} of {subject} is {score.value:.4f}, and chance gives {score.chance:.4f}",
+            why="accuracy that holds then says nothing about the program",
+            hint=f"{_LOADED}, that the labels count from 0 in the model's order, and the preprocessing",
+            method=method,
+        )
 
 
 def is_at_chance(model: BaselineFacts) -> bool:
+    return bool(model.score and _is_chance(model.score, model.samples))
+
+
+def _is_chance(score: Score, samples: int) -> bool:
     """No spread means that order does not matter, as with labels of one class, so that chance is not known."""
-    if not (score := model.score) or model.samples < _FEWEST_SAMPLES:
+    if samples < _FEWEST_SAMPLES:
         return False
     if score.metric != "top1":
         return score.spread > 0 and score.value <= score.chance + 2 * score.spread

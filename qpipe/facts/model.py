@@ -6,6 +6,14 @@ from qpipe.facts.signature import Signature
 from qpipe.spec.sections import Preprocess
 
 
+class Drawn(Facts):
+    """Weights that still have the random values which they were made with, though that seems not to be meant."""
+
+    names: list[str]
+    checkpoint: str | None = None
+    """A file in the project that holds other values for them."""
+
+
 class ExportFacts(Signature):
     sqnr_db: list[float]
     """For each output: the exported graph against the module, over several calls."""
@@ -22,6 +30,12 @@ class ExportFacts(Signature):
     """If it has several methods: those that write each buffer of `state`."""
     untied: dict[str, str] = {}
     """The outputs that look like the next value of an input, and feed none. Both go by their labels."""
+
+    buffers_db: dict[str, float] = {}
+    """The same as `sqnr_db` for each buffer that the graph and the module leave with different values."""
+    python_state: list[str] = []
+    """The Python variables that calls change, and that later calls depend on."""
+    drawn: Drawn | None = None
 
     @property
     def has_state(self) -> bool:
