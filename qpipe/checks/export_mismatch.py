@@ -3,16 +3,18 @@
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.errors import listing
 from qpipe.facts.model import ExportFacts, QuantizeFacts
 
 
 class ExportMismatch(Check):
     """The exported and the fixed float graph compute what the module does.
 
-    `torch.export` records one call. Whatever Python decides outside tensors, such as a counter, a random number or
-    dropout that is left on, is frozen at that call's value. The graph is therefore compared with the module over
-    several calls, after each fix that rewrites it, and after the quantizer has folded its batch norms and taken its
-    operators apart.
+    `torch.export` records one call. Whatever Python decides outside tensors, such as a flag, a counter or a random
+    number, is frozen at that call's value. So a Python variable that calls change is named if any later call depends
+    on it. The graph's outputs and buffers are also compared with the module's over several calls, and its outputs
+    again after each fix that rewrites it, and after the quantizer has folded its batch norms and taken its operators
+    apart.
 
     Keep state in registered buffers, and take randomness out of `forward`.
     """
@@ -28,13 +30,7 @@ class ExportMismatch(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         model = evidence[ExportFacts]
-        for port, sqnr in zip(model.outputs, model.sqnr_db, strict=True):
-            if sqnr < self.min_db:
-                yield Finding(
-                    message=f'the exported graph does not compute "{port.label}" as the module does ({sqnr:.1f} dB)',
-                    why="the device would run the graph, not the module",
-                    hint="look for randomness, or for state kept outside registered buffers, in forward",
-                )
+        yield from [_in_python(model.python_state)] if model.python_state else self._compared(model)
         quantized = evidence[QuantizeFacts]
         for drift in quantized.drifts:
             if drift.sqnr_db < (self.min_db if drift.exact else self.min_approximate_db):
@@ -51,3 +47,22 @@ class ExportMismatch(Check):
                 why="nothing is rounded yet, so prepare_pt2e has rewritten the graph wrongly",
                 hint=evidence.fix_hint() or "fold the batch norms yourself, and report the model as a fault of qpipe",
             )
+
+    def _compared(self, model: ExportFacts) -> Iterator[Finding]:
+        results = [(f'compute "{x.label}"', db) for x, db in zip(model.outputs, model.sqnr_db, strict=True)]
+        results += [(f'update the buffer "{name}"', db) for name, db in model.buffers_db.items()]
+        for what, sqnr in results:
+            if sqnr < self.min_db:
+                yield Finding(
+                    message=f"the exported graph does not {what} as the module does ({sqnr:.1f} dB)",
+                    why="the device would run the graph, not the module",
+                    hint="look for randomness, for writes through `.data`, and for code that is skipped in an export",
+                )
+
+
+def _in_python(variables: list[str]) -> Finding:
+    return Finding(
+        message=f"the model keeps state in Python, in {listing(variables)}",
+        why="calls change that and later calls depend on it, but the program would always see one value",
+        hint="keep it in a tensor from `register_buffer`, and choose with `torch.where` in place of `if`",
+    )

@@ -10,31 +10,35 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
+from qpipe import limits
 from qpipe.errors import QpipeError, UsageError, listing
 from qpipe.facts import FORWARD, Axis, Port
 from qpipe.spec.inputs import InputSpec
 from qpipe.worker.frontend.loader import Model
-from qpipe.worker.ir import eager, graphs, origins, sizes
+from qpipe.worker.ir import eager, graphs, names, origins, sizes
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.process import failure, local
 
 
 class Capture:
-    """It calls the method once, to see what it gives."""
+    """It calls the method once, to see what it gives. That changes the module's state, as any call does."""
 
     def __init__(self, name: str, model: Model, declared: list[InputSpec]) -> None:
         self.name, self._module, self._declared = name, model.module, declared
         self._key = ("model", "inputs") if name == FORWARD else ("methods", name, "inputs")
         leaves, self._structure = pytree.tree_flatten((model.args, model.kwargs))
+        limits.require_tensors((x.shape for x in eager.tensors(leaves)), f"the inputs of {name}", self._key)
         self._leaves = [_plain(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.examples = eager.tensors(self._leaves)
         self._varying = model.varying or [[] for _ in self.examples]
-        (results,) = eager.run(self._module, [self.examples], self)
-        self.results, self._names = results, _output_names(self._result)
+        with torch.no_grad():
+            results = self(*self.examples)
+        limits.require_tensors((x.shape for x in results), f"the outputs of {name}", self._key)
+        self.results, self._names = tuple(x.clone() for x in results), _output_names(self._result)
 
     def __call__(self, *tensors: Tensor) -> eager.Sample:
         given = iter(tensors)
-        leaves = [next(given) if isinstance(x, Tensor) else x for x in self._leaves]
+        leaves = [next(given).clone() if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         try:
             self._result = self._module(*args, **kwargs)
@@ -47,7 +51,7 @@ class Capture:
         arguments = pytree.tree_unflatten(self._leaves, self._structure)
         shapes = sizes.for_export(self.examples, self._varying)
         try:
-            module = graphs.unlift(torch.export.export(self._module, *arguments, dynamic_shapes=shapes, strict=False))
+            program = torch.export.export(self._module, *arguments, dynamic_shapes=shapes, strict=False)
         except Exception as error:
             if not (
                 shapes
@@ -60,6 +64,8 @@ class Capture:
             raise UsageError(
                 f"{self.name} does not hold for every size: {violated[1]}", hint=hint, key=self._key
             ) from None
+        names.encode_all(program)
+        module = graphs.unlift(program)
         _keep_only_tensors(module)
         _spare_inputs(module)
         for node in graphs.calls(module, "detach"):
@@ -71,9 +77,9 @@ class Capture:
 
     def inputs(self, graph: GraphModule) -> list[Port]:
         declared = [declared.name for declared in self._declared]
-        names = [node.name for node in graph.graph.find_nodes(op="placeholder")]
-        names = [given or name for given, name in zip(declared or names, names, strict=True)]
-        return list(map(self._port, names, self.examples, self._varying))
+        own = [node.name for node in graph.graph.find_nodes(op="placeholder")]
+        chosen = [given or name for given, name in zip(declared or own, own, strict=True)]
+        return list(map(self._port, chosen, self.examples, self._varying))
 
     def outputs(self, graph: GraphModule) -> list[Port]:
         given = zip(map(graphs.value, graph.graph.find_nodes(op="placeholder")), self._varying, strict=True)
@@ -140,9 +146,9 @@ def _spare_inputs(module: GraphModule) -> None:
 
 def _output_names(result: Any) -> list[str]:
     paths = [pytree.keystr(path) for path, leaf in pytree.tree_leaves_with_path(result) if isinstance(leaf, Tensor)]
-    names = [re.sub(r"\W+", "_", path).strip("_") for path in paths]
-    distinct: list[str] = []
-    for name in (name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in names):
+    words = [re.sub(r"\W+", "_", path).strip("_") for path in paths]
+    distinct: dict[str, None] = {}
+    for name in (name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in words):
         spellings = chain([name], (f"{name}_{number}" for number in count(2)))
-        distinct.append(next(spelling for spelling in spellings if spelling not in distinct))
-    return distinct
+        distinct[next(spelling for spelling in spellings if spelling not in distinct)] = None
+    return list(distinct)

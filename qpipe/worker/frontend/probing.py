@@ -1,0 +1,83 @@
+"""Compare the exported graph with the module, on inputs that are made from the examples."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from qpipe.errors import QpipeError
+from qpipe.facts.signature import Signature
+from qpipe.worker.analysis import scoring
+from qpipe.worker.frontend.capture import Capture
+from qpipe.worker.frontend.data import script
+from qpipe.worker.ir import eager, graphs, names
+from qpipe.worker.ir.caller import Caller
+
+_LIKE_THE_EXAMPLES = 2
+_GAINS = (256, 1 / 256)
+
+
+@dataclass
+class Agreement:
+    """The graph's SQNR against the module, on the inputs where it is least."""
+
+    outputs: list[float]
+    buffers: dict[str, float]
+    """Of those that differ at all after some call. An output may show that only much later, as in a long delay line."""
+
+
+def like(examples: eager.Sample) -> eager.Sample:
+    """Other values, within the range of the examples."""
+    return tuple(
+        x * torch.rand_like(x) + (0 if x.any() else torch.rand_like(x)) if x.is_floating_point() else x
+        for x in examples
+    )
+
+
+def compare(module: nn.Module, captures: Mapping[str, Capture], graph: GraphModule, signature: Signature) -> Agreement:
+    examples = tuple(x for capture in captures.values() for x in capture.examples)
+    stored = {names.decoded(str(node.target)): node for node in graph.graph.find_nodes(op="get_attr")}
+    buffers = [name for name, _ in module.named_buffers(remove_duplicate=False) if name in stored]
+
+    def on_the_graph(*inputs: Tensor) -> eager.Sample:
+        return *eager.tensors(graph(*inputs)), *(graphs.attribute(graph, stored[name]) for name in buffers)
+
+    def on(probes: list[eager.Sample]) -> list[float]:
+        restore = eager.remembered(module)
+        caller = Caller(signature, lambda name, inputs: captures[name](*inputs), restore)
+        try:
+            with torch.no_grad():
+                expected = [
+                    (*caller(x, eager.cue_of(x)), *(module.get_buffer(y).clone() for y in buffers)) for x in probes
+                ]
+        finally:
+            restore()
+        return scoring.rewrite_sqnr(expected, eager.run(graph, probes, on_the_graph))
+
+    least = on(list(_near(examples, signature)))
+    for gain in _GAINS:
+        with suppress(QpipeError):  # the module may be right to reject such inputs
+            least = list(map(min, least, on([tuple(_far(x, gain) for x in examples)])))
+    of_buffers = zip(buffers, least[len(signature.outputs) :], strict=True)
+    return Agreement(least[: len(signature.outputs)], {name: db for name, db in of_buffers if db < scoring.EXACT_DB})
+
+
+def _near(examples: eager.Sample, signature: Signature) -> Iterator[eager.Sample]:
+    """The examples, at other sizes too, then others like them, and one after each command."""
+    yield examples
+    yield from script.at_other_sizes(signature, [examples])
+    for cue in (*[0] * _LIKE_THE_EXAMPLES, *range(1, len(signature.commands) + 1)):
+        yield eager.cued(like(examples), cue)
+
+
+def _far(example: Tensor, gain: float) -> Tensor:
+    """Much larger or smaller values of both signs, and other masks and indices.
+
+    Code that export skips, as under `if not torch.compiler.is_exporting()`, may act on those alone.
+    """
+    if example.is_floating_point():
+        return torch.randn_like(example) * gain * (float(example.abs().mean()) or 1)
+    return torch.randint_like(example, max(int(example.max()) if example.numel() else 0, 1) + 1)
