@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+from pydantic import Field
+
 from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts, QuantizeFacts
-from qpipe.facts.numerics import RunFacts
+from qpipe.facts.numerics import BaselineFacts, Overrun, RunFacts
 from qpipe.facts.program import ProgramFacts
 
 
@@ -19,9 +21,18 @@ class State(Check):
     them with `feeds`. If an output looks like such state and is not tied, there is a warning that `--strict` lets pass.
 
     If a method such as `reset` makes the model repeat its first outputs, the program has to repeat its own exactly.
+
+    Quantized state cannot leave the range that calibration saw. So the float model is run on for longer, in rounds and
+    one method at a time, and there is a warning if its state goes well beyond that range, as that of a sum or of a
+    slow filter does.
     """
 
     name = "state"
+
+    max_calls: int | None = Field(None, gt=0)
+    """The most calls that firmware makes between two resets. State need not fit its range for longer than that."""
+    in_turns: bool = False
+    """Whether firmware calls the methods in turns, as calibration does, and none of them several times in a row."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         wanted = [] if evidence.is_audit else evidence[ExportFacts].state
@@ -33,7 +44,13 @@ class State(Check):
                 why="every call sees the initial value, whatever the last call wrote",
                 hint=evidence.fix_hint("state-read") or explicit,
             )
-        yield from () if evidence.is_audit or not evidence.spec.quantization else _untied(evidence)
+        if not evidence.is_audit and evidence.spec.quantization:
+            yield from _untied(evidence)
+            baseline = None if evidence[ExportFacts].quantized else evidence.get(BaselineFacts)
+            for overrun in baseline.overruns if baseline else ():
+                is_cut_short = self.max_calls is not None and self.max_calls <= overrun.calibrated_calls
+                if not (is_cut_short or (overrun.method and self.in_turns)):
+                    yield _overrun(overrun)
         program = evidence[ProgramFacts]
         for method in program.methods:
             written = {tensor.base for step in method.instructions for tensor in step.writes}
@@ -62,6 +79,23 @@ class State(Check):
             )
         if not wanted and not any(method.state for method in program.methods):
             raise Skip("the program has no mutable buffer")
+
+
+def _overrun(found: Overrun) -> Finding:
+    calls, (low, high), most = f"{found.calls:,} calls", found.range, found.calibrated_calls
+    hint = "calibrate on sequences as long as the device's; "
+    hint += f"if firmware resets it within {most:,} calls, set checks: {{state: {{max_calls: {most}}}}}"
+    if found.method:
+        calls += " in a row"
+        hint = "bound the state, or have the method take all its frames in one call; "
+        hint += "if firmware calls the methods in turns, set checks: {state: {in_turns: true}}"
+    return Finding(
+        severity="warning",
+        message=f'the state "{found.state}" reaches {found.reached:.3g} within {calls}',
+        why=f"it is calibrated for {low:.3g} to {high:.3g}, and on the device it sticks at the end of that range",
+        hint=hint,
+        method=found.method,
+    )
 
 
 def _untied(evidence: Evidence) -> Iterator[Finding]:

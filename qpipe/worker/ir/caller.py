@@ -16,20 +16,24 @@ class Caller:
         self, signature: Signature, call: Callable[[str, list[Tensor]], Sequence[Tensor]], restart: Callable[[], None]
     ) -> None:
         self._call, self._restart, self._commands, self._feeds = call, restart, signature.commands, signature.feeds
-        methods = (name for name in signature.methods if name not in self._commands)
-        self._inputs = {name: places(signature.inputs, name) for name in methods}
-        self._fed: dict[int, Tensor] = {}
+        self._in_a_round = [name for name in signature.methods if name not in self._commands]
+        self._inputs = {name: places(signature.inputs, name) for name in signature.methods}
+        self._outputs = {name: places(signature.outputs, name) for name in signature.methods}
+        self.fed: dict[int, Tensor] = {}
+        """By the place of an input, the latest value of the output that feeds it."""
 
     def __call__(self, inputs: Sequence[Tensor], cue: int = 0) -> list[Tensor]:
         if cue == RESTART:
             self._restart()
-            self._fed.clear()
+            self.fed.clear()
         elif cue:
             self._call(self._commands[cue - 1], [])
-        outputs: list[Tensor] = []
-        for method, positions in self._inputs.items():
-            for result in self._call(method, [self._fed.get(at, inputs[at]).clone() for at in positions]):
-                if len(outputs) in self._feeds:
-                    self._fed[self._feeds[len(outputs)]] = result.clone()
-                outputs.append(result.clone())
-        return outputs
+        return [result for method in self._in_a_round for result in self.one(method, inputs)]
+
+    def one(self, method: str, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Call one method, on its part of a round's inputs."""
+        results = self._call(method, [self.fed.get(at, inputs[at]).clone() for at in self._inputs[method]])
+        for at, result in zip(self._outputs[method], results, strict=False):
+            if at in self._feeds:
+                self.fed[self._feeds[at]] = result.clone()
+        return [result.clone() for result in results]

@@ -11,7 +11,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, NotFinite
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.jobs import Baseline
-from qpipe.worker.analysis import accuracy, choices, finiteness
+from qpipe.worker.analysis import accuracy, choices, finiteness, overruns
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, patterns
@@ -20,7 +20,8 @@ OUTPUTS, SCORES = "outputs", "scores"
 
 
 def run(job: Baseline, out: Path) -> BaselineFacts:
-    module, ports = graphs.unlift(graphs.load(job.export)), job.export.facts(ExportFacts).outputs
+    module, model = graphs.unlift(graphs.load(job.export)), job.export.facts(ExportFacts)
+    ports = model.outputs
     calibration = Series(job.calibration.folder / "inputs")
     samples = Series((folder := (job.evaluation or job.calibration).folder) / "inputs")
     real = results = Series.write(out / OUTPUTS, eager.run(module, samples))
@@ -38,11 +39,14 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
 
     if found := not_finite():
         return BaselineFacts(samples=len(samples), not_finite=found)
+    further = accuracy.further_chances(folder, results, ports)
     return BaselineFacts(
         samples=len(samples),
         constant=[port.label for port, varies in zip(ports, _vary(real), strict=True) if not varies],
         score=accuracy.against_chance(*labels.scored(folder, results, ports), job.metric),
-        further_scores=accuracy.further_scores(folder, results, ports),
+        further_scores={name: score.value for name, score in further.items()},
+        further_chances=further,
+        overruns=overruns.find(module, model, calibration) if model.has_state else [],
         first_layer_size=_first_layer_size(module, calibration),
     )
 
