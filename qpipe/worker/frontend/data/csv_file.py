@@ -1,34 +1,23 @@
 """A CSV file as people save it: its delimiter, any title and header, and its numbers."""
 
 import csv
-import io
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
+from qpipe import limits
 from qpipe.errors import Location, UsageError, suggest
 from qpipe.text import decode, display
+from qpipe.worker.frontend.data import csv_rows
+from qpipe.worker.frontend.data.csv_rows import NUMBER, Row, is_number
 
 SUFFIXES = (".csv", ".tsv")
-_NUMBER = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
-_COMMENT = re.compile(r"```|#(?!#+$|N/A$|[A-Z/0]+[!?]$)")
-"""A spreadsheet's errors, such as #DIV/0!, are cells."""
 _MISSING = re.compile(r"|#?n/?a|null|none|missing|[-?.]+|#.*", re.IGNORECASE)
 _INTEGER = re.compile(r"[-+]?\d+")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Row:
-    line: int
-    cells: list[str]
-    """Without the empty ones at its end."""
-    written: int
-    """How many it has with those."""
 
 
 class HeaderInDoubt(UsageError):
@@ -36,67 +25,49 @@ class HeaderInDoubt(UsageError):
 
 
 def _text(path: Path) -> str:
-    raw = path.read_bytes()
+    try:
+        limits.TABLE_BYTES.require(path.stat().st_size, f"{path.name} has")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
     try:
         return decode(raw, path.name)
     except UsageError:  # a spreadsheet's code page, which only titles and headers can be affected by
         return decode(raw.decode("cp1252", errors="replace").encode(), path.name)
 
 
-def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    for cells in reader:
-        cells = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell in cells]
-        written = len(cells)
-        while cells and not cells[-1]:
-            cells.pop()
-        if cells and not _COMMENT.match(cells[0]):
-            yield Row(reader.line_num, cells, written)
-
-
-def _delimiter(text: str, elements: int) -> str:
-    """The first that cuts the last lines wide enough. The comma comes late, since it may be a decimal mark."""
-    tail = [line for line in text.splitlines()[-20:] if re.search(r"\d", line)]
-    for enough in (max(2, elements), 2):
-        for delimiter in "\t;|, ":
-            if sum(len(row.cells) >= enough for row in _rows("\n".join(tail), delimiter)) * 2 > len(tail):
-                return delimiter
-    return ","
-
-
-def _is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell.replace(",", ".")))
-
-
 class CsvFile:
     """`elements` is how many cells a row needs at the least."""
 
     def __init__(self, path: Path, elements: int) -> None:
-        self.name, self._text = display(path), _text(path)
+        self.name, self._lines = display(path), _text(path).split("\n")
         try:
-            self.rows = list(_rows(self._text, _delimiter(self._text, elements)))
+            self._parsed = csv_rows.parse(self._lines, elements)
         except csv.Error as error:
             raise UsageError(f"{path.name} is not a readable CSV file: {error}") from None
+        self.rows, self.comments = self._parsed.content, self._parsed.comments
         self.header: list[str] = []
         widths = Counter(len(row.cells) for row in self.rows)
         self.width = max(widths, key=lambda width: (widths[width], width), default=0)
 
     def take_header(self, declared: bool | None, names: Collection[str]) -> None:
         """Leave only samples in `rows`. `names` are those that the spec expects to find in a header."""
+        if self._parsed.header and declared is not False:
+            self.rows = [self._parsed.header, *self.rows]
         full = [row for row in self.rows if len(row.cells) >= self.width]
         last = full[-20:]
-        numeric = [at for at in range(self.width) if any(_is_number(row.cells[at]) for row in last[len(last) // 2 :])]
+        numeric = [at for at in range(self.width) if any(is_number(row.cells[at]) for row in last[len(last) // 2 :])]
 
         def numbers(row: Row) -> int:
-            return sum(_is_number(row.cells[at]) for at in numeric if at < len(row.cells))
+            return sum(is_number(row.cells[at]) for at in numeric if at < len(row.cells))
 
         def has_words(row: Row) -> bool:
             cells = row.cells if len(row.cells) < self.width else [row.cells[at] for at in numeric]
-            return not all(_is_number(cell) or _MISSING.fullmatch(cell) for cell in cells)
+            return not all(is_number(cell) or _MISSING.fullmatch(cell) for cell in cells)
 
         start = next((at for at, row in enumerate(self.rows) if not has_words(row)), len(self.rows))
         wide = [row for row in self.rows[:start] if len(row.cells) >= self.width]
-        asked = {name.casefold() for name in names if not _is_number(name)}
+        asked = {name.casefold() for name in names if not is_number(name)}
         naming = (row for row in wide if asked.intersection(map(str.casefold, row.cells)))
         header = next(naming, None) or next((row for row in wide if not numbers(row)), None)
         first = wide[0] if wide else self.rows[start] if start < len(self.rows) else None
@@ -108,15 +79,14 @@ class CsvFile:
             self.rows = self.rows[self.rows.index(first) :] if first else []
             return
         self.header, self.width = header.cells, len(header.cells)
-        self.rows = self.rows[self.rows.index(header) + 1 :]
-        while self.rows and has_words(self.rows[0]) and not numbers(self.rows[0]):  # units
-            self.rows.pop(0)
+        below = self.rows[self.rows.index(header) + 1 :]
+        self.rows = list(dropwhile(lambda row: has_words(row) and not numbers(row), below))  # units
 
     def _is_header(self, row: Row, has_words: bool) -> bool:
         """For a first row with numbers in it. Only pandas's own 0, 1, 2 and so on are beyond doubt."""
         others = [other.cells for other in self.rows if other.line > row.line and len(other.cells) == len(row.cells)]
-        numeric = [at for at, cell in enumerate(row.cells) if _is_number(cell)]
-        values, *below = ([_value(x[at]) for at in numeric if _is_number(x[at])] for x in (row.cells, *others))
+        numeric = [at for at, cell in enumerate(row.cells) if is_number(cell)]
+        values, *below = ([_value(x[at]) for at in numeric if is_number(x[at])] for x in (row.cells, *others))
         is_whole = all(_INTEGER.fullmatch(row.cells[at]) for at in numeric)
         fractional = [at for at in numeric if others and not any(_INTEGER.fullmatch(x[at]) for x in others)]
         counts = is_whole and len(values) > 1 and values == list(range(len(values)))
@@ -160,6 +130,9 @@ class CsvFile:
 
     def numbers(self, columns: list[int]) -> Iterator[list[float]]:
         """For each row."""
+        if self._parsed.in_doubt and 0 not in columns:  # where the first cell is a value, it cannot have a hash sign
+            hint = "put its first cell in quotation marks if it is a sample, or else remove it"
+            raise self.fail(self._parsed.in_doubt[0], "the row could be a comment, or a sample", hint)
         has_commas = any(_DECIMAL_COMMA.fullmatch(self.cell(row, at)) for row in self.rows for at in columns)
         for row in self.rows:
             yield [self._number(row, at, has_commas) for at in columns]
@@ -168,7 +141,7 @@ class CsvFile:
         cell = self.cell(row, column)
         if has_commas and "." in cell:
             raise self.fail(row, f'"{cell}" has a point, and other numbers have a decimal comma', "use one of them")
-        if not _NUMBER.fullmatch(plain := cell.replace(",", ".") if has_commas else cell):
+        if not NUMBER.fullmatch(plain := cell.replace(",", ".") if has_commas else cell):
             what = f'"{cell}", which is not a plain number' if cell else "nothing"
             hint = "write numbers like 1234.5, with no unit or grouping"
             raise self.fail(row, f"column {column + 1} holds {what}", hint)
@@ -178,7 +151,7 @@ class CsvFile:
         return UsageError(message, hint=hint, location=self._location(row))
 
     def _location(self, row: Row) -> Location:
-        return Location(self.name, row.line, snippet=self._text.split("\n")[row.line - 1][:100])
+        return Location(self.name, row.line, snippet=self._lines[row.line - 1][:100])
 
 
 def _value(cell: str) -> float:
