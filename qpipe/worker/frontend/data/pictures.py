@@ -1,17 +1,24 @@
 """Samples in a folder of pictures."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from qpipe.errors import UsageError
 from qpipe.facts import Port
 from qpipe.spec.sections import Preprocess
+from qpipe.worker.frontend.data import picture_files
 from qpipe.worker.frontend.data.records import Array, Record
 
+T = TypeVar("T")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+_FEWEST_LEVELS = 16
+_MOST_CROPPED = 16
+"""How many times larger than its crop a picture may become, and still be resized whole."""
 
 
 def read(files: list[Path], classes: dict[Path, int], ports: list[Port], steps: Preprocess) -> Iterator[Record]:
@@ -22,13 +29,39 @@ def read(files: list[Path], classes: dict[Path, int], ports: list[Port], steps: 
         raise UsageError(f"pictures fit one input of shape {fits}, and the model takes {takes}")
     is_planar, steps = shape[1] in (1, 3), _for_port(steps, ports[0])
     channels, height, width = shape[1:] if is_planar else (shape[3], *shape[1:3])
-    for start in range(0, len(files) - shape[0] + 1, shape[0]):
-        batch = files[start : start + shape[0]]
-        values = np.stack([_tensor(_as_viewed(file, channels), [channels, height, width], steps) for file in batch])
-        if ports[0].dtype == "uint8":
+    takes_bytes = ports[0].dtype == "uint8"
+
+    def found() -> Iterator[tuple[Array, int | None]]:
+        for file in files:
+            for planes in picture_files.frames(file, channels):
+                if takes_bytes:
+                    _require_few_bits(planes, file)
+                yield _tensor(planes, [channels, height, width], steps), classes.get(file)
+
+    for batch in _batches(found(), shape[0]):
+        values = np.stack([tensor for tensor, _ in batch])
+        if takes_bytes:
             values = (values * 255).round().astype(np.uint8)
-        labels = np.array([classes[file] for file in batch]).squeeze() if classes else None
+        labels = np.array([label for _, label in batch]).squeeze() if classes else None
         yield Record([values if is_planar else np.moveaxis(values, 1, -1)], labels)
+
+
+def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    """The last one is filled up with the first items again."""
+    batch = first = list(itertools.islice(items, size))
+    while batch:
+        yield [*batch, *itertools.islice(itertools.cycle(first), size - len(batch))]
+        batch = list(itertools.islice(items, size))
+
+
+def _require_few_bits(planes: list[Image.Image], file: Path) -> None:
+    """Rounding to 8 bits is harmless for a photograph, but wipes out a sensor's narrow band of counts."""
+    if planes[0].mode == "F":
+        values = np.stack(planes)
+        levels = len(np.unique(values.round()))
+        if levels < _FEWEST_LEVELS and len(np.unique(values)) > 2 * levels:
+            message = f"{picture_files.named(file)} has more than 8 bits, and a uint8 input leaves it {levels} levels"
+            raise UsageError(message, hint="convert it to 8 bits as the device will, or give the model a float input")
 
 
 def _for_port(steps: Preprocess, port: Port) -> Preprocess:
@@ -46,32 +79,11 @@ def _for_port(steps: Preprocess, port: Port) -> Preprocess:
     return steps.model_copy(update=own)
 
 
-def _as_viewed(file: Path, channels: int) -> Image.Image:
-    """Upright, from 0 to 255, and over white where it is transparent."""
-    try:
-        with Image.open(file) as stored:
-            picture = ImageOps.exif_transpose(stored)
-        if picture.mode == "F" or (picture.mode == "I" and stored.format == "TIFF"):
-            values = np.asarray(picture)
-            if picture.mode == "I" or not 0 <= values.min() <= values.max() <= 1:
-                raise ValueError(f"it has 32-bit values from {values.min():g} to {values.max():g}, with no known white")
-            return Image.fromarray(values * 255)
-        if picture.mode.startswith("I"):
-            picture = Image.fromarray((np.asarray(picture) / 257).round().clip(0, 255).astype(np.uint8))
-        if picture.has_transparency_data:
-            picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-        return picture.convert("RGB" if channels == 3 else "L")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        cause = str(error).replace(str(file), file.name)
-        hint = "save it with 8 or 16 bits, or as floats from 0 to 1; or give the values in an .npy file"
-        raise UsageError(f"cannot read the picture {file.parent.name}/{file.name}: {cause}", hint=hint) from None
-
-
-def _tensor(picture: Image.Image, shape: list[int], steps: Preprocess) -> Array:
+def _tensor(planes: list[Image.Image], shape: list[int], steps: Preprocess) -> Array:
     channels, height, width = shape
     if steps.crop not in (None, (height, width)) and not steps.crop == height == width:
         raise UsageError(f"the crop is {steps.crop}, and the model takes {height} by {width}")
-    size = _resized(picture, height, width, steps)
+    size = _resized(planes[0], height, width, steps)
     if (size[0] < width or size[1] < height) and steps.fit != "contain":
         raise UsageError(
             f"resizing gives {size[1]} by {size[0]}, less than the {height} by {width} that the model takes"
@@ -79,11 +91,23 @@ def _tensor(picture: Image.Image, shape: list[int], steps: Preprocess) -> Array:
     if not {len(steps.mean), len(steps.std)} <= {1, channels}:
         raise UsageError(f"mean and std need one value, or one for each of the model's {channels} channels")
     mean, std = np.array(steps.mean, np.float32), np.array(steps.std, np.float32)
-    resized = np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling[steps.interpolation.upper()]), np.float32))
     pixels = np.full((height, width, channels), (mean * 255).round())
     (rows, into_rows), (columns, into_columns) = _centred(size[1], height), _centred(size[0], width)
-    pixels[into_rows, into_columns] = resized[rows, columns]
+    resample = Image.Resampling[steps.interpolation.upper()]
+    pixels[into_rows, into_columns] = np.dstack([_crop(plane, size, rows, columns, resample) for plane in planes])
     return np.transpose((pixels / 255 - mean) / std, (2, 0, 1))
+
+
+def _crop(plane: Image.Image, size: tuple[int, int], rows: slice, columns: slice, resample: Image.Resampling) -> Array:
+    """A part of the picture as it is after resizing to `size`."""
+    if size[0] * size[1] <= _MOST_CROPPED * (rows.stop - rows.start) * (columns.stop - columns.start):
+        part = np.asarray(plane.resize(size, resample))[rows, columns]
+    else:  # resizing only the part rounds a little otherwise than torchvision, but a thin picture would be huge
+        across, down = plane.width / size[0], plane.height / size[1]
+        right, bottom = min(columns.stop * across, plane.width), min(rows.stop * down, plane.height)
+        box = columns.start * across, rows.start * down, right, bottom
+        part = np.asarray(plane.resize((columns.stop - columns.start, rows.stop - rows.start), resample, box))
+    return part.clip(0, 255)
 
 
 def _resized(picture: Image.Image, height: int, width: int, steps: Preprocess) -> tuple[int, int]:
@@ -103,4 +127,4 @@ def _centred(have: int, wanted: int) -> tuple[slice, slice]:
     """Along one axis: the part of the picture that is kept, and where it goes."""
     if have >= wanted:
         return slice(start := round((have - wanted) / 2), start + wanted), slice(None)
-    return slice(None), slice(start := (wanted - have) // 2, start + have)
+    return slice(0, have), slice(start := (wanted - have) // 2, start + have)
