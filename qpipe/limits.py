@@ -35,7 +35,7 @@ SAMPLE_BYTES = Limit(64 * _GIB, "bytes of samples", _TAKE_FEWER)
 """Of those together."""
 UNSIZED_SAMPLES = Limit(100_000, "samples", _MAY_NOT_END)
 """From a source that has no length, such as a generator, unless the spec gives a `limit`."""
-UNSIZED_BYTES = Limit(4 * _GIB, "bytes of samples", _MAY_NOT_END)
+UNSIZED_BYTES = Limit(2 * _GIB, "bytes of samples", _MAY_NOT_END)
 """Of those together."""
 ARCHIVE_BYTES = Limit(64 * _GIB, "bytes", "save fewer samples")
 """Of one array in an .npz, unpacked."""

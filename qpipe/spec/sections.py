@@ -59,10 +59,11 @@ class ModelSpec(Section):
     inputs: list[InputSpec] = []
     """Not needed where the source gives example inputs."""
     depends: Annotated[list[ExistingPath], Listed] = []
-    """For `hermetic`: further files and folders that the code of the model or of the data imports or reads."""
+    """Further files and folders that your code imports or reads. They count for `hermetic`, `--watch` and lock files,
+    and are sent to Dask workers."""
     hermetic: bool = False
-    """Your statement that the files which the spec names, with `depends`, are all that your code reads. The code then
-    need not run again until one of them changes."""
+    """Your statement that the files which the spec names, with `depends`, are all that the code of the model, the data,
+    the metric and your fixes reads. That code then need not run again until one of them changes."""
 
 
 class Preprocess(Section):
@@ -95,7 +96,8 @@ class DataSpec(Section):
     random: bool = False
     """Draw normally distributed samples. Accuracy then means nothing."""
     limit: PositiveInt | None = None
-    """Use only the first so many samples; from class folders, the first of each class in turn."""
+    """Use only so many samples, from all over the data. For a model with state they are whole sequences, or the first
+    steps of the only one."""
     labels: Labels | None = None
     """The array, key or CSV column that holds the labels, or `first` or `last`. For a folder, also `folders`: the
     class folders' sorted order, or their numbers where all are numbers; or a .csv file of file names and labels. For

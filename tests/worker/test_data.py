@@ -266,13 +266,13 @@ def test_a_list_of_two_batches_and_a_batch_with_its_targets():
     assert read("a.pt", [Port(name="x", shape=[1, 1], dtype="float32")])[0][0].ravel().tolist() == [1] * 4
 
 
-def test_class_folders_of_arrays_take_turns_and_an_empty_one_counts():
+def test_class_folders_of_arrays_share_a_limit_and_an_empty_one_counts():
     for name, gain in (("bird", 0), ("cat", 1), ("dog", -1)):
         Path("all", name).mkdir(parents=True)
         for index in range(4 * abs(gain)):
             np.save(f"all/{name}/{index}.npy", X[index] * gain)
     assert np.array_equal(read("all", limit=2)[0][0][:, 0], [X[0], -X[0]])
-    assert read("all", labels="folders", limit=3)[1] == [1, 2, 1]
+    assert read("all", labels="folders", limit=3)[1] == [1, 1, 2]
 
 
 GREY = [Port(name="x", shape=[1, 1, 2, 2], dtype="float32")]
@@ -363,8 +363,7 @@ def test_the_summary_says_what_was_read(cli):
     data = {"evaluation": {"path": "all", "columns": "x..z", "labels": "kind"}}
     Path("s.yaml").write_text(yaml.safe_dump({"qpipe": 1, "model": model, "data": data, "target": "portable"}))
     assert "3 samples of x, y, z; labels from kind; 1 other file skipped" in cli("build", "s.yaml").out
-    assert "--columns t,x,y" in cli("run", "build/s", "all").err
-    assert cli("run", "build/s", "all", "--columns", "x..z", "--json").json["outputs"]["output"][2] == [ROWS[2]]
+    assert cli("run", "build/s", "all", "--json").json["outputs"]["output"][2] == [ROWS[2]]
 
 
 def test_pictures_are_read_as_a_viewer_shows_them():

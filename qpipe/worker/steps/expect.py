@@ -1,6 +1,7 @@
 """Run a .pte from any source on its owner's inputs, against the outputs that they expect."""
 
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -9,8 +10,10 @@ from qpipe.errors import UsageError, listing
 from qpipe.facts import Port
 from qpipe.facts.numerics import ExpectationFacts, OutputError
 from qpipe.jobs import Expect
+from qpipe.spec.sections import DataSpec
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.data import arrays, records
+from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.support import CannotRun, Failed
@@ -58,12 +61,14 @@ def _read(file: Path, ports: list[Port]) -> Series:
         ]
 
     try:
-        archive = arrays.Archive(file)
-        if missing := [port.name for port in ports if port.name not in archive]:
-            hint = "name the arrays input_0, input_1, ... and expected_0, expected_1, ..."
-            raise UsageError(f"{file.name} has no {listing(missing)}; it holds {listing(archive)}", hint=hint)
-        found = records.split([archive[port.name] for port in ports], None, ports)
-        series = Series.write(Path(tempfile.mkdtemp(), "series"), map(tensors, found))
+        with ExitStack() as files:
+            archive = arrays.Archive(file, files)
+            if missing := [port.name for port in ports if port.name not in archive]:
+                hint = "name the arrays input_0, input_1, ... and expected_0, expected_1, ..."
+                raise UsageError(f"{file.name} has no {listing(missing)}; it holds {listing(archive)}", hint=hint)
+            every = Query(DataSpec(path=file), ports, ("data",)).in_order
+            found = records.split([archive[port.name] for port in ports], None, ports, every)
+            series = Series.write(Path(tempfile.mkdtemp(), "series"), map(tensors, found))
     except arrays.DAMAGED as error:
         raise UsageError(f"{file.name} is not a readable .npz file: {error}") from None
     if not series:

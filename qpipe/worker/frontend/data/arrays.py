@@ -4,13 +4,15 @@ import math
 import pickle
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import numpy as np
 import torch
 
+from qpipe import limits
 from qpipe.errors import UsageError, listing
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, Column, Record
@@ -20,44 +22,51 @@ T = TypeVar("T")
 SUFFIXES = (".npz", ".npy", ".pt", ".pth")
 
 
-def _streamed(open_file: Callable[[], IO[bytes]], where: str) -> Column:
+def _streamed(file: IO[bytes], where: str) -> Column:
     """An .npy whose rows are read as they are needed."""
-    file = open_file()
     short_header = np.lib.format.read_magic(file) == (1, 0)  # type: ignore[no-untyped-call]
     read_header: Any = np.lib.format.read_array_header_1_0 if short_header else np.lib.format.read_array_header_2_0
     shape, column_major, dtype = read_header(file)
     if dtype.kind not in "biuf":
-        file.close()
         raise UsageError(f"{where} holds {dtype} values, not numbers", hint="save plain numeric arrays")
+    origin, row_bytes = file.tell(), math.prod(shape[1:]) * dtype.itemsize
+
+    def values(offset: int, size: int) -> Array:
+        limits.LOADED_BYTES.require(size, f"{where} has to be read in one piece of")
+        file.seek(origin + offset)
+        if len(raw := file.read(size)) < size:
+            raise EOFError("it was cut short")
+        return np.frombuffer(raw, dtype)
+
+    def rows(start: int, stop: int) -> Array:
+        return values(start * row_bytes, (stop - start) * row_bytes).reshape(stop - start, *shape[1:])
+
     if column_major or not shape:
-        with file, open_file() as whole:
-            return Column.of(np.load(whole), where)
-
-    def rows() -> Iterator[Array]:
-        with file:
-            for _ in range(shape[0]):
-                yield np.frombuffer(file.read(math.prod(shape[1:]) * dtype.itemsize), dtype).reshape(shape[1:])
-
-    return Column(shape, rows(), where)
+        return Column.of(values(0, math.prod(shape) * dtype.itemsize).reshape(shape, order="F"), where)
+    return Column(shape, rows, where)
 
 
 class Archive(Mapping[str, Column]):
-    """An .npz. Arrays that nobody asks for are never looked at."""
+    """An .npz, open until `files` is closed. Arrays that nobody asks for are never looked at."""
 
-    def __init__(self, path: Path) -> None:
-        self._zip, self._name = zipfile.ZipFile(path), path.name
+    def __init__(self, path: Path, files: ExitStack) -> None:
+        self._zip, self._name, self._files = files.enter_context(zipfile.ZipFile(path)), path.name, files
+        members = (x for x in self._zip.infolist() if x.filename.endswith(".npy"))
+        self._members = {member.filename.removesuffix(".npy"): member for member in members}
 
     def __iter__(self) -> Iterator[str]:
-        return (name.removesuffix(".npy") for name in self._zip.namelist() if name.endswith(".npy"))
+        return iter(self._members)
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self._members)
 
     def __contains__(self, name: object) -> bool:
-        return name in list(self)
+        return name in self._members
 
     def __getitem__(self, name: str) -> Column:
-        return _streamed(lambda: self._zip.open(f"{name}.npy"), f'"{name}" in {self._name}')
+        member, where = self._members[name], f'"{name}" in {self._name}'
+        limits.ARCHIVE_BYTES.require(member.file_size, f"{where} unpacks to")
+        return _streamed(self._files.enter_context(self._zip.open(member)), where)
 
 
 DAMAGED = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError, pickle.UnpicklingError)
@@ -65,18 +74,27 @@ DAMAGED = (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, Runtim
 
 def read(path: Path, query: Query) -> Iterator[Record]:
     try:
-        if path.suffix.lower() == ".npz":
-            yield from split(*query.pick(Archive(path), path.name), query)
-        elif path.suffix.lower() == ".npy":
-            column = _streamed(lambda: path.open("rb"), path.name)
-            yield from split([_only(column, query, path.name)], None, query)
-        else:
-            found = torch.load(path, map_location="cpu", weights_only=True)
-            for item in found if _are_batches(found, query) else [found]:
-                yield from from_object(item, query, path.name)
+        with ExitStack() as files:
+            if path.suffix.lower() == ".npz":
+                yield from split(*query.pick(Archive(path, files), path.name), query)
+            elif path.suffix.lower() == ".npy":
+                column = _streamed(files.enter_context(path.open("rb")), path.name)
+                yield from split([_only(column, query, path.name)], None, query)
+            else:
+                limits.LOADED_BYTES.require(_unpacked_size(path), f"{path.name} unpacks to")
+                found = torch.load(path, map_location="cpu", weights_only=True)
+                for item in found if _are_batches(found, query) else [found]:
+                    yield from from_object(item, query, path.name)
     except DAMAGED as error:
         cause = "it holds more than tensors" if "Weights only" in str(error) else str(error).partition("\n")[0]
         raise UsageError(f"{path.name} is not a readable {path.suffix} file: {cause}") from None
+
+
+def _unpacked_size(path: Path) -> int:
+    if not zipfile.is_zipfile(path):
+        return path.stat().st_size
+    with zipfile.ZipFile(path) as archive:
+        return sum(member.file_size for member in archive.infolist())
 
 
 def _only(array: T, query: Query, where: str) -> T:

@@ -3,12 +3,14 @@
 import itertools
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
 from qpipe.cache.files import visible_folders
 from qpipe.errors import UsageError, listing
+from qpipe.worker.frontend.data import selection
 from qpipe.worker.frontend.data.csv_file import CsvFile
 from qpipe.worker.frontend.data.query import Query
 
@@ -42,8 +44,15 @@ def by_class(folder: Path, files: list[Path], classes: dict[Path, int]) -> list[
     return [groups[key] for key in sorted(groups)]
 
 
+def shares(groups: list[list[Path]], most: int) -> list[list[Path]]:
+    """No more than `most` files: as many from each group as from the others, and from all over it."""
+    groups = [groups[at] for at in selection.spread(len(groups), most)]
+    turns = in_turns([number] * len(group) for number, group in enumerate(groups))
+    counts = Counter(itertools.islice(turns, most))
+    return [[group[at] for at in selection.spread(len(group), counts[number])] for number, group in enumerate(groups)]
+
+
 def in_turns(groups: Iterable[Iterable[T]]) -> Iterator[T]:
-    """So that a limit keeps some of each."""
     return (item for turn in itertools.zip_longest(*groups) for item in turn if item is not None)
 
 
@@ -64,6 +73,7 @@ def _from_table(path: Path, folder: Path, files: list[Path], query: Query) -> tu
         return spellings.get(cell.replace("\\", "/").removeprefix("./"), [])
 
     rows = [row for row in table.rows if len(row.cells) >= table.width or any(map(named, row.cells))]
+    rows += [row for row in table.comments if named(row.cells[0])]  # such as #1.png
     if rows and (query.data.header if query.data.header is not None else not any(map(named, rows[0].cells))):
         table.header = rows.pop(0).cells
     if query.data.columns:

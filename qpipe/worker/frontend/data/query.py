@@ -1,19 +1,25 @@
 """What a reader is asked for, and its record of what it took."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import yaml
 
+from qpipe import limits
 from qpipe.errors import Key, UsageError, listing, suggest
 from qpipe.facts import Port
 from qpipe.facts.model import Reading
 from qpipe.spec.sections import DataSpec
+from qpipe.worker.frontend.data import selection
 
 T = TypeVar("T")
 LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
+_CANDIDATES = 10_000
+"""How many of an array's samples a smaller `limit` chooses from, which is enough to meet its rare classes."""
 
 
 @dataclass
@@ -25,6 +31,7 @@ class Query:
     has_state: bool = False
     labels_are_outside: bool = False
     """Whether they come from class folders or from a file of their own, and so not from each file."""
+    kind: str | None = None
     columns: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
     skipped: int = 0
@@ -42,9 +49,37 @@ class Query:
         """The spec's `columns`, unless they are those of a file of labels."""
         return [] if isinstance(self.data.labels, Path) else self.data.columns
 
+    @property
+    def origin(self) -> str:
+        return self.data.path.name if self.data.path else str(self.data.source or "the random data")
+
+    @property
+    def may_skip(self) -> bool:
+        """Whether a file or an item can be left out without breaking a sequence."""
+        return not self.has_state or self.data.sequences or self.kind == "sounds"
+
+    def require_room(self, count: int) -> None:
+        """Refuse data that has too many samples before reading them, if all are to be taken."""
+        if count > 1 and (not self.data.limit or self.data.random):
+            limits.SAMPLES.require(count, f"{self.origin} has")
+            size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in self.ports if not x.varies)
+            limits.SAMPLE_BYTES.require(count * size, f"{self.origin} has")
+
+    def in_order(self, count: int) -> Sequence[int]:
+        """Which of so many steps of a sequence to read."""
+        self.require_room(count)
+        # One step more shows that a sequence goes on, and so has no label yet.
+        return range(min(count, (self.data.limit or count) + 1))
+
+    def candidates(self, count: int) -> Sequence[int]:
+        """Which of so many samples, or whole sequences, to read."""
+        self.require_room(count)
+        return selection.spread(count, max(self.data.limit or count, _CANDIDATES))
+
     def reading(self) -> Reading:
         labels = self.data.labels.name if isinstance(self.data.labels, Path) else self.data.labels
         return Reading(
+            kind=self.kind,
             columns=self.columns,
             labels=labels,
             classes=self.classes,
@@ -66,7 +101,7 @@ class Query:
         """Files that are read by position have to agree on what is where."""
         if not self._first_source:
             self.columns, self._first_source = list(names), where
-        elif [name.casefold() for name in names] != [name.casefold() for name in self.columns]:
+        elif not self.wanted and [name.casefold() for name in names] != [name.casefold() for name in self.columns]:
             raise UsageError(
                 f"{where} has [{listing(names)}], and {self._first_source} has [{listing(self.columns)}]",
                 hint=f"name them in the model's order, as in {self.how_to_say('columns', self.columns[:32])}",

@@ -1,25 +1,22 @@
 """Choose the reader for a `data:` entry."""
 
 import copy
-import itertools
-from collections.abc import Container, Generator, Iterator, Mapping
+import math
+from collections.abc import Container, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import torch
 
+from qpipe import limits
 from qpipe.cache.files import visible_files
 from qpipe.errors import UsageError
 from qpipe.facts import Port
-from qpipe.spec.fields import Reference
 from qpipe.spec.sections import Preprocess
-from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, sequences, sounds, table
+from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, selection, sequences, sounds, sources, table
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Record
-from qpipe.worker.process import usercode
 
 _RANDOM_SAMPLES = 32
 _KINDS = {
@@ -32,27 +29,38 @@ _KINDS = {
 
 def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
     """`preprocess` is the model's own, for whatever the spec leaves unsaid."""
+    found: Iterator[Record] = _candidates(query, preprocess, seed)
+    if query.data.limit and not query.data.random:
+        found = selection.limited(found, query.data.limit, query.has_state)
+    count, size, subject = 0, 0, f"{query.origin} has at least"
+    try:
+        for count, record in enumerate(found, 1):
+            limits.SAMPLES.require(count, subject)
+            limits.SAMPLE_BYTES.require(size := size + record.nbytes, subject)
+            query.sequences += record.starts
+            yield record
+        if not count:
+            raise UsageError(f"{query.origin} holds no samples")
+    except UsageError as error:
+        error.key = error.key or query.key
+        raise
+
+
+def _candidates(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
+    """All samples. Under a limit, readers leave out some that would cost time to read."""
     data = query.data
     if data.sequences and not query.has_state:
         hint = "remove `sequences`, or tie the model's state with `feeds` under interface.outputs"
         raise UsageError("the model has no state to reset between sequences", hint=hint, key=(*query.key, "sequences"))
     if data.path:
-        found = _from_path(data.path, query, preprocess or Preprocess())
+        yield from _from_path(data.path, query, preprocess or Preprocess())
     elif data.source:
-        found = _from_code(data.source, query, seed)
+        query.kind = "source"
+        yield from sources.read(data.source, query, seed)
     else:
-        generator = np.random.default_rng([seed, *str(query.key).encode()])
-        found = _random(query.ports, data.limit or _RANDOM_SAMPLES, generator)
-    try:
-        if (first := next(found, None)) is None:
-            raise UsageError(f"{data.path.name if data.path else data.source} holds no samples")
-        for record in itertools.islice(itertools.chain([first], found), data.limit):
-            if record.starts:
-                query.sequences += 1
-            yield record
-    except UsageError as error:
-        error.key = error.key or query.key
-        raise
+        query.kind = "random"
+        query.require_room(count := data.limit or _RANDOM_SAMPLES)
+        yield from _random(query.ports, count, np.random.default_rng([seed, *str(query.key).encode()]))
 
 
 def with_optional(
@@ -73,8 +81,8 @@ def with_optional(
 
 def _fits(query: Query, preprocess: Preprocess | None, seed: int) -> bool:
     try:
-        with closing(records(copy.copy(query), preprocess, seed)) as found:
-            return bool(next(found))
+        with closing(_candidates(copy.copy(query), preprocess, seed)) as found:
+            return bool(next(found, None))
     except UsageError:
         return False
 
@@ -82,6 +90,9 @@ def _fits(query: Query, preprocess: Preprocess | None, seed: int) -> bool:
 def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Record]:
     data, folder = query.data, path if path.is_dir() else path.parent
     kind, files = _samples_in(path, query)
+    query.kind = kind
+    files_to_a_sample = math.prod(query.ports[0].shape[:1]) if kind == "pictures" else 1
+    query.require_room(len(files) // files_to_a_sample)
     if kind == "pictures" and data.sequences:
         raise UsageError("a picture is one sample, and no sequence", hint="give each sequence as an array")
     if kind != "pictures" and data.preprocess:
@@ -96,24 +107,19 @@ def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Rec
     query.labels_are_outside = bool(data.labels) and is_outside
     classes = folders.labels(folder, files, query) if query.labels_are_outside else {}
     groups = folders.by_class(folder, files, classes)
-
-    read_sound = sounds.Sounds(files, query).read if kind == "sounds" else None
-
-    def read(group: list[Path]) -> Iterator[Record]:
-        for file in group:
-            found = read_sound(file) if read_sound else (arrays if kind == "arrays" else table).read(file, query)
-            for record in sequences.marked(found) if data.sequences and kind == "tables" else found:
-                yield record.labelled(np.array(classes[file])) if classes else record
-
+    if data.limit and query.may_skip:
+        groups = folders.shares(groups, data.limit * files_to_a_sample)
     if kind == "pictures":
         steps = preprocess.model_copy(update=data.preprocess.model_dump(exclude_unset=True) if data.preprocess else {})
         yield from pictures.read(list(folders.in_turns(groups)), classes, query.ports, steps)
-    elif data.limit and query.has_state:  # a file's samples have to stay together
-        yield from read(list(folders.in_turns(groups)))
-    elif data.limit:
-        yield from folders.in_turns(map(read, groups))
-    else:
-        yield from read(files)
+        return
+    read_sound = sounds.Sounds(files, query).read if kind == "sounds" else None
+    numbers = {file: number for number, group in enumerate(groups) for file in group}
+    for file in sorted(numbers) if query.may_skip or not data.limit else folders.in_turns(groups):
+        found = read_sound(file) if read_sound else (arrays if kind == "arrays" else table).read(file, query)
+        for record in sequences.marked(found) if data.sequences and kind == "tables" else found:
+            grouped = replace(record, group=numbers[file])
+            yield grouped.labelled(np.array(classes[file])) if classes else grouped
 
 
 def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
@@ -136,24 +142,6 @@ def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
     kind = kinds[0] if kinds else "arrays"
     query.skipped = len(files) - len(found[kind])
     return kind, found[kind]
-
-
-def _from_code(source: Reference, query: Query, seed: int) -> Iterator[Record]:
-    if isinstance(query.data.labels, Path):
-        raise UsageError(f"a file of labels goes with a folder of samples, and not with {source}")
-    usercode.seed(seed)
-    found: Any = usercode.load(source, query.key)
-    if callable(found):
-        found = found(**query.data.args)
-    if isinstance(found, torch.Tensor | np.ndarray | Mapping | tuple):
-        found = [found]
-    elif not hasattr(found, "__iter__") and hasattr(found, "__len__"):
-        found = map(found.__getitem__, range(len(found)))
-    elif not hasattr(found, "__iter__"):
-        hint = "yield them, or return a Dataset"
-        raise UsageError(f"{source} gives {type(found).__name__}, not samples", hint=hint)
-    for item in found:
-        yield from arrays.from_object(item, query, f"what {source} gives")
 
 
 def _random(ports: list[Port], count: int, generator: np.random.Generator) -> Iterator[Record]:

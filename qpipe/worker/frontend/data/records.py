@@ -1,8 +1,7 @@
 """Fit what a reader found to the model's inputs, or say why it does not fit."""
 
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +13,8 @@ from qpipe.errors import UsageError
 from qpipe.facts import Port
 
 Array = NDArray[Any]
+Chooser = Callable[[int], Iterable[int]]
+"""Given how many samples there are, which to read."""
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,22 @@ class Record:
     """Whether a sequence begins with it."""
     goes_on: bool = False
     """Whether its sequence does. A label for a whole sequence belongs to the last step."""
+    is_remnant: bool = False
+    """Whether it is the end of a file and mostly padding, so that the file's label says little about it."""
+    group: int = 0
+    """Which of a folder's class folders it is from."""
+
+    @property
+    def class_key(self) -> Hashable:
+        """Equal for the samples that are known to be of one class."""
+        return self.group, self.label.item() if self.label is not None and self.label.size == 1 else None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
 
     def labelled(self, label: Array) -> "Record":
-        return self if self.goes_on else replace(self, label=label)
+        return self if self.goes_on or self.is_remnant else replace(self, label=label)
 
 
 def as_array(value: Any, where: str) -> Array:
@@ -72,26 +86,40 @@ def rows_per_sample(shape: Sequence[int], port: Port, where: str) -> int | None:
 
 @dataclass(frozen=True)
 class Column:
-    """An array that may be too large to hold, as its shape and its items along the first axis."""
+    """An array that may be too large to hold, and is read along its first axis."""
 
     shape: tuple[int, ...]
-    rows: Iterable[Array]
+    read: Callable[[int, int], Array]
+    """The rows from one position up to another. A scalar has one row."""
     where: str
 
     @classmethod
     def of(cls, value: Any, where: str) -> "Column":
         array = as_array(value, where)
-        return cls(array.shape, np.atleast_1d(array), where)
+        # A copy, since a generator may fill the same array again.
+        return cls(array.shape, lambda start, stop: np.atleast_1d(array)[start:stop].copy(), where)
 
-    def chunks(self, count: int) -> Iterator[Array]:
-        rows = iter(self.rows)
-        for _ in range(count):
-            yield np.stack([next(rows) for _ in range((self.shape or (1,))[0] // count)])
+    @property
+    def length(self) -> int:
+        return self.shape[0] if self.shape else 1
 
-    def pieces(self, most: int) -> Iterator["Column"]:
-        rows = iter(self.rows)
-        while piece := list(itertools.islice(rows, most)):
-            yield Column.of(np.stack(piece), self.where)
+    def part(self, index: int, count: int) -> Array:
+        """One of `count` equal parts."""
+        rows = self.length // count
+        return self.read(index * rows, (index + 1) * rows)
+
+    def row(self, index: int) -> "Column":
+        return Column.of(self.read(index, index + 1)[0], self.where)
+
+    def piece(self, start: int, most: int) -> "Column":
+        return Column.of(self.read(start, min(start + most, self.length)), self.where)
+
+
+def require_same_length(columns: Sequence[Column], labels: Column | None, unit: str) -> None:
+    first = columns[0]
+    for other in (*columns, *filter(None, [labels])):
+        if other.shape[:1] != first.shape[:1]:
+            raise UsageError(f"{first.where} has {first.length} {unit}, and {other.where} has shape {other.shape}")
 
 
 def _channels_first(column: Column, port: Port) -> Column:
@@ -100,9 +128,9 @@ def _channels_first(column: Column, port: Port) -> Column:
     if not port.layout or column.shape[-len(own) :] == own or column.shape[-len(own) :] != (*own[1:], own[0]):
         return column
     if len(column.shape) == len(own):
-        return Column.of(np.moveaxis(np.stack(list(column.rows)), -1, 0), column.where)
-    rows = (np.moveaxis(row, -1, -len(own)) for row in column.rows)
-    return Column((*column.shape[: -len(own)], *own), rows, column.where)
+        return Column.of(np.moveaxis(column.part(0, 1), -1, 0), column.where)
+    shape = (*column.shape[: -len(own)], *own)
+    return Column(shape, lambda start, stop: np.moveaxis(column.read(start, stop), -1, -len(own)), column.where)
 
 
 def _too_many_rows(column: Column, port: Port) -> int | None:
@@ -130,13 +158,14 @@ def _sized(columns: Sequence[Column], ports: list[Port]) -> list[Port]:
     return fixed
 
 
-def split(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -> Iterator[Record]:
+def split(columns: Sequence[Column], labels: Column | None, ports: list[Port], choose: Chooser) -> Iterator[Record]:
     """The samples in some arrays whose first axes count them."""
     columns, counts = list(map(_channels_first, columns, ports)), []
     if most := next(filter(None, map(_too_many_rows, columns, ports)), None):
-        pieces = zip(*(column.pieces(most) for column in (*columns, *filter(None, [labels]))), strict=False)
-        for piece in pieces:
-            yield from split(piece[: len(columns)], piece[-1] if labels else None, ports)
+        require_same_length(columns, labels, "rows")
+        for index in choose(math.ceil(columns[0].length / most)):
+            pieces = [column.piece(index * most, most) for column in columns]
+            yield from split(pieces, labels and labels.piece(index * most, most), ports, range)
         return
     ports = _sized(columns, ports)
     for column, port in zip(columns, ports, strict=True):
@@ -146,15 +175,24 @@ def split(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -
         sizes = ", ".join(f"{count} in {column.where}" for count, column in zip(counts, columns, strict=True))
         raise UsageError(f"the inputs have different numbers of samples: {sizes}")
     count = counts[0]
-    if labels and count > 1 and (labels.shape or (1,))[0] not in (count, columns[0].shape[0]):
-        raise UsageError(f"{labels.where} has {(labels.shape or (1,))[0]} labels for {count} samples")
-    label_chunks = labels.chunks(count) if labels else (None for _ in range(count))
-    for label, *arrays in zip(label_chunks, *(column.chunks(count) for column in columns), strict=True):
-        shaped = [np.reshape(array, port.shape) for array, port in zip(arrays, ports, strict=True)]
-        yield Record(shaped, None if label is None else np.squeeze(label))
+    if labels and count > 1 and labels.length not in (count, columns[0].length):
+        raise UsageError(f"{labels.where} has {labels.length} labels for {count} samples")
+    for index in choose(count):
+        shaped = [column.part(index, count).reshape(port.shape) for column, port in zip(columns, ports, strict=True)]
+        yield Record(shaped, labels.part(index, count).squeeze() if labels else None)
+
+
+def normalised(array: Array, port: Port) -> Array:
+    """Where an input has a mean and std, integers can only be pixels. The array has the model's order of axes."""
+    if not (port.mean and port.std) or array.dtype.kind not in "iu":
+        return array
+    mean, std = (np.reshape(x, (-1, *[1] * (array.ndim - 2))) for x in (port.mean, port.std))
+    return np.asarray((array / 255 - mean) / std)
 
 
 def as_tensor(array: Array, port: Port) -> torch.Tensor:
+    if array.dtype == port.dtype:
+        return torch.from_numpy(array.copy())
     with np.errstate(all="ignore"):
         converted = np.array(array, dtype=port.dtype, order="C")
     if converted.dtype.kind != "f" and not np.array_equal(converted, array):

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from qpipe.errors import UsageError
 from qpipe.facts import Port
 from qpipe.worker.frontend.data import records
@@ -16,17 +14,13 @@ from qpipe.worker.frontend.data.records import Column, Record
 def split(columns: Sequence[Column], labels: Column | None, query: Query) -> Iterator[Record]:
     """The samples in some arrays. Their first axes count sequences where they cannot count samples."""
     if query.has_state and all(map(_holds_sequences, columns, query.ports)):
-        count = columns[0].shape[0]
-        for other in (*columns, *filter(None, [labels])):
-            if other.shape[:1] != (count,):
-                raise UsageError(f"{columns[0].where} has {count} sequences, and {other.where} has shape {other.shape}")
-        label_rows = (Column.of(row, labels.where) for row in labels.rows) if labels else itertools.repeat(None)
-        for label, *rows in zip(label_rows, *(column.rows for column in columns), strict=False):
-            yield from _one(list(map(Column.of, rows, (x.where for x in columns))), label, query.ports)
+        records.require_same_length(columns, labels, "sequences")
+        for index in query.candidates(columns[0].length):
+            yield from _one([column.row(index) for column in columns], labels and labels.row(index), query)
     elif query.data.sequences:
-        yield from _one(columns, labels, query.ports)
+        yield from _one(columns, labels, query)
     else:
-        yield from records.split(columns, labels, query.ports)
+        yield from records.split(columns, labels, query.ports, query.in_order if query.has_state else query.candidates)
 
 
 def marked(steps: Iterable[Record]) -> Iterator[Record]:
@@ -36,11 +30,11 @@ def marked(steps: Iterable[Record]) -> Iterator[Record]:
         yield replace(step, starts=index == 0, goes_on=following is not None)
 
 
-def _one(columns: Sequence[Column], labels: Column | None, ports: list[Port]) -> Iterator[Record]:
+def _one(columns: Sequence[Column], labels: Column | None, query: Query) -> Iterator[Record]:
     if not labels or labels.shape[:1] == columns[0].shape[:1]:
-        return marked(records.split(columns, labels, ports))
-    whole = np.squeeze(np.stack(list(labels.rows)))
-    return (step.labelled(whole) for step in marked(records.split(columns, None, ports)))
+        return marked(records.split(columns, labels, query.ports, query.in_order))
+    whole = labels.part(0, 1).squeeze()
+    return (step.labelled(whole) for step in marked(records.split(columns, None, query.ports, query.in_order)))
 
 
 def _holds_sequences(column: Column, port: Port) -> bool:

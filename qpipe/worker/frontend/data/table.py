@@ -34,6 +34,7 @@ def read(path: Path, query: Query) -> Iterator[Record]:
     columns = _input_columns(table, query, label, sum(sizes))
     if table.header or not query.columns:
         query.took(list(map(table.title, columns)), table.name)
+    query.require_room(len(table.rows))
     for values in table.numbers(columns if label is None else [*columns, label]):
         *parts, rest = np.split(np.array(values), np.cumsum(sizes))
         arrays = [part.reshape(port.shape) for part, port in zip(parts, query.ports, strict=True)]
