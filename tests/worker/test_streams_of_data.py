@@ -132,8 +132,8 @@ def test_channels_go_where_the_input_has_them(shape):
 
 def test_a_long_sound_is_several_samples_or_a_sequence_and_a_length_may_vary():
     sound("clips/a.wav")
-    assert [x.starts for x in read("clips", port(1, 30), sample_rate=16_000)] == [False] * 3
-    assert [x.starts for x in read("clips", port(1, 30), has_state=True)] == [True, False, False]
+    assert [x.starts for x in read("clips", port(1, 30), sample_rate=16_000)] == [False] * 4
+    assert [x.starts for x in read("clips", port(1, 30), has_state=True)] == [True, False, False, False]
     assert [x.arrays[0].shape for x in read("clips", port(1, 400, frames=1))] == [(1, 100)]
 
 
@@ -176,3 +176,53 @@ def test_a_build_remembers_its_rate(cli):
     sound("slow.wav", rate=8_000)
     assert cli("run", "model.yaml", "clips/1.wav").status == 0
     assert "8,000 Hz, and the model takes 16,000" in cli("run", "model.yaml", "slow.wav").err
+
+
+@pytest.mark.parametrize("subtype", ["FLOAT", "DOUBLE", "PCM_24", "PCM_32"])
+@pytest.mark.parametrize("dtype", ["int16", "int32"])
+def test_an_integer_input_gets_codes_however_the_sound_is_stored(subtype, dtype):
+    sound("a.wav", values := np.r_[TONE, -1, 1.01 if subtype == "FLOAT" else 0.99], subtype=subtype)
+    (found,) = read("a.wav", port(1, 102, dtype=dtype))
+    assert found.arrays[0].dtype == dtype
+    np.testing.assert_allclose(found.arrays[0][0] / np.iinfo(dtype).max, values.clip(-1, 1), atol=1e-4)
+
+
+def test_codes_that_were_saved_as_floats_are_refused():
+    sound("a.wav", TONE * 30_000, subtype="FLOAT")
+    with pytest.raises(qpipe.UsageError, match="where full scale is 1"):
+        read("a.wav", port(1, 100, dtype="int16"))
+
+
+@pytest.mark.parametrize(
+    "keys", [{}, {"endian": "BIG"}, {"format": "RF64"}, {"format": "WAVEX", "subtype": "PCM_24"}, {"subtype": "FLOAT"}]
+)
+def test_a_sound_that_was_cut_short(keys):
+    sound("a.wav", **keys)
+    assert len(read("a.wav", port(1, 100))) == 1
+    Path("a.wav").write_bytes(Path("a.wav").read_bytes()[:-12])
+    with pytest.raises(qpipe.UsageError, match=r"a\.wav was cut short: it lacks 12 bytes"):
+        read("a.wav", port(1, 100), sample_rate=16_000)
+
+
+def test_a_sound_that_was_written_to_a_pipe_promises_no_length():
+    sound("a.wav")
+    raw = Path("a.wav").read_bytes()
+    Path("a.wav").write_bytes(raw[:4] + b"\xff" * 4 + raw[8:40] + b"\xff" * 4 + raw[44:])
+    np.testing.assert_allclose(read("a.wav", port(1, 100))[0].arrays[0][0], TONE, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("taken", "has_state", "labels"),
+    [
+        (port(1, 45), False, [0, 0, None]),
+        (port(1, 60), False, [0, 0]),
+        (port(1, 45), True, [None, None, 0]),
+        (port(1, 60, frames=1), False, [0, 0]),
+    ],
+)
+def test_a_long_sound_keeps_its_end(taken, has_state, labels):
+    sound("clips/yes/a.wav")
+    found = read("clips", taken, has_state=has_state, sample_rate=16_000, labels="folders")
+    heard = np.concatenate([x.arrays[0][0] for x in found])
+    np.testing.assert_allclose(heard, np.pad(TONE, (0, len(heard) - 100)), atol=1e-4)
+    assert [x.label for x in found] == labels

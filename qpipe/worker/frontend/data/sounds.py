@@ -10,11 +10,13 @@ import numpy as np
 import soundfile
 
 from qpipe.errors import UsageError, listing
-from qpipe.worker.frontend.data import sequences
+from qpipe.worker.frontend.data import riff, sequences
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, Record
 
 SUFFIXES = (".wav", ".wave")
+_HIGHEST_PEAK = 2
+_COPY_AGAIN = "copy it again, or remove it"
 
 
 class Sounds:
@@ -34,12 +36,27 @@ class Sounds:
     def read(self, file: Path) -> Iterator[Record]:
         """A long file gives one sample after another, which are a sequence for a model with state."""
         with _opened(file) as sound:
-            count = max(sound.frames // self._most, 1)
-            found = (Record([self._shaped(sound.read(self._most, self._port.dtype, True))]) for _ in range(count))
-            yield from sequences.marked(found) if self._query.has_state else found
+            count, query = math.ceil(sound.frames / self._most), self._query
+            if query.has_state:
+                yield from sequences.marked(Record([self._window(sound, at, file)]) for at in query.in_order(count))
+                return
+            for index in query.candidates(count):
+                is_remnant = index > 0 and (sound.frames - index * self._most) * 2 < self._most
+                yield Record([self._window(sound, index, file)], is_remnant=is_remnant)
+
+    def _window(self, sound: Any, index: int, file: Path) -> Array:
+        start, dtype = index * self._most, self._port.dtype
+        if sound.seekable():
+            sound.seek(start)
+        # libsndfile scales PCM to any type, but only rounds floats to integers.
+        needs_scaling = sound.subtype in ("FLOAT", "DOUBLE") and dtype != "float32"
+        frames = sound.read(self._most, "float64" if needs_scaling else dtype, always_2d=True)
+        if len(frames) < min(self._most, sound.frames - start):
+            raise UsageError(f"{_named(file)} was cut short", hint=_COPY_AGAIN)
+        return self._shaped(_as_codes(frames, dtype, file) if needs_scaling else frames)
 
     def _shaped(self, frames: Array) -> Array:
-        """A short one ends in silence."""
+        """A short file, or the end of a long one, is filled up with silence."""
         padded = np.pad(frames, ((0, max(self._least - len(frames), 0)), (0, 0)))
         others = [size for axis, size in enumerate(self._port.shape) if axis != self._time]
         return np.moveaxis(padded.reshape(len(padded), *others), 0, self._time)
@@ -74,6 +91,15 @@ class Sounds:
             )
 
 
+def _as_codes(frames: Array, dtype: str, file: Path) -> Array:
+    """A peak that overshoots is clipped, as an editor would on saving it as PCM."""
+    if not (peak := np.abs(frames).max()) <= _HIGHEST_PEAK:
+        message = f"{_named(file)} has floats up to {peak:g}, where full scale is 1"
+        raise UsageError(message, hint="scale it to lie between -1 and 1, or save it as PCM")
+    codes = np.iinfo(dtype)
+    return np.asarray((frames * -codes.min).round().clip(codes.min, codes.max), dtype)
+
+
 def _named(file: Path) -> str:
     return f"{file.parent.name}/{file.name}"
 
@@ -81,7 +107,14 @@ def _named(file: Path) -> str:
 @contextmanager
 def _opened(file: Path) -> Iterator[Any]:
     try:
-        with file.open("rb") as stream, soundfile.SoundFile(stream) as sound:
-            yield sound
+        with file.open("rb") as stream:
+            if missing := riff.missing_bytes(stream):
+                message = f"{_named(file)} was cut short: it lacks {missing:,} bytes that its header promises"
+                raise UsageError(message, hint=_COPY_AGAIN)
+            stream.seek(0)
+            with soundfile.SoundFile(stream) as sound:
+                yield sound
+    except OSError as error:
+        raise UsageError(f"cannot read the sound {_named(file)}: {error.strerror}") from None
     except soundfile.LibsndfileError as error:
         raise UsageError(f"cannot read the sound {_named(file)}: {error.error_string}") from None
