@@ -1,25 +1,35 @@
 """Are the samples fit to calibrate on?"""
 
+import math
 from collections.abc import Iterator
 
 from pydantic import Field
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts import FORWARD
-from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, Spread
+from qpipe.errors import listing
+from qpipe.facts import FORWARD, Port, columns, interface, own
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, SampleFacts, Spread
 from qpipe.facts.numerics import BaselineFacts
+from qpipe.spec.sections import DataSection
 
 _LARGE_RESULT = 16
+_FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_VALUES = 5, 16, 100
+"""Between those numbers of samples, what counts is how many values the smallest input or output has had."""
+_ENOUGH_HELD_OUT = 8
+_FURTHEST_PIXEL = 1024
+_LEAST_CONTRAST = 0.6
+"""The share of 0 to 255 that the pixels of a whole set of pictures cover at the least."""
 
 
 class CalibrationData(Check):
-    """Samples are finite, vary, and span a range like the evaluation data's.
+    """Samples are finite, enough, vary, and span a range like the evaluation data's.
 
     Every scale in the program comes from the calibration samples. Samples that are constant, random, or preprocessed
     otherwise than the real inputs give a program that clips or rounds those inputs away, however well it builds.
 
     Calibrate on a hundred or so real samples, preprocessed exactly as the device will. A value that is not finite is
-    an error, as are sounds of two rates; everything else is a warning.
+    an error. So are sounds of two rates, tables with their columns in two orders, and samples that are far from
+    anything that the input's `mean` and `std` can give. Everything else is a warning.
     """
 
     name = "calibration-data"
@@ -38,17 +48,9 @@ class CalibrationData(Check):
                         why="one such value leaves every later tensor without a range",
                         hint="remove the sample, or mend the preprocessing that made it",
                     )
-        for method, own in ({FORWARD: evaluation} | evaluation.further).items() if evaluation else ():
-            rates = calibration.further.get(method, calibration).reading.sample_rate, own.reading.sample_rate
-            if all(rates) and rates[0] != rates[1]:
-                yield Finding(
-                    message="the calibration sounds have a rate of {:,} Hz, and the evaluation sounds {:,}".format(
-                        *rates
-                    ),
-                    why="the model takes only one of them",
-                    hint="resample one set, and state the rate with `sample_rate`",
-                    method=method,
-                )
+        for method, data in spec.datasets.items():
+            if evaluation and data.calibration and data.evaluation:
+                yield from _read_unlike(method, data, *(x.further.get(method, x) for x in (calibration, evaluation)))
         if spec.quantization and not (spec.needs_calibration or spec.data.calibration or spec.data.evaluation):
             yield Finding(
                 severity="warning",
@@ -63,41 +65,115 @@ class CalibrationData(Check):
                 "the calibration samples are random, so the scales do not fit real inputs and accuracy means nothing",
                 "before you ship, give real samples: data: {calibration: samples.npz}",
             )
+        ports = interface.wanted(model, spec.ports).inputs
         for index, spread in enumerate(calibration.inputs):
             is_given = index not in model.feeds.values()
             if spread.first_not_finite is None and model.inputs[index].dtype == "float32" and is_given:
                 held_out = evaluation.inputs[index] if evaluation else None
-                count = calibration.further.get(model.inputs[index].method, calibration).count
-                yield from self._judge(spread, count, held_out, _takes_small_values(index, evidence))
+                samples = calibration.further.get(model.inputs[index].method, calibration)
+                takes_small = _takes_small_values(index, evidence)
+                findings = list(_not_normalised(spread, ports[index], samples, model))
+                yield from findings or self._judge(spread, samples.count, held_out, takes_small)
+        for method, data in spec.datasets.items():
+            if data.calibration and not data.calibration.random:
+                unseen = evaluation.further.get(method, evaluation) if evaluation and _has_unseen(data) else None
+                yield from _too_few(method, calibration.further.get(method, calibration), unseen, model)
 
-    def _judge(self, own: Spread, count: int, held_out: Spread | None, takes_small: bool) -> Iterator[Finding]:
-        subject = f'input "{own.name}"'
-        if own.low == own.high or not own.varies:
-            what = f"is {own.low:g} throughout the" if own.low == own.high else f"is the same in all {count}"
-            what = "has only one of the needed" if count == 1 and own.low != own.high else what
+    def _judge(self, spread: Spread, count: int, held_out: Spread | None, takes_small: bool) -> Iterator[Finding]:
+        subject = f'input "{spread.name}"'
+        if spread.low == spread.high or not spread.varies:
+            what = f"is {spread.low:g} throughout the" if spread.low == spread.high else f"is the same in all {count}"
+            what = "has only one of the needed" if count == 1 and spread.low != spread.high else what
             yield _warning(f"{subject} {what} calibration samples", "give samples that vary as real inputs do")
-        elif held_out and held_out.first_not_finite is None and self._differ(own, held_out):
-            bytes_and_not = _is_bytes(own) != _is_bytes(held_out)
+        elif held_out and held_out.first_not_finite is None and self._differ(spread, held_out):
+            bytes_and_not = _is_bytes(spread) != _is_bytes(held_out)
             yield _warning(
-                f"{subject} spans {_span(own)} in the calibration data, and {_span(held_out)} in the evaluation data",
+                f"{subject} spans {_span(spread)} in the calibration data, "
+                f"and {_span(held_out)} in the evaluation data",
                 "one set looks like 0-255 and the other like 0-1: divide by 255"
                 if bytes_and_not
                 else "preprocess both alike",
             )
-        elif _is_bytes(own) and takes_small:
+        elif _is_bytes(spread) and takes_small:
             yield _warning(
-                f"{subject} spans {_span(own)}, like raw 0-255 pixels, and the model seems to take 0-1",
+                f"{subject} spans {_span(spread)}, like raw 0-255 pixels, and the model seems to take 0-1",
                 "divide by 255 and normalize as in training; if 0-255 is meant, set checks: {calibration-data: off}",
             )
 
-    def _differ(self, own: Spread, held_out: Spread) -> bool:
-        width = own.high - own.low
-        overhang = max(own.high, held_out.high) - min(own.low, held_out.low)
+    def _differ(self, spread: Spread, held_out: Spread) -> bool:
+        width = spread.high - spread.low
+        overhang = max(spread.high, held_out.high) - min(spread.low, held_out.low)
         return (
             overhang > self.max_ratio * width
-            or own.std > self.max_ratio * held_out.std > 0
-            or held_out.std > self.max_ratio * own.std
+            or spread.std > self.max_ratio * held_out.std > 0
+            or held_out.std > self.max_ratio * spread.std
         )
+
+
+def _read_unlike(
+    method: str, data: DataSection, calibration: SampleFacts, evaluation: SampleFacts
+) -> Iterator[Finding]:
+    first, second = calibration.reading, evaluation.reading
+    if first.sample_rate and second.sample_rate and first.sample_rate != second.sample_rate:
+        yield Finding(
+            message=f"the calibration sounds have a rate of {first.sample_rate:,} Hz, "
+            f"and the evaluation sounds {second.sample_rate:,}",
+            why="the model takes only one of them",
+            hint="resample one set, and state the rate with `sample_rate`",
+            method=method,
+        )
+    are_stated = all(x and x.columns for x in (data.calibration, data.evaluation))
+    if not are_stated and columns.are_reordered(first.columns, second.columns):
+        yield Finding(
+            message=f"the calibration data has [{listing(first.columns)}], "
+            f"and the evaluation data [{listing(second.columns)}]",
+            why="the model takes only one of these orders",
+            hint="give both the same `columns`, in the model's order",
+            method=method,
+        )
+
+
+def _has_unseen(data: DataSection) -> bool:
+    origins = [x and (x.path, x.source, x.args, x.limit) for x in (data.calibration, data.evaluation)]
+    return bool(data.evaluation) and origins[0] != origins[1]
+
+
+def _too_few(method: str, samples: SampleFacts, unseen: SampleFacts | None, model: ExportFacts) -> Iterator[Finding]:
+    """Ranges from n values are passed by about 2 in n + 1 new ones, which only other samples can show."""
+    count = samples.distinct or samples.count
+    if unseen and (unseen.distinct or unseen.count) >= _ENOUGH_HELD_OUT:
+        return
+    if count < samples.count and all(x.whole_numbers for x in samples.inputs):
+        return  # flags and one-hot codes have only so many values
+    if count == 1 and any(port.dtype == "float32" for port in own(model.inputs, method)):
+        return  # reported as samples that do not vary
+    smallest = min(math.prod(port.shape) for port in own([*model.inputs, *model.outputs], method))
+    if count < _FEWEST_SAMPLES or (count < _ENOUGH_SAMPLES and count * smallest < _ENOUGH_VALUES):
+        yield _warning(
+            f"the calibration data has only {count} different sample{'s' * (count > 1)}, "
+            f"and {'too few' if unseen else 'no'} others show whether new inputs fit its ranges",
+            "give a hundred or so, and other samples under data.evaluation",
+        ).model_copy(update={"method": method})
+
+
+def _not_normalised(spread: Spread, port: Port, samples: SampleFacts, model: ExportFacts) -> Iterator[Finding]:
+    """Where the input or a pretrained model has a mean and std, the samples have to be pixels normalised by those."""
+    known = port if port.mean else model.preprocess if port.method == FORWARD else None
+    if not (known and known.mean and known.std) or samples.random or samples.reading.kind == "pictures":
+        return
+    if spread.stored_dtype.startswith(("int", "uint")) and port.mean:
+        return  # read as pixels
+    pixels = [(x * std + mean) * 255 for x in (spread.low, spread.high) for mean in known.mean for std in known.std]
+    low, high = min(pixels), max(pixels)
+    message = (
+        f'input "{spread.name}" spans {_span(spread)} in the calibration data, '
+        f"which with its mean and std stands for the pixels {low:.0f} to {high:.0f}"
+    )
+    hint = "give samples as the model takes them, which is (pixels / 255 - mean) / std, or give pictures"
+    if port.mean and max(abs(low - 127.5), abs(high - 127.5)) > _FURTHEST_PIXEL:
+        yield Finding(message=message, why="the program takes pixels from 0 to 255", hint=hint)
+    elif high - low < _LEAST_CONTRAST * 255:
+        yield _warning(message, hint)
 
 
 def _takes_small_values(index: int, evidence: Evidence) -> bool:

@@ -15,9 +15,9 @@ from qpipe.jobs import Samples
 from qpipe.spec.sections import DataSpec
 from qpipe.worker.frontend.data import labels, readers, script
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import as_tensor
+from qpipe.worker.frontend.data.records import as_tensor, normalised
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.frontend.data.tally import Tally
+from qpipe.worker.frontend.data.tally import Distinct, Tally
 from qpipe.worker.ir import eager
 
 _FIRST = 8
@@ -68,10 +68,11 @@ def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Pat
     if data.labels and data.random:
         raise UsageError("random samples have no labels", key=(*key, "labels"))
     tallies, query = list(map(Tally, ports)), Query(data, ports, key, model.has_state)
-    fed = {port.feeds for port in model.outputs}
+    fed, taken, distinct = {port.feeds for port in model.outputs}, own(model.inputs, method), Distinct()
     with Series.writer(out / f"of-{method}") as inputs, Series.writer(labels.place(out, method)) as known:
         for record in readers.with_optional(query, fed, model.preprocess, job.seed):
-            tensors = list(map(as_tensor, record.arrays, own(model.inputs, method)))
+            tensors = list(map(as_tensor, map(normalised, record.arrays, ports), taken))
+            distinct.add(tensor.numpy() for tensor in tensors)
             if record.label is not None or not data.labels:
                 scored.append(inputs.count)
             inputs.add(eager.cued(tensors, eager.RESTART if record.starts else 0))
@@ -80,8 +81,13 @@ def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Pat
                 known.add([torch.from_numpy(record.label.astype(dtype))])
             for tally, stored, tensor in zip(tallies, record.arrays, tensors, strict=True):
                 tally.add(stored, tensor.numpy())
-    spreads = [tally.spread() for tally in tallies]
+    spans = [] if data.random else [tally.span() for tally in tallies]
     facts = SampleFacts(
-        count=inputs.count, inputs=spreads, labelled=bool(data.labels), random=data.random, reading=query.reading()
+        count=inputs.count,
+        distinct=distinct.count,
+        inputs=[tally.spread() for tally in tallies],
+        labelled=bool(data.labels),
+        random=data.random,
+        reading=query.reading().model_copy(update={"spans": spans}),
     )
     return _Read(Series(out / f"of-{method}"), scored, facts)

@@ -1,12 +1,16 @@
-"""What the values of an input are like, over all samples."""
+"""What the samples are like: the values of each input, and whether many samples differ."""
 
+import hashlib
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
 from qpipe.facts import Port
-from qpipe.facts.model import Spread
+from qpipe.facts.model import Span, Spread
 from qpipe.worker.frontend.data.records import Array
+
+_MANY = 32
 
 
 class Tally:
@@ -22,14 +26,17 @@ class Tally:
         if not self.samples:
             self.first, self.dtype = converted, stored.dtype.name
         self.varies = self.varies or not np.array_equal(converted, self.first)
-        values = converted[np.isfinite(converted)].astype(np.float64)
+        finite = np.isfinite(converted)
+        values = converted if finite.all() else converted[finite]
         if values.size < converted.size and self.first_not_finite is None:
             self.first_not_finite = self.samples
         self.samples += 1
         self.values += values.size
-        self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
-        self.total, self.squares = self.total + values.sum(), self.squares + np.square(values).sum()
-        self.whole = self.whole and np.array_equal(values, values.round())
+        if values.size:
+            self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
+        wide = values.astype(np.float64).ravel()
+        self.total, self.squares = self.total + wide.sum(), self.squares + wide @ wide
+        self.whole = self.whole and np.array_equal(wide, wide.round())
 
     def spread(self) -> Spread:
         count = max(self.values, 1)
@@ -43,3 +50,22 @@ class Tally:
             whole_numbers=self.whole,
             stored_dtype=self.dtype,
         )
+
+    def span(self) -> Span:
+        low, high = (self.low, self.high) if self.values else (0, 0)
+        return Span(dtype=self.dtype, low=low, high=high)
+
+
+class Distinct:
+    """Counts the samples that differ from each other, until there are many."""
+
+    def __init__(self) -> None:
+        self._digests: set[bytes] = set()
+
+    def add(self, arrays: Iterable[Array]) -> None:
+        if len(self._digests) < _MANY:
+            self._digests.add(hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest())
+
+    @property
+    def count(self) -> int | None:
+        return len(self._digests) if len(self._digests) < _MANY else None
