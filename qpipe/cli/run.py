@@ -25,6 +25,10 @@ def run(
     header: Annotated[
         bool | None, typer.Option("--header/--no-header", help="Whether a CSV file's first row names its columns.")
     ] = None,
+    codes: Annotated[
+        bool | None,
+        typer.Option("--codes/--no-codes", help="Whether data of a quantized input's own type holds its codes."),
+    ] = None,
     method: cli.Method = None,
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,
@@ -37,7 +41,7 @@ def run(
         if not (inputs := data or data_option) and not method:
             raise UsageError("there is no input to run it on", hint="qpipe run BUILD INPUT")
         names = [name.strip() for name in columns.split(",")] if columns else []
-        result = finished.infer(build, inputs, out, raw, session, method, columns=names, header=header)
+        result = finished.infer(build, inputs, out, raw, session, method, columns=names, header=header, codes=codes)
         if as_json:
             cli.show_json(result.document())
         else:

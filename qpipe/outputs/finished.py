@@ -1,20 +1,24 @@
 """Run a finished build from its output folder."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from qpipe import jobs
 from qpipe.errors import UsageError
+from qpipe.facts.model import Reading
 from qpipe.facts.numerics import InferenceFacts
 from qpipe.facts.signature import Signature
+from qpipe.outputs import as_built
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.session import Session
+from qpipe.report import builds
 from qpipe.report.documents import REPORT, Report
 from qpipe.report.views.inference import Inference
 from qpipe.spec.sections import DataSpec
+from qpipe.text import display
 
 
 def infer(
@@ -24,32 +28,43 @@ def infer(
     raw: bool,
     session: Session,
     method: str | None = None,
-    **table: Any,
+    *,
+    columns: Sequence[str] = (),
+    header: bool | None = None,
+    codes: bool | None = None,
 ) -> Inference:
-    """`table` may have the `columns` and the `header` of the data."""
+    """`columns`, `header` and `codes` say how to read the data, where that is not as the build read its own."""
     if build.suffix in (".yaml", ".yml"):
         build = Path("build", project.load(build).spec.name)
     if data and not data.exists():
         raise UsageError(f"{data} does not exist")
     if out and out.exists():
         raise UsageError(f"{out} exists already", hint="move it away, or choose another --out")
-    report = None if build.suffix == ".pte" and not build.with_name(REPORT).exists() else Report.find(build)
-    path = project.absolute(build if build.suffix == ".pte" or not report else report[1] / f"{report[0].name}.pte")
+    path, report = _find(build)
     program = audit.read(path, session)
     name = program.choose(method)
-    signature, preprocess = program.signature(name), None
-    if report and report[0].pte and report[0].pte.sha256 == program.sha256:
-        described = report[0].methods.get(name, report[0])
+    given = DataSpec(path=project.absolute(data), columns=list(columns), header=header) if data else None
+    signature, preprocess, ways, readings = program.signature(name), None, list[DataSpec](), list[Reading]()
+    if report and report.pte and report.pte.sha256 == program.sha256:
+        described = report.methods.get(name, report)
         signature = Signature(methods=[name], inputs=described.inputs, outputs=described.outputs)
-        preprocess = described.preprocess
-        table["sample_rate"] = next((x.sample_rate for x in described.data.values() if x.sample_rate), None)
+        preprocess, readings = described.preprocess, list(described.data.values())
+        if given:
+            given, ways = as_built.settings(report, name, given)
+        if rejected := builds.later_failure(path):
+            session.progress.say(f"warning: this is the last build that passed; a later one is in {display(rejected)}")
+    elif report:
+        session.progress.say(f"warning: {REPORT} describes another program, so only {path.name} says how to read data")
     if not signature.outputs:
         raise UsageError(f"{name} gives no output to show", hint="each run starts from the initial state anyway")
     if bool(data) != bool(signature.inputs):
         message = f"{name} takes no input" if data else "there is no input to run it on"
         raise UsageError(message, hint=None if data else "qpipe run BUILD INPUT")
     job = jobs.Infer(
-        data=DataSpec(path=project.absolute(data), **table) if data else None,
+        data=given,
+        as_built=ways,
+        readings=readings,
+        codes=codes,
         signature=signature,
         preprocess=preprocess,
         raw=raw,
@@ -69,3 +84,11 @@ def infer(
             for x in signature.outputs
         }
     return Inference(facts, outputs, out)
+
+
+def _find(build: Path) -> tuple[Path, Report | None]:
+    """The program, and any report beside it."""
+    if build.suffix == ".pte" and not build.is_dir():
+        return project.absolute(build), Report.find(build)[0] if build.with_name(REPORT).exists() else None
+    report, folder = Report.find(build)
+    return project.absolute(folder / f"{report.name}.pte"), report
