@@ -6,7 +6,7 @@ does, a checkpoint beside it with other values for the same weights shows what w
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -88,7 +88,7 @@ def _fingerprint(value: object) -> _Fingerprint:
     return value.numel(), *value.detach().reshape(-1)[middle : middle + 8].tolist()
 
 
-def _checkpoints(spec: ModelSpec, drawn: dict[str, Tensor]) -> Iterator[str]:
+def _checkpoints(spec: ModelSpec, drawn: Mapping[str, Tensor]) -> Iterator[str]:
     """Files beside the spec or the source, or one folder down, that have all those weights with other values."""
     source = spec.source
     folders = dict.fromkeys((source.folder, source.file.parent if source.file else source.folder))

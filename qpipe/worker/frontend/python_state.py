@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from qpipe.errors import QpipeError
-from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend import perturbations
 from qpipe.worker.frontend.branches import Branches, Site
 from qpipe.worker.frontend.perturbations import Variables
@@ -34,7 +33,7 @@ _Effect = list[eager.Sample] | None
 """For each of some calls, its outputs and then the buffers. None if a call fails."""
 _Perturbation = Callable[[Variables], AbstractContextManager[object]]
 
-_SAME_DB = 100
+_ROUNDING = 1e-5
 _SKIPS = (-5, -3, 13, 131, 1_031, 10_037, 1_000_003)
 """Numbers of calls. A counter that is set back passes zero, which is a multiple of any period."""
 _MOST_DISTANCES = 16
@@ -196,7 +195,7 @@ def _dependences(
     yield from _on_sources(runner, trial, sources, first_result)
     yield trial.against(fresh)
     runner.enter(start, runner.initial)
-    for call in reversed(runner.calls.values()):  # `forward` last, since a reset would empty the buffers
+    for call in reversed(list(runner.calls.values())):  # `forward` last, since a reset would empty the buffers
         call(0)
     buffers = runner.buffers()
     trial = _Trial(runner, start, buffers)
@@ -209,7 +208,7 @@ def _dependences(
         yield trial.against(states[-1])
         if moving := {name: x for name, x in runner.changes(*states).items() if name in states[-1].variables}:
             yield from _on_later_calls(_Trial(runner, states[-1], buffers), states[0].variables, moving)
-        if any(isinstance(x.value, str | bool | Enum | Callable) for x in moving.values()):  # type: ignore[arg-type]
+        if any(isinstance(x.value, str | bool | Enum) or callable(x.value) for x in moving.values()):
             for _ in range(_LONGEST_CYCLE):
                 runner.enter(states[-1], buffers)
                 call(0)
@@ -229,10 +228,8 @@ def _on_sources(runner: _Runner, trial: _Trial, sources: Variables, first_result
         trial.run(partial(perturbations.drawing, noted), sources)
     if not used:
         return
-    for sign in (1, -1):
-        yield trial.blamed(
-            partial(perturbations.drawing, lambda _, x, sign=sign: perturbations.disturbed(x, sign)), used
-        )
+    yield trial.blamed(partial(perturbations.drawing, lambda _, x: perturbations.disturbed(x, 1)), used)
+    yield trial.blamed(partial(perturbations.drawing, lambda _, x: perturbations.disturbed(x, -1)), used)
     yield from trial.explored(lambda branches: partial(perturbations.drawing, lambda _, x: branches.watched(x)), used)
     runner.enter(trial.state, runner.initial)
     if not _is_alike([first_result], [next(iter(runner.calls.values()))(0)]):  # an iterator cannot be put back
@@ -275,11 +272,17 @@ def _stored(variables: Variables, moving: Variables) -> Variables:
 def _is_alike(one: _Effect, other: _Effect) -> bool:
     if one is None or other is None:
         return one is other
-    unequal = [
-        ([x], [y]) for pair in zip(one, other, strict=True) for x, y in zip(*pair, strict=False) if not is_same(x, y)
-    ]
-    is_close = all(scoring.rewrite_sqnr([x], [y])[0] >= _SAME_DB for x, y in unequal)
-    return is_close and list(map(len, one)) == list(map(len, other))
+    return all(len(x) == len(y) and all(map(_is_close, x, y)) for x, y in zip(one, other, strict=True))
+
+
+def _is_close(one: Tensor, other: Tensor) -> bool:
+    """A first call may round otherwise than later ones, which use what it has cached."""
+    if is_same(one, other):
+        return True
+    if one.shape != other.shape or not one.is_floating_point():
+        return False
+    one, other = (x.double().nan_to_num(0, 0, 0) for x in (one, other))
+    return bool(torch.dist(one, other) <= _ROUNDING * torch.linalg.vector_norm(one))
 
 
 def _outermost(variables: Variables) -> Iterator[str]:

@@ -13,7 +13,8 @@ from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.signature import Signature
 from qpipe.jobs import LINES, Export
-from qpipe.worker.frontend import feeding, loader, probing
+from qpipe.worker.analysis import probing
+from qpipe.worker.frontend import feeding, loader
 from qpipe.worker.frontend.capture import Capture
 from qpipe.worker.frontend.draws import Draws
 from qpipe.worker.frontend.python_state import Call, PythonState
