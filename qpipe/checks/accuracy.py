@@ -7,8 +7,9 @@ from pydantic import Field
 
 from qpipe.checks._advice import more_precision
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts
-from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts import FORWARD
+from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, SampleFacts
+from qpipe.facts.numerics import BaselineFacts, LostClass, MeasureFacts, RunFacts, RunnerFacts
 from qpipe.spec.sections import Spec
 
 
@@ -18,7 +19,10 @@ class Accuracy(Check):
     It needs `labels` in the evaluation data, or a function under `verify.metric`. A .pt2 that came quantized has
     no float model, so the program is compared with that quantized one, and only `min` holds it to anything more.
 
-    A further method whose data has labels is held to `max_drop` in its top-1.
+    Top-1 hides a rare class, so each class's recall is also held to `max_class_drop`. A class counts if it loses three
+    samples or more, and more than luck explains.
+
+    A further method whose data has labels is held to both limits.
 
     `qpipe trace` finds the layers that lose the most, and `scheme: auto` gives each layer the bits that it needs.
     """
@@ -27,6 +31,8 @@ class Accuracy(Check):
 
     max_drop: float | None = Field(None, ge=0)
     """How far the score may fall. By default 0.01, or for top-1 one sample if that is more."""
+    max_class_drop: float = Field(0.5, ge=0, le=1)
+    """How far the recall of any one class may fall."""
     min: float | None = None
     """The least score, whatever the model's own is."""
 
@@ -55,23 +61,29 @@ class Accuracy(Check):
         score = measured.quantized_score
         if self.severity == "off" or score is None or measured.float_score is None:
             return None
-        if self.holds(measured, score) and (self.min is None or round(score, 9) >= self.min):
+        if not self.holds(measured, score) or (self.min is not None and round(score, 9) < self.min):
+            message = f"{measured.metric} is {score:.4f}, against {measured.float_score:.4f} in float"
+        elif lost := self._beyond_limit(measured.lost_classes):
+            message = _recall(lost[0], [])
+        else:
             return None
-        message = f"{measured.metric} is {score:.4f}, against {measured.float_score:.4f} in float"
         return Finding(check=self.name, severity=self.severity or "error", message=message, hint="")
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         measured = evidence[MeasureFacts]
         yield from self._of_further_methods(evidence)
+        for method, lost in shipped.lost_classes.items() if (shipped := evidence.get(RunFacts)) else ():
+            yield from self._of_classes(method, lost, evidence)
         if measured.float_score is None or measured.quantized_score is None:
             if self.min is not None:
                 hint = "name the labels with data.evaluation.labels, or a function with verify.metric"
                 yield Finding(message=f"the score has to be {self.min:g}, and there are no labels to score", hint=hint)
-            if (shipped := evidence.get(RunFacts)) and shipped.further_scores:
+            if shipped and shipped.further_scores:
                 return
             raise Skip("the evaluation data has no labels")
         if not evidence.spec.verify.enabled:
             yield from self._below_least(f"{measured.metric} of the quantized graph", measured.quantized_score)
+            yield from self._of_classes(FORWARD, measured.lost_classes, evidence)
         if (run := evidence[RunFacts]).score is None:
             raise Skip("the program does not run")
         yield from self._below_least(f"{measured.metric} of the program", run.score)
@@ -89,6 +101,21 @@ class Accuracy(Check):
                     hint=f"{more_precision(evidence)}; or allow more with checks: {{accuracy: {{max_drop: 0.02}}}}",
                 )
 
+    def _beyond_limit(self, lost: list[LostClass]) -> list[LostClass]:
+        return [x for x in lost if round(x.drop, 9) > self.max_class_drop]
+
+    def _of_classes(self, method: str, lost: list[LostClass], evidence: Evidence) -> Iterator[Finding]:
+        if lost := self._beyond_limit(lost):
+            samples: SampleFacts = evidence.get(EvaluationFacts) or evidence[CalibrationFacts]
+            names = samples.further.get(method, samples).reading.classes
+            others = f"; {len(lost) - 1} more lose as much" if len(lost) > 1 else ""
+            yield Finding(
+                message=_recall(lost[0], names),
+                why=f"a class's recall may drop by {self.max_class_drop:g}, however rare the class is{others}",
+                hint=f"add samples of that class to the calibration data; if it has some, {more_precision(evidence)}",
+                method=method,
+            )
+
     def _of_further_methods(self, evidence: Evidence) -> Iterator[Finding]:
         for name, score in run.further_scores.items() if (run := evidence.get(RunFacts)) else ():
             samples = evidence.get(EvaluationFacts) or evidence[CalibrationFacts]
@@ -105,3 +132,10 @@ class Accuracy(Check):
         if self.min is not None and round(score, 9) < self.min:
             hint = "see `qpipe trace`, and whether the model itself scores as much"
             yield Finding(message=f"{subject} is {score:.4f}, and has to be at least {self.min:g}", hint=hint)
+
+
+def _recall(lost: LostClass, names: list[str]) -> str:
+    name = f'"{names[lost.label]}"' if lost.label < len(names) else lost.label
+    return (
+        f"class {name} is found in {lost.found:,} of its {lost.samples:,} samples, against {lost.in_float:,} in float"
+    )

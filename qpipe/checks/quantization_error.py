@@ -8,28 +8,45 @@ from qpipe.checks._advice import more_precision, wider_activations
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.float_model import is_at_chance
-from qpipe.facts import Origin
+from qpipe.facts import Origin, Port, interface
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, Stretch
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, RunFacts, Stretch
 from qpipe.facts.precision import RecoveryFacts
 
 _FEWEST_STEPS = 8
+_FEWEST_LOST = 4
+_LOST_SHARE, _LOST_SHARE_OF_FEW, _FEW_ELEMENTS = 0.1, 0.25, 4
+"""An output of very few elements is often near zero by chance, so more of its samples have to be lost."""
+_HALF = 0.5
+_OFFSET_DB = 3
+"""An offset is named as the cause if it lifts the SQNR by so much."""
+_OWN_OUTPUT = "return it as an output of its own"
 
 
 class QuantizationError(Check):
-    """The quantized graph is close to the float one, in each output and in each concatenated part of one.
+    """The quantized graph is close to the float one: in each output, and in its parts, columns, samples and classes.
 
-    Parts count separately because one scale serves a whole output: beside pixel coordinates, probabilities round to
-    zero while the output as a whole looks exact. Under `error_db` the finding is an error, unless accuracy holds
-    and that shows something: on `min_samples` or more, for a float model that beats chance, and for an output without
-    which accuracy would not hold. Indices and masks are judged by the scores that they are chosen from.
+    One SQNR over a whole output is led by its largest values, so each of these is judged by itself.
+
+    | What | Is judged | And is a finding |
+    |---|---|---|
+    | An output | About its mean, unless it holds probabilities | Under `warning_db`, and an error under `error_db` |
+    | A concatenated part | As it is | Likewise |
+    | A column | About its own mean | Under `error_db` |
+    | The samples | By how many have an error of half their size | From a tenth, and an error from a half |
+    | A class | By how often it is still chosen where the float model clearly chooses it | From a loss of a half |
+
+    An error of an output or a column is only a warning if accuracy holds and that shows something: on `min_samples` or
+    more, for a float model that beats chance, and for an output without which accuracy would not hold. Indices and
+    masks are judged by the scores that they are chosen from, and by class.
 
     A model with state is also judged by the last steps of its sequences alone.
 
     Without evaluation data, recovered weights are also judged on the calibration samples that they were not fitted to.
 
     The hint says whether weights or activations are to blame, and `qpipe trace` finds the layers that lose the most.
-    Return tensors of very different ranges as separate outputs.
+    For a float output, the fix `output-scales` takes an offset out and gives columns their own scales. An integer
+    output has one scale, so return tensors of very different ranges as separate outputs.
     """
 
     name = "quantization-error"
@@ -57,23 +74,58 @@ class QuantizationError(Check):
         # Recovered weights flatter themselves on the samples that they were fitted to.
         unfitted = recovery.fidelity if recovery and recovery.layers and not measured.held_out else None
         for index, output in enumerate(measured.outputs):
-            sqnr, subject = output.sqnr_db, f'quantized output "{output.name}"'
-            if output.is_choice:
-                subject = f'what output "{output.name}" is chosen from'
-            elif shipped and shipped.outputs and (run := shipped.outputs[index]).worst.steps <= run.worst.rounding:
+            sqnr = output.sqnr_db
+            run = shipped.outputs[index] if shipped and shipped.outputs and not output.is_choice else None
+            if run and run.worst.steps <= run.worst.rounding:
                 sqnr = min(sqnr, run.float_sqnr_db)  # rounding in the kernels is part of quantizing
-            if unfitted:
-                sqnr = min(sqnr, unfitted.outputs_db[index])
-            if sqnr < self.warning_db:
-                hint = more_precision(evidence)
-                yield self._finding(subject, sqnr, hint, excused=self._accuracy_excuses(index, evidence))
-            elif lost := sorted((x for x in output.parts if x.sqnr_db < self.warning_db), key=lambda x: x.sqnr_db):
-                others = f", the worst of {len(lost)}," if len(lost) > 1 else ""
-                subject = f"the part {output.name}{lost[0].where}{others}"
-                hint = f"it shares one scale with larger values: return it as an output of its own{wider}"
-                yield self._finding(subject, lost[0].sqnr_db, hint, lost[0].origin)
+            offset_db = output.sqnr_db - output.judged_db
+            sqnr = min(sqnr - offset_db, unfitted.outputs_db[index]) if unfitted else sqnr - offset_db
+            findings = [
+                self._of_whole(index, output, sqnr, evidence),
+                self._of_parts(index, output, evidence),
+                self._of_column(index, output, evidence),
+                _of_samples(output, measured.samples, wider) if sqnr >= self.warning_db else None,
+                _of_classes(index, output, evidence),
+            ]
+            # They mostly have one cause, so the first of the gravest stands for them all.
+            if found := min(filter(None, findings), key=lambda x: x.severity != "error", default=None):
+                yield found
         if shipped and all(x.float_sqnr_db >= self.warning_db for x in shipped.outputs if not x.is_choice):
             yield from self._drift(shipped.growth, wider)
+
+    def _of_whole(self, index: int, output: OutputError, sqnr: float, evidence: Evidence) -> Finding | None:
+        if sqnr >= self.warning_db:
+            return None
+        subject = (
+            f'what output "{output.name}" is chosen from' if output.is_choice else f'quantized output "{output.name}"'
+        )
+        excused = self._accuracy_excuses(index, evidence)
+        if output.sqnr_db - output.judged_db < _OFFSET_DB or output.sqnr_db < self.warning_db:
+            return self._finding(subject, sqnr, more_precision(evidence), excused=excused)
+        hint = _own_scales(index, "take the offset out of the model, and add it in firmware", evidence)
+        return self._finding(
+            subject, sqnr, f"its codes are spent on an offset: {hint}", excused=excused, about_mean=True
+        )
+
+    def _of_parts(self, index: int, output: OutputError, evidence: Evidence) -> Finding | None:
+        if not (lost := sorted((x for x in output.parts if x.sqnr_db < self.warning_db), key=lambda x: x.sqnr_db)):
+            return None
+        if output.judged_db < self.error_db:
+            return None  # all is lost, and not for want of a scale of its own
+        others = f", the worst of {len(lost)}," if len(lost) > 1 else ""
+        hint = f"it shares one scale with larger values: {_own_scales(index, _OWN_OUTPUT, evidence)}"
+        return self._finding(f"the part {output.name}{lost[0].where}{others}", lost[0].sqnr_db, hint, lost[0].origin)
+
+    def _of_column(self, index: int, output: OutputError, evidence: Evidence) -> Finding | None:
+        if not output.column or output.column.sqnr_db >= self.error_db or output.judged_db < self.error_db:
+            return None
+        advice = _own_scales(index, f"{_OWN_OUTPUT}, without any offset", evidence)
+        subject, hint = (
+            f"the column {output.name}{output.column.where}",
+            f"it varies too little for its scale: {advice}",
+        )
+        excused = self._accuracy_excuses(index, evidence)
+        return self._finding(subject, output.column.sqnr_db, hint, excused=excused, about_mean=True)
 
     def _drift(self, growth: list[Stretch], wider: str) -> Iterator[Finding]:
         """A few last steps are too noisy to go by."""
@@ -83,12 +135,21 @@ class QuantizationError(Check):
             yield self._finding(subject, late[-1].sqnr_db, f"its state gathers error: reset it more often{wider}")
 
     def _finding(
-        self, subject: str, sqnr: float, hint: str, origin: Origin | None = None, excused: bool = False
+        self,
+        subject: str,
+        sqnr: float,
+        hint: str,
+        origin: Origin | None = None,
+        *,
+        excused: bool = False,
+        about_mean: bool = False,
     ) -> Finding:
         return Finding(
             severity="error" if sqnr < self.error_db and not excused else "warning",
-            message=f"{subject} is only {sqnr:.1f} dB from the float model",
-            why=f"its error is {min(10 ** (-sqnr / 20), 99):.0%} of its size",
+            message=f"{subject} is only {sqnr:.1f} dB from the float model"
+            + (", about its mean" if about_mean else ""),
+            why=f"its error is {min(10 ** (-sqnr / 20), 99):.0%} of "
+            + ("what it varies by" if about_mean else "its size"),
             hint=hint,
             origin=origin,
         )
@@ -99,3 +160,43 @@ class QuantizationError(Check):
             return False
         is_measured = not accuracy.holds(measured, model.score.without[output])
         return is_measured and accuracy.holds(measured, measured.quantized_score)
+
+
+def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:
+    """How some of an output can get finer steps."""
+    if _port(output, evidence).dtype == "float32" and (fix := evidence.fix_hint("output-scales")):
+        return fix
+    is_coded = _port(output, evidence).dtype != evidence[ExportFacts].outputs[output].dtype
+    options = (is_coded and "make the output float", by_hand, (x := wider_activations(evidence)) and f"try {x}")
+    return ", or ".join(option for option in options if option)
+
+
+def _port(output: int, evidence: Evidence) -> Port:
+    return interface.wanted(evidence[ExportFacts], evidence.spec.ports, evidence.spec.io).outputs[output]
+
+
+def _of_samples(output: OutputError, samples: int, wider: str) -> Finding | None:
+    least = _LOST_SHARE if output.elements >= _FEW_ELEMENTS else _LOST_SHARE_OF_FEW
+    if output.lost_samples < max(_FEWEST_LOST, least * samples):
+        return None
+    return Finding(
+        severity="error" if output.lost_samples >= _HALF * samples else "warning",
+        message=f'quantized output "{output.name}" is lost in {output.lost_samples:,} quiet samples of {samples:,}',
+        why="their error is half their size or more, since the loud samples set the scales",
+        hint=f"bring the samples to one level before the model{wider}",
+    )
+
+
+def _of_classes(index: int, output: OutputError, evidence: Evidence) -> Finding | None:
+    """Where there are labels, `accuracy` says it."""
+    is_labelled = index == 0 and evidence[MeasureFacts].metric == "top1"
+    if is_labelled or not output.lost_classes or (lost := output.lost_classes[0]).drop < _HALF:
+        return None
+    is_mask = evidence[ExportFacts].outputs[index].dtype == "bool"
+    subject = str(bool(lost.label)).lower() if is_mask else f"class {lost.label}"
+    return Finding(
+        message=f'quantized output "{output.name}" gives {subject} in only {lost.found:,} of the {lost.in_float:,} '
+        "cases where the float model does",
+        why="rounding does not explain that, and an average over all samples hides it",
+        hint=f"add such samples to the calibration data; if it has some, {more_precision(evidence)}",
+    )

@@ -6,11 +6,26 @@ from qpipe.facts import FORWARD, Facts, Origin
 
 
 class Part(Facts):
-    """One of the tensors that are concatenated into an output."""
+    """Some of an output: one of the tensors that are concatenated into it, or some of its columns."""
 
     where: str
     origin: Origin | None
     sqnr_db: float
+
+
+class LostClass(Facts):
+    """One that is found less often than in float, by more than luck explains."""
+
+    label: int
+    samples: int
+    """How many samples or elements belong to it."""
+    in_float: int
+    found: int
+
+    @property
+    def drop(self) -> float:
+        """In its recall."""
+        return (self.in_float - self.found) / self.samples
 
 
 class OutputError(Facts):
@@ -19,6 +34,21 @@ class OutputError(Facts):
     parts: list[Part] = []
     is_choice: bool = False
     """Whether it holds indices, a mask or other integers. The SQNR is then that of the scores behind it."""
+    variation_db: float | None = None
+    """The SQNR about its mean."""
+    column: Part | None = None
+    """The worst, about its own mean."""
+    lost_samples: int = 0
+    """How many have an error of half their size or more."""
+    elements: int = 0
+    """In a sample, on average."""
+    lost_classes: list[LostClass] = []
+    """Of those that the float model chooses, whatever the labels are."""
+
+    @property
+    def judged_db(self) -> float:
+        """Of the output as a whole."""
+        return self.sqnr_db if self.variation_db is None else self.variation_db
 
 
 class Clipping(Facts):
@@ -99,6 +129,8 @@ class MeasureFacts(Facts):
     quantized_score: float | None
     weights_share: float | None = None
     """Of the worst output's error, what is left if no activation is rounded. Measured where the error is large."""
+    lost_classes: list[LostClass] = []
+    """By the labels of `forward`."""
 
 
 class Deviation(Facts):
@@ -141,6 +173,8 @@ class RunFacts(Facts):
     growth: list[Stretch] = []
     """For a model with state."""
     further_scores: dict[str, float] = {}
+    lost_classes: dict[str, list[LostClass]] = {}
+    """By the labels of each method that has some."""
     unrepeated: list[str] = []
     """The methods after which the model gives its first outputs again, and the program does not."""
 

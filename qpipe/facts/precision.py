@@ -24,6 +24,9 @@ class Fidelity(Facts):
 
     samples: int
     outputs_db: list[float]
+    """Each about its mean, unless it holds probabilities, or its worst concatenated part if that is worse."""
+    column_db: float | None = None
+    """The worst column of any output, about its own mean."""
     top1_loss: float | None = None
     """What a classifier can be expected to lose, if its own confidence is to be believed."""
 
@@ -47,7 +50,7 @@ class RecoveryFacts(Facts):
 
 
 class RankedLayer(Facts):
-    """Weights that get one number of bits. Noise is what reaches the outputs, as a share of their power."""
+    """Weights that get one number of bits. Noise is what reaches the outputs, as a share of their variation."""
 
     rules: list[Rule]
     """Empty if the spec gives its bits."""

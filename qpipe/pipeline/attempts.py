@@ -75,7 +75,7 @@ class Attempts:
             return known
         known.is_judged, measured = True, known.variant.need(steps.measure)
         known.score, known.inaccuracy = measured.quantized_score, _inaccuracy(known.variant)
-        known.judged_db = min(output.sqnr_db for output in measured.outputs)
+        known.judged_db = min(output.judged_db for output in measured.outputs)
         if shortfall := self._accuracy.shortfall(measured):
             known.inaccuracy = shortfall
         if not known.inaccuracy:

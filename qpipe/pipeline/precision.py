@@ -60,6 +60,7 @@ class _Search:
         self._ladder = Ladder(plain.need(steps.rank), project.spec)
         self._attempts = Attempts(project, self._ladder, variant, say)
         self._least_db = project.check(QuantizationError).least_db
+        self._least_column_db = project.check(QuantizationError).error_db
         self._allowed_drop = project.check(Accuracy).allowed_drop(plain.need(steps.baseline))
         if self._least_db is None and self._allowed_drop is None and self._spec.verify.metric:
             self._least_db = QuantizationError().least_db  # somewhere to start, since only evaluation can tell
@@ -182,6 +183,8 @@ class _Search:
         fidelity, margins = known[nearest].fidelity, [math.inf]
         if self._least_db is not None:
             margins.append(fidelity.sqnr_db - self._least_db - _SAFETY_DB)
+        if self._least_db is not None and fidelity.column_db is not None:
+            margins.append(fidelity.column_db - min(self._least_column_db, self._least_db) - _SAFETY_DB)
         if self._allowed_drop is not None and fidelity.top1_loss:  # which grows with the noise's power
             margins.append(10 * math.log10(max(_SAFE_SHARE * self._allowed_drop, 1e-9) / fidelity.top1_loss))
         return min(margins) + (db(rung) - db(nearest) - _CLOSE_DB / 2 if nearest != rung else 0)

@@ -27,7 +27,14 @@ def of_output(output: int, *series: Series) -> Iterator[list[Tensor]]:
     columns = ((x for (x,) in own.select(places=[output])) for own in series)
     for shape, rows in itertools.groupby(zip(*columns, strict=True), lambda row: row[0].shape):
         while batch := list(itertools.islice(rows, _ELEMENTS // max(shape.numel(), 1) + 1)):
-            yield [torch.stack(column).reshape(len(batch), *shape) for column in zip(*batch, strict=True)]
+            yield [torch.stack([_shaped(x, shape) for x in column]) for column in zip(*batch, strict=True)]
+
+
+def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
+    """A result of another size than the first run's is wrong everywhere."""
+    if x.shape == shape:
+        return x
+    return x.reshape(shape) if x.numel() == shape.numel() else torch.full(shape, torch.nan)
 
 
 class SliceMeans:

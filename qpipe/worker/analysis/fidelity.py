@@ -11,6 +11,8 @@ from torch.fx import Node
 
 from qpipe.facts.precision import Fidelity
 from qpipe.worker.analysis import scoring
+from qpipe.worker.analysis.errors import Errors
+from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.ir import eager, graphs, origins, sizes
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
 
@@ -44,7 +46,8 @@ class Judge:
     The errors of its logits are much alike from sample to sample. Each is therefore tried on the logits of many.
     """
 
-    def __init__(self, exact: Simulation, samples: Samples, split: Split) -> None:
+    def __init__(self, exact: Simulation, samples: Samples, split: Split, sources: list[Sources]) -> None:
+        self._sources = sources
         self._samples, self._judging, self._logits = samples, split.judging, logits(exact)
         self._expected, rows = list[eager.Sample](), list[Tensor]()
         for values in exact.run(samples(), split.judging):
@@ -59,9 +62,14 @@ class Judge:
         for values in rounded.run(self._samples(), self._judging):
             actual.append(rounded.results(values))
             rows += self._row(values)
-        outputs_db = scoring.sqnr_per_output(self._expected, actual)
+        errors = list(map(Errors, self._sources))
+        for results in zip(self._expected, actual, strict=True):
+            for own, wanted, got in zip(errors, *results, strict=True):
+                own.add(wanted[None], got[None])
+        outputs_db = [min([own.variation_db, *(part.sqnr_db for part in own.parts())]) for own in errors]
+        column_db = min((column.sqnr_db for own in errors if (column := own.worst_column())), default=None)
         if self._rows is None or not self._rows.isfinite().all():
-            return Fidelity(samples=len(actual), outputs_db=outputs_db)
+            return Fidelity(samples=len(actual), outputs_db=outputs_db, column_db=column_db)
 
         floats, meter, loss = self._rows.softmax(1), scoring.Sqnr(), 0.0
         for row, exact_row, (output, *_) in zip(rows, self._rows, actual, strict=False):
@@ -70,7 +78,7 @@ class Judge:
             loss += float((floats.amax(1, keepdim=True) - floats.gather(1, moved.argmax(1, keepdim=True))).mean())
         if self._logits is not rounded.outputs[0]:
             outputs_db[0] = meter.db
-        return Fidelity(samples=len(actual), outputs_db=outputs_db, top1_loss=loss / len(actual))
+        return Fidelity(samples=len(actual), outputs_db=outputs_db, column_db=column_db, top1_loss=loss / len(actual))
 
     def _row(self, values: Values) -> list[Tensor]:
         return [values[self._logits].flatten().clone()] if self._logits else []

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from qpipe.worker.analysis import fidelity
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import eager, floats, graphs
 from qpipe.worker.quantize import observers
 from qpipe.worker.quantize.recovery.rounding import Rounded
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
@@ -22,7 +22,7 @@ from qpipe.worker.quantize.weights import Weight
 
 @dataclass(frozen=True)
 class Noises:
-    """As shares of the outputs' power."""
+    """As shares of the outputs' variation."""
 
     of_places: dict[Node, float]
     of_weights: dict[Weight, dict[int, float]]
@@ -87,13 +87,21 @@ class _Targets:
     def __init__(self, simulation: Simulation, samples: Samples, wanted: Collection[int]) -> None:
         self._logits = fidelity.logits(simulation)
         writes = [x for x in simulation.calls if graphs.mutates(x) and graphs.storage(x) in simulation.state]
-        nodes = [self._logits or simulation.outputs[0], *simulation.outputs[1:], *writes]
+        # What `output-scales` has given a scale of its own counts, however small it is in the output.
+        kept = (node for node in simulation.calls if floats.is_kept(node))
+        before_floats = [x for node in kept for x in node.all_input_nodes if x in simulation.roundings]
+        nodes = [self._logits or simulation.outputs[0], *simulation.outputs[1:], *writes, *before_floats]
         self._is_softmax = self._logits not in (None, simulation.outputs[0])
-        self._powers = defaultdict[Node, float](float)
+        sums = defaultdict[Node, Tensor](lambda: torch.zeros(3, dtype=torch.float64))
         for values in simulation.run(samples(), wanted):
             for node in dict.fromkeys(nodes):
                 if isinstance(x := values.get(node), Tensor) and x.is_floating_point():
-                    self._powers[node] += float(self._of(node, values).nan_to_num(0, 0, 0).square().sum())
+                    own = self._of(node, values).double().nan_to_num(0, 0, 0)
+                    sums[node] += torch.tensor([own.numel(), own.sum(), own.square().sum()])
+        # About the mean, as the checks judge it. An offset is no signal.
+        self._powers = {
+            x: max(float(power - total**2 / count), 0) for x, (count, total, power) in sums.items() if count
+        }
 
     def _of(self, node: Node, values: Values) -> Tensor:
         x: Tensor = values[node]

@@ -20,7 +20,7 @@ from qpipe.facts.numerics import Deviation
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.worker.analysis import batches, scoring
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, qdq
+from qpipe.worker.ir import eager, floats, graphs, qdq
 from qpipe.worker.quantize import dynamic
 
 _VARIANTS = ("up", "down", "random")
@@ -80,6 +80,8 @@ def record(quantized: GraphModule, samples: Series, folder: Path) -> list["Nudge
         Series.write(folder / nudged.variant, nudged.run(nudged.module, samples))
     results = Series(folder / "quantized")
     steps = [_step(node, results, index) for index, node in enumerate(graphs.outputs(quantized))]
+    for index, moved in _moved_by_one_code(quantized, samples, results).items():
+        steps[index] = steps[index].maximum(moved)
     Series.write(folder / "steps", [steps])
     return variants
 
@@ -118,6 +120,31 @@ def step_size(node_step: float, values: Tensor) -> float:
 def _step(node: Node, results: Series, output: int) -> Tensor:
     ends = [end for (x,) in batches.of_output(output, results) if x.numel() for end in _ends(x)]
     return torch.tensor(step_size(output_step(node), torch.tensor(ends)), dtype=torch.float64)
+
+
+def _moved_by_one_code(quantized: GraphModule, samples: Series, results: Series) -> dict[int, Tensor]:
+    """For each output that `output-scales` has end in float, the most that one code before that moves each element."""
+    ends = {at: node for at, node in enumerate(graphs.outputs(quantized)) if floats.is_kept(node)}
+    before = (x for node in ends.values() for x in graphs.reachable(node, _inputs_if_kept))
+    last = [x for x in dict.fromkeys(before) if qdq.is_dequantize(x) and qdq.has_encoding(x)]
+    if not last:
+        return {}
+    shifts = {node: _shift(qdq.encoding(node).scale) for node in last}
+    moved = dict.fromkeys(ends, torch.zeros((), dtype=torch.float64))
+    with batches.spooled(eager.run(eager.with_results_tapped(quantized, shifts), samples)) as shifted:
+        for at in ends:
+            for pair in batches.of_output(at, results, shifted):
+                distance = scoring.difference(*pair).abs().nan_to_num(posinf=0)
+                moved[at] = moved[at].maximum(distance.max() if results.varies(at) else distance.amax(0))
+    return moved
+
+
+def _shift(step: float) -> eager.Tap:
+    return lambda x: x + step
+
+
+def _inputs_if_kept(node: Node) -> list[Node]:
+    return node.all_input_nodes if floats.is_kept(node) else []
 
 
 def _ends(values: Tensor) -> list[float]:

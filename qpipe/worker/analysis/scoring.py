@@ -17,6 +17,14 @@ def difference(expected: Tensor, actual: Tensor) -> Tensor:
     return torch.where(expected == actual, 0, (actual - expected).nan_to_num(math.inf, math.inf, -math.inf))
 
 
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return EXACT_DB
+    if signal == 0 or math.isinf(noise):
+        return -EXACT_DB
+    return round(max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(signal / noise))), 2)
+
+
 class Sqnr:
     def __init__(self) -> None:
         self.signal = self.noise = 0.0
@@ -29,11 +37,7 @@ class Sqnr:
 
     @property
     def db(self) -> float:
-        if self.noise == 0:
-            return EXACT_DB
-        if self.signal == 0 or math.isinf(self.noise):
-            return -EXACT_DB
-        return round(max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(self.signal / self.noise))), 2)
+        return decibels(self.signal, self.noise)
 
 
 def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:

@@ -159,3 +159,23 @@ def tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:
                 node.update_arg(0, module.graph.call_function(by_name[node.name], (node.args[0],)))
     module.recompile()
     return module
+
+
+def rounding(step: Tensor | float, offset: Tensor | float = 0) -> Tap:
+    """To steps from an offset, with no end to the range."""
+    return lambda x: ((x - offset) / step).round() * step + offset
+
+
+def with_results_tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:
+    """A copy in which the results of some nodes pass through a function. The nodes are known by their names."""
+    by_name = {node.name: tap for node, tap in taps.items()}
+    module = fork(module)
+    first_call = next(node for node in module.graph.nodes if node.op != "placeholder")
+    for node in list(module.graph.nodes):
+        if node.name in by_name:
+            with module.graph.inserting_before(first_call if node.op == "placeholder" else node.next):
+                result = module.graph.call_function(by_name[node.name], (None,))
+            node.replace_all_uses_with(result)
+            result.update_arg(0, node)
+    module.recompile()
+    return module

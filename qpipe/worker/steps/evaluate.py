@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from qpipe.cache.keys import digest
-from qpipe.facts import Port
+from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import ExportFacts, LowerFacts
-from qpipe.facts.numerics import MeasureFacts, RunFacts, ShippedOutput
+from qpipe.facts.numerics import LostClass, MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner
-from qpipe.worker.analysis import accuracy, growth, rounding, scoring, ties
+from qpipe.worker.analysis import accuracy, classes, growth, rounding, scoring, ties
 from qpipe.worker.frontend.data import labels, script
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import Failed
@@ -34,15 +34,22 @@ def run(job: Evaluate, out: Path) -> RunFacts:
     real = [index for index, output in enumerate(compared["outputs"]) if not output.is_choice]
     if job.export.facts(ExportFacts).has_state and real:
         compared["growth"] = growth.stretches(samples, floats.select(places=real), shipped.select(places=real))
+    by_top1 = [*([] if job.metric else [FORWARD]), *labels.further(job.samples.folder)]
     return RunFacts(
         engines=program.engines,
         sha256=digest(program.pte.data),
         further_scores=accuracy.further_scores(job.samples.folder, shipped, lowered.outputs),
+        lost_classes={name: _lost_classes(job, name, floats, shipped, lowered.outputs) for name in by_top1},
         unrepeated=[
             x for x, *rows in script.repeats(lowered) if _repeats(floats, *rows) and not _repeats(shipped, *rows)
         ],
         **compared,
     )
+
+
+def _lost_classes(job: Evaluate, method: str, floats: Series, shipped: Series, ports: list[Port]) -> list[LostClass]:
+    (in_float, known), (scored, _) = (labels.scored(job.samples.folder, x, ports, method) for x in (floats, shipped))
+    return classes.by_labels(in_float, scored, known)
 
 
 def _repeats(results: Series, before: range, after: range) -> bool:

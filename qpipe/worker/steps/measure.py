@@ -1,28 +1,27 @@
 """Run the quantized graph, compare it with the float one, and keep its outputs for the program to be held to."""
 
-import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
-from torch.utils import _pytree as pytree
+from torch.fx import GraphModule
 
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, Part
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError
 from qpipe.jobs import Measure
-from qpipe.worker.analysis import accuracy, choices, rounding, scoring, ties
+from qpipe.worker.analysis import accuracy, batches, choices, classes, rounding, scoring, ties
+from qpipe.worker.analysis.errors import Errors
 from qpipe.worker.analysis.saturation import Saturation
+from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins, qdq, sizes
+from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.quantize import dynamic, pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 _FINE_DB = 30
-_BLAMING_SAMPLES = 24
+_Pair = tuple[Series, Series]
+"""The float graph's outputs, and the quantized graph's."""
 
 
 def run(job: Measure, out: Path) -> MeasureFacts:
@@ -34,15 +33,13 @@ def run(job: Measure, out: Path) -> MeasureFacts:
     results = Series.write(out / "quantized", saturation.run(samples))
     ties.record(quantized, rounding.record(quantized, samples, out), samples, out)
 
-    sqnr, behind = scoring.sqnr_per_output(floats, results), _sqnr_of_scores(job, quantized, samples)
     declared = job.export.facts(ExportFacts).outputs
-    ports = zip(declared, graphs.outputs(module), strict=True)
-    outputs = [
-        OutputError(name=port.label, sqnr_db=behind.get(index, sqnr[index]), is_choice=True)
-        if choices.is_choice(node)
-        else OutputError(name=port.label, sqnr_db=sqnr[index], parts=list(_parts(module, index, floats, results)))
-        for index, (port, node) in enumerate(ports)
-    ]
+    with _scores(job, quantized, samples, results) as real:
+        outputs = list(_errors(job, module, (floats, results), real, out))
+        is_fine = min(output.judged_db for output in outputs) >= _FINE_DB
+        weights_share = None if is_fine else _weights_share(quantized, samples, *real)
+    scored, known = labels.scored(job.samples.folder, results, declared)
+    in_float, _ = labels.scored(job.samples.folder, floats, declared)
     return MeasureFacts(
         samples=len(samples),
         held_out=job.held_out,
@@ -51,14 +48,44 @@ def run(job: Measure, out: Path) -> MeasureFacts:
         input_overshoot=saturation.input_overshoot,
         metric=baseline.metric if baseline else None,
         float_score=baseline.value if baseline else None,
-        quantized_score=accuracy.score(*labels.scored(job.samples.folder, results, declared), job.metric),
-        weights_share=_weights_share(module, quantized, samples)
-        if min(x.sqnr_db for x in outputs) < _FINE_DB
-        else None,
+        quantized_score=accuracy.score(scored, known, job.metric),
+        weights_share=weights_share,
+        lost_classes=[] if job.metric else classes.by_labels(in_float, scored, known),
     )
 
 
-def _weights_share(module: GraphModule, quantized: GraphModule, samples: Series) -> float:
+@contextmanager
+def _scores(job: Measure, quantized: GraphModule, samples: Series, results: Series) -> Iterator[_Pair]:
+    """The outputs of both graphs, with each choice replaced by the scores that it is made from."""
+    if not (job.baseline.folder / SCORES).exists():
+        yield Series(job.baseline.folder / OUTPUTS), results
+        return
+    with batches.spooled(eager.run(choices.with_scores(quantized), samples)) as scores:
+        yield Series(job.baseline.folder / SCORES), scores
+
+
+def _errors(job: Measure, module: GraphModule, given: _Pair, real: _Pair, out: Path) -> Iterator[OutputError]:
+    floats, results = given
+    ports = job.export.facts(ExportFacts).outputs
+    for at, (port, node, sources) in enumerate(
+        zip(ports, graphs.outputs(module), Sources.of_outputs(module), strict=True)
+    ):
+        if not choices.is_choice(node):
+            error = Errors.between(floats, results, at, sources).summary(port.label)
+            yield error.model_copy(update={"lost_classes": classes.of_scores(floats, results, at)})
+            continue
+        are_the_same_scores = len({side.select(places=[at])[0][0].shape for side in real}) == 1
+        errors = Errors.between(*(real if are_the_same_scores else given), at, sources)
+        yield OutputError(
+            name=port.label,
+            sqnr_db=errors.sqnr_db,
+            variation_db=errors.variation_db,
+            is_choice=True,
+            lost_classes=classes.of_choice(floats, ties.bounds(out, at), at),
+        )
+
+
+def _weights_share(quantized: GraphModule, samples: Series, floats: Series, results: Series) -> float:
     unrounded = eager.fork(quantized)
     for node in eager.activation_quantizers(unrounded):
         for user in filter(qdq.is_dequantize, list(node.users)):
@@ -66,55 +93,6 @@ def _weights_share(module: GraphModule, quantized: GraphModule, samples: Series)
     for node in dynamic.roundings(unrounded):
         node.replace_all_uses_with(graphs.source(node))
     unrounded.recompile()
-    floats, *others = (
-        list(eager.run(choices.with_scores(x), samples.first(_BLAMING_SAMPLES))) for x in (module, quantized, unrounded)
-    )
-    whole, of_weights = min(zip(*(scoring.sqnr_per_output(floats, results) for results in others), strict=True))
+    runs = results, eager.run(choices.with_scores(unrounded), samples)
+    whole, of_weights = min(zip(*(scoring.sqnr_per_output(floats, run) for run in runs), strict=True))
     return round(min(10 ** ((whole - of_weights) / 10), 1), 2)
-
-
-def _sqnr_of_scores(job: Measure, quantized: GraphModule, samples: Series) -> dict[int, float]:
-    """By output, where the two graphs make a choice from the same scores."""
-    if not (job.baseline.folder / SCORES).exists():
-        return {}
-    floats = Series(job.baseline.folder / SCORES)
-    results = list(eager.run(choices.with_scores(quantized), samples.first(len(floats))))
-    sqnr = scoring.sqnr_per_output(floats, results)
-    return {at: db for at, db in enumerate(sqnr) if floats[0][at].shape == results[0][at].shape}
-
-
-def _parts(module: GraphModule, output: int, floats: Series, results: Series) -> Iterator[Part]:
-    """A small part of a concatenation can be lost to a large one's scale while the whole looks fine."""
-    if not all(sizes.is_fixed(graphs.value(node)) for node in graphs.inputs(module)):
-        return
-    sources: list[Node] = []
-    owner = _owners(graphs.outputs(module)[output], sources, graphs.constants(module), {})
-    masks = {node: mask for number, node in enumerate(sources, 1) if (mask := owner == number).any()}
-    if len(masks) < 2:
-        return
-    meters = {node: scoring.Sqnr() for node in masks}
-    for expected, actual in zip(floats, results, strict=True):
-        for node, mask in masks.items():
-            meters[node].add(expected[output][mask], actual[output][mask])
-    for node, mask in masks.items():
-        spans = [(int(indices.min()), int(indices.max()) + 1) for indices in mask.nonzero().T]
-        slices = (
-            ":" if span == (0, size) else "{}:{}".format(*span) for span, size in zip(spans, mask.shape, strict=True)
-        )
-        if meters[node].signal:
-            yield Part(where=f"[{', '.join(slices)}]", origin=origins.of(node), sqnr_db=meters[node].db)
-
-
-def _owners(node: Node, sources: list[Node], fixed: set[Node], known: dict[Node, Any]) -> Any:
-    """For each element, the number of the computed tensor that it is a copy of. The moves themselves work it out."""
-    if node not in known:
-        only_floats = all(map(graphs.is_float, node.all_input_nodes))
-        if graphs.moves_data(node) and only_floats and not graphs.mutates(node) and node not in fixed:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: _owners(x, sources, fixed, known))
-            target: Any = node.target
-            known[node] = target(*args, **kwargs)
-        else:
-            sources.append(node)
-            number = math.nan if node in fixed else len(sources)
-            known[node] = pytree.tree_map_only(Tensor, lambda x: torch.full(x.shape, float(number)), graphs.value(node))
-    return known[node]

@@ -8,6 +8,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import Recover
 from qpipe.worker.analysis.fidelity import Judge
+from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.process import share
 from qpipe.worker.quantize.recovery import lockstep, stored
 from qpipe.worker.quantize.recovery.rounding import Rounded
@@ -25,10 +26,11 @@ def run(job: Recover, out: Path) -> RecoveryFacts:
     if job.export.facts(ExportFacts).quantized:
         return RecoveryFacts()
     work = Preparation(job, out, job.ranges)
+    sources = Sources.of_outputs(work.module)
     module, weights, split = work.calibrated(job.ranges)
     exact, rounded = (Simulation(module, weights=rounds, activations=rounds) for rounds in (False, True))
     if job.mode == "off" or not weights:
-        return RecoveryFacts(nearest=Judge(exact, work.samples, split).of(rounded))
+        return RecoveryFacts(nearest=Judge(exact, work.samples, split, sources).of(rounded))
     is_demanded = job.mode == "on" or work.settings.is_per_tensor or any(weight.bits < 8 for weight in weights)
 
     def fit() -> dict[int, Rounded]:
@@ -36,7 +38,7 @@ def run(job: Recover, out: Path) -> RecoveryFacts:
         return {weights.index(weight): result for weight, result in fitted}
 
     with share.aside(fit) as fitted:
-        judge = Judge(exact, work.samples, split)
+        judge = Judge(exact, work.samples, split, sources)
         nearest = judge.of(rounded)
         if not is_demanded:
             of_weights = judge.of(Simulation(module, weights=True, activations=False))

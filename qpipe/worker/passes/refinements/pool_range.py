@@ -89,19 +89,8 @@ def _coarse_steps(module: GraphModule, pools: list[Node], samples: Series) -> di
 
 
 def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: Series) -> float:
-    rounding = eager.fork(module)
-    by_name = {node.name: node for node in rounding.graph.nodes}
-    for pool, step in steps.items():
-        with rounding.graph.inserting_after(node := by_name[pool.name]):
-            rounded = rounding.graph.call_function(_rounded, (None, step))
-        node.replace_all_uses_with(rounded)
-        rounded.update_arg(0, node)
-    rounding.recompile()
+    rounding = eager.with_results_tapped(module, {x: eager.rounding(step) for x, step in steps.items()})
     return min(scoring.rewrite_sqnr(*(eager.run(x, samples) for x in (module, rounding))))
-
-
-def _rounded(x: Tensor, step: float) -> Tensor:
-    return (x / step).round() * step
 
 
 def _window(node: Node) -> tuple[list[int], list[int]] | None:

@@ -1,0 +1,88 @@
+"""Classes that the float model finds and a quantized one loses. An average over all samples hides a rare one."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qpipe.facts.numerics import LostClass
+from qpipe.worker.analysis import accuracy, batches, scoring
+from qpipe.worker.frontend.data.series import Series
+
+_FEWEST = 3
+_BY_CHANCE = 1e-3
+"""How likely it may be that some class loses as much by luck, at the rate at which the others lose."""
+_CLEAR = 4
+"""How many times a usual error the best score has to lead by, for rounding to be no excuse."""
+_MOST_CLASSES = 1 << 16
+"""Integers with more values than this are computed, and are no classes."""
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.samples, self.in_float, self.missed, self.gained = (Counter[int]() for _ in range(4))
+
+    def add(self, classes: Tensor, in_float: Tensor, found: Tensor) -> None:
+        """For each sample or element: its class, and whether the float and the quantized model find that."""
+        kinds = (self.samples, self.in_float, self.missed, self.gained)
+        for counter, own in zip(kinds, (..., in_float, in_float & ~found, found & ~in_float), strict=True):
+            labels, counts = classes[own].long().unique(return_counts=True)
+            counter.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+
+    def lost(self) -> list[LostClass]:
+        """The worst come first."""
+        return sorted(self._lost(), key=lambda x: (-x.drop, x.label))
+
+    def _lost(self) -> Iterator[LostClass]:
+        all_missed, all_in_float = self.missed.total(), self.in_float.total()
+        for label, missed in self.missed.items():
+            in_float, net = self.in_float[label], missed - self.gained[label]
+            elsewhere = (all_missed - missed + 1) / (all_in_float - in_float + 2)
+            if net >= _FEWEST and _chance(missed, in_float, elsewhere) * len(self.samples) < _BY_CHANCE:
+                yield LostClass(label=label, samples=self.samples[label], in_float=in_float, found=in_float - net)
+
+
+def _chance(misses: int, trials: int, rate: float) -> float:
+    """Of at least so many misses, by Chernoff's bound."""
+    if (share := misses / trials) <= rate:
+        return 1
+    divergence = sum(p * math.log(p / q) for p, q in ((share, rate), (1 - share, 1 - rate)) if p)
+    return math.exp(-trials * divergence)
+
+
+def by_labels(floats: Series, actual: Series, labels: Series) -> list[LostClass]:
+    """The first output has the scores. Where there are no labels, nothing is lost."""
+    tally = _Tally()
+    for (expected,), (got,), (label,) in zip(
+        floats.select(places=[0]), actual.select(places=[0]), labels, strict=False
+    ):
+        (in_float, right), (found, _) = (accuracy.classes(scores, label) for scores in (expected, got))
+        tally.add(right, in_float == right, found == right)
+    return tally.lost()
+
+
+def of_scores(floats: Series, actual: Series, output: int) -> list[LostClass]:
+    """For an output that is one row of scores: the classes that the float model clearly chooses."""
+    (first,) = floats.select(places=[output])[0]
+    if floats.varies(output) or not first.dim() or not first.numel() == first.shape[-1] > 1:
+        return []
+    rows = []
+    for expected, got in batches.of_output(output, floats, actual):
+        (best, chosen), errors = expected.flatten(1).topk(2), scoring.difference(expected, got).flatten(1).abs()
+        rows.append((chosen[:, 0], got.flatten(1).argmax(1), best[:, 0] - best[:, 1], errors.amax(1)))
+    wanted, found, leads, errors = map(torch.cat, zip(*rows, strict=True))
+    is_clear, tally = leads > _CLEAR * errors.median(), _Tally()
+    tally.add(wanted[is_clear], is_clear[is_clear], (found == wanted)[is_clear])
+    return tally.lost()
+
+
+def of_choice(floats: Series, bounds: Series, output: int) -> list[LostClass]:
+    """For an index or a mask. An element is missed only if no rounding could make it what the float model gives."""
+    tally = _Tally()
+    for (wanted,), (low, high) in zip(floats.select(places=[output]), bounds, strict=True):
+        tally.add(wanted, torch.ones_like(wanted, dtype=torch.bool), (low <= wanted) & (wanted <= high))
+        if len(tally.samples) > _MOST_CLASSES:
+            return []
+    return tally.lost()

@@ -1,0 +1,122 @@
+"""What the graph says about an output: which tensors it is put together from, and which of those are activations."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils import _pytree as pytree
+
+from qpipe.facts import Origin
+from qpipe.worker.analysis import choices
+from qpipe.worker.ir import graphs, origins, sizes
+
+_PROBABILITIES = ("softmax", "safe_softmax", "sigmoid", "hardsigmoid")
+_ACTIVATIONS = (
+    *("log_softmax", "log_sigmoid", "tanh", "silu", "gelu", "mish", "hardswish"),
+    *("leaky_relu", "prelu", "elu", "celu", "selu"),
+)
+"""These flatten what is far from their knee, so a column of theirs that hardly varies is switched off and not lost."""
+_POOLS = ("mean", "amax", "avg_pool", "max_pool", "adaptive_avg_pool", "adaptive_max_pool")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One of the tensors that are concatenated into an output."""
+
+    number: int
+    where: str
+    origin: Origin | None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Those of one output. By default it is one tensor of quantities, such as a linear layer gives."""
+
+    are_probabilities: bool = False
+    """Whether all are. Their error is judged as it is, however little they vary."""
+    quantities: Tensor | bool = True
+    """For each element, whether its column is judged by itself. One of an activation is not."""
+    numbers: Tensor | None = None
+    """For each element, the number of its part. Constants have 0."""
+    parts: list[Source] = field(default_factory=list)
+
+    @classmethod
+    def of_outputs(cls, module: GraphModule) -> list[Self]:
+        fixed = graphs.constants(module)
+        is_sized = all(sizes.is_fixed(graphs.value(node)) for node in graphs.inputs(module))
+        return [cls._of(module, output, fixed, is_sized) for output in graphs.outputs(module)]
+
+    @classmethod
+    def _of(cls, module: GraphModule, output: Node, fixed: set[Node], is_sized: bool) -> Self:
+        if choices.is_choice(output):
+            scores = choices.scores(module, output)
+            return cls(all(_function(x) in _PROBABILITIES for x in scores), quantities=False)
+        nodes: list[Node] = []
+        numbers = _numbers(output, nodes, fixed, {}).long() if is_sized else torch.zeros(0)
+        present = [number for number in numbers.unique().tolist() if number]
+        if len(present) < 2:
+            source = nodes[present[0] - 1] if present else output
+            return cls(_function(source) in _PROBABILITIES, _holds_quantities(source))
+        return cls(
+            all(_function(nodes[number - 1]) in _PROBABILITIES for number in present),
+            torch.tensor([True, *map(_holds_quantities, nodes)])[numbers],
+            numbers,
+            [Source(number, _slices(numbers == number), origins.of(nodes[number - 1])) for number in present],
+        )
+
+
+def _operator(node: Node) -> str:
+    """As the model has it, whatever it has been lowered to."""
+    return origin.op if (origin := origins.of(node)) else origins.op_name(node)
+
+
+def _upstream(node: Node) -> Iterator[Node]:
+    """The node, and those before it for as long as they only move or pool one tensor."""
+    yield node
+    while node.op == "call_function" and node.all_input_nodes:
+        if not (_operator(node).startswith(_POOLS) or (graphs.moves_data(node) and len(node.all_input_nodes) == 1)):
+            return
+        yield (node := graphs.source(node))
+
+
+def _function(node: Node) -> str:
+    *_, last = _upstream(node)
+    return _operator(last)
+
+
+def _holds_quantities(node: Node) -> bool:
+    """A ReLU's column is seen to be switched off by its zeros, unless a pool has blurred them."""
+    *between, last = _upstream(node)
+    is_pooled = any(_operator(x).startswith(_POOLS) for x in between)
+    return _operator(last) not in (*_PROBABILITIES, *_ACTIVATIONS) and not (is_pooled and graphs.clamp_bounds(last))
+
+
+def _slices(mask: Tensor) -> str:
+    spans = [(int(indices.min()), int(indices.max()) + 1) for indices in mask.nonzero().T]
+    each = (":" if span == (0, size) else "{}:{}".format(*span) for span, size in zip(spans, mask.shape, strict=True))
+    return f"[{', '.join(each)}]"
+
+
+def _numbers(node: Node, sources: list[Node], fixed: set[Node], known: dict[Node, Any]) -> Any:
+    """For each element, the number of the computed tensor that it is a copy of. The moves themselves work it out."""
+    if node not in known:
+        only_floats = all(map(graphs.is_float, node.all_input_nodes))
+        if graphs.moves_data(node) and only_floats and not graphs.mutates(node) and node not in fixed:
+            args, kwargs = map_arg((node.args, node.kwargs), lambda x: _numbers(x, sources, fixed, known))
+            target: Any = node.target
+            # What a move fills in by itself, such as padding, is a constant.
+            known[node] = pytree.tree_map_only(
+                Tensor, lambda x: _only_numbers(x, len(sources)), target(*args, **kwargs)
+            )
+        else:
+            sources.append(node)
+            number = 0 if node in fixed else len(sources)
+            known[node] = pytree.tree_map_only(Tensor, lambda x: torch.full(x.shape, float(number)), graphs.value(node))
+    return known[node]
+
+
+def _only_numbers(values: Tensor, count: int) -> Tensor:
+    return values.where((values == values.round()) & (values >= 0) & (values <= count), 0)

@@ -1,0 +1,30 @@
+"""Calls that stay in float although no rule of the spec names them."""
+
+from collections.abc import Callable, Iterable
+
+from torch.fx import GraphModule, Node
+
+from qpipe.worker.ir import graphs
+
+_MARK = "qpipe_float"
+
+
+def keep(nodes: Iterable[Node]) -> None:
+    """The mark is among the metadata that decomposing, exporting and saving a graph all carry along."""
+    for node in nodes:
+        node.meta["custom"] = {**node.meta.get("custom", {}), _MARK: True}
+
+
+def is_kept(node: Node) -> bool:
+    return _MARK in node.meta.get("custom", {})
+
+
+def unrounded(module: GraphModule, stays_float: Callable[[Node], bool], inputs: Iterable[Node]) -> set[Node]:
+    """The tensors that nothing has had to round: float inputs, results of float calls, and what only moves those."""
+    found, fixed = set(inputs), graphs.constants(module)
+    for node in module.graph.nodes:
+        only_moves = (graphs.moves_data(node) and not graphs.mutates(node)) or node.op == "call_module"
+        sources = [x for x in node.all_input_nodes if graphs.is_float(x) and x not in fixed]
+        if (only_moves and sources and found.issuperset(sources)) or (node.op == "call_function" and stays_float(node)):
+            found.add(node)
+    return found
