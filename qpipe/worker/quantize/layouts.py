@@ -8,7 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.facts.interface import Ports
-from qpipe.worker.ir import graphs, patterns, qdq, rewrite
+from qpipe.worker.ir import floats, graphs, patterns, qdq, rewrite
 from qpipe.worker.toolchain import private
 
 
@@ -53,6 +53,8 @@ def _give(module: GraphModule, result: Node) -> Node:
     build = rewrite.Builder(module.graph.output_node(), like=source)
     order = [0, *range(2, len(graphs.shape(source))), 1]
     result = transposed(build, source, order, source if qdq.is_quantize(source) and qdq.has_encoding(source) else None)
+    if floats.is_kept(source):
+        floats.keep(build.made)
     for conversion in conversions:
         result = build(conversion.target, result, *conversion.args[1:])
     return result

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -60,6 +60,18 @@ def at_coded_ports(module: GraphModule) -> set[Node]:
     first = [list(node.users) for node in graphs.inputs(module)]
     last = [[node] for node in graphs.outputs(module)]
     return {node for nodes in itertools.compress((*first, *last), module.meta.get(_CODED_PORTS, ())) for node in nodes}
+
+
+class FloatPorts(NamedTuple):
+    inputs: list[Node]
+    outputs: list[Node]
+
+
+def float_ports(module: GraphModule) -> FloatPorts:
+    """The nodes of the inputs and outputs that the program will have in float."""
+    inputs, outputs = graphs.inputs(module), graphs.outputs(module)
+    coded = set(itertools.compress((*inputs, *outputs), module.meta.get(_CODED_PORTS, ())))
+    return FloatPorts(*([x for x in side if graphs.is_float(x) and x not in coded] for side in (inputs, outputs)))
 
 
 def limit(place: Node, low: float, high: float) -> None:

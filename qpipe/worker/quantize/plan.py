@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.precision import Choice
 from qpipe.spec.quantizer_section import Override, QuantizerSpec, Rule
+from qpipe.worker.ir import floats
 from qpipe.worker.quantize.rules import Rules
 
 
@@ -34,7 +35,7 @@ def from_spec(settings: QuantizerSpec, overrides: Rules[Override], kept: Rules[R
 
     def choose(node: Node) -> Choice | None:
         rule = overrides.last_match(node, lambda x: not x.sets_only_bits)
-        return None if kept.last_match(node) else choice(rule) if rule else default
+        return None if kept.last_match(node) or floats.is_kept(node) else choice(rule) if rule else default
 
     def weight_bits(node: Node) -> int | None:
         rule = overrides.last_match(node, lambda x: x.bits)

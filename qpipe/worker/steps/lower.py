@@ -21,7 +21,7 @@ from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Hooks, Programs
-from qpipe.worker.ir import graphs, origins, qdq, rounds
+from qpipe.worker.ir import floats, graphs, origins, qdq, rounds
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.pte import lasting
@@ -36,11 +36,11 @@ def run(job: Lower, out: Path) -> LowerFacts:
     if job.etrecord:
         origins.locate(program.graph_module, json.loads(job.etrecord.read_bytes()))
     kept = Rules(job.keep_on_cpu, model.modules, ("partitioner", "keep_on_cpu"))
-    floats = set(job.quantize.facts(QuantizeFacts).kept_float)
+    kept_float = set(job.quantize.facts(QuantizeFacts).kept_float)
 
     def requested(node: Node) -> bool:
         origin = origins.of(node)
-        return bool(kept.last_match(node) or (origin and origin.node in floats))
+        return bool(kept.last_match(node) or floats.is_kept(node) or (origin and origin.node in kept_float))
 
     kept.see(program.graph.nodes)
     context = Context(

@@ -4,6 +4,7 @@ Calibration, recovery and conversion each go it, since a graph with observers ca
 the passes that had nothing to do in the first, unless a fix of the user's might give them something.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,7 +25,7 @@ from qpipe.worker.ir import eager, graphs, rounds
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
-from qpipe.worker.quantize import adapter, observers, pixels, plan, ranges, weights
+from qpipe.worker.quantize import adapter, observers, pixels, plan, ranges, unrounded, weights
 from qpipe.worker.quantize.rules import Rules
 from qpipe.worker.quantize.weights import Weight
 
@@ -73,7 +74,13 @@ class Preparation:
     def with_observers(self) -> GraphModule:
         """Between the passes of the points `float` and `prepared`."""
         ports = self.ports if self.has_own_types else None
-        module = adapter.with_observers(self.module, self.backend.quantizer(self.plan), self.settings, ports)
+        stays_float, own = self.passes.context.stays_float, self.plan
+        if has_floats := any(map(stays_float, graphs.calls(self.module))):
+            unrounded.keep_moves(self.module, stays_float)
+            own = dataclasses.replace(own, others=list(dict.fromkeys([*own.others, None])))
+        module = adapter.with_observers(self.module, self.backend.quantizer(own), self.settings, ports)
+        if has_floats:
+            unrounded.bypass_observers(module, stays_float)
         self.overrides.require_matches()
         if self.passes.context.target.takes_float:  # elsewhere `cpu-fallback` names what stays in float
             quantized = {*filter(adapter.is_annotated, graphs.calls(module)), *self._tables(module)}

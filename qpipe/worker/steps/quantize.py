@@ -11,7 +11,7 @@ from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import Quantize
 from qpipe.worker.analysis import choices, scoring
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, rewrite
+from qpipe.worker.ir import eager, floats, graphs, origins, patterns, qdq, rewrite
 from qpipe.worker.passes import already_quantized
 from qpipe.worker.quantize import adapter, observers, ports
 from qpipe.worker.quantize.recovery import stored
@@ -50,6 +50,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
 
     module = graphs.unlift(program)
     islands = () if context.target.takes_float else patterns.float_islands(module, context.stays_float)
+    kept = (node for node in module.graph.nodes if context.stays_float(node) and not floats.is_kept(node))
     return QuantizeFacts(
         quantized=bool(job.quantizer),
         repairs=passes.repairs,
@@ -58,7 +59,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         prepared_db=prepared_db,
         unfused=[_unfused(*pair) for pair in patterns.unfused_activations(module)],
         islands=[Island(origin=origins.of(node), op=origins.op_name(node)) for node in islands],
-        kept_float=[origin.node for origin in origins.distinct(filter(context.stays_float, module.graph.nodes))],
+        kept_float=[origin.node for origin in origins.distinct(kept)],
         pixels=work.pixels,
         live_buffers=len(graphs.live_state(module)),
     )
