@@ -25,9 +25,6 @@ def case(model, target):
 def test_a_case_builds_right(build, model, target):
     row = ROWS[model, target]
     report = build(f"cases:{model}", target, **yaml.safe_load(row["extra"]))
-    if row["expect"] == "flagged":
-        assert fired(report) == {"quantization-error"}
-        return
     assert report.passed
     assert sqnr_on_new_inputs(report, f"cases:{model}") >= 24
     if row["expect"] == "integer":

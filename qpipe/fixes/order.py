@@ -25,6 +25,7 @@ ORDER: dict[str, tuple[str, ...]] = {
         *("pool-range", "channel-scales"),
         "wide-stride",  # also of the pools that `pooling` makes
         "broadcast-operand",
+        "output-scales",  # once the last layers are those that will be quantized
         "pointwise-range",  # last, since it annotates nodes for the quantizer
     ),
     "prepared": (

@@ -40,6 +40,7 @@ NEEDED_BY = {
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
     "negation-scale": ("faults:joined_negation", U55, {}),
     "normalization": ("layers:layer_norm", M55, {}),
+    "output-scales": ("uneven:pressure_forecast", U55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
     "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),
     "pooling": ("faults:other_axes", M55, {}),
