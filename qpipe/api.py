@@ -10,7 +10,7 @@ from typing import Any
 from qpipe.cache import builds
 from qpipe.checks import Evidence, judge
 from qpipe.errors import QpipeError, StageError, UsageError
-from qpipe.facts import cmsis
+from qpipe.facts import requirements
 from qpipe.facts.numerics import ExpectationFacts
 from qpipe.jobs import Expect
 from qpipe.outputs import lock_file, locking, publish, refusal
@@ -129,7 +129,7 @@ def check(
         status="passed" if verdict.passed else "failed",
         checks=verdict.checks,
         findings=verdict.findings,
-        requires=cmsis.requirements(program),
+        requires=requirements.of(program),
         pte=PteFile(path=str(path), sha256=program.sha256, bytes=program.bytes),
         target=evidence.target.name,
     )
