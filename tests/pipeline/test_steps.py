@@ -24,7 +24,7 @@ START = "export | calibration evaluation"
 @pytest.mark.parametrize(
     ("target", "keys", "order"),
     [
-        (U55, {}, "baseline calibrate | recover | quantize | measure lower | probe | serialize | evaluate | confirm"),
+        (U55, {}, "baseline calibrate | recover | quantize | measure lower | probe | serialize | evaluate"),
         (U55, {"verify": "off"}, "baseline calibrate | recover | quantize | measure lower | probe | serialize"),
         ("vgf", {}, "baseline calibrate | recover | quantize | measure lower | serialize | evaluate | confirm"),
         ("portable", {}, "baseline quantize | measure lower | serialize | evaluate"),

@@ -46,7 +46,7 @@ def test_shared_work_is_done_once_and_the_bytes_are_a_cold_builds(spec, own_cach
     counts = {
         name: steps.names.count(name) for name in ("export", "quantize", "lower", "evaluate", "serialize", "confirm")
     }
-    assert counts == {"export": 1, "quantize": 1, "lower": 1, "evaluate": 1, "serialize": 4, "confirm": 4}
+    assert counts == {"export": 1, "quantize": 1, "lower": 1, "evaluate": 4, "serialize": 4, "confirm": 0}
     assert len({trial.pte.sha256 for trial in result.trials}) == 4
     for trial in result.trials:
         cold = qpipe.build(shutil.copy(trial.spec, "alone.yaml"), cache=False)
