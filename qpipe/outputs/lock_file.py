@@ -45,6 +45,9 @@ class Lock(Facts):
                     yield f"{name} has changed"
             elif other_bytes:  # another release may see more or less of what the same code reads
                 yield f"{name} is {'new' if name in now.inputs else 'gone'}"
+        if other_bytes and "fixes" in self.model_fields_set:
+            # A lock holds back no repair, since the locked program is wrong without it.
+            yield from (f"the fix {name} now applies" for name in now.fixes if name not in self.fixes)
         if now.pte and other_bytes:
             yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
