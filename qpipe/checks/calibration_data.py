@@ -70,10 +70,10 @@ class CalibrationData(Check):
             is_given = index not in model.feeds.values()
             if spread.first_not_finite is None and model.inputs[index].dtype == "float32" and is_given:
                 held_out = evaluation.inputs[index] if evaluation else None
-                samples = calibration.further.get(model.inputs[index].method, calibration)
+                given = calibration.further.get(model.inputs[index].method, calibration)
                 takes_small = _takes_small_values(index, evidence)
-                findings = list(_not_normalised(spread, ports[index], samples, model))
-                yield from findings or self._judge(spread, samples.count, held_out, takes_small)
+                findings = list(_not_normalised(spread, ports[index], given, model))
+                yield from findings or self._judge(spread, given.count, held_out, takes_small)
         for method, data in spec.datasets.items():
             if data.calibration and not data.calibration.random:
                 unseen = evaluation.further.get(method, evaluation) if evaluation and _has_unseen(data) else None

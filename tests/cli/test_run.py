@@ -31,7 +31,8 @@ def build(data, shape=(1, 3), name="Same", **keys):
     Path("model.py").write_text(MODEL)
     model = {"source": f"model.py:{name}", "inputs": [{"shape": list(shape)}]}
     Path("s.yaml").write_text(yaml.safe_dump({"qpipe": 1, "model": model, "data": data, "target": "portable"} | keys))
-    assert (report := qpipe.build("s.yaml")).passed
+    report = qpipe.build("s.yaml")
+    assert report.passed
     return report
 
 

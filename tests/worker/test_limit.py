@@ -209,3 +209,12 @@ def test_the_manual_states_each_limit():
     for limit in (x for x in vars(limits).values() if isinstance(x, limits.Limit)):
         sizes = f"{limit.most:,}", f"{limit.most >> 20} MiB", f"{limit.most >> 30} GiB"
         assert any(f"| {size} |" in table for size in sizes), limit
+
+
+def test_a_source_runs_in_its_own_folder_and_leaves_it():
+    Path("code").mkdir()
+    np.save("code/rows.npy", ROWS)
+    Path("code/rows_again.py").write_text("import numpy\ndef load():\n while True:\n  yield numpy.load('rows.npy')\n")
+    here = Path.cwd()
+    assert np.array_equal(values("code/rows_again.py:load", [1, 2], has_state=True, limit=300)[200:], ROWS[:100])
+    assert Path.cwd() == here

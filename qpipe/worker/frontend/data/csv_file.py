@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from functools import cached_property
 from itertools import dropwhile, pairwise
 from pathlib import Path
 
@@ -97,9 +98,17 @@ class CsvFile:
             raise HeaderInDoubt("the first row could be a header, or a sample", location=self._location(row))
         return False
 
+    @cached_property
+    def _positions(self) -> dict[str, list[int]]:
+        """Of each name in the header, once that is known."""
+        positions: dict[str, list[int]] = {}
+        for at, name in enumerate(self.header):
+            positions.setdefault(name.casefold(), []).append(at)
+        return positions
+
     def column(self, name: str) -> int:
         """By its name, or else by its number from 1."""
-        alike = [at for at, own in enumerate(self.header) if own.casefold() == name.casefold()]
+        alike = self._positions.get(name.casefold(), [])
         found = [at for at in alike if self.header[at] == name] or alike
         if len(found) > 1:
             raise UsageError(f'{self.name} has {len(found)} columns named "{name}"', hint="give their numbers, from 1")

@@ -121,4 +121,4 @@ def _deep_colour(stored: Any, again: Any) -> Array:
     if stored.mode != "RGBA":
         return values[..., :3]
     opacity = values[..., 3:] / 255
-    return values[..., :3] * opacity + 255 * (1 - opacity)
+    return np.asarray(values[..., :3] * opacity + 255 * (1 - opacity))

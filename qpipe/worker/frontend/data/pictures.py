@@ -57,7 +57,7 @@ def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
 def _require_few_bits(planes: list[Image.Image], file: Path) -> None:
     """Rounding to 8 bits is harmless for a photograph, but wipes out a sensor's narrow band of counts."""
     if planes[0].mode == "F":
-        values = np.stack(planes)
+        values = np.stack([np.asarray(plane) for plane in planes])
         levels = len(np.unique(values.round()))
         if levels < _FEWEST_LEVELS and len(np.unique(values)) > 2 * levels:
             message = f"{picture_files.named(file)} has more than 8 bits, and a uint8 input leaves it {levels} levels"

@@ -134,8 +134,10 @@ class Query:
 
 def _named(name: str, found: Mapping[str, object]) -> str | None:
     """In another letter case too, if only one is so."""
+    if name in found:
+        return name
     alike = [other for other in found if str(other).casefold() == name.casefold()]
-    return name if name in found else alike[0] if len(alike) == 1 else None
+    return alike[0] if len(alike) == 1 else None
 
 
 def _in_order(rest: list[str], matched: list[str | None]) -> list[str]:

@@ -29,9 +29,8 @@ _KINDS = {
 
 def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
     """`preprocess` is the model's own, for whatever the spec leaves unsaid."""
-    found: Iterator[Record] = _candidates(query, preprocess, seed)
-    if query.data.limit and not query.data.random:
-        found = selection.limited(found, query.data.limit, query.has_state)
+    candidates, limit = _candidates(query, preprocess, seed), query.data.limit
+    found = selection.limited(candidates, limit, query.has_state) if limit and not query.data.random else candidates
     count, size, subject = 0, 0, f"{query.origin} has at least"
     try:
         for count, record in enumerate(found, 1):
@@ -44,6 +43,8 @@ def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator
     except UsageError as error:
         error.key = error.key or query.key
         raise
+    finally:
+        candidates.close()  # a source that is left unfinished still holds the working folder
 
 
 def _candidates(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
@@ -74,9 +75,10 @@ def with_optional(
         return
     if needed and len(needed) < len(ports) and (query.data.random or not _fits(query, preprocess, seed)):
         query.ports = needed
+    zeros = [None if port in query.ports else np.zeros(port.shape, port.dtype) for port in ports]
     for record in records(query, preprocess, seed):
         given = iter(record.arrays)
-        yield replace(record, arrays=[next(given) if x in query.ports else np.zeros(x.shape, x.dtype) for x in ports])
+        yield replace(record, arrays=[next(given) if zero is None else zero for zero in zeros])
 
 
 def _fits(query: Query, preprocess: Preprocess | None, seed: int) -> bool:

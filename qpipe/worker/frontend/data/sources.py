@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ def _is_plain_loader(found: Any) -> bool:
     return bool(found.batch_size) and _is_indexed(found.dataset) and isinstance(found.sampler, Sized)
 
 
-def _items(found: Any, query: Query) -> Iterator[Any]:
+def _items(found: Any, query: Query) -> Iterable[Any]:
     """Under a limit, the items that cannot be needed are never loaded. Each item is one sample at the least."""
     limit = query.data.limit if query.may_skip else None
     if _is_indexed(found):  # by index, since Keras's iterators have a length and yet never end
@@ -69,8 +69,9 @@ def _items(found: Any, query: Query) -> Iterator[Any]:
         return map(found.__getitem__, selection.spread(len(found), limit or len(found)))
     if _is_plain_loader(found):
         query.require_room(len(found))
-        return iter(_spread_loader(found, limit * math.prod(query.ports[0].shape[:1])) if limit else found)
-    return iter(found)
+        if limit:
+            return _spread_loader(found, limit * math.prod(query.ports[0].shape[:1]))
+    return cast(Iterable[Any], found)
 
 
 def _spread_loader(loader: DataLoader[Any], rows: int) -> DataLoader[Any]:

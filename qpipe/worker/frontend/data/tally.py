@@ -35,7 +35,7 @@ class Tally:
         if values.size:
             self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
         wide = values.astype(np.float64).ravel()
-        self.total, self.squares = self.total + wide.sum(), self.squares + wide @ wide
+        self.total, self.squares = self.total + float(wide.sum()), self.squares + float(wide @ wide)
         self.whole = self.whole and np.array_equal(wide, wide.round())
 
     def spread(self) -> Spread:
