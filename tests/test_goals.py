@@ -8,6 +8,7 @@ import pytest
 
 import qpipe
 from qpipe import UsageError
+from qpipe.report.views import terminal
 from tests.support import applied, finding, rerun, run, zoo
 
 M55, U55 = "cortex-m55", "ethos-u55-128"
@@ -78,6 +79,8 @@ def test_on_cortex_m_ram_is_bought_with_work_and_cycles_are_not(build):
     assert small.metrics["total_ram_bytes"] < 0.8 * default.metrics["total_ram_bytes"]
     assert default.metrics["macs"] == 32 * 32 * 24 * (2 * 9 + 9) + 16 * 16 * 4 * 24 * 9 < small.metrics["macs"]
     assert default.metrics["copied_bytes"] == 2 * 32 * 32 + 4 * 16 * 16 < small.metrics["copied_bytes"]
+    assert set(small.search.added_kernels) == set(small.operators) - set(default.operators) != set()
+    assert "it adds the kernels aten::" in terminal.search_outcome(small.search)
     assert build(model, M55, goal="cycles").pte.sha256 == default.pte.sha256
 
 

@@ -57,6 +57,7 @@ class Search:
             self.spec.fixes, profile.for_lowering(self.spec).traits, bool(self.spec.quantization)
         )
         self._trials: dict[Choice, Trial] = {}
+        self._kernels: dict[Choice, set[str]] = {}
         self._scratches: set[int] = set()
         self._in_earnest: set[Choice] = set()
 
@@ -70,7 +71,9 @@ class Search:
             self._settle(best)
         before, after = (self._trials[choice].figures for choice in (Choice(), best))
         gain = 1 - after[self.goal] / before[self.goal] if before and after and before[self.goal] else None
-        return SearchFacts(goal=self.goal, chosen=best, trials=list(self._trials.values()), gain=gain)
+        added = sorted(self._kernels[best] - self._kernels[Choice()]) if before and after else []
+        trials = list(self._trials.values())
+        return SearchFacts(goal=self.goal, chosen=best, trials=trials, gain=gain, added_kernels=added)
 
     def _improve(self) -> bool:
         """One round through all that can be changed."""
@@ -122,6 +125,7 @@ class Search:
             raise  # they say nothing of the candidate
         except StageError as error:
             return Trial(choice=choice, problem=error.message), None
+        self._kernels[choice] = set(program.operators)
         findings = variant.verdict().findings if step is steps.serialize else []
         problems = [f"{x.check}: {x.message}" for x in findings if x.severity == "error" and x.check != Budget.name]
         applied = {repair.fix for repair in (*variant.need(steps.lower).repairs, *program.repairs)}

@@ -193,6 +193,8 @@ def search_outcome(search: SearchFacts) -> str:
     if not search.trials:
         return f"{search.goal}: {search.chosen}, as the lock file says"
     change = f", {abs(search.gain):.1%} {'less' if search.gain > 0 else 'more'} than the default" if search.gain else ""
+    if search.added_kernels:
+        change += f"; it adds the kernels {listing(search.added_kernels)}, whose flash no figure counts"
     return f"{search.goal}: the best of {len(search.trials)} is {search.chosen}{change}"
 
 
