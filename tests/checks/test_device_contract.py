@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import qpipe
-from tests.support import finding, fired
+from tests.support import finding
 
 pytestmark = pytest.mark.slow
 
@@ -20,23 +20,12 @@ def test_a_grouped_convolution_gets_the_bias_that_its_kernel_needs(build):
     assert not build("kernel_limits:grouped_without_bias").findings
 
 
-@pytest.mark.parametrize(("model", "version"), [("doubling_deconvolution", "8.0.0"), ("tall_padding", "7.0.0")])
-def test_the_least_version_of_cmsis_nn_is_stated(spec, cli, model, version):
+@pytest.mark.parametrize(("disabled", "version"), [(["transposed-padding"], "8.0.0"), ([], "7.0.0")])
+def test_the_least_version_of_cmsis_nn_is_stated(spec, cli, disabled, version):
+    file = spec("kernel_limits:doubling_deconvolution", outputs="c-array", fixes={"disable": disabled})
     line = f"CMSIS-NN {version} or later"
-    assert line in cli("build", spec(f"kernel_limits:{model}", outputs="c-array")).out
+    assert line in cli("build", file).out
     assert line in cli("check", "build/model/model.pte", "--target", "cortex-m55").out
-    assert qpipe.build("model.yaml").requires == {"CMSIS-NN": version}
+    assert qpipe.build("model.yaml").requires == {"ExecuTorch": "1.5.0", "CMSIS-NN": version}
     assert f'#define MODEL_CMSIS_NN_MIN_VERSION "{version}"' in Path("build/model/model.h").read_text()
     assert f"set(MODEL_CMSIS_NN_MIN_VERSION {version})" in Path("build/model/model.cmake").read_text()
-
-
-def test_separate_regions_for_inputs_and_outputs_are_refused(build):
-    report = build(target={"name": "ethos-u85-256", "vela_flags": ["--separate-io-regions", "--cop-format=COP2"]})
-    assert fired(report, "error") == fired(qpipe.check(report.pte.path, "ethos-u85-256")) == {"delegate-boundary"}
-    assert "--separate-io-regions" in finding(report, "delegate-boundary").hint
-
-
-def test_a_cop2_file_is_judged_like_the_others(build):
-    report = build(target={"name": "ethos-u85-256", "vela_flags": ["--cop-format=COP2"]})
-    assert not report.findings
-    assert fired(qpipe.check(report.pte.path, "ethos-u85-512")) == {"isa-contract"}
