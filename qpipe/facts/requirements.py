@@ -11,7 +11,7 @@ Release = tuple[int, int]
 
 _OLDEST: Release = (1, 2)
 """Before it, the runtime takes more from the method allocator than qpipe counts."""
-_NEW_KERNELS: dict[Release, tuple[str, ...]] = {
+NEW_KERNELS: dict[Release, tuple[str, ...]] = {
     (1, 3): ("aten::_adaptive_avg_pool2d.out", "aten::var_mean.correction_out"),
     (1, 4): (
         "cortex_m::quantized_activation.out",
@@ -45,7 +45,7 @@ def executorch(program: ProgramFacts) -> tuple[Release, str]:
 
 
 def _needs(step: Instruction, method: Method) -> Iterator[tuple[Release, str]]:
-    yield from ((release, step.op) for release, kernels in _NEW_KERNELS.items() if step.op in kernels)
+    yield from ((release, step.op) for release, kernels in NEW_KERNELS.items() if step.op in kernels)
     if CMSIS_NN.has(step.op) and step.tensors:
         yield from _cortex_m_needs(step)
     if step.delegate is not None:

@@ -5,7 +5,7 @@
 
 #include "model_api.h"
 
-#define ALIGNED __attribute__((aligned(16)))
+#define ALIGNED __attribute__((aligned(MODEL_TEMP_ALIGNMENT)))
 static ALIGNED uint8_t arena[MODEL_ARENA_SIZE + 1], method[MODEL_METHOD_ALLOCATOR_SIZE], temp[MODEL_TEMP_USED_SIZE + 1];
 static float values[MODEL_INPUT_0_ELEMENTS + MODEL_OUTPUT_0_ELEMENTS];
 

@@ -85,7 +85,7 @@ def test_with_an_overlay_the_arena_lies_in_the_temporary_memory(build):
     assert 0 <= int(sizes[".dtcm"]) + int(sizes[".bss.npu"]) - report.metrics["total_ram_bytes"] < 48
     Path("main.c").write_text(
         '#include <stdio.h>\n#include "model_api.h"\n'
-        "static __attribute__((aligned(16))) uint8_t method[MODEL_METHOD_ALLOCATOR_SIZE], temp[MODEL_TEMP_USED_SIZE];\n"
+        "static __attribute__((aligned(32))) uint8_t method[MODEL_METHOD_ALLOCATOR_SIZE], temp[MODEL_TEMP_USED_SIZE];\n"
         "int main(void) {\n"
         "  const model_memory_t memory = {NULL, 0, method, sizeof(method), temp, sizeof(temp)};\n"
         "  if (model_init_with(&memory) || model_self_test()) return 1;\n"
@@ -125,7 +125,7 @@ def test_the_self_test_fails_after_one_weight_is_changed(build, target):
         ("cases:plain_cnn", "cortex-m55", True),
         ("cases:plain_cnn", "ethos-u55-128", True),
         ("cases:plain_cnn", "xnnpack", False),
-        ("cases:softmax_cat", "cortex-m55", False),
+        ("cases:softmax_cat", "cortex-m55", True),
     ],
 )
 def test_the_self_test_allows_steps_only_where_a_device_may_round_otherwise(build, model, target, is_exact):

@@ -96,3 +96,14 @@ def test_what_is_missing_is_named(program):
     (older := Path("executorch/backends/cortex_m/ops/operators.yaml")).parent.mkdir(parents=True)
     older.write_text((WHEEL / older.relative_to("executorch")).read_text().replace("_nhwc", ""))
     assert "this ExecuTorch has no kernel for cortex_m::quantized_" in configure(*start, ADD_EXECUTORCH)
+
+
+def test_an_older_executorch_is_refused(program):
+    program("cnn", "cases:plain_cnn")
+    start = "project(app C)", "include(cnn/cnn.cmake)", firmware("app", "cnn"), ADD_EXECUTORCH
+    assert configure(*start) == ""
+    Path("executorch/version.txt").write_text("1.5.0a0\n")
+    assert configure(*start) == ""
+    Path("executorch/version.txt").write_text("1.4.1\n")
+    assert "qpipe::cnn needs ExecuTorch 1.5 or later, for cortex_m::quantized_" in configure(*start)
+    assert configure(*start, "set(QPIPE_ANY_EXECUTORCH ON)") == ""

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from qpipe.outputs.firmware import literals
-from tests.firmware.toolchain import OUT, STRICT, output, run_on_the_host, tool
+from tests.firmware.toolchain import HERE, OUT, STRICT, output, run_on_the_host, tool
 from tests.support import slow
 
 RUNNER = "-DET_ARM_BAREMETAL_SCRATCH_TEMP_ALLOCATOR_POOL_SIZE=0x200000"
@@ -73,6 +73,22 @@ def test_init_refuses_too_little_fast_scratch(build):
     without, enough = run_on_the_host("main.c").splitlines()
     assert without.startswith("qpipe: model was built for Dedicated_Sram_384KB, and needs")
     assert enough == "ok"
+
+
+@pytest.mark.parametrize("flags", [slow(["-O2"]), slow(["-DRTOS", "-DONE_RANGE"])])
+def test_init_does_not_wait_for_a_driver_and_minds_the_cache(build, flags):
+    build(target=U55, outputs=["c-api"])
+    lines = run_on_the_host(HERE / "driver" / "firmware.c", OUT, "model", f"-I{HERE}/driver", *flags).splitlines()
+    early = [] if "-DRTOS" in flags else ["too early: -3"]
+    assert lines == [*early, "init: 0", "clean: 1", "half a line: -2", "whole lines: 0"]
+
+
+def test_zephyr_has_to_manage_its_data_cache(build):
+    build(target=U55, outputs=["c-array"])
+    command = "cc", "-fsyntax-only", OUT / "model.c", "-DCONFIG_ETHOS_U", "-DCONFIG_CPU_CORTEX_M"
+    assert "Set CONFIG_CACHE_MANAGEMENT=y" in tool(*command, "-DCONFIG_DCACHE").stderr
+    output(*command, "-DCONFIG_DCACHE", "-DCONFIG_CACHE_MANAGEMENT")
+    output(*command)
 
 
 def test_the_name_of_a_section_of_vela_stays_text():

@@ -27,6 +27,7 @@ HEADERS = [
     *(f"-I{WHEEL}/include", f"-I{WHEEL}/include/executorch/runtime/core/portable_type/c10"),
 ]
 RUNTIME = [f"-L{WHEEL}/lib", f"-Wl,-rpath,{WHEEL}/lib,--no-as-needed", "-lexecutorch"]
+KERNELS = [f"-Wl,-rpath,{WHEEL}/../torch/lib,--allow-shlib-undefined", "-lexecutorch_kernels_optimized"]
 XNNPACK = ["-lexecutorch_backend_xnnpack", "-lexecutorch_threadpool"]
 
 
@@ -42,14 +43,24 @@ def output(name, *arguments):
     return result.stdout
 
 
-def run_on_the_host(main, folder=OUT, name="model", *flags):
+def run_on_the_host(main, folder=OUT, name="model", *flags, driver="emulated"):
     """What a C file prints, linked with a build's C interface and run on the wheel's runtime."""
     output("cc", "-std=c99", *STRICT, "-fPIC", f"-I{folder}", *flags, "-c", main, folder / f"{name}.c")
     objects = f"{Path(main).stem}.o", f"{name}.o"
     output(
-        "c++", *HEADERS, *WARNINGS, "-fPIC", "-shared", folder / f"{name}_api.cpp", *objects, "-o", "main.so", *RUNTIME
+        "c++",
+        *HEADERS,
+        *WARNINGS,
+        *flags,
+        "-fPIC",
+        "-shared",
+        folder / f"{name}_api.cpp",
+        *objects,
+        "-o",
+        "main.so",
+        *RUNTIME,
     )
-    command = [sys.executable, "-m", "tests.firmware.emulated", folder / f"{name}.pte", "main.so"]
+    command = [sys.executable, "-m", f"tests.firmware.{driver}", folder / f"{name}.pte", "main.so"]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout

@@ -1,7 +1,6 @@
 """The C, headers and CMake through which a program gets into firmware."""
 
 import functools
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,25 +10,19 @@ import jinja2
 
 from qpipe import targets
 from qpipe.checks import Evidence
-from qpipe.facts import FORWARD, Axis, Port, cmsis, places
+from qpipe.facts import Axis, Port, places, requirements
+from qpipe.facts.feeds import FeedFacts
+from qpipe.facts.lifetimes import ALIGNMENT, aligned
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts
 from qpipe.facts.program import Method, ProgramFacts, Tensor
 from qpipe.facts.signature import Signature
-from qpipe.outputs.firmware import arrays, literals
+from qpipe.outputs.firmware import arrays, literals, names
 from qpipe.outputs.folder import Content, Stored
 from qpipe.pipeline.session import Session
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
-_INCLUDED = ("stdint", "stdint-gcc", "features", "features-time64", "stdc-predef")
-"""What the header itself needs, and so may not be named as."""
-_STANDARD_HEADERS = (
-    *("assert", "complex", "ctype", "errno", "fenv", "float", "inttypes", "iso646", "limits", "locale", "math"),
-    *("setjmp", "signal", "stdalign", "stdarg", "stdatomic", "stdbool", "stddef", "stdio", "stdlib", "stdnoreturn"),
-    *("string", "strings", "tgmath", "threads", "time", "uchar", "unistd", "wchar", "wctype"),
-)
-_VERBS = ("set", "get", "quantize", "dequantize")
-"""The functions of a method of such a name would have the names of `forward`'s."""
+_CACHE_LINE = 32
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__name__),
     undefined=jinja2.StrictUndefined,
@@ -37,30 +30,37 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {name: getattr(literals, name) for name in literals.__all__}
+_TEMPLATES.filters |= {name: getattr(literals, name) for name in literals.__all__} | {
+    "aligned": aligned,
+    "in_macros": names.in_macros,
+}
 
 
 def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session) -> dict[str, Content]:
     """The files that the spec's `outputs` ask for, by name. `calls` is the self-test's file."""
     spec, program, lowered = evidence.spec, evidence[ProgramFacts], evidence[LowerFacts]
-    symbol = literals.identifier(spec.name)
-    # The name is also in an #include, so only a plain one is kept as it is.
-    stem = spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else symbol
-    is_taken = stem.lower() in _INCLUDED or (stem.lower() == "model_pte" and "model-pte-header" in spec.outputs)
-    header = f"{stem}_model.h" if is_taken else f"{stem}.h"
+    symbol, stem, header = names.symbol(spec), names.stem(spec), names.header(spec)
+    scopes, fed = names.scopes(symbol, lowered), evidence.get(FeedFacts)
+    npu = spec.target.family.npu_setting(spec.target) if program.delegates else None
+    release, lacking = requirements.executorch(program)
     values = _linking(program) | {
         "stem": stem,
         "header": header,
-        "hides_a_header": not is_taken and stem.lower() in _STANDARD_HEADERS,
         "symbol": symbol,
         "prefix": symbol.upper(),
         "target": spec.target,
-        "npu": spec.target.family.npu_setting(spec.target) if program.delegates else None,
+        "npu": npu,
+        "temp_alignment": _CACHE_LINE if npu else ALIGNMENT,
         "program": program,
         "varies": lowered.varies,
         "bytes": arrays.PLACE,
-        "methods": [_method(method, lowered, symbol) for method in program.methods],
-        "requires": cmsis.requirements(program),
+        "methods": [_method(method, lowered, scopes) for method in program.methods],
+        "starts": [_input(lowered, at, scopes) | {"bytes": bytes.fromhex(x)} for at, x in fed.starts.items()]
+        if fed
+        else [],
+        "requires": requirements.of(program),
+        "release": release,
+        "lacking": lacking,
         "firmware": spec.firmware,
         "has_api": bool(calls),
     }
@@ -87,19 +87,16 @@ def _linking(program: ProgramFacts) -> dict[str, Any]:
     }
 
 
-def _method(method: Method, signature: Signature, symbol: str) -> dict[str, Any]:
-    own = _symbol(symbol, method.name)
-    feeds = []
-    for index, place in enumerate(places(signature.outputs, method.name)):
-        if place in signature.feeds:
-            fed = signature.inputs[position := signature.feeds[place]]
-            number = places(signature.inputs, fed.method).index(position)
-            feeds.append({"output": index, "input": f"{_symbol(symbol, fed.method)}_input_{number}"})
+def _method(method: Method, signature: Signature, scopes: dict[str, names.Scope]) -> dict[str, Any]:
     return {
         "name": method.name,
-        "symbol": own,
-        "prefix": own.upper(),
-        "feeds": feeds,
+        "symbol": scopes[method.name].symbol,
+        "prefix": scopes[method.name].prefix,
+        "feeds": [
+            _input(signature, signature.feeds[place], scopes) | {"output": index}
+            for index, place in enumerate(places(signature.outputs, method.name))
+            if place in signature.feeds
+        ],
         "sizes": _sizes(signature.only(method.name).inputs),
         "sides": {
             "input": list(_ports(signature.inputs, method.name, method.inputs)),
@@ -117,10 +114,11 @@ def _sizes(inputs: list[Port]) -> dict[str, list[tuple[int, Axis]]]:
     return found
 
 
-def _symbol(program: str, method: str) -> str:
-    if method == FORWARD:
-        return program
-    return f"{program}_{method}_method" if method.lower() in _VERBS else f"{program}_{method}"
+def _input(signature: Signature, place: int, scopes: dict[str, names.Scope]) -> dict[str, Any]:
+    """How the functions and the macros of any method's input begin."""
+    method = signature.inputs[place].method
+    number = places(signature.inputs, method).index(place)
+    return {"input": f"{scopes[method].symbol}_input_{number}", "macro": f"{scopes[method].prefix}_INPUT_{number}"}
 
 
 def _ports(ports: list[Port], method: str, tensors: list[Tensor]) -> Iterator[dict[str, Any]]:

@@ -1,11 +1,12 @@
 """Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager
 from multiprocessing.context import ForkContext, ForkProcess
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.program import Program
 
+T = TypeVar("T")
 _CHUNK = 8
 _inherited: dict[str, Any] = {}
 """How a forked process gets what cannot be pickled."""
@@ -60,11 +62,25 @@ def outputs(
     has_state = signature.feeds or any(method.state for method in contents.describe(program.pte).methods)
     serial = has_state or len(chunks) < 3
     _inherited.update(program=program, samples=samples, signature=signature, caller=None)
-    processes = 1 if serial else share.cores
+    with _pool(1 if serial else share.cores) as pool:
+        for results in pool.map(_run, chunks):
+            yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
+
+
+def isolated(program: Program, work: Callable[[], T]) -> T:
+    """What a function gives that loads the program and runs it."""
+    program.prepare()
+    _inherited.update(program=program, work=work)
+    with _pool(1) as pool:
+        result: T = pool.submit(_work).result()
+    return result
+
+
+@contextmanager
+def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
     with ProcessPoolExecutor(processes, forks := _Forks()) as pool:
         try:
-            for results in pool.map(_run, chunks):
-                yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
+            yield pool
         except BrokenProcessPool:
             pool.shutdown()
             raise forks.cause() from None
@@ -72,15 +88,26 @@ def outputs(
             pool.shutdown(cancel_futures=True)
 
 
+def _work() -> Any:
+    with _explained(_inherited["program"]):
+        return _inherited["work"]()
+
+
 def _run(indices: range) -> list[list[Any]]:
     program, samples, signature = (_inherited[name] for name in ("program", "samples", "signature"))
+    with _explained(program):
+        if not _inherited["caller"]:
+            program.load()
+            _inherited["caller"] = program.caller(signature)
+        rounds = ((interface.encode(samples[at], signature.inputs), samples.cue(at)) for at in indices)
+        return [[x.numpy() for x in _inherited["caller"](*given)] for given in rounds]
+
+
+@contextmanager
+def _explained(program: Program) -> Iterator[None]:
     try:
         with captured() as output:
-            if not _inherited["caller"]:
-                program.load()
-                _inherited["caller"] = program.caller(signature)
-            rounds = ((interface.encode(samples[at], signature.inputs), samples.cue(at)) for at in indices)
-            return [[x.numpy() for x in _inherited["caller"](*given)] for given in rounds]
+            yield
     except (MemoryError, OSError):
         raise  # the machine's failures, not the program's
     except Exception as error:

@@ -1,64 +1,79 @@
-"""Record what the host gets for a sample, and how far a healthy device may be from that."""
+"""Record what the host gets for a sample, and how far a healthy device may be from that.
 
-import itertools
-from collections.abc import Iterable
+The file of calls has, for each: its method's number in a byte; for each input, a length and so many bytes, which repeat
+to fill it; a count of checksums, each as an instruction, a place in the arenas, a size and a CRC-32; and the outputs.
+Numbers have 32 bits, and are little-endian.
+"""
+
+import functools
+import struct
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from qpipe import targets
 from qpipe.errors import StageError
-from qpipe.facts import Port
+from qpipe.facts import Port, places
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts, Tolerance
-from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.facts.program import Method, ProgramFacts, element_bytes
 from qpipe.facts.signature import Signature
 from qpipe.jobs import CALLS, SelfTest
 from qpipe.worker.analysis import rounding
 from qpipe.worker.frontend.data import script
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager
-from qpipe.worker.ir.caller import Caller
-from qpipe.worker.pte import support
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
-from qpipe.worker.runtime import execution
+from qpipe.worker.runtime import exactness, execution, raw
+from qpipe.worker.runtime.program import Program
+from qpipe.worker.runtime.recording import Call, Recorder
 
 _LAST_BITS = 2**-20
 """Of an output's peak. A DQ may multiply in single or in double precision."""
+_CANDIDATES = 8
+_PERIOD = 251
+"""In elements, of the pattern that stands in for a large input. It is prime, so no two rows or channels are alike."""
+_WORTH_A_PATTERN = 4 * _PERIOD
 
 
 def run(job: SelfTest, out: Path) -> SelfTestFacts:
-    methods, ports = {x.name: x for x in job.program.facts(ProgramFacts).methods}, job.lower.facts(LowerFacts)
-    samples, flips = Series(job.samples.folder / "inputs"), _flips(job.measure.folder, ports.outputs)
-    has_state = ports.feeds or any(method.state for method in methods.values())
-    chosen = _with_state(samples) if has_state else [int(flips.sum(0).argmin())]
-    inputs = Series.write(out / "inputs", (_as_given(samples, at, ports, methods.values()) for at in chosen))
+    facts, ports = job.program.facts(ProgramFacts), job.lower.facts(LowerFacts)
+    samples, is_exact = Series(job.samples.folder / "inputs"), all(map(exactness.is_exact, facts.methods))
+    has_state = ports.feeds or any(method.state for method in facts.methods)
+    candidates = [_with_state(samples)] if has_state else _single(samples)
+    choices = [] if is_exact else [index for index, port in enumerate(ports.outputs) if _is_choice(port)]
+    flips = {index: _flips(job.measure.folder, index) for index in choices}
+    if flips:
+        candidates = [min(candidates, key=lambda rounds: sum(_most(x, rounds) for x in flips.values()))]
+
     program = execution.program_of(job)
     if program.handlers() and not job.shim:
         return SelfTestFacts(cannot_run="running the program needs a C++ compiler")
     try:
-        bare = ports.model_copy(update={"inputs": [port.bare() for port in ports.inputs]})
-        results = list(execution.outputs(program, inputs, bare))
+        calls = execution.isolated(program, lambda: _best_calls(program, facts.methods, ports, samples, candidates))
     except CannotRun as reason:
         return SelfTestFacts(cannot_run=str(reason))
     except Failed as failure:
         raise StageError(f"the program does not run, so it cannot have a self-test: {failure}") from None
-    calls = _calls(inputs, results, list(methods.values()), ports)
-    (out / CALLS).write_bytes(b"".join(calls))
+    (out / CALLS).write_bytes(b"".join(_stored(calls, facts)))
 
     def tolerance(index: int, port: Port) -> Tolerance:
-        if all(_is_exact(step, method) for method in methods.values() for step in method.instructions):
-            peak = max(_peak(outputs[index]) for outputs in results)
+        if is_exact:
+            own = places(ports.outputs, port.method).index(index)
+            peak = max(call.peaks[own] for call in calls if call.method.name == port.method)
             return Tolerance(below=max(peak * _LAST_BITS, 1e-30))  # the two zeros are equal
-        if _is_choice(port):
-            measured = [at for at in chosen if at < flips.shape[1]]
-            return Tolerance(below=0, outliers=rounding.MARGIN * int(flips[index, measured].max()))
+        if index in flips:
+            return Tolerance(below=0, outliers=rounding.MARGIN * _most(flips[index], candidates[0]))
         furthest = rounding.furthest(job.measure.folder, index)
         return Tolerance(below=furthest / port.scale + 0.5 if port.scale else furthest)
 
     return SelfTestFacts(calls=len(calls), tolerances=[tolerance(*pair) for pair in enumerate(ports.outputs)])
+
+
+def _single(samples: Series) -> list[list[int]]:
+    return [[index] for index in range(min(len(samples), _CANDIDATES))]
 
 
 def _with_state(samples: Series) -> list[int]:
@@ -66,77 +81,87 @@ def _with_state(samples: Series) -> list[int]:
     return [*range(min(len(samples), 2)), *(index for index in range(len(samples)) if samples.cue(index) > 0)]
 
 
-def _as_given(samples: Series, index: int, ports: Signature, methods: Iterable[Method]) -> eager.Sample:
+def _best_calls(
+    program: Program, methods: list[Method], ports: Signature, samples: Series, candidates: list[list[int]]
+) -> list[Call]:
+    """Those of the candidate whose results are furthest from saturation.
+
+    Patterns take the place of large inputs if they do half as well. That is for exact programs alone, since what
+    rounding explains has been measured on real samples.
+    """
+    recorder = Recorder(program, methods, ports)
+
+    def best(*, patterned: bool) -> tuple[float, list[Call]]:
+        given = functools.partial(_as_given, samples, ports=ports, methods=methods, patterned=patterned)
+        recordings = (recorder.record(map(given, rounds)) for rounds in candidates)
+        return max(((x.spread, x.calls) for x in recordings), key=lambda pair: pair[0])
+
+    spread, calls = best(patterned=False)
+    if all(map(exactness.is_exact, methods)) and any(map(_takes_a_pattern, ports.inputs)):
+        spread_of_patterns, smaller = best(patterned=True)
+        return smaller if 2 * spread_of_patterns >= spread else calls
+    return calls
+
+
+def _as_given(
+    samples: Series, index: int, ports: Signature, methods: Iterable[Method], patterned: bool
+) -> eager.Sample:
     """The test runs unbroken and at the greatest sizes, so only a command's cue is kept."""
-    pairs = zip(interface.encode(samples[index], ports.inputs), ports.inputs, strict=True)
-    encoded = (script.resized(x, port, lambda axis: axis.max) for x, port in pairs)
+
+    def prepared(x: Tensor, port: Port) -> Tensor:
+        x = script.resized(x, port, lambda axis: axis.max)
+        return _pattern(x) if patterned and _takes_a_pattern(port) else x
+
+    encoded = map(prepared, interface.encode(samples[index], ports.inputs), ports.inputs)
     given = (x for method in methods for x in _off_ties([next(encoded) for _ in method.inputs], method))
     return eager.cued(given, max(samples.cue(index), 0))
 
 
-def _calls(inputs: Series, results: list[list[Tensor]], methods: list[Method], ports: Signature) -> list[bytes]:
-    """The rounds are played again from their results, for what each call was given."""
-    known, calls = itertools.chain.from_iterable(results), []
-
-    def call(name: str, given: list[Tensor]) -> list[Tensor]:
-        method = methods[number := ports.methods.index(name)]
-        outputs = [next(known) for _ in method.outputs]
-        pairs = zip((*given, *outputs), (*method.inputs, *method.outputs), strict=True)
-        stored = (value.reshape(layout.shape).permute(layout.dim_order).numpy().tobytes() for value, layout in pairs)
-        calls.append(bytes([number]) + b"".join(stored))
-        return outputs
-
-    caller = Caller(ports, call, lambda: None)
-    for sample in inputs:
-        caller(sample, eager.cue_of(sample))
-    return calls
+def _takes_a_pattern(port: Port) -> bool:
+    return not _is_choice(port) and torch.Size(port.shape).numel() > _WORTH_A_PATTERN
 
 
-def _is_choice(port: Port) -> bool:
-    return port.scale is None and "float" not in port.dtype
-
-
-def _peak(values: Tensor) -> float:
-    """Zero for integers, which have no last bits to lose."""
-    return float(values.nan_to_num(0, 0, 0).abs().max()) if values.is_floating_point() and values.numel() else 0
-
-
-def _flips(measured: Path, outputs: list[Port]) -> Tensor:
-    """By output and sample: how many indices or bits of a mask rounding alone changes."""
-    rows = []
-    for index, port in enumerate(outputs):
-        expected, nudged = rounding.nudged_outputs(measured, index)
-        changed = (nudged != expected).any(0).unsqueeze(-1).flatten(1).sum(1)
-        rows.append(changed if _is_choice(port) else torch.zeros_like(changed))
-    return torch.stack(rows)
-
-
-def _input_scales(method: Method) -> dict[int, float]:
-    """By tensor, for the inputs that the program quantizes with one scale."""
-    found = {}
-    for tensor in method.inputs:
-        readers = [step for step in method.instructions if any(x.base == tensor.id for x in step.reads)]
-        scales = {step.options.get("scale") for step in readers if step.quantizes}
-        if len(scales) == 1 and (scale := scales.pop()):
-            found[tensor.id] = scale
-    return found
+def _pattern(x: Tensor) -> Tensor:
+    """Elements from all over it, again and again."""
+    picked = torch.randperm(x.numel(), generator=torch.Generator().manual_seed(0))[:_PERIOD].sort().values
+    return x.flatten()[picked][torch.arange(x.numel()) % _PERIOD].view(x.shape)
 
 
 def _off_ties(sample: list[Tensor], method: Method) -> list[Tensor]:
     """Each value in the middle of its code, since instruction sets round a tie differently."""
-    scales = _input_scales(method)
+    scales = exactness.input_scales(method)
     return [
         (x / scales[tensor.id]).round() * scales[tensor.id] if tensor.id in scales else x
         for x, tensor in zip(sample, method.inputs, strict=True)
     ]
 
 
-def _is_exact(step: Instruction, method: Method) -> bool:
-    """Whether the host and a device agree on every bit."""
-    if step.delegate is not None:
-        return targets.delegate_kind(step.op).has_streams
-    if step.quantizes:
-        return step.reads[0].base in _input_scales(method)
-    if (library := support.for_kernel(step.op)) and step.name in library.approximated:
-        return False
-    return step.dequantizes or not any(tensor.is_float for tensor in (*step.reads, *step.writes))
+def _stored(calls: list[Call], program: ProgramFacts) -> Iterator[bytes]:
+    """A checksum is kept until an instruction may have rounded otherwise, in this call or in one that left state."""
+    numbers, is_state_exact = {method.name: number for number, method in enumerate(program.methods)}, True
+    for call in calls:
+        yield bytes([numbers[call.method.name]])
+        for data, tensor in zip(call.inputs, call.method.inputs, strict=True):
+            unit = raw.repeating_unit(data, (element_bytes(tensor.dtype) * count for count in (1, _PERIOD)))
+            yield struct.pack("<I", len(unit)) + unit
+        exact = exactness.exact_instructions(call.method) if is_state_exact or not call.method.state else 0
+        checksums = [x for x in call.checksums if x.instruction < exact]
+        yield struct.pack("<I", len(checksums))
+        for x in checksums:
+            yield struct.pack("<4I", x.instruction, sum(program.arenas[: x.arena - 1]) + x.offset, x.size, x.crc)
+        yield from call.outputs
+        is_state_exact &= exactness.is_exact(call.method) or not call.method.state
+
+
+def _is_choice(port: Port) -> bool:
+    return port.scale is None and "float" not in port.dtype
+
+
+def _flips(measured: Path, output: int) -> list[int]:
+    """By sample: how many indices or bits of a mask rounding alone changes."""
+    expected, nudged = rounding.nudged_outputs(measured, output)
+    return list(map(int, (nudged != expected).any(0).unsqueeze(-1).flatten(1).sum(1)))
+
+
+def _most(flips: list[int], rounds: list[int]) -> int:
+    return max(flips[index] for index in rounds if index < len(flips))

@@ -1,0 +1,111 @@
+"""Run rounds on a program, and keep what a device can be held to: each call's inputs, outputs and inner results."""
+
+import statistics
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from qpipe.facts.program import Instruction, Method
+from qpipe.facts.signature import Signature
+from qpipe.worker.ir import eager
+from qpipe.worker.ir.caller import Caller
+from qpipe.worker.runtime import raw
+from qpipe.worker.runtime.bridge import Handler
+from qpipe.worker.runtime.program import Program
+
+_LEAST_SPREAD = 1e-6
+
+
+class Checksum(NamedTuple):
+    """Of one integer result of an instruction."""
+
+    instruction: int
+    arena: int
+    offset: int
+    size: int
+    crc: int
+
+
+@dataclass(frozen=True)
+class Call:
+    method: Method
+    inputs: list[bytes]
+    checksums: list[Checksum]
+    outputs: list[bytes]
+    peaks: list[float]
+    """Of each output. Zero for integers."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    calls: list[Call]
+    spread: float
+    """How far the results are from saturation, where a fault would not move them. It only ranks recordings."""
+
+
+class Recorder:
+    """It sees the results of the kernels and delegates that the host emulates, which are CMSIS-NN's and the NPU's."""
+
+    def __init__(self, program: Program, methods: list[Method], signature: Signature) -> None:
+        self._program, self._signature = program, signature
+        self._methods = {method.name: method for method in methods}
+        self._handlers = {name: self._watched(handler) for name, handler in program.handlers().items()}
+        self._pending: list[Instruction] = []
+        self._checksums: list[Checksum] = []
+        self._calls: list[Call] = []
+        self._spreads: list[float] = []
+        program.load(self._handlers)
+
+    def record(self, rounds: Iterable[eager.Sample]) -> Recording:
+        """From the initial state."""
+        if self._calls and any(method.state for method in self._methods.values()):
+            self._program.restart()
+        self._calls, self._spreads = [], []
+        caller = Caller(self._signature, self._call, self._program.restart)
+        for sample in rounds:
+            caller(sample, eager.cue_of(sample))
+        return Recording(self._calls, statistics.geometric_mean(self._spreads or [1]))
+
+    def _call(self, name: str, inputs: list[Tensor]) -> list[Tensor]:
+        method, self._checksums = self._methods[name], []
+        self._pending = [] if method.branches else [x for x in method.instructions if x.op in self._handlers]
+        given = list(map(raw.laid_out, inputs, method.inputs))
+        outputs = self._program.call(name, inputs)
+        self._spreads += [_spread(x) for x in outputs if x.is_floating_point() and x.numel()]
+        got = list(map(raw.laid_out, outputs, method.outputs))
+        self._calls.append(Call(method, given, self._checksums, got, list(map(_peak, outputs))))
+        return outputs
+
+    def _watched(self, handler: Handler) -> Handler:
+        def call(blob: bytes, values: list[Any]) -> None:
+            handler(blob, values)
+            if self._pending:
+                self._see(self._pending.pop(0), values)
+
+        return call
+
+    def _see(self, step: Instruction, values: list[Tensor]) -> None:
+        results = step.writes[-1:] if step.delegate is None else step.writes  # a kernel's others are scratch
+        for tensor, value in zip(results, values[-len(results) :], strict=True):
+            if tensor.arena and tensor.bytes and not tensor.is_float:
+                crc = zlib.crc32(raw.memory(value).tobytes())
+                self._checksums.append(Checksum(step.index, tensor.arena, tensor.offset, tensor.bytes, crc))
+                if not step.converts and value.dtype != torch.bool:
+                    self._spreads.append(_spread(value))
+
+
+def _spread(values: Tensor) -> float:
+    """Codes count most in the middle of their range, and reals if many are near the largest."""
+    if values.is_floating_point():
+        return max(float(values.nan_to_num(0, 0, 0).abs().mean()) / (_peak(values) or 1), _LEAST_SPREAD)
+    limits = torch.iinfo(values.dtype)
+    places = (values.double() - limits.min) / (limits.max - limits.min)
+    return max(float((places * (1 - places)).mean()), _LEAST_SPREAD)
+
+
+def _peak(values: Tensor) -> float:
+    return float(values.nan_to_num(0, 0, 0).abs().max()) if values.is_floating_point() and values.numel() else 0
