@@ -195,7 +195,7 @@ def _of_classes(index: int, output: OutputError, evidence: Evidence) -> Finding 
     is_mask = evidence[ExportFacts].outputs[index].dtype == "bool"
     subject = str(bool(lost.label)).lower() if is_mask else f"class {lost.label}"
     return Finding(
-        message=f'quantized output "{output.name}" gives {subject} in only {lost.found:,} of the {lost.in_float:,} '
+        message=f'quantized output "{output.name}" gives {subject} in {lost.found:,} of the {lost.in_float:,} '
         "cases where the float model does",
         why="rounding does not explain that, and an average over all samples hides it",
         hint=f"add such samples to the calibration data; if it has some, {more_precision(evidence)}",
