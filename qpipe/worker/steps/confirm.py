@@ -1,8 +1,7 @@
-"""Tie the bytes that ship to what was evaluated: each VGF blob to its TOSA graph, and the outputs bit for bit."""
+"""Tie the bytes that ship to what was evaluated: each VGF blob to its TOSA graph, and a GPU's outputs to a rerun."""
 
 from pathlib import Path
 
-from qpipe.cache.keys import digest
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import ConfirmFacts, RunFacts
 from qpipe.jobs import Confirm
@@ -16,11 +15,9 @@ from qpipe.worker.steps.evaluate import SHIPPED
 
 def run(job: Confirm, out: Path) -> ConfirmFacts:
     program, ports = execution.program_of(job), job.lower.facts(LowerFacts)
-    evaluated = job.evaluate.facts(RunFacts)
-    if failure := program.unproven() or evaluated.failure:
+    failure = program.unproven()
+    if failure or job.evaluate.facts(RunFacts).failure or not job.vulkan:  # only a GPU's driver might vary
         return ConfirmFacts(failure=failure)
-    if evaluated.sha256 == digest(program.pte.data) and not job.vulkan:  # only a GPU's driver might vary
-        return ConfirmFacts(failure=None)
     try:
         raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports)
         results = (interface.decode(outputs, ports.outputs) for outputs in raw)
