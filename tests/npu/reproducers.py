@@ -13,8 +13,8 @@ _INTRODUCTION = """<!-- Generated from the code by `make generate`. -->
 Each of these graphs is valid TOSA, and Vela 5.2.0 compiles it without a warning into a wrong command stream. They are
 named after the [fixes](fixes.md) that repair them. To report one to Arm, send its file and its section. The command
 lists the stream, with the offsets that are given here. Results are those of qpipe's
-[interpreter](../verification.md#ethos-u-command-streams) on four random inputs, beside the TOSA reference model.
-Listings leave out weights, scales and tables.
+[interpreter](../verification.md#ethos-u-command-streams) on four random inputs, beside the TOSA reference model,
+or of its search for hazards. Listings leave out weights, scales and tables.
 """
 
 

@@ -26,14 +26,14 @@ def test_a_fault_is_repaired_by_its_own_fix(fault):
     asked = trials(fault.graph, fault.flags)
     assert repaired(asked, fault.target, []).fault
     outcome = repaired(asked, fault.target)
-    assert (outcome.fault, list(outcome.repairs)) == (None, [fault.fix])
+    assert (outcome.fault, [*outcome.repairs, *outcome.edits]) == (None, [fault.fix])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
-def test_the_search_alone_repairs_all_but_a_fault_of_arithmetic(fault):
+def test_the_search_alone_repairs_all_but_faults_of_arithmetic_and_order(fault):
     outcome = repaired(trials(fault.graph, fault.flags), fault.target, [SEARCH])
-    if fault.fix == "summand-scales":
+    if fault.fix in ("summand-scales", "block-dependency"):
         assert (bool(outcome.fault), outcome.repairs) == (True, {})
     else:
         assert (outcome.fault, len(outcome.repairs[SEARCH])) == (None, 1)

@@ -143,3 +143,32 @@ def counted_choice():
 def norm_after_a_computed_weight():
     layer = nn.utils.parametrizations.weight_norm(nn.Conv2d(3, 4, 3))
     return nn.Sequential(layer, _trained(nn.BatchNorm2d(4))), torch.randn(1, 3, 6, 6)
+
+
+@case
+def gated_linear():
+    """Both operands of a product come from one layer, and the first is the half that is written last."""
+
+    def body(s, x):
+        value, gate = s.a(x).chunk(2, -1)
+        return s.b(gate * value)
+
+    return Net(body, a=nn.Linear(64, 256), b=nn.Linear(128, 10)), torch.randn(1, 64)
+
+
+@case
+def gated_linear_in_order():
+    """Vela gets this one right, until its operands are swapped."""
+    net = Net(lambda s, x: s.b(torch.mul(*s.a(x).chunk(2, -1))), a=nn.Linear(64, 256), b=nn.Linear(128, 10))
+    return net, torch.randn(1, 64)
+
+
+@case
+def folded_rows():
+    """The lower half of a feature map is added to its upper half."""
+
+    def body(s, x):
+        y = s.a(x)
+        return s.b(y[:, :, 8:] + y[:, :, :8])
+
+    return Net(body, a=nn.Conv2d(4, 16, 3, padding=1), b=nn.Conv2d(16, 4, 1)), torch.randn(1, 4, 16, 16)

@@ -195,3 +195,15 @@ def square_of_reshaped_minimum(f):
 @fault("summand-scales", "u55-128", "u65-256", dtype="int16")
 def sum_at_half_the_scale(f):
     return f.binary("ADD", f.input(1, 4, 4), f.input(1, 4, 4), ratio=0.5)
+
+
+@fault("block-dependency", "u55-128", "u65-256")
+def folded_rows(f):
+    rows = f.conv(f.input(1, 32, 32, 4), 16)
+    return f.binary("ADD", *(f.slice(rows, (0, top, 0, 0), (1, 16, 32, 16)) for top in (16, 0)))
+
+
+@fault("block-dependency", "u55-32")
+def gated_unit(f):
+    both = f.conv(f.input(1, 1, 1, 64), 256)
+    return f.binary("MUL", *(f.slice(both, (0, 0, 0, start), (1, 1, 1, 128)) for start in (128, 0)))
