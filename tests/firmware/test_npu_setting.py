@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from qpipe.outputs.firmware import literals
-from tests.firmware.toolchain import HERE, OUT, STRICT, output, run_on_the_host, tool
+from tests.firmware.toolchain import CORES, HEADERS, HERE, OUT, STRICT, WARNINGS, output, run_on_the_host, tool
 from tests.support import slow
 
 RUNNER = "-DET_ARM_BAREMETAL_SCRATCH_TEMP_ALLOCATOR_POOL_SIZE=0x200000"
@@ -81,6 +81,15 @@ def test_init_does_not_wait_for_a_driver_and_minds_the_cache(build, flags):
     lines = run_on_the_host(HERE / "driver" / "firmware.c", OUT, "model", f"-I{HERE}/driver", *flags).splitlines()
     early = [] if "-DRTOS" in flags else ["too early: -3"]
     assert lines == [*early, "init: 0", "clean: 1", "half a line: -2", "whole lines: 0"]
+
+
+@pytest.mark.slow
+def test_the_hooks_for_the_data_cache_give_way_to_the_firmwares_own(build):
+    build(target=U55, outputs=["c-api"])
+    flags = *HEADERS, *WARNINGS, *CORES["cortex-m55"], "-O2", f"-I{HERE}/driver"
+    output("arm-none-eabi-g++", *flags, "-c", OUT / "model_api.cpp")
+    symbols = output("arm-none-eabi-nm", "model_api.o")
+    assert all(f" W ethosu_{hook}\n" in symbols for hook in ("flush_dcache", "invalidate_dcache", "mutex_lock"))
 
 
 def test_zephyr_has_to_manage_its_data_cache(build):

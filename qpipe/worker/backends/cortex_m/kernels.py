@@ -12,6 +12,7 @@ from qpipe.worker.pte.support import KernelSupport
 
 class Cmsis(KernelSupport):
     engine = "Python references for CMSIS-NN kernels"
+    approximated = ("quantized_div",)  # the C code rounds halves away from zero, and the reference to even
     later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
 
     def describe(self, step: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
