@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from executorch.exir import to_edge
+from executorch.exir import EdgeCompileConfig, to_edge
 
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.file import Pte
 from tests.firmware.calls import called_from_c
-from tests.firmware.toolchain import HEADERS, HERE, KERNELS, RUNTIME, output
+from tests.firmware.toolchain import HEADERS, HERE, KERNELS, OUT, RUNTIME, output
 from tests.passes.support import Function
 from tests.support import fired, run, slow, zoo
 
@@ -19,9 +19,9 @@ resized = zoo("interfaces").resized
 
 
 def instructions(function, x, **keywords):
-    Path("program.pte").write_bytes(
-        to_edge(torch.export.export(Function(function, []), (x,), **keywords)).to_executorch().buffer
-    )
+    exported = torch.export.export(Function(function, []), (x,), **keywords)
+    edge = to_edge(exported, compile_config=EdgeCompileConfig(_check_ir_validity=False))
+    Path("program.pte").write_bytes(edge.to_executorch().buffer)
     return contents.describe(Pte(Path("program.pte").read_bytes())).main.instructions
 
 
@@ -70,3 +70,11 @@ def test_the_c_interface_has_room_for_it(build, target, keys):
     assert not fired(report, "error")
     x = np.random.default_rng(0).standard_normal((1, 1, 2, 16, 20), np.float32)
     np.testing.assert_array_equal(called_from_c(report, [("forward", [x])]), run(report, [x])[0].ravel())
+
+
+@pytest.mark.slow
+def test_the_report_counts_it(build):
+    report = build("interfaces:spectrum", "portable", outputs=["c-array"])
+    assert "aten::_fft_r2c.out" in report.operators
+    assert report.metrics["runtime_ram_bytes"] > 400 * 8
+    assert f"#define MODEL_TEMP_USED_SIZE {400 * 8}u" in (OUT / "model.h").read_text()

@@ -70,6 +70,11 @@ def resize_between_layers():
 
 
 @case
+def spectrum():
+    return Net(lambda _, x: torch.view_as_real(torch.fft.rfft2(x))), torch.randn(400, 4)
+
+
+@case
 def confident():
     """A classifier whose softmax is nearly always saturated."""
     layers = nn.Conv2d(3, 8, 3, 2), nn.ReLU(), nn.Conv2d(8, 8, 3, groups=8), nn.AvgPool2d(3), nn.Flatten()
