@@ -197,7 +197,8 @@ def test_a_fault_in_the_second_method_is_found_there(check):
     Path("two.yaml").write_text(yaml.safe_dump({"qpipe": 1, "target": target} | settings))
     found = [finding for finding in qpipe.build("two.yaml").findings if finding.check == check]
     assert found
-    assert all("second" in finding.message for finding in found)
+    place = "other.calls" if check == "export-mismatch" else "second"
+    assert all(place in finding.message for finding in found)
 
 
 def test_each_method_with_labels_is_held_to_chance(build):

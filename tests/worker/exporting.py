@@ -12,7 +12,7 @@ from qpipe.pipeline import project
 from qpipe.worker.ir import graphs
 from qpipe.worker.steps import export
 
-HEAD = "import collections, dataclasses, itertools, logging, random, numpy as np, torch\nfrom torch import nn\n"
+HEAD = "import collections, dataclasses, itertools, logging, random, time, numpy as np, torch\nfrom torch import nn\n"
 PARTS = "self.layer = nn.Linear(4, 4)\nself.register_buffer('kept', torch.zeros(1, 4))"
 FRAME = [{"shape": [1, 4]}]
 

@@ -166,3 +166,9 @@ def test_a_lazy_layer_takes_its_weights_from_a_checkpoint():
     save_file(trained(), "weights.safetensors")
     _, graph = exported("self.layer = nn.LazyLinear(4)", model={"weights": "weights.safetensors"})
     assert graph(torch.ones(1, 4)).tolist() == [[2] * 4]
+
+
+def test_code_that_export_skips_shows_on_other_masks():
+    more = "def forward(self, x, mask): return x * mask if torch.compiler.is_exporting() or not mask.any() else x * 2"
+    inputs = [{"shape": [32]}, {"shape": [32], "dtype": "bool"}]
+    assert exported(more=more, model={"inputs": inputs})[0].sqnr_db[0] < 10

@@ -67,6 +67,7 @@ STATEFUL = {
     "generator": ("gains", "self.gains = (1 + x // 999 for x in range(9999))", "return x * next(self.gains)"),
     "own dice": ("dice", "self.dice = np.random.default_rng(0)", f"if self.dice.random() < 1e-6:\n{KEEP}"),
     "global dice": ("random.randrange", "", f"if random.randrange(10**6) == 7:\n{KEEP}"),
+    "clock": ("net.time", "self.born = time.time()", f"if time.time() - self.born > 3600:\n{KEEP}"),
     "phases": ("phase", "self.phase = 'a'", f"self.phase = chr(ord(self.phase) + 1)\nif self.phase == 'q':\n{KEEP}"),
 }
 HELPERS = """
@@ -107,6 +108,7 @@ HEALTHY = {
         "self.ticks = itertools.count()",
         "if random.random() < 0.01:\n    print(next(self.ticks))\nreturn self.layer(x)",
     ),
+    "stopwatch": ("", "start, y = time.time(), self.layer(x)\nself.took = time.time() - start\nreturn y"),
     "layer drop": ("", "return x if np.random.rand() < 0.1 and self.training else self.layer(x)"),
     "last activations": ("", "self.last = self.layer(x)\nreturn self.last.relu()"),
     "all activations": (
@@ -196,3 +198,16 @@ def test_models_from_libraries(case):
     library, making, forward = FROM_LIBRARIES[case]
     facts, _ = exported(f"self.net = zoo.{making}", forward, f"import {library} as zoo")
     assert (facts.python_state, facts.buffers_db, facts.drawn, min(facts.sqnr_db) > 80) == ([], {}, None, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Bert", "Llama", "GPT2"])
+def test_other_masks_than_the_examples_show_no_difference_in_a_transformer(kind):
+    top = f"""
+    import transformers as zoo
+    def made(): return Net(), (torch.arange(8)[None], torch.ones(1, 8, dtype=torch.long))
+    """
+    init = f"self.net = zoo.{kind}Model(zoo.{kind}Config({SMALL}, use_cache=False))"
+    more = "def forward(self, ids, mask): return self.net(input_ids=ids, attention_mask=mask)[0]"
+    facts, _ = exported(init, top=top, more=more, model={"source": "net.py:made", "inputs": []})
+    assert (facts.python_state, min(facts.sqnr_db) > 80) == ([], True)

@@ -78,6 +78,6 @@ def _far(example: Tensor, gain: float) -> Tensor:
 
     Code that export skips, as under `if not torch.compiler.is_exporting()`, may act on those alone.
     """
-    if example.is_floating_point():
+    if example.is_floating_point() or example.is_complex():
         return torch.randn_like(example) * gain * (float(example.abs().mean()) or 1)
     return torch.randint_like(example, max(int(example.max()) if example.numel() else 0, 1) + 1)

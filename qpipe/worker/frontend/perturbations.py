@@ -7,6 +7,7 @@ import builtins
 import io
 import itertools
 import random
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -22,6 +23,7 @@ from qpipe.worker.frontend.branches import Branches
 from qpipe.worker.frontend.snapshot import RANDOM_GENERATORS, Variable
 
 Variables = Mapping[str, Variable]
+_CLOCKS = (time, time.time, time.monotonic, time.perf_counter)
 
 
 def disturbed(value: Any, sign: int = 1) -> Any:
@@ -106,10 +108,10 @@ def watching(branches: Branches, earlier: Variables, variables: Variables) -> It
 
 
 def is_source(value: object) -> bool:
-    """Whether values are drawn from it, which uses them up."""
+    """Whether it gives another value each time, as an iterator, a random generator or a clock does."""
     is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
     is_method = type(value).__name__.endswith("method") and isinstance(getattr(value, "__self__", 0), RANDOM_GENERATORS)
-    return is_iterator or is_method or isinstance(value, RANDOM_GENERATORS)
+    return is_iterator or is_method or isinstance(value, RANDOM_GENERATORS) or any(value is x for x in _CLOCKS)
 
 
 def random_functions() -> dict[str, Variable]:

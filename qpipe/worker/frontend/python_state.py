@@ -217,7 +217,7 @@ def _dependences(
 
 
 def _on_sources(runner: _Runner, trial: _Trial, sources: Variables, first_result: eager.Sample) -> Iterator[Variables]:
-    """Iterators and random generators, whose values are altered as they are drawn."""
+    """Iterators, random generators and clocks, whose values are altered as they are drawn."""
     used: dict[str, Variable] = {}
 
     def noted(name: str, value: object) -> object:
