@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.errors import listing
 from qpipe.facts.model import ExportFacts, QuantizeFacts
+from qpipe.facts.numerics import MeasureFacts
 
 
 class ExportMismatch(Check):
@@ -40,6 +41,8 @@ class ExportMismatch(Check):
                     hint=f"mend the fix, or leave it out; for a built-in one, fixes: {{disable: [{drift.fix}]}}",
                     origin=next((repair.origin for repair in quantized.repairs if repair.fix == drift.fix), None),
                 )
+        if not quantized.quantized and (measured := evidence.get(MeasureFacts)):
+            yield from self._in_a_float_build(quantized, measured)
         keeps_state = quantized.live_buffers >= len(model.state)  # or else `state` names the cause
         if keeps_state and quantized.prepared_db is not None and quantized.prepared_db < self.min_prepared_db:
             yield Finding(
@@ -47,6 +50,17 @@ class ExportMismatch(Check):
                 why="nothing is rounded yet, so prepare_pt2e has rewritten the graph wrongly",
                 hint=evidence.fix_hint() or "fold the batch norms yourself, and report the model as a fault of qpipe",
             )
+
+    def _in_a_float_build(self, fixed: QuantizeFacts, measured: MeasureFacts) -> Iterator[Finding]:
+        """Nothing is rounded, so the evaluation samples hold the fixes to the model too."""
+        least = self.min_db if all(drift.exact for drift in fixed.drifts) else self.min_approximate_db
+        if all(drift.sqnr_db >= least for drift in fixed.drifts):
+            for output in (x for x in measured.outputs if x.sqnr_db < least):
+                yield Finding(
+                    message=f'the fixes changed "{output.name}" on the evaluation samples ({output.sqnr_db:.1f} dB)',
+                    why="the device would run the changed graph",
+                    hint="leave out the fixes in the report one by one, to find the one that does it",
+                )
 
     def _compared(self, model: ExportFacts) -> Iterator[Finding]:
         results = [(f'compute "{x.label}"', db) for x, db in zip(model.outputs, model.sqnr_db, strict=True)]
