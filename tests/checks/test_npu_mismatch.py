@@ -1,17 +1,22 @@
 """`npu-mismatch` and its repairs, in whole builds and on files."""
 
+import json
 import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import qpipe
-from tests.npu.support import U55, U85, VELA_FIXES
+from qpipe.worker.backends.ethos_u.probing import representatives
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.pte.file import Pte
+from tests.npu.support import U55, U85, VELA_FIXES, compiled, graph_of
 from tests.support import PTE, applied, finding, fired, run, slow, sqnr_on_new_inputs, status
 
-SKIP = "miscompiled:skip_connection"
+SKIP, GATED = "miscompiled:skip_connection", "miscompiled:gated_linear"
 
 
 @pytest.mark.parametrize(
@@ -24,6 +29,7 @@ SKIP = "miscompiled:skip_connection"
         slow("channel_extremes", U85, "reduction-offset"),
         slow("few_channels_joined", U85, "transposed-weights"),
         slow("distance_features", U85, "chain-offset"),
+        slow("folded_rows", U55, "block-dependency"),
     ],
 )
 def test_a_miscompiled_model_is_repaired_or_refused(build, model, target, fix):
@@ -91,6 +97,84 @@ def test_a_graph_that_is_not_behind_the_blob_proves_nothing(wrong, build):
     good = Path(build(SKIP, U55).pte.path)
     shutil.copy(Path(wrong.pte.path).with_name("delegates") / "0.tosa", good.with_name("delegates"))
     assert status(qpipe.check(good, U55), "npu-mismatch") == "skipped"
+
+
+def test_an_operation_that_would_start_too_early_is_held_back(spec):
+    report = qpipe.build(spec(GATED, U55))
+    (fix,) = (x for x in report.fixes if x.name == "block-dependency")
+    assert (report.findings, [x.op for x in fix.origins]) == ([], ["mul"])
+    assert re.fullmatch(r"BLOCKDEP \d in place of \d", fix.notes[0])
+    assert sqnr_on_new_inputs(report, GATED) >= 24
+    assert status(qpipe.check(report.pte.path, U55), "npu-mismatch") == "passed"
+    assert not qpipe.check(shutil.copy(report.pte.path, "alone.pte"), U55).findings
+
+
+@pytest.mark.parametrize("keys", [{}, slow({"verify": "off"}), slow({"goal": "cycles"})], ids=str)
+def test_without_that_repair_the_build_fails_and_so_does_the_file_alone(build, keys):
+    report = build(GATED, U55, fixes={"disable": ["block-dependency", "operand-order"]}, **keys)
+    found = finding(report, "npu-mismatch")
+    assert re.search("MUL at offset 0x.* may read its IFM before NPU_OP_CONV .* BLOCKDEP", found.message)
+    assert (report.passed, found.origin.op, found.why) == (False, "mul", None)
+    assert "fixes" in found.hint
+    for file in (report.pte.path, shutil.copy(report.pte.path, "alone.pte")):
+        assert finding(qpipe.check(file, U55), "npu-mismatch").message == found.message
+
+
+@pytest.mark.slow
+def test_a_lock_from_before_the_repair_names_it_and_does_not_hold_it_back(spec, cli):
+    wrong = qpipe.build(spec(GATED, U55, fixes={"disable": ["block-dependency"]}))
+    qpipe.build(file := spec(GATED, U55), lock=True)
+    lock = json.loads(file.with_suffix(".lock").read_text())
+    lock["tools"]["qpipe"] = "0.1.9"
+    lock["fixes"].remove("block-dependency")
+    file.with_suffix(".lock").write_text(json.dumps(lock | {"pte": wrong.pte.sha256}))
+    result = cli("build", file, "--locked")
+    assert result.status == 3
+    assert "the fix block-dependency now applies" in " ".join(result.err.split())
+
+
+@pytest.mark.slow
+def test_an_optimization_that_brings_the_fault_about_is_repaired_too(build):
+    model = "miscompiled:gated_linear_in_order"
+    assert "block-dependency" not in applied(build(model, U55))
+    report = build(model, U55, fixes={"enable": ["operand-order"]})
+    assert not report.findings
+    assert {"operand-order", "block-dependency"} <= set(applied(report))
+
+
+@pytest.mark.parametrize(
+    "flags", [["--cop-format=COP2"], ["--cop=COP2"], ["--cop-f", "COP2"], ["--separate-io-regions"], ["--sep"]], ids=str
+)
+def test_a_flag_whose_stream_the_runtime_cannot_load_is_refused(spec, cli, flags):
+    result = cli("validate", spec(target={"name": U85, "vela_flags": flags}))
+    assert result.status == 2
+    assert f"{flags[0]} gives a program that cannot run" in result.err
+
+
+def test_the_format_that_the_runtime_loads_may_be_named(spec, cli):
+    assert cli("validate", spec(target={"name": U85, "vela_flags": ["--cop-format=COP1"]})).status == 0
+
+
+def test_a_file_in_the_other_format_is_an_error():
+    graph = graph_of(lambda f: f.conv(f.input(1, 4, 4, 8), 8))
+    stream, _ = compiled(graph, U55, None, "--cop-format=COP2", "--separate-io-regions")
+    pte = Pte((PTE / "iocluster_cat_1.3.1_ok.pte").read_bytes())
+    Path("other.pte").write_bytes(pte.with_payloads([stream.blob] * len(pte.delegates), {}))
+    result = qpipe.check("other.pte", U55)
+    assert "the runtime loads only COP1" in finding(result, "npu-mismatch").message
+    assert any("--separate-io-regions" in x.hint for x in result.findings if x.check == "delegate-boundary")
+
+
+def test_the_samples_that_streams_are_probed_on_do_not_depend_on_their_order():
+    values = torch.randn(200, 2, 8, generator=torch.Generator().manual_seed(0))
+    values[150, 0, 3], values[199, 1, 5], values[77, 1] = 40, -40, 0
+    chosen = [
+        torch.stack([torch.stack(list(x)) for x in representatives(Series.write(Path(name), rows), 16)])
+        for name, rows in (("as-given", values), ("reversed", values.flip(0)))
+    ]
+    assert torch.equal(*chosen)
+    assert len(chosen[0].unique(dim=0)) == 16
+    assert all((chosen[0] == values[row]).flatten(1).all(1).any() for row in (150, 199, 77))
 
 
 def test_a_file_of_an_older_release_runs(cli):
