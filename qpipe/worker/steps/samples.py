@@ -67,20 +67,24 @@ def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Pat
     key: Key = ("data", job.role) if method == FORWARD else ("methods", method, "data", job.role)
     if data.labels and data.random:
         raise UsageError("random samples have no labels", key=(*key, "labels"))
-    tallies, query = list(map(Tally, ports)), Query(data, ports, key, model.has_state)
-    fed, taken, distinct = {port.feeds for port in model.outputs}, own(model.inputs, method), Distinct()
+    query, stored = Query(data, ports, key, model.has_state), list[str]()
+    fed, taken = {port.feeds for port in model.outputs}, own(model.inputs, method)
     with Series.writer(out / f"of-{method}") as inputs, Series.writer(labels.place(out, method)) as known:
         for record in readers.with_optional(query, fed, model.preprocess, job.seed):
             tensors = list(map(as_tensor, map(normalised, record.arrays, ports), taken))
-            distinct.add(tensor.numpy() for tensor in tensors)
+            stored = stored or [array.dtype.name for array in record.arrays]
             if record.label is not None or not data.labels:
                 scored.append(inputs.count)
             inputs.add(eager.cued(tensors, eager.RESTART if record.starts else 0))
             if record.label is not None:
                 dtype = np.float32 if record.label.dtype.kind == "f" else np.int64
                 known.add([torch.from_numpy(record.label.astype(dtype))])
-            for tally, stored, tensor in zip(tallies, record.arrays, tensors, strict=True):
-                tally.add(stored, tensor.numpy())
+    # In a pass of its own, so that a source which never ends reaches its limit sooner.
+    samples, tallies, distinct = Series(out / f"of-{method}"), list(map(Tally, ports, stored)), Distinct()
+    for sample in samples:
+        distinct.add(arrays := [tensor.numpy() for tensor in sample])
+        for tally, array in zip(tallies, arrays, strict=True):
+            tally.add(array)
     spans = [] if data.random else [tally.span() for tally in tallies]
     facts = SampleFacts(
         count=inputs.count,
@@ -90,4 +94,4 @@ def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Pat
         random=data.random,
         reading=query.reading().model_copy(update={"spans": spans}),
     )
-    return _Read(Series(out / f"of-{method}"), scored, facts)
+    return _Read(samples, scored, facts)

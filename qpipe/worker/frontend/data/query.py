@@ -74,7 +74,7 @@ class Query:
     def candidates(self, count: int) -> Sequence[int]:
         """Which of so many samples, or whole sequences, to read."""
         self.require_room(count)
-        return selection.spread(count, max(self.data.limit or count, _CANDIDATES))
+        return selection.spread(count, max(self.data.limit, _CANDIDATES)) if self.data.limit else range(count)
 
     def reading(self) -> Reading:
         labels = self.data.labels.name if isinstance(self.data.labels, Path) else self.data.labels

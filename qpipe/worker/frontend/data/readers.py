@@ -75,6 +75,9 @@ def with_optional(
         return
     if needed and len(needed) < len(ports) and (query.data.random or not _fits(query, preprocess, seed)):
         query.ports = needed
+    if query.ports is ports:
+        yield from records(query, preprocess, seed)
+        return
     zeros = [None if port in query.ports else np.zeros(port.shape, port.dtype) for port in ports]
     for record in records(query, preprocess, seed):
         given = iter(record.arrays)

@@ -14,17 +14,17 @@ _MANY = 32
 
 
 class Tally:
-    def __init__(self, port: Port) -> None:
-        self.name = port.label
+    def __init__(self, port: Port, stored_dtype: str) -> None:
+        self.name, self.dtype = port.label, stored_dtype
         self.low, self.high = math.inf, -math.inf
         self.samples = self.values = 0
         self.total = self.squares = 0.0
         self.first_not_finite: int | None = None
         self.varies, self.whole = False, True
 
-    def add(self, stored: Array, converted: Array) -> None:
+    def add(self, converted: Array) -> None:
         if not self.samples:
-            self.first, self.dtype = converted, stored.dtype.name
+            self.first = converted
         self.varies = self.varies or not np.array_equal(converted, self.first)
         finite = np.isfinite(converted)
         values = converted if finite.all() else converted[finite]
