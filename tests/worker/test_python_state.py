@@ -203,7 +203,7 @@ def test_models_from_libraries(case):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["Bert", "Llama", "GPT2"])
 def test_other_masks_than_the_examples_show_no_difference_in_a_transformer(kind):
-    top = f"""
+    top = """
     import transformers as zoo
     def made(): return Net(), (torch.arange(8)[None], torch.ones(1, 8, dtype=torch.long))
     """
