@@ -164,8 +164,6 @@ class RunFacts(Facts):
 
     engines: list[str]
     """What really computed the outputs."""
-    sha256: str | None = None
-    """Of the program that ran, since builds may share a run."""
     failure: str | None = None
     samples: int = 0
     outputs: list[ShippedOutput] = []

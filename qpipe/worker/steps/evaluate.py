@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from qpipe.cache.keys import digest
 from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import ExportFacts, LowerFacts
 from qpipe.facts.numerics import LostClass, MeasureFacts, RunFacts, ShippedOutput
@@ -37,7 +36,6 @@ def run(job: Evaluate, out: Path) -> RunFacts:
     by_top1 = [*([] if job.metric else [FORWARD]), *labels.further(job.samples.folder)]
     return RunFacts(
         engines=program.engines,
-        sha256=digest(program.pte.data),
         further_scores=accuracy.further_scores(job.samples.folder, shipped, lowered.outputs),
         lost_classes={name: _lost_classes(job, name, floats, shipped, lowered.outputs) for name in by_top1},
         unrepeated=[
