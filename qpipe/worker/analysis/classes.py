@@ -26,8 +26,8 @@ class _Tally:
 
     def add(self, classes: Tensor, in_float: Tensor, found: Tensor) -> None:
         """For each sample or element: its class, and whether the float and the quantized model find that."""
-        kinds = (self.samples, self.in_float, self.missed, self.gained)
-        for counter, own in zip(kinds, (..., in_float, in_float & ~found, found & ~in_float), strict=True):
+        masks = torch.ones_like(found), in_float, in_float & ~found, found & ~in_float
+        for counter, own in zip((self.samples, self.in_float, self.missed, self.gained), masks, strict=True):
             labels, counts = classes[own].long().unique(return_counts=True)
             counter.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
 
