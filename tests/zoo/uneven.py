@@ -91,6 +91,26 @@ def two_outputs():
     return Net(lambda s, x: (s.a(x), s.b(x)), a=_mlp(4), b=_mlp(1, 1.0, 500.0)), torch.randn(1, 8)
 
 
+class _Smoothed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = _mlp(2, [40.0, 2.0], [101325.0, 21.0])
+        self.register_buffer("mean", torch.zeros(1, 8))
+
+    def forward(self, x):
+        self.mean.copy_(0.5 * self.mean + 0.5 * x)
+        return self.head(self.mean)
+
+    def now(self, x):
+        return self.head(x)
+
+
+@case
+def smoothed_forecast():
+    """Two methods share the last layer, and one of them has state."""
+    return _Smoothed(), torch.randn(1, 8)
+
+
 @case
 def hidden_offset():
     """The pressure is lost in the first layer, which no scale of an output can mend."""

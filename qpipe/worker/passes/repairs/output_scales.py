@@ -1,8 +1,7 @@
 """Float outputs whose one scale is spent on an offset, or on their largest columns."""
 
 import math
-from collections.abc import Container, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,9 +12,10 @@ from qpipe.worker.analysis import batches
 from qpipe.worker.analysis.errors import Errors
 from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, floats, graphs, patterns, pointwise, products
+from qpipe.worker.ir import eager, floats, graphs, patterns, products
 from qpipe.worker.ir.rewrite import Builder, Constants
-from qpipe.worker.quantize import observers
+from qpipe.worker.passes.repairs import _tails
+from qpipe.worker.passes.repairs._tails import Tail
 
 aten = torch.ops.aten
 
@@ -26,7 +26,10 @@ _FINER = 4
 """How many times finer some channel's steps have to get, for a layer to be standardized."""
 _STEEPEST = 16
 """How much more than the usual channel's weights one that hardly varies may have its own enlarged."""
+_Moments = tuple[Tensor, Tensor]
+"""Each channel's mean and standard deviation."""
 _STEPS = {"a8w8": 255, "a8w4": 255, "a16w8": 65534}
+"""How many a range is divided into. The other schemes leave activations in float."""
 
 
 class OutputScales(Fix):
@@ -49,113 +52,38 @@ class OutputScales(Fix):
     """It acts if rounding would leave an output or a column with less than this SQNR, about its mean."""
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
-        sources, ends = Sources.of_outputs(module), _ends(module, context)
-        ends = [x for x in ends if any(sources[at].parts or not sources[at].are_probabilities for at in x.outputs)]
-        first = [node for end in ends for node in (*end.layers.values(), *end.tail)]
-        if not first:
+        sources = Sources.of_outputs(module)
+        may_vary = {at for at, own in enumerate(sources) if own.parts or not own.are_probabilities}
+        if not (tails := [tail for tail in _tails.find(module) if may_vary.intersection(tail.outputs)]):
             return
+        first = [node for tail in tails for node in (*tail.layers.values(), *tail.calls)]
         rest, inputs = eager.from_here_on(module, first, context.samples())
+        constants = Constants(module)
         with batches.spooled(inputs) as samples:
-            trials = [(end, _Trial(rest, samples, end, sources, context)) for end in ends]
-            repairs = [(end, trial.standardized) for end, trial in trials if self._gains(trial)]
-        for end, standardized in repairs:
+            trial = _Trial(rest, samples, tails, sources, context, constants)
+            gaining = self._gaining(trial)
+        for tail in (tail for tail in tails if gaining.intersection(tail.outputs)):
             note = "it ends in float on the CPU, so that its columns have their own scales and offsets"
-            yield Repaired(graphs.outputs(module)[end.outputs[0]], note)
-            floats.keep(end.tail)
-            for result, (mean, deviation) in standardized.items():
-                _standardize(module, result, mean, deviation)
+            yield Repaired(graphs.outputs(module)[tail.outputs[0]], note)
+            floats.keep(tail.calls)
+            for result in (x for x in tail.layers if x in trial.standardized):
+                _standardize(result, *trial.standardized[result], constants)
 
-    def _gains(self, trial: "_Trial") -> bool:
+    def _gaining(self, trial: "_Trial") -> set[int]:
+        """The outputs that need the repair, and that it helps."""
         poor = {
             at: worst
             for at, errors in trial.as_it_is().items()
             if (worst := self._worst_db(errors)) < min(self.below_db, errors.sqnr_db - _HIDDEN_DB)
         }
         repaired = trial.repaired() if poor else {}
-        return any(self._worst_db(repaired[at]) >= worst + _WORTHWHILE_DB for at, worst in poor.items())
+        return {at for at, worst in poor.items() if self._worst_db(repaired[at]) >= worst + _WORTHWHILE_DB}
 
     def _worst_db(self, errors: Errors) -> float:
         """A column among class scores counts only once it has become a constant."""
         parts = [part.sqnr_db for part in (*errors.parts(), errors.worst_column()) if part]
         score = errors.worst_column(of_scores=True)
         return min([errors.variation_db, *parts, *([score.sqnr_db + self.below_db] if score else [])])
-
-
-@dataclass
-class _End:
-    """The last calls towards some outputs, which share none with the other outputs'."""
-
-    module: GraphModule
-    outputs: list[int]
-    tail: list[Node]
-    """Those that work element by element, or only move data."""
-    sources: list[Node]
-    """The computed tensors that the tail or the outputs take."""
-    layers: dict[Node, Node]
-    """The sources that can be standardized, each with its convolution or linear layer."""
-
-
-def _ends(module: GraphModule, context: Context) -> list[_End]:
-    fixed, results, float_results = (
-        graphs.constants(module),
-        graphs.outputs(module),
-        observers.float_ports(module).outputs,
-    )
-    tail: set[Node] = set()
-
-    def is_last(node: Node) -> bool:
-        """Whether only the tail and float outputs read it."""
-        readers = (x for x in node.users if not graphs.is_call(x, "assert_tensor_metadata"))
-        return all(x in tail or (x.op == "output" and node in float_results) for x in readers)
-
-    for node in reversed(graphs.calls(module)):
-        if node.users and node not in fixed and is_last(node) and _is_elementwise(node):
-            tail.add(node)
-
-    def neighbours(node: Node) -> list[Node]:
-        inputs = [x for x in node.all_input_nodes if x not in fixed] if node in tail else []
-        return [*inputs, *(x for x in node.users if x in tail)]
-
-    ends: list[_End] = []
-    for result in float_results:
-        if not any(results.index(result) in end.outputs for end in ends):
-            nodes = sorted(graphs.reachable(result, neighbours))
-            sources = [x for x in nodes if x not in tail and isinstance(graphs.value(x), Tensor) and graphs.is_float(x)]
-            layers = {x: layer for x in sources if is_last(x) and (layer := _layer(x, fixed, context))}
-            outputs = [at for at, x in enumerate(results) if x in nodes and x in float_results]
-            ends.append(_End(module, outputs, [x for x in nodes if x in tail], sources, layers))
-    return [end for end in ends if end.tail or end.layers]
-
-
-def _is_elementwise(node: Node) -> bool:
-    if not graphs.is_float(node) or not all(map(graphs.is_float, node.all_input_nodes)):
-        return False
-    if graphs.mutates(node) and graphs.storage(node).op != "call_function":
-        return False
-    if graphs.is_call(node, "getitem"):
-        return graphs.moves_data(graphs.source(node))
-    return graphs.moves_data(node) or pointwise.is_pointwise(node, ())
-
-
-def _layer(result: Node, fixed: Container[Node], context: Context) -> Node | None:
-    """The one that gives a tensor, by itself or through a batch norm that will be folded into it."""
-    is_normed = result.target is aten.batch_norm.default and len(graphs.source(result).users) == 1
-    layer = graphs.source(result) if is_normed else result
-    if not graphs.is_call(layer, *products.NAMES) or not _steps(layer, context):
-        return None
-    return layer if all(x in fixed for node in {layer, result} for x in node.all_input_nodes[1:]) else None
-
-
-def _steps(node: Node, context: Context) -> int | None:
-    """How many the range of a call's result is divided into. None if it is not rounded."""
-    choice = context.choice(node)
-    return _STEPS.get(choice.scheme) if choice else None
-
-
-def _channel_axis(result: Node) -> int:
-    """Counted from the last, since a convolution may have no batch axis."""
-    layer = graphs.source(result) if patterns.is_norm(result) else result
-    return -1 if graphs.is_call(layer, "linear") else 1 - len(graphs.shape(graphs.arguments(layer)["weight"]))
 
 
 class _Range:
@@ -176,7 +104,7 @@ class _Range:
             self._count += len(rows)
         return x
 
-    def moments(self) -> tuple[Tensor, Tensor]:
+    def moments(self) -> _Moments:
         mean, power = self._sums / self._count
         return mean.float(), (power - mean.square()).clamp(min=0).sqrt().float()
 
@@ -191,20 +119,32 @@ class _Range:
 class _Trial:
     """Rounds the last tensors of the float graph, as they would be rounded with and without the repair."""
 
-    def __init__(self, rest: GraphModule, samples: Series, end: _End, sources: list[Sources], context: Context) -> None:
-        self._rest, self._samples, self._end, self._sources = rest, samples, end, sources
-        inputs = {graphs.source(layer): layer for layer in end.layers.values()}
-        rounded = {node: _steps(inputs.get(node, node), context) for node in (*inputs, *end.sources, *end.tail)}
-        self._steps = {x: steps for x, steps in rounded.items() if steps and isinstance(graphs.value(x), Tensor)}
-        self._ranges = {x: _Range(_channel_axis(x) if x in end.layers else None) for x in self._steps}
+    def __init__(
+        self,
+        rest: GraphModule,
+        samples: Series,
+        tails: list[Tail],
+        sources: list[Sources],
+        context: Context,
+        constants: Constants,
+    ) -> None:
+        self._rest, self._samples = rest, samples
+        self._sources = {at: sources[at] for tail in tails for at in tail.outputs}
+        self._calls = {call for tail in tails for call in tail.calls}
+        layers = {result: layer for tail in tails for result, layer in tail.layers.items()}
+        # The call whose scheme decides each tensor's steps.
+        deciding = {x: x for tail in tails for x in (*tail.sources, *tail.calls) if isinstance(graphs.value(x), Tensor)}
+        deciding = {graphs.source(layer): layer for layer in layers.values()} | deciding | layers
+        schemes = {x: choice.scheme for x, call in deciding.items() if (choice := context.choice(call))}
+        self._steps = {x: _STEPS[scheme] for x, scheme in schemes.items() if scheme in _STEPS}
+        self._ranges = {x: _Range(_tails.channel_axis(x) if x in layers else None) for x in self._steps}
         for _ in eager.run(eager.with_results_tapped(rest, {x: own.add for x, own in self._ranges.items()}), samples):
             pass
-        constants = Constants(end.module)
-        found = {x: self._standardized(x, constants) for x in end.layers if x in self._steps}
+        found = {x: self._standardized(x, constants) for x in layers if x in self._steps}
         self.standardized = {x: moments for x, moments in found.items() if moments}
-        """The mean and the deviation of each channel, for the layers that gain by it."""
+        """For the layers' results that gain by it."""
 
-    def _standardized(self, result: Node, constants: Constants) -> tuple[Tensor, Tensor] | None:
+    def _standardized(self, result: Node, constants: Constants) -> _Moments | None:
         own, steps = self._ranges[result], self._steps[result]
         mean, deviation = own.moments()
         sizes = _weight_sizes(result, constants)
@@ -217,29 +157,24 @@ class _Trial:
         return (mean, deviation) if is_finer else None
 
     def as_it_is(self) -> dict[int, Errors]:
-        return self._errors(
-            {node: eager.rounding(self._ranges[node].step(steps)) for node, steps in self._steps.items()}
-        )
+        return self._errors(self._roundings())
 
     def repaired(self) -> dict[int, Errors]:
-        taps = {
-            x: eager.rounding(self._ranges[x].step(steps))
-            for x, steps in self._steps.items()
-            if x not in self._end.tail
-        }
+        taps = {node: tap for node, tap in self._roundings().items() if node not in self._calls}
         for result, (mean, deviation) in self.standardized.items():
             step = self._ranges[result].step(self._steps[result], mean, deviation) * deviation
-            taps[result] = eager.rounding(_by_channel(step, result), _by_channel(mean, result))
+            taps[result] = eager.rounding(_tails.by_channel(step, result), _tails.by_channel(mean, result))
         return self._errors(taps)
 
+    def _roundings(self) -> dict[Node, eager.Tap]:
+        return {node: eager.rounding(self._ranges[node].step(steps)) for node, steps in self._steps.items()}
+
     def _errors(self, taps: dict[Node, eager.Tap]) -> dict[int, Errors]:
-        runs = (eager.run(x, self._samples) for x in (self._rest, eager.with_results_tapped(self._rest, taps)))
-        with batches.spooled(next(runs)) as expected, batches.spooled(next(runs)) as actual:
-            return {at: Errors.between(expected, actual, at, self._sources[at]) for at in self._end.outputs}
-
-
-def _by_channel(values: Tensor, result: Node) -> Tensor:
-    return values.reshape(-1, *[1] * (-_channel_axis(result) - 1))
+        exact, rounded = (
+            eager.run(x, self._samples) for x in (self._rest, eager.with_results_tapped(self._rest, taps))
+        )
+        with batches.spooled(exact) as expected, batches.spooled(rounded) as actual:
+            return {at: Errors.between(expected, actual, at, own) for at, own in self._sources.items()}
 
 
 def _weight_sizes(result: Node, constants: Constants) -> Tensor:
@@ -250,9 +185,9 @@ def _weight_sizes(result: Node, constants: Constants) -> Tensor:
     return sizes * frozen[0].abs() if frozen else sizes
 
 
-def _standardize(module: GraphModule, result: Node, mean: Tensor, deviation: Tensor) -> None:
+def _standardize(result: Node, mean: Tensor, deviation: Tensor, constants: Constants) -> None:
     """Have a layer or its batch norm give `(x - mean) / deviation`, and float operators make `x` of that."""
-    constants, given, build = Constants(module), graphs.arguments(result), Builder(result)
+    given, build = graphs.arguments(result), Builder(result)
     bias = constants[given["bias"]] if given["bias"] else torch.zeros_like(mean)
     weight = constants[given["weight"]] if given["weight"] else torch.ones_like(mean)
     if patterns.is_norm(result):
@@ -262,7 +197,7 @@ def _standardize(module: GraphModule, result: Node, mean: Tensor, deviation: Ten
         weight = products.as_weight(result, matrices / deviation.view(len(matrices), -1, 1), weight)
     changes = {"weight": build.parameter(weight), "bias": build.parameter((bias - mean) / deviation)}
     scaled = build(result.target, *(given | changes).values())
-    product = build(aten.mul.Tensor, scaled, build.constant(_by_channel(deviation, result)))
-    total = build(aten.add.Tensor, product, build.constant(_by_channel(mean, result)))
+    product = build(aten.mul.Tensor, scaled, build.constant(_tails.by_channel(deviation, result)))
+    total = build(aten.add.Tensor, product, build.constant(_tails.by_channel(mean, result)))
     floats.keep([product, total])
     build.replace(total)

@@ -1,0 +1,78 @@
+"""The end of a graph: its last layers, and the calls between those and the float outputs."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from qpipe.worker.ir import graphs, patterns, pointwise, products
+from qpipe.worker.quantize import observers
+
+
+@dataclass(frozen=True)
+class Tail:
+    """The calls that lead to some outputs element by element, and to no others."""
+
+    outputs: list[int]
+    calls: list[Node]
+    sources: list[Node]
+    """The computed tensors that those calls or the outputs take."""
+    layers: dict[Node, Node]
+    """The sources that nothing else reads and that a convolution or a linear layer gives, each with that layer."""
+
+
+def find(module: GraphModule) -> list[Tail]:
+    fixed, results = graphs.constants(module), set(observers.float_ports(module).outputs)
+    inside: set[Node] = set()
+
+    def is_last(node: Node) -> bool:
+        readers = (x for x in node.users if not graphs.is_call(x, "assert_tensor_metadata"))
+        return all(x in inside or (x.op == "output" and node in results) for x in readers)
+
+    for node in reversed(graphs.calls(module)):
+        if node.users and node not in fixed and is_last(node) and _is_elementwise(node):
+            inside.add(node)
+
+    def neighbours(node: Node) -> list[Node]:
+        inputs = [x for x in node.all_input_nodes if x not in fixed] if node in inside else []
+        return [*inputs, *(x for x in node.users if x in inside)]
+
+    tails, waiting = [], {at: node for at, node in enumerate(graphs.outputs(module)) if node in results}
+    while waiting:
+        nodes = set(graphs.reachable(next(iter(waiting.values())), neighbours))
+        sources = [x for x in sorted(nodes - inside) if isinstance(graphs.value(x), Tensor) and graphs.is_float(x)]
+        layers = {x: layer for x in sources if is_last(x) and (layer := _layer(x, fixed))}
+        tails.append(Tail([at for at, x in waiting.items() if x in nodes], sorted(nodes & inside), sources, layers))
+        waiting = {at: x for at, x in waiting.items() if x not in nodes}
+    return [tail for tail in tails if tail.calls or tail.layers]
+
+
+def _is_elementwise(node: Node) -> bool:
+    if not graphs.is_float(node) or not all(map(graphs.is_float, node.all_input_nodes)):
+        return False
+    if graphs.mutates(node) and graphs.storage(node).op != "call_function":
+        return False
+    if graphs.is_call(node, "getitem"):
+        return graphs.moves_data(graphs.source(node))
+    return graphs.moves_data(node) or pointwise.is_pointwise(node, ())
+
+
+def _layer(result: Node, fixed: Container[Node]) -> Node | None:
+    """The one that gives a tensor, by itself or through a batch norm that will be folded into it."""
+    is_normed = result.target is torch.ops.aten.batch_norm.default and len(graphs.source(result).users) == 1
+    layer = graphs.source(result) if is_normed else result
+    has_fixed_weights = all(x in fixed for node in (layer, result) for x in node.all_input_nodes[1:])
+    return layer if graphs.is_call(layer, *products.NAMES) and has_fixed_weights else None
+
+
+def channel_axis(result: Node) -> int:
+    """Of a last layer's result. It is counted from the end, since a convolution may have no batch axis."""
+    layer = graphs.source(result) if patterns.is_norm(result) else result
+    return -1 if graphs.is_call(layer, "linear") else 1 - len(graphs.shape(graphs.arguments(layer)["weight"]))
+
+
+def by_channel(values: Tensor, result: Node) -> Tensor:
+    """One value for each channel, in a shape that broadcasts over that result."""
+    return values.reshape(-1, *[1] * (-channel_axis(result) - 1))
