@@ -97,3 +97,21 @@ def test_a_float_layer_gets_its_float_input_unrounded(build, model, target):
     report = build(f"uneven:{model}", target, quantizer={"overrides": [{"module": "front*", "scheme": "float"}]})
     assert not fired(report)
     assert worst_column_db(report, model) >= 24
+
+
+@pytest.mark.slow
+def test_check_finds_a_lost_column_in_a_file_from_elsewhere(build, cli):
+    model, off = "uneven:boxes_and_scores", {"quantization-error": "off"}
+    report = build(model, XNNPACK, fixes="none", checks=off)
+    samples = torch.stack([x for (x,) in zoo("samples").like(model, 16, seed=3)])
+    np.savez("data.npz", input_0=samples, expected_0=zoo("uneven").boxes_and_scores()[0](samples).detach())
+    result = cli("check", report.pte.path, "--target", XNNPACK, "--data", "data.npz")
+    assert (result.status, "the column [:, " in result.out + result.err) == (1, True)
+
+
+@pytest.mark.slow
+def test_the_repair_serves_methods_and_state(build):
+    inputs = {"inputs": [{"shape": [1, 8]}], "data": {"calibration": "random"}}
+    report = build("uneven:smoothed_forecast", M55, methods={"now": inputs})
+    assert (report.passed, fired(report) - {"calibration-data"}) == (True, set())
+    assert "output-scales" in applied(report)

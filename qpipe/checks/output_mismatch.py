@@ -18,7 +18,9 @@ class OutputMismatch(Check):
     name = "output-mismatch"
 
     min_db: float = 20
-    """The least SQNR of each output."""
+    """The least SQNR of each output, about its mean unless all its values lie from 0 to 1."""
+    min_column_db: float = 10
+    """The least SQNR of each column, about its own mean."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not (result := evidence.get(ExpectationFacts)):
@@ -28,9 +30,13 @@ class OutputMismatch(Check):
         hint = "build the model with `qpipe build`, whose checks can name the cause"
         if result.failure:
             yield Finding(message=f"the program does not run: {result.failure}", hint=hint)
+        why = f"run by {' and '.join(result.engines)}"
         for output in result.outputs:
-            if output.sqnr_db < self.min_db:
-                why = f"run by {' and '.join(result.engines)}"
-                yield Finding(
-                    message=f"{output.name} is only {output.sqnr_db:.1f} dB from the expected one", why=why, hint=hint
+            if output.judged_db < self.min_db:
+                message = f"{output.name} is only {output.judged_db:.1f} dB from the expected one"
+                yield Finding(message=message, why=why, hint=hint)
+            elif (column := output.column) and column.sqnr_db < min(self.min_db, self.min_column_db):
+                message = (
+                    f"the column {column.where} of {output.name} is only {column.sqnr_db:.1f} dB from the expected"
                 )
+                yield Finding(message=message, why=why, hint=hint)

@@ -11,7 +11,9 @@ from qpipe.facts import Port
 from qpipe.facts.numerics import ExpectationFacts, OutputError
 from qpipe.jobs import Expect
 from qpipe.spec.sections import DataSpec
-from qpipe.worker.analysis import scoring
+from qpipe.worker.analysis import batches
+from qpipe.worker.analysis.errors import Errors
+from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.frontend.data import arrays, records
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.series import Series
@@ -42,13 +44,21 @@ def run(job: Expect, out: Path) -> ExpectationFacts:
         if reason := program.unproven():
             raise CannotRun(reason)
         results = (interface.decode(raw, outputs) for raw in execution.outputs(program, samples, signature))
-        sqnr = scoring.sqnr_per_output((interface.decode(wanted, expected_ports) for wanted in expected), results)
+        decoded = (interface.decode(wanted, expected_ports) for wanted in expected)
+        with batches.spooled(results) as actual, batches.spooled(decoded) as wanted:
+            errors = [_error(wanted, actual, index) for index in range(len(outputs))]
     except CannotRun as reason:
         return ExpectationFacts(cannot_run=str(reason))
     except Failed as failure:
         return ExpectationFacts(engines=program.engines, failure=str(failure))
-    errors = [OutputError(name=f"output {index}", sqnr_db=db) for index, db in enumerate(sqnr)]
     return ExpectationFacts(engines=program.engines, outputs=errors)
+
+
+def _error(wanted: Series, actual: Series, output: int) -> OutputError:
+    """With no graph to tell, values from 0 to 1 are taken for probabilities."""
+    are_probabilities = all(bool(((x >= 0) & (x <= 1)).all()) for (x,) in batches.of_output(output, wanted))
+    sources = Sources(are_probabilities, quantities=not are_probabilities)
+    return Errors.between(wanted, actual, output, sources).summary(f"output {output}")
 
 
 def _read(file: Path, ports: list[Port]) -> Series:
