@@ -13,9 +13,12 @@ class Choice(Facts):
     fixes: tuple[str, ...] = ()
     optimise: Literal["size"] | None = None
     vela_flags: tuple[str, ...] = ()
+    disabled: tuple[str, ...] = ()
+    """Fixes that a build would otherwise run."""
 
     def applied_to(self, spec: Spec) -> Spec:
-        fixes = spec.fixes.model_copy(update={"enable": [*spec.fixes.enable, *self.fixes]})
+        lists = {"enable": [*spec.fixes.enable, *self.fixes], "disable": [*spec.fixes.disable, *self.disabled]}
+        fixes = spec.fixes.model_copy(update=lists)
         flags = {"vela_flags": [*spec.target.vela_flags, *self.vela_flags]} if self.vela_flags else {}
         target = spec.target.model_copy(update=flags | ({"optimise": self.optimise} if self.optimise else {}))
         return spec.model_copy(update={"fixes": fixes, "target": target})
@@ -25,7 +28,8 @@ class Choice(Facts):
 
     @property
     def parts(self) -> list[str]:
-        return [*self.fixes, *([f"optimise: {self.optimise}"] if self.optimise else []), *self.vela_flags]
+        fixes = *self.fixes, *(f"no {name}" for name in self.disabled)
+        return [*fixes, *([f"optimise: {self.optimise}"] if self.optimise else []), *self.vela_flags]
 
     def __str__(self) -> str:
         return ", ".join(self.parts) or "the default"
