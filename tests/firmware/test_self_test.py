@@ -9,7 +9,7 @@ import torch
 
 from qpipe.worker.backends.cortex_m.softmax import softmax
 from tests.firmware.toolchain import OUT, run_on_the_host
-from tests.support import slow
+from tests.support import applied, slow
 
 WRONG_OUTPUT = "-6"
 
@@ -43,7 +43,7 @@ def test_one_step_in_one_code_of_any_kernel_fails_it(build, model, target, least
 
 
 @pytest.mark.parametrize("target", ["cortex-m4", slow("ethos-u55-128")])
-def test_a_large_input_is_a_pattern_and_the_softmax_is_not_saturated(build, target):
+def test_a_large_input_is_an_excerpt_and_the_softmax_is_not_saturated(build, target):
     build("interfaces:confident", target, outputs=["c-api"], checks={"quantization-error": "off"})
     calls = stored()
     assert len(calls) < 3 * 24 * 24 * 4 / 5
@@ -66,3 +66,11 @@ def test_the_hosts_softmax_has_the_bits_of_cmsis_nn(parameters, length, width, c
     codes = (torch.arange(64 * length) ** 2 * 7919 % (2 * width + 1) % (2 * width) - width).to(torch.int8)
     given = dict(zip(("input_multiplier", "input_shift", "diff_min"), parameters, strict=True))
     assert zlib.crc32(softmax(given | {"input": codes.view(64, length)}).to(torch.int8).numpy().tobytes()) == crc
+
+
+@pytest.mark.slow
+def test_it_stays_exact_where_an_output_gets_its_offset_back_in_float(build):
+    report = build("interfaces:pressure", "cortex-m4", outputs=["c-api"])
+    assert "output-scales" in applied(report)
+    assert float(re.search(r"OUTPUT_0_ELEMENTS, (\S+)f, stored", (OUT / "model_api.cpp").read_text())[1]) < 1e-3
+    assert {status for _, status in statuses()} == {WRONG_OUTPUT}

@@ -89,3 +89,10 @@ def float_tail():
     return Net(
         lambda s, x: s.second(s.first(x).relu()).cumsum(-1).erf(), first=nn.Linear(8, 16), second=nn.Linear(16, 4)
     ), torch.randn(1, 8)
+
+
+@case
+def pressure():
+    head = nn.Linear(16, 2)
+    head.bias.data += 1000
+    return nn.Sequential(nn.Linear(8, 16), nn.ReLU(), head), torch.randn(1, 8)

@@ -6,6 +6,7 @@ Numbers have 32 bits, and are little-endian.
 """
 
 import functools
+import math
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,21 +29,20 @@ from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import exactness, execution, raw
 from qpipe.worker.runtime.program import Program
-from qpipe.worker.runtime.recording import Call, Recorder
+from qpipe.worker.runtime.recording import Call, Recorder, Recording
 
 _LAST_BITS = 2**-20
 """Of an output's peak. A DQ may multiply in single or in double precision."""
-_CANDIDATES = 8
-_PERIOD = 251
-"""In elements, of the pattern that stands in for a large input. It is prime, so no two rows or channels are alike."""
-_WORTH_A_PATTERN = 4 * _PERIOD
+_CANDIDATES = 24
+_PERIODS = 251, 1021
+"""In elements, of the excerpt that stands in for a large input. They are prime, so that rows and channels differ."""
 
 
 def run(job: SelfTest, out: Path) -> SelfTestFacts:
     facts, ports = job.program.facts(ProgramFacts), job.lower.facts(LowerFacts)
     samples, is_exact = Series(job.samples.folder / "inputs"), all(map(exactness.is_exact, facts.methods))
     has_state = ports.feeds or any(method.state for method in facts.methods)
-    candidates = [_with_state(samples)] if has_state else _single(samples)
+    candidates = [_with_state(samples)] if has_state else _single(samples, is_exact)
     choices = [] if is_exact else [index for index, port in enumerate(ports.outputs) if _is_choice(port)]
     flips = {index: _flips(job.measure.folder, index) for index in choices}
     if flips:
@@ -72,8 +72,10 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
     return SelfTestFacts(calls=len(calls), tolerances=[tolerance(*pair) for pair in enumerate(ports.outputs)])
 
 
-def _single(samples: Series) -> list[list[int]]:
-    return [[index] for index in range(min(len(samples), _CANDIDATES))]
+def _single(samples: Series, is_exact: bool) -> list[list[int]]:
+    """From all over the data, since a file may be sorted. Float kernels are slow on the host, so they get a few."""
+    count = min(len(samples), _CANDIDATES if is_exact else _CANDIDATES // 3)
+    return [[index * len(samples) // count if is_exact else index] for index in range(count)]
 
 
 def _with_state(samples: Series) -> list[int]:
@@ -86,45 +88,42 @@ def _best_calls(
 ) -> list[Call]:
     """Those of the candidate whose results are furthest from saturation.
 
-    Patterns take the place of large inputs if they do half as well. That is for exact programs alone, since what
-    rounding explains has been measured on real samples.
+    Repeated excerpts take the place of large inputs if they do half as well. That is for exact programs alone, since
+    what rounding explains has been measured on real samples.
     """
     recorder = Recorder(program, methods, ports)
 
-    def best(*, patterned: bool) -> tuple[float, list[Call]]:
-        given = functools.partial(_as_given, samples, ports=ports, methods=methods, patterned=patterned)
-        recordings = (recorder.record(map(given, rounds)) for rounds in candidates)
-        return max(((x.spread, x.calls) for x in recordings), key=lambda pair: pair[0])
+    def recordings(period: int | None) -> Iterator[Recording]:
+        given = functools.partial(_as_given, samples, ports=ports, methods=methods, period=period)
+        return (recorder.record(map(given, rounds)) for rounds in candidates)
 
-    spread, calls = best(patterned=False)
-    if all(map(exactness.is_exact, methods)) and any(map(_takes_a_pattern, ports.inputs)):
-        spread_of_patterns, smaller = best(patterned=True)
-        return smaller if 2 * spread_of_patterns >= spread else calls
-    return calls
+    real, is_exact = max(recordings(None), key=lambda x: x.spread), all(map(exactness.is_exact, methods))
+    periods = [period for period in _PERIODS if is_exact and any(_is_large(port, period) for port in ports.inputs)]
+    return next((x for period in periods for x in recordings(period) if 2 * x.spread >= real.spread), real).calls
 
 
 def _as_given(
-    samples: Series, index: int, ports: Signature, methods: Iterable[Method], patterned: bool
+    samples: Series, index: int, ports: Signature, methods: Iterable[Method], period: int | None
 ) -> eager.Sample:
     """The test runs unbroken and at the greatest sizes, so only a command's cue is kept."""
 
     def prepared(x: Tensor, port: Port) -> Tensor:
         x = script.resized(x, port, lambda axis: axis.max)
-        return _pattern(x) if patterned and _takes_a_pattern(port) else x
+        return _repeated_excerpt(x, period) if period and _is_large(port, period) else x
 
     encoded = map(prepared, interface.encode(samples[index], ports.inputs), ports.inputs)
     given = (x for method in methods for x in _off_ties([next(encoded) for _ in method.inputs], method))
     return eager.cued(given, max(samples.cue(index), 0))
 
 
-def _takes_a_pattern(port: Port) -> bool:
-    return not _is_choice(port) and torch.Size(port.shape).numel() > _WORTH_A_PATTERN
+def _is_large(port: Port, period: int) -> bool:
+    return not _is_choice(port) and math.prod(port.shape) > 4 * period
 
 
-def _pattern(x: Tensor) -> Tensor:
-    """Elements from all over it, again and again."""
-    picked = torch.randperm(x.numel(), generator=torch.Generator().manual_seed(0))[:_PERIOD].sort().values
-    return x.flatten()[picked][torch.arange(x.numel()) % _PERIOD].view(x.shape)
+def _repeated_excerpt(x: Tensor, period: int) -> Tensor:
+    """The one that varies most."""
+    excerpts = x.flatten().unfold(0, period, period)
+    return excerpts[excerpts.double().var(1).argmax()][torch.arange(x.numel()) % period].view(x.shape)
 
 
 def _off_ties(sample: list[Tensor], method: Method) -> list[Tensor]:
@@ -142,7 +141,7 @@ def _stored(calls: list[Call], program: ProgramFacts) -> Iterator[bytes]:
     for call in calls:
         yield bytes([numbers[call.method.name]])
         for data, tensor in zip(call.inputs, call.method.inputs, strict=True):
-            unit = raw.repeating_unit(data, (element_bytes(tensor.dtype) * count for count in (1, _PERIOD)))
+            unit = raw.repeating_unit(data, (element_bytes(tensor.dtype) * count for count in (1, *_PERIODS)))
             yield struct.pack("<I", len(unit)) + unit
         exact = exactness.exact_instructions(call.method) if is_state_exact or not call.method.state else 0
         checksums = [x for x in call.checksums if x.instruction < exact]
