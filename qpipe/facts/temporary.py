@@ -37,7 +37,7 @@ def _bicubic(step: "Instruction") -> int:
     weight, pixel = (2, 1) if source.dtype == "uint8" else (real, real)
     requests = []
     for size, count, key in zip(source.shape[2:], result.shape[2:], ("scales_h", "scales_w"), strict=True):
-        if size == count and not (varies or step.options[key]):
+        if size == count and not varies:
             continue
         if aligns:
             ratio = (size - 1) / (count - 1) if count > 1 else 0

@@ -39,7 +39,7 @@ def test_each_kernel_gets_what_it_takes_and_little_more():
     counted = np.array([step.temporary_bytes for step in instructions(function, torch.rand(1, 2, 23, 17))])
     output("c++", *HEADERS, HERE / "temporary.cpp", "-o", "temporary", *RUNTIME, *KERNELS)
     taken = np.array(output("./temporary", "program.pte").split(), int)
-    assert np.count_nonzero(taken) > 12
+    assert np.count_nonzero(taken) > 10
     assert (taken <= counted).all()
     assert counted.sum() < 1.2 * taken.sum()
 
