@@ -84,6 +84,14 @@ def test_on_cortex_m_ram_is_bought_with_work_and_cycles_are_not(build):
     assert build(model, M55, goal="cycles").pte.sha256 == default.pte.sha256
 
 
+@pytest.mark.slow
+def test_the_least_ram_does_without_scratch_that_only_saves_instructions(build):
+    default, small = (build("kernel_limits:single_pixel", "cortex-m4", goal=goal) for goal in ("cycles", "ram"))
+    assert (default.search.chosen.parts, small.search.chosen.parts) == ([], ["no few-pixels"])
+    assert small.metrics["ram_bytes"] < default.metrics["ram_bytes"]
+    assert small.metrics["sqnr_db"] == default.metrics["sqnr_db"]
+
+
 def test_a_goal_needs_a_figure(build):
     with pytest.raises(UsageError, match="nothing estimates the cycles of a program for xnnpack"):
         build(target="xnnpack", goal="cycles")

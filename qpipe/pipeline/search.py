@@ -26,6 +26,8 @@ _MOST_TRIALS = 30
 _MOST_FINALISTS = 3
 _SIDE_BY_SIDE = 4
 _IDLE = "its pattern does not occur"
+_TAKE_SCRATCH = ("few-pixels", "single-channel")
+"""Fixes that save instructions, which no figure counts, for a little RAM."""
 _CACHE_SIZE = "--arena-cache-size"
 _CACHE_SHARES = (0, 0.2, 0.5, 0.8)
 """Of the way from the least RAM that was seen to the most. Vela's answer is not monotonic in it."""
@@ -78,7 +80,7 @@ class Search:
     def _improve(self) -> bool:
         """One round through all that can be changed."""
         start = self._best()
-        for changes in (self._strategies, self._more_fixes, self._cache_sizes):
+        for changes in (self._strategies, self._more_fixes, self._fewer_fixes, self._cache_sizes):
             self._try(list(changes(self._best())))
         return self._best() != start
 
@@ -91,6 +93,13 @@ class Search:
         useless = {fix for choice in idle for fix in choice.fixes}
         for fix in (name for name in self._fixes if name not in useless):
             yield best.but(fixes=tuple(name for name in self._fixes if name == fix or name in best.fixes))
+
+    def _fewer_fixes(self, best: Choice) -> Iterator[Choice]:
+        trial = self._trials[best]
+        if trial.figures and (self.goal == "ram" or trial.over_budget):
+            ran = {repair.fix for repair in self._variant(best).need(steps.lower).repairs}
+            optional = (name for name in _TAKE_SCRATCH if name in ran and name not in self.spec.fixes.enable)
+            yield from (best.but(disabled=(*best.disabled, name)) for name in optional)
 
     def _cache_sizes(self, best: Choice) -> Iterator[Choice]:
         target = self.spec.target

@@ -72,6 +72,11 @@ def doubling_deconvolution():
 
 
 @case
+def single_pixel():
+    return nn.Conv2d(64, 64, 1), torch.randn(1, 64, 1, 1)
+
+
+@case
 def long_softmax():
     return Net(lambda s, x: torch.softmax(s.l(x), -1), l=_steep(nn.Linear(8, 600))), torch.randn(2, 8)
 
