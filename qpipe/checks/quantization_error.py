@@ -8,13 +8,13 @@ from qpipe.checks._advice import more_precision, wider_activations
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.float_model import is_at_chance
-from qpipe.facts import Origin, Port, interface
+from qpipe.facts import Origin, interface
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, RunFacts, Stretch
 from qpipe.facts.precision import RecoveryFacts
 
 _FEWEST_STEPS = 8
-_FEWEST_LOST = 4
+_FEWEST_LOST, _FEWEST_OUTLIERS = 4, 3
 _LOST_SHARE, _LOST_SHARE_OF_FEW, _FEW_ELEMENTS = 0.1, 0.25, 4
 """An output of very few elements is often near zero by chance, so more of its samples have to be lost."""
 _HALF = 0.5
@@ -34,11 +34,12 @@ class QuantizationError(Check):
     | A concatenated part | As it is | Likewise |
     | A column | About its own mean | Under `error_db` |
     | The samples | By how many have an error of half their size | From a tenth, and an error from a half |
+    | The outliers among them | Likewise, about the output's mean | An error from a half |
     | A class | By how often it is still chosen where the float model clearly chooses it | From a loss of a half |
 
-    An error of an output or a column is only a warning if accuracy holds and that shows something: on `min_samples` or
-    more, for a float model that beats chance, and for an output without which accuracy would not hold. Indices and
-    masks are judged by the scores that they are chosen from, and by class.
+    But for a part or a class, an error is only a warning if accuracy holds and that shows something: on `min_samples`
+    or more, for a float model that beats chance, and for an output without which accuracy would not hold. Indices
+    and masks are judged by the scores that they are chosen from, and by class.
 
     A model with state is also judged by the last steps of its sequences alone.
 
@@ -74,58 +75,53 @@ class QuantizationError(Check):
         # Recovered weights flatter themselves on the samples that they were fitted to.
         unfitted = recovery.fidelity if recovery and recovery.layers and not measured.held_out else None
         for index, output in enumerate(measured.outputs):
-            sqnr = output.sqnr_db
+            sqnr = output.judged_db
             run = shipped.outputs[index] if shipped and shipped.outputs and not output.is_choice else None
-            if run and run.worst.steps <= run.worst.rounding:
-                sqnr = min(sqnr, run.float_sqnr_db)  # rounding in the kernels is part of quantizing
-            offset_db = output.sqnr_db - output.judged_db
-            sqnr = min(sqnr - offset_db, unfitted.outputs_db[index]) if unfitted else sqnr - offset_db
-            findings = [
-                self._of_whole(index, output, sqnr, evidence),
-                self._of_parts(index, output, evidence),
-                self._of_column(index, output, evidence),
-                _of_samples(output, measured.samples, wider) if sqnr >= self.warning_db else None,
-                _of_classes(index, output, evidence),
-            ]
+            if run and run.worst.steps <= run.worst.rounding:  # rounding in the kernels is part of quantizing
+                sqnr = min(sqnr, run.float_sqnr_db - output.offset_db)
+            if unfitted:
+                sqnr = min(sqnr, unfitted.outputs_db[index])
+            excused = self._accuracy_excuses(index, evidence)
+            findings = [self._of_whole(index, output, sqnr, excused, evidence)]
+            if sqnr >= self.error_db:  # or else all is lost, and not for the sake of one part
+                findings += (
+                    self._of_parts(index, output, evidence),
+                    self._of_column(index, output, excused, evidence),
+                    _of_samples(output, measured.samples, excused, wider),
+                    _of_classes(index, output, evidence),
+                )
             # They mostly have one cause, so the first of the gravest stands for them all.
             if found := min(filter(None, findings), key=lambda x: x.severity != "error", default=None):
                 yield found
         if shipped and all(x.float_sqnr_db >= self.warning_db for x in shipped.outputs if not x.is_choice):
             yield from self._drift(shipped.growth, wider)
 
-    def _of_whole(self, index: int, output: OutputError, sqnr: float, evidence: Evidence) -> Finding | None:
+    def _of_whole(
+        self, index: int, output: OutputError, sqnr: float, excused: bool, evidence: Evidence
+    ) -> Finding | None:
         if sqnr >= self.warning_db:
             return None
-        subject = (
-            f'what output "{output.name}" is chosen from' if output.is_choice else f'quantized output "{output.name}"'
-        )
-        excused = self._accuracy_excuses(index, evidence)
-        if output.sqnr_db - output.judged_db < _OFFSET_DB or output.sqnr_db < self.warning_db:
-            return self._finding(subject, sqnr, more_precision(evidence), excused=excused)
-        hint = _own_scales(index, "take the offset out of the model, and add it in firmware", evidence)
-        return self._finding(
-            subject, sqnr, f"its codes are spent on an offset: {hint}", excused=excused, about_mean=True
-        )
+        name, has_offset = f'output "{output.name}"', output.offset_db >= _OFFSET_DB
+        subject = f"what {name} is chosen from" if output.is_choice else f"quantized {name}"
+        hint = more_precision(evidence)
+        if has_offset and output.sqnr_db >= self.warning_db:
+            advice = _own_scales(index, "take the offset out of the model, and add it in firmware", evidence)
+            hint = f"its codes are spent on an offset: {advice}"
+        return self._finding(subject, sqnr, hint, excused=excused, about_mean=has_offset)
 
     def _of_parts(self, index: int, output: OutputError, evidence: Evidence) -> Finding | None:
         if not (lost := sorted((x for x in output.parts if x.sqnr_db < self.warning_db), key=lambda x: x.sqnr_db)):
             return None
-        if output.judged_db < self.error_db:
-            return None  # all is lost, and not for want of a scale of its own
         others = f", the worst of {len(lost)}," if len(lost) > 1 else ""
         hint = f"it shares one scale with larger values: {_own_scales(index, _OWN_OUTPUT, evidence)}"
         return self._finding(f"the part {output.name}{lost[0].where}{others}", lost[0].sqnr_db, hint, lost[0].origin)
 
-    def _of_column(self, index: int, output: OutputError, evidence: Evidence) -> Finding | None:
-        if not output.column or output.column.sqnr_db >= self.error_db or output.judged_db < self.error_db:
+    def _of_column(self, index: int, output: OutputError, excused: bool, evidence: Evidence) -> Finding | None:
+        if not (column := output.column) or column.sqnr_db >= self.error_db:
             return None
-        advice = _own_scales(index, f"{_OWN_OUTPUT}, without any offset", evidence)
-        subject, hint = (
-            f"the column {output.name}{output.column.where}",
-            f"it varies too little for its scale: {advice}",
-        )
-        excused = self._accuracy_excuses(index, evidence)
-        return self._finding(subject, output.column.sqnr_db, hint, excused=excused, about_mean=True)
+        subject = f"the column {output.name}{column.where}"
+        hint = f"it varies too little for its scale: {_own_scales(index, f'{_OWN_OUTPUT}, with no offset', evidence)}"
+        return self._finding(subject, column.sqnr_db, hint, excused=excused, about_mean=True)
 
     def _drift(self, growth: list[Stretch], wider: str) -> Iterator[Finding]:
         """A few last steps are too noisy to go by."""
@@ -144,12 +140,11 @@ class QuantizationError(Check):
         excused: bool = False,
         about_mean: bool = False,
     ) -> Finding:
+        about, size = (", about its mean", "what it varies by") if about_mean else ("", "its size")
         return Finding(
             severity="error" if sqnr < self.error_db and not excused else "warning",
-            message=f"{subject} is only {sqnr:.1f} dB from the float model"
-            + (", about its mean" if about_mean else ""),
-            why=f"its error is {min(10 ** (-sqnr / 20), 99):.0%} of "
-            + ("what it varies by" if about_mean else "its size"),
+            message=f"{subject} is only {sqnr:.1f} dB from the float model{about}",
+            why=f"its error is {min(10 ** (-sqnr / 20), 99):.0%} of {size}",
             hint=hint,
             origin=origin,
         )
@@ -164,24 +159,33 @@ class QuantizationError(Check):
 
 def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:
     """How some of an output can get finer steps."""
-    if _port(output, evidence).dtype == "float32" and (fix := evidence.fix_hint("output-scales")):
+    model, spec = evidence[ExportFacts], evidence.spec
+    is_coded = interface.wanted(model, spec.ports, spec.io).outputs[output].dtype != model.outputs[output].dtype
+    if not is_coded and (fix := evidence.fix_hint("output-scales")):
         return fix
-    is_coded = _port(output, evidence).dtype != evidence[ExportFacts].outputs[output].dtype
-    options = (is_coded and "make the output float", by_hand, (x := wider_activations(evidence)) and f"try {x}")
-    return ", or ".join(option for option in options if option)
+    wider = wider_activations(evidence)
+    return ", or ".join(
+        filter(None, ("make the output float" if is_coded else None, by_hand, wider and f"try {wider}"))
+    )
 
 
-def _port(output: int, evidence: Evidence) -> Port:
-    return interface.wanted(evidence[ExportFacts], evidence.spec.ports, evidence.spec.io).outputs[output]
-
-
-def _of_samples(output: OutputError, samples: int, wider: str) -> Finding | None:
-    least = _LOST_SHARE if output.elements >= _FEW_ELEMENTS else _LOST_SHARE_OF_FEW
-    if output.lost_samples < max(_FEWEST_LOST, least * samples):
+def _of_samples(output: OutputError, count: int, excused: bool, wider: str) -> Finding | None:
+    if not (samples := output.samples):
+        return None
+    if samples.lost_outliers >= max(_FEWEST_OUTLIERS, _HALF * samples.outliers):
+        lost = f"{samples.lost_outliers:,} of the {samples.outliers:,} samples in which it is furthest from its mean"
+        return Finding(
+            severity="warning" if excused else "error",
+            message=f'quantized output "{output.name}" is lost in {lost}',
+            why="their error is half that distance or more, and an average over all samples hides it",
+            hint="add such samples to the calibration data; if it has some, try quantizer: {observer: minmax}",
+        )
+    least = _LOST_SHARE if samples.elements >= _FEW_ELEMENTS else _LOST_SHARE_OF_FEW
+    if samples.lost < max(_FEWEST_LOST, least * count):
         return None
     return Finding(
-        severity="error" if output.lost_samples >= _HALF * samples else "warning",
-        message=f'quantized output "{output.name}" is lost in {output.lost_samples:,} quiet samples of {samples:,}',
+        severity="error" if samples.lost >= _HALF * count and not excused else "warning",
+        message=f'quantized output "{output.name}" is lost in {samples.lost:,} quiet samples of {count:,}',
         why="their error is half their size or more, since the loud samples set the scales",
         hint=f"bring the samples to one level before the model{wider}",
     )

@@ -28,6 +28,18 @@ class LostClass(Facts):
         return (self.in_float - self.found) / self.samples
 
 
+class SampleErrors(Facts):
+    """A sample is lost if its error is half its size or more."""
+
+    elements: int
+    """In a sample, on average."""
+    lost: int
+    outliers: int
+    """How many lie far from the output's mean."""
+    lost_outliers: int
+    """Their size is their distance from that."""
+
+
 class OutputError(Facts):
     name: str
     sqnr_db: float
@@ -38,10 +50,8 @@ class OutputError(Facts):
     """The SQNR about its mean."""
     column: Part | None = None
     """The worst, about its own mean."""
-    lost_samples: int = 0
-    """How many have an error of half their size or more."""
-    elements: int = 0
-    """In a sample, on average."""
+    samples: SampleErrors | None = None
+    """None for probabilities and choices."""
     lost_classes: list[LostClass] = []
     """Of those that the float model chooses, whatever the labels are."""
 
@@ -49,6 +59,11 @@ class OutputError(Facts):
     def judged_db(self) -> float:
         """Of the output as a whole."""
         return self.sqnr_db if self.variation_db is None else self.variation_db
+
+    @property
+    def offset_db(self) -> float:
+        """What its mean adds to the plain SQNR."""
+        return self.sqnr_db - self.judged_db
 
 
 class Clipping(Facts):

@@ -24,7 +24,9 @@ class Fidelity(Facts):
 
     samples: int
     outputs_db: list[float]
-    """Each about its mean, unless it holds probabilities, or its worst concatenated part if that is worse."""
+    """Each about its mean, unless it holds probabilities."""
+    part_db: float | None = None
+    """The worst of the tensors that are concatenated into any output."""
     column_db: float | None = None
     """The worst column of any output, about its own mean."""
     top1_loss: float | None = None
@@ -32,7 +34,7 @@ class Fidelity(Facts):
 
     @property
     def sqnr_db(self) -> float:
-        return min(self.outputs_db)
+        return min(self.outputs_db if self.part_db is None else [*self.outputs_db, self.part_db])
 
 
 class RecoveryFacts(Facts):

@@ -65,6 +65,13 @@ def test_a_rare_alarm_that_never_fires_is_refused():
     assert "gives true in 0 of the 8" in finding(report, "quantization-error").message
 
 
+@pytest.mark.slow
+def test_rare_peaks_that_are_clipped_are_refused():
+    report = built("y[:, 2:]", usual(100), np.r_[usual(3000), [[0, 0, 2.6]] * 3])
+    assert not report.passed
+    assert "lost in 3 of the 3 samples in which it is furthest" in finding(report, "quantization-error").message
+
+
 @pytest.mark.parametrize(("quiet", "passes"), [(160, False), pytest.param(40, True, marks=pytest.mark.slow)])
 def test_quiet_samples_that_give_zero_are_found(quiet, passes):
     samples = np.r_[usual(200 - quiet), usual(quiet) * 0.001]

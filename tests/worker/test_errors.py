@@ -80,7 +80,14 @@ def test_healthy_columns_are_not_held_against_an_output(values):
 def test_quiet_samples_are_counted_wherever_they_stand_and_silence_is_not():
     levels = torch.tensor([1.0] * 20 + [0] * 30 + [0.001] * 50).view(-1, 1, 1)
     values = normal(100, 1, 8) * levels
-    assert summary(values).lost_samples == summary(values.flip(0)).lost_samples == 50
+    assert summary(values).samples.lost == summary(values.flip(0)).samples.lost == 50
+
+
+def test_rare_peaks_that_are_clipped_are_counted():
+    values = torch.cat([normal(3000, 1, 1).clamp(-2, 2), torch.full((4, 1, 1), 6.0)]) + 37
+    errors = Errors.between(series(values), series(values.clamp(35, 39)), 0, Sources())
+    assert errors.variation_db > 15
+    assert (errors.samples().outliers, errors.samples().lost_outliers) == (4, 4)
 
 
 def test_sizes_may_vary():
@@ -97,7 +104,7 @@ def sources_of(function):
 def test_probabilities_are_judged_as_they_are():
     sources = sources_of(lambda layer, x: layer(x).softmax(1).view(1, 2, 2))
     error = summary((normal(40, 1, 2, 2) * 0.001 + 0.25) * torch.tensor([1, 1e-5]), sources)
-    assert (error.judged_db, error.column, error.lost_samples) == (error.sqnr_db, None, 0)
+    assert (error.judged_db, error.column, error.samples) == (error.sqnr_db, None, None)
 
 
 def test_only_the_quantities_of_a_concatenation_are_judged_by_column():

@@ -12,7 +12,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from qpipe.facts.numerics import OutputError, Part
+from qpipe.facts.numerics import OutputError, Part, SampleErrors
 from qpipe.worker.analysis import batches, scoring
 from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.frontend.data.series import Series
@@ -32,6 +32,8 @@ _BALANCED = 0.1
 """The means of class scores reach at least this much as far to one side of zero as to the other."""
 _LOST = 0.25
 """Of a sample's power. With so much noise, its error is half its size."""
+_OUTLYING = 9
+"""Of the variance. A sample that lies three deviations from the mean is a rare event, such as a fault or a peak."""
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,10 @@ class Errors:
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self._slices = sources, batches.SliceMeans()
-        self._elements = self._samples = self._lost = self._rank = 0
+        self._elements = self._rank = 0
         self._sum = self._power = self._noise = 0.0
+        self._samples = [torch.zeros(4, 0, dtype=torch.float64)]
+        """For each: its number of elements, their sum, their power and their noise."""
         self._of_parts = torch.zeros(2, max((x.number for x in sources.parts), default=0) + 1, dtype=torch.float64)
 
     @classmethod
@@ -92,11 +96,11 @@ class Errors:
             return
         values, noise = expected.double().nan_to_num(0, 0, 0), scoring.difference(expected, actual).square()
         power = values.square()
-        powers, noises = (x.reshape(len(x), -1).sum(1) for x in (power, noise))
-        self._lost += int(((powers > 0) & (noises > _LOST * powers)).sum())
-        self._sum, self._power = self._sum + float(values.sum()), self._power + float(powers.sum())
-        self._noise += float(noises.sum())
-        self._elements, self._samples = self._elements + values.numel(), self._samples + len(values)
+        sums = torch.stack([x.reshape(len(x), -1).sum(1) for x in (torch.ones_like(values), values, power, noise)])
+        self._samples.append(sums)
+        _, total, powers, noises = sums.sum(1).tolist()
+        self._elements, self._sum = self._elements + values.numel(), self._sum + total
+        self._power, self._noise = self._power + powers, self._noise + noises
         if (numbers := self._sources.numbers) is not None:
             self._of_parts.index_add_(1, numbers.flatten(), torch.stack([power.sum(0), noise.sum(0)]).flatten(1))
         if self._sources.quantities is not False:
@@ -149,6 +153,19 @@ class Errors:
             if powers[x.number]
         ]
 
+    def samples(self) -> SampleErrors:
+        """Quiet ones are lost to rounding, and outliers to clipping."""
+        elements, sums, powers, noises = torch.cat(self._samples, 1)
+        mean = self._sum / max(self._elements, 1)
+        deviations = powers - 2 * mean * sums + mean**2 * elements
+        outliers = deviations / elements > _OUTLYING * deviations.sum() / elements.sum()
+        return SampleErrors(
+            elements=self._elements // max(len(elements), 1),
+            lost=int(((powers > 0) & (noises > _LOST * powers)).sum()),
+            outliers=int(outliers.sum()),
+            lost_outliers=int((outliers & (noises > _LOST * deviations)).sum()),
+        )
+
     def summary(self, name: str) -> OutputError:
         return OutputError(
             name=name,
@@ -156,6 +173,5 @@ class Errors:
             variation_db=self.variation_db,
             parts=self.parts(),
             column=self.worst_column(),
-            lost_samples=0 if self._sources.are_probabilities else self._lost,
-            elements=self._elements // max(self._samples, 1),
+            samples=None if self._sources.are_probabilities else self.samples(),
         )

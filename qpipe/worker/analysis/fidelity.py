@@ -66,19 +66,23 @@ class Judge:
         for results in zip(self._expected, actual, strict=True):
             for own, wanted, got in zip(errors, *results, strict=True):
                 own.add(wanted[None], got[None])
-        outputs_db = [min([own.variation_db, *(part.sqnr_db for part in own.parts())]) for own in errors]
-        column_db = min((column.sqnr_db for own in errors if (column := own.worst_column())), default=None)
+        fidelity = Fidelity(
+            samples=len(actual),
+            outputs_db=[own.variation_db for own in errors],
+            part_db=min((part.sqnr_db for own in errors for part in own.parts()), default=None),
+            column_db=min((column.sqnr_db for own in errors if (column := own.worst_column())), default=None),
+        )
         if self._rows is None or not self._rows.isfinite().all():
-            return Fidelity(samples=len(actual), outputs_db=outputs_db, column_db=column_db)
+            return fidelity
 
         floats, meter, loss = self._rows.softmax(1), scoring.Sqnr(), 0.0
         for row, exact_row, (output, *_) in zip(rows, self._rows, actual, strict=False):
             moved = (self._rows + row - exact_row).softmax(1)
             meter.add(floats, moved + output.flatten() - row.softmax(0))  # with the error of the softmax itself
             loss += float((floats.amax(1, keepdim=True) - floats.gather(1, moved.argmax(1, keepdim=True))).mean())
-        if self._logits is not rounded.outputs[0]:
-            outputs_db[0] = meter.db
-        return Fidelity(samples=len(actual), outputs_db=outputs_db, column_db=column_db, top1_loss=loss / len(actual))
+        first, *others = fidelity.outputs_db
+        outputs_db = [first if self._logits is rounded.outputs[0] else meter.db, *others]
+        return fidelity.model_copy(update={"outputs_db": outputs_db, "top1_loss": loss / len(actual)})
 
     def _row(self, values: Values) -> list[Tensor]:
         return [values[self._logits].flatten().clone()] if self._logits else []
