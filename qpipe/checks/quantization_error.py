@@ -153,6 +153,8 @@ class QuantizationError(Check):
         model, measured, accuracy = evidence[BaselineFacts], evidence[MeasureFacts], Accuracy.of(evidence.spec)
         if not model.score or model.samples < self.min_samples or is_at_chance(model):
             return False
+        if output >= len(model.score.without):  # it is another method's, of which the score says nothing
+            return False
         is_measured = not accuracy.holds(measured, model.score.without[output])
         return is_measured and accuracy.holds(measured, measured.quantized_score)
 
