@@ -336,7 +336,7 @@ class Infer(Job):
     as_built: list[DataSpec] = []
     """The same data with the settings of the build's. The first that fits it is used in its place."""
     readings: list[Reading] = []
-    """What the build took from its own data."""
+    """What the build took from its own data. The last is what it was verified on."""
     codes: bool | None = None
     """Whether data of an input's own integer type holds its codes, if the user has said."""
     signature: Signature

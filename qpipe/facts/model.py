@@ -61,6 +61,8 @@ class Span(Facts):
     dtype: str
     low: float
     high: float
+    start: float | None = 0
+    """The value of all elements of the first sample, which is where a fed input starts. None if they differ."""
 
 
 class Reading(Facts):

@@ -17,6 +17,9 @@ import torch
 class Same(torch.nn.Module):
     def forward(self, x):
         return {"allow_pickle": x * 1}
+class Fading(torch.nn.Module):
+    def forward(self, x, gain):
+        return {"allow_pickle": x * gain, "next": gain / 2}
 class Total(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -119,3 +122,13 @@ def test_pictures_and_sounds_get_the_scale_of_the_builds_arrays_or_are_refused(r
     soundfile.write("a.wav", np.full(4, 0.5), 8000)
     for file, expected in (("a.png", picture), ("a.wav", sound)):
         assert np.allclose(run(file), expected) if expected else "the build's samples went from" in run(file)
+
+
+@pytest.mark.parametrize(("gain", "expected"), [([4, 4, 4], [4, 2, 1]), ([1, 2, 3], 'the data has no "gain"')])
+def test_a_fed_input_that_the_data_leaves_out_starts_where_the_build_started_it(run, gain, expected):
+    np.savez("own.npz", x=np.float32(ROWS), gain=np.float32([gain] * 3))
+    model = {"source": "model.py:Fading", "inputs": [{"shape": [1, 3]}] * 2}
+    build({"evaluation": "own.npz"}, model=model, interface={"outputs": {"next": {"feeds": "gain"}}})
+    np.save("ones.npy", np.ones((3, 3), "f4"))
+    result = run("ones.npy")
+    assert expected in result if isinstance(expected, str) else result[:, 0].tolist() == expected

@@ -3,6 +3,7 @@
 import itertools
 import zipfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +86,22 @@ def _records(job: Infer, data: DataSpec) -> Iterator[Record]:
             errors.append((settings == data, error))
         else:
             _require_known_scale(query, job)
-            return itertools.chain([first], found)
+            starts = {at: _start(job, at) for at, port in enumerate(ports) if port not in query.ports}
+            return (
+                replace(record, arrays=[starts.get(at, array) for at, array in enumerate(record.arrays)])
+                for record in itertools.chain([first], found)
+            )
     # A fault in a row says the most. Failing that, the user knows only of their own settings.
     raise max(errors, key=lambda pair: (bool(pair[1].location), pair[0]))[1]
+
+
+def _start(job: Infer, place: int) -> Array:
+    """A fed input that the data leaves out starts where verification did, as it does in firmware."""
+    port, verified = _as_read(job.signature.inputs[place]), job.readings[-1].spans if job.readings else []
+    if (value := verified[place].start if verified else 0) is None:
+        message = f'the data has no "{port.name}", which the build started at values of its own'
+        raise UsageError(message, hint="give it too; only its first sample is used")
+    return np.full(port.shape, value, port.dtype)
 
 
 def _require_order(query: Query, job: Infer) -> None:

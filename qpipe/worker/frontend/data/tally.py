@@ -53,7 +53,9 @@ class Tally:
 
     def span(self) -> Span:
         low, high = (self.low, self.high) if self.values else (0, 0)
-        return Span(dtype=self.dtype, low=low, high=high)
+        first = np.unique(self.first)
+        start = float(first[0]) if len(first) == 1 and np.isfinite(first[0]) else None
+        return Span(dtype=self.dtype, low=low, high=high, start=start)
 
 
 class Distinct:
