@@ -6,6 +6,7 @@ import torch
 class Skip(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)  # the weights are random on purpose
         self.conv = torch.nn.Conv2d(4, 4, 3, padding=1)
 
     def forward(self, x):

@@ -5,6 +5,7 @@ import torch
 
 class Rolled(torch.nn.Linear):
     def __init__(self):
+        torch.manual_seed(0)  # the weights are random on purpose
         super().__init__(8, 8)
 
     def forward(self, x):

@@ -4,6 +4,7 @@ import torch
 
 
 def classifier():
+    torch.manual_seed(0)  # the weights are random on purpose
     return torch.nn.Linear(64, 10)
 
 

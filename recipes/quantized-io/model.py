@@ -6,6 +6,7 @@ import torch
 class Window(torch.nn.Module):
     def __init__(self):
         super().__init__()
+        torch.manual_seed(0)  # the weights are random on purpose
         self.score = torch.nn.Linear(4, 2)
 
     def forward(self, frame, history):
