@@ -58,6 +58,7 @@ def test_the_repair_serves_a_layout_and_the_c_interface(build):
         ("boxes_and_scores", {"quantizer": {"io": "int8"}}, "the column output[:, ", "make the output float"),
         slow("pressure_forecast", {"quantizer": {"io": "int8"}}, "about its mean", "make the output float"),
         slow("landmarks", {"fixes": "none"}, "the column output[:, 40]", '"output-scales"'),
+        slow("joint_angles", {"quantizer": {"io": "int8"}}, "the column output[:, 0:6]", "make the output float"),
         slow("hidden_offset", {}, "the column output[:, ", "a16w8"),
     ],
 )
@@ -68,7 +69,7 @@ def test_what_cannot_be_repaired_is_refused_by_name(build, model, keys, message,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["rare_probabilities", "dead_features"])
+@pytest.mark.parametrize("model", ["rare_probabilities", "dead_features", "deep_and_untrained"])
 def test_a_healthy_model_is_left_alone(build, model):
     report = build(f"uneven:{model}", M55)
     assert not report.findings

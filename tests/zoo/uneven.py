@@ -134,6 +134,13 @@ def dead_features():
     return Seq(layer, nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.randn(1, 3, 8, 8)
 
 
+@case
+def deep_and_untrained():
+    """Its scores are hardly more than the last bias, which is no fault of the program's."""
+    hidden = [layer for _ in range(8) for layer in (nn.Linear(16, 16), nn.ReLU())]
+    return Seq(*hidden, nn.Linear(16, 10)), torch.randn(1, 16)
+
+
 def _sensitive():
     return Net(lambda s, x: torch.sin(100 * s.mix(x)), mix=nn.Linear(16, 8))
 

@@ -124,15 +124,25 @@ class Errors:
             return self.sqnr_db
         return scoring.decibels(variation, self._noise)
 
-    def worst_column(self, *, of_scores: bool = False) -> Part | None:
-        """Each is judged about its own mean. One among class scores counts only with `of_scores`."""
+    def worst_column(self) -> Part | None:
+        """Each is judged about its own mean, but for those that look like class scores."""
         parts = (
             columns.part(group, self._rank)
             for columns in self._columns()
             for group in columns.groups()
-            if of_scores or not columns.are_scores(group)
+            if not columns.are_scores(group)
         )
         return min(parts, key=lambda part: part.sqnr_db, default=None)
+
+    def scores(self) -> Part | None:
+        """All the columns that look like class scores together, each about its own mean."""
+        found = ((x, [group for group in x.groups() if x.are_scores(group)]) for x in self._columns())
+        parts = (columns.part(torch.cat(groups), self._rank) for columns, groups in found if groups)
+        return min(parts, key=lambda part: part.sqnr_db, default=None)
+
+    def constant_scores(self) -> Part | None:
+        """The same, if their error is more than all that they vary by. They may be quantities after all."""
+        return part if (part := self.scores()) and part.sqnr_db < 0 else None
 
     def _columns(self) -> Iterator[_Columns]:
         for axis, (share, *sums), elements in self._slices.by_axis():

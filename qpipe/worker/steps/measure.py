@@ -1,10 +1,10 @@
 """Run the quantized graph, compare it with the float one, and keep its outputs for the program to be held to."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError
@@ -20,6 +20,7 @@ from qpipe.worker.quantize import dynamic, pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 _FINE_DB = 30
+_VARYING_DB = 10
 _Pair = tuple[Series, Series]
 """The float graph's outputs, and the quantized graph's."""
 
@@ -35,7 +36,13 @@ def run(job: Measure, out: Path) -> MeasureFacts:
 
     declared = job.export.facts(ExportFacts).outputs
     with _scores(job, quantized, samples, results) as real:
-        outputs = list(_errors(job, module, (floats, results), real, out))
+        outputs = []
+        for at, (node, sources) in enumerate(zip(graphs.outputs(module), Sources.of_outputs(module), strict=True)):
+            if choices.is_choice(node):
+                error = _of_choice(at, declared[at].label, sources, (floats, results), real, out)
+            else:
+                error = _of_values(at, declared[at].label, sources, (floats, results), quantized, samples)
+            outputs.append(error)
         is_fine = min(output.judged_db for output in outputs) >= _FINE_DB
         weights_share = None if is_fine else _weights_share(quantized, samples, *real)
     scored, known = labels.scored(job.samples.folder, results, declared)
@@ -64,35 +71,55 @@ def _scores(job: Measure, quantized: GraphModule, samples: Series, results: Seri
         yield Series(job.baseline.folder / SCORES), scores
 
 
-def _errors(job: Measure, module: GraphModule, given: _Pair, real: _Pair, out: Path) -> Iterator[OutputError]:
-    floats, results = given
-    ports = job.export.facts(ExportFacts).outputs
-    for at, (port, node, sources) in enumerate(
-        zip(ports, graphs.outputs(module), Sources.of_outputs(module), strict=True)
-    ):
-        if not choices.is_choice(node):
-            error = Errors.between(floats, results, at, sources).summary(port.label)
-            yield error.model_copy(update={"lost_classes": classes.of_scores(floats, results, at)})
-            continue
-        are_the_same_scores = len({side.select(places=[at])[0][0].shape for side in real}) == 1
-        errors = Errors.between(*(real if are_the_same_scores else given), at, sources)
-        yield OutputError(
-            name=port.label,
-            sqnr_db=errors.sqnr_db,
-            variation_db=errors.variation_db,
-            is_choice=True,
-            lost_classes=classes.of_choice(floats, ties.bounds(out, at), at),
-        )
+def _of_values(
+    at: int, name: str, sources: Sources, given: _Pair, quantized: GraphModule, samples: Series
+) -> OutputError:
+    errors = Errors.between(*given, at, sources)
+    error = errors.summary(name).model_copy(update={"lost_classes": classes.of_scores(*given, at)})
+    if not (lost := errors.constant_scores()):
+        return error
+    # A deep untrained network hardly varies anywhere. Quantities with offsets vary until the output's scale is applied.
+    with batches.spooled(eager.run(_without_last_rounding(quantized, at), samples)) as unrounded:
+        before = Errors.between(given[0], unrounded, at, sources).scores()
+    return error.model_copy(update={"column": lost}) if before and before.sqnr_db >= _VARYING_DB else error
+
+
+def _of_choice(at: int, name: str, sources: Sources, given: _Pair, real: _Pair, out: Path) -> OutputError:
+    are_the_same_scores = len({side.select(places=[at])[0][0].shape for side in real}) == 1
+    errors = Errors.between(*(real if are_the_same_scores else given), at, sources)
+    lost = classes.of_choice(given[0], ties.bounds(out, at), at)
+    return OutputError(
+        name=name, sqnr_db=errors.sqnr_db, variation_db=errors.variation_db, is_choice=True, lost_classes=lost
+    )
+
+
+def _without_last_rounding(quantized: GraphModule, output: int) -> GraphModule:
+    """The output's own, and those of the constant offsets and the moves on the way to it."""
+    module = eager.fork(quantized)
+    fixed = graphs.constants(module)
+
+    def passed_on(node: Node) -> list[Node]:
+        inputs = [x for x in node.all_input_nodes if x not in fixed]
+        is_offset = graphs.is_call(node, "add", "sub") and len(inputs) == 1
+        return inputs if is_offset or qdq.is_conversion(node) or graphs.moves_data(node) else []
+
+    last = graphs.reachable(graphs.outputs(module)[output], passed_on)
+    return _bypassing(module, filter(qdq.is_quantize, last))
+
+
+def _bypassing(module: GraphModule, quantizers: Iterable[Node]) -> GraphModule:
+    for node in quantizers:
+        for user in filter(qdq.is_dequantize, list(node.users)):
+            user.replace_all_uses_with(graphs.source(node))
+    module.recompile()
+    return module
 
 
 def _weights_share(quantized: GraphModule, samples: Series, floats: Series, results: Series) -> float:
     unrounded = eager.fork(quantized)
-    for node in eager.activation_quantizers(unrounded):
-        for user in filter(qdq.is_dequantize, list(node.users)):
-            user.replace_all_uses_with(graphs.source(node))
     for node in dynamic.roundings(unrounded):
         node.replace_all_uses_with(graphs.source(node))
-    unrounded.recompile()
+    _bypassing(unrounded, eager.activation_quantizers(unrounded))
     runs = results, eager.run(choices.with_scores(unrounded), samples)
     whole, of_weights = min(zip(*(scoring.sqnr_per_output(floats, run) for run in runs), strict=True))
     return round(min(10 ** ((whole - of_weights) / 10), 1), 2)

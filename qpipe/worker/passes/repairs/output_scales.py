@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from qpipe.facts.numerics import Part
 from qpipe.fixes import Context, Fix, Repaired
 from qpipe.worker.analysis import batches
 from qpipe.worker.analysis.errors import Errors
@@ -72,18 +73,23 @@ class OutputScales(Fix):
     def _gaining(self, trial: "_Trial") -> set[int]:
         """The outputs that need the repair, and that it helps."""
         poor = {
-            at: worst
+            at: errors
             for at, errors in trial.as_it_is().items()
-            if (worst := self._worst_db(errors)) < min(self.below_db, errors.sqnr_db - _HIDDEN_DB)
+            if _worst_db(errors, errors.constant_scores()) < min(self.below_db, errors.sqnr_db - _HIDDEN_DB)
         }
         repaired = trial.repaired() if poor else {}
-        return {at for at, worst in poor.items() if self._worst_db(repaired[at]) >= worst + _WORTHWHILE_DB}
 
-    def _worst_db(self, errors: Errors) -> float:
-        """A column among class scores counts only once it has become a constant."""
-        parts = [part.sqnr_db for part in (*errors.parts(), errors.worst_column()) if part]
-        score = errors.worst_column(of_scores=True)
-        return min([errors.variation_db, *parts, *([score.sqnr_db + self.below_db] if score else [])])
+        def gain(before: Errors, after: Errors) -> float:
+            """Counted from 0 dB at the least, since what stays mostly noise is no better for having less."""
+            scores = before.constant_scores()
+            return _worst_db(after, scores and after.scores()) - max(_worst_db(before, scores), 0)
+
+        return {at for at, errors in poor.items() if gain(errors, repaired[at]) >= _WORTHWHILE_DB}
+
+
+def _worst_db(errors: Errors, scores: Part | None) -> float:
+    parts = filter(None, (*errors.parts(), errors.worst_column(), scores))
+    return min([errors.variation_db, *(part.sqnr_db for part in parts)])
 
 
 class _Range:
