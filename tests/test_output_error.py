@@ -37,6 +37,7 @@ def worst_column_db(report, model):
         slow("detector", M55),
         slow("depth_and_mask", "tosa-1.0+int+fp"),
         slow("two_outputs", U55),
+        slow("rectified_forecast", M55),
     ],
 )
 def test_a_float_output_gets_its_offsets_and_scales(build, model, target):
@@ -59,6 +60,7 @@ def test_the_repair_serves_a_layout_and_the_c_interface(build):
         slow("pressure_forecast", {"quantizer": {"io": "int8"}}, "about its mean", "make the output float"),
         slow("landmarks", {"fixes": "none"}, "the column output[:, 40]", '"output-scales"'),
         slow("joint_angles", {"quantizer": {"io": "int8"}}, "the column output[:, 0:6]", "make the output float"),
+        slow("rectified_forecast", {"quantizer": {"io": "int8"}}, "the column output[:, ", "make the output float"),
         slow("hidden_offset", {}, "the column output[:, ", "a16w8"),
     ],
 )
@@ -69,7 +71,9 @@ def test_what_cannot_be_repaired_is_refused_by_name(build, model, keys, message,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["rare_probabilities", "dead_features", "deep_and_untrained"])
+@pytest.mark.parametrize(
+    "model", ["rare_probabilities", "dead_features", "deep_and_untrained", "deep_features", "deep_channels"]
+)
 def test_a_healthy_model_is_left_alone(build, model):
     report = build(f"uneven:{model}", M55)
     assert not report.findings

@@ -141,6 +141,24 @@ def deep_and_untrained():
     return Seq(*hidden, nn.Linear(16, 10)), torch.randn(1, 16)
 
 
+@case
+def deep_features():
+    hidden = [layer for _ in range(10) for layer in (nn.Linear(64, 64), nn.ReLU())]
+    return Seq(*hidden), torch.randn(1, 64)
+
+
+@case
+def deep_channels():
+    hidden = [layer for _ in range(10) for layer in (nn.Conv2d(8, 8, 1), nn.ReLU())]
+    return Seq(*hidden), torch.randn(1, 8, 4, 4)
+
+
+@case
+def rectified_forecast():
+    """A ReLU keeps two quantities from going under zero."""
+    return Seq(_mlp(2, [40.0, 2.0], [101325.0, 290.0]), nn.ReLU()), torch.randn(1, 8)
+
+
 def _sensitive():
     return Net(lambda s, x: torch.sin(100 * s.mix(x)), mix=nn.Linear(16, 8))
 

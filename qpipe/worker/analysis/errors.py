@@ -5,8 +5,7 @@ samples then hide that everything else has been rounded away. The checks, the se
 take their figures from here.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from qpipe.facts.numerics import OutputError, Part, SampleErrors
 from qpipe.worker.analysis import batches, scoring
+from qpipe.worker.analysis.columns import Columns, Kind
 from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.frontend.data.series import Series
 
@@ -21,55 +21,13 @@ _FEWEST_VALUES = 4
 """Fewer say nothing of how much something varies."""
 _FLOAT_NOISE = 1e-12
 """Of a value's square: a variance that float32 rounding alone could give."""
-_FEW_COLUMNS = 32
-"""So many are taken for separate quantities, and more for features, among which a faint one means little."""
-_UNLIKE = 100
-"""The ratio of variances from which columns are of unlike size."""
-_DEAD = 1e-8
-"""Of the largest variance among features."""
-_FEWEST_SCORES = 3
-_BALANCED = 0.1
-"""The means of class scores reach at least this much as far to one side of zero as to the other."""
 _LOST = 0.25
 """Of a sample's power. With so much noise, its error is half its size."""
 _OUTLYING = 9
 """Of the variance. A sample that lies three deviations from the mean is a rare event, such as a fault or a peak."""
-
-
-@dataclass(frozen=True)
-class _Columns:
-    """The slices along one axis that can be judged."""
-
-    axis: int
-    size: int
-    indices: Tensor
-    means: Tensor
-    signals: Tensor
-    noises: Tensor
-
-    def groups(self) -> Iterator[Tensor]:
-        """The places of those that are judged together: each by itself, or of many, all that are of like size."""
-        if self.size <= _FEW_COLUMNS:
-            yield from torch.arange(len(self.indices))[:, None]
-            return
-        signals, order = self.signals.sort()
-        gaps = (signals[1:] > _UNLIKE * signals[:-1]).nonzero().flatten() + 1
-        yield from (x for x in order.tensor_split(gaps) if self.signals[x].max() > _DEAD * signals[-1])
-
-    def are_scores(self, group: Tensor) -> bool:
-        """Class scores lie to both sides of zero, and mean something only against each other."""
-        below, above = -float(self.means.min()), float(self.means.max())
-        is_balanced = len(self.means) >= _FEWEST_SCORES and min(below, above) >= _BALANCED * max(below, above)
-        return is_balanced and bool(_UNLIKE * self.signals[group].max() >= self.signals.max())
-
-    def part(self, group: Tensor, rank: int) -> Part:
-        first, *others = indices = sorted(self.indices[group].tolist())
-        slices = [":"] * rank
-        slices[self.axis] = f"{first}:{others[-1] + 1}" if others else str(first)
-        if indices != list(range(first, first + len(indices))):
-            slices[self.axis] = str([*indices[:3], *[...] * (len(indices) > 3)]).replace("Ellipsis", "...")
-        sqnr = scoring.decibels(float(self.signals[group].sum()), float(self.noises[group].sum()))
-        return Part(where=f"[{', '.join(slices)}]", origin=None, sqnr_db=sqnr)
+_ROUNDED_AWAY_DB = 6
+_LOST_DB = {"features": 10, "scores": 0}
+_CLEARLY_BETTER_DB = 10
 
 
 class Errors:
@@ -116,35 +74,33 @@ class Errors:
     def variation_db(self) -> float:
         """The SQNR about the output's mean. It is the plain one for probabilities, and for a constant."""
         variation = self._power - self._sum**2 / max(self._elements, 1)
-        if (
-            self._sources.are_probabilities
-            or self._elements < _FEWEST_VALUES
-            or variation <= _FLOAT_NOISE * self._power
-        ):
+        varies = self._elements >= _FEWEST_VALUES and variation > _FLOAT_NOISE * self._power
+        if self._sources.are_probabilities or not varies:
             return self.sqnr_db
         return scoring.decibels(variation, self._noise)
 
     def worst_column(self) -> Part | None:
-        """Each is judged about its own mean, but for those that look like class scores."""
+        """Of the quantities, and of the features that are rounded to nothing. Each is judged about its own mean."""
         parts = (
-            columns.part(group, self._rank)
-            for columns in self._columns()
-            for group in columns.groups()
-            if not columns.are_scores(group)
+            columns.part(group)
+            for columns, group, kind in self._groups()
+            if kind == "quantities" or (kind == "features" and columns.plain_db(group) < _ROUNDED_AWAY_DB)
         )
         return min(parts, key=lambda part: part.sqnr_db, default=None)
 
-    def scores(self) -> Part | None:
-        """All the columns that look like class scores together, each about its own mean."""
-        found = ((x, [group for group in x.groups() if x.are_scores(group)]) for x in self._columns())
-        parts = (columns.part(torch.cat(groups), self._rank) for columns, groups in found if groups)
-        return min(parts, key=lambda part: part.sqnr_db, default=None)
+    def lost_to_the_scale(self, with_finer_steps: Callable[[], "Errors"]) -> Part | None:
+        """The worst features or scores that are lost here, and clearly not in a run with finer steps for the output.
 
-    def constant_scores(self) -> Part | None:
-        """The same, if their error is more than all that they vary by. They may be quantities after all."""
-        return part if (part := self.scores()) and part.sqnr_db < 0 else None
+        Those of a deep, untrained network hardly vary anywhere, and that is no fault of the program's.
+        """
+        own = ((columns.part(group), kind) for columns, group, kind in self._groups())
+        lost = {at: x for at, (x, kind) in enumerate(own) if kind in _LOST_DB and x.sqnr_db < _LOST_DB[kind]}
+        finer = [columns.part(group) for columns, group, _ in with_finer_steps()._groups()] if lost else []
+        blamed = (x for at, x in lost.items() if finer[at].sqnr_db >= max(x.sqnr_db, 0) + _CLEARLY_BETTER_DB)
+        return min(blamed, key=lambda part: part.sqnr_db, default=None)
 
-    def _columns(self) -> Iterator[_Columns]:
+    def _groups(self) -> Iterator[tuple[Columns, Tensor, Kind]]:
+        """They follow from the float values alone, so all runs on the same samples have the same."""
         for axis, (share, *sums), elements in self._slices.by_axis():
             means, powers, noises, zeros = (x / share for x in sums)
             variances = powers - means.square()
@@ -152,7 +108,9 @@ class Errors:
             # A column that is mostly zero belongs to a ReLU that is mostly off.
             (judged,) = ((share * elements > _FEWEST_VALUES - 0.5) & (zeros <= 0.5)).nonzero().T
             if len(share) > 1 and len(judged):
-                yield _Columns(axis, len(share), judged, means[judged], signals[judged], noises[judged])
+                measured = means[judged], signals[judged], noises[judged]
+                columns = Columns(axis, self._rank, len(share), self._sources.are_rectified, judged, *measured)
+                yield from ((columns, group, kind) for group, kind in columns.groups())
 
     def parts(self) -> list[Part]:
         """The tensors that are concatenated into the output, if there are several."""

@@ -39,6 +39,8 @@ class Sources:
     """Whether all are. Their error is judged as it is, however little they vary."""
     quantities: Tensor | bool = True
     """For each element, whether its column is judged by itself. One of an activation is not."""
+    are_rectified: bool = False
+    """Whether it is the result of one ReLU, or of another clamp."""
     numbers: Tensor | None = None
     """For each element, the number of its part. Constants have 0."""
     parts: list[Source] = field(default_factory=list)
@@ -59,12 +61,13 @@ class Sources:
         present = [number for number in numbers.unique().tolist() if number]
         if len(present) < 2:
             source = nodes[present[0] - 1] if present else output
-            return cls(_function(source) in _PROBABILITIES, _holds_quantities(source))
+            *_, last = _upstream(source)
+            return cls(_function(source) in _PROBABILITIES, _holds_quantities(source), bool(graphs.clamp_bounds(last)))
         return cls(
             all(_function(nodes[number - 1]) in _PROBABILITIES for number in present),
             torch.tensor([True, *map(_holds_quantities, nodes)])[numbers],
-            numbers,
-            [Source(number, _slices(numbers == number), origins.of(nodes[number - 1])) for number in present],
+            numbers=numbers,
+            parts=[Source(number, _slices(numbers == number), origins.of(nodes[number - 1])) for number in present],
         )
 
 

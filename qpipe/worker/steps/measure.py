@@ -20,7 +20,6 @@ from qpipe.worker.quantize import dynamic, pixels
 from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 _FINE_DB = 30
-_VARYING_DB = 10
 _Pair = tuple[Series, Series]
 """The float graph's outputs, and the quantized graph's."""
 
@@ -74,14 +73,14 @@ def _scores(job: Measure, quantized: GraphModule, samples: Series, results: Seri
 def _of_values(
     at: int, name: str, sources: Sources, given: _Pair, quantized: GraphModule, samples: Series
 ) -> OutputError:
+    def unrounded() -> Errors:
+        with batches.spooled(eager.run(_without_last_rounding(quantized, at), samples)) as results:
+            return Errors.between(given[0], results, at, sources)
+
     errors = Errors.between(*given, at, sources)
-    error = errors.summary(name).model_copy(update={"lost_classes": classes.of_scores(*given, at)})
-    if not (lost := errors.constant_scores()):
-        return error
-    # A deep untrained network hardly varies anywhere. Quantities with offsets vary until the output's scale is applied.
-    with batches.spooled(eager.run(_without_last_rounding(quantized, at), samples)) as unrounded:
-        before = Errors.between(given[0], unrounded, at, sources).scores()
-    return error.model_copy(update={"column": lost}) if before and before.sqnr_db >= _VARYING_DB else error
+    columns = filter(None, (errors.worst_column(), errors.lost_to_the_scale(unrounded)))
+    worst = min(columns, key=lambda column: column.sqnr_db, default=None)
+    return errors.summary(name).model_copy(update={"column": worst, "lost_classes": classes.of_scores(*given, at)})
 
 
 def _of_choice(at: int, name: str, sources: Sources, given: _Pair, real: _Pair, out: Path) -> OutputError:

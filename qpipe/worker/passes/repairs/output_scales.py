@@ -1,5 +1,6 @@
 """Float outputs whose one scale is spent on an offset, or on their largest columns."""
 
+import functools
 import math
 from collections.abc import Iterator
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qpipe.facts.numerics import Part
 from qpipe.fixes import Context, Fix, Repaired
 from qpipe.worker.analysis import batches
 from qpipe.worker.analysis.errors import Errors
@@ -72,23 +72,21 @@ class OutputScales(Fix):
 
     def _gaining(self, trial: "_Trial") -> set[int]:
         """The outputs that need the repair, and that it helps."""
-        poor = {
-            at: errors
-            for at, errors in trial.as_it_is().items()
-            if _worst_db(errors, errors.constant_scores()) < min(self.below_db, errors.sqnr_db - _HIDDEN_DB)
-        }
-        repaired = trial.repaired() if poor else {}
+        repaired = functools.cache(trial.repaired)
 
-        def gain(before: Errors, after: Errors) -> float:
-            """Counted from 0 dB at the least, since what stays mostly noise is no better for having less."""
-            scores = before.constant_scores()
-            return _worst_db(after, scores and after.scores()) - max(_worst_db(before, scores), 0)
+        def gains(at: int, errors: Errors) -> bool:
+            if errors.lost_to_the_scale(lambda: repaired()[at]):
+                return True
+            worst = _worst_db(errors)
+            is_poor = worst < min(self.below_db, errors.sqnr_db - _HIDDEN_DB)
+            # What stays mostly noise is no better for having less of it.
+            return is_poor and _worst_db(repaired()[at]) >= max(worst, 0) + _WORTHWHILE_DB
 
-        return {at for at, errors in poor.items() if gain(errors, repaired[at]) >= _WORTHWHILE_DB}
+        return {at for at, errors in trial.as_it_is().items() if gains(at, errors)}
 
 
-def _worst_db(errors: Errors, scores: Part | None) -> float:
-    parts = filter(None, (*errors.parts(), errors.worst_column(), scores))
+def _worst_db(errors: Errors) -> float:
+    parts = filter(None, (*errors.parts(), errors.worst_column()))
     return min([errors.variation_db, *(part.sqnr_db for part in parts)])
 
 
