@@ -9,7 +9,7 @@ from torch import nn
 
 from qpipe.worker.analysis import classes
 from qpipe.worker.analysis.errors import Errors
-from qpipe.worker.analysis.sources import Sources
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.frontend.data.series import Series
 from tests.passes.support import exported, model
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from qpipe.facts.numerics import OutputError, Part, SampleErrors
 from qpipe.worker.analysis import batches, scoring
 from qpipe.worker.analysis.columns import Columns, Kind
-from qpipe.worker.analysis.sources import Sources
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.frontend.data.series import Series
 
 _FEWEST_VALUES = 4

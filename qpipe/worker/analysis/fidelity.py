@@ -12,7 +12,7 @@ from torch.fx import Node
 from qpipe.facts.precision import Fidelity
 from qpipe.worker.analysis import scoring
 from qpipe.worker.analysis.errors import Errors
-from qpipe.worker.analysis.sources import Sources
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.ir import eager, graphs, origins, sizes
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
 

@@ -13,7 +13,7 @@ from qpipe.jobs import Expect
 from qpipe.spec.sections import DataSpec
 from qpipe.worker.analysis import batches
 from qpipe.worker.analysis.errors import Errors
-from qpipe.worker.analysis.sources import Sources
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.frontend.data import arrays, records
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.series import Series

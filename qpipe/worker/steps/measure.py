@@ -11,8 +11,8 @@ from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError
 from qpipe.jobs import Measure
 from qpipe.worker.analysis import accuracy, batches, choices, classes, rounding, scoring, ties
 from qpipe.worker.analysis.errors import Errors
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.analysis.saturation import Saturation
-from qpipe.worker.analysis.sources import Sources
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, qdq

@@ -8,7 +8,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import Recover
 from qpipe.worker.analysis.fidelity import Judge
-from qpipe.worker.analysis.sources import Sources
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.process import share
 from qpipe.worker.quantize.recovery import lockstep, stored
 from qpipe.worker.quantize.recovery.rounding import Rounded

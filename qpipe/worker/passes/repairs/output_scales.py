@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from qpipe.fixes import Context, Fix, Repaired
 from qpipe.worker.analysis import batches
 from qpipe.worker.analysis.errors import Errors
-from qpipe.worker.analysis.sources import Sources
+from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, floats, graphs, patterns, products
 from qpipe.worker.ir.rewrite import Builder, Constants
