@@ -72,13 +72,11 @@ class Accuracy(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         measured = evidence[MeasureFacts]
         yield from self._of_further_methods(evidence)
-        for method, lost in shipped.lost_classes.items() if (shipped := evidence.get(RunFacts)) else ():
-            yield from self._of_classes(method, lost, evidence)
         if measured.float_score is None or measured.quantized_score is None:
             if self.min is not None:
                 hint = "name the labels with data.evaluation.labels, or a function with verify.metric"
                 yield Finding(message=f"the score has to be {self.min:g}, and there are no labels to score", hint=hint)
-            if shipped and shipped.further_scores:
+            if (shipped := evidence.get(RunFacts)) and shipped.further_scores:
                 return
             raise Skip("the evaluation data has no labels")
         if not evidence.spec.verify.enabled:
@@ -87,6 +85,8 @@ class Accuracy(Check):
         if (run := evidence[RunFacts]).score is None:
             raise Skip("the program does not run")
         yield from self._below_least(f"{measured.metric} of the program", run.score)
+        if self.holds(measured, run.score):  # or else the classes only say the same again
+            yield from self._of_classes(FORWARD, run.lost_classes.get(FORWARD, []), evidence)
         reference = "for the quantized model that was given" if evidence[ExportFacts].quantized else "in float"
         runs: list[tuple[str, MeasureFacts, RunFacts]] = [("the program", measured, run)]
         if (board := evidence.get(RunnerFacts)) and board.score is not None:
@@ -127,6 +127,8 @@ class Accuracy(Check):
                     hint=more_precision(evidence),
                     method=name,
                 )
+            else:
+                yield from self._of_classes(name, evidence[RunFacts].lost_classes.get(name, []), evidence)
 
     def _below_least(self, subject: str, score: float) -> Iterator[Finding]:
         if self.min is not None and round(score, 9) < self.min:
