@@ -106,7 +106,7 @@ class Nudged:
 
 
 def seed_of(tensors: Iterable[Tensor]) -> int:
-    return sum(zlib.crc32(graphs.raw_bytes(x)) for x in tensors if x.numel())
+    return sum(zlib.crc32(x.numpy().tobytes()) for x in tensors)
 
 
 def step_size(node_step: float, values: Tensor) -> float:
