@@ -24,7 +24,7 @@ def stem(target, image=None, output=None, *, takes="normalized", size=16, depth=
     given = {"takes": takes, "size": size}
     spec = {
         "qpipe": 1,
-        "model": {"source": f"{ZOO}/cameras.py:stem", "args": given | {"depth": depth}},
+        "model": {"source": f"{ZOO}/cameras.py:stem", "args": given | {"depth": depth}, "hermetic": True},
         "data": {"calibration": {"source": f"{ZOO}/cameras.py:pictures", "args": given | {"count": 8}}},
         "target": target,
         "interface": {"inputs": {"image": image or {}}, "outputs": {"output": output or {}}},

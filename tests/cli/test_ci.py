@@ -135,7 +135,7 @@ def test_findings_are_annotated_at_the_models_line(cli, actions, monkeypatch):
     monkeypatch.chdir("firmware")
     result = cli("build", "net/conv-relu-cat.yaml", "--set", "fixes=none", "--json")
     assert result.json["status"] == "failed"
-    assert "::error file=firmware/net/model.py,line=12,title=qpipe%3A unfused-activation::relu is" in result.err
+    assert "::error file=firmware/net/model.py,line=13,title=qpipe%3A unfused-activation::relu is" in result.err
     assert len(commands(result)) == len(result.json["findings"])
     assert "<td><code>unfused-activation</code></td>" in rendered(actions.read_text())
 

@@ -88,6 +88,7 @@ def named(rows):
 def test_every_pass_is_here():
     here = {row[0] for row in REWRITES} | {"large-mask", "input-normalization", *test_lowerings.CASES}
     here |= {"channel-scales", "pool-range", "token-scales"}  # in test_refinements.py
+    here |= {"output-scales"}  # in tests/test_output_error.py
     assert here == {name for name, fix in catalog().items() if fix.point == "float"}
 
 
