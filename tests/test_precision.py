@@ -29,7 +29,7 @@ def test_recovery_gains_on_a_trained_model_and_says_so(digits):
     assert (nearest.passed, recovered.passed) == (False, True)
     assert recovered.metrics["sqnr_db"] > nearest.metrics["quantized_sqnr_db"] + 6
     assert recovered.pte.bytes < qpipe.build(digits).pte.bytes
-    assert "weights: try quantizer: {recover: on}" in finding(nearest, "quantization-error").hint
+    assert "weights: try quantizer: {recover: on}" in finding(nearest, "accuracy").hint
     assert "calibration samples held out" in terminal.summary(recovered).plain
 
 

@@ -20,6 +20,8 @@ _LOST_SHARE, _LOST_SHARE_OF_FEW, _FEW_ELEMENTS = 0.1, 0.25, 4
 _HALF = 0.5
 _OFFSET_DB = 3
 """An offset is named as the cause if it lifts the SQNR by so much."""
+_APART_DB = 10
+"""A column that is nearer to its output than this shares the output's trouble, and has none of its own."""
 _OWN_OUTPUT = "return it as an output of its own"
 
 
@@ -32,7 +34,7 @@ class QuantizationError(Check):
     |---|---|---|
     | An output | About its mean, unless it holds probabilities | Under `warning_db`, and an error under `error_db` |
     | A concatenated part | As it is | Likewise |
-    | A column | About its own mean | Under `error_db` |
+    | A column | About its own mean | Under `error_db`, and 10 dB under its output |
     | The samples | By how many have an error of half their size | From a tenth, and an error from a half |
     | The outliers among them | Likewise, about the output's mean | An error from a half |
     | A class | By how often it is still chosen where the float model clearly chooses it | From a loss of a half |
@@ -87,7 +89,8 @@ class QuantizationError(Check):
                 findings += (
                     self._of_parts(index, output, evidence),
                     self._of_column(index, output, excused, evidence),
-                    _of_samples(output, measured.samples, excused, wider),
+                    _of_outliers(output, excused),
+                    _of_quiet_samples(output, measured.samples, excused, wider) if sqnr >= self.warning_db else None,
                     _of_classes(index, output, evidence),
                 )
             # They mostly have one cause, so the first of the gravest stands for them all.
@@ -117,7 +120,7 @@ class QuantizationError(Check):
         return self._finding(f"the part {output.name}{lost[0].where}{others}", lost[0].sqnr_db, hint, lost[0].origin)
 
     def _of_column(self, index: int, output: OutputError, excused: bool, evidence: Evidence) -> Finding | None:
-        if not (column := output.column) or column.sqnr_db >= self.error_db:
+        if not (column := output.column) or column.sqnr_db >= min(self.error_db, output.judged_db - _APART_DB):
             return None
         subject = f"the column {output.name}{column.where}"
         hint = f"it varies too little for its scale: {_own_scales(index, f'{_OWN_OUTPUT}, with no offset', evidence)}"
@@ -171,17 +174,21 @@ def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:
     )
 
 
-def _of_samples(output: OutputError, count: int, excused: bool, wider: str) -> Finding | None:
+def _of_outliers(output: OutputError, excused: bool) -> Finding | None:
+    if not (samples := output.samples) or samples.lost_outliers < max(_FEWEST_OUTLIERS, _HALF * samples.outliers):
+        return None
+    lost = f"{samples.lost_outliers:,} of the {samples.outliers:,} samples in which it is furthest from its mean"
+    return Finding(
+        severity="warning" if excused else "error",
+        message=f'quantized output "{output.name}" is lost in {lost}',
+        why="their error is half that distance or more, and an average over all samples hides it",
+        hint="add such samples to the calibration data; if it has some, try quantizer: {observer: minmax}",
+    )
+
+
+def _of_quiet_samples(output: OutputError, count: int, excused: bool, wider: str) -> Finding | None:
     if not (samples := output.samples):
         return None
-    if samples.lost_outliers >= max(_FEWEST_OUTLIERS, _HALF * samples.outliers):
-        lost = f"{samples.lost_outliers:,} of the {samples.outliers:,} samples in which it is furthest from its mean"
-        return Finding(
-            severity="warning" if excused else "error",
-            message=f'quantized output "{output.name}" is lost in {lost}',
-            why="their error is half that distance or more, and an average over all samples hides it",
-            hint="add such samples to the calibration data; if it has some, try quantizer: {observer: minmax}",
-        )
     least = _LOST_SHARE if samples.elements >= _FEW_ELEMENTS else _LOST_SHARE_OF_FEW
     if samples.lost < max(_FEWEST_LOST, least * count):
         return None
