@@ -1,5 +1,6 @@
 """How much did quantization lose?"""
 
+import math
 from collections.abc import Iterator
 
 from pydantic import PositiveInt
@@ -8,7 +9,7 @@ from qpipe.checks._advice import more_precision, wider_activations
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.float_model import is_at_chance
-from qpipe.facts import Origin, interface
+from qpipe.facts import Origin, Port, interface
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, RunFacts, Stretch
 from qpipe.facts.precision import RecoveryFacts
@@ -22,6 +23,7 @@ _OFFSET_DB = 3
 """An offset is named as the cause if it lifts the SQNR by so much."""
 _APART_DB = 10
 """A column that is nearer to its output than this shares the output's trouble, and has none of its own."""
+_MANY_CLASSES = 32
 _OWN_OUTPUT = "return it as an output of its own"
 
 
@@ -38,6 +40,8 @@ class QuantizationError(Check):
     | The samples | By how many have an error of half their size | From a tenth, and an error from a half |
     | The outliers among them | Likewise, about the output's mean | An error from a half |
     | A class | By how often it is still chosen where the float model clearly chooses it | From a loss of a half |
+
+    An output that is one row of more than 32 scores, or an index, is warned of only by its plain SQNR.
 
     But for a part or a class, an error is only a warning if accuracy holds and that shows something: on `min_samples`
     or more, for a float model that beats chance, and for an output without which accuracy would not hold. Indices
@@ -102,7 +106,9 @@ class QuantizationError(Check):
     def _of_whole(
         self, index: int, output: OutputError, sqnr: float, excused: bool, evidence: Evidence
     ) -> Finding | None:
-        if sqnr >= self.warning_db:
+        # A classifier's logits may share any offset, so there it is no sign of trouble until the error is grave.
+        is_spared = _has_logits(output, evidence[ExportFacts].outputs[index]) and sqnr >= self.error_db
+        if sqnr + (output.offset_db if is_spared else 0) >= self.warning_db:
             return None
         name, has_offset = f'output "{output.name}"', output.offset_db >= _OFFSET_DB
         subject = f"what {name} is chosen from" if output.is_choice else f"quantized {name}"
@@ -160,6 +166,13 @@ class QuantizationError(Check):
             return False
         is_measured = not accuracy.holds(measured, model.score.without[output])
         return is_measured and accuracy.holds(measured, measured.quantized_score)
+
+
+def _has_logits(output: OutputError, port: Port) -> bool:
+    """Whether it is one long row of scores, or an index that is chosen from scores."""
+    if output.is_choice:
+        return port.dtype == "int64"
+    return math.prod(port.shape) == max(port.shape, default=1) > _MANY_CLASSES
 
 
 def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:

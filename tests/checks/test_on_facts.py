@@ -338,3 +338,15 @@ def test_without_evaluation_data_recovered_weights_are_judged_on_the_samples_hel
     stored.evidence.add(RECOVERED)
     assert not stored.text("quantization-error")
     assert "only 9.0 dB" in stored.change(MeasureFacts, held_out=False).text("quantization-error")
+
+
+@pytest.mark.parametrize(
+    ("shape", "variation_db", "severities"),
+    [([1, 8], 19, ["warning"]), ([1, 8, 8], 19, ["warning"]), ([1, 1000], 19, []), ([1, 1000], 9, ["error"])],
+)
+def test_an_offset_draws_no_warning_in_a_long_row_of_scores(shape, variation_db, severities):
+    stored = Stored("npu")
+    (port,), (output,) = stored.evidence[ExportFacts].outputs, stored.evidence[MeasureFacts].outputs
+    stored.change(ExportFacts, outputs=[port.model_copy(update={"shape": shape})])
+    stored.change(MeasureFacts, outputs=[output.model_copy(update={"variation_db": variation_db})])
+    assert [x.severity for x in stored.verdict().findings if x.check == "quantization-error"] == severities
