@@ -28,7 +28,7 @@ def verdict(seed):
         if (is_exact := asked.is_exact([])) is None:
             return family, "Refused by Vela"
         outcome = repaired(asked, drawn.target)
-    if outcome.fault:
+    if outcome.fault():
         return family, WRONG
     if is_exact:
         return family, EARLY if outcome.edits else "Exact"

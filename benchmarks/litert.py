@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 from ai_edge_litert import interpreter as litert
 
-from qpipe.npu import Interpreter
-from qpipe.npu.blob import Blob, Slot
 from qpipe.targets.ethos_u import NPUS
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, Slot
 
 TARGETS = ("ethos-u55-128", "ethos-u65-512", "ethos-u85-256")
 SAMPLES = 32

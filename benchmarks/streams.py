@@ -19,8 +19,8 @@ from threadpoolctl import threadpool_limits
 
 import qpipe
 from qpipe.fixes.catalog import catalog
-from qpipe.npu import Interpreter
-from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
 from qpipe.worker.backends.ethos_u.vela.comparison import random_cases
 from qpipe.worker.backends.tosa import reference_model
 from qpipe.worker.backends.tosa.graph import Graph

@@ -34,6 +34,7 @@ def pytest_configure():
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # As in the worker. Threads of torch's would spin on the cores that other tests need, and graphs are cyclic garbage.
     os.environ.update({name: value for name, value in FIXED_VARIABLES.items() if name.endswith("_THREADS")})
+    os.environ["QPIPE_VERIFY_PASSES"] = "1"
     gc.set_threshold(200_000)
     for name in ("QPIPE_REMOTE_CACHE", "GITHUB_ACTIONS", "GITHUB_STEP_SUMMARY"):  # of whoever runs the tests
         os.environ.pop(name, None)

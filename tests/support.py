@@ -20,7 +20,7 @@ from qpipe.pipeline.session import Progress, Session
 ROOT = Path(__file__).parent.parent
 ZOO = ROOT / "tests" / "zoo"
 PTE = ROOT / "tests" / "pte"
-IMPROVEMENTS = {name for name, fix in catalog().items() if fix.only_improves}
+IMPROVEMENTS = {name for name, fix in catalog().items() if fix.kind in ("refinement", "optimization")}
 QPIPE = [sys.executable, "-m", "qpipe"]
 
 

@@ -1,11 +1,12 @@
-"""The interface of a fix. The built-in ones are in `worker/passes`; a user's own subclass `Fix` in the same way."""
+"""Defines what a pass is. Specs and reports call a pass a fix, and a user's own passes subclass `Fix`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Literal, TypeVar
 
 from qpipe.targets import Capabilities
+from qpipe.targets.base import Feature
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -13,7 +14,9 @@ if TYPE_CHECKING:
 
     from qpipe.facts.precision import Choice
 
-__all__ = ["Context", "Declined", "Fix", "Kind", "Point", "Repaired"]
+__all__ = ["Context", "Declined", "Fix", "Kind", "Pass", "Point", "Repaired"]
+
+Graph = TypeVar("Graph")
 
 Kind = Literal["repair", "lowering", "refinement", "optimization"]
 """Without a repair the program is wrong, and without a lowering it falls back to float. A refinement only gains
@@ -31,11 +34,11 @@ class Context:
 
     traits: frozenset[str]
     """The words of `Fix.targets` that hold for this build."""
-    annotated: frozenset[Any]
+    annotated: frozenset[Any] = frozenset()
     """The ATen operators that the target's quantizer knows."""
-    samples: "Callable[[], Iterator[tuple[Tensor, ...]]]"
+    samples: "Callable[[], Iterator[tuple[Tensor, ...]]]" = lambda: iter(())
     """The calibration samples, up to the `converted` point."""
-    stays_float: "Callable[[Node], bool]"
+    stays_float: "Callable[[Node], bool]" = lambda _: False
     """Whether the spec keeps a node out of quantization."""
     weights: "Mapping[str, Tensor]" = field(default_factory=dict)
     """From the `edge` point on, constants are placeholders. These are their values, by node name."""
@@ -52,7 +55,8 @@ class Context:
 class Repaired:
     """A changed node, with what the change costs or approximates."""
 
-    node: "Node"
+    node: "Node | str"
+    """A node of a PyTorch graph, or the name of a place in a graph of another type."""
     note: str
 
 
@@ -64,30 +68,45 @@ class Declined:
     why: str
 
 
-class Fix(ABC):
-    """A rewrite of the graph at one point of the build.
+class Pass(ABC, Generic[Graph]):
+    """Rewrites one type of graph at one point of the build.
 
     Any further attribute with a type and a default is an option, which a spec sets under `fixes.options`.
     """
 
     name: ClassVar[str]
     kind: ClassVar[Kind] = "repair"
-    point: ClassVar[Point] = "float"
+    point: ClassVar[str]
     targets: ClassVar[tuple[str, ...]] = ()
-    """Families, `u55` (the U55 and U65), `u85` or instruction sets. Empty for all."""
+    """It runs for any of these families, their traits or their instruction sets, and for all if there are none."""
+    requires: ClassVar[tuple[Feature, ...]] = ()
+    """It runs only for targets that have all of these features."""
     satisfies: ClassVar[str | None] = None
-    """The check that would fire without it."""
+    """This check would fire without it."""
     exact: ClassVar[bool] = True
-    """Whether it keeps the float function. `export-mismatch` holds it to that."""
+    """It keeps the float function, which `export-mismatch` checks."""
     float_builds: ClassVar[bool] = False
-    """Whether a build without a quantizer needs it too."""
+    """A build without a quantizer needs it too."""
     essential: ClassVar[bool] = False
-    """Whether it is part of the target's own flow, which `fixes: none` leaves on."""
+    """It is part of the target's own flow, which `fixes: none` leaves on."""
     searched: ClassVar[bool] = False
-    """Whether it helps only some models, so that `auto` leaves it for a `goal` to try. From the point `edge` on."""
+    """It helps only some models, so `auto` leaves it for a `goal` to try. This applies from the point `edge` on."""
+    takes_ram: ClassVar[bool] = False
+    """It spends RAM to save time, so a `goal` that is short of RAM tries doing without it."""
     after: ClassVar[tuple[str, ...]] = ()
-    """For a plugin's fix: the fixes that must run first."""
+    """These passes have to run before it."""
+    before: ClassVar[tuple[str, ...]] = ()
+    """These passes have to run after it."""
 
     @abstractmethod
-    def apply(self, module: "GraphModule", context: Context) -> "Iterable[Node | Repaired | Declined]":
-        """Rewrite the graph in place. Yield each node before changing it, or leave qpipe to see what changed."""
+    def apply(self, graph: Graph, context: Context, /) -> "Iterable[Node | str | Repaired | Declined]":
+        """Rewrites the graph in place. It yields each node before changing it, or leaves qpipe to see what changed."""
+
+
+class Fix(Pass["GraphModule"]):
+    """Rewrites a PyTorch graph."""
+
+    point: ClassVar[str] = "float"
+
+    @abstractmethod
+    def apply(self, module: "GraphModule", context: Context, /) -> "Iterable[Node | Repaired | Declined]": ...

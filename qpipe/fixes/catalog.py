@@ -1,8 +1,7 @@
-"""Every named fix, and the choice of those that a build runs."""
+"""Lists every named pass in the order of running, and selects those that a build runs."""
 
 import functools
 import graphlib
-import threading
 from collections.abc import Collection, Iterable
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -10,69 +9,80 @@ from typing import get_args
 
 from qpipe import plugins
 from qpipe.errors import Key, ToolError, UsageError, listing, suggest
-from qpipe.fixes import Point, declarations
-from qpipe.fixes.declarations import FixInfo
-from qpipe.fixes.order import ORDER, PLUGINS
-from qpipe.jobs import Selection
+from qpipe.fixes import Fix, Point
+from qpipe.fixes.declarations import Declaration, suits
+from qpipe.jobs import Profile, Selection
 from qpipe.spec.fields import Reference
-from qpipe.spec.sections import FixesSpec
+from qpipe.spec.sections import FixesSpec, Spec
 from qpipe.spec.validate import UnknownKeyError
 
-_PASSES = Path(__file__).parent.parent / "worker" / "passes"
-_READING = threading.Lock()
+POINTS = (
+    *("float", "prepared", "calibrated", "converted", "final"),
+    *("coded", "edge", "partitioned", "tosa", "compiled", "vela", "program"),
+)
+INDEX = "index.jsonl"
+"""`make generate` writes the declarations of each folder of passes into this file."""
+PLUGINS = "*"
+"""In `before` and `after`, this stands for the place where the passes of backends and plugins run by default."""
+_WORKER = Path(__file__).parent.parent / "worker"
 
 
 @functools.cache
-def catalog() -> dict[str, FixInfo]:
-    """In the order in which they run."""
-    added = {fix.name: fix for fix in map(_of_plugin, plugins.declared("fixes"))}
-    with _READING:  # or each trial of a sweep would parse them all
-        known = _built_in() | added
-    order = [name for point, names in ORDER.items() for name in _with_plugins(point, list(names), added)]
-    return {name: known[name] for name in order}
+def catalog() -> dict[str, Declaration]:
+    general = _read(_WORKER / "passes" / INDEX)
+    of_backends = [x for index in sorted(_WORKER.glob(f"backends/*/passes/{INDEX}")) for x in _read(index)]
+    of_plugins = {x.name: x for x in map(_of_plugin, plugins.declared("fixes"))}
+    needs = graphlib.TopologicalSorter({name: x.after for name, x in of_plugins.items()})
+    added = [*of_backends, *(of_plugins[name] for name in needs.static_order() if name in of_plugins)]
+    known = {x.name: x for x in (*general, *added)}
+    return {name: known[name] for point in POINTS for name in _order(point, general, added) if name != PLUGINS}
 
 
-@functools.cache
-def _built_in() -> dict[str, FixInfo]:
-    found = {}
-    for file in _PASSES.glob("*/**/[!_]*.py"):
-        module = ".".join(file.relative_to(_PASSES).with_suffix("").parts)
-        fix = declarations.read(f"qpipe.worker.passes.{module}:{file.stem.title().replace('_', '')}")
-        found[fix.name] = fix
-    return found
+def _read(index: Path) -> list[Declaration]:
+    return list(map(Declaration.model_validate_json, index.read_bytes().splitlines()))
 
 
-def _of_plugin(entry: EntryPoint) -> FixInfo:
+def _of_plugin(entry: EntryPoint) -> Declaration:
     try:
-        fix = declarations.read(f"{entry.module}:{entry.attr}")
+        if not issubclass(declaring := entry.load(), Fix):
+            raise TypeError(f"{declaring.__name__} is not a Fix")
+        fix = Declaration.of(declaring, f"{entry.module}:{entry.attr}")
     except Exception as error:
         hint = "it must be a subclass of qpipe.fixes.Fix, with a name"
         raise ToolError(f"the plugin {entry.value} does not load: {error}", hint=hint) from error
     if fix.point not in get_args(Point):
-        raise ToolError(
-            f'the plugin {entry.value} has the point "{fix.point}"', hint=f"choose from: {listing(get_args(Point))}"
-        )
+        hint = f"choose from: {listing(get_args(Point))}"
+        raise ToolError(f'the plugin {entry.value} has the point "{fix.point}"', hint=hint)
     return fix
 
 
-def _with_plugins(point: str, names: list[str], added: dict[str, FixInfo]) -> list[str]:
-    waiting = {name: fix.after for name, fix in added.items() if fix.point == point and name not in names}
-    for name in graphlib.TopologicalSorter(waiting).static_order():
-        if name in waiting:
-            earliest = [names.index(other) + 1 for other in waiting[name] if other in names]
-            names.insert(max([names.index(PLUGINS), *earliest]), name)
-    return [name for name in names if name != PLUGINS]
+def _order(point: str, general: list[Declaration], added: list[Declaration]) -> list[str]:
+    """Inserts each added pass among the general ones, as near to `PLUGINS` as its `before` and `after` allow."""
+    own = [x for x in general if x.point == point]
+    names = [x.name for x in own]
+    names.insert(next((at for at, x in enumerate(own) if PLUGINS in x.after), len(own)), PLUGINS)
+    for x in added:
+        if x.point == point and x.name not in names:
+            earliest = max((names.index(name) + 1 for name in x.after if name in names), default=0)
+            latest = min((names.index(name) for name in x.before if name in names), default=names.index(PLUGINS))
+            names.insert(max(earliest, latest), x.name)
+    return names
 
 
-def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, *points: str) -> Selection:
-    """The fixes for some points of a build. The user's own come first, and only the worker knows their points."""
+def available(spec: Spec, target: Profile, points: Collection[str]) -> list[Declaration]:
+    """Lists the passes at some points that suit a build, whether or not its spec enables them."""
+    found = (x for x in catalog().values() if x.point in points and suits(x, target.traits, target.capabilities))
+    return [x for x in found if spec.quantization or x.float_builds]
+
+
+def select(spec: Spec, target: Profile, *points: str) -> Selection:
+    """Selects the passes for some points. The user's own come first, and only the worker knows their points."""
+    wanted = spec.fixes
     named = [
         fix
-        for fix in catalog().values()
-        if fix.point in points
-        and ((wanted.auto and not fix.searched) or fix.essential or fix.name in wanted.enable)
+        for fix in available(spec, target, points)
+        if ((wanted.auto and not fix.searched) or fix.essential or fix.name in wanted.enable)
         and fix.name not in wanted.disable
-        and _suits(fix, traits, quantized)
     ]
     references, names = [Reference.parse(fix.reference) for fix in named], {fix.name for fix in named}
     if set(points) & set(get_args(Point)):
@@ -81,15 +91,10 @@ def select(wanted: FixesSpec, traits: frozenset[str], quantized: bool, *points: 
     return Selection(references=references, options={name: x for name, x in wanted.options.items() if name in names})
 
 
-def searchable(wanted: FixesSpec, traits: frozenset[str], quantized: bool) -> list[str]:
-    """Those that the spec leaves for a goal to decide."""
-    undecided = (fix for fix in catalog().values() if fix.name not in (*wanted.enable, *wanted.disable))
-    late = (fix for fix in undecided if list(ORDER).index(fix.point) > list(ORDER).index("final"))
-    return [fix.name for fix in late if wanted.auto and fix.searched and _suits(fix, traits, quantized)]
-
-
-def _suits(fix: FixInfo, traits: frozenset[str], quantized: bool) -> bool:
-    return bool(not fix.targets or traits.intersection(fix.targets)) and (quantized or fix.float_builds)
+def undecided(spec: Spec, target: Profile) -> list[Declaration]:
+    """Lists the passes that a goal may turn on or off. They all run after the graph has been measured."""
+    late = available(spec, target, POINTS[POINTS.index("final") + 1 :]) if spec.fixes.auto else []
+    return [fix for fix in late if fix.name not in (*spec.fixes.enable, *spec.fixes.disable)]
 
 
 def validate(wanted: FixesSpec) -> None:

@@ -7,10 +7,10 @@ from typing import Any, get_args
 
 from pydantic import BaseModel
 
-from qpipe import checks
+from qpipe import checks, targets
 from qpipe.errors import UsageError, suggest
 from qpipe.fixes.catalog import catalog
-from qpipe.fixes.declarations import FixInfo
+from qpipe.fixes.declarations import Declaration
 from qpipe.spec.fields import Section
 from qpipe.spec.sections import CheckSpec, Spec
 
@@ -54,10 +54,14 @@ def check_page(check: type[checks.Check]) -> str:
     )
 
 
-def fix_page(fix: FixInfo) -> str:
+def _families_with(features: tuple[str, ...]) -> list[str]:
+    return [family.name for family in targets.FAMILIES if features and set(features) <= set(family.features)]
+
+
+def fix_page(fix: Declaration) -> str:
     facts = [
         f"Kind: {fix.kind}.",
-        f"Targets: {', '.join(fix.targets) or 'all'}.",
+        f"Targets: {', '.join(fix.targets or _families_with(fix.requires)) or 'all'}.",
         f"Point: `{fix.point}`.",
     ]
     if fix.satisfies:

@@ -8,7 +8,6 @@ from qpipe.cache import keys
 from qpipe.facts.precision import PrecisionFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.facts.search import SearchFacts
-from qpipe.fixes.catalog import catalog
 from qpipe.host.tools import versions
 from qpipe.outputs.lock_file import Lock
 from qpipe.pipeline.builder import Build
@@ -52,13 +51,4 @@ def describe(build: Build, earlier: Lock | None = None) -> Lock:
 
 
 def pin(build: Build, lock: Lock) -> None:
-    """Have a build choose as the lock did. An upgrade of qpipe then adds no optimization to a locked program."""
     build.pinned, build.pinned_precision = lock.search, lock.precision
-    if lock.tools.get("qpipe") == versions(())["qpipe"]:
-        return
-    spec, quantizer = build.spec, build.spec.quantization
-    added = (x.name for x in catalog().values() if x.only_improves and x.name not in (*lock.fixes, *spec.fixes.enable))
-    changes: dict[str, Any] = {"fixes": spec.fixes.model_copy(update={"disable": [*spec.fixes.disable, *added]})}
-    if quantizer and not quantizer.recover and not lock.recovered:
-        changes["quantizer"] = quantizer.model_copy(update={"recover": "off"})
-    build.amend(spec.model_copy(update=changes))

@@ -7,12 +7,13 @@ from qpipe.spec.target_section import TargetSpec
 
 def for_quantizing(spec: Spec) -> Profile:
     target, family = spec.target.kind, spec.target.family
+    own = target.capabilities or family.capabilities(target)
     return Profile(
         family=target.family,
         backend=target.backend,
         tosa=family.tosa(spec),
         words=family.traits(target),
-        capabilities=target.capabilities or family.capabilities(target),
+        capabilities=own.model_copy(update={"features": (*family.features, *own.features)}),
     )
 
 

@@ -26,8 +26,6 @@ _MOST_TRIALS = 30
 _MOST_FINALISTS = 3
 _SIDE_BY_SIDE = 4
 _IDLE = "its pattern does not occur"
-_TAKE_SCRATCH = ("few-pixels", "single-channel")
-"""Fixes that save instructions, which no figure counts, for a little RAM."""
 _CACHE_SIZE = "--arena-cache-size"
 _CACHE_SHARES = (0, 0.2, 0.5, 0.8)
 """Of the way from the least RAM that was seen to the most. Vela's answer is not monotonic in it."""
@@ -55,9 +53,9 @@ class Search:
     ) -> None:
         self.spec, self.goal, self._variant, self._say = project.spec, goal, variant, say
         self._budget = project.check(Budget)
-        self._fixes = catalog.searchable(
-            self.spec.fixes, profile.for_lowering(self.spec).traits, bool(self.spec.quantization)
-        )
+        undecided = catalog.undecided(self.spec, profile.for_lowering(self.spec))
+        self._fixes = [fix.name for fix in undecided if fix.searched]
+        self._taking_ram = sorted(fix.name for fix in undecided if fix.takes_ram)
         self._trials: dict[Choice, Trial] = {}
         self._kernels: dict[Choice, set[str]] = {}
         self._scratches: set[int] = set()
@@ -98,7 +96,7 @@ class Search:
         trial = self._trials[best]
         if trial.figures and (self.goal == "ram" or trial.over_budget):
             ran = {repair.fix for repair in self._variant(best).need(steps.lower).repairs}
-            optional = (name for name in _TAKE_SCRATCH if name in ran and name not in self.spec.fixes.enable)
+            optional = (name for name in self._taking_ram if name in ran)
             yield from (best.but(disabled=(*best.disabled, name)) for name in optional)
 
     def _cache_sizes(self, best: Choice) -> Iterator[Choice]:

@@ -21,7 +21,7 @@ from qpipe.facts.precision import RankingFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
 from qpipe.host import shim, vulkan
-from qpipe.jobs import Artifact, Job, Profile, Selection
+from qpipe.jobs import Artifact, Job, Profile
 from qpipe.pipeline import profile
 from qpipe.pipeline.graph import Request, step
 from qpipe.spec.sections import DataSpec, Spec
@@ -32,13 +32,9 @@ def _delegate(spec: Spec) -> DelegateKind:
     return targets.delegate_of(spec.target.kind) or DelegateKind("none")
 
 
-def _fixes(spec: Spec, target: Profile, *points: str) -> Selection:
-    return catalog.select(spec.fixes, target.traits, bool(spec.quantization), *points)
-
-
 def _rewriting(request: Request, target: Profile, *points: str) -> dict[str, Any]:
     """The fields of a job that runs passes."""
-    kept, fixes = request.spec.partitioner.keep_on_cpu, _fixes(request.spec, target, *points)
+    kept, fixes = request.spec.partitioner.keep_on_cpu, catalog.select(request.spec, target, *points)
     return {"profile": target, "keep_on_cpu": kept, "fixes": fixes, "dump": request.dump}
 
 
@@ -139,7 +135,7 @@ def probe(request: Request, samples: Artifact, lower: Artifact) -> Job:
 
 def _serializing(spec: Spec) -> dict[str, Any]:
     target = profile.for_lowering(spec)
-    fixes = _fixes(spec, target, "compiled", "vela", "program")
+    fixes = catalog.select(spec, target, "compiled", "vela", "program")
     return {"profile": target, "vela": profile.vela(spec.target), "fixes": fixes, "overlay": spec.firmware.overlay}
 
 

@@ -9,6 +9,9 @@ from qpipe.errors import ToolError, suggest
 
 ALL_SCHEMES = ("a8w8", "a16w8", "a8w4")
 ALL_IO = ("float", "int8", "uint8", "int16")
+Feature = Literal["integer-kernels", "integer-only", "microcontroller", "tosa-delegate"]
+"""A pass may require a target that computes on codes; that falls back to slow portable kernels for any float work;
+that is a microcontroller; or whose delegate takes TOSA graphs."""
 
 
 class Capabilities(BaseModel):
@@ -16,6 +19,8 @@ class Capabilities(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
+    features: tuple[Feature, ...] = ()
+    """A target has its family's features besides these."""
     lacks: tuple[str, ...] = ()
     """Operators, by their plain names, that it has no integer form of, whatever its quantizer says."""
     takes_float: bool = False

@@ -46,6 +46,7 @@ _CAPABILITIES = Capabilities(
 
 class CortexM(Family):
     name = "cortex-m"
+    features = ("integer-kernels", "integer-only", "microcontroller")
     targets = tuple(
         Target(core, "cortex-m", _BACKEND, io=("float", "int8"), options=("isa",), delegates=False, hardware=core)
         for core in CORES

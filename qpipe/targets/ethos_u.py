@@ -43,6 +43,7 @@ def _target(name: str) -> Target:
 
 class EthosU(Family):
     name = "ethos-u"
+    features = ("integer-kernels", "integer-only", "microcontroller", "tosa-delegate")
     targets = tuple(_target(f"ethos-{model}-{macs}") for model, npu in NPUS.items() for macs in npu.macs)
     delegate = DelegateKind(
         "EthosUBackend",

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, ClassVar
 
 from qpipe.errors import ToolError, listing
-from qpipe.targets.base import Capabilities, DelegateKind, KernelLibrary, Npu, NpuSetting, Target
+from qpipe.targets.base import Capabilities, DelegateKind, Feature, KernelLibrary, Npu, NpuSetting, Target
 
 if TYPE_CHECKING:
     from qpipe.spec.sections import Spec
@@ -15,6 +15,7 @@ class Family:
 
     name: ClassVar[str] = ""
     targets: ClassVar[tuple[Target, ...]] = ()
+    features: ClassVar[tuple[Feature, ...]] = ()
     delegate: ClassVar[DelegateKind | None] = None
     kernels: ClassVar[tuple[KernelLibrary, ...]] = ()
     tools: ClassVar[tuple[str, ...]] = ()

@@ -39,6 +39,7 @@ def _target(name: str) -> Target:
 
 class Tosa(Family):
     name = "tosa"
+    features = ("integer-kernels", "integer-only", "tosa-delegate")
     targets = tuple(_target(f"tosa-1.0+{profile}") for profile in ("int", "fp", "int+fp"))
     delegate = DelegateKind("TOSABackend", "qpipe.worker.backends.tosa.delegate:ReferenceModel")
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 class Vgf(Family):
     name = "vgf"
+    features = ("integer-kernels", "integer-only", "tosa-delegate")
     targets = (Target("vgf", "vgf", "qpipe.worker.backends.vgf:Vgf", ALL_SCHEMES, ALL_IO, ("tosa",)),)
     delegate = DelegateKind(
         "VgfBackend",

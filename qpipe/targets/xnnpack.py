@@ -6,6 +6,7 @@ from qpipe.targets.family import Family
 
 class Xnnpack(Family):
     name = "xnnpack"
+    features = ("integer-kernels",)
     targets = (
         Target(
             "xnnpack",

@@ -2,11 +2,9 @@
 
 from qpipe.fixes.catalog import catalog
 from qpipe.worker.backends.ethos_u.vela import blame, comparison
-from qpipe.worker.backends.tosa.graph import SHAPE
 from tests.npu.support import trials
 from tests.zoo.vela_faults import FAULTS
 
-_SHOWN = ("axis", "perms", "pad", "out_pad", "stride", "dilation", "input_unsigned", "output_unsigned")
 _INTRODUCTION = """<!-- Generated from the code by `make generate`. -->
 # Vela's faults
 
@@ -34,28 +32,7 @@ def _section(fault):
     file, about = f"{fault.fix}.tosa", catalog()[fault.fix].doc
     flags = " ".join(fault.flags[:3]), " ".join([*fault.flags[3:], "--verbose-register-command-stream"])
     return (
-        f"## {fault.fix}\n\nThe fix {about[0].lower()}{about[1:]}\n\n```text\n{_listing(asked.block)}\n```\n\n"
+        f"## {fault.fix}\n\nThe fix {about[0].lower()}{about[1:]}\n\n```text\n{asked.block}\n```\n\n"
         f"```console\nvela {file} {flags[0]} \\\n  {flags[1]}\n```\n\n"
         f"[{file}](vela-faults/{file}). {result}\n"
     )
-
-
-def _listing(block):
-    varying = [*block.inputs, *(operator.output for operator in block.computations)]
-    names = {name: f"%{number}" for number, name in enumerate(varying)}
-
-    def declared(name):
-        return f"{names[name]}: {block.tensors[name].dtype}{list(block.tensors[name].shape)}"
-
-    def call(operator):
-        operands = [names[name] for name in operator.inputs if name in names]
-        operands += [str(block.values(name)) for name in operator.inputs if block.tensors[name].dtype == SHAPE]
-        operands += [
-            f"{key}={list(value) if isinstance(value, tuple) else value}"
-            for key, value in operator.attributes.items()
-            if key in _SHOWN and value is not False
-        ]
-        return f"{declared(operator.output)} = {operator.op}({', '.join(operands)})"
-
-    inputs = [f"{declared(name)} = input" for name in block.inputs]
-    return "\n".join([*inputs, *map(call, block.computations), f"return {', '.join(map(names.get, block.outputs))}"])

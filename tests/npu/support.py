@@ -1,14 +1,17 @@
 """Real Vela and the real reference model, on graphs that tests write."""
 
-import importlib
 from pathlib import Path
 
+from qpipe.fixes import Context
 from qpipe.fixes.catalog import catalog
+from qpipe.jobs import Selection
 from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
+from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
 from qpipe.worker.backends.ethos_u.vela.compiler import Vela
-from qpipe.worker.backends.ethos_u.vela.repair import repair
 from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.passes import loading
+from qpipe.worker.passes.manager import PassManager
 from tests.zoo.random_tosa import vela_flags
 from tests.zoo.tosa_layers import Layers
 
@@ -32,8 +35,13 @@ def compiled(graph, target, *settings):
     return asked.compile([]), lambda stream: comparison.fault(stream, graph.main, asked.expected)
 
 
+def manager(names, *traits):
+    selection = Selection(references=[fix.reference for fix in catalog().values() if fix.name in names])
+    return PassManager(loading.load(selection), Context(frozenset({"ethos-u", *traits})))
+
+
 def repaired(asked, target, names=VELA_FIXES):
-    traits = {"ethos-u", "u85" if "u85" in target else "u55"}
-    references = (catalog()[name].reference.split(":") for name in names if traits & set(catalog()[name].targets))
-    fixes = [getattr(importlib.import_module(module), name)() for module, name in references]
-    return repair(asked, asked.serialized([]), lambda: asked.compile([]), fixes)
+    compilation = Compilation(asked, asked.serialized([]), lambda: asked.compile([]))
+    manager(names, "u85" if "u85" in target else "u55").run("vela", compilation)
+    compilation.verify()
+    return compilation

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qpipe.npu import Interpreter, StreamError, commands
-from qpipe.npu.blob import Blob, unwrap
-from qpipe.npu.hardware import Hardware
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError, commands
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, unwrap
+from qpipe.worker.backends.ethos_u.interpreter.hardware import Hardware
 from qpipe.worker.backends.ethos_u.vela import blame, comparison
 from qpipe.worker.backends.tosa.graph import Graph
 from tests.npu.support import U55, U85, graph_of, trials

@@ -24,9 +24,9 @@ def test_the_manual_has_the_current_reproducers():
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
 def test_a_fault_is_repaired_by_its_own_fix(fault):
     asked = trials(fault.graph, fault.flags)
-    assert repaired(asked, fault.target, []).fault
+    assert repaired(asked, fault.target, []).fault()
     outcome = repaired(asked, fault.target)
-    assert (outcome.fault, [*outcome.repairs, *outcome.edits]) == (None, [fault.fix])
+    assert (outcome.fault(), [*outcome.repairs, *outcome.edits]) == (None, [fault.fix])
 
 
 @pytest.mark.slow
@@ -34,9 +34,9 @@ def test_a_fault_is_repaired_by_its_own_fix(fault):
 def test_the_search_alone_repairs_all_but_faults_of_arithmetic_and_order(fault):
     outcome = repaired(trials(fault.graph, fault.flags), fault.target, [SEARCH])
     if fault.fix in ("summand-scales", "block-dependency"):
-        assert (bool(outcome.fault), outcome.repairs) == (True, {})
+        assert (bool(outcome.fault()), outcome.repairs) == (True, {})
     else:
-        assert (outcome.fault, len(outcome.repairs[SEARCH])) == (None, 1)
+        assert (outcome.fault(), len(outcome.repairs[SEARCH])) == (None, 1)
 
 
 @pytest.mark.slow
@@ -46,7 +46,7 @@ def test_a_crash_is_avoided_by_the_fix_for_its_pattern():
     with pytest.raises(StageError, match=r"it crashed \(SIGSEGV\)"):
         repaired(asked, U55, [])
     outcome = repaired(asked, U55)
-    assert (outcome.fault, list(outcome.repairs)) == (None, ["sliced-input"])
+    assert (outcome.fault(), list(outcome.repairs)) == (None, ["sliced-input"])
 
 
 @pytest.mark.parametrize("seed", [*range(6), *map(slow, range(6, 60))])
@@ -56,6 +56,6 @@ def test_a_random_graph_is_exact_or_is_made_so(seed):
     was_exact = asked.is_exact([])
     outcome = repaired(asked, drawn.target)
     assert len(asked.expected)
-    assert outcome.fault is None
+    assert outcome.fault() is None
     if was_exact and "transposed-weights" not in outcome.repairs:
         assert outcome.graph == drawn.graph.serialized()

@@ -7,8 +7,8 @@ import sys
 import numpy as np
 import pytest
 
-from qpipe.npu.scaling import Rounding, shift_right
 from qpipe.targets import targets
+from qpipe.worker.backends.ethos_u.interpreter.scaling import Rounding, shift_right
 from tests.npu.support import U55, U65, U85, compiled, graph_of
 
 
@@ -145,5 +145,7 @@ def test_double_rounding_takes_a_value_just_under_a_half_up():
 
 
 def test_the_interpreter_needs_no_torch():
-    code = "import sys, qpipe.npu; assert not {'torch', 'executorch'} & set(sys.modules)"
+    code = (
+        "import sys, qpipe.worker.backends.ethos_u.interpreter; assert not {'torch', 'executorch'} & set(sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)

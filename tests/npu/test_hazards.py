@@ -9,13 +9,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from qpipe.npu import Interpreter, blob, commands
-from qpipe.npu.blob import Blob, unwrap
-from qpipe.npu.editing import with_safe_blockdep
-from qpipe.npu.footprints import Footprint
-from qpipe.npu.hazards import EarlyStart
-from qpipe.npu.memory import Machine
-from qpipe.npu.operations import Operation
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter, blob, commands
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, unwrap
+from qpipe.worker.backends.ethos_u.interpreter.editing import with_safe_blockdep
+from qpipe.worker.backends.ethos_u.interpreter.footprints import Footprint
+from qpipe.worker.backends.ethos_u.interpreter.hazards import EarlyStart
+from qpipe.worker.backends.ethos_u.interpreter.memory import Machine
+from qpipe.worker.backends.ethos_u.interpreter.operations import Operation
 from tests.npu.support import U55, U65, U85, compiled, graph_of, repaired, trials
 from tests.npu.test_control_flow import loop
 from tests.zoo.vela_faults import FAULTS

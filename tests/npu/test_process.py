@@ -4,7 +4,7 @@ import psutil
 import pytest
 
 from qpipe.errors import Killed
-from qpipe.worker.process.vela import BAD_FLAGS, Heap, VelaProcess
+from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, Heap, VelaProcess
 
 
 @pytest.fixture

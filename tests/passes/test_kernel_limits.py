@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from qpipe.fixes import Context
+from qpipe.worker.backends.cortex_m.passes._calls import needing, of
 from qpipe.worker.ir import graphs
-from qpipe.worker.passes.repairs.cmsis._calls import needing, of
 from tests.passes.support import M55, assert_same_function, rewritten
 from tests.support import slow, zoo
 

@@ -32,7 +32,7 @@ def foreign():
 
     def run(module, function, dumps=None):
         manager = PassManager(
-            [loading.Pass("mine", loading.Function(function), Reference.parse("a:b"))], CONTEXT, dumps
+            [loading.LoadedPass("mine", loading.Function(function), Reference.parse("a:b"))], CONTEXT, dumps
         )
         manager.run("float", module)
         return manager
@@ -83,19 +83,9 @@ def test_a_built_in_pass_cannot_write_to_a_weight_unseen(module):
         with torch.no_grad():
             next(module.parameters()).mul_(0.5)
 
-    manager = PassManager([loading.Pass("halve", loading.Function(halve))], CONTEXT)
+    manager = PassManager([loading.LoadedPass("halve", loading.Function(halve))], CONTEXT)
     assert manager.run("float", module)
     assert not manager.run("edge", module)
-
-
-def test_a_pass_is_idle_if_it_neither_changes_nor_declines(module):
-    def declining(module):
-        yield Declined(clamp(module), "it is too small")
-
-    functions = abandoned, retyped, declining, lambda _: None, bypassed
-    manager = PassManager([loading.Pass(x.__name__, loading.Function(x)) for x in functions], CONTEXT)
-    manager.run("float", module)
-    assert manager.idle == ["abandoned", "<lambda>"]
 
 
 def test_what_a_pass_says_is_kept_with_its_origin(module, foreign):

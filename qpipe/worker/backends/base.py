@@ -1,6 +1,6 @@
 """What a backend is. By itself it is the portable target, with no quantizer and no delegate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
-from qpipe.facts import Origin, Repair
+from qpipe.facts import Origin
 from qpipe.facts.precision import Choice
 from qpipe.facts.program import EdgeTransposes, Estimate, StreamCheck
 from qpipe.jobs import Profile, VelaSettings
+from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
 from qpipe.worker.quantize.plan import Plan
 
@@ -61,8 +62,7 @@ class Partition:
     folder: Path
     expected: Path | None
     """What the probe step found that it has to give. None for a sketch, which is not checked."""
-    fixes: Sequence[Any]
-    """Those of the points that come after `tosa`, which have interfaces of the backend's own."""
+    passes: PassManager
     origins: dict[str, Origin]
     """By the name of a tensor."""
 
@@ -74,8 +74,6 @@ class Compiled:
     graph: bytes | None = None
     """What the blob was compiled from, if that is not the graph that was given."""
     stream: StreamCheck | None = None
-    repairs: list[Repair] = field(default_factory=list)
-    """The optimizations that gave the graph another form."""
     transposes: EdgeTransposes | None = None
 
 

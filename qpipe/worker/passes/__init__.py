@@ -1,1 +1,15 @@
-"""The manager, and the built-in passes by kind, one to a file. Their order is in `qpipe.fixes.order`."""
+"""Holds the pass manager, and the passes that serve several families of targets."""
+
+ORDER = (
+    # float
+    *("functionalize", "large-mask", "same-padding", "computed-weight", "input-normalization", "recurrent-layer"),
+    *("embedding-table", "matrix-product", "normalization", "compound-activation", "resize", "transposed-convolution"),
+    *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
+    *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "pointwise-range"),
+    # prepared and calibrated
+    *("fixed-scale", "state-read", "small-values", "clamped-range"),
+    *("range-margin", "input-grid", "small-factors", "state-range"),
+    # converted, coded, edge and program
+    *("requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels", "flatten-order"),
+    *("initial-state", "arena-packing"),
+)

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch.fx import GraphModule, Node
 
 from qpipe.errors import UsageError, suggest
-from qpipe.fixes import Context, Fix, Point, catalog, declarations
+from qpipe.fixes import Context, Fix, Pass, Point, catalog, declarations
 from qpipe.jobs import Selection
 from qpipe.spec.fields import Reference
 from qpipe.worker.process import usercode
@@ -20,9 +20,9 @@ _KEY = ("fixes", "enable")
 
 
 @dataclass(frozen=True)
-class Pass:
+class LoadedPass:
     name: str
-    fix: Fix
+    fix: Pass[Any]
     source: Reference | None = None
     """Of a fix that is not built in."""
 
@@ -42,9 +42,9 @@ class Function(Fix):
         return result if isinstance(result, Iterable) and not isinstance(result, tuple) else ()
 
 
-def load(selection: Selection) -> list[Pass]:
+def load(selection: Selection) -> list[LoadedPass]:
     passes = [_load(reference, selection.options) for reference in selection.references]
-    names = [step.name for step in passes]
+    names = [x.name for x in passes]
     for name in selection.options:
         if name not in names:
             hint = suggest(name, {*names, *catalog.catalog()})
@@ -52,14 +52,14 @@ def load(selection: Selection) -> list[Pass]:
     return passes
 
 
-def _load(reference: Reference, options: Mapping[str, Mapping[str, Any]]) -> Pass:
+def _load(reference: Reference, options: Mapping[str, Mapping[str, Any]]) -> LoadedPass:
     if (reference.module or "").startswith("qpipe."):
         fix, source = pkgutil.resolve_name(str(reference))(), None
     else:
         with usercode.running(reference):
             fix, source = _foreign(reference), reference
     name = getattr(fix, "name", reference.name or "")
-    return Pass(name, _configured(fix, name, options[name]) if name in options else fix, source)
+    return LoadedPass(name, _configured(fix, name, options[name]) if name in options else fix, source)
 
 
 def _foreign(reference: Reference) -> Fix:
@@ -73,7 +73,7 @@ def _foreign(reference: Reference) -> Fix:
     return fix
 
 
-def _configured(fix: Fix, name: str, given: Mapping[str, Any]) -> Fix:
+def _configured(fix: Pass[Any], name: str, given: Mapping[str, Any]) -> Pass[Any]:
     catalog.require_options(name, given, declarations.option_names(type(fix)))
     hints, fix = get_type_hints(type(fix), include_extras=True), copy.copy(fix)
     for option, value in given.items():

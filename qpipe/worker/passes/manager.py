@@ -1,94 +1,74 @@
-"""Run passes, point by point, and keep the record of what each did and declined to do."""
+"""Runs passes point by point, and records what each changed and what it declined to change."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from qpipe.facts import Decline, Repair
 from qpipe.fixes import Context, Declined, Repaired
-from qpipe.worker.ir import origins, rewrite
-from qpipe.worker.passes.changes import Snapshot
-from qpipe.worker.passes.loading import Pass
+from qpipe.fixes.declarations import suits
+from qpipe.worker.ir import origins
+from qpipe.worker.passes.graph import FxGraph, PassGraph
+from qpipe.worker.passes.loading import LoadedPass
 from qpipe.worker.process import usercode
 
-_ONLY_ANNOTATED = ("calibrated", "partitioned")
-"""The points at which the nodes have to stay as they are."""
+VERIFY = "QPIPE_VERIFY_PASSES"
+"""With this variable set, as it is in tests, the graph's invariants are checked after each pass that changes it."""
 
 
 class PassManager:
     """With `dumps`, it writes the graph into that folder as it reaches each point, and after each pass."""
 
-    def __init__(self, passes: Iterable[Pass], context: Context, dumps: Path | None = None) -> None:
-        self.passes = [x for x in passes if not x.fix.targets or context.traits.intersection(x.fix.targets)]
+    def __init__(self, passes: Iterable[LoadedPass], context: Context, dumps: Path | None = None) -> None:
+        self.passes = [x for x in passes if suits(x.fix, context.traits, context.target)]
         self.context, self.dumps = context, dumps
         self.repairs: list[Repair] = []
         self.declines: list[Decline] = []
-        self.idle: list[str] = []
-        """The passes that have neither changed nor declined anything."""
 
-    def run(self, point: str, module: GraphModule) -> bool:
-        """Whether the graph may have changed."""
-        return bool(list(self.each(point, module)))
+    def run(self, point: str, graph: GraphModule | PassGraph) -> bool:
+        """Runs a point's passes, and tells whether the graph may have changed."""
+        return bool(list(self.each(point, graph)))
 
-    def each(self, point: str, module: GraphModule) -> Iterator[Pass]:
-        """Run a point's passes, and yield after each one that may have changed what the graph computes."""
-        self._dump(point, module)
-        snapshot = None
-        for step in self.passes:
-            if step.fix.point != point:
-                continue
-            if not snapshot or step.source:
-                snapshot = Snapshot(module, self.context.weights, thorough=step.source is not None)
-            repairs = self._apply(step, module, snapshot)
-            if repairs or step.source:  # or else the graph has just been seen to be the same
-                snapshot = None
-            self.repairs += repairs
-            if not (repairs or any(decline.fix == step.name for decline in self.declines)):
-                self.idle.append(step.name)
-            # A pass from elsewhere may change what no snapshot holds, such as a module's plain attribute.
-            acted = bool(repairs or step.source) and point not in _ONLY_ANNOTATED
-            if acted:
-                _tidy(module, point)
-            self._dump(f"{point}-{step.name}", module)
-            if acted:
-                yield step
+    def each(self, point: str, graph: GraphModule | PassGraph) -> Iterator[LoadedPass]:
+        """Runs a point's passes, and yields each one that may have changed the graph."""
+        if isinstance(graph, GraphModule):
+            graph = FxGraph(graph, point, self.context.weights)
+        self._dump(point, graph)
+        for loaded in (x for x in self.passes if x.fix.point == point):
+            graph.begin(is_foreign=bool(loaded.source))
+            self.repairs += (repairs := self._apply(loaded, graph))
+            # A foreign pass may change what no snapshot holds, such as a module's plain attribute.
+            if has_acted := bool(repairs or loaded.source):
+                graph.tidy()
+                if os.environ.get(VERIFY):
+                    graph.verify()
+            self._dump(f"{point}-{loaded.name}", graph)
+            if has_acted:
+                yield loaded
 
-    def _apply(self, step: Pass, module: GraphModule, before: Snapshot) -> list[Repair]:
+    def _apply(self, loaded: LoadedPass, graph: PassGraph) -> list[Repair]:
+        def repair(place: object, note: str | None = None) -> Repair:
+            name, origin = graph.locate(place)
+            return Repair(fix=loaded.name, node=origin.node if origin else name, origin=origin, note=note)
+
         repairs = []
-        with usercode.running(step.source) if step.source else nullcontext():
+        with usercode.running(loaded.source) if loaded.source else nullcontext():
             # Each result is recorded at once, since a pass may erase a node as soon as it has yielded it.
-            for result in step.fix.apply(module, self.context) or ():
+            for result in loaded.fix.apply(graph.subject, self.context) or ():
                 if isinstance(result, Declined):
-                    self._decline(step, result)
+                    op, origin = origins.op_name(result.node), origins.nearest(result.node)
+                    if (decline := Decline(fix=loaded.name, op=op, origin=origin, why=result.why)) not in self.declines:
+                        self.declines.append(decline)
                 else:
-                    repairs.append(_repair(step, result))
-        return repairs or [_repair(step, node) for node in before.changed()]
+                    repairs.append(repair(result.node, result.note) if isinstance(result, Repaired) else repair(result))
+        return repairs or list(map(repair, graph.changed()))
 
-    def _decline(self, step: Pass, declined: Declined) -> None:
-        node = declined.node
-        decline = Decline(fix=step.name, op=origins.op_name(node), origin=origins.nearest(node), why=declined.why)
-        if decline not in self.declines:
-            self.declines.append(decline)
-
-    def _dump(self, title: str, module: GraphModule) -> None:
+    def _dump(self, title: str, graph: PassGraph) -> None:
         if self.dumps:
             self.dumps.mkdir(exist_ok=True)
             number, name = len(list(self.dumps.iterdir())), re.sub(r"[^\w.-]+", "_", title)[:100]
-            (self.dumps / f"{number:04d}-{name}").write_text(module.print_readable(print_output=False), "utf-8")
-
-
-def _repair(step: Pass, result: Node | Repaired) -> Repair:
-    node, note = (result.node, result.note) if isinstance(result, Repaired) else (result, None)
-    origin = origins.nearest(node)
-    return Repair(fix=step.name, node=origin.node if origin else node.name, origin=origin, note=note)
-
-
-def _tidy(module: GraphModule, point: str) -> None:
-    module.graph.eliminate_dead_code()
-    module.graph.lint()
-    if point != "tosa":  # Arm's next pass traces the graph again
-        rewrite.fill_values(module)
-    module.recompile()
+            (self.dumps / f"{number:04d}-{name}").write_text(str(graph), "utf-8")

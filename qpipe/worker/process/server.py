@@ -34,7 +34,7 @@ from qpipe.worker.process.imports import IMPORTS
 
 _SPEED_UPS = "qpipe.worker.toolchain.speed_ups"
 _FRONT_END = "qpipe.worker.steps.export", "qpipe.worker.steps.samples"
-_VELA = "qpipe.worker.process.vela"
+_VELA = "qpipe.worker.backends.ethos_u.vela.process"
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from executorch.exir import schema
 
+from qpipe.errors import UsageError
 from qpipe.facts import lifetimes
-from qpipe.facts.lifetimes import Life, aligned
+from qpipe.facts.lifetimes import LASTING_ARENA, Life, aligned
 from qpipe.facts.program import Method, Tensor
 
 Span = tuple[int, int]
@@ -151,3 +152,14 @@ def _lowest_free(block: _Block, taken: list[Span]) -> int:
             break
         offset = max(offset, aligned(end))
     return offset
+
+
+def overlay(plan: Any, method: Method) -> None:
+    """Places a method's tensors for an arena that starts where the NPU's scratch does."""
+    if why := obstacle(method):
+        hint = "remove firmware.overlay"
+        raise UsageError(f"this program cannot have an overlay: {why}", hint=hint, key=("firmware", "overlay"))
+    place(method, overlay=True).apply(plan)
+    if len(method.arenas) > LASTING_ARENA:  # that one follows the first, and has to lie beyond the scratch
+        temporary = aligned(max(x.temporary for x in method.allocators.values()), CACHE_LINE)
+        plan.non_const_buffer_sizes[1] = max(plan.non_const_buffer_sizes[1], temporary)

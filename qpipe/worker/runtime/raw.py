@@ -2,16 +2,17 @@
 
 import ctypes
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from qpipe.facts import program
-from qpipe.npu.memory import Array
 
 
-def memory(tensor: Tensor) -> Array:
+def memory(tensor: Tensor) -> NDArray[Any]:
     """Its own memory, in the order in which that lies."""
     return np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr()))
 

@@ -15,7 +15,6 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
         return RangeFacts(graph=None)
     work = Preparation(job, out)
     digest = ranges.digest(module := work.prepared())
-    idle = list(work.passes.idle)
     tails.watch(module)
     observers.calibrate(module, work.samples())
     earlier = len(work.passes.repairs)  # conversion makes those again, and reports them
@@ -24,7 +23,7 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
     sharing.share_ranges(module, state.feeds(module))
     ranges.save(module, out)
     shutil.rmtree(out / DUMPS, ignore_errors=True)  # they serve only if this fails, since conversion writes them too
-    return RangeFacts(graph=digest, repairs=work.passes.repairs[earlier:], idle=idle)
+    return RangeFacts(graph=digest, repairs=work.passes.repairs[earlier:])
 
 
 def _given_as_pixels(job: Calibrate) -> list[int]:

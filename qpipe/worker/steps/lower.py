@@ -43,9 +43,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         return bool(kept.last_match(node) or floats.is_kept(node) or (origin and origin.node in kept_float))
 
     kept.see(program.graph.nodes)
-    context = Context(
-        job.profile.traits, backend.annotated(), lambda: iter(()), requested, target=job.profile.capabilities
-    )
+    context = Context(job.profile.traits, backend.annotated(), stays_float=requested, target=job.profile.capabilities)
     fixes = PassManager(loading.load(job.fixes), context, out / DUMPS if job.dump else None)
 
     def edge(current: ExportedProgram) -> bool:

@@ -62,9 +62,6 @@ class Preparation:
             weight_bits=self.plan.weight_bits,
         )
         passes = [*loading.load(job.fixes), *_finish(self.backend)]
-        if calibrated and not job.dump and not any(step.source for step in passes):
-            idle = calibrated.facts(RangeFacts).idle
-            passes = [step for step in passes if step.name not in idle]
         self.passes = PassManager(passes, context, out / DUMPS if job.dump else None)
 
     def samples(self) -> Iterator[eager.Sample]:
@@ -124,7 +121,7 @@ def _asks_for_more(settings: QuantizerSpec) -> bool:
     return bool(others) or settings.recover == "on"
 
 
-def _finish(backend: Backend) -> list[loading.Pass]:
+def _finish(backend: Backend) -> list[loading.LoadedPass]:
     """A plugin's `Backend.finish` is a pass like any other."""
 
     class Finish(loading.Function):
@@ -132,4 +129,4 @@ def _finish(backend: Backend) -> list[loading.Pass]:
 
     if type(backend).finish is Backend.finish:
         return []
-    return [loading.Pass(f"{type(backend).__name__}.finish", Finish(backend.finish))]
+    return [loading.LoadedPass(f"{type(backend).__name__}.finish", Finish(backend.finish))]

@@ -1,23 +1,24 @@
 """Compile each delegate's TOSA graph, write the bytes that ship, and read the facts back from those bytes."""
 
 from pathlib import Path
-from typing import Any
 
-from qpipe.facts import Origin, Repair
+from qpipe.facts import Origin
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts
+from qpipe.fixes import Context
 from qpipe.jobs import DELEGATES, PROGRAM, Serialize
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Compiled, Partition
 from qpipe.worker.passes import loading
-from qpipe.worker.pte import contents
-from qpipe.worker.pte.edits import Edit, Overlay
+from qpipe.worker.passes.manager import PassManager
+from qpipe.worker.passes.program import EditableProgram
+from qpipe.worker.pte import arena, contents
 from qpipe.worker.pte.file import Pte
 
 
 def run(job: Serialize, out: Path) -> ProgramFacts:
-    backend, fixes = backends.for_profile(job.profile), [step.fix for step in loading.load(job.fixes)]
-    edits: list[Any] = [fix for fix in fixes if isinstance(fix, Edit)]
+    backend = backends.for_profile(job.profile)
+    passes = PassManager(loading.load(job.fixes), Context(job.profile.traits, target=job.profile.capabilities))
     pte, compiled = Pte((job.lower.folder / PROGRAM).read_bytes()), list[Compiled]()
     if any(delegate.id == backend.delegate for delegate in pte.delegates):
         (folder := out / DELEGATES).mkdir()
@@ -28,23 +29,19 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
                 options=pte.options(delegate) | options,
                 folder=folder,
                 expected=job.probe.folder / f"{index}.npz" if job.probe else None,
-                fixes=[fix for fix in fixes if fix not in edits],
+                passes=passes,
                 origins=origins.get(index, {}),
             )
             compiled.append(backend.compile_partition(partition))
             (folder / f"{index}.tosa").write_bytes(compiled[-1].graph or partition.graph)
         pte = Pte(pte.with_payloads([result.blob for result in compiled], options))
-    facts, repairs = contents.describe(pte), [repair for result in compiled for repair in result.repairs]
-    overlay = job.overlay and bool(compiled)
-    for edit in (*edits, *([Overlay()] if overlay else [])):
-        plans = {plan.name: plan for plan in pte.program.execution_plan}
-        notes = {method.name: note for method in facts.methods if (note := edit.apply(plans[method.name], method))}
-        if notes:
-            facts = contents.describe(pte := Pte(pte.serialized(segments=backend.segments)))
-        if edit in edits:
-            repairs += [Repair(fix=edit.name, node=name, note=note) for name, note in notes.items()]
-    (out / PROGRAM).write_bytes(pte.data)
-    return facts.model_copy(update={"overlay": overlay, "repairs": repairs}).knowing(
+    passes.run("program", program := EditableProgram(pte, segments=backend.segments))
+    if overlay := job.overlay and bool(compiled):
+        for method in program.facts.methods:
+            arena.overlay(program.plan(method.name), method)
+        program.tidy()
+    (out / PROGRAM).write_bytes(program.pte.data)
+    return program.facts.model_copy(update={"overlay": overlay, "repairs": passes.repairs}).knowing(
         estimate=[result.estimate for result in compiled],
         stream=[result.stream for result in compiled],
         transposes=[result.transposes for result in compiled],

@@ -6,8 +6,8 @@ import numpy as np
 
 from qpipe.errors import QpipeError
 from qpipe.facts.program import StreamCheck
-from qpipe.npu import Interpreter, StreamError
-from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
 from qpipe.worker.backends.ethos_u.vela import blame, comparison, ordering
 from qpipe.worker.backends.ethos_u.vela.comparison import NOISES, Expectation
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela

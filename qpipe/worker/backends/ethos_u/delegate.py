@@ -8,9 +8,9 @@ from torch import Tensor
 
 from qpipe.facts.program import Slot, StreamCheck
 from qpipe.jobs import Probe
-from qpipe.npu import Interpreter, StreamError
-from qpipe.npu.blob import Blob, unwrap
 from qpipe.worker.backends.ethos_u import audit, probing
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, unwrap
 from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.backends.tosa.delegate import memory
 from qpipe.worker.backends.tosa.graph import Block, Graph

@@ -1,24 +1,23 @@
 """What a partition pays for taking and giving tensors with their channels first."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from qpipe.errors import StageError
 from qpipe.facts.program import EdgeTransposes
-from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela
-from qpipe.worker.backends.ethos_u.vela.forms import Rewrite, rewritten
+from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite, rewritten
 from qpipe.worker.backends.tosa.builder import Builder
 from qpipe.worker.backends.tosa.graph import Block, Graph, Operator
-from qpipe.worker.backends.tosa.reforms import Reform, reformed
+from qpipe.worker.backends.tosa.rewriting import TosaModule
+from qpipe.worker.passes.manager import PassManager
 
 _IN_ANY_ORDER = ("RESCALE", "PAD", "SLICE", "CLAMP", "TABLE")
 
 
 @contextmanager
-def weighing(
-    vela: Vela, graph: bytes, reforms: Sequence[Reform]
-) -> Iterator[Callable[[Stream], EdgeTransposes | None]]:
+def weighing(vela: Vela, graph: bytes, passes: PassManager) -> Iterator[Callable[[Stream], EdgeTransposes | None]]:
     """Vela is asked meanwhile about the graph with a reshape in the place of each, which is wrong and costs nothing."""
     whole = Graph.read(graph)
     block = whole.main
@@ -30,7 +29,7 @@ def weighing(
 
     def transposes(stream: Stream) -> EdgeTransposes | None:
         try:
-            without = sketch()
+            without = estimated()
         except StageError:
             return None
         return EdgeTransposes(
@@ -41,7 +40,9 @@ def weighing(
         )
 
     rewrites = [Rewrite(x.output, _reshaped, "") for x in (*inputs.values(), *outputs.values())]
-    with vela.sketching(reformed(rewritten(whole, rewrites).serialized(), reforms, lambda *_: None)) as sketch:
+    module = TosaModule(rewritten(whole, rewrites).serialized())
+    PassManager(passes.passes, passes.context).run("compiled", module)  # whose record is of no interest
+    with vela.estimating(module.serialized()) as estimated:
         yield transposes
 
 

@@ -12,19 +12,18 @@ from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import Replace
 from executorch.exir import EdgeProgramManager
 from torch import Tensor
 
-from qpipe.facts import Repair
 from qpipe.jobs import VelaSettings
 from qpipe.text import decode
 from qpipe.worker.backends.base import Compiled, Hooks, Partition, Programs
 from qpipe.worker.backends.ethos_u import edges
-from qpipe.worker.backends.ethos_u.vela import encoder
-from qpipe.worker.backends.ethos_u.vela.checked import compile_checked, origin_of
+from qpipe.worker.backends.ethos_u.vela import checked, encoder
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
+from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
 from qpipe.worker.backends.ethos_u.vela.compiler import CONFIG, Vela
 from qpipe.worker.backends.ethos_u.vela.trials import Trials
-from qpipe.worker.backends.tosa.graph import Block, Graph
+from qpipe.worker.backends.tosa.graph import Graph
 from qpipe.worker.backends.tosa.lowering import Tosa
-from qpipe.worker.backends.tosa.reforms import Reform, reformed
+from qpipe.worker.backends.tosa.rewriting import TosaModule
 
 
 class EthosU(Tosa):
@@ -60,20 +59,14 @@ class EthosU(Tosa):
         return Compiled(stream.blob, stream.estimate)
 
     def compile_partition(self, partition: Partition) -> Compiled:
-        vela, repairs = Vela.of(partition.options, partition.folder), list[Repair]()
-
-        def record(fix: str, block: Block, tensor: str) -> None:
-            origin = origin_of(block, block.producers[tensor], partition.origins)
-            repairs.append(Repair(fix=fix, node=origin.node if origin else tensor, origin=origin))
-
-        reforms = [fix for fix in partition.fixes if isinstance(fix, Reform)]
-        graph = reformed(partition.graph, reforms, record)
+        vela, passes = Vela.of(partition.options, partition.folder), partition.passes
+        passes.run("compiled", module := TosaModule(partition.graph, partition.origins))
+        graph = module.serialized()
         if not partition.expected:
-            stream = vela.sketch(graph)
-            return Compiled(stream.blob, stream.estimate, graph, repairs=repairs)
-        mending = [fix for fix in partition.fixes if not isinstance(fix, Reform)]
-        with vela.compiling(graph) as compiled, edges.weighing(vela, partition.graph, reforms) as transposes_of:
+            stream = vela.estimate(graph)
+            return Compiled(stream.blob, stream.estimate, graph)
+        with vela.compiling(graph) as compiled, edges.weighing(vela, partition.graph, passes) as transposes_of:
             trials = Trials(vela, Expectation.load(Graph.read(graph), partition.expected))
-            outcome, check = compile_checked(trials, graph, compiled, mending, partition.origins)
-            transposes = transposes_of(outcome.stream)
-        return Compiled(outcome.stream.blob, outcome.stream.estimate, outcome.graph, check, repairs, transposes)
+            passes.run("vela", compilation := Compilation(trials, graph, compiled))
+            check, stream = checked.check(compilation, partition.origins), compilation.stream
+            return Compiled(stream.blob, stream.estimate, compilation.graph, check, transposes_of(stream))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from qpipe.facts.program import Slot, element_bytes
-from qpipe.npu.memory import Array
 from qpipe.worker.backends.tosa import reference_model
+from qpipe.worker.backends.tosa.graph import Array
 from qpipe.worker.pte.support import DelegateSupport, Payload, Runner, Signature
 
 

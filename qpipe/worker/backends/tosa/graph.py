@@ -9,13 +9,15 @@ from typing import Any, Self
 
 import numpy as np
 import tosa_serializer as ts
+from numpy.typing import NDArray
 
-from qpipe.npu.memory import Array
 from qpipe.worker.process.console import captured
 
+Array = NDArray[Any]
 SHAPE = "shape"
 """The type of an operand that holds sizes, which the file keeps apart from tensors."""
 CONSTANTS = ("CONST", "CONST_SHAPE")
+_LISTED = ("axis", "perms", "pad", "out_pad", "stride", "dilation", "input_unsigned", "output_unsigned")
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,33 @@ class Block:
     @property
     def computations(self) -> list[Operator]:
         return [operator for operator in self.operators if operator.op not in CONSTANTS]
+
+    def __str__(self) -> str:
+        """Lists the computations, without the values of weights, scales and tables."""
+        names = {name: f"%{at}" for at, name in enumerate([*self.inputs, *(x.output for x in self.computations)])}
+
+        def declared(name: str) -> str:
+            return f"{names[name]}: {self.tensors[name].dtype}{list(self.tensors[name].shape)}"
+
+        def call(operator: Operator) -> str:
+            operands = [names[name] for name in operator.inputs if name in names]
+            operands += [str(self.values(name)) for name in operator.inputs if self.tensors[name].dtype == SHAPE]
+            shown = ((key, x) for key, x in operator.attributes.items() if key in _LISTED and x is not False)
+            operands += [f"{key}={list(x) if isinstance(x, tuple) else x}" for key, x in shown]
+            return f"{declared(operator.output)} = {operator.op}({', '.join(operands)})"
+
+        lines = [*(f"{declared(name)} = input" for name in self.inputs), *map(call, self.computations)]
+        return "\n".join([*lines, f"return {', '.join(names.get(name, name) for name in self.outputs)}"])
+
+    def verify(self, original: "Block") -> None:
+        """Each tensor is defined once and before its use, and the inputs and outputs are the original's."""
+        defined = set(self.inputs)
+        for operator in self.operators:
+            assert defined.issuperset(operator.inputs), f"{operator.output} reads a tensor before its definition"
+            assert defined.isdisjoint(operator.outputs), f"{operator.output} is defined twice"
+            defined.update(operator.outputs)
+        ours, theirs = ([x.tensors[name] for name in (*x.inputs, *x.outputs)] for x in (self, original))
+        assert ours == theirs and defined.issuperset(self.outputs), "the inputs or outputs have changed"
 
     def part(self, operators: Collection[Operator]) -> Self:
         """Those operators by themselves. Each tensor between them and the others becomes an input or an output."""

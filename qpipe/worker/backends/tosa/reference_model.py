@@ -8,7 +8,7 @@ import tosa_reference_model
 from tosa.DType import DType
 from tosa.TosaGraph import TosaGraph
 
-from qpipe.npu.memory import Array
+from qpipe.worker.backends.tosa.graph import Array
 from qpipe.worker.process.console import captured
 
 _TYPES = {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qpipe.worker.ir.forms import Refused
+from qpipe.worker.ir.decompositions import Refused
 
 Axes = int | Sequence[int] | None
 """None or no axis stands for all of them."""

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.ir import graphs, patterns
 from qpipe.worker.ir.rewrite import Builder, Constants
-from qpipe.worker.passes.lowerings._lowering import Lowering
+from qpipe.worker.passes.lowering import Lowering
 
 
 class ConvolutionLowering(Lowering):
@@ -17,7 +17,11 @@ class ConvolutionLowering(Lowering):
         for norm in graphs.calls(module, "batch_norm"):
             layer = graphs.source(norm)
             is_convolution = graphs.schema(layer) and "groups" in graphs.arguments(layer) and len(layer.users) == 1
-            if is_convolution and self.form(layer, context) and not any(map(context.stays_float, (layer, norm))):
+            if (
+                is_convolution
+                and self.decomposition(layer, context)
+                and not any(map(context.stays_float, (layer, norm)))
+            ):
                 _fold(norm, layer, Constants(module))
         yield from super().apply(module, context)
 

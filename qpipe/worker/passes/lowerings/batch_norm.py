@@ -25,8 +25,9 @@ class BatchNorm(Fix):
     name = "batch-norm"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
+    requires = ("integer-kernels",)
     satisfies = "cpu-fallback"
+    after = ("transposed-convolution", "volume-layer")  # they decide which convolutions take their norms in
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         norms = list(filter(patterns.is_norm, graphs.calls(module)))

@@ -6,8 +6,8 @@ from torch.fx import Node
 
 from qpipe.fixes import Context
 from qpipe.worker.ir import graphs
-from qpipe.worker.ir.forms import Form
-from qpipe.worker.passes.lowerings._lowering import Lowering
+from qpipe.worker.ir.decompositions import Decomposition
+from qpipe.worker.passes.lowering import Lowering
 
 
 class BatchPooling(Lowering):
@@ -18,7 +18,7 @@ class BatchPooling(Lowering):
 
     name = "batch-pooling"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if not graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d", "max_pool2d"):
             return None
         shape = graphs.shape(node)

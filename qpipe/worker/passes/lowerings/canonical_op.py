@@ -47,8 +47,9 @@ class CanonicalOp(Fix):
     name = "canonical-op"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
+    requires = ("integer-kernels",)
     satisfies = "float-island"
+    after = ("reduction",)  # the decompositions use any spelling of an operator
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         fixed, hopeless = graphs.constants(module), set[Any]()

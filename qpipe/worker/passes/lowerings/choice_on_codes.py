@@ -27,7 +27,7 @@ class ChoiceOnCodes(Fix):
     name = "choice-on-codes"
     kind = "lowering"
     point = "converted"
-    targets = ("ethos-u", "cortex-m")
+    requires = ("microcontroller",)
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:

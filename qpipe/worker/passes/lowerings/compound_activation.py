@@ -8,11 +8,11 @@ from torch.fx import Node
 from torch.nn import functional
 
 from qpipe.fixes import Context
-from qpipe.worker.ir import forms, graphs
-from qpipe.worker.ir.forms import Form, Refused
+from qpipe.worker.ir import decompositions, graphs
+from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 
 class CompoundActivation(Lowering):
@@ -24,7 +24,7 @@ class CompoundActivation(Lowering):
 
     name = "compound-activation"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if graphs.is_call(node, "prelu") and math.prod(graphs.shape(graphs.arguments(node)["weight"])) == 1:
             return _leaky_relu if lacks(node, context) else None
         return _FORMS.get(op_name(node)) if lacks(node, context) else None
@@ -35,7 +35,7 @@ def _leaky_relu(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _slopes(weight: Tensor) -> Tensor:
-    if not forms.is_constant(weight):
+    if not decompositions.is_constant(weight):
         raise Refused("its slopes are not constants")
     return weight
 
@@ -64,4 +64,4 @@ def _rrelu(x: Tensor, lower: float, upper: float, training: bool) -> Tensor:
     return functional.leaky_relu(x, (lower + upper) / 2)
 
 
-_FORMS: dict[str, Form] = {"prelu": _prelu, "rrelu": _rrelu, "glu": _glu, "log_softmax": _log_softmax}
+_FORMS: dict[str, Decomposition] = {"prelu": _prelu, "rrelu": _rrelu, "glu": _glu, "log_softmax": _log_softmax}

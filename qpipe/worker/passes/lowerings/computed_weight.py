@@ -25,7 +25,7 @@ class ComputedWeight(Fix):
     name = "computed-weight"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m", "xnnpack")
+    requires = ("integer-kernels",)
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:

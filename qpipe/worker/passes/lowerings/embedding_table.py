@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from qpipe.fixes import Context
-from qpipe.worker.ir import forms
-from qpipe.worker.ir.forms import Form, Refused
+from qpipe.worker.ir import decompositions
+from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 
 class EmbeddingTable(Lowering):
@@ -22,7 +22,7 @@ class EmbeddingTable(Lowering):
 
     name = "embedding-table"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         return _FORMS.get(op_name(node)) if lacks(node, context) else None
 
 
@@ -40,7 +40,11 @@ def _bags(
     padding_idx: int | None = None,
 ) -> list[Tensor]:
     size = len(indices) // len(offsets)
-    if not forms.is_constant(offsets) or include_last_offset or offsets.tolist() != list(range(0, len(indices), size)):
+    if (
+        not decompositions.is_constant(offsets)
+        or include_last_offset
+        or offsets.tolist() != list(range(0, len(indices), size))
+    ):
         raise Refused("its bags are not all of one size")
     if per_sample_weights is not None or padding_idx is not None:
         raise Refused("it weighs its rows, or leaves one out")
@@ -48,4 +52,4 @@ def _bags(
     return [reduce(_rows(table, indices).reshape(len(offsets), size, -1), [1])]
 
 
-_FORMS: dict[str, Form] = {"embedding": _rows, "embedding_bag": _bags}
+_FORMS: dict[str, Decomposition] = {"embedding": _rows, "embedding_bag": _bags}

@@ -9,11 +9,11 @@ from torch.fx import Node
 from torch.nn import functional
 
 from qpipe.fixes import Context
-from qpipe.worker.ir import forms, graphs
-from qpipe.worker.ir.forms import Form
+from qpipe.worker.ir import decompositions, graphs
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 _COMPOSED = ("einsum", "tensordot", "inner", "outer", "linalg_matmul", "linalg_vecdot")
 
@@ -27,10 +27,10 @@ class MatrixProduct(Lowering):
 
     name = "matrix-product"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         name = op_name(node)
         if name in _COMPOSED:
-            return forms.Opened(node.target)
+            return decompositions.Opened(node.target)
         if name in ("matmul", "mm", "bmm", "mv", "dot"):
             return None if _is_taken(node, context) else lambda left, **others: _product(left, *others.values())
         if name == "permute" and len(graphs.shape(node)) > 4 and _has_spare_axes(node):
@@ -62,9 +62,9 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     shape = torch.matmul(left.to("meta"), right.to("meta")).shape
     rows = left.reshape(1, -1) if left.dim() == 1 else left
     columns = right.reshape(-1, 1) if right.dim() == 1 else right
-    if forms.is_constant(right) and columns.shape[:-2].numel() == 1:
+    if decompositions.is_constant(right) and columns.shape[:-2].numel() == 1:
         result = functional.linear(rows, columns.reshape(columns.shape[-2:]).T)
-    elif forms.is_constant(left) and rows.shape[:-2].numel() == 1:
+    elif decompositions.is_constant(left) and rows.shape[:-2].numel() == 1:
         result = _axes.moved(functional.linear(_axes.moved(columns, -2, -1), rows.reshape(rows.shape[-2:])), -2, -1)
     else:
         batch = torch.broadcast_shapes(rows.shape[:-2], columns.shape[:-2])
@@ -93,4 +93,4 @@ def _bilinear(first: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return result if bias is None else result + bias.expand(result.shape)
 
 
-_FORMS: dict[str, Form] = {"baddbmm": _with_sum, "addmm": _with_sum, "addmv": _with_sum, "bilinear": _bilinear}
+_FORMS: dict[str, Decomposition] = {"baddbmm": _with_sum, "addmm": _with_sum, "addmv": _with_sum, "bilinear": _bilinear}

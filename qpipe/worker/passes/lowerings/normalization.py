@@ -8,11 +8,11 @@ from torch.fx import Node
 from torch.nn import functional
 
 from qpipe.fixes import Context
-from qpipe.worker.ir import forms
-from qpipe.worker.ir.forms import Form, Refused
+from qpipe.worker.ir import decompositions
+from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 
 class Normalization(Lowering):
@@ -24,7 +24,7 @@ class Normalization(Lowering):
 
     name = "normalization"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if (form := _FORMS.get(op_name(node))) and lacks(node, context):
             return functools.partial(form, by_dot_product=context.target.has_dot_products)
         return None
@@ -37,7 +37,7 @@ def _to_unit_power(rows: Tensor, eps: float, by_dot_product: bool) -> Tensor:
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     """Along the second axis."""
     given = [part for part in (weight, bias) if part is not None]
-    if not all(map(forms.is_constant, given)):
+    if not all(map(decompositions.is_constant, given)):
         shape = [-1, *[1] * (x.dim() - 2)]
         x = x if weight is None else x * weight.reshape(shape)
         return x if bias is None else x + bias.reshape(shape)
@@ -91,7 +91,7 @@ def _instance_norm(
     return _group_norm(x, x.shape[1], weight, bias, eps, by_dot_product)
 
 
-_FORMS: dict[str, Form] = {
+_FORMS: dict[str, Decomposition] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,

@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
 from qpipe.worker.ir import graphs, pointwise
-from qpipe.worker.passes.lowerings._lowering import lacks
+from qpipe.worker.passes.lowering import lacks
 from qpipe.worker.quantize import tables
 
 
@@ -24,8 +24,9 @@ class PointwiseRange(Fix):
     name = "pointwise-range"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "cpu-fallback"
+    after = ("output-scales",)  # it annotates nodes for the quantizer, so nothing may rewrite them later
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         fixed = graphs.constants(module)

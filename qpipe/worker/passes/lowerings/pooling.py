@@ -25,8 +25,9 @@ class Pooling(Fix):
     name = "pooling"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "cpu-fallback"
+    after = ("canonical-op",)  # it matches one spelling of each operator
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         lacking = [name for name in _ON_SOME_TARGETS if name in context.target.lacks]

@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from qpipe.errors import StageError
 from qpipe.fixes import Context
-from qpipe.worker.ir import forms, graphs, origins
-from qpipe.worker.ir.forms import Form
+from qpipe.worker.ir import decompositions, graphs, origins
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 State = list[Tensor] | None
 """The hidden state, and an LSTM's cell state. None is all zeros."""
@@ -46,7 +46,7 @@ class RecurrentLayer(Lowering):
     most_steps: int = 256
     """Over all the layers and directions of one module. A longer one stops the build."""
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         name, given = op_name(node), graphs.arguments(node)
         if not (step := _STEPS.get(name.removesuffix("_cell"))) or "batch_sizes" in given:
             return None
@@ -128,7 +128,7 @@ def _gates(x: Tensor, weights: Weights, step: Step) -> Tensor:
 
 def _initial(given: Tensor | list[Tensor]) -> State:
     state = [given] if isinstance(given, Tensor) else list(given)
-    return None if all(forms.is_constant(x) and not x.any() for x in state) else state
+    return None if all(decompositions.is_constant(x) and not x.any() for x in state) else state
 
 
 def _cell(

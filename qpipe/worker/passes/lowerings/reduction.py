@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from qpipe.fixes import Context
-from qpipe.worker.ir import forms, graphs
-from qpipe.worker.ir.forms import Form, Refused
+from qpipe.worker.ir import decompositions, graphs
+from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
 from qpipe.worker.passes.lowerings._axes import Axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 _COMPOSED = ("pairwise_distance", "linalg_norm", "frobenius_norm")
 
@@ -26,7 +26,7 @@ class Reduction(Lowering):
 
     name = "reduction"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         name, given = op_name(node), graphs.arguments(node)
         if name in ("max", "min") and "other" not in given:
             return functools.partial(_extreme if "dim" not in given else _extreme_and_place, is_max=name == "max")
@@ -37,7 +37,7 @@ class Reduction(Lowering):
         if not lacks(node, context) or (name == "mean" and _are_adjacent(given.get("dim"), node)):
             return None  # the fix `pooling` has such a mean
         if name in _COMPOSED:
-            return forms.Opened(node.target)
+            return decompositions.Opened(node.target)
         if name in ("var", "std", "var_mean", "std_mean"):
             return functools.partial(_spread, name=name, by_dot_product=context.target.has_dot_products)
         if name in ("linalg_vector_norm", "norm"):
@@ -125,4 +125,4 @@ def _log_sum_exp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
     return _axes.reshaped(peak + _axes.row_sums((rows - peak).exp()).log(), _axes.reduced_shape(x, dim, keepdim))
 
 
-_FORMS: dict[str, Form] = {"sum": _sum, "mean": _mean, "cumsum": _running_sum, "logsumexp": _log_sum_exp}
+_FORMS: dict[str, Decomposition] = {"sum": _sum, "mean": _mean, "cumsum": _running_sum, "logsumexp": _log_sum_exp}

@@ -12,10 +12,10 @@ from torch.nn import functional
 
 from qpipe.fixes import Context
 from qpipe.worker.ir import graphs
-from qpipe.worker.ir.forms import Form
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering, lacks
 
 aten = torch.ops.aten
 _PLANAR = {
@@ -56,7 +56,7 @@ class Resize(Lowering):
 
     name = "resize"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         kind = re.sub(r"\dd", "", op_name(node))
         if kind not in _PLANAR or "scale_factors" not in (given := graphs.arguments(node)):
             return None

@@ -24,7 +24,7 @@ class ScalarSelect(Fix):
     name = "scalar-select"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:

@@ -30,7 +30,7 @@ class TensorSelect(Fix):
     name = "tensor-select"
     kind = "lowering"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:

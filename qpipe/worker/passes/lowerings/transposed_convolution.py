@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from qpipe.fixes import Context
 from qpipe.worker.ir import graphs
-from qpipe.worker.ir.forms import Form
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import lacks
 from qpipe.worker.passes.lowerings import _axes
 from qpipe.worker.passes.lowerings._convolutions import ConvolutionLowering
-from qpipe.worker.passes.lowerings._lowering import lacks
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 
@@ -30,7 +30,7 @@ class TransposedConvolution(ConvolutionLowering):
 
     name = "transposed-convolution"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if not op_name(node).startswith("conv_transpose"):
             return None
         given, target = graphs.arguments(node), context.target

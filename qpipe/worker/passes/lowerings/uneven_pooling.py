@@ -10,10 +10,10 @@ from torch.nn import functional
 
 from qpipe.fixes import Context
 from qpipe.worker.ir import graphs, patterns
-from qpipe.worker.ir.forms import Form
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import Lowering
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering
 
 _ADAPTIVE = {f"adaptive_{kind}_pool{axes}d": axes for kind in ("avg", "max") for axes in (1, 2, 3)}
 _AVERAGES = {"avg_pool1d": 1, "avg_pool2d": 2}
@@ -31,7 +31,7 @@ class UnevenPooling(Lowering):
 
     name = "uneven-pooling"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         name, given = op_name(node), graphs.arguments(node)
         if axes := _ADAPTIVE.get(name):
             sizes = graphs.shape(graphs.source(node))[-axes:]

@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from qpipe.fixes import Context
 from qpipe.worker.ir import graphs
-from qpipe.worker.ir.forms import Form, Refused
+from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.ir.origins import op_name
+from qpipe.worker.passes.lowering import lacks
 from qpipe.worker.passes.lowerings import _axes
 from qpipe.worker.passes.lowerings._convolutions import ConvolutionLowering
-from qpipe.worker.passes.lowerings._lowering import lacks
 
 
 class VolumeLayer(ConvolutionLowering):
@@ -29,7 +29,7 @@ class VolumeLayer(ConvolutionLowering):
 
     name = "volume-layer"
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if graphs.is_call(node, "pad") and len(graphs.shape(node)) > 4:
             given = graphs.arguments(node)
             return _padded if given["mode"] == "constant" and len(given["pad"]) <= 6 else None
@@ -92,7 +92,7 @@ def _pool(
     return result.reshape(*leading, -1, *frames.shape[2:])
 
 
-_FORMS: dict[str, Form] = {
+_FORMS: dict[str, Decomposition] = {
     "conv3d": _convolution,
     "avg_pool3d": functools.partial(_pool, pool=functional.avg_pool2d),
     "max_pool3d": functools.partial(_pool, pool=functional.max_pool2d),

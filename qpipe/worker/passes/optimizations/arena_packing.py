@@ -1,14 +1,14 @@
 """Arenas with holes."""
 
-from typing import Any
+from collections.abc import Iterator
 
 from qpipe.facts import lifetimes
-from qpipe.facts.program import Method
+from qpipe.fixes import Context, Pass, Repaired
+from qpipe.worker.passes.program import EditableProgram
 from qpipe.worker.pte import arena
-from qpipe.worker.pte.edits import Edit
 
 
-class ArenaPacking(Edit):
+class ArenaPacking(Pass[EditableProgram]):
     """Places the tensors anew, where the arena is larger than the most bytes that are ever live at once.
 
     ExecuTorch tries one order of tensors, and can leave a third of the arena unused. This tries a fixed sequence of
@@ -16,11 +16,15 @@ class ArenaPacking(Edit):
     """
 
     name = "arena-packing"
+    kind = "optimization"
+    point = "program"
+    satisfies = "budget"
+    float_builds = True
 
-    def apply(self, plan: Any, method: Method) -> str | None:
-        if arena.obstacle(method) or method.arenas[1] <= lifetimes.peak(lifetimes.passing(method)):
-            return None
-        if (placement := arena.place(method, overlay=False)).size >= method.arenas[1]:
-            return None
-        placement.apply(plan)
-        return f"{method.arenas[1] - placement.size:,} bytes less"
+    def apply(self, program: EditableProgram, context: Context) -> Iterator[Repaired]:
+        for method in program.facts.methods:
+            if arena.obstacle(method) or method.arenas[1] <= lifetimes.peak(lifetimes.passing(method)):
+                continue
+            if (placement := arena.place(method, overlay=False)).size < method.arenas[1]:
+                placement.apply(program.plan(method.name))
+                yield Repaired(method.name, f"{method.arenas[1] - placement.size:,} bytes less")

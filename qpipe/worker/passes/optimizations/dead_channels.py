@@ -31,8 +31,8 @@ class DeadChannels(Fix):
 
     name = "dead-channels"
     kind = "optimization"
-    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    point = "coded"
+    requires = ("integer-only",)
     satisfies = "budget"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:

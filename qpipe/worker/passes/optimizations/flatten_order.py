@@ -23,8 +23,8 @@ class FlattenOrder(Fix):
 
     name = "flatten-order"
     kind = "optimization"
-    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
-    targets = ("ethos-u", "cortex-m")
+    point = "coded"
+    requires = ("microcontroller",)
     satisfies = "budget"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:

@@ -35,8 +35,9 @@ class InputNormalization(Fix):
 
     name = "input-normalization"
     kind = "optimization"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "budget"
+    before = ("matrix-product", "volume-layer")  # while the first layer is still one call
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
         for node in module.graph.find_nodes(op="placeholder"):

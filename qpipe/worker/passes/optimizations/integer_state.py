@@ -25,7 +25,7 @@ class IntegerState(Fix):
 
     name = "integer-state"
     kind = "optimization"
-    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
+    point = "coded"
     satisfies = "budget"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:

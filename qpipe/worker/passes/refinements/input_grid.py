@@ -31,7 +31,7 @@ class InputGrid(Fix):
 
     name = "input-grid"
     kind = "refinement"
-    point = "calibrated"  # type: ignore[assignment] # only built-in fixes have this point
+    point = "calibrated"
     satisfies = "quantization-error"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:

@@ -12,9 +12,9 @@ from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.analysis import batches, choices, scoring
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs
-from qpipe.worker.ir.forms import Form
+from qpipe.worker.ir.decompositions import Decomposition
+from qpipe.worker.passes.lowering import Lowering
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._lowering import Lowering
 from qpipe.worker.quantize import observers
 
 _LONGEST_WINDOW = 64
@@ -51,7 +51,7 @@ class PoolRange(Lowering):
         if loses_much:
             yield from super().apply(module, context)
 
-    def form(self, node: Node, context: Context) -> Form | None:
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if node not in self._coarse or not (window := _window(node)):
             return None
         (kernel, stride), (_, channels, *sides), shape = window, graphs.shape(graphs.source(node)), graphs.shape(node)

@@ -31,7 +31,7 @@ class RangeMargin(Fix):
 
     name = "range-margin"
     kind = "refinement"
-    point = "calibrated"  # type: ignore[assignment] # only built-in fixes have this point
+    point = "calibrated"
     satisfies = "quantization-error"
 
     below_db: Annotated[float, Field(gt=0)] = 30

@@ -23,7 +23,7 @@ class SmallFactors(Fix):
 
     name = "small-factors"
     kind = "refinement"
-    point = "calibrated"  # type: ignore[assignment] # only built-in fixes have this point
+    point = "calibrated"
     satisfies = "quantization-error"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:

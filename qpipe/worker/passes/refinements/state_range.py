@@ -18,8 +18,9 @@ class StateRange(Fix):
 
     name = "state-range"
     kind = "refinement"
-    point = "calibrated"  # type: ignore[assignment] # only built-in fixes have this point
+    point = "calibrated"
     satisfies = "quantization-error"
+    after = ("range-margin", "input-grid", "small-factors")  # they move ranges
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         for shared in sharing.share_ranges(module, state.buffers(module).values()):

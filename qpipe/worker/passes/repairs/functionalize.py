@@ -19,6 +19,7 @@ class Functionalize(Fix):
     name = "functionalize"
     point = "float"
     satisfies = "quantization-error"
+    before = ("*",)  # every other pass takes a graph with no writes through views
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         writes = [node for node in graphs.calls(module) if graphs.mutates(node) and state.is_seen_elsewhere(node)]

@@ -31,9 +31,11 @@ class LargeMask(Fix):
 
     name = "large-mask"
     point = "float"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "quantization-error"
     exact = False
+    after = ("*",)
+    before = ("computed-weight",)  # while a mask is still a constant of its own
 
     leak: PositiveFloat = 5e-4
     """The most that any probability may change by."""

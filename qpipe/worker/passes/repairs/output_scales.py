@@ -48,6 +48,7 @@ class OutputScales(Fix):
     name = "output-scales"
     point = "float"
     satisfies = "quantization-error"
+    after = ("batch-norm", "tensor-select")  # the last layers have to be those that will be quantized
 
     below_db: float = 25
     """It acts if rounding would leave an output or a column with less than this SQNR, about its mean."""

@@ -17,7 +17,7 @@ class RequantizeActivation(Fix):
 
     name = "requantize-activation"
     point = "converted"
-    targets = ("ethos-u", "tosa", "vgf", "cortex-m")
+    requires = ("integer-only",)
     satisfies = "unfused-activation"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:

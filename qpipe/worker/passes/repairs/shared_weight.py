@@ -24,6 +24,7 @@ class SharedWeight(Fix):
     point = "float"
     satisfies = "export-mismatch"
     float_builds = True
+    after = ("batch-norm",)  # each norm that is left will be folded
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         uses, constants = Counter[int](), Constants(module)

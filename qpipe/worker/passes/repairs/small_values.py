@@ -26,6 +26,7 @@ class SmallValues(Fix):
     name = "small-values"
     point = "prepared"
     satisfies = "quantization-error"
+    after = ("fixed-scale", "state-read", "*")  # they settle which tensors share an observer
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         fixed = graphs.constants(module)

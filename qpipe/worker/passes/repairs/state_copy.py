@@ -23,7 +23,7 @@ class StateCopy(Fix):
     """
 
     name = "state-copy"
-    point = "coded"  # type: ignore[assignment] # only built-in fixes have this point
+    point = "coded"
     satisfies = "state"
     float_builds = True
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe.npu import Interpreter, StreamError
-from qpipe.npu.blob import Blob
-from qpipe.npu.hazards import Hazard
-from qpipe.npu.memory import CONSTANTS, Array
-from qpipe.npu.operations import Operation
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
+from qpipe.worker.backends.ethos_u.interpreter.hazards import Hazard
+from qpipe.worker.backends.ethos_u.interpreter.memory import CONSTANTS, Array
+from qpipe.worker.backends.ethos_u.interpreter.operations import Operation
 from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream

@@ -1,59 +1,40 @@
-"""From a partition's TOSA graph to a stream that has been run, with the facts of how that went."""
+"""Reports how a partition's stream was repaired, or where it is still wrong."""
 
-import re
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from qpipe.facts import Origin, Repair
 from qpipe.facts.program import StreamCheck
-from qpipe.worker.backends.ethos_u.vela import blame, repair
-from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela
-from qpipe.worker.backends.ethos_u.vela.repair import Outcome
-from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
-from qpipe.worker.backends.ethos_u.vela.trials import Trials, upstream
-from qpipe.worker.backends.tosa.graph import Block, Graph, Operator
+from qpipe.worker.backends.ethos_u.vela import blame
+from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
+from qpipe.worker.backends.ethos_u.vela.compiler import Vela
+from qpipe.worker.backends.tosa.graph import Graph
+from qpipe.worker.backends.tosa.neighbours import origin_of
 
 
-def compile_checked(
-    trials: Trials,
-    graph: bytes,
-    compiled: Callable[[], Stream],
-    fixes: Sequence[VelaFix],
-    origins: Mapping[str, Origin],
-) -> tuple[Outcome, StreamCheck]:
+def check(compilation: Compilation, origins: Mapping[str, Origin]) -> StreamCheck:
     """`origins` has the user's layer for a tensor's name."""
-    outcome = repair.repair(trials, graph, compiled, fixes)
-    sys.stdout.write(outcome.stream.log)
+    trials, stream, added = compilation.trials, compilation.stream, compilation.added_cycles()
+    sys.stdout.write(stream.log)
     repairs = []
-    for name, rewrites in outcome.repairs.items():
-        changes = " and ".join(dict.fromkeys(rewrite.description for rewrite in rewrites))
+    for name, rewrites in compilation.repairs.items():
+        note = f"{' and '.join(dict.fromkeys(x.description for x in rewrites))}, {_cost(added.get(name))}"
         for rewrite in rewrites:
             origin = origin_of(trials.block, trials.block.producers[rewrite.at], origins)
-            note = f"{changes}, {_cost(outcome.added_cycles.get(name))}"
             repairs.append(Repair(fix=name, node=origin.node if origin else rewrite.at, origin=origin, note=note))
-    for name, notes in outcome.edits.items():
-        for offset, origin in _origins_at(notes, trials.vela, outcome.graph, origins).items():
+    for name, notes in compilation.edits.items():
+        for offset, origin in _origins_at(notes, trials.vela, compilation.graph, origins).items():
             node = origin.node if origin else f"offset {offset:#x}"
             repairs.append(Repair(fix=name, node=node, origin=origin, note=notes[offset]))
-    check = StreamCheck(samples=trials.expected.samples, cases=len(trials.expected), repairs=repairs)
-    if not outcome.fault:
-        return outcome, check
-    if hazard := blame.hazard_behind(outcome.fault, outcome.stream):
-        (origin,) = _origins_at([hazard.operation.command.offset], trials.vela, outcome.graph, origins).values()
-        return outcome, check.model_copy(update={"fault": outcome.fault, "origin": origin})
-    layer = trials.first_wrong_layer(repair.flat(outcome.repairs))
-    found = {
-        "fault": outcome.fault,
-        "operation": blame.first_wrong_operation(outcome.stream, trials.expected),
-        "origin": layer and origin_of(trials.block, layer, origins),
-    }
-    return outcome, check.model_copy(update=found)
-
-
-def origin_of(block: Block, operator: Operator, origins: Mapping[str, Origin]) -> Origin | None:
-    nearest_first = upstream(block, [operator], len(block.operators))
-    names = (re.sub(r"(_n\d+)+$", "", x.output) for x in nearest_first)  # what a rewrite made is named after the old
-    return next((origins[name] for name in names if name in origins), None)
+    operation = origin = None
+    if (fault := compilation.fault()) and (hazard := blame.hazard_behind(fault, stream)):
+        (origin,) = _origins_at([hazard.operation.command.offset], trials.vela, compilation.graph, origins).values()
+    elif fault:
+        layer = trials.first_wrong_layer(compilation.rewrites)
+        operation = blame.first_wrong_operation(stream, trials.expected)
+        origin = origin_of(trials.block, layer, origins) if layer else None
+    cases, samples = len(trials.expected), trials.expected.samples
+    return StreamCheck(cases=cases, samples=samples, repairs=repairs, fault=fault, operation=operation, origin=origin)
 
 
 def _origins_at(

@@ -10,9 +10,9 @@ from typing import Self
 
 import numpy as np
 
-from qpipe.npu import Interpreter, StreamError
-from qpipe.npu.hazards import EarlyStart
-from qpipe.npu.memory import Array
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
+from qpipe.worker.backends.ethos_u.interpreter.hazards import EarlyStart
+from qpipe.worker.backends.ethos_u.interpreter.memory import Array
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 from qpipe.worker.backends.tosa import reference_model
 from qpipe.worker.backends.tosa.graph import Block, Graph

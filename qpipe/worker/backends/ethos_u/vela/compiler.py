@@ -17,11 +17,11 @@ from executorch.backends.arm import arm_vela
 
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
-from qpipe.npu import Interpreter
-from qpipe.npu.blob import Blob
+from qpipe.worker.backends.ethos_u.interpreter import Interpreter
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
 from qpipe.worker.backends.ethos_u.vela import debug_database
+from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 from qpipe.worker.process import share
-from qpipe.worker.process.vela import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 
 CONFIG = "vela.ini"
 
@@ -60,13 +60,13 @@ class Vela:
         """What it gives waits for the stream, and has to be called before another graph is compiled."""
         return self._streaming(graph, _PROCESSES)
 
-    def sketch(self, graph: bytes) -> Stream:
-        """For its figures alone, so once is enough."""
-        with self.sketching(graph) as result:
+    def estimate(self, graph: bytes) -> Stream:
+        """Compiles only once, which is enough for the figures of a stream that will not ship."""
+        with self.estimating(graph) as result:
             return result()
 
-    def sketching(self, graph: bytes) -> AbstractContextManager[Callable[[], Stream]]:
-        """The same, while other graphs are compiled. What it gives waits for the sketch."""
+    def estimating(self, graph: bytes) -> AbstractContextManager[Callable[[], Stream]]:
+        """Does the same while other graphs are compiled. It gives a function that waits for the stream."""
         return self._streaming(graph, [_ASIDE])
 
     def operations(self, graph: bytes) -> list[tuple[str, str, int]]:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from qpipe.npu.editing import with_safe_blockdep
-from qpipe.npu.hazards import EarlyStart
+from qpipe.worker.backends.ethos_u.interpreter.editing import with_safe_blockdep
+from qpipe.worker.backends.ethos_u.interpreter.hazards import EarlyStart
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 
 

@@ -1,14 +1,12 @@
-"""What a fix for one of Vela's faults is: a pattern, and the forms to try where it occurs."""
+"""Describes a fix for one of Vela's faults by the sites where its pattern occurs."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
 
-from qpipe.worker.backends.ethos_u.vela import forms
-from qpipe.worker.backends.ethos_u.vela.compiler import Stream
-from qpipe.worker.backends.ethos_u.vela.forms import Rewrite
-from qpipe.worker.backends.ethos_u.vela.ordering import Edit
-from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.fixes import Context, Pass
+from qpipe.worker.backends.ethos_u.vela import rewrites
+from qpipe.worker.backends.ethos_u.vela.compilation import Compilation, Site
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
 ASSEMBLING = ("CONCAT", "PAD", "TILE")
@@ -18,32 +16,24 @@ CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 REDUCTIONS = ("REDUCE_MAX", "REDUCE_MIN", "REDUCE_SUM", "ARGMAX")
 
 
-@dataclass(frozen=True)
-class Site:
-    operator: Operator
-    rewrites: list[Rewrite]
-    """The cheapest first, and the surest last."""
+class VelaFix(Pass[Compilation]):
+    point = "vela"
+    targets: ClassVar[tuple[str, ...]] = ("ethos-u",)
+    satisfies = "npu-mismatch"
 
 
-class VelaFix:
-    """It declares itself as a `Fix` does. Its pattern may be wide, since Vela is asked about every place."""
+class SiteFix(VelaFix):
+    """Its pattern may be wide, since a site is rewritten only if Vela gets it wrong."""
 
-    name: ClassVar[str]
-    point: ClassVar[str] = "vela"
-    satisfies: ClassVar[str] = "npu-mismatch"
     always: ClassVar[bool] = False
-    """For a fault that a trial may miss: the first rewrite is made wherever the pattern occurs."""
+    """A trial may miss its fault, so each site gets the first of its rewrites without one."""
 
-    def sites(self, block: Block) -> Iterator[Site]:
-        return iter(())
+    def apply(self, compilation: Compilation, context: Context) -> Iterable[str]:
+        compilation.propose(self.name, self.sites(compilation.trials.block), always=self.always)
+        return ()
 
-    def mend(self, trials: Trials, settled: list[Rewrite]) -> list[Rewrite]:
-        """Rewrites for a stream that is still wrong once all sites are settled."""
-        return []
-
-    def edit(self, stream: Stream) -> Edit | None:
-        """A change to the commands themselves, once they compute what the graph does."""
-        return None
+    @abstractmethod
+    def sites(self, block: Block) -> Iterator[Site]: ...
 
 
 def source(block: Block, name: str) -> Operator | None:
@@ -97,13 +87,13 @@ def behind(block: Block, operator: Operator, *ops: str) -> Operator | None:
 def edges(block: Block, is_risky: Callable[[Operator, Operator], bool]) -> Iterator[Site]:
     """A copy for each operand for which `is_risky(producer, reader)` holds."""
     for reader in block.computations:
-        for position in forms.copyable_operands(block, reader):
+        for position in rewrites.copyable_operands(block, reader):
             if (producer := source(block, reader.inputs[position])) and is_risky(producer, reader):
                 yield copied(reader, position)
 
 
 def copied(reader: Operator, position: int) -> Site:
-    return Site(reader, [forms.on_operands(reader, [position], kind) for kind in forms.COPIES])
+    return Site(reader, [rewrites.on_operands(reader, [position], kind) for kind in rewrites.COPIES])
 
 
 def multiplies_depth(block: Block, operator: Operator | None) -> bool:

@@ -1,15 +1,16 @@
 """Ask Vela about a graph, or about a part or another form of it, and hold each answer to the original's results."""
 
 import bisect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qpipe.errors import StageError
 from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela
-from qpipe.worker.backends.ethos_u.vela.forms import Rewrite, rewritten
+from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite, rewritten
 from qpipe.worker.backends.tosa.graph import Block, Operator
+from qpipe.worker.backends.tosa.neighbours import downstream, upstream
 
 
 @dataclass(frozen=True)
@@ -71,34 +72,3 @@ class Trials:
 def layer_ends(block: Block) -> list[Operator]:
     """The operators after which the graph can be cut."""
     return [x for x in block.computations if block.holds_codes(x.output) or x.output in block.outputs]
-
-
-def upstream(block: Block, start: list[Operator], layers: int) -> list[Operator]:
-    """Nearest first."""
-
-    def edges(operator: Operator) -> Iterable[tuple[str, Operator]]:
-        return ((x, block.producers[x]) for x in operator.inputs if x in block.producers and not block.is_constant(x))
-
-    return _within(block, start, layers, edges)
-
-
-def downstream(block: Block, start: list[Operator], layers: int) -> list[Operator]:
-    return _within(block, start, layers, lambda x: ((name, y) for name in x.outputs for y in block.readers(name)))
-
-
-def _within(
-    block: Block, start: list[Operator], layers: int, edges: Callable[[Operator], Iterable[tuple[str, Operator]]]
-) -> list[Operator]:
-    """A step counts if it crosses codes, unless a reshape has made them, which Vela does not see."""
-    found: dict[str, Operator] = {}
-    level = list(start)
-    for _ in range(layers):
-        beyond: list[Operator] = []
-        for operator in level:  # it grows with the operators of the same layer
-            if operator.output not in found:
-                found[operator.output] = operator
-                for name, neighbour in edges(operator):
-                    counts = block.holds_codes(name) and block.producers[name].op != "RESHAPE"
-                    (beyond if counts else level).append(neighbour)
-        level = beyond
-    return list(found.values())

@@ -1,0 +1,114 @@
+"""Plan how a run of kernels would go over a picture in bands of rows. Pictures are NHWC here."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch.fx import Node
+
+from qpipe.facts.lifetimes import aligned
+from qpipe.worker.backends.cortex_m.passes import _padding as padding
+from qpipe.worker.ir import graphs
+from qpipe.worker.passes import tiling
+from qpipe.worker.passes.tiling import Stage, Window
+
+_POOLS = ("quantized_avg_pool2d_nhwc", "quantized_max_pool2d_nhwc")
+_ELEMENTWISE = ("quantized_add", "quantized_mul", "quantized_activation")
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some rows of a node's result, and the call that makes them."""
+
+    kind: Literal["given", "crop", "pad", "kernel", "join"]
+    node: Node
+    rows: range
+    reads: tuple["Piece", ...] = ()
+    amounts: tuple[int, ...] = ()
+    """For a pad, what it adds. For a convolution, its argument."""
+
+    @property
+    def size(self) -> int:
+        batch, _, width, channels = graphs.shape(self.node)
+        return aligned(
+            batch * len(self.rows) * (width + sum(self.amounts[1::2] if self.kind == "pad" else ())) * channels
+        )
+
+
+def pictures(node: Node, held: Mapping[Node, int]) -> list[Node]:
+    """Its operands that are neither weights nor scratch."""
+    return [x for x in node.all_input_nodes if x in held]
+
+
+def has_bands(node: Node, held: Mapping[Node, int]) -> bool:
+    if graphs.is_call(node, *_POOLS):
+        given = graphs.arguments(node)
+        return not given["padding"][0] and not given.get("ceil_mode")
+    if graphs.is_call(node, *_ELEMENTWISE):
+        operands = node.all_input_nodes[: 1 if graphs.is_call(node, "quantized_activation") else 2]
+        return len(graphs.shape(node)) == 4 and all(
+            x in held and graphs.shape(x) == graphs.shape(node) for x in operands
+        )
+    return graphs.is_call(node, *padding.CONVOLUTIONS) and max(padding.of(node)[::2]) < _window(node).span
+
+
+def _window(node: Node) -> Window:
+    if graphs.is_call(node, *_ELEMENTWISE):
+        return Window()
+    given = graphs.arguments(node)
+    taps = given["kernel_size"][0] if "kernel_size" in given else graphs.shape(given["weight"])[1]
+    return Window(given["stride"][0], (taps - 1) * (given.get("dilation") or [1])[0] + 1, given["padding"][0])
+
+
+def plan(source: Node, run: Sequence[Node], count: int, held: Mapping[Node, int]) -> list[Piece]:
+    """In the order of running. The run reads no picture but `source`, and only its last result is read later."""
+    stages = {x: Stage(_window(x), pictures(x, held), graphs.shape(graphs.source(x))[1]) for x in run}
+    given, height = Piece("given", source, range(graphs.shape(source)[1])), graphs.shape(run[-1])[1]
+    pieces, ends = [given], []
+    for band in tiling.bands(height, count):
+        pieces += _band(given, stages, tiling.needed(stages, band))
+        ends.append(pieces[-1])
+    return [*pieces, Piece("join", run[-1], range(height), tuple(ends))]
+
+
+def _band(given: Piece, stages: Mapping[Node, Stage[Node]], needed: Mapping[Node, range]) -> list[Piece]:
+    made, pieces = {given.node: given}, list[Piece]()
+
+    def add(piece: Piece) -> Piece:
+        pieces.append(piece)
+        return piece
+
+    for node, stage in stages.items():
+        reach, inside, argument = stage.window.reach(needed[node]), stage.reads(needed[node]), list[int]()
+        reads = [
+            made[x] if made[x].rows == inside else add(Piece("crop", x, inside, (made[x],))) for x in stage.operands
+        ]
+        if graphs.is_call(node, *padding.CONVOLUTIONS):
+            (_, left, _, right), (source,) = padding.of(node), reads
+            amounts = [inside.start - reach.start, left, reach.stop - inside.stop, right]
+            argument = padding.argument(node, (len(inside), graphs.shape(source.node)[2]), amounts) or []
+            if not argument:
+                reads, argument = [add(Piece("pad", source.node, reach, (source,), tuple(amounts)))], [0, 0]
+        made[node] = add(Piece("kernel", node, needed[node], tuple(reads), tuple(argument)))
+    return pieces
+
+
+def peak(pieces: Sequence[Piece], scratch: Mapping[Node, int]) -> int:
+    last_read = {read: piece for piece in pieces for read in piece.reads}
+    live = most = 0
+    for piece in pieces:
+        live += piece.size
+        most = max(most, live + (scratch[piece.node] if piece.kind == "kernel" else 0))
+        live -= sum(read.size for read in set(piece.reads) if last_read[read] is piece)
+    return most
+
+
+def work(pieces: Sequence[Piece]) -> int:
+    """The multiplications of its convolutions."""
+    calls = (x for x in pieces if x.kind == "kernel" and graphs.is_call(x.node, *padding.CONVOLUTIONS))
+    return sum(len(x.rows) * work_per_row(x.node) for x in calls)
+
+
+def work_per_row(convolution: Node) -> int:
+    return math.prod(graphs.shape(graphs.arguments(convolution)["weight"])) * graphs.shape(convolution)[2]

@@ -1,0 +1,38 @@
+"""Convolutions of one channel, which ExecuTorch gives to the depthwise kernel."""
+
+from collections.abc import Iterator
+
+from executorch.exir.dialects._ops import ops
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Fix
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Builder, Constants
+
+_MANY_CHANNELS = 32
+"""From so many results for each pixel, gathering its window pays."""
+
+
+class SingleChannel(Fix):
+    """Runs a convolution of one input channel on the ordinary kernel, where that takes fewer instructions.
+
+    The first layer on a spectrogram or a grey picture has as many groups as channels, so ExecuTorch calls it depthwise.
+    That kernel is the faster one only for two output channels, or for a few that come in fours.
+    """
+
+    name = "single-channel"
+    kind = "optimization"
+    point = "edge"
+    targets = ("dsp", "scalar")
+    satisfies = "budget"
+    takes_ram = True
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in graphs.calls(module, "quantized_depthwise_conv2d_nhwc"):
+            given = graphs.arguments(node)
+            channels, multiplier = graphs.shape(given["input"])[3], given.pop("depth_multiplier")
+            if channels == 1 and (multiplier >= _MANY_CHANNELS or (multiplier > 2 and multiplier % 4)):
+                yield node
+                build, weight = Builder(node), Constants(module, context.weights)[given["weight"]]
+                given["weight"] = build.constant(weight.permute(3, 1, 2, 0))
+                build.replace(build(ops.edge.cortex_m.quantized_conv2d_nhwc.default, *given.values()))

@@ -1,0 +1,52 @@
+"""Strided convolutions over so few channels that most of the NPU is idle."""
+
+import math
+
+import numpy as np
+
+from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.graph import Operator
+from qpipe.worker.backends.tosa.rewriting import TosaPass, array, has_plain_weights
+
+_MOST_CHANNELS = 16
+
+
+class FoldedStride(TosaPass):
+    """Takes each step of a convolution along its width as one pixel with more channels.
+
+    The NPU multiplies at least eight channels at a time, however few there are. In a channels-last picture the pixels
+    of one step lie side by side, so nothing is copied, and the window has fewer columns.
+    """
+
+    name = "folded-stride"
+    targets = ("ethos-u",)
+    searched = True
+
+    def replacement(self, build: Builder, operator: Operator) -> str | None:
+        if operator.op not in ("CONV2D", "DEPTHWISE_CONV2D") or not has_plain_weights(build.block, operator):
+            return None
+        source, weight, *others = operator.inputs
+        (batch, height, width, channels), window = build.shape(source), operator.attributes
+        (top, bottom, left, _), (down, step) = window["pad"], window["stride"]
+        if not 1 < step <= _MOST_CHANNELS // channels or width % step or window["dilation"][1] > 1:
+            return None
+        weights = array(build, weight)
+        if operator.op == "DEPTHWISE_CONV2D":
+            if channels > 1:
+                return None
+            weights = weights.transpose(3, 0, 1, 2)
+        outputs, rows, columns, _ = weights.shape
+        before, shift = math.ceil(left / step), -left % step
+        taps = math.ceil((shift + columns) / step)
+        if (after := build.shape(operator.output)[2] + taps - 1 - before - width // step) < 0:
+            return None
+        weights = np.pad(weights, ((0, 0), (0, 0), (shift, taps * step - shift - columns), (0, 0)))
+        operands = [
+            build.reshape(source, (batch, height, width // step, step * channels)),
+            build.constant(weights.reshape(outputs, rows, taps, -1), build.dtype(weight)),
+            *others,
+        ]
+        changes = {"pad": [top, bottom, before, after], "stride": [down, 1]}
+        return build(
+            "CONV2D", operands, build.shape(operator.output), build.dtype(operator.output), **{**window, **changes}
+        )

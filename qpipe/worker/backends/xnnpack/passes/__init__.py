@@ -1,0 +1,3 @@
+"""Holds the passes that only XNNPACK needs."""
+
+ORDER = ("embedding-rows",)

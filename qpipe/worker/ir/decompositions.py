@@ -1,0 +1,105 @@
+"""Forms: plain PyTorch functions that compute what an operator does, from simpler operators.
+
+A form takes the operator's first argument, and then those others that it names. A tensor that depends on no input
+comes as a `Parameter` with its real value, and whatever the form computes from those alone becomes a constant.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn import Parameter
+
+from qpipe.worker.ir import graphs
+from qpipe.worker.ir.rewrite import Constants
+
+Decomposition = Callable[..., Any]
+
+
+class Refused(Exception):
+    """A form does not hold for these arguments, or would be too large. The text says why."""
+
+
+def is_constant(tensor: Tensor) -> bool:
+    return isinstance(tensor, Parameter)
+
+
+@dataclass(frozen=True)
+class Opened:
+    """PyTorch's own form, for an operator that is composed of others."""
+
+    operator: Any
+
+    def __call__(self, first: Any, **others: Any) -> Any:
+        return self.operator(first, **others)
+
+
+def trace(form: Decomposition, node: Node, constants: Constants) -> tuple[GraphModule, list[Node]]:
+    """The form as a graph, for the arguments of one call, and the nodes that are its inputs."""
+    variables = [x for x in node.all_input_nodes if x not in constants]
+    known: dict[Node, Tensor] = {x: Parameter(constants[x], False) for x in node.all_input_nodes if x in constants}
+    (_, first), *others = graphs.arguments(node).items()
+    names = inspect.signature(form).parameters
+    takes_all = any(x.kind is x.VAR_KEYWORD for x in names.values())
+    named = {name: value for name, value in others if takes_all or name in names}
+
+    def call(*tensors: Tensor) -> Any:
+        given = known | dict(zip(variables, tensors, strict=True))
+        return form(map_arg(first, given.get), **map_arg(named, given.get))
+
+    examples = [torch.zeros(x.shape, dtype=x.dtype) for x in map(graphs.value, variables)]
+    # Before dispatch, a layer is still one call. The private flag lets a form look at the values of its constants.
+    tracer = make_fx(call, pre_dispatch=not isinstance(form, Opened), _error_on_data_dependent_ops=False)
+    return _folded(tracer(*examples)), variables
+
+
+def _folded(traced: GraphModule) -> GraphModule:
+    """With whatever does not depend on the inputs computed, and with views that hold whatever the strides are."""
+    values: dict[Node, Any] = {}
+    for node in traced.graph.nodes:
+        if node.op == "get_attr":
+            values[node] = graphs.attribute(traced, node)
+        elif node.op == "call_function" and all(x in values for x in node.all_input_nodes):
+            values[node] = node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
+        elif graphs.is_call(node, "view", "unsafe_view"):
+            node.target = torch.ops.aten.reshape.default
+        elif graphs.is_call(node, "clone"):
+            node.replace_all_uses_with(graphs.source(node))
+    for node, value in reversed(values.items()):
+        if node.users:
+            traced.register_buffer(name := f"folded_{node.name}", value.detach())
+            node.op, node.target, node.args, node.kwargs, node.meta = "get_attr", name, (), {}, {"val": value}
+        else:
+            traced.graph.erase_node(node)
+    traced.graph.eliminate_dead_code()
+    return traced
+
+
+@dataclass(frozen=True)
+class Cost:
+    operators: int
+    weights: int
+    products: int
+    """The multiplications in convolutions and linear layers."""
+
+    @classmethod
+    def of(cls, nodes: list[Node], constants: Constants) -> Self:
+        calls = [node for node in nodes if node not in constants]
+        weights = {x for node in calls for x in node.all_input_nodes if x in constants and graphs.is_float(x)}
+        return cls(len(calls), sum(math.prod(graphs.shape(x)) for x in weights), sum(map(_products, calls)))
+
+
+def _products(node: Node) -> int:
+    if graphs.is_call(node, "linear", "conv1d", "conv2d", "conv3d"):
+        positions = node
+    elif graphs.is_call(node, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"):
+        positions = graphs.source(node)
+    else:
+        return 0
+    return math.prod(graphs.shape(positions)) * math.prod(graphs.shape(graphs.arguments(node)["weight"])[1:])

@@ -1,0 +1,100 @@
+"""What the lowerings share that replace an operator with a form."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+from torch.fx import GraphModule, Node
+
+from qpipe.fixes import Context, Declined, Fix, Kind, Repaired
+from qpipe.targets.base import Feature
+from qpipe.worker.ir import decompositions, graphs
+from qpipe.worker.ir.decompositions import Cost, Decomposition, Refused
+from qpipe.worker.ir.rewrite import Builder, Constants
+
+_MANY_OPERATORS = 32
+_MANY_WEIGHTS = 1024
+_MANY_PRODUCTS = 16
+"""For each element of the result, of a layer that had none."""
+
+
+class Lowering(Fix):
+    kind: ClassVar[Kind] = "lowering"
+    point = "float"
+    requires: ClassVar[tuple[Feature, ...]] = ("integer-only",)
+    satisfies = "cpu-fallback"
+
+    @abstractmethod
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
+        """None for a call that the target can take as it is."""
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
+        pending, constants = list(filter(graphs.schema, graphs.calls(module))), None
+        while pending:
+            node = pending.pop(0)
+            if not (_computes_reals(node) and (form := self.decomposition(node, context))):
+                continue
+            constants = constants or Constants(module)
+            if node in constants:
+                continue
+            try:
+                if context.stays_float(node):
+                    raise Refused("the spec keeps it in float")
+                traced, inputs = decompositions.trace(form, node, constants)
+            except Refused as refusal:
+                yield Declined(node, str(refusal))
+                continue
+            cost = Cost.of(graphs.calls(traced), Constants(traced))
+            yield Repaired(node, note) if (note := _surcharge(node, Cost.of([node], constants), cost)) else node
+            build = Builder(node)
+            build.replace(result := build.inline(traced, inputs))
+            if isinstance(result, Node):
+                _clamp_before_moving(result, build.made)
+            constants.add(x for x in build.made if x.op == "get_attr")
+            pending[:0] = (x for x in build.made if graphs.schema(x) and x.target is not node.target)
+
+
+def lacks(node: Node, context: Context) -> bool:
+    """Whether the target has no integer form of the operator at all."""
+    return node.target not in context.annotated or graphs.is_call(node, *context.target.lacks)
+
+
+def _computes_reals(node: Node) -> bool:
+    reals = [x for x in (node, *node.all_input_nodes) if graphs.is_float(x)]
+    writes_state = graphs.mutates(node) and graphs.storage(node).op == "get_attr"
+    keeps_its_type = graphs.arguments(node).get("dtype") in (None, torch.float32)
+    return node in reals and len(reals) > 1 and keeps_its_type and not writes_state
+
+
+def _surcharge(node: Node, before: Cost, after: Cost) -> str:
+    """Whatever is much more than the layer itself took."""
+    parts = []
+    if after.operators > _MANY_OPERATORS:
+        parts.append(f"{after.operators:,} operators in place of one")
+    if after.weights > max(_MANY_WEIGHTS, 2 * before.weights):
+        parts.append(f"{after.weights:,} weights in place of {before.weights:,}")
+    if before.products and after.products > 2 * before.products:
+        parts.append(f"{after.products / before.products:.1f} times the multiplications")
+    elif not before.products and after.weights > 2 * before.weights:
+        largest = max(math.prod(graphs.shape(x)) for x in (node, *node.all_input_nodes) if _is_tensor(x))
+        if after.products > _MANY_PRODUCTS * largest:
+            parts.append(f"{after.products // largest:,} multiplications for each element")
+    return ", ".join(parts)
+
+
+def _is_tensor(node: Node) -> bool:
+    return isinstance(graphs.value(node), torch.Tensor)
+
+
+def _clamp_before_moving(result: Node, made: list[Node]) -> None:
+    """A form may end in moves. A ReLU after it goes before those, where it is free and halves the layer's range."""
+    clamp, layer = next(iter(result.users), result), result
+    while layer in made and len(layer.users) == 1 and graphs.is_call(layer, "reshape", "permute", "slice"):
+        layer = graphs.source(layer)
+    is_a_layer = layer in made and len(layer.users) == 1 and graphs.is_call(layer, "conv1d", "conv2d", "linear")
+    if layer is not result and is_a_layer and graphs.clamp_bounds(clamp):
+        (move,) = layer.users
+        move.replace_input_with(layer, Builder(move, like=clamp)(clamp.target, layer, *clamp.args[1:], **clamp.kwargs))
+        Builder(clamp).replace(result)

@@ -1,1 +1,0 @@
-"""Optimizations of the graph of CMSIS-NN's kernels."""

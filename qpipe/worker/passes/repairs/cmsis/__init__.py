@@ -1,1 +1,0 @@
-"""Rewrites of the calls that CMSIS-NN's C code gets wrong."""

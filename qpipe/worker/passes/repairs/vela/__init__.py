@@ -1,1 +1,0 @@
-"""Repairs of Vela's faults, on a partition's TOSA graph."""
