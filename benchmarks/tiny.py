@@ -17,6 +17,7 @@ from pathlib import Path
 
 import qpipe
 from qpipe.spec.target_section import TargetSpec
+from qpipe.targets.ethos_u import vela_system
 
 INPUTS = {"kws": "mfcc", "ic": "image", "vww": "image", "ad": None, "sww": "energies"}
 TARGETS = ("ethos-u55-128", "ethos-u85-256", "cortex-m55")
@@ -32,7 +33,7 @@ def settings(name: str, target: str, goal: str | None) -> list[str]:
 
 
 def through_vela(model: Path, target: str, strategy: str) -> dict[str, int]:
-    system, memory = TargetSpec(name=target).vela_system()
+    system, memory = vela_system(TargetSpec(name=target))
     with tempfile.TemporaryDirectory() as out:
         flags = [f"--accelerator-config={target}", f"--system-config={system}", f"--memory-mode={memory}"]
         flags += ["--config=Arm/vela.ini", f"--optimise={strategy}", f"--output-dir={out}"]
@@ -47,7 +48,7 @@ def through_vela(model: Path, target: str, strategy: str) -> dict[str, int]:
 
 def peer(suite: Path, name: str, target: str) -> dict[str, int]:
     model = suite / name / "reference_int8.tflite"
-    if not TargetSpec(name=target).kind.npu:
+    if not target.startswith("ethos-u"):
         return {"ram": MICRO_ARENAS[name], "flash": model.stat().st_size}
     both = [through_vela(model, target, strategy) for strategy in ("Performance", "Size")]
     return {goal: min(figures[goal] for figures in both) for goal in METRICS}

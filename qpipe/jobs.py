@@ -18,6 +18,7 @@ from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.quantizer_section import QuantizerSpec, Rule
 from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess
 from qpipe.targets import Capabilities
+from qpipe.targets.base import CompilerSettings
 
 F = TypeVar("F", bound=Facts)
 
@@ -85,14 +86,6 @@ class Profile(Settings):
         return frozenset(
             {self.family, *self.words, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])}
         )
-
-
-class VelaSettings(Settings):
-    accelerator: str
-    system_config: str
-    memory_mode: str
-    flags: list[str]
-    config: Path | None
 
 
 class Selection(Settings):
@@ -228,7 +221,7 @@ class Serialize(Job):
     processes = 2
     lower: Input
     profile: Profile
-    vela: VelaSettings | None
+    compiler: CompilerSettings | None
     probe: Input | None
     fixes: Selection
     overlay: bool
@@ -250,7 +243,7 @@ class Execution(Job):
     program: Input
     lower: Input
     shim: Input | None
-    vulkan: bool
+    native: bool
 
 
 class Evaluate(Execution):
@@ -325,7 +318,7 @@ class Expect(Job):
     data: Path
     method: str
     shim: Input | None
-    vulkan: bool
+    native: bool
 
 
 class Infer(Job):
@@ -345,4 +338,4 @@ class Infer(Job):
     raw: bool
     has_state: bool
     shim: Input | None
-    vulkan: bool
+    native: bool

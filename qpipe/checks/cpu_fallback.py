@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated
 
+from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import Origin
-from qpipe.facts.cmsis import LONGEST_SOFTMAX
 from qpipe.facts.model import QuantizeFacts
 from qpipe.facts.operators import CHOICES, CODED_EMBEDDINGS, MATRIX_PRODUCTS, plain_name, same_operator
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.spec.fields import Listed
+from qpipe.targets import Target
 
 _LOOK_AT_EVERYTHING = ("canonical-op",)
 
@@ -37,7 +38,7 @@ class CpuFallback(Check):
             raise Skip("a float build for the CPU has nothing to fall back from")
         calls: dict[tuple[str, Origin | str], list[Instruction]] = {}
         for method in program.methods:
-            for step in _fallbacks(method, target.delegates):
+            for step in _fallbacks(method, target):
                 origin = evidence.origin(step)
                 names = [step.name, *([origin.op] if origin else [])]
                 allowed = any(same_operator(name, entry) for name in names for entry in self.allow)
@@ -55,7 +56,8 @@ class CpuFallback(Check):
                 yield finding
 
 
-def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
+def _fallbacks(method: Method, target: Target) -> Iterator[Instruction]:
+    longest = targets.capabilities_of(target).longest_softmax
     edges = {tensor.base for tensor in (*method.inputs, *method.outputs, *method.state)}
     writers = {tensor.base: step for step in method.instructions for tensor in step.writes}
     for step in method.instructions:
@@ -72,12 +74,12 @@ def _fallbacks(method: Method, delegates: bool) -> Iterator[Instruction]:
             continue  # writes state back, or narrows an int64 input
         elif step.name in CODED_EMBEDDINGS:
             continue
-        elif step.name == "_softmax" and not delegates and step.reads[0].shape[-1:] > [LONGEST_SOFTMAX]:
-            continue  # the repair of CMSIS-NN's kernel, which the report lists
+        elif step.name == "_softmax" and longest and step.reads[0].shape[-1:] > [longest]:
+            continue  # a repair of the target's kernel, which the report lists
         elif plain_name(step.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
             if _splits(step, method) and _feeds_a_delegate(step, method):
                 yield step
-        elif delegates or any(tensor.is_float for tensor in tensors):
+        elif target.delegates or any(tensor.is_float for tensor in tensors):
             yield step
 
 

@@ -5,10 +5,6 @@ from collections.abc import Iterator
 from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
-from qpipe.targets.cortex_m import CMSIS_NN
-
-_CHANNELS_LAST = [0, 2, 3, 1]
-_SAME_ORDER = ("quantized_add", "quantized_mul", "quantized_div", "quantized_activation", "minimum", "maximum")
 
 
 class Layout(Check):
@@ -62,29 +58,14 @@ def _converts_whole(step: Instruction) -> bool:
 
 
 def _assumes_an_order(step: Instruction) -> bool:
-    return CMSIS_NN.has(step.op) or _converts_whole(step)
+    return step.dim_orders is not None or _converts_whole(step)
 
 
 def _kernel(step: Instruction) -> Iterator[str]:
-    if not step.tensors or not _assumes_an_order(step):
-        return
-    name, out = step.name, step.tensors["out"]
-    data = {key: x for key, x in step.tensors.items() if not key.endswith("scratch") and key != "lut"}
-    orders = {key: list(range(len(x.shape))) for key, x in data.items()}
-    if name.endswith(("conv2d", "pool2d")):
-        orders |= {"input": _CHANNELS_LAST, "out": _CHANNELS_LAST}
-    elif name == "pad":
-        # The C code takes any tensor that could be channels-last to be so, and pads it as such.
-        if data["input"].is_stored_as(_CHANNELS_LAST):
-            orders = dict.fromkeys(data, _CHANNELS_LAST)
-    elif name in _SAME_ORDER or _converts_whole(step):
-        if all(x.shape == out.shape for x in data.values()):
-            orders = dict.fromkeys(data, out.dim_order)
-        elif name.startswith("quantized_"):
-            orders = dict.fromkeys(data, _CHANNELS_LAST)  # the one broadcast that they have is by channel
-    for key, tensor in data.items():
-        if not tensor.is_stored_as(orders[key]):
-            yield f"gets {key} as {_described(tensor)}, and assumes {orders[key]}"
+    if step.tensors and _assumes_an_order(step):
+        for key, order in (step.dim_orders or dict.fromkeys(step.tensors, step.tensors["out"].dim_order)).items():
+            if not step.tensors[key].is_stored_as(order):
+                yield f"gets {key} as {_described(step.tensors[key])}, and assumes {order}"
 
 
 def _delegate(step: Instruction, method: Method) -> Iterator[str]:

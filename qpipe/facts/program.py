@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from qpipe import targets
 from qpipe.errors import UsageError, suggest
@@ -118,13 +118,32 @@ class Delegate(Facts):
     unreadable: str | None = None
     """What is wrong with the blob, if it is of a format that qpipe knows."""
     scratch_bytes: int = 0
-    npu_product: int | None = None
-    npu_macs: int | None = None
+    npu: str | None = None
+    """Its command stream says that it was compiled for this target."""
     least_release: tuple[int, int] | None = None
     """Of ExecuTorch, if its blob has something that older ones lack."""
     estimate: Estimate | None = None
     stream: StreamCheck | None = None
     transposes: EdgeTransposes | None = None
+
+
+class KernelFault(Facts):
+    """A kernel's C code gets a call wrong, or refuses it, although its Python reference takes it."""
+
+    instruction_sets: list[str]
+    problem: str
+    why: str
+    cause: Literal["instruction-set", "arguments", "limit"]
+    """The call was made for another instruction set, has arguments that none takes, or breaks a limit."""
+    fix: str | None = None
+
+
+class Requirement(Facts):
+    """A call needs at least this release of a library, for the sake of some feature."""
+
+    library: str
+    release: tuple[int, ...]
+    feature: str = ""
 
 
 class Instruction(Facts):
@@ -138,11 +157,10 @@ class Instruction(Facts):
     tensors: dict[str, Tensor] = {}
     """Tensor arguments by name. Empty, like `options`, if the signature is not one that qpipe knows."""
     options: dict[str, Any] = {}
-    scratch_needed: dict[str, dict[str, int]] = {}
-    """What CMSIS-NN asks for, by instruction set and argument."""
-    bias_in_kernel_sum: bool = False
-    shifts: tuple[int, int] | None = None
-    """The smallest and the largest requantization shift."""
+    faults: list[KernelFault] = []
+    dim_orders: dict[str, list[int]] | None = None
+    """The kernel walks raw memory, and assumes these orders for its tensors."""
+    needs: list[Requirement] = []
     method: str = FORWARD
 
     @property

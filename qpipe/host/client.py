@@ -13,10 +13,10 @@ from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from qpipe import targets
 from qpipe.cache import code, keys
 from qpipe.cache.keys import PACKAGE
 from qpipe.errors import QpipeError, StageError, ToolError
-from qpipe.host import vulkan
 from qpipe.jobs import EARLY, FIXED_VARIABLES, LATE, LOG, REMOTE_VARIABLE, Job, Order
 
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from qpipe.worker.process.server import main; main(sys.argv[2:])"
@@ -58,7 +58,9 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                env=_environment() | vulkan.library_path() | _allocator(),
+                env=_environment()
+                | {name: x for driver in targets.host_drivers() for name, x in driver.library_path().items()}
+                | _allocator(),
                 start_new_session=True,  # Ctrl-C is for the driver, which then hangs up on each job
             )
         self._imports = _importable()

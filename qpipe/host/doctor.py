@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import Literal
 
+from qpipe import targets
 from qpipe.cache import store
 from qpipe.facts import Facts
-from qpipe.host import shim, vulkan
+from qpipe.host import shim
 
 _NEEDED = ("qpipe", "torch", "executorch", "torchao", "ethos-u-vela", "tosa-tools")
 _EXTRAS = {
@@ -44,12 +45,8 @@ def examine() -> Iterator[Result]:
         status="ok" if compiler else "failed",
         detail=" ".join(compiler or ["install g++ or clang++, or set CXX"]),
     )
-    native = vulkan.available()
-    yield Result(
-        name="Vulkan",
-        status="ok" if native else "absent",
-        detail="VGF runs natively" if native else "VGF runs through its TOSA graph",
-    )
+    for driver in targets.host_drivers():
+        yield Result(name=driver.name, status="ok" if driver.is_available() else "absent", detail=driver.describe())
     folder = store.default_folder()
     writable = os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK)
     yield Result(

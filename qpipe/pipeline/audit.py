@@ -7,7 +7,7 @@ from typing import Any
 from qpipe import jobs, targets
 from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import ProgramFacts
-from qpipe.host import disk, vulkan
+from qpipe.host import disk
 from qpipe.pipeline.session import Session
 
 _READ_SECONDS = 60
@@ -66,12 +66,12 @@ def _graphs(path: Path) -> Path | None:
 
 def execution(path: Path, program: ProgramFacts, session: Session) -> dict[str, Any]:
     """The fields of a job that runs the file."""
-    hosts = {targets.delegate_kind(delegate.backend).runs_in for delegate in program.delegates}
-    on_vulkan = "vulkan" in hosts and vulkan.available()
+    kinds = [targets.delegate_kind(delegate.backend) for delegate in program.delegates]
+    native = targets.runs_natively(kinds)
     emulated = any(library and library.support for library in map(targets.kernel_library, program.operators))
     return {
         "pte": path,
-        "graphs": None if on_vulkan else _graphs(path),
-        "shim": session.shim() if emulated or hosts - {"runtime"} else None,
-        "vulkan": on_vulkan,
+        "graphs": None if native else _graphs(path),
+        "shim": session.shim() if emulated or any(kind.runs_in != "runtime" for kind in kinds) else None,
+        "native": native,
     }

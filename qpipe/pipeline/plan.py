@@ -85,7 +85,7 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
     spec_names = {
         "data": f"data.{step}",
         "profile": "target",
-        "vela": "target",
+        "compiler": "target",
         "io": "quantizer.io",
         "metric": "verify.metric",
     }

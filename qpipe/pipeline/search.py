@@ -26,9 +26,6 @@ _MOST_TRIALS = 30
 _MOST_FINALISTS = 3
 _SIDE_BY_SIDE = 4
 _IDLE = "its pattern does not occur"
-_CACHE_SIZE = "--arena-cache-size"
-_CACHE_SHARES = (0, 0.2, 0.5, 0.8)
-"""Of the way from the least RAM that was seen to the most. Vela's answer is not monotonic in it."""
 
 
 class Variant(Protocol):
@@ -83,8 +80,7 @@ class Search:
         return self._best() != start
 
     def _strategies(self, best: Choice) -> Iterator[Choice]:
-        if self.spec.target.kind.npu and "optimise" not in self.spec.target.model_fields_set:
-            yield from (best.but(optimise=strategy, vela_flags=()) for strategy in (None, "size"))
+        return (best.but(**changes) for changes in self.spec.target.family.strategies(self.spec.target))
 
     def _more_fixes(self, best: Choice) -> Iterator[Choice]:
         idle = (x.choice for x in self._trials.values() if x.problem == _IDLE)
@@ -101,11 +97,7 @@ class Search:
 
     def _cache_sizes(self, best: Choice) -> Iterator[Choice]:
         target = self.spec.target
-        is_given = any(_CACHE_SIZE.startswith(flag.partition("=")[0]) for flag in target.vela_flags)
-        if self._scratches and target.optimise == "performance" and not is_given:
-            least, most = min(self._scratches), max(self._scratches)
-            sizes = sorted({round(least + share * (most - least)) for share in _CACHE_SHARES})
-            yield from (best.but(optimise=None, vela_flags=(f"{_CACHE_SIZE}={size}",)) for size in sizes)
+        return (best.but(**changes) for changes in target.family.memory_limits(target, self._scratches))
 
     def _try(self, choices: Sequence[Choice]) -> None:
         """The results are taken in order, so that neither the number of cores nor the cache decides anything."""

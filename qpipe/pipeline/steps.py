@@ -20,7 +20,7 @@ from qpipe.facts.numerics import (
 from qpipe.facts.precision import RankingFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
-from qpipe.host import shim, vulkan
+from qpipe.host import shim
 from qpipe.jobs import Artifact, Job, Profile
 from qpipe.pipeline import profile
 from qpipe.pipeline.graph import Request, step
@@ -42,7 +42,7 @@ def _host(request: Request) -> dict[str, Any]:
     """The fields of a job that runs the program."""
     return {
         "shim": request.shim() if request.spec.target.family.needs_shim else None,
-        "vulkan": _delegate(request.spec).runs_in == "vulkan" and vulkan.available(),
+        "native": targets.runs_natively([_delegate(request.spec)]),
     }
 
 
@@ -136,7 +136,12 @@ def probe(request: Request, samples: Artifact, lower: Artifact) -> Job:
 def _serializing(spec: Spec) -> dict[str, Any]:
     target = profile.for_lowering(spec)
     fixes = catalog.select(spec, target, "compiled", "vela", "program")
-    return {"profile": target, "vela": profile.vela(spec.target), "fixes": fixes, "overlay": spec.firmware.overlay}
+    return {
+        "profile": target,
+        "compiler": spec.target.family.compiler_settings(spec.target),
+        "fixes": fixes,
+        "overlay": spec.firmware.overlay,
+    }
 
 
 @step("serialize", ProgramFacts, probe=probe, lower=lower)
@@ -205,7 +210,7 @@ def feeds(request: Request, **parents: Any) -> Job:
 @step("serialize", SelfTestFacts, measure=measure, **_PROGRAM)
 def self_test(request: Request, **parents: Any) -> Job:
     if not (request.spec.verify.enabled or shim.compiler()):
-        return jobs.SelfTest(shim=None, vulkan=False, **parents)
+        return jobs.SelfTest(shim=None, native=False, **parents)
     return jobs.SelfTest(**_host(request), **parents)
 
 
@@ -219,7 +224,7 @@ def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
     outputs = evaluate.facts(RunFacts).outputs if evaluate else []
     if any(output.worst.steps > output.worst.rounding for output in outputs):
         return jobs.Trace(diverges=True, **_host(request), **parents)
-    return jobs.Trace(diverges=False, shim=None, vulkan=False, **parents)
+    return jobs.Trace(diverges=False, shim=None, native=False, **parents)
 
 
 BEFORE_QUANTIZING = (export, calibration, evaluation, baseline)

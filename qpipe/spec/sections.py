@@ -337,7 +337,7 @@ class Spec(Section):
         self._can_take_inputs()
         self._can_feed_methods()
         self._can_vary(target)
-        if self.goal == "cycles" and target.delegates and not target.npu:
+        if self.goal == "cycles" and target.delegates and not self.target.family.npu_setting(self.target):
             hint = "choose ram or flash, or remove the goal"
             raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
         return self

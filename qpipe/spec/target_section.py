@@ -2,16 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import BeforeValidator, model_validator
 
 from qpipe import targets
 from qpipe.errors import Invalid, suggest
 from qpipe.spec.fields import ExistingFile, Listed, Lower, Section
-from qpipe.targets import ethos_u
-from qpipe.targets.cortex_m import CORES
+from qpipe.targets.cores import CORES
 from qpipe.targets.family import Family
-from qpipe.targets.tosa import is_tosa
-from qpipe.targets.vela_config import check_flag
 
 Isa = Literal["scalar", "dsp", "mve"]
 Name = Annotated[
@@ -36,7 +33,7 @@ class TargetSpec(Section):
     """Ethos-U: whether Vela spends RAM to save cycles."""
     vela_config: ExistingFile | None = None
     """Ethos-U: your own vela.ini."""
-    vela_flags: Annotated[list[Annotated[str, AfterValidator(check_flag)]], Listed] = []
+    vela_flags: Annotated[list[str], Listed] = []
     """Ethos-U: further flags for Vela, such as `--arena-cache-size=65536`."""
     tosa: Annotated[str, Lower] | None = None
     """VGF: the TOSA specification. By default tosa-1.0+int, or tosa-1.0+fp for a float build."""
@@ -60,9 +57,6 @@ class TargetSpec(Section):
     def instruction_set(self) -> str | None:
         return self.isa or (CORES[self.core][-1] if self.core else None)
 
-    def vela_system(self) -> tuple[str, str]:
-        return ethos_u.vela_system(self)
-
     @model_validator(mode="after")
     def _can_work(self) -> Self:
         for option in sorted(self.model_fields_set - {"name", *self.kind.options}):
@@ -77,7 +71,5 @@ class TargetSpec(Section):
         if self.isa and self.core and self.isa not in CORES[self.core]:
             hint = f"choose from: {', '.join(CORES[self.core])}"
             raise Invalid(f"{self.core} has no {self.isa.upper()} instructions", hint, ("isa",))
-        if self.tosa and not is_tosa(self.tosa):
-            raise Invalid(f'"{self.tosa}" is not a TOSA specification', "write it like tosa-1.0+int+fp", ("tosa",))
         self.family.validate(self)
         return self

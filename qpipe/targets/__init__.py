@@ -1,16 +1,18 @@
 """The targets, one module for each family. Whatever the driver knows of a backend, it asks here."""
 
 import functools
+import importlib
+import pkgutil
 from collections.abc import Iterable
 
 from qpipe import plugins
-from qpipe.targets import cortex_m, ethos_u, portable, tosa, vgf, xnnpack
-from qpipe.targets.base import Capabilities, DelegateKind, KernelLibrary, Target
+from qpipe.targets.base import Capabilities, DelegateKind, HostDriver, KernelLibrary, Target
 from qpipe.targets.family import Family
 
 __all__ = ["Capabilities", "DelegateKind", "Target"]
 
-FAMILIES = (ethos_u.EthosU(), cortex_m.CortexM(), tosa.Tosa(), vgf.Vgf(), xnnpack.Xnnpack(), portable.Portable())
+_MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in pkgutil.iter_modules(__path__)]
+FAMILIES: tuple[Family, ...] = tuple(module.FAMILY for module in _MODULES if hasattr(module, "FAMILY"))
 BUILT_IN = {target.name: target for family in FAMILIES for target in family.targets}
 KERNEL_LIBRARIES = tuple(library for family in FAMILIES for library in family.kernels)
 _UNKNOWN = Family()
@@ -32,6 +34,11 @@ def find(name: str) -> Target | None:
 
 def family_of(target: Target) -> Family:
     return next((family for family in FAMILIES if family.name == target.family), _UNKNOWN)
+
+
+def capabilities_of(target: Target) -> Capabilities:
+    own = target.capabilities or family_of(target).capabilities(target)
+    return own.model_copy(update={"features": (*family_of(target).features, *own.features)})
 
 
 def delegate_of(target: Target) -> DelegateKind | None:
@@ -63,3 +70,12 @@ def estimator(ids: Iterable[str]) -> str:
 
 def kernel_library(op: str) -> KernelLibrary | None:
     return next((library for library in KERNEL_LIBRARIES if library.has(op)), None)
+
+
+def host_drivers() -> list[HostDriver]:
+    return [kind.driver for family in FAMILIES if (kind := family.delegate) and kind.driver]
+
+
+def runs_natively(kinds: Iterable[DelegateKind]) -> bool:
+    """Tells whether this machine has a driver for any of these delegates."""
+    return any(kind.driver and kind.driver.is_available() for kind in kinds)

@@ -1,7 +1,8 @@
 """What the driver knows of a target, of its delegate and of its kernels."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from pathlib import Path
+from typing import Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict
 
@@ -44,6 +45,35 @@ class Capabilities(BaseModel):
     """Likewise for upsampling, of one picture."""
     chooses_on_cpu: bool = False
     """Whether it leaves comparisons, `argmax` and the picking of rows to portable kernels."""
+    longest_softmax: int | None = None
+    """Its kernel takes rows of so many elements, and a longer one is computed in float."""
+
+
+class CompilerSettings(BaseModel):
+    """A backend's compiler gets these in the serialize stage."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    options: dict[str, str] = {}
+    flags: list[str] = []
+    config: Path | None = None
+
+
+class HostDriver(Protocol):
+    """With this on the host, the runtime in ExecuTorch's wheel runs a delegate that qpipe would otherwise emulate."""
+
+    name: str
+
+    def is_available(self) -> bool: ...
+
+    def describe(self) -> str:
+        """Says how the delegate runs on this machine, for `qpipe doctor`."""
+
+    def library_path(self) -> dict[str, str]:
+        """Gives the variables that the dynamic loader reads when the worker starts."""
+
+    def environment(self) -> dict[str, str]:
+        """Gives the variables that have to be set before a program is loaded."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +86,9 @@ class DelegateKind:
     """`module:Class` of the worker's `DelegateSupport`, which reads and runs its blobs."""
     library: str | None = None
     """The CMake target that firmware links for it."""
-    runs_in: Literal["emulation", "runtime", "vulkan"] = "emulation"
-    """On the host: its support, the runtime in ExecuTorch's wheel, or that runtime if there is a Vulkan driver."""
+    runs_in: Literal["emulation", "runtime"] = "emulation"
+    """On the host it runs in its support, or in the runtime of ExecuTorch's wheel."""
+    driver: HostDriver | None = None
     place: Literal["npu", "delegate"] = "delegate"
     """How `qpipe trace` shows its layers."""
     estimator: str | None = None
@@ -97,17 +128,6 @@ class KernelLibrary:
 
     def has(self, op: str) -> bool:
         return op.startswith(f"{self.namespace}::")
-
-
-@dataclass(frozen=True)
-class Npu:
-    macs: tuple[int, ...]
-    tosa: str
-    product: int
-    """How a command stream names this NPU."""
-    cpu: str
-    system_config: str
-    memory_mode: str
 
 
 @dataclass(frozen=True)
@@ -168,9 +188,3 @@ class Target:
     def has_precisions(self) -> bool:
         """Whether `scheme: auto` has anything to choose from."""
         return len(set(self.schemes) - {"dynamic"}) > 1
-
-    @property
-    def npu(self) -> Npu | None:
-        from qpipe import targets
-
-        return targets.family_of(self).npu(self)

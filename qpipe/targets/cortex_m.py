@@ -3,25 +3,11 @@
 from typing import TYPE_CHECKING
 
 from qpipe.targets.base import Capabilities, KernelLibrary, Target
+from qpipe.targets.cores import CORES
 from qpipe.targets.family import Family
 
 if TYPE_CHECKING:
     from qpipe.spec.target_section import TargetSpec
-
-INSTRUCTION_SETS = ("scalar", "dsp", "mve")
-CORES = {
-    "cortex-m0": ("scalar",),
-    "cortex-m0plus": ("scalar",),
-    "cortex-m3": ("scalar",),
-    "cortex-m4": ("scalar", "dsp"),
-    "cortex-m7": ("scalar", "dsp"),
-    "cortex-m23": ("scalar",),
-    "cortex-m33": ("scalar", "dsp"),
-    "cortex-m35p": ("scalar", "dsp"),
-    "cortex-m55": ("scalar", "dsp", "mve"),
-    "cortex-m85": ("scalar", "dsp", "mve"),
-}
-"""The instruction sets that CMSIS-NN can use on each core. The last is the default."""
 
 
 CMSIS_NN = KernelLibrary(
@@ -33,6 +19,7 @@ CMSIS_NN = KernelLibrary(
     takes_codes=True,
 )
 
+LONGEST_SOFTMAX = 511
 _BACKEND = "qpipe.worker.backends.cortex_m:CortexM"
 _CAPABILITIES = Capabilities(
     lacks=("adaptive_avg_pool2d", "hardsigmoid", "masked_fill", "max_pool1d", "mean"),
@@ -41,10 +28,11 @@ _CAPABILITIES = Capabilities(
     transposes_cheaply=True,
     pads_transposed_outputs=False,
     chooses_on_cpu=True,
+    longest_softmax=LONGEST_SOFTMAX,
 )
 
 
-class CortexM(Family):
+class CortexMFamily(Family):
     name = "cortex-m"
     features = ("integer-kernels", "integer-only", "microcontroller")
     targets = tuple(
@@ -66,3 +54,6 @@ class CortexM(Family):
     def validate(self, section: "TargetSpec") -> None:
         if section.kind.hardware or (section.kind.backend == _BACKEND and not section.isa):
             self.require_hardware(section.kind)
+
+
+FAMILY = CortexMFamily()

@@ -1,15 +1,34 @@
 """Ethos-U55, U65 and U85."""
 
+import configparser
 import functools
-from typing import TYPE_CHECKING
+import importlib.util
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, DelegateKind, Npu, NpuSetting, Target
+from qpipe.errors import Invalid, Key, ToolError, suggest
+from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, CompilerSettings, DelegateKind, NpuSetting, Target
 from qpipe.targets.family import Family
-from qpipe.targets.vela_config import VelaConfig
+from qpipe.text import decode
 
 if TYPE_CHECKING:
     from qpipe.spec.sections import Spec
     from qpipe.spec.target_section import TargetSpec
+
+
+@dataclass(frozen=True)
+class Npu:
+    macs: tuple[int, ...]
+    tosa: str
+    product: int
+    """How a command stream names this NPU."""
+    cpu: str
+    system_config: str
+    memory_mode: str
+
 
 NPUS = {
     "u55": Npu((32, 64, 128, 256), "+u55", 0, "cortex-m55", "Ethos_U55_High_End_Embedded", "Shared_Sram"),
@@ -20,6 +39,22 @@ NPUS = {
 
 _BACKEND = "qpipe.worker.backends.ethos_u:EthosU"
 _OPTIONS = ("cpu", "isa", "system_config", "memory_mode", "optimise", "vela_config", "vela_flags")
+_OWN_FLAGS = {
+    "--accelerator-config": "name",
+    "--system-config": "system_config",
+    "--memory-mode": "memory_mode",
+    "--optimise": "optimise",
+    "--config": "vela_config",
+    "--output-dir": None,
+    "--output-format": None,
+}
+_NOT_FOR_THE_RUNTIME = {
+    "--cop-format": "ExecuTorch's runtime loads command streams only in the format COP1",
+    "--separate-io-regions": "it is for the NPU's Linux driver, and ExecuTorch's runtime has no such regions",
+}
+_CACHE_SIZE = "--arena-cache-size"
+_CACHE_SHARES = (0, 0.2, 0.5, 0.8)
+"""Sizes are tried at these shares of the way from the least scratch to the most, since Vela is not monotonic."""
 _DONE_BADLY = ("celu", "selu", "log_softmax", "max_pool1d")
 """Arm's passes mix the first two up, take the logarithm of an 8-bit probability, and leave the pool in float."""
 _U85 = Capabilities(lacks=_DONE_BADLY, folds_constants=True)
@@ -41,7 +76,7 @@ def _target(name: str) -> Target:
     return Target(name, "ethos-u", _BACKEND, ALL_SCHEMES, ALL_IO, _OPTIONS, runs_float=False, hardware=name)
 
 
-class EthosU(Family):
+class EthosUFamily(Family):
     name = "ethos-u"
     features = ("integer-kernels", "integer-only", "microcontroller", "tosa-delegate")
     targets = tuple(_target(f"ethos-{model}-{macs}") for model, npu in NPUS.items() for macs in npu.macs)
@@ -91,16 +126,120 @@ class EthosU(Family):
         return f"TOSA-1.0+INT+int16+int4{self.npu(spec.target.kind).tosa}"
 
     def validate(self, section: "TargetSpec") -> None:
+        for index, flag in enumerate(section.vela_flags):
+            _check_flag(flag, ("vela_flags", index))
         vela_system(section)
+
+    def compiler_settings(self, section: "TargetSpec") -> CompilerSettings:
+        system, mode = vela_system(section)
+        return CompilerSettings(
+            options={"target": section.kind.chip, "system_config": system, "memory_mode": mode},
+            flags=[*section.vela_flags, *(["--optimise=Size"] if section.optimise == "size" else [])],
+            config=section.vela_config,
+        )
+
+    def strategies(self, section: "TargetSpec") -> list[dict[str, Any]]:
+        is_given = "optimise" in section.model_fields_set
+        return [] if is_given else [{"optimise": strategy, "vela_flags": ()} for strategy in (None, "size")]
+
+    def memory_limits(self, section: "TargetSpec", seen: Collection[int]) -> list[dict[str, Any]]:
+        is_given = any(_CACHE_SIZE.startswith(flag.partition("=")[0]) for flag in section.vela_flags)
+        if not seen or section.optimise != "performance" or is_given:
+            return []
+        sizes = sorted({round(min(seen) + share * (max(seen) - min(seen))) for share in _CACHE_SHARES})
+        return [{"optimise": None, "vela_flags": (f"{_CACHE_SIZE}={size}",)} for size in sizes]
 
 
 def _model(target: Target) -> str:
     return target.chip.split("-")[1]
 
 
+def _check_flag(flag: str, key: Key) -> None:
+    if re.search(r"\s", flag) or not flag.startswith("--"):
+        raise Invalid(f'"{flag}" is not one flag', "write each as --name or --name=value, with no spaces", key)
+    name, _, value = flag.partition("=")
+    # Vela accepts any unambiguous prefix of a flag.
+    if own := next((own for own in _OWN_FLAGS if own.startswith(name)), None):
+        raise Invalid(f"qpipe sets {own} itself", _OWN_FLAGS[own] and f"use target.{_OWN_FLAGS[own]}", key)
+    for refused, reason in _NOT_FOR_THE_RUNTIME.items():
+        if refused.startswith(name) and value != "COP1":
+            raise Invalid(f"{flag} gives a program that cannot run: {reason}", "remove it", key)
+
+
+class VelaConfig:
+    """A vela.ini: the user's, or the one that comes with Vela."""
+
+    def __init__(self, text: str, name: str) -> None:
+        self.sections = configparser.ConfigParser(interpolation=None)
+        self.sections.read_string(text, name)
+
+    @staticmethod
+    def read(path: Path | None) -> "VelaConfig":
+        path = path or _bundled()
+        try:
+            return _parsed(path.read_bytes(), path.name)
+        except (OSError, configparser.Error) as error:
+            raise Invalid(f"cannot read {path.name}: {error}".splitlines()[0], key=("vela_config",)) from None
+
+    def _names(self, kind: str) -> list[str]:
+        return [name.partition(".")[2] for name in self.sections if name.lower().startswith(f"{kind}.")]
+
+    def _pick(self, kind: str, wanted: str, suitable: list[str], refusal: str) -> str:
+        name = next((name for name in self._names(kind) if name.lower() == wanted.lower()), None)
+        if name is None:
+            raise Invalid(f'Vela\'s configuration has no {kind} "{wanted}"', suggest(wanted, suitable), (kind,))
+        if name not in suitable:
+            raise Invalid(f"{name} {refusal}", f"choose from: {', '.join(suitable)}", (kind,))
+        return name
+
+    def system_config(self, wanted: str, npu: str) -> str:
+        """The name as the file spells it. Vela takes another NPU's system and estimates wrongly."""
+        names = self._names("system_config")
+        suitable = [name for name in names if set(re.findall(r"u[568]5", name.lower())) <= {npu}]
+        return self._pick("system_config", wanted, suitable, f"describes another NPU than the Ethos-{npu.upper()}")
+
+    def memory_mode(self, wanted: str, npu: str, system_config: str) -> str:
+        # The U55's second port is read-only, and so is flash.
+        port = self._value(f"System_Config.{system_config}", "axi1_port")
+        writable = npu != "u55" and "flash" not in port
+        suitable = [
+            name
+            for name in self._names("memory_mode")
+            if writable or self._value(f"Memory_Mode.{name}", "arena_mem_area") != "axi1"
+        ]
+        refusal = f"puts the arena on a port that is read-only in {system_config}"
+        return self._pick("memory_mode", wanted, suitable, refusal)
+
+    def memory_of(self, area: str, system_config: str, memory_mode: str) -> str:
+        """Where `const`, `arena` or `cache` lies, such as `sram`. The defaults are Vela's."""
+        port = self._value(f"Memory_Mode.{memory_mode}", f"{area}_mem_area") or "axi0"
+        return self._value(f"System_Config.{system_config}", f"{port}_port") or "sram"
+
+    def _value(self, section: str, option: str) -> str:
+        for _ in self.sections:  # bounds a cycle of inheritance
+            if self.sections.has_option(section, option):
+                return self.sections.get(section, option).lower()
+            section = self.sections.get(section, "inherit", fallback="")
+        return ""
+
+
+@functools.lru_cache
+def _parsed(data: bytes, name: str) -> VelaConfig:
+    """A sweep asks at each of its points."""
+    return VelaConfig(decode(data, name), name)
+
+
+@functools.cache
+def _bundled() -> Path:
+    package = importlib.util.find_spec("ethosu")
+    if not (package and package.submodule_search_locations):
+        raise ToolError("Vela is not installed", hint="install executorch[ethos-u]")
+    return Path(next(iter(package.submodule_search_locations)), "config_files", "Arm", "vela.ini")
+
+
 def vela_system(section: "TargetSpec") -> tuple[str, str]:
     """The system configuration and memory mode, as Vela's configuration spells them."""
-    npu, config = EthosU().npu(section.kind), VelaConfig.read(section.vela_config)
+    npu, config = FAMILY.npu(section.kind), VelaConfig.read(section.vela_config)
     wanted = section.system_config or npu.system_config, section.memory_mode or npu.memory_mode
     return _as_spelled(config, _model(section.kind), *wanted)
 
@@ -115,3 +254,6 @@ def accelerator(product: int, macs: int | None) -> str:
     """The target that a command stream says that it was compiled for."""
     model = next((name for name, npu in NPUS.items() if npu.product == product), "unknown")
     return f"ethos-{model}-{macs}"
+
+
+FAMILY = EthosUFamily()

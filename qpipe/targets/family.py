@@ -1,9 +1,18 @@
 """What the targets of one family have in common."""
 
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from qpipe.errors import ToolError, listing
-from qpipe.targets.base import Capabilities, DelegateKind, Feature, KernelLibrary, Npu, NpuSetting, Target
+from qpipe.targets.base import (
+    Capabilities,
+    CompilerSettings,
+    DelegateKind,
+    Feature,
+    KernelLibrary,
+    NpuSetting,
+    Target,
+)
 
 if TYPE_CHECKING:
     from qpipe.spec.sections import Spec
@@ -35,8 +44,16 @@ class Family:
         """Further words by which a fix can name the target."""
         return ()
 
-    def npu(self, target: Target) -> Npu | None:
+    def compiler_settings(self, section: "TargetSpec") -> CompilerSettings | None:
         return None
+
+    def strategies(self, section: "TargetSpec") -> list[dict[str, Any]]:
+        """Lists the changes to its compiler's settings that a goal tries first."""
+        return []
+
+    def memory_limits(self, section: "TargetSpec", seen: Collection[int]) -> list[dict[str, Any]]:
+        """Lists those that a goal tries last, given the sizes of scratch that it has seen."""
+        return []
 
     def core(self, section: "TargetSpec") -> str | None:
         """The Cortex-M that runs whatever is not delegated."""

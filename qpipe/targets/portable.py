@@ -7,7 +7,7 @@ _PORTABLE = "portable_kernels", "EXECUTORCH_BUILD_PORTABLE_OPS", "kernels/portab
 _QUANTIZED = "quantized_kernels", "EXECUTORCH_BUILD_KERNELS_QUANTIZED", "kernels/quantized/quantized.yaml"
 
 
-class Portable(Family):
+class PortableFamily(Family):
     name = "portable"
     targets = (
         Target(
@@ -25,3 +25,6 @@ class Portable(Family):
         KernelLibrary("dim_order_ops", *_PORTABLE),
     )
     needs_shim = False
+
+
+FAMILY = PortableFamily()

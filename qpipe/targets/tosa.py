@@ -37,7 +37,7 @@ def _target(name: str) -> Target:
     return Target(name, "tosa", _BACKEND, schemes, io, runs_float="fp" in name.split("+"), hardware=name)
 
 
-class Tosa(Family):
+class TosaFamily(Family):
     name = "tosa"
     features = ("integer-kernels", "integer-only", "tosa-delegate")
     targets = tuple(_target(f"tosa-1.0+{profile}") for profile in ("int", "fp", "int+fp"))
@@ -55,3 +55,6 @@ class Tosa(Family):
     def validate(self, section: "TargetSpec") -> None:
         if section.kind.hardware or section.kind.backend == _BACKEND:
             self.require_hardware(section.kind)
+
+
+FAMILY = TosaFamily()

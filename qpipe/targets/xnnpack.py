@@ -4,7 +4,7 @@ from qpipe.targets.base import Capabilities, DelegateKind, Target
 from qpipe.targets.family import Family
 
 
-class Xnnpack(Family):
+class XnnpackFamily(Family):
     name = "xnnpack"
     features = ("integer-kernels",)
     targets = (
@@ -31,3 +31,6 @@ class Xnnpack(Family):
 
     def capabilities(self, target: Target) -> Capabilities:
         return Capabilities(takes_float=True, shares_weights=False)
+
+
+FAMILY = XnnpackFamily()

@@ -2,8 +2,15 @@
 
 import pytest
 
-from qpipe.facts.cmsis import CONVOLUTION, DEPTHWISE, LIMITS, TRANSPOSED, Call, broken_limits, row_convolution_is_unsafe
 from qpipe.facts.program import Tensor
+from qpipe.worker.backends.cortex_m.limits import (
+    CONVOLUTION,
+    DEPTHWISE,
+    LIMITS,
+    TRANSPOSED,
+    Call,
+    broken_limits,
+)
 from qpipe.worker.backends.cortex_m.scratch import scratch_needed
 
 EVERY = "scalar dsp mve"
@@ -69,12 +76,6 @@ CALLS = {
 def test_a_call_is_refused_where_it_is_wrong(case):
     (name, shapes, options), wrong_on = CALLS[case]
     assert [isa for isa in EVERY.split() if broken_limits(Call.of(name, isa, shapes, options))] == wrong_on.split()
-
-
-@pytest.mark.parametrize(("case", "is_unsafe"), [("the same, dilated", True), ("a strided pointwise row", False)])
-def test_a_plugin_can_ask_about_a_row(case, is_unsafe):
-    (name, shapes, options), _ = CALLS[case]
-    assert row_convolution_is_unsafe(name, {key: shapes[key] for key in ("input", "weight")}, options) == is_unsafe
 
 
 def test_every_limit_is_here():

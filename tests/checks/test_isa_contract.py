@@ -3,6 +3,8 @@
 import pytest
 
 from qpipe.facts.numerics import MeasureFacts
+from qpipe.worker.backends.cortex_m import contract
+from qpipe.worker.backends.cortex_m.scratch import scratch_needed
 from tests.checks.stored import Stored
 from tests.support import status
 
@@ -11,7 +13,13 @@ MAX_POOL, AVERAGE, LINEAR = "quantized_max_pool2d_nhwc", "quantized_avg_pool2d_n
 FIVE_AXES = {"shape": [1, 1, 4, 4, 4], "dim_order": [0, 1, 2, 3, 4]}
 
 
-def edited(kernel, target="cortex-m55", options=None, tensors=None, **fields):
+def edited(
+    kernel,
+    target="cortex-m55",
+    options=None,
+    tensors=None,
+    shifts=(),
+):
     """A tensor that is given as None is left out."""
     stored = Stored("kernels", target=target)
     step = next(step for step in stored.main.instructions if step.name == kernel)
@@ -19,8 +27,9 @@ def edited(kernel, target="cortex-m55", options=None, tensors=None, **fields):
     template = step.tensors | {name: step.reads[0] for name in edits if name not in step.tensors}
     given = {name: template[name].model_copy(update=edit) for name, edit in edits.items() if edit is not None}
     reads = [next((new for new in given.values() if new.id == old.id), old) for old in step.reads]
-    fields = {"options": step.options | (options or {}), "tensors": given, "reads": reads} | fields
-    return stored.change_main(instructions=[step.model_copy(update=fields)])
+    derived = contract.Derived(shifts, kernel == LINEAR, scratch_needed(kernel, step.tensors, step.options))
+    step = step.model_copy(update={"options": step.options | (options or {}), "tensors": given, "reads": reads})
+    return stored.change_main(instructions=[step.model_copy(update={"faults": list(contract.faults(step, derived))})])
 
 
 REFUSED = {
@@ -44,7 +53,7 @@ REFUSED = {
     "short table": ("quantized_activation", {"tensors": {"lut": {"shape": [255]}}}),
     "broadcast": ("quantized_add", {"tensors": {"other": {"shape": [1, 1, 1, 4]}}}),
     "no kernel_sum": (LINEAR, {"tensors": {"kernel_sum": None}}),
-    "bias beside kernel_sum": (LINEAR, {"tensors": {"bias": {"dtype": "int32"}}, "bias_in_kernel_sum": True}),
+    "bias beside kernel_sum": (LINEAR, {"tensors": {"bias": {"dtype": "int32"}}}),
     "kernel_sum on dsp": (LINEAR, {"target": "cortex-m4"}),
     "short scratch": (CONV, {"tensors": {"scratch": {"shape": [1]}}}),
 }

@@ -12,7 +12,7 @@ def main(pte, library):
     from qpipe.worker.runtime.program import Program
 
     with Session() as session:
-        program = Program(pte, pte.with_name("delegates"), session.shim(), on_vulkan=False)
+        program = Program(pte, pte.with_name("delegates"), session.shim(), native=False)
     program.load()
     return ctypes.CDLL(str(library.absolute())).main()
 

@@ -14,7 +14,7 @@ from qpipe.worker.runtime.program import Program
 
 def main(pte, library):
     with Session() as session:
-        program = Program(pte, pte.with_name("delegates"), session.shim(), on_vulkan=False)
+        program = Program(pte, pte.with_name("delegates"), session.shim(), native=False)
     calls, wrong = [], None
 
     def faulty(name, handler):

@@ -10,6 +10,7 @@ from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPar
 from executorch.exir import to_edge_transform_and_lower
 
 from qpipe.facts import requirements
+from qpipe.worker.backends.cortex_m import contract
 from qpipe.worker.pte import contents, kernels
 from qpipe.worker.pte.file import Pte
 from tests.firmware.toolchain import HEADERS, OUT, WHEEL, output, tool
@@ -43,7 +44,7 @@ def test_the_table_reaches_the_installed_release():
     """With a new one, compare its kernels with the last one's, and look for those that take temporary memory."""
     assert version("executorch").startswith("{}.{}.".format(*max(requirements.NEW_KERNELS)))
     listed = {op for ops in requirements.NEW_KERNELS.values() for op in ops if not op.startswith("executorch_prim")}
-    assert listed <= kernels.on_device()
+    assert listed | {f"cortex_m::{name}.out" for name in contract.NEW_KERNELS} <= kernels.on_device()
 
 
 @pytest.mark.slow

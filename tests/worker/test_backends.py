@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import qpipe
-from qpipe.host import vulkan
+from qpipe.targets.vgf import Vulkan
 from tests.support import QPIPE, ROOT, fired, needed, slow, sqnr_on_new_inputs, status, zoo_spec
 
 U55 = "ethos-u55-128"
@@ -169,7 +169,7 @@ def test_own_vela_ini_and_flags_in_paths_with_spaces(build, tmp_path, monkeypatc
 
 @pytest.mark.slow
 def test_vgf_without_a_driver_gives_the_same_outputs(build, monkeypatch):
-    if not vulkan.available():
+    if not Vulkan().is_available():
         pytest.skip("there is no Vulkan driver; install mesa-vulkan-drivers")
     native = build(target="vgf")
     monkeypatch.setenv("VK_ICD_FILENAMES", "")

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from qpipe import targets
+from qpipe.cache.keys import PACKAGE
 from qpipe.checks import Evidence
 from qpipe.facts import Axis, Port, places, requirements
 from qpipe.facts.feeds import FeedFacts
@@ -24,7 +25,9 @@ from qpipe.pipeline.session import Session
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _CACHE_LINE = 32
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__name__),
+    loader=jinja2.FileSystemLoader(
+        [Path(__file__).with_name("templates"), *PACKAGE.glob("worker/backends/*/firmware")]
+    ),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,

@@ -9,7 +9,6 @@ from rich.text import Text
 from qpipe.facts import Port
 from qpipe.facts.program import Method, ProgramFacts
 from qpipe.report.views import terminal
-from qpipe.targets.ethos_u import accelerator
 
 
 def describe(program: ProgramFacts, only: str | None = None) -> dict[str, Any]:
@@ -35,7 +34,7 @@ def _method(method: Method, program: ProgramFacts) -> dict[str, Any]:
                 "backend": x.backend,
                 "bytes": x.bytes,
                 "scratch_bytes": x.scratch_bytes,
-                "npu": None if x.npu_product is None else accelerator(x.npu_product, x.npu_macs),
+                "npu": x.npu,
                 "options": x.options,
             }
             for x in method.delegates

@@ -16,7 +16,8 @@ from torch.fx import GraphModule, Node
 from qpipe.facts import Origin
 from qpipe.facts.precision import Choice
 from qpipe.facts.program import EdgeTransposes, Estimate, StreamCheck
-from qpipe.jobs import Profile, VelaSettings
+from qpipe.jobs import Profile
+from qpipe.targets.base import CompilerSettings
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
 from qpipe.worker.quantize.plan import Plan
@@ -113,7 +114,7 @@ class Backend:
             **hooks.options,
         )
 
-    def compile_options(self, vela: VelaSettings | None, folder: Path) -> dict[str, str]:
+    def compile_options(self, settings: CompilerSettings | None, folder: Path) -> dict[str, str]:
         """The delegates' compile specs that only the serialize stage knows. Files they name go into `folder`."""
         return {}
 

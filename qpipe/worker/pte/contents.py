@@ -129,7 +129,8 @@ class _MethodReader:
         seen = max(self.plan.inputs, default=-1)
         for index, call in enumerate(self.calls):
             if isinstance(call, schema.KernelCall):
-                yield self._kernel(index, call)
+                step = self._kernel(index, call)
+                yield library.describe(step, self._array) if (library := support.for_kernel(step.op)) else step
             elif isinstance(call, schema.DelegateCall):
                 yield self._delegate(index, call, seen)
             elif isinstance(call, schema.MoveCall):
@@ -158,7 +159,7 @@ class _MethodReader:
         written = kernels.written(op)
         tensors = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
         options = {name: value for name, value in bound.items() if not _tensors(value)}
-        step = Instruction(
+        return Instruction(
             index=index,
             op=op,
             reads=[tensor for name, value in bound.items() if name not in written for tensor in _tensors(value)],
@@ -166,8 +167,6 @@ class _MethodReader:
             tensors=tensors,
             options=options,
         )
-        library = support.for_kernel(op)
-        return library.describe(step, self._array) if library else step
 
     def _array(self, tensor: Tensor) -> Any:
         data = self.pte.constant(self.plan.values[tensor.id].val)

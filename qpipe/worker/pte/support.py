@@ -54,8 +54,7 @@ class Signature:
     inputs: list[Slot]
     outputs: list[Slot]
     scratch_bytes: int = 0
-    npu_product: int | None = None
-    npu_macs: int | None = None
+    npu: str | None = None
     least_release: tuple[int, int] | None = None
 
 

@@ -49,7 +49,7 @@ class _Forks(ForkContext):
 def program_of(job: Execution) -> Program:
     folder, overlay = job.program.folder, job.program.facts(ProgramFacts).overlay
     methods = job.lower.facts(LowerFacts).methods
-    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.vulkan, overlay=overlay, methods=methods)
+    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.native, overlay=overlay, methods=methods)
 
 
 def outputs(

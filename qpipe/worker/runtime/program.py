@@ -15,7 +15,7 @@ from torch import Tensor
 from qpipe import targets
 from qpipe.facts import FORWARD
 from qpipe.facts.signature import Signature
-from qpipe.host import shim, vulkan
+from qpipe.host import shim
 from qpipe.jobs import Artifact
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.pte import contents, kernels, support
@@ -36,7 +36,7 @@ class Program:
         path: Path,
         graphs: Path | None,
         shim: Artifact | None,
-        on_vulkan: bool,
+        native: bool,
         *,
         overlay: bool = False,
         methods: list[str] | None = None,
@@ -49,8 +49,8 @@ class Program:
         self.payloads = self.pte.payloads(graphs)
         self.backends = sorted({payload.id for payload in self.payloads})
         self.kinds = list(map(targets.delegate_kind, self.backends))
-        native = ("runtime", "vulkan") if on_vulkan else ("runtime",)
-        self.emulated = [kind.id for kind in self.kinds if kind.support and kind.runs_in not in native]
+        emulated = (kind for kind in self.kinds if kind.runs_in == "emulation" and not (native and kind.driver))
+        self.emulated = [kind.id for kind in emulated if kind.support]
         operators = sorted({f"{op.name}.{op.overload}" for name in self.methods for op in self._plans[name].operators})
         self.kernels = {op: library for op in operators if (library := support.for_kernel(op))}
         self.bridge: Bridge | None = None
@@ -108,8 +108,9 @@ class Program:
             self.bridge = Bridge(self.shim.folder / shim.LIBRARY)
             for name, handler in handlers.items():
                 self.bridge.register(renamed.get(name, name), handler)
-        if any(kind.runs_in == "vulkan" and kind.id not in handlers for kind in self.kinds):
-            os.environ.update(vulkan.environment())
+        for kind in self.kinds:
+            if kind.driver and kind.id not in handlers:
+                os.environ.update(kind.driver.environment())
         self._loaded = data
         self.restart()
 

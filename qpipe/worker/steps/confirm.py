@@ -16,7 +16,7 @@ from qpipe.worker.steps.evaluate import SHIPPED
 def run(job: Confirm, out: Path) -> ConfirmFacts:
     program, ports = execution.program_of(job), job.lower.facts(LowerFacts)
     failure = program.unproven()
-    if failure or job.evaluate.facts(RunFacts).failure or not job.vulkan:  # only a GPU's driver might vary
+    if failure or job.evaluate.facts(RunFacts).failure or not job.native:  # only a GPU's driver might vary
         return ConfirmFacts(failure=failure)
     try:
         raw = execution.outputs(program, Series(job.samples.folder / "inputs"), ports)

@@ -25,7 +25,7 @@ from qpipe.worker.runtime.program import Program
 
 
 def run(job: Expect, out: Path) -> ExpectationFacts:
-    program = Program(job.pte, job.graphs, job.shim, job.vulkan, methods=[job.method])
+    program = Program(job.pte, job.graphs, job.shim, job.native, methods=[job.method])
     signature = contents.describe(program.pte).signature(job.method)
     inputs = signature.inputs
     outputs = [x.model_copy(update={"name": x.name.replace("output", "expected")}) for x in signature.outputs]

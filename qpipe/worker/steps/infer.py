@@ -32,7 +32,7 @@ _AS_PIXELS = Preprocess(std=[1 / 255])
 
 def run(job: Infer, out: Path) -> InferenceFacts:
     signature = job.signature
-    program = Program(job.pte, job.graphs, job.shim, job.vulkan, methods=signature.methods)
+    program = Program(job.pte, job.graphs, job.shim, job.native, methods=signature.methods)
     samples = Series.write(out / "inputs", _samples(job, job.data) if job.data else [()])
     try:
         if reason := program.unproven():

@@ -22,7 +22,7 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
     pte, compiled = Pte((job.lower.folder / PROGRAM).read_bytes()), list[Compiled]()
     if any(delegate.id == backend.delegate for delegate in pte.delegates):
         (folder := out / DELEGATES).mkdir()
-        options, origins = backend.compile_options(job.vela, folder), _origins(pte, job.lower.facts(LowerFacts))
+        options, origins = backend.compile_options(job.compiler, folder), _origins(pte, job.lower.facts(LowerFacts))
         for index, delegate in enumerate(pte.delegates):
             partition = Partition(
                 graph=pte.payload(delegate),

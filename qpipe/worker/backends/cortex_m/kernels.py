@@ -6,7 +6,7 @@ from typing import Any
 import executorch.backends.cortex_m.ops.operators  # noqa: F401 (registers them)
 
 from qpipe.facts.program import Instruction, Tensor
-from qpipe.worker.backends.cortex_m import emulation, scratch
+from qpipe.worker.backends.cortex_m import contract, emulation, scratch
 from qpipe.worker.pte.support import KernelSupport
 
 
@@ -16,22 +16,12 @@ class Cmsis(KernelSupport):
     later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
 
     def describe(self, step: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
+        if not step.tensors:
+            return step.model_copy(update={"dim_orders": {}, "needs": list(contract.needs(step))})
         if problem := _malformation(step):
             raise ValueError(f"{step.name} {problem}")
-        tensors, options = step.tensors, step.options
-        shifts = [value for name, value in options.items() if name.endswith("shift")] + options.get(
-            "requantize_shifts", []
-        )
-        if "requantize_shifts" in tensors and tensors["requantize_shifts"].has_data:
-            shifts += constant(tensors["requantize_shifts"]).tolist()
-        facts: dict[str, Any] = {"shifts": (min(shifts), max(shifts)) if shifts else None}
-        if "kernel_sum" in tensors and tensors["kernel_sum"].has_data and tensors["weights"].has_data:
-            weights = constant(tensors["weights"]) + options["filter_offset"]
-            folded = constant(tensors["kernel_sum"]).ravel() - options["input_offset"] * weights.sum(-1)
-            given = constant(tensors["bias"]).ravel() if "bias" in tensors else 0
-            facts["bias_in_kernel_sum"] = bool((folded != given).any())
-        facts["scratch_needed"] = scratch.scratch_needed(step.name, tensors, options)
-        return step.model_copy(update=facts)
+        faults, orders = list(contract.faults(step, _derived(step, constant))), contract.dim_orders(step)
+        return step.model_copy(update={"faults": faults, "dim_orders": orders, "needs": list(contract.needs(step))})
 
     def call(self, op: str, values: list[Any]) -> None:
         emulation.call(op, values)
@@ -49,3 +39,15 @@ def _malformation(step: Instruction) -> str | None:
     if step.name == "pad" and not len(options["pre_pad"]) == len(options["post_pad"]) > 0:
         return "has amounts that are not in pairs"
     return "has no axis" if step.name == "softmax" and not tensors["input"].shape else None
+
+
+def _derived(step: Instruction, constant: Callable[[Tensor], Any]) -> contract.Derived:
+    tensors, options, has_bias = step.tensors, step.options, False
+    shifts = [*(x for name, x in options.items() if name.endswith("shift")), *options.get("requantize_shifts", [])]
+    if "requantize_shifts" in tensors and tensors["requantize_shifts"].has_data:
+        shifts += constant(tensors["requantize_shifts"]).tolist()
+    if "kernel_sum" in tensors and tensors["kernel_sum"].has_data and tensors["weights"].has_data:
+        weights = constant(tensors["weights"]) + options["filter_offset"]
+        folded = constant(tensors["kernel_sum"]).ravel() - options["input_offset"] * weights.sum(-1)
+        has_bias = bool((folded != (constant(tensors["bias"]).ravel() if "bias" in tensors else 0)).any())
+    return contract.Derived(shifts, has_bias, scratch.scratch_needed(step.name, tensors, options))

@@ -7,7 +7,7 @@ from executorch.backends.cortex_m.passes.scratch_buffer_sizes import required_cm
 from torch.fx import Node
 
 from qpipe.facts.program import Tensor
-from qpipe.targets.cortex_m import INSTRUCTION_SETS
+from qpipe.targets.cores import INSTRUCTION_SETS
 
 
 def scratch_needed(name: str, tensors: dict[str, Tensor], options: dict[str, Any]) -> dict[str, dict[str, int]]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpipe.facts.cmsis import SOFTMAX_FRACTION_BITS
+from qpipe.worker.backends.cortex_m.limits import SOFTMAX_FRACTION_BITS
 
 _ONE = (1 << 31) - 1
 """As near as Q0.31 gets."""

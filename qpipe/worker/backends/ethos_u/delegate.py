@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qpipe.facts.program import Slot, StreamCheck
 from qpipe.jobs import Probe
+from qpipe.targets.ethos_u import accelerator
 from qpipe.worker.backends.ethos_u import audit, probing
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, unwrap
@@ -29,7 +30,9 @@ class Streams(DelegateSupport):
         if parts.driver_payload is None:
             return Signature(inputs, outputs, parts.scratch_bytes)
         configuration, _ = unwrap(parts.driver_payload)
-        return Signature(inputs, outputs, parts.scratch_bytes, configuration >> 28, 1 << (configuration & 0xF))
+        return Signature(
+            inputs, outputs, parts.scratch_bytes, accelerator(configuration >> 28, 1 << (configuration & 0xF))
+        )
 
     def runner(self, payload: Payload) -> Runner:
         try:

@@ -12,7 +12,7 @@ from executorch.backends.cortex_m.passes.replace_quant_nodes_pass import Replace
 from executorch.exir import EdgeProgramManager
 from torch import Tensor
 
-from qpipe.jobs import VelaSettings
+from qpipe.targets.base import CompilerSettings
 from qpipe.text import decode
 from qpipe.worker.backends.base import Compiled, Hooks, Partition, Programs
 from qpipe.worker.backends.ethos_u import edges
@@ -45,13 +45,13 @@ class EthosU(Tosa):
     def lower(self, program: Programs, hooks: Hooks) -> EdgeProgramManager:
         return super().lower(program, hooks).transform([ReplaceQuantNodesPass()])
 
-    def compile_options(self, vela: VelaSettings | None, folder: Path) -> dict[str, str]:
-        assert vela
-        if vela.config:
-            (folder / CONFIG).write_text(decode(vela.config.read_bytes(), vela.config.name))
-        config = CONFIG if vela.config else None
-        spec = EthosUCompileSpec(vela.accelerator, vela.system_config, vela.memory_mode, vela.flags, config)
-        return {"compile_flags": " ".join(spec.compiler_flags), "target": vela.accelerator}
+    def compile_options(self, settings: CompilerSettings | None, folder: Path) -> dict[str, str]:
+        assert settings
+        if settings.config:
+            (folder / CONFIG).write_text(decode(settings.config.read_bytes(), settings.config.name))
+        target, system, mode = (settings.options[key] for key in ("target", "system_config", "memory_mode"))
+        spec = EthosUCompileSpec(target, system, mode, settings.flags, CONFIG if settings.config else None)
+        return {"compile_flags": " ".join(spec.compiler_flags), "target": target}
 
     @staticmethod
     def compile(graph: bytes, options: dict[str, str], folder: Path) -> Compiled:

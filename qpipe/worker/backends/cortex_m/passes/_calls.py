@@ -7,9 +7,10 @@ from executorch.exir import memory
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
-from qpipe.facts.cmsis import Call, broken_limits
 from qpipe.fixes import Context
-from qpipe.targets.cortex_m import CMSIS_NN, INSTRUCTION_SETS
+from qpipe.targets.cores import INSTRUCTION_SETS
+from qpipe.targets.cortex_m import CMSIS_NN
+from qpipe.worker.backends.cortex_m.limits import Call, broken_limits
 from qpipe.worker.ir import graphs, origins
 from qpipe.worker.ir.rewrite import Builder
 

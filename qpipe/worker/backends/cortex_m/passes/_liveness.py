@@ -6,7 +6,7 @@ from torch.utils import _pytree as pytree
 
 from qpipe.facts.lifetimes import aligned
 from qpipe.fixes import Context
-from qpipe.targets.cortex_m import INSTRUCTION_SETS
+from qpipe.targets.cores import INSTRUCTION_SETS
 from qpipe.worker.backends.cortex_m import scratch
 from qpipe.worker.ir import graphs
 

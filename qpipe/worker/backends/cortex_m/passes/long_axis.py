@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
-from qpipe.facts.cmsis import TRANSPOSED, Call
 from qpipe.fixes import Context, Declined, Fix, Repaired
+from qpipe.worker.backends.cortex_m.limits import TRANSPOSED, Call
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder

@@ -4,15 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from qpipe.facts.program import Instruction, ProgramFacts
-from qpipe.targets.cortex_m import CMSIS_NN
+from qpipe.facts.program import Instruction
+from qpipe.targets.cortex_m import LONGEST_SOFTMAX
 
 CONVOLUTION, DEPTHWISE, TRANSPOSED = (f"quantized_{kind}conv2d" for kind in ("", "depthwise_", "transpose_"))
 _INT16_MAX, _UINT16_MAX = (1 << 15) - 1, (1 << 16) - 1
 _MVE_LANES = 8
-_OLDEST = "7.0.0"
-"""ExecuTorch's kernels compile with no earlier release."""
-LONGEST_SOFTMAX = 511
 SOFTMAX_FRACTION_BITS = 26
 """Of the scaled differences from a row's maximum."""
 
@@ -95,7 +92,7 @@ class Limit:
     fix: str | None
     """None where ExecuTorch 1.6 makes no such call."""
     is_broken_by: Callable[[Call], bool]
-    mended_in: str | None = None
+    mended_in: tuple[int, int, int] | None = None
     """The release of CMSIS-NN that gets it right. Such a call is not refused, and its program requires that one."""
 
 
@@ -182,7 +179,7 @@ LIMITS = (
         "the C kernel puts its rows in the wrong places",
         "transposed-padding",
         _misplaces_rows,
-        mended_in="8.0.0",
+        mended_in=(8, 0, 0),
     ),
     Limit(
         "has padding of a whole window or more",
@@ -232,19 +229,3 @@ LIMITS = (
 
 def broken_limits(call: Call) -> list[Limit]:
     return [limit for limit in LIMITS if limit.is_broken_by(call)]
-
-
-def row_convolution_is_unsafe(name: str, shapes: Mapping[str, Sequence[int]], options: Mapping[str, Any]) -> bool:
-    """One of the limits by itself, for plugins. Of the shapes it needs only `input` and `weight`."""
-    if name.removesuffix("_nhwc") not in (CONVOLUTION, DEPTHWISE):
-        return False
-    return _misfits_its_row(Call.of(name, "mve", {"out": shapes["input"], **shapes}, options))
-
-
-def requirements(program: ProgramFacts) -> dict[str, str]:
-    """The least version of CMSIS-NN, if the program has any of its kernels."""
-    if not (kernels := [step for step in program.instructions() if CMSIS_NN.has(step.op)]):
-        return {}
-    calls = [Call.in_program(step, "scalar") for step in kernels if step.tensors]
-    later = (x.mended_in for x in LIMITS if x.mended_in and any(map(x.is_broken_by, calls)))
-    return {"CMSIS-NN": max(later, default=_OLDEST)}

@@ -1,0 +1,149 @@
+"""States what CMSIS-NN's C code expects of a call, and which releases have it. Checks read the result as facts."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from qpipe.facts.program import Instruction, KernelFault, Requirement
+from qpipe.facts.requirements import EXECUTORCH
+from qpipe.targets.cores import INSTRUCTION_SETS
+from qpipe.worker.backends.cortex_m.limits import Call, broken_limits
+
+_OLDEST = (7, 0, 0)
+"""ExecuTorch's kernels compile with no earlier release of CMSIS-NN."""
+NEW_KERNELS = {
+    "quantized_activation": (1, 4),
+    **{f"quantized_{name}_nhwc": (1, 5) for name in ("conv2d", "depthwise_conv2d", "transpose_conv2d")},
+    **{f"quantized_{name}": (1, 5) for name in ("avg_pool2d_nhwc", "max_pool2d_nhwc", "div")},
+}
+_NEW_ARGUMENTS: dict[tuple[str, str], tuple[int, int]] = {
+    ("quantized_add", "activation_min"): (1, 3),
+    ("quantized_avg_pool2d", "ceil_mode"): (1, 5),
+}
+_WIDE_ARGUMENTS = ("bias", "kernel_sum", "requantize_multipliers", "requantize_shifts")
+_CHANNELS_LAST = [0, 2, 3, 1]
+_SAME_ORDER = ("quantized_add", "quantized_mul", "quantized_div", "quantized_activation", "minimum", "maximum")
+Fault = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Derived:
+    """These follow from a call's constants, and from CMSIS-NN's own functions."""
+
+    shifts: Sequence[int]
+    bias_in_kernel_sum: bool
+    scratch: Mapping[str, Mapping[str, int]]
+    """The bytes that it needs are given by instruction set and by argument."""
+
+
+def faults(step: Instruction, derived: Derived) -> Iterator[KernelFault]:
+    for isa in INSTRUCTION_SETS:
+        for problem, why in _isa_faults(step, isa, derived):
+            yield KernelFault(instruction_sets=[isa], problem=problem, why=why, cause="instruction-set")
+    for problem, why in (refusals := list(_refusals(step, derived.shifts))):
+        yield KernelFault(instruction_sets=list(INSTRUCTION_SETS), problem=problem, why=why, cause="arguments")
+    for isa in () if refusals else INSTRUCTION_SETS:  # the limits are those of calls that the C code takes
+        for x in broken_limits(Call.in_program(step, isa)):
+            if not x.mended_in:
+                yield KernelFault(instruction_sets=[isa], problem=x.problem, why=x.why, cause="limit", fix=x.fix)
+
+
+def dim_orders(step: Instruction) -> dict[str, list[int]]:
+    name, out = step.name, step.tensors["out"]
+    data = {key: x for key, x in step.tensors.items() if not key.endswith("scratch") and key != "lut"}
+    contiguous = {key: list(range(len(x.shape))) for key, x in data.items()}
+    if name.endswith(("conv2d", "pool2d")):
+        return contiguous | {"input": _CHANNELS_LAST, "out": _CHANNELS_LAST}
+    # The C code takes any tensor that could be channels-last to be so, and pads it as such.
+    if name == "pad" and data["input"].is_stored_as(_CHANNELS_LAST):
+        return dict.fromkeys(data, _CHANNELS_LAST)
+    if (name in _SAME_ORDER or step.converts) and all(x.shape == out.shape for x in data.values()):
+        return dict.fromkeys(data, out.dim_order)
+    if name in _SAME_ORDER and name.startswith("quantized_"):  # the one broadcast that they have is by channel
+        return dict.fromkeys(data, _CHANNELS_LAST)
+    return contiguous
+
+
+def needs(step: Instruction) -> Iterator[Requirement]:
+    limits = broken_limits(Call.in_program(step, "scalar")) if step.tensors else []
+    yield Requirement(library="CMSIS-NN", release=max((x.mended_in for x in limits if x.mended_in), default=_OLDEST))
+    if step.name in NEW_KERNELS:
+        yield Requirement(library=EXECUTORCH, release=NEW_KERNELS[step.name], feature=step.op)
+    for release, feature in _of_executorch(step) if step.tensors else ():
+        yield Requirement(library=EXECUTORCH, release=release, feature=feature)
+
+
+def _of_executorch(step: Instruction) -> Iterator[tuple[tuple[int, int], str]]:
+    for (kernel, argument), release in _NEW_ARGUMENTS.items():
+        if step.name == kernel and argument in step.options:
+            yield release, f"the argument {argument} of {step.op}"
+    if "scratch" in step.tensors:
+        yield (1, 4), f"the argument scratch of {step.op}"
+    if step.converts and any(x.dtype == "int16" for x in step.tensors.values()):
+        yield (1, 3), f"int16 in {step.op}"
+    if step.name == "pad" and len(step.reads[0].shape) == 4:  # 1.2 takes the amounts in another order, and says nothing
+        yield (1, 3), f"four axes in {step.op}"
+    if "conv2d" in step.name and len(step.options["padding"]) == 4:
+        yield (1, 6), f"four amounts of padding in {step.op}"
+
+
+def _isa_faults(step: Instruction, isa: str, derived: Derived) -> Iterator[Fault]:
+    if step.name == "quantized_linear":
+        if isa == "mve" and "kernel_sum" not in step.tensors:
+            yield "has no kernel_sum", "the MVE kernel needs it, and fails without"
+        elif isa == "mve" and "bias" in step.tensors and derived.bias_in_kernel_sum:
+            yield "has a bias that its kernel_sum does not hold", "the MVE kernel ignores bias, so it is lost"
+        elif isa != "mve" and derived.bias_in_kernel_sum:
+            yield (
+                "has its bias folded into kernel_sum, as for MVE",
+                f"the {isa} kernel ignores kernel_sum, so the bias is lost",
+            )
+    for argument, needed in derived.scratch.get(isa, {}).items():
+        if (given := step.tensors[argument].bytes if argument in step.tensors else 0) < needed:
+            yield (
+                f"has {given} bytes of {argument}, and needs {needed} on {isa}",
+                "it writes past the buffer, into other tensors",
+            )
+
+
+def _refusals(step: Instruction, shifts: Sequence[int]) -> Iterator[Fault]:
+    """What the C code of every instruction set cannot do."""
+    name, tensors, options = step.name.removesuffix("_nhwc"), step.tensors, step.options
+    fails, first = "the C kernel fails or aborts", step.reads[0]
+    narrow = ("int8", "int16") if step.converts or name == "quantized_div" else ("int8",)
+    for argument, tensor in tensors.items():
+        is_real = (step.quantizes and argument == "input") or (step.dequantizes and argument == "out")
+        allowed = ("float32",) if is_real else ("int32",) if argument in _WIDE_ARGUMENTS else narrow
+        if tensor.dtype not in allowed and not argument.endswith("scratch"):
+            yield f"gets {tensor.dtype} for {argument}", f"the C kernel takes {' or '.join(allowed)}"
+    if any(abs(shift) > 31 for shift in shifts):
+        yield "has a requantization shift outside -31 to 31", "the C kernel aborts, or shifts by an undefined amount"
+    if name == "quantized_depthwise_conv2d" and first.shape[0] != 1:
+        yield f"has a batch of {first.shape[0]}", "the C kernel takes a batch of one"
+    if name == "quantized_max_pool2d" and (options.get("ceil_mode") or set(options["dilation"]) != {1}):
+        yield "uses dilation or ceil mode", fails
+    if name == "quantized_max_pool2d" and options["input_zero_point"] != options["output_zero_point"]:
+        yield "changes the zero point", fails
+    if name.endswith("pool2d") and any(len(options[key]) != 2 for key in ("kernel_size", "stride", "padding")):
+        yield "does not give its window, stride and padding as pairs", fails
+    if name.endswith("conv2d") and any(len(options[key]) != 2 for key in ("stride", "dilation")):
+        yield "does not give its stride and dilation as pairs", fails
+    if name == "quantized_transpose_conv2d" and set(options["dilation"]) != {1}:
+        yield "is dilated", "the C kernel ignores dilation"
+    if name == "quantized_linear" and len(set(options["requantize_multipliers"])) > 1:
+        yield "has a scale for each channel", "the C kernel uses the first for all"
+    if name == "softmax" and (
+        options["dim"] % len(first.shape) != len(first.shape) - 1 or options["output_zero_point"] != -128
+    ):
+        yield "is not over the last axis with an output zero point of -128", fails
+    if name in ("pad", "transpose", "minimum", "maximum") and any(len(x.shape) > 4 for x in step.reads):
+        yield "has more than four axes", "the C kernel handles four"
+    if name == "pad" and min(options["pre_pad"] + options["post_pad"]) < 0:
+        yield "has negative padding", "the C kernel takes it as a huge size"
+    if name == "quantized_activation" and tensors["lut"].elements != 256:
+        yield "has a table of other than 256 entries", fails
+    if name in ("quantized_add", "quantized_mul", "quantized_div") and (other := tensors["other"]).shape != first.shape:
+        by_channel = len(first.shape) == len(other.shape) == 4 and first.shape[1] == other.shape[1] == min(
+            first.elements, other.elements
+        )
+        if name == "quantized_div" or not by_channel:
+            yield f"broadcasts {first.shape} with {other.shape}", fails
