@@ -22,11 +22,11 @@ demo: $(READY)
 	$(BIN)/qpipe build recipes/digits/digits.yaml
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses auto --dist worksteal $(ARGS)
 
 coverage: $(READY)
 	$(BIN)/coverage erase
-	$(BIN)/coverage run --module pytest --numprocesses 2 --slow $(ARGS)
+	$(BIN)/coverage run --module pytest --numprocesses auto --slow $(ARGS)
 	$(BIN)/coverage combine --quiet
 	$(BIN)/coverage report
 

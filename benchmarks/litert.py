@@ -17,7 +17,7 @@ from ai_edge_litert import interpreter as litert
 
 from qpipe.targets.ethos_u import NPUS
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter
-from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, Slot
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, BlobSlot
 
 TARGETS = ("ethos-u55-128", "ethos-u65-512", "ethos-u85-256")
 SAMPLES = 32
@@ -34,7 +34,7 @@ def through_vela(model, target):
 
     def slots(side):
         columns = (raw[f"{side}_{field}"].tolist() for field in ("shape", "elem_size", "offset", "region"))
-        return [Slot(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True)]
+        return [BlobSlot(tuple(shape), *rest) for shape, *rest in zip(*columns, strict=True)]
 
     streams = raw["cmd_data"].tobytes(), raw["weight_data"].tobytes()
     blob = Blob(*streams, int(raw["scratch_size"]), slots("input"), slots("output"))

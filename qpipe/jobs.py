@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, InstanceOf
 
 from qpipe.facts import Facts, Lines
 from qpipe.facts.model import Reading
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.spec.fields import Reference
 from qpipe.spec.inputs import InputSpec
 from qpipe.spec.interface_section import InterfaceSpec
@@ -332,7 +332,7 @@ class Infer(Job):
     """What the build took from its own data. The last is what it was verified on."""
     codes: bool | None = None
     """Whether data of an input's own integer type holds its codes, if the user has said."""
-    signature: Signature
+    signature: ProgramSignature
     """Of the one method to run."""
     preprocess: Preprocess | None
     raw: bool

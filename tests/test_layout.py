@@ -1,13 +1,19 @@
 """What the import contracts in pyproject.toml cannot say."""
 
 import ast
+import os
+import shutil
+import subprocess
 from collections import Counter
+from pathlib import Path
+
+import pytest
 
 from qpipe import targets
-from tests.support import ROOT
+from tests.support import QPIPE, ROOT
 
 PACKAGE = ROOT / "qpipe"
-HOMES = (PACKAGE / "targets", PACKAGE / "worker" / "backends", PACKAGE / "npu")
+HOMES = (PACKAGE / "targets", PACKAGE / "worker" / "backends")
 NAMES = {
     *(family.name for family in targets.FAMILIES),
     *(family.delegate.id for family in targets.FAMILIES if family.delegate),
@@ -15,23 +21,14 @@ NAMES = {
 }
 OTHER_MEANINGS = {
     # A point of the build.
-    *((file, "tosa") for file in ("fixes/__init__.py", "fixes/order.py", "pipeline/steps.py")),
-    *((file, "tosa") for file in ("worker/passes/manager.py", "worker/steps/lower.py")),
-    ("spec/target_section.py", "tosa"),  # a key of the spec
+    *((file, "tosa") for file in ("fixes/__init__.py", "fixes/catalog.py", "pipeline/steps.py")),
+    *((file, "tosa") for file in ("worker/passes/graph.py", "worker/steps/lower.py")),
     ("host/doctor.py", "vgf"),  # an extra of the package
 }
 
 
-def texts(node):
-    """Every string, but for those in which a pass declares where it applies."""
-    if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in ("targets", "point"):
-        return
-    if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == "targets":
-        return
-    if isinstance(node, ast.Constant):
-        yield node.value
-    for child in ast.iter_child_nodes(node):
-        yield from texts(child)
+def texts(tree):
+    return (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
 
 
 def test_only_a_backends_own_files_name_it():
@@ -44,3 +41,25 @@ def test_no_two_modules_share_a_name_that_says_nothing():
     names = Counter(file.stem for file in PACKAGE.rglob("*.py"))
     assert [name for name in ("layers", "model", "reader", "reference", "sources") if names[name] > 1] == []
     assert not names["target"]
+
+
+def test_no_two_public_classes_share_a_name():
+    classes = (x for file in PACKAGE.rglob("*.py") for x in ast.parse(file.read_bytes()).body)
+    names = Counter(x.name for x in classes if isinstance(x, ast.ClassDef) and not x.name.startswith("_"))
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "deleted"), [("vgf", "vgf"), ("cortex_m", "cortex-m4")])
+def test_a_family_can_be_deleted(family, deleted, spec):
+    copy = shutil.copytree(PACKAGE, Path("checkout/qpipe"))
+    (copy / "targets" / f"{family}.py").unlink()
+    shutil.rmtree(copy / "worker" / "backends" / family)
+    environment = os.environ | {"PYTHONPATH": str(copy.parent.absolute())}
+
+    def build(target):
+        file = spec(target=target, quantizer={"io": "int8"})  # to convert from float, it would need CMSIS-NN
+        return subprocess.run([*QPIPE, "build", file], env=environment, capture_output=True, text=True)
+
+    assert build("ethos-u55-128").returncode == 0
+    assert "unknown target" in build(deleted).stderr

@@ -40,7 +40,7 @@ class Unreachable(Exception):
     """Its text is safe to show. That of the cause may not be, since it can quote a URL or a signature."""
 
 
-class Refused(Unreachable):
+class RemoteError(Unreachable):
     """A 403, which is also what a bucket says of a missing name to someone who may not list it."""
 
 
@@ -143,7 +143,7 @@ class Remote:
 
         try:
             return self._in_time(get, file)
-        except Refused:
+        except RemoteError:
             if may_be_hidden:
                 return False
             raise
@@ -246,7 +246,7 @@ def _explained(error: Exception) -> Unreachable:
     if code == "NoSuchBucket":
         return Unreachable("there is no such bucket")
     if status:  # wrong or expired credentials are a 403 too, with another code
-        kind = Refused if status == HTTPStatus.FORBIDDEN and code in (None, "AccessDenied") else Unreachable
+        kind = RemoteError if status == HTTPStatus.FORBIDDEN and code in (None, "AccessDenied") else Unreachable
         return kind(f"HTTP status {status}" + (f", {code}" if code else ""))
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return Unreachable(os.strerror(error.errno))

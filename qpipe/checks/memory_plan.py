@@ -7,7 +7,7 @@ from qpipe.facts import own
 from qpipe.facts.lifetimes import Life, lives
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 
 
 class MemoryPlan(Check):
@@ -59,7 +59,9 @@ def _faults(method: Method) -> Iterator[tuple[Life, str]]:
         live.append(life)
 
 
-def _sharing_faults(method: Method, program: ProgramFacts, ports: Signature | None) -> Iterator[tuple[Life, str]]:
+def _sharing_faults(
+    method: Method, program: ProgramFacts, ports: ProgramSignature | None
+) -> Iterator[tuple[Life, str]]:
     """A .pte does not say which of its inputs are fed, or that its methods are to share their arenas."""
     lasting = _lasting(method, ports)
     for life in (life for life in lives(method) if life.tensor in lasting):
@@ -75,7 +77,7 @@ def _sharing_faults(method: Method, program: ProgramFacts, ports: Signature | No
                     yield life, f"has to outlast the call, and overlaps {neighbour} in {other.name}"
 
 
-def _lasting(method: Method, ports: Signature | None) -> list[Tensor]:
+def _lasting(method: Method, ports: ProgramSignature | None) -> list[Tensor]:
     fed = [ports.inputs[index] for index in ports.feeds.values()] if ports else []
     pairs = zip(method.inputs, own(ports.inputs, method.name) if ports else (), strict=False)
     return [*method.state, *(tensor for tensor, port in pairs if port in fed)]

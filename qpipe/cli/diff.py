@@ -27,7 +27,7 @@ def diff(
     with cli.exit_statuses(as_json):
         if as_markdown and as_json:
             raise UsageError("--markdown and --json exclude each other")
-        limits = list(map(gate.Limit.parse, fail_on or ()))
+        limits = list(map(gate.RegressionLimit.parse, fail_on or ()))
         # Only the gate has to know whether a file that the user names is still the latest build's.
         find = builds.latest_report if limits or second.is_dir() else builds.report_of
         reports = builds.report_of(first), find(second)

@@ -8,7 +8,7 @@ from qpipe import targets
 from qpipe.facts.program import Instruction, Method, Tensor
 
 ALIGNMENT = 16
-LASTING_ARENA = 2
+PERSISTENT_ARENA = 2
 """In a program with further methods or with `feeds`, it holds what has to outlast a call."""
 
 

@@ -2,7 +2,7 @@
 
 from qpipe.facts import Decline, Facts, Origin, Port, Repair
 from qpipe.facts.program import Instruction
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.spec.sections import Preprocess
 
 
@@ -14,7 +14,7 @@ class Drawn(Facts):
     """A file in the project that holds other values for them."""
 
 
-class ExportFacts(Signature):
+class ExportFacts(ProgramSignature):
     sqnr_db: list[float]
     """For each output: the exported graph against the module, over several calls."""
     state: list[str]
@@ -170,7 +170,7 @@ class Placement(Facts):
     """For an Arm delegate: the call that each TOSA tensor comes from, by `Origin.node`."""
 
 
-class LowerFacts(Signature):
+class LowerFacts(ProgramSignature):
     repairs: list[Repair]
     placements: dict[int, Placement]
     """By instruction of `forward`."""

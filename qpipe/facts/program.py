@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from qpipe import targets
 from qpipe.errors import UsageError, suggest
 from qpipe.facts import FORWARD, Axis, Facts, Origin, Port, Repair, operators, temporary
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.spec.target_section import TargetSpec
 
 _PRIMITIVES_OF_ATEN = ("sym_size", "sym_numel", "_local_scalar_dense")
@@ -280,9 +280,11 @@ class ProgramFacts(Facts):
             for at, x in enumerate(method.inputs if side == "input" else method.outputs)
         ]
 
-    def signature(self, name: str) -> Signature:
+    def signature(self, name: str) -> ProgramSignature:
         (method,) = self.only(name).methods
-        return Signature(methods=[name], inputs=self.ports(method, "input"), outputs=self.ports(method, "output"))
+        return ProgramSignature(
+            methods=[name], inputs=self.ports(method, "input"), outputs=self.ports(method, "output")
+        )
 
     def knowing(self, **by_delegate: Sequence[object]) -> Self:
         """With what is known of each delegate besides its bytes. None changes nothing."""

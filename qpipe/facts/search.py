@@ -7,7 +7,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.spec.sections import Goal, Spec
 
 
-class Choice(Facts):
+class GoalChoice(Facts):
     """What a search adds to a spec. None of it changes what the program computes."""
 
     fixes: tuple[str, ...] = ()
@@ -53,8 +53,8 @@ class Figures(Facts):
         return int(getattr(self, goal))
 
 
-class Trial(Facts):
-    choice: Choice
+class GoalTrial(Facts):
+    choice: GoalChoice
     figures: Figures | None = None
     """None if it does not build."""
     over_budget: float = 0
@@ -65,8 +65,8 @@ class Trial(Facts):
 
 class SearchFacts(Facts):
     goal: Goal
-    chosen: Choice
-    trials: list[Trial] = []
+    chosen: GoalChoice
+    trials: list[GoalTrial] = []
     """In the order of trying, from the default on. There are none if the lock file chose."""
     gain: float | None = None
     """The share of the default's figure that the chosen one saves."""

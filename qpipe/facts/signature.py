@@ -5,7 +5,7 @@ from typing import Self
 from qpipe.facts import FORWARD, Facts, Port, own
 
 
-class Signature(Facts):
+class ProgramSignature(Facts):
     """Ports are those of all methods, in the order of the methods."""
 
     methods: list[str] = [FORWARD]

@@ -21,35 +21,35 @@ _EXTRAS = {
 }
 
 
-class Result(Facts):
+class Diagnosis(Facts):
     name: str
     status: Literal["ok", "absent", "failed"]
     """`absent` is for what only some builds need."""
     detail: str
 
 
-def examine() -> Iterator[Result]:
+def examine() -> Iterator[Diagnosis]:
     for package in (*_NEEDED, *_EXTRAS):
         try:
-            yield Result(name=package, status="ok", detail=version(package))
+            yield Diagnosis(name=package, status="ok", detail=version(package))
         except PackageNotFoundError:
             extra = _EXTRAS.get(package)
-            yield Result(
+            yield Diagnosis(
                 name=package,
                 status="absent" if extra else "failed",
                 detail=f"comes with the `{extra}` extra" if extra else "install qpipe again",
             )
     compiler = shim.compiler()
-    yield Result(
+    yield Diagnosis(
         name="C++ compiler",
         status="ok" if compiler else "failed",
         detail=" ".join(compiler or ["install g++ or clang++, or set CXX"]),
     )
     for driver in targets.host_drivers():
-        yield Result(name=driver.name, status="ok" if driver.is_available() else "absent", detail=driver.describe())
+        yield Diagnosis(name=driver.name, status="ok" if driver.is_available() else "absent", detail=driver.describe())
     folder = store.default_folder()
     writable = os.access(next(parent for parent in (folder, *folder.parents) if parent.exists()), os.W_OK)
-    yield Result(
+    yield Diagnosis(
         name="cache",
         status="ok" if writable else "absent",
         detail=str(folder) if writable else f"{folder} is read-only",

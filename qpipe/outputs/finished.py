@@ -10,7 +10,7 @@ from qpipe import jobs
 from qpipe.errors import UsageError
 from qpipe.facts.model import Reading
 from qpipe.facts.numerics import InferenceFacts
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.outputs import as_built
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.session import Session
@@ -47,7 +47,7 @@ def infer(
     signature, preprocess, ways, readings = program.signature(name), None, list[DataSpec](), list[Reading]()
     if report and report.pte and report.pte.sha256 == program.sha256:
         described = report.methods.get(name, report)
-        signature = Signature(methods=[name], inputs=described.inputs, outputs=described.outputs)
+        signature = ProgramSignature(methods=[name], inputs=described.inputs, outputs=described.outputs)
         preprocess, readings = described.preprocess, list(described.data.values())
         if given:
             given, ways = as_built.settings(report, name, given)

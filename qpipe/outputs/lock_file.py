@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from qpipe.errors import ToolError, UsageError
 from qpipe.facts import Facts
 from qpipe.facts.precision import Precision
-from qpipe.facts.search import Choice
+from qpipe.facts.search import GoalChoice
 
 
 class Lock(Facts):
@@ -20,9 +20,9 @@ class Lock(Facts):
     inputs: dict[str, str]
     """Digests of files and folders, by their paths from the spec."""
     pte: str | None
-    fixes: list[str] = ["fold-padding"]
-    """Those that were applied. The default is for release 0.1, which did not say, and had no other that is optional."""
-    search: Choice | None = None
+    fixes: list[str] = []
+    """These were applied."""
+    search: GoalChoice | None = None
     """What the spec's goal chose. `--locked` builds that, without a search."""
     precision: Precision | None = None
     """Likewise, what `scheme: auto` chose."""
@@ -46,7 +46,6 @@ class Lock(Facts):
             elif other_bytes:  # another release may see more or less of what the same code reads
                 yield f"{name} is {'new' if name in now.inputs else 'gone'}"
         if other_bytes and "fixes" in self.model_fields_set:
-            # A lock holds back no repair, since the locked program is wrong without it.
             yield from (f"the fix {name} now applies" for name in now.fixes if name not in self.fixes)
         if now.pte and other_bytes:
             yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"

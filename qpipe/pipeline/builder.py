@@ -16,7 +16,7 @@ from qpipe.errors import Location, QpipeError, UsageError
 from qpipe.facts import Facts, Lines, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.precision import Precision, PrecisionFacts
-from qpipe.facts.search import Choice, SearchFacts
+from qpipe.facts.search import GoalChoice, SearchFacts
 from qpipe.host.client import SERVER
 from qpipe.jobs import DUMPS, LINES, LOG, Artifact, Job
 from qpipe.pipeline import graph, plan, precision, reruns, search, steps
@@ -46,7 +46,7 @@ class Build:
         self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.spec.target, self.spec)
         self.trace_error: QpipeError | None = None
-        self.pinned: Choice | None = None
+        self.pinned: GoalChoice | None = None
         """What a lock file has chosen for the spec's goal."""
         self.pinned_precision: Precision | None = None
         """And for `scheme: auto`."""
@@ -166,15 +166,15 @@ class Build:
             return True
         if not self._run_all(steps.BEFORE_LOWERING, stop_early):
             return False
-        variants: dict[Choice, Build] = {}
+        variants: dict[GoalChoice, Build] = {}
 
-        def variant(choice: Choice) -> Build:
+        def variant(choice: GoalChoice) -> Build:
             return variants.setdefault(choice, self._variant(choice.applied_to(self.spec), informed=False))
 
         if self.pinned:
             found = SearchFacts(goal=goal, chosen=self.pinned)
         else:
-            found = search.Search(self.project, goal, variant, self.session.progress.say).run()
+            found = search.GoalSearch(self.project, goal, variant, self.session.progress.say).run()
         self.evidence.add(found)
         self._become(variant(found.chosen), steps.JUDGED)
         return True

@@ -8,7 +8,7 @@ from qpipe.cache.store import Store
 from qpipe.errors import QpipeError
 from qpipe.facts import Facts
 from qpipe.facts.precision import Precision
-from qpipe.facts.search import Choice
+from qpipe.facts.search import GoalChoice
 from qpipe.jobs import Artifact
 from qpipe.pipeline import graph, precision, reruns, search, steps
 from qpipe.pipeline.graph import STAGES, Request, Step
@@ -51,7 +51,7 @@ def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
     elif "auto" in spec.schemes:
         spec, reasons["quantize"] = precision.plainest(spec).applied_to(spec), ["the search for a precision runs"]
     if spec.goal and last.get("search", {}).get("question") == search.question(project):
-        spec = Choice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
+        spec = GoalChoice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
     elif spec.goal:
         reasons["serialize"] = [f"the search for the least {spec.goal} runs"]
     request = Request(spec, lambda: Artifact(cache.root, shim_key()))

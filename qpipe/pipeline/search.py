@@ -13,7 +13,7 @@ from qpipe.checks import Verdict
 from qpipe.checks.budget import Budget
 from qpipe.errors import Killed, StageError
 from qpipe.facts.program import ProgramFacts
-from qpipe.facts.search import Choice, Figures, SearchFacts, Trial
+from qpipe.facts.search import Figures, GoalChoice, GoalTrial, SearchFacts
 from qpipe.fixes import catalog
 from qpipe.host.disk import Full
 from qpipe.pipeline import profile, steps
@@ -44,31 +44,31 @@ def question(project: Project) -> str:
     return keys.digest([asked, project.check(Budget).model_dump()])
 
 
-class Search:
+class GoalSearch:
     def __init__(
-        self, project: Project, goal: Goal, variant: Callable[[Choice], Variant], say: Callable[[str], None]
+        self, project: Project, goal: Goal, variant: Callable[[GoalChoice], Variant], say: Callable[[str], None]
     ) -> None:
         self.spec, self.goal, self._variant, self._say = project.spec, goal, variant, say
         self._budget = project.check(Budget)
         undecided = catalog.undecided(self.spec, profile.for_lowering(self.spec))
         self._fixes = [fix.name for fix in undecided if fix.searched]
         self._taking_ram = sorted(fix.name for fix in undecided if fix.takes_ram)
-        self._trials: dict[Choice, Trial] = {}
-        self._kernels: dict[Choice, set[str]] = {}
+        self._trials: dict[GoalChoice, GoalTrial] = {}
+        self._kernels: dict[GoalChoice, set[str]] = {}
         self._scratches: set[int] = set()
-        self._in_earnest: set[Choice] = set()
+        self._in_earnest: set[GoalChoice] = set()
 
     def run(self) -> SearchFacts:
-        self._try([Choice()])
-        if not self._trials[Choice()].figures:  # Vela may crash on a graph until it has been repaired
-            self._settle(Choice())
-        while self._trials[Choice()].figures and self._improve():
+        self._try([GoalChoice()])
+        if not self._trials[GoalChoice()].figures:  # Vela may crash on a graph until it has been repaired
+            self._settle(GoalChoice())
+        while self._trials[GoalChoice()].figures and self._improve():
             pass
         while (best := self._best()) not in self._in_earnest:
             self._settle(best)
-        before, after = (self._trials[choice].figures for choice in (Choice(), best))
+        before, after = (self._trials[choice].figures for choice in (GoalChoice(), best))
         gain = 1 - after[self.goal] / before[self.goal] if before and after and before[self.goal] else None
-        added = sorted(self._kernels[best] - self._kernels[Choice()]) if before and after else []
+        added = sorted(self._kernels[best] - self._kernels[GoalChoice()]) if before and after else []
         trials = list(self._trials.values())
         return SearchFacts(goal=self.goal, chosen=best, trials=trials, gain=gain, added_kernels=added)
 
@@ -79,30 +79,30 @@ class Search:
             self._try(list(changes(self._best())))
         return self._best() != start
 
-    def _strategies(self, best: Choice) -> Iterator[Choice]:
+    def _strategies(self, best: GoalChoice) -> Iterator[GoalChoice]:
         return (best.but(**changes) for changes in self.spec.target.family.strategies(self.spec.target))
 
-    def _more_fixes(self, best: Choice) -> Iterator[Choice]:
+    def _more_fixes(self, best: GoalChoice) -> Iterator[GoalChoice]:
         idle = (x.choice for x in self._trials.values() if x.problem == _IDLE)
         useless = {fix for choice in idle for fix in choice.fixes}
         for fix in (name for name in self._fixes if name not in useless):
             yield best.but(fixes=tuple(name for name in self._fixes if name == fix or name in best.fixes))
 
-    def _fewer_fixes(self, best: Choice) -> Iterator[Choice]:
+    def _fewer_fixes(self, best: GoalChoice) -> Iterator[GoalChoice]:
         trial = self._trials[best]
         if trial.figures and (self.goal == "ram" or trial.over_budget):
             ran = {repair.fix for repair in self._variant(best).need(steps.lower).repairs}
             optional = (name for name in self._taking_ram if name in ran)
             yield from (best.but(disabled=(*best.disabled, name)) for name in optional)
 
-    def _cache_sizes(self, best: Choice) -> Iterator[Choice]:
+    def _cache_sizes(self, best: GoalChoice) -> Iterator[GoalChoice]:
         target = self.spec.target
         return (best.but(**changes) for changes in target.family.memory_limits(target, self._scratches))
 
-    def _try(self, choices: Sequence[Choice]) -> None:
+    def _try(self, choices: Sequence[GoalChoice]) -> None:
         """The results are taken in order, so that neither the number of cores nor the cache decides anything."""
         new = [choice for choice in choices if choice not in self._trials][: _MOST_TRIALS - len(self._trials)]
-        step = steps.serialize if Choice() in self._in_earnest else steps.sketch
+        step = steps.serialize if GoalChoice() in self._in_earnest else steps.sketch
         with ThreadPoolExecutor(_SIDE_BY_SIDE) as threads:
             for trial, program in threads.map(lambda choice: self._attempt(choice, step), new):
                 self._trials[trial.choice] = trial
@@ -110,25 +110,25 @@ class Search:
                 if program and program.estimates and not trial.choice.vela_flags:
                     self._scratches.add(program.fast_scratch_bytes or program.scratch_bytes)
 
-    def _settle(self, choice: Choice) -> None:
+    def _settle(self, choice: GoalChoice) -> None:
         self._trials[choice], _ = self._attempt(choice, steps.serialize)
         self._in_earnest.add(choice)
         if problem := self._trials[choice].problem:
             self._say(f"search: {choice} is dropped: {problem}")
 
-    def _attempt(self, choice: Choice, step: Step[ProgramFacts]) -> tuple[Trial, ProgramFacts | None]:
+    def _attempt(self, choice: GoalChoice, step: Step[ProgramFacts]) -> tuple[GoalTrial, ProgramFacts | None]:
         variant = self._variant(choice)
         try:
             program = variant.need(step)
         except (Killed, Full, TimeLimit):
             raise  # they say nothing of the candidate
         except StageError as error:
-            return Trial(choice=choice, problem=error.message), None
+            return GoalTrial(choice=choice, problem=error.message), None
         self._kernels[choice] = set(program.operators)
         findings = variant.verdict().findings if step is steps.serialize else []
         problems = [f"{x.check}: {x.message}" for x in findings if x.severity == "error" and x.check != Budget.name]
         applied = {repair.fix for repair in (*variant.need(steps.lower).repairs, *program.repairs)}
-        trial = Trial(
+        trial = GoalTrial(
             choice=choice,
             figures=Figures.of(program),
             over_budget=self._budget.excess(program, self.spec.target),
@@ -136,7 +136,7 @@ class Search:
         )
         return trial, program
 
-    def _best(self) -> Choice:
+    def _best(self) -> GoalChoice:
         """Ties go to the other figures, and then to the fewest changes."""
         may_settle = len(self._in_earnest) < _MOST_FINALISTS
         ranks = {
@@ -149,11 +149,11 @@ class Search:
                 len(choice.parts),
             )
             for choice, x in self._trials.items()
-            if x.figures and not x.problem and (may_settle or choice in (*self._in_earnest, Choice()))
+            if x.figures and not x.problem and (may_settle or choice in (*self._in_earnest, GoalChoice()))
         }
-        return min(ranks, key=ranks.__getitem__, default=Choice())
+        return min(ranks, key=ranks.__getitem__, default=GoalChoice())
 
-    def _outcome(self, trial: Trial) -> str:
+    def _outcome(self, trial: GoalTrial) -> str:
         if trial.problem or not trial.figures:
             return trial.problem or ""
         return f"{self.goal} {trial.figures[self.goal]:,}" + (", over budget" if trial.over_budget else "")

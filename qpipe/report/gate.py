@@ -26,7 +26,7 @@ class Judgement(Facts):
 
 
 @dataclass(frozen=True)
-class Limit:
+class RegressionLimit:
     text: str
     metric: str
     """A further method's goes by `method.metric`."""
@@ -78,7 +78,7 @@ def all_metrics(report: Report) -> dict[str, int | float | None]:
     return report.metrics | {f"{name}.{key}": value for name, own in further for key, value in own.metrics.items()}
 
 
-def judge(limits: Iterable[Limit], first: Report, second: Report) -> Iterator[Judgement]:
+def judge(limits: Iterable[RegressionLimit], first: Report, second: Report) -> Iterator[Judgement]:
     """A build that failed is worse than any, whatever its figures."""
     if not second.passed:
         yield Judgement(limit="status", passed=False, message="the build failed its checks")

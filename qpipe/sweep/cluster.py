@@ -22,7 +22,7 @@ from qpipe.pipeline.failures import Failures
 from qpipe.pipeline.session import Cancelled, Result, Session
 from qpipe.spec.fields import Reference
 from qpipe.sweep.space import Point
-from qpipe.sweep.trial import Outcome, attempt, failure, runner_files, standalone_spec
+from qpipe.sweep.trial import TrialOutcome, attempt, failure, runner_files, standalone_spec
 
 _CONNECT_SECONDS = 15
 _SPEC = ".qpipe-trial.yaml"
@@ -83,7 +83,7 @@ class Cluster(AbstractContextManager["Cluster"]):
     def __exit__(self, *_: object) -> None:
         self._client.close()
 
-    def attempt(self, build: Build, out: Path) -> Outcome:
+    def attempt(self, build: Build, out: Path) -> TrialOutcome:
         try:
             given = _run_sources(build)
         except (UsageError, StageError) as error:
@@ -109,9 +109,9 @@ class Cluster(AbstractContextManager["Cluster"]):
         while not self.session.cancelled.wait(0.05):
             if future.done():
                 try:
-                    outcome: Outcome = future.result()
+                    outcome: TrialOutcome = future.result()
                 except self._dask.KilledWorker:
-                    return Outcome("crashed", "every Dask worker that took it died")
+                    return TrialOutcome("crashed", "every Dask worker that took it died")
                 except self._dask.CancelledError:
                     raise StageError(
                         "the connection to the Dask scheduler was lost", hint="run the sweep again"
@@ -170,7 +170,7 @@ def _attempt_on_worker(
     contents: list[bytes],
     given: bytes,
     settings: tuple[Any, ...],
-) -> Outcome:
+) -> TrialOutcome:
     from distributed import get_worker
 
     sweep, out, strict, timeout, tools, wanted = settings

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from qpipe.report.views import axes
-from qpipe.report.views.axes import Axis
+from qpipe.report.views.axes import PlotAxis
 from qpipe.sweep.results import SweepResult, Trial
 
 
 @dataclass(frozen=True)
 class Plot:
-    x: Axis
-    y: Axis
+    x: PlotAxis
+    y: PlotAxis
     dots: list[tuple[float, float, Trial]]
     """The Pareto front comes last, so that it is drawn on top."""
     labels: list[tuple[float, float, str]]

@@ -18,7 +18,7 @@ from qpipe.pipeline.session import Session
 from qpipe.sweep import tables, tpe
 from qpipe.sweep.results import RESULTS, SweepResult, Trial
 from qpipe.sweep.space import Point, Space
-from qpipe.sweep.trial import SPEC, Outcome, attempt, standalone_spec
+from qpipe.sweep.trial import SPEC, TrialOutcome, attempt, standalone_spec
 
 _THREADS = 64
 """Most are waiting for a shared step, and the few that are not have to be enough to fill the cores."""
@@ -58,7 +58,7 @@ def run(
         trials=[],
     )
     with ExitStack() as stack:
-        execute: Callable[[Build, Path], Outcome] = attempt
+        execute: Callable[[Build, Path], TrialOutcome] = attempt
         if scheduler:
             from qpipe.sweep.cluster import Cluster
 
@@ -86,7 +86,7 @@ class _Sweep:
         space: Space,
         out: Path,
         session: Session,
-        execute: Callable[[Build, Path], Outcome],
+        execute: Callable[[Build, Path], TrialOutcome],
         strict: bool,
         total: int,
     ) -> None:

@@ -19,35 +19,35 @@ SPEC = "spec.yaml"
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialOutcome:
     status: Status
     reason: str | None = None
     report: Report | None = None
     files: dict[str, Content] = field(default_factory=dict)
 
 
-def attempt(build: Build, out: Path) -> Outcome:
+def attempt(build: Build, out: Path) -> TrialOutcome:
     """The files are returned, not written, since this may run on another machine."""
     try:
         report, files = publish.render(build, build.run(), out)
     except (UsageError, StageError) as error:
         return failure(build, error)
     if report.passed:
-        return Outcome("passed", None, report, files)
+        return TrialOutcome("passed", None, report, files)
     finding = report.findings[0]
-    return Outcome("infeasible", f"{finding.check}: {finding.message}", report, files)
+    return TrialOutcome("infeasible", f"{finding.check}: {finding.message}", report, files)
 
 
-def failure(build: Build, error: UsageError | StageError) -> Outcome:
+def failure(build: Build, error: UsageError | StageError) -> TrialOutcome:
     if isinstance(error, StageError):
-        return Outcome(
+        return TrialOutcome(
             "timeout" if isinstance(error, TimeLimit) else "crashed",
             error.message,
             files=publish.crash_files(build, error),
         )
     if error.key == ("model", "args"):  # a mistyped axis, which only the model's signature can reveal
         raise error
-    return Outcome("invalid", error.message)
+    return TrialOutcome("invalid", error.message)
 
 
 def runner_files(project: Project) -> dict[str, Path]:

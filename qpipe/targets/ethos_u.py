@@ -82,7 +82,7 @@ class EthosUFamily(Family):
     targets = tuple(_target(f"ethos-{model}-{macs}") for model, npu in NPUS.items() for macs in npu.macs)
     delegate = DelegateKind(
         "EthosUBackend",
-        "qpipe.worker.backends.ethos_u.delegate:Streams",
+        "qpipe.worker.backends.ethos_u.delegate:CommandStreams",
         "executorch_delegate_ethos_u",
         place="npu",
         estimator="Vela",

@@ -8,7 +8,7 @@ from qpipe.worker.backends.cortex_m.limits import (
     DEPTHWISE,
     LIMITS,
     TRANSPOSED,
-    Call,
+    KernelCall,
     broken_limits,
 )
 from qpipe.worker.backends.cortex_m.scratch import scratch_needed
@@ -75,18 +75,20 @@ CALLS = {
 @pytest.mark.parametrize("case", CALLS)
 def test_a_call_is_refused_where_it_is_wrong(case):
     (name, shapes, options), wrong_on = CALLS[case]
-    assert [isa for isa in EVERY.split() if broken_limits(Call.of(name, isa, shapes, options))] == wrong_on.split()
+    assert [
+        isa for isa in EVERY.split() if broken_limits(KernelCall.of(name, isa, shapes, options))
+    ] == wrong_on.split()
 
 
 def test_every_limit_is_here():
-    calls = [Call.of(name, isa, *rest) for (name, *rest), _ in CALLS.values() for isa in EVERY.split()]
+    calls = [KernelCall.of(name, isa, *rest) for (name, *rest), _ in CALLS.values() for isa in EVERY.split()]
     assert {limit for call in calls for limit in broken_limits(call)} == set(LIMITS)
 
 
 def test_a_file_in_the_older_layout_is_held_to_the_same():
     _, shapes, options = convolution(DEPTHWISE, (3, 32768))
     shapes |= {"input": [1, 4, 3, 32768], "out": [1, 4, 1, 32766]}
-    assert [limit.fix for limit in broken_limits(Call.of(DEPTHWISE, "dsp", shapes, options))] == ["long-axis"]
+    assert [limit.fix for limit in broken_limits(KernelCall.of(DEPTHWISE, "dsp", shapes, options))] == ["long-axis"]
 
 
 def test_the_scratch_of_a_transposed_convolution_goes_by_its_stride_in_width():

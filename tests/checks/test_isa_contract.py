@@ -29,7 +29,9 @@ def edited(
     reads = [next((new for new in given.values() if new.id == old.id), old) for old in step.reads]
     derived = contract.Derived(shifts, kernel == LINEAR, scratch_needed(kernel, step.tensors, step.options))
     step = step.model_copy(update={"options": step.options | (options or {}), "tensors": given, "reads": reads})
-    return stored.change_main(instructions=[step.model_copy(update={"faults": list(contract.faults(step, derived))})])
+    return stored.change_main(
+        instructions=[step.model_copy(update={"faults": list(contract.faults(step, derived)), "dim_orders": {}})]
+    )
 
 
 REFUSED = {

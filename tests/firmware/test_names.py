@@ -6,7 +6,7 @@ import pytest
 
 import qpipe
 from qpipe.facts import Axis, Port
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.outputs.firmware import names
 from tests.firmware.toolchain import HEADERS, OUT, STRICT, WARNINGS, output, run_on_the_host, tool
 from tests.support import slow
@@ -42,7 +42,7 @@ def test_a_method_is_renamed_only_if_it_has_to_be():
         return Port(name="x", shape=[2], dtype="float32", method=method, varies=varies)
 
     methods = ["forward", "level", "level_set", "level_get", "set_size"]
-    signature = Signature(
+    signature = ProgramSignature(
         methods=methods, inputs=[port("forward", "run"), port("level_set")], outputs=[port("level"), port("level_get")]
     )
     symbols = [names.scopes("m", signature)[name].symbol for name in methods]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from qpipe.worker.backends.tosa.graph import Graph, Operator, Tensor
+from qpipe.worker.backends.tosa.graph import Graph, Operator, TosaTensor
 from tests.npu.support import U85, compiled, graph_of
 from tests.zoo.tosa_layers import Layers, Value
 
@@ -18,7 +18,7 @@ def block(name, write):
 
 def given(f, *shape, dtype="int8"):
     f.inputs.append(name := f"{f.build.stem}_input_{len(f.inputs)}")
-    f.build.tensors[name] = Tensor(name, shape, dtype)
+    f.build.tensors[name] = TosaTensor(name, shape, dtype)
     return Value(name, shape)
 
 

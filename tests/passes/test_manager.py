@@ -32,7 +32,7 @@ def foreign():
 
     def run(module, function, dumps=None):
         manager = PassManager(
-            [loading.LoadedPass("mine", loading.Function(function), Reference.parse("a:b"))], CONTEXT, dumps
+            [loading.LoadedPass("mine", loading.FunctionFix(function), Reference.parse("a:b"))], CONTEXT, dumps
         )
         manager.run("float", module)
         return manager
@@ -83,7 +83,7 @@ def test_a_built_in_pass_cannot_write_to_a_weight_unseen(module):
         with torch.no_grad():
             next(module.parameters()).mul_(0.5)
 
-    manager = PassManager([loading.LoadedPass("halve", loading.Function(halve))], CONTEXT)
+    manager = PassManager([loading.LoadedPass("halve", loading.FunctionFix(halve))], CONTEXT)
     assert manager.run("float", module)
     assert not manager.run("edge", module)
 

@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import qpipe
-from tests.support import QPIPE, applied, install
+from tests.support import IMPROVEMENTS, QPIPE, applied, install
 
 RELEASE = Path(__file__).parent / "0.1.0"
+AS_RELEASED = [f"fixes.disable=[{', '.join(sorted(IMPROVEMENTS))}]", "quantizer.recover=off"]
+"""These settings leave out what has been added to make programs better."""
 PUBLIC = {
     "qpipe": "Audit QpipeError Report StageError SweepResult ToolError UsageError build check sweep",
     "qpipe.checks": "Check Finding Skip",
@@ -51,8 +53,8 @@ def test_the_public_names_are_importable(module):
     assert [name for name in PUBLIC[module].split() if not hasattr(importlib.import_module(module), name)] == []
 
 
-def test_a_spec_with_a_users_fixes_still_matches_its_lock(old):
-    report = qpipe.build(old / "spec.yaml", locked=True)
+def test_a_spec_with_a_users_fixes_can_still_give_its_bytes(old):
+    report = qpipe.build(old / "spec.yaml", set=AS_RELEASED)
     assert Path(report.pte.path).read_bytes() == (old / "built/net.pte").read_bytes()
     assert applied(report) >= {"halve_by_multiplying", "census"}
 
@@ -63,11 +65,12 @@ def test_a_better_program_keeps_the_inputs_and_outputs(old):
     assert after.metrics["sqnr_db"] >= before.metrics["sqnr_db"] - 0.5
 
 
-def test_a_lock_still_refuses_other_bytes(old, cli):
-    lock = json.loads((old / "spec.lock").read_text())
-    (old / "spec.lock").write_text(json.dumps(lock | {"pte": "0" * 64}))
+def test_a_lock_opens_and_refuses_other_bytes_alone(old, cli):
     result = cli("build", old / "spec.yaml", "--locked")
     assert (result.status, "the .pte's sha256" in result.err) == (3, True)
+    lock = json.loads((old / "spec.lock").read_text())
+    (old / "spec.lock").write_text(json.dumps(lock | {"pte": qpipe.build(old / "spec.yaml").pte.sha256}))
+    assert cli("build", old / "spec.yaml", "--locked").status == 0
 
 
 def test_a_report_opens_whole(old):
@@ -80,17 +83,18 @@ def test_a_build_folder_runs_is_audited_and_is_compared(old, cli):
     assert cli("run", old / "built", "inputs.npz", "--out", "outputs.npz").status == 0
     assert np.array_equal(np.load("outputs.npz")["output"], np.load(old / "expected.npz")["expected_0"])
     assert qpipe.check(old / "built/net.pte", "ethos-u55-128", data=old / "expected.npz").passed
-    qpipe.build(old / "spec.yaml", locked=True)
+    qpipe.build(old / "spec.yaml", set=AS_RELEASED)
     assert cli("diff", old / "built", "build/net", "--json").json["same_program"]
 
 
 def test_a_build_replaces_the_folder_and_keeps_its_keys_and_its_c(old):
     before = {file.name: file.read_bytes() for file in (old / "built").glob("*.*")}
-    assert qpipe.build(old / "spec.yaml", out=old / "built", locked=True).passed
+    assert qpipe.build(old / "spec.yaml", out=old / "built", set=AS_RELEASED).passed
     after = {file.name: file.read_bytes() for file in (old / "built").glob("*.*")}
     assert keys(json.loads(before["report.json"])) <= keys(json.loads(after["report.json"]))
-    for name in ("net.h", "net.cmake"):
-        assert set(before[name].splitlines()) <= set(after[name].splitlines())
+    assert set(before["net.h"].splitlines()) <= set(after["net.h"].splitlines())
+    commands = {line for line in before["net.cmake"].splitlines() if not line.startswith(b"#")}
+    assert commands <= set(after["net.cmake"].splitlines())
 
 
 @pytest.mark.slow

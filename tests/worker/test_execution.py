@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from qpipe.errors import Killed, StageError
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import failure
 from qpipe.worker.pte.support import Failed
@@ -26,7 +26,7 @@ def ended_by(number):
 
     program = Dying(PTE / "convnet_m4_1.6.0_ok.pte", None, None, False)
     samples = Series.write(Path("inputs"), [[torch.zeros(1)]] * 40)
-    return list(execution.outputs(program, samples, Signature(inputs=[], outputs=[])))
+    return list(execution.outputs(program, samples, ProgramSignature(inputs=[], outputs=[])))
 
 
 def test_a_crash_is_the_programs_fault():

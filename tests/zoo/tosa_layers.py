@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tosa_serializer as ts
 
-from qpipe.worker.backends.tosa.builder import PROPAGATE, Builder
-from qpipe.worker.backends.tosa.graph import SHAPE, Block, Graph, Tensor
+from qpipe.worker.backends.tosa.builder import PROPAGATE, TosaBuilder
+from qpipe.worker.backends.tosa.graph import SHAPE, Block, Graph, TosaTensor
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Layers:
     def __init__(self, seed=0, dtype="int8", weights="dense"):
         self.random, self.dtype, self.weights = np.random.default_rng(seed), dtype, weights
         self.is_wide, self.limits = dtype == "int16", np.iinfo(dtype)
-        self.build, self.inputs = Builder(Block("main", (), (), (), {}), "t"), []
+        self.build, self.inputs = TosaBuilder(Block("main", (), (), (), {}), "t"), []
 
     def graph(self, *outputs):
         block = Block("main", tuple(self.inputs), (), tuple(self.build.operators), self.build.tensors)
@@ -34,7 +34,7 @@ class Layers:
 
     def input(self, *shape, dtype=None):
         self.inputs.append(name := f"input_{len(self.inputs)}")
-        self.build.tensors[name] = Tensor(name, shape, dtype or self.dtype)
+        self.build.tensors[name] = TosaTensor(name, shape, dtype or self.dtype)
         return Value(name, shape, 0 if dtype else self.zero_point())
 
     def codes(self, *shape):

@@ -17,7 +17,7 @@ from qpipe.facts.lifetimes import ALIGNMENT, aligned
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts
 from qpipe.facts.program import Method, ProgramFacts, Tensor
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.outputs.firmware import arrays, literals, names
 from qpipe.outputs.folder import Content, Stored
 from qpipe.pipeline.session import Session
@@ -90,7 +90,7 @@ def _linking(program: ProgramFacts) -> dict[str, Any]:
     }
 
 
-def _method(method: Method, signature: Signature, scopes: dict[str, names.Scope]) -> dict[str, Any]:
+def _method(method: Method, signature: ProgramSignature, scopes: dict[str, names.Scope]) -> dict[str, Any]:
     return {
         "name": method.name,
         "symbol": scopes[method.name].symbol,
@@ -117,7 +117,7 @@ def _sizes(inputs: list[Port]) -> dict[str, list[tuple[int, Axis]]]:
     return found
 
 
-def _input(signature: Signature, place: int, scopes: dict[str, names.Scope]) -> dict[str, Any]:
+def _input(signature: ProgramSignature, place: int, scopes: dict[str, names.Scope]) -> dict[str, Any]:
     """How the functions and the macros of any method's input begin."""
     method = signature.inputs[place].method
     number = places(signature.inputs, method).index(place)

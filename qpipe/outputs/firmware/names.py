@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from qpipe.facts import FORWARD
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.outputs.firmware import literals
 from qpipe.spec.sections import Spec
 
@@ -47,7 +47,7 @@ def in_macros(name: str, siblings: Collection[str]) -> str:
     return name if any(other != name and other.upper() == name.upper() for other in siblings) else name.upper()
 
 
-def scopes(program: str, signature: Signature) -> dict[str, Scope]:
+def scopes(program: str, signature: ProgramSignature) -> dict[str, Scope]:
     """By method. Beside `a`, a method `a_set` would have a's `a_set_input_0`, so it becomes `a_set_method`."""
     found = {FORWARD: Scope(program, program.upper())}
     taken = set(_identifiers(found[FORWARD], signature.only(FORWARD)))
@@ -62,7 +62,7 @@ def scopes(program: str, signature: Signature) -> dict[str, Scope]:
     return found
 
 
-def _identifiers(scope: Scope, method: Signature) -> Iterator[str]:
+def _identifiers(scope: Scope, method: ProgramSignature) -> Iterator[str]:
     """Of its macros, one for each group that begins alike."""
     yield from (f"{scope.symbol}_run", f"{scope.prefix}_INPUT_COUNT")
     sizes = {axis.name for port in method.inputs for axis in port.varies}

@@ -7,7 +7,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 84, 970, 20, 326
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     title: str
     low: float
     high: float
@@ -16,7 +16,7 @@ class Axis:
     end: int
 
     @classmethod
-    def spanning(cls, title: str, values: list[float], start: int, end: int) -> "Axis":
+    def spanning(cls, title: str, values: list[float], start: int, end: int) -> "PlotAxis":
         """Ticks fall on 1, 2 or 5 times a power of ten."""
         span = max(values) - min(values) or abs(values[0]) / 10 or 1
         power = 10 ** math.floor(math.log10(span / 6))
@@ -39,9 +39,9 @@ class Axis:
         return [(self.at(value), f"{value:,.{max(0, -math.floor(math.log10(self.step)))}f}") for value in values]
 
 
-def across(title: str, values: list[float]) -> Axis:
-    return Axis.spanning(title, values, _LEFT, _RIGHT)
+def across(title: str, values: list[float]) -> PlotAxis:
+    return PlotAxis.spanning(title, values, _LEFT, _RIGHT)
 
 
-def up(title: str, values: list[float]) -> Axis:
-    return Axis.spanning(title, values, _BOTTOM, _TOP)
+def up(title: str, values: list[float]) -> PlotAxis:
+    return PlotAxis.spanning(title, values, _BOTTOM, _TOP)

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import Instruction, Method, ProgramFacts
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.analysis import sensitivity
 from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.quantize import interface
@@ -74,7 +74,7 @@ def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
 
 
 def _observe(
-    program: Program, facts: ProgramFacts, signature: Signature, inputs: list[Tensor]
+    program: Program, facts: ProgramFacts, signature: ProgramSignature, inputs: list[Tensor]
 ) -> dict[str, dict[int, Tensor]]:
     """By method: every tensor that a kernel or delegate in Python gets to see in one round, and the outputs."""
     handlers, seen = program.handlers(), dict[str, dict[int, Tensor]]()

@@ -11,7 +11,7 @@ def stretches(samples: Series, expected: Series, actual: Series) -> list[Stretch
     rows: dict[int, list[int]] = {}
     step = longest = 0
     for row in range(len(actual)):
-        step = 1 if samples.cue(row) == eager.RESTART else step + 1
+        step = 1 if samples.event(row) == eager.RESTART else step + 1
         longest = max(longest, step)
         rows.setdefault(len(str(step - 1)), []).append(row)
     return [

@@ -16,7 +16,7 @@ from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import Overrun
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, names, rounds
+from qpipe.worker.ir import eager, iterations, names
 from qpipe.worker.ir.caller import Caller
 
 _MARGIN = 0.1
@@ -61,8 +61,8 @@ class _Run:
     def __init__(self, module: GraphModule, model: ExportFacts, samples: Series) -> None:
         module, self._model, self._samples = eager.fork(module), model, samples
         self._buffers = {name: module.get_buffer(names.encoded(name)) for name in model.state}
-        restart, is_joined = eager.remembered(module), rounds.is_needed(model)
-        self._methods = rounds.cut(module, model, rounds.unhook(module)) if is_joined else {FORWARD: module}
+        restart, is_joined = eager.remembered(module), iterations.is_needed(model)
+        self._methods = iterations.cut(module, model, iterations.unhook(module)) if is_joined else {FORWARD: module}
         self._caller = Caller(model, self._call, restart)
         self._extents: dict[str, _Extent] = {}
 
@@ -99,9 +99,9 @@ class _Run:
         self._extents = {name: _Extent() for name in self._states()}
         steps = longest = 0
         for row, sample in enumerate(self._samples):
-            self._caller(sample, cue := eager.cue_of(sample) if row else eager.RESTART)
-            self._note()  # before the next sample's cue wipes it
-            steps = 1 if cue else steps + 1
+            self._caller(sample, event := eager.event_of(sample) if row else eager.RESTART)
+            self._note()  # before the next sample's event wipes it
+            steps = 1 if event else steps + 1
             longest = max(longest, steps)
         return {name: extent.range for name, extent in self._extents.items()}, longest
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from qpipe.errors import QpipeError
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.capture import Capture
 from qpipe.worker.frontend.data import script
@@ -37,7 +37,9 @@ def like(examples: eager.Sample) -> eager.Sample:
     )
 
 
-def compare(module: nn.Module, captures: Mapping[str, Capture], graph: GraphModule, signature: Signature) -> Agreement:
+def compare(
+    module: nn.Module, captures: Mapping[str, Capture], graph: GraphModule, signature: ProgramSignature
+) -> Agreement:
     examples = tuple(x for capture in captures.values() for x in capture.examples)
     stored = {names.decoded(str(node.target)): node for node in graph.graph.find_nodes(op="get_attr")}
     buffers = [name for name, _ in module.named_buffers(remove_duplicate=False) if name in stored]
@@ -51,7 +53,7 @@ def compare(module: nn.Module, captures: Mapping[str, Capture], graph: GraphModu
         try:
             with torch.no_grad():
                 expected = [
-                    (*caller(x, eager.cue_of(x)), *(module.get_buffer(y).clone() for y in buffers)) for x in probes
+                    (*caller(x, eager.event_of(x)), *(module.get_buffer(y).clone() for y in buffers)) for x in probes
                 ]
         finally:
             restore()
@@ -65,12 +67,12 @@ def compare(module: nn.Module, captures: Mapping[str, Capture], graph: GraphModu
     return Agreement(least[: len(signature.outputs)], {name: db for name, db in of_buffers if db < scoring.EXACT_DB})
 
 
-def _near(examples: eager.Sample, signature: Signature) -> Iterator[eager.Sample]:
+def _near(examples: eager.Sample, signature: ProgramSignature) -> Iterator[eager.Sample]:
     """The examples, at other sizes too, then others like them, and one after each command."""
     yield examples
     yield from script.at_other_sizes(signature, [examples])
-    for cue in (*[0] * _LIKE_THE_EXAMPLES, *range(1, len(signature.commands) + 1)):
-        yield eager.cued(like(examples), cue)
+    for event in (*[0] * _LIKE_THE_EXAMPLES, *range(1, len(signature.commands) + 1)):
+        yield eager.with_event(like(examples), event)
 
 
 def _far(example: Tensor, gain: float) -> Tensor:

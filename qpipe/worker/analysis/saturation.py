@@ -37,7 +37,7 @@ def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
     return bounds or (-graphs.INFINITY, graphs.INFINITY)
 
 
-class Saturation:
+class SaturationMeter:
     def __init__(self, quantized: GraphModule) -> None:
         self._module, self._graph = quantized, quantized.graph
         self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]

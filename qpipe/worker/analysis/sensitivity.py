@@ -65,7 +65,7 @@ class _Teacher(Interpreter):
 
 
 @dataclass
-class Errors:
+class LayerErrors:
     accumulated: scoring.Sqnr = field(default_factory=scoring.Sqnr)
     alone: list[scoring.Sqnr] = field(default_factory=list)
 
@@ -102,9 +102,9 @@ class Attribution:
         (outputs,) = eager.run(interpreter.module, [sample], interpreter.run)
         return outputs
 
-    def measure(self, samples: list[eager.Sample], only_weights_of: list[str] | None = None) -> dict[str, Errors]:
+    def measure(self, samples: list[eager.Sample], only_weights_of: list[str] | None = None) -> dict[str, LayerErrors]:
         """A layer's own error is seen at the model's outputs, since what it loses may matter only further on."""
-        errors = {name: Errors() for name in only_weights_of or self.watched.values()}
+        errors = {name: LayerErrors() for name in only_weights_of or self.watched.values()}
         for sample in samples:
             exact = self._run(recorder := _Recorder(self.exported), sample)
             floats = {name: recorder.results[self.nodes[name]] for name in self.watched.values()}

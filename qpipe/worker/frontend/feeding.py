@@ -7,14 +7,14 @@ from torch.fx import GraphModule, Node
 
 from qpipe.errors import UsageError, suggest
 from qpipe.facts import Port
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.spec.interface_section import key_of
 from qpipe.worker.ir import graphs
 
 _NAMES_OF_STATE = re.compile(r"^[hc]x?_?\d*$|state|hidden|cell|cache|memory|carry|buffer|hist|prev|past", re.IGNORECASE)
 
 
-def tied(signature: Signature, feeds: Mapping[str, str]) -> Signature:
+def tied(signature: ProgramSignature, feeds: Mapping[str, str]) -> ProgramSignature:
     """`feeds` goes by the ports' labels."""
     inputs, outputs = ({port.label: port for port in side} for side in (signature.inputs, signature.outputs))
     for name, fed in feeds.items():
@@ -39,7 +39,7 @@ def _kind(port: Port) -> str:
     return f"{port.dtype}{port.shape}"
 
 
-def untied(graph: GraphModule, method: Signature, fed: set[str]) -> dict[str, str]:
+def untied(graph: GraphModule, method: ProgramSignature, fed: set[str]) -> dict[str, str]:
     """State comes last on both sides, has one shape on both, and is computed from itself and from some other input.
 
     That is also true of `a + b`. So the input has to be named like state, or be unlike the first and have an output

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from qpipe.facts import places
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir.handovers import RESTART
 
 
@@ -13,7 +13,10 @@ class Caller:
     """`call` takes a method's name and its inputs. `restart` gives all state its initial value."""
 
     def __init__(
-        self, signature: Signature, call: Callable[[str, list[Tensor]], Sequence[Tensor]], restart: Callable[[], None]
+        self,
+        signature: ProgramSignature,
+        call: Callable[[str, list[Tensor]], Sequence[Tensor]],
+        restart: Callable[[], None],
     ) -> None:
         self._call, self._restart, self._commands, self._feeds = call, restart, signature.commands, signature.feeds
         self._in_a_round = [name for name in signature.methods if name not in self._commands]
@@ -22,12 +25,12 @@ class Caller:
         self.fed: dict[int, Tensor] = {}
         """By the place of an input, the latest value of the output that feeds it."""
 
-    def __call__(self, inputs: Sequence[Tensor], cue: int = 0) -> list[Tensor]:
-        if cue == RESTART:
+    def __call__(self, inputs: Sequence[Tensor], event: int = 0) -> list[Tensor]:
+        if event == RESTART:
             self._restart()
             self.fed.clear()
-        elif cue:
-            self._call(self._commands[cue - 1], [])
+        elif event:
+            self._call(self._commands[event - 1], [])
         return [result for method in self._in_a_round for result in self.one(method, inputs)]
 
     def one(self, method: str, inputs: Sequence[Tensor]) -> list[Tensor]:

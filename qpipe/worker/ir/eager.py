@@ -19,19 +19,19 @@ Sample = tuple[Tensor, ...]
 Tap = Callable[[Tensor], Tensor]
 
 
-class _Cued(tuple[Tensor, ...]):
-    cue: int
+class _WithEvent(tuple[Tensor, ...]):
+    event: int
 
 
-def cued(tensors: Iterable[Tensor], cue: int) -> Sample:
+def with_event(tensors: Iterable[Tensor], event: int) -> Sample:
     """A sample that says what has to happen before it."""
-    sample = _Cued(tensors)
-    sample.cue = cue
+    sample = _WithEvent(tensors)
+    sample.event = event
     return sample
 
 
-def cue_of(sample: Sequence[Tensor]) -> int:
-    return sample.cue if isinstance(sample, _Cued) else 0
+def event_of(sample: Sequence[Tensor]) -> int:
+    return sample.event if isinstance(sample, _WithEvent) else 0
 
 
 def tensors(results: object) -> Sample:
@@ -40,13 +40,13 @@ def tensors(results: object) -> Sample:
 
 def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any = None) -> Iterator[Sample]:
     """Call a module on each sample in turn, then put its state back as it was."""
-    restore, cue = remembered(module), graphs.cue_buffer(module) if isinstance(module, GraphModule) else None
+    restore, event = remembered(module), graphs.event_buffer(module) if isinstance(module, GraphModule) else None
     try:
         for sample in samples:
-            if cue_of(sample) == RESTART:
+            if event_of(sample) == RESTART:
                 restore()
-            elif cue and cue_of(sample):
-                operator.attrgetter(str(cue.target))(module).fill_(cue_of(sample))
+            elif event and event_of(sample):
+                operator.attrgetter(str(event.target))(module).fill_(event_of(sample))
             with torch.no_grad():
                 results = tensors((call or module)(*(tensor.clone() for tensor in sample)))
             yield tuple(tensor.clone() for tensor in results)

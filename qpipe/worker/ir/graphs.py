@@ -169,10 +169,10 @@ def buffer_behind(handover: Node) -> Node:
     return handover
 
 
-def cue_buffer(module: GraphModule) -> Node | None:
+def event_buffer(module: GraphModule) -> Node | None:
     """In the graph of a round with commands."""
-    cues = (node.args[2] for node in module.graph.find_nodes(op="call_function", target=handovers.WRITE))
-    return next((cue for cue in cues if isinstance(cue, Node)), None)
+    events = (node.args[2] for node in module.graph.find_nodes(op="call_function", target=handovers.WRITE))
+    return next((event for event in events if isinstance(event, Node)), None)
 
 
 def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:

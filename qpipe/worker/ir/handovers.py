@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 RESTART = -1
-"""The cue of a round that begins a sequence. Zero is for none, and from 1 on they number the commands to call first."""
+"""This event begins a sequence. Zero stands for no event, and those from 1 on number the commands to call first."""
 
 
 @torch.library.custom_op("qpipe::read_state", mutates_args=())
@@ -16,15 +16,15 @@ def _read(state: Tensor) -> Tensor:
 
 
 @torch.library.custom_op("qpipe::write_state", mutates_args=())
-def _write(state: Tensor, value: Tensor, cue: Tensor | None, when: int, method: str) -> Tensor:
-    """A command's write counts only in a round that has its cue."""
-    return (value if cue is None or int(cue) == when else state).clone()
+def _write(state: Tensor, value: Tensor, event: Tensor | None, when: int, method: str) -> Tensor:
+    """A command's write counts only in a round that has its event."""
+    return (value if event is None or int(event) == when else state).clone()
 
 
 @torch.library.custom_op("qpipe::fed_input", mutates_args=())
-def _feed(given: Tensor, fed: Tensor, cue: Tensor | None, output: int) -> Tensor:
+def _feed(given: Tensor, fed: Tensor, event: Tensor | None, output: int) -> Tensor:
     """The data gives the input's value only until the output that feeds it has one."""
-    return (given if cue is not None and int(cue) == RESTART else fed).clone()
+    return (given if event is not None and int(event) == RESTART else fed).clone()
 
 
 for _operator in (_read, _write, _feed):

@@ -9,7 +9,7 @@ from qpipe.worker.ir import graphs, handovers, rewrite
 
 
 @dataclass
-class State:
+class StateBuffer:
     reads: list[Node] = field(default_factory=list)
     """The nodes that give its value."""
     values: list[Node] = field(default_factory=list)
@@ -38,15 +38,15 @@ def written(write: Node) -> Node:
     return value
 
 
-def buffers(module: GraphModule) -> dict[str, State]:
+def buffers(module: GraphModule) -> dict[str, StateBuffer]:
     """A write gives the buffer's new value, so it is a read too. In a round, the methods' own accesses count."""
     if not has_handovers(module):
         stored = module.graph.find_nodes(op="get_attr")
         return {
-            name: State([*(x for x in stored if x.target == name), *nodes], list(map(written, nodes)))
+            name: StateBuffer([*(x for x in stored if x.target == name), *nodes], list(map(written, nodes)))
             for name, nodes in writes(module).items()
         }
-    found = {str(graphs.buffer_behind(node).target): State() for node in _calls(module, handovers.READ)}
+    found = {str(graphs.buffer_behind(node).target): StateBuffer() for node in _calls(module, handovers.READ)}
     for node in graphs.calls(module):
         if node.target is handovers.READ:
             found[str(graphs.buffer_behind(node).target)].reads.append(node)
@@ -55,9 +55,12 @@ def buffers(module: GraphModule) -> dict[str, State]:
     return {name: kept for name, kept in found.items() if kept.values}
 
 
-def feeds(module: GraphModule) -> list[State]:
+def feeds(module: GraphModule) -> list[StateBuffer]:
     """Each input that an output feeds, with that output."""
-    return [State([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]]) for x in _calls(module, handovers.FEED)]
+    return [
+        StateBuffer([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]])
+        for x in _calls(module, handovers.FEED)
+    ]
 
 
 def has_handovers(module: GraphModule) -> bool:

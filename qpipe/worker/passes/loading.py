@@ -27,7 +27,7 @@ class LoadedPass:
     """Of a fix that is not built in."""
 
 
-class Function(Fix):
+class FunctionFix(Fix):
     """A plain function of the graph."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -65,7 +65,7 @@ def _load(reference: Reference, options: Mapping[str, Mapping[str, Any]]) -> Loa
 def _foreign(reference: Reference) -> Fix:
     found = usercode.load(reference, _KEY)
     if inspect.isfunction(found):
-        return Function(found)
+        return FunctionFix(found)
     fix = found() if isinstance(found, type) and issubclass(found, Fix) else found
     if not isinstance(fix, Fix) or fix.point not in get_args(Point):
         hint = f"name a function of the graph, or a qpipe.fixes.Fix whose point is one of {', '.join(get_args(Point))}"

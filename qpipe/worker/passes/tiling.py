@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 T = TypeVar("T")
 
 
-class Window(NamedTuple):
+class RowWindow(NamedTuple):
     """How a layer goes down its input."""
 
     stride: int = 1
@@ -21,8 +21,8 @@ class Window(NamedTuple):
         return range(rows.start * self.stride - self.above, (rows.stop - 1) * self.stride + self.span - self.above)
 
 
-class Stage(NamedTuple, Generic[T]):
-    window: Window
+class TiledLayer(NamedTuple, Generic[T]):
+    window: RowWindow
     operands: Sequence[T]
     height: int
     """Of its operands."""
@@ -36,7 +36,7 @@ def bands(height: int, count: int) -> Iterator[range]:
     return itertools.starmap(range, itertools.pairwise(math.ceil(height * at / count) for at in range(count + 1)))
 
 
-def needed(run: Mapping[T, Stage[T]], band: range) -> dict[T, range]:
+def needed(run: Mapping[T, TiledLayer[T]], band: range) -> dict[T, range]:
     """`run` has each layer under its result, in the order of running."""
     rows = {list(run)[-1]: band}
     for result, stage in reversed(list(run.items())):

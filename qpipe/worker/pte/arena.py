@@ -9,7 +9,7 @@ from executorch.exir import schema
 
 from qpipe.errors import UsageError
 from qpipe.facts import lifetimes
-from qpipe.facts.lifetimes import LASTING_ARENA, Life, aligned
+from qpipe.facts.lifetimes import PERSISTENT_ARENA, Life, aligned
 from qpipe.facts.program import Method, Tensor
 
 Span = tuple[int, int]
@@ -34,7 +34,7 @@ class _Block:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ArenaPlan:
     offsets: dict[int, int]
     """By tensor."""
     size: int
@@ -55,7 +55,7 @@ def obstacle(method: Method) -> str | None:
     return None if len(method.arenas) in (2, 3) else "it has no arena, or more than two"
 
 
-def place(method: Method, *, overlay: bool) -> Placement:
+def place(method: Method, *, overlay: bool) -> ArenaPlan:
     """First fit, in one order after another until the arena is as small as the live bytes allow."""
     blocks = _blocks(method)
     for index, block in enumerate(blocks):
@@ -128,7 +128,7 @@ def _orders(blocks: list[_Block]) -> Iterator[list[int]]:
         yield sorted(range(len(blocks)), key=weights.__getitem__, reverse=True)
 
 
-def _first_fit(blocks: list[_Block], order: list[int]) -> Placement:
+def _first_fit(blocks: list[_Block], order: list[int]) -> ArenaPlan:
     spans: dict[int, Span] = {}
     for index in order:
         block = blocks[index]
@@ -136,7 +136,7 @@ def _first_fit(blocks: list[_Block], order: list[int]) -> Placement:
         offset = _lowest_free(block, taken)
         spans[index] = offset, offset + block.life.size
     offsets = {tensor: spans[index][0] for index, block in enumerate(blocks) for tensor in block.ids}
-    return Placement(offsets, max((end for _, end in spans.values()), default=0))
+    return ArenaPlan(offsets, max((end for _, end in spans.values()), default=0))
 
 
 def _lowest_free(block: _Block, taken: list[Span]) -> int:
@@ -160,6 +160,6 @@ def overlay(plan: Any, method: Method) -> None:
         hint = "remove firmware.overlay"
         raise UsageError(f"this program cannot have an overlay: {why}", hint=hint, key=("firmware", "overlay"))
     place(method, overlay=True).apply(plan)
-    if len(method.arenas) > LASTING_ARENA:  # that one follows the first, and has to lie beyond the scratch
+    if len(method.arenas) > PERSISTENT_ARENA:  # that one follows the first, and has to lie beyond the scratch
         temporary = aligned(max(x.temporary for x in method.allocators.values()), CACHE_LINE)
         plan.non_const_buffer_sizes[1] = max(plan.non_const_buffer_sizes[1], temporary)

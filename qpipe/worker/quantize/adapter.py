@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 
 from qpipe.facts.interface import Ports
 from qpipe.spec.quantizer_section import QuantizerSpec
-from qpipe.worker.ir import eager, graphs, origins, rewrite, rounds, state
+from qpipe.worker.ir import eager, graphs, iterations, origins, rewrite, state
 from qpipe.worker.quantize import tables
 
 _ANNOTATION = "quantization_annotation"
@@ -77,7 +77,7 @@ class Adapted(Quantizer):  # type: ignore[misc]
             _annotate_io(model, [node for node, port in ports if port.dtype in ("int8", "uint8")])
         elif self.settings.io == "int8":
             _annotate_io(model, edges)
-        for node in rounds.own_tensors(model):
+        for node in iterations.own_tensors(model):
             node.meta.pop(_ANNOTATION, None)
         if self.settings.observer in _OBSERVERS:
             for annotation in _annotations(model):

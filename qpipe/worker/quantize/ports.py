@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts import FORWARD, Port
 from qpipe.facts.interface import Ports
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import graphs, qdq, rewrite
 from qpipe.worker.ir.qdq import Encoding
 
@@ -113,7 +113,7 @@ def _expose(module: GraphModule, given: list[Node], places: Sequence[int], wante
     return Ports(inputs, outputs)
 
 
-def constant_methods(signature: Signature) -> dict[str, Any] | None:
+def constant_methods(signature: ProgramSignature) -> dict[str, Any] | None:
     """The methods through which a runner asks for scales, under the names that ExecuTorch gives them."""
     methods = {}
     for method in signature.methods:

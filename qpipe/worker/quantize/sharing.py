@@ -6,11 +6,11 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from qpipe.worker.ir import graphs
-from qpipe.worker.ir.state import State
+from qpipe.worker.ir.state import StateBuffer
 from qpipe.worker.quantize import observers, ranges
 
 
-def places(state: State) -> list[Node]:
+def places(state: StateBuffer) -> list[Node]:
     """The observers' calls that are nearest to it, past any moves in float."""
 
     def after(node: Node) -> list[Node]:
@@ -28,9 +28,9 @@ def _only_moves(node: Node) -> bool:
     return graphs.moves_data(node) and len(node.all_input_nodes) == 1 and not graphs.mutates(node)
 
 
-def share_ranges(calibrated: GraphModule, states: Iterable[State]) -> list[State]:
+def share_ranges(calibrated: GraphModule, states: Iterable[StateBuffer]) -> list[StateBuffer]:
     """Gives those whose observers have changed. Two states that meet in one observer get one range."""
-    choosing, groups = set(ranges.choosing(calibrated)), list[tuple[list[State], list[Any]]]()
+    choosing, groups = set(ranges.choosing(calibrated)), list[tuple[list[StateBuffer], list[Any]]]()
     for state in states:
         own = [x for place in places(state) if (x := calibrated.get_submodule(str(place.target))) in choosing]
         met = [group for group in groups if set(own).intersection(group[1])]

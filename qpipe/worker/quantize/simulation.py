@@ -35,16 +35,16 @@ class Simulation:
         for observer in (*ranges.choosing(calibrated), *filter(_is_derived, places)):
             if wanted := [x for x in places[observer] if x < end and (weights if x in fixed else activations)]:
                 self.roundings |= dict.fromkeys(wanted, _rounding(observer))
-        self._module, self._cue = calibrated, graphs.cue_buffer(calibrated)
+        self._module, self._event = calibrated, graphs.event_buffer(calibrated)
         self.advance(self.constants, [node for node in nodes if node in fixed and node not in stored])
 
     def starts(self, samples: Iterable[eager.Sample], wanted: Collection[int]) -> Iterator[Values]:
         """The inputs and the state that some samples begin with. State passes through all of them, in order."""
         for index, sample in enumerate(itertools.islice(samples, max(wanted, default=-1) + 1)):
-            if index == 0 or eager.cue_of(sample) == eager.RESTART:
+            if index == 0 or eager.event_of(sample) == eager.RESTART:
                 state = {node.target: value.clone() for node, value in self.state.items()}
-            elif self._cue and eager.cue_of(sample):
-                state[self._cue.target].fill_(eager.cue_of(sample))
+            elif self._event and eager.event_of(sample):
+                state[self._event.target].fill_(eager.event_of(sample))
             if index in wanted:
                 yield self._start(sample, {name: value.clone() for name, value in state.items()})
             if state:

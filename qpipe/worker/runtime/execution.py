@@ -14,7 +14,7 @@ from torch import Tensor
 from qpipe.errors import KILLS, Killed
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import failure, share
@@ -53,7 +53,7 @@ def program_of(job: Execution) -> Program:
 
 
 def outputs(
-    program: Program, samples: Series, signature: Signature, count: int | None = None
+    program: Program, samples: Series, signature: ProgramSignature, count: int | None = None
 ) -> Iterator[list[Tensor]]:
     """The program's raw outputs for the first so many rounds, in one unbroken run if it has state."""
     program.prepare()
@@ -99,7 +99,7 @@ def _run(indices: range) -> list[list[Any]]:
         if not _inherited["caller"]:
             program.load()
             _inherited["caller"] = program.caller(signature)
-        rounds = ((interface.encode(samples[at], signature.inputs), samples.cue(at)) for at in indices)
+        rounds = ((interface.encode(samples[at], signature.inputs), samples.event(at)) for at in indices)
         return [[x.numpy() for x in _inherited["caller"](*given)] for given in rounds]
 
 

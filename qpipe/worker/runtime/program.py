@@ -14,7 +14,7 @@ from torch import Tensor
 
 from qpipe import targets
 from qpipe.facts import FORWARD
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.host import shim
 from qpipe.jobs import Artifact
 from qpipe.worker.ir.caller import Caller
@@ -119,7 +119,7 @@ class Program:
         self._program = Runtime.get().load_program(self._loaded)
         self._methods = {name: self._program.load_method(name) for name in self.methods}
 
-    def caller(self, signature: Signature) -> Caller:
+    def caller(self, signature: ProgramSignature) -> Caller:
         return Caller(signature, self.call, self.restart)
 
     def call(self, method: str, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from qpipe.facts.program import Instruction, Method
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import eager
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.runtime import raw
@@ -31,7 +31,7 @@ class Checksum(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class RecordedCall:
     method: Method
     inputs: list[bytes]
     checksums: list[Checksum]
@@ -42,7 +42,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Recording:
-    calls: list[Call]
+    calls: list[RecordedCall]
     spread: float
     """How far the results are from saturation, where a fault would not move them. It only ranks recordings."""
 
@@ -50,13 +50,13 @@ class Recording:
 class Recorder:
     """It sees the results of the kernels and delegates that the host emulates, which are CMSIS-NN's and the NPU's."""
 
-    def __init__(self, program: Program, methods: list[Method], signature: Signature) -> None:
+    def __init__(self, program: Program, methods: list[Method], signature: ProgramSignature) -> None:
         self._program, self._signature = program, signature
         self._methods = {method.name: method for method in methods}
         self._handlers = {name: self._watched(handler) for name, handler in program.handlers().items()}
         self._pending: list[Instruction] = []
         self._checksums: list[Checksum] = []
-        self._calls: list[Call] = []
+        self._calls: list[RecordedCall] = []
         self._spreads: list[float] = []
         program.load(self._handlers)
 
@@ -67,7 +67,7 @@ class Recorder:
         self._calls, self._spreads = [], []
         caller = Caller(self._signature, self._call, self._program.restart)
         for sample in rounds:
-            caller(sample, eager.cue_of(sample))
+            caller(sample, eager.event_of(sample))
         return Recording(self._calls, statistics.geometric_mean(self._spreads or [1]))
 
     def _call(self, name: str, inputs: list[Tensor]) -> list[Tensor]:
@@ -77,7 +77,7 @@ class Recorder:
         outputs = self._program.call(name, inputs)
         self._spreads += [_spread(x) for x in outputs if x.is_floating_point() and x.numel()]
         got = list(map(raw.laid_out, outputs, method.outputs))
-        self._calls.append(Call(method, given, self._checksums, got, list(map(_peak, outputs))))
+        self._calls.append(RecordedCall(method, given, self._checksums, got, list(map(_peak, outputs))))
         return outputs
 
     def _watched(self, handler: Handler) -> Handler:

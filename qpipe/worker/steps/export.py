@@ -11,14 +11,14 @@ from torch.fx import GraphModule
 from qpipe.errors import UsageError, listing
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.jobs import LINES, Export
 from qpipe.worker.analysis import probing
 from qpipe.worker.frontend import feeding, loader
 from qpipe.worker.frontend.capture import Capture
 from qpipe.worker.frontend.draws import Draws
 from qpipe.worker.frontend.python_state import Call, PythonState
-from qpipe.worker.ir import graphs, names, qdq, rounds
+from qpipe.worker.ir import graphs, iterations, names, qdq
 from qpipe.worker.process import usercode
 
 
@@ -43,10 +43,12 @@ def run(job: Export, out: Path) -> ExportFacts:
                 state.restore()
             inputs = [port for name, capture in captures.items() for port in capture.inputs(methods[name])]
             outputs = [port for name, capture in captures.items() for port in capture.outputs(methods[name])]
-            signature = feeding.tied(Signature(methods=list(captures), inputs=inputs, outputs=outputs), job.feeds)
+            signature = feeding.tied(
+                ProgramSignature(methods=list(captures), inputs=inputs, outputs=outputs), job.feeds
+            )
             fed = set(job.feeds.values())
             untied = [feeding.untied(graph, signature.only(name), fed) for name, graph in methods.items()]
-            module = _joined(model.module, methods, signature) if rounds.is_needed(signature) else methods[FORWARD]
+            module = _joined(model.module, methods, signature) if iterations.is_needed(signature) else methods[FORWARD]
             graphs.save(graphs.export(module), out)
             agreement = probing.compare(model.module, captures, module, signature)
 
@@ -59,7 +61,7 @@ def run(job: Export, out: Path) -> ExportFacts:
         python_state=in_python,
         drawn=draws.forgotten(module, job.model),
         state=list(map(names.decoded, graphs.live_state(module))),
-        writers={names.decoded(x): own for x, own in rounds.state_writers(methods).items()} if job.methods else {},
+        writers={names.decoded(x): own for x, own in iterations.state_writers(methods).items()} if job.methods else {},
         untied={output: name for pairs in untied for output, name in pairs.items()},
         modules={name: type(part).__name__ for name, part in model.module.named_modules()} | _traced_modules(module),
         quantized=any(map(qdq.is_dequantize, module.graph.nodes)),
@@ -85,16 +87,18 @@ def _blaming(python_state: list[str]) -> Iterator[None]:
         raise UsageError(message, hint=hint, key=("model", "source")) from error
 
 
-def _joined(model: torch.nn.Module, methods: dict[str, GraphModule], signature: Signature) -> GraphModule:
+def _joined(model: torch.nn.Module, methods: dict[str, GraphModule], signature: ProgramSignature) -> GraphModule:
     for graph in methods.values():
-        rounds.plain_writes(graph)
-    writing = {name for writers in rounds.state_writers(methods).values() for name in writers}
+        iterations.plain_writes(graph)
+    writing = {name for writers in iterations.state_writers(methods).values() for name in writers}
     for name in signature.methods:
         if name not in writing and not signature.only(name).outputs:
             hint = "state has to be in buffers, from `register_buffer`, that some method reads"
             raise UsageError(f"{name} returns no tensor, and changes no state", hint=hint, key=("methods", name))
     tensors = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
-    return graphs.unlift(graphs.export(rounds.join(methods, signature, {names.encoded(name) for name, _ in tensors})))
+    return graphs.unlift(
+        graphs.export(iterations.join(methods, signature, {names.encoded(name) for name, _ in tensors}))
+    )
 
 
 def _traced_modules(module: GraphModule) -> dict[str, str]:

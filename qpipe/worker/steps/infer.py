@@ -68,7 +68,7 @@ def _samples(job: Infer, data: DataSpec) -> Iterator[eager.Sample]:
         x.dtype not in own if job.codes is None else job.codes for x, own in zip(ports, stored, strict=True)
     ]
     for record in _records(job, data):
-        yield eager.cued(map(_tensor, record.arrays, ports, may_be_codes), eager.RESTART if record.starts else 0)
+        yield eager.with_event(map(_tensor, record.arrays, ports, may_be_codes), eager.RESTART if record.starts else 0)
 
 
 def _records(job: Infer, data: DataSpec) -> Iterator[Record]:

@@ -16,15 +16,15 @@ from torch.fx import GraphModule, Node
 from qpipe.facts import FORWARD
 from qpipe.facts.interface import Ports, wanted
 from qpipe.facts.model import ExportFacts, LowerFacts, Placement, QuantizeFacts
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Hooks, Programs
-from qpipe.worker.ir import floats, graphs, origins, qdq, rounds
+from qpipe.worker.ir import floats, graphs, iterations, origins, qdq
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
-from qpipe.worker.pte import lasting
+from qpipe.worker.pte import persistent
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import layouts, ports
 from qpipe.worker.quantize.rules import Rules
@@ -54,9 +54,9 @@ def run(job: Lower, out: Path) -> LowerFacts:
         return fixes.run("edge", current.graph_module)
 
     reached = itertools.count(1)
-    lowering = _as_methods if rounds.is_needed(model) else _as_it_is
+    lowering = _as_methods if iterations.is_needed(model) else _as_it_is
     programs, (inputs, outputs) = lowering(program, model, wanted(model, job.interface, job.io), fixes)
-    signature = Signature(methods=model.methods, inputs=inputs, outputs=outputs)
+    signature = ProgramSignature(methods=model.methods, inputs=inputs, outputs=outputs)
     methods = ports.constant_methods(signature) if job.constant_methods else None
     hooks = Hooks(
         edge=edge,
@@ -65,13 +65,13 @@ def run(job: Lower, out: Path) -> LowerFacts:
         keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node),
         options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
     )
-    planner = MemoryPlanningPass(share_mutable_buffers=rounds.is_needed(model) and bool(model.state))
+    planner = MemoryPlanningPass(share_mutable_buffers=iterations.is_needed(model) and bool(model.state))
     lowered = backend.lower(programs, hooks).to_executorch(
         ExecutorchBackendConfig(extract_delegate_segments=backend.segments, memory_planning_pass=planner)
     )
     data = lowered.buffer
-    if rounds.is_needed(model):
-        data = lasting.arranged(Pte(data), signature).serialized(segments=backend.segments)
+    if iterations.is_needed(model):
+        data = persistent.arranged(Pte(data), signature).serialized(segments=backend.segments)
     (out / PROGRAM).write_bytes(data)
     if job.etrecord:
         lowered.get_etrecord().save(str(out / ETRECORD))
@@ -112,11 +112,11 @@ def _as_it_is(program: ExportedProgram, model: ExportFacts, asked: Ports, fixes:
 def _as_methods(
     program: ExportedProgram, model: ExportFacts, asked: Ports, fixes: PassManager
 ) -> tuple[Programs, Ports]:
-    writes = rounds.unhook(module := graphs.unlift(program))
+    writes = iterations.unhook(module := graphs.unlift(program))
     exposed = ports.expose_codes_of(module, asked, Ports(model.inputs, model.outputs))
     layouts.apply(module, asked)
     fixes.run("coded", module)
-    programs = {name: graphs.export(method) for name, method in rounds.cut(module, model, writes).items()}
+    programs = {name: graphs.export(method) for name, method in iterations.cut(module, model, writes).items()}
     return programs if len(programs) > 1 else programs[FORWARD], exposed
 
 

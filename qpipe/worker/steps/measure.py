@@ -12,7 +12,7 @@ from qpipe.jobs import Measure
 from qpipe.worker.analysis import accuracy, batches, choices, classes, rounding, scoring, ties
 from qpipe.worker.analysis.errors import Errors
 from qpipe.worker.analysis.output_sources import Sources
-from qpipe.worker.analysis.saturation import Saturation
+from qpipe.worker.analysis.saturation import SaturationMeter
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, qdq
@@ -29,7 +29,7 @@ def run(job: Measure, out: Path) -> MeasureFacts:
     module = graphs.unlift(graphs.load(job.export))
     quantized = pixels.quantized_model(job.quantize)
     floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
-    saturation = Saturation(quantized)
+    saturation = SaturationMeter(quantized)
     results = Series.write(out / "quantized", saturation.run(samples))
     ties.record(quantized, rounding.record(quantized, samples, out), samples, out)
 

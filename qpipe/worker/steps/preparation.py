@@ -21,7 +21,7 @@ from qpipe.worker.analysis import choices
 from qpipe.worker.analysis.fidelity import Split
 from qpipe.worker.backends.base import Backend
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, rounds
+from qpipe.worker.ir import eager, graphs, iterations
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
@@ -40,7 +40,7 @@ class Preparation:
             hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
             raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
         self.ports = wanted(self.model, job.interface, self.settings.io)
-        self.has_own_types = bool(job.interface.inputs or job.interface.outputs) or rounds.is_needed(self.model)
+        self.has_own_types = bool(job.interface.inputs or job.interface.outputs) or iterations.is_needed(self.model)
         if self.has_own_types:  # a quantizer knows only one type for all ports
             self.settings = self.settings.model_copy(update={"io": "float"})
         self.pixels = {index: port for index, port in enumerate(self.ports.inputs) if port.mean}
@@ -66,7 +66,7 @@ class Preparation:
 
     def samples(self) -> Iterator[eager.Sample]:
         """The calibration samples, as the graph takes them."""
-        return (eager.cued(map(pixels.as_taken, x, self.ports.inputs), eager.cue_of(x)) for x in self._samples)
+        return (eager.with_event(map(pixels.as_taken, x, self.ports.inputs), eager.event_of(x)) for x in self._samples)
 
     def with_observers(self) -> GraphModule:
         """Between the passes of the points `float` and `prepared`."""
@@ -124,7 +124,7 @@ def _asks_for_more(settings: QuantizerSpec) -> bool:
 def _finish(backend: Backend) -> list[loading.LoadedPass]:
     """A plugin's `Backend.finish` is a pass like any other."""
 
-    class Finish(loading.Function):
+    class Finish(loading.FunctionFix):
         point = "final"
 
     if type(backend).finish is Backend.finish:

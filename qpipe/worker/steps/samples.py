@@ -45,11 +45,11 @@ def run(job: Samples, out: Path) -> SampleFacts:
 
     def round_(index: int) -> eager.Sample:
         tensors = (tensor for x in read.values() for tensor in x.samples[index % len(x.samples)])
-        return eager.cued(tensors, leader.cue(index % len(leader)))
+        return eager.with_event(tensors, leader.event(index % len(leader)))
 
     prelude = list(script.prelude(model, list(map(round_, range(min(count, _FIRST))))))
     if prelude or len(read) > 1:
-        first = eager.cued(round_(0), eager.RESTART if model.has_state else 0)
+        first = eager.with_event(round_(0), eager.RESTART if model.has_state else 0)
         Series.write(out / "inputs", itertools.chain(prelude, [first], map(round_, range(1, count))))
         for method in read.values():
             shutil.rmtree(method.samples.folder)
@@ -75,7 +75,7 @@ def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Pat
             stored = stored or [array.dtype.name for array in record.arrays]
             if record.label is not None or not data.labels:
                 scored.append(inputs.count)
-            inputs.add(eager.cued(tensors, eager.RESTART if record.starts else 0))
+            inputs.add(eager.with_event(tensors, eager.RESTART if record.starts else 0))
             if record.label is not None:
                 dtype = np.float32 if record.label.dtype.kind == "f" else np.int64
                 known.add([torch.from_numpy(record.label.astype(dtype))])

@@ -19,7 +19,7 @@ from qpipe.facts import Port, places
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import SelfTestFacts, Tolerance
 from qpipe.facts.program import Method, ProgramFacts, element_bytes
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.jobs import CALLS, SelfTest
 from qpipe.worker.analysis import rounding
 from qpipe.worker.frontend.data import script
@@ -29,7 +29,7 @@ from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import exactness, execution, raw
 from qpipe.worker.runtime.program import Program
-from qpipe.worker.runtime.recording import Call, Recorder, Recording
+from qpipe.worker.runtime.recording import RecordedCall, Recorder, Recording
 
 _LAST_BITS = 2**-20
 """Of an output's peak. A DQ may multiply in single or in double precision."""
@@ -80,12 +80,12 @@ def _single(samples: Series, is_exact: bool) -> list[list[int]]:
 
 def _with_state(samples: Series) -> list[int]:
     """A second round shows that state is carried over, and one after each command what that does."""
-    return [*range(min(len(samples), 2)), *(index for index in range(len(samples)) if samples.cue(index) > 0)]
+    return [*range(min(len(samples), 2)), *(index for index in range(len(samples)) if samples.event(index) > 0)]
 
 
 def _best_calls(
-    program: Program, methods: list[Method], ports: Signature, samples: Series, candidates: list[list[int]]
-) -> list[Call]:
+    program: Program, methods: list[Method], ports: ProgramSignature, samples: Series, candidates: list[list[int]]
+) -> list[RecordedCall]:
     """Those of the candidate whose results are furthest from saturation.
 
     Repeated excerpts take the place of large inputs if they do half as well. That is for exact programs alone, since
@@ -103,9 +103,9 @@ def _best_calls(
 
 
 def _as_given(
-    samples: Series, index: int, ports: Signature, methods: Iterable[Method], period: int | None
+    samples: Series, index: int, ports: ProgramSignature, methods: Iterable[Method], period: int | None
 ) -> eager.Sample:
-    """The test runs unbroken and at the greatest sizes, so only a command's cue is kept."""
+    """The test runs unbroken and at the greatest sizes, so only a command's event is kept."""
 
     def prepared(x: Tensor, port: Port) -> Tensor:
         x = script.resized(x, port, lambda axis: axis.max)
@@ -113,7 +113,7 @@ def _as_given(
 
     encoded = map(prepared, interface.encode(samples[index], ports.inputs), ports.inputs)
     given = (x for method in methods for x in _off_ties([next(encoded) for _ in method.inputs], method))
-    return eager.cued(given, max(samples.cue(index), 0))
+    return eager.with_event(given, max(samples.event(index), 0))
 
 
 def _is_large(port: Port, period: int) -> bool:
@@ -135,7 +135,7 @@ def _off_ties(sample: list[Tensor], method: Method) -> list[Tensor]:
     ]
 
 
-def _stored(calls: list[Call], program: ProgramFacts) -> Iterator[bytes]:
+def _stored(calls: list[RecordedCall], program: ProgramFacts) -> Iterator[bytes]:
     """A checksum is kept until an instruction may have rounded otherwise, in this call or in one that left state."""
     numbers, is_state_exact = {method.name: number for number, method in enumerate(program.methods)}, True
     for call in calls:

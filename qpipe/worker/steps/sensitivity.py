@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from qpipe.facts.numerics import Layer, SensitivityFacts
 from qpipe.jobs import Sensitivity
-from qpipe.worker.analysis.saturation import Saturation
+from qpipe.worker.analysis.saturation import SaturationMeter
 from qpipe.worker.analysis.sensitivity import Attribution, call_ids
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import graphs
@@ -30,7 +30,7 @@ def run(job: Sensitivity, out: Path) -> SensitivityFacts:
     weights = attribution.measure(samples, worst) if worst else {}
     shares = {
         attribution.watched[node]: share
-        for node, share in Saturation(quantized).count(series).shares().items()
+        for node, share in SaturationMeter(quantized).count(series).shares().items()
         if node in attribution.watched
     }
 

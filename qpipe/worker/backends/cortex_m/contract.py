@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from qpipe.facts.program import Instruction, KernelFault, Requirement
 from qpipe.facts.requirements import EXECUTORCH
 from qpipe.targets.cores import INSTRUCTION_SETS
-from qpipe.worker.backends.cortex_m.limits import Call, broken_limits
+from qpipe.worker.backends.cortex_m.limits import KernelCall, broken_limits
 
 _OLDEST = (7, 0, 0)
 """ExecuTorch's kernels compile with no earlier release of CMSIS-NN."""
@@ -42,7 +42,7 @@ def faults(step: Instruction, derived: Derived) -> Iterator[KernelFault]:
     for problem, why in (refusals := list(_refusals(step, derived.shifts))):
         yield KernelFault(instruction_sets=list(INSTRUCTION_SETS), problem=problem, why=why, cause="arguments")
     for isa in () if refusals else INSTRUCTION_SETS:  # the limits are those of calls that the C code takes
-        for x in broken_limits(Call.in_program(step, isa)):
+        for x in broken_limits(KernelCall.in_program(step, isa)):
             if not x.mended_in:
                 yield KernelFault(instruction_sets=[isa], problem=x.problem, why=x.why, cause="limit", fix=x.fix)
 
@@ -64,7 +64,7 @@ def dim_orders(step: Instruction) -> dict[str, list[int]]:
 
 
 def needs(step: Instruction) -> Iterator[Requirement]:
-    limits = broken_limits(Call.in_program(step, "scalar")) if step.tensors else []
+    limits = broken_limits(KernelCall.in_program(step, "scalar")) if step.tensors else []
     yield Requirement(library="CMSIS-NN", release=max((x.mended_in for x in limits if x.mended_in), default=_OLDEST))
     if step.name in NEW_KERNELS:
         yield Requirement(library=EXECUTORCH, release=NEW_KERNELS[step.name], feature=step.op)

@@ -15,7 +15,7 @@ SOFTMAX_FRACTION_BITS = 26
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """One call of a kernel on one instruction set. A convolution's input and result are NHWC, whatever its layout."""
 
     name: str
@@ -86,40 +86,40 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Limit:
+class KernelLimit:
     problem: str
     why: str
     fix: str | None
     """None where ExecuTorch 1.6 makes no such call."""
-    is_broken_by: Callable[[Call], bool]
+    is_broken_by: Callable[[KernelCall], bool]
     mended_in: tuple[int, int, int] | None = None
     """The release of CMSIS-NN that gets it right. Such a call is not refused, and its program requires that one."""
 
 
-def _broadcasts_over_a_plane(call: Call) -> bool:
+def _broadcasts_over_a_plane(call: KernelCall) -> bool:
     if call.name not in ("minimum", "maximum"):
         return False
     first, second = ([1, 1, 1, *call.shapes[key]][-3:] for key in ("self", "other"))
     return any(a[0] > 1 and a[1:] == [1, 1] and b[1] > 1 for a, b in ((first, second), (second, first)))
 
 
-def _writes_rows_past_its_end(call: Call) -> bool:
+def _writes_rows_past_its_end(call: KernelCall) -> bool:
     return call.is_scattered and bool(call.options["padding"][0] > call.window[0] - call.options["stride"][0])
 
 
-def _misplaces_rows(call: Call) -> bool:
+def _misplaces_rows(call: KernelCall) -> bool:
     return call.is_scattered and bool(call.options["padding"][0] % call.options["stride"][0])
 
 
-def _crops_a_whole_window(call: Call) -> bool:
+def _crops_a_whole_window(call: KernelCall) -> bool:
     return call.is_reversed and any(map(int.__ge__, call.options["padding"], call.window))
 
 
-def _has_a_long_axis(call: Call) -> bool:
+def _has_a_long_axis(call: KernelCall) -> bool:
     return bool(call.longest_axis and max(map(call.extent, (1, 2, 3))) > call.longest_axis)
 
 
-def _swaps_a_wide_matrix(call: Call) -> bool:
+def _swaps_a_wide_matrix(call: KernelCall) -> bool:
     if not call.swaps_matrices:
         return False
     rows, columns = call.shapes["input"][-2:]
@@ -127,27 +127,27 @@ def _swaps_a_wide_matrix(call: Call) -> bool:
     return max(rows, columns, furthest_lane) > _UINT16_MAX
 
 
-def _swaps_unasked(call: Call) -> bool:
+def _swaps_unasked(call: KernelCall) -> bool:
     order = list(call.options.get("perm", ()))
     return call.swaps_matrices and order == sorted(order) and min(call.shapes["input"][-2:]) > 1
 
 
-def _is_grouped_without_bias(call: Call) -> bool:
+def _is_grouped_without_bias(call: KernelCall) -> bool:
     return call.is_grouped and "bias" not in call.shapes
 
 
-def _pads_more_than_a_window(call: Call) -> bool:
+def _pads_more_than_a_window(call: KernelCall) -> bool:
     if call.name != DEPTHWISE or call.isa != "dsp":
         return False
     is_optimized = call.options["depth_multiplier"] == max(call.options["dilation"]) == 1
     return bool(is_optimized and max(call.options["padding"][::2]) > call.window[0])
 
 
-def _sums_too_much(call: Call) -> bool:
+def _sums_too_much(call: KernelCall) -> bool:
     return call.name == "softmax" and call.shapes["input"][-1] > LONGEST_SOFTMAX
 
 
-def _misfits_its_row(call: Call) -> bool:
+def _misfits_its_row(call: KernelCall) -> bool:
     if call.name not in (CONVOLUTION, DEPTHWISE) or call.isa != "mve":
         return False
     (_, height, width, channels), (window_height, window) = call.shapes["input"], call.window
@@ -162,63 +162,65 @@ def _misfits_its_row(call: Call) -> bool:
 
 
 LIMITS = (
-    Limit(
+    KernelLimit(
         "broadcasts one value for each channel over a plane",
         "the C kernel skips every other value of that operand",
         "extremum-broadcast",
         _broadcasts_over_a_plane,
     ),
-    Limit(
+    KernelLimit(
         "has more padding in height than its window less its stride",
         "the C kernel writes past its output, into other tensors",
         "transposed-padding",
         _writes_rows_past_its_end,
     ),
-    Limit(
+    KernelLimit(
         "has padding in height that is no multiple of its stride",
         "the C kernel puts its rows in the wrong places",
         "transposed-padding",
         _misplaces_rows,
         mended_in=(8, 0, 0),
     ),
-    Limit(
+    KernelLimit(
         "has padding of a whole window or more",
         "the C kernel turns that into a negative padding, which it takes as a huge one",
         "transposed-padding",
         _crops_a_whole_window,
     ),
-    Limit(
+    KernelLimit(
         "has too long an axis",
         f"the C kernel counts in 16 bits: to {_INT16_MAX:,} if it is depthwise, and else to {_UINT16_MAX:,}",
         "long-axis",
         _has_a_long_axis,
     ),
-    Limit(
+    KernelLimit(
         "swaps the axes of too large a matrix",
         f"the C kernel's offsets have 16 bits, which on MVE is {_UINT16_MAX // (_MVE_LANES - 1):,} columns",
         "matrix-transpose",
         _swaps_a_wide_matrix,
     ),
-    Limit("keeps the order of its axes", "the C kernel swaps the last two anyway", "matrix-transpose", _swaps_unasked),
-    Limit(
+    KernelLimit(
+        "keeps the order of its axes", "the C kernel swaps the last two anyway", "matrix-transpose", _swaps_unasked
+    ),
+    KernelLimit(
         "has groups and no bias",
         "after the first group, the C kernel reads a bias from just past address 0",
         None,
         _is_grouped_without_bias,
     ),
-    Limit(
+    KernelLimit(
         "has more padding than its window is high",
         "the DSP kernel writes past its scratch buffer, into other tensors",
         "depthwise-padding",
         _pads_more_than_a_window,
     ),
-    Limit(
+    KernelLimit(
         "is strided or padded over a single row",
         "the MVE kernel for one row fails or miscomputes its ends",
         "row-convolution",
         _misfits_its_row,
     ),
-    Limit(
+    KernelLimit(
         f"has rows of more than {LONGEST_SOFTMAX} elements",
         "where a row is nearly flat, the C kernel shifts by 32 bits or more, and its sum may overflow",
         "long-softmax",
@@ -227,5 +229,5 @@ LIMITS = (
 )
 
 
-def broken_limits(call: Call) -> list[Limit]:
+def broken_limits(call: KernelCall) -> list[KernelLimit]:
     return [limit for limit in LIMITS if limit.is_broken_by(call)]

@@ -20,7 +20,7 @@ from qpipe.worker.pte.support import DelegateSupport, Failed, Payload, Runner, S
 _ACTIVATIONS = ("Clamp", "LUT")
 
 
-class Streams(DelegateSupport):
+class CommandStreams(DelegateSupport):
     def engine(self, native: bool) -> str:
         return "qpipe's interpreter for the Ethos-U command streams"
 

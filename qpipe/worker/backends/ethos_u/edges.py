@@ -8,7 +8,7 @@ from qpipe.facts.program import EdgeTransposes
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela
 from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite, rewritten
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Block, Graph, Operator
 from qpipe.worker.backends.tosa.rewriting import TosaModule
 from qpipe.worker.passes.manager import PassManager
@@ -50,7 +50,7 @@ def _ram(stream: Stream) -> int:
     return Blob.read(stream.blob).scratch_bytes + stream.estimate.fast_scratch_bytes
 
 
-def _reshaped(build: Builder, transpose: Operator) -> str:
+def _reshaped(build: TosaBuilder, transpose: Operator) -> str:
     return build.reshape(transpose.inputs[0], build.shape(transpose.output))
 
 

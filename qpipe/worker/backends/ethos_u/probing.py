@@ -104,5 +104,5 @@ def _recorded(job: Probe, count: int) -> Recording:
         program.load(program.handlers() | dict.fromkeys(program.backends, call))
         caller = program.caller(lowered)
         for sample in chosen:
-            caller(interface.encode(sample, lowered.inputs), eager.cue_of(sample))
+            caller(interface.encode(sample, lowered.inputs), eager.event_of(sample))
     return seen

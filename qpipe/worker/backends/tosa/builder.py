@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tosa_serializer as ts
 
-from qpipe.worker.backends.tosa.graph import SHAPE, Block, Operator, Tensor
+from qpipe.worker.backends.tosa.graph import SHAPE, Block, Operator, TosaTensor
 
 PROPAGATE = ts.NanPropagationMode.PROPAGATE
 
 
-class Builder:
+class TosaBuilder:
     """New tensors are named after `stem`, which is how they are traced back to the user's layer."""
 
     def __init__(self, block: Block, stem: str) -> None:
@@ -22,7 +22,7 @@ class Builder:
 
     def __call__(self, op: str, inputs: Sequence[str], shape: Sequence[int], dtype: str, **attributes: Any) -> str:
         name = next(name for number in count() if (name := f"{self.stem}_n{number}") not in self.tensors)
-        self.tensors[name] = Tensor(name, tuple(map(int, shape)), dtype)
+        self.tensors[name] = TosaTensor(name, tuple(map(int, shape)), dtype)
         self.operators.append(Operator(op, tuple(inputs), (name,), attributes))
         return name
 

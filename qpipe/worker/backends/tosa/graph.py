@@ -21,7 +21,7 @@ _LISTED = ("axis", "perms", "pad", "out_pad", "stride", "dilation", "input_unsig
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TosaTensor:
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -48,7 +48,7 @@ class Block:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     operators: tuple[Operator, ...]
-    tensors: Mapping[str, Tensor]
+    tensors: Mapping[str, TosaTensor]
 
     @cached_property
     def producers(self) -> dict[str, Operator]:
@@ -179,11 +179,11 @@ def _read_block(block: Any) -> Block:
     )
     constants = {operator.output for operator in operators if operator.op in CONSTANTS}
 
-    def tensor(stored: Any, shape: tuple[int, ...], dtype: str) -> Tensor:
+    def tensor(stored: Any, shape: tuple[int, ...], dtype: str) -> TosaTensor:
         def values() -> Array:
             return _unpacked(bytes(stored.data or ()), dtype)[: math.prod(shape)]
 
-        return Tensor(stored.name, shape, dtype, values if stored.name in constants else None)
+        return TosaTensor(stored.name, shape, dtype, values if stored.name in constants else None)
 
     tensors = [
         *(tensor(x, tuple(x.shape), x.dtype.name.lower()) for x in map(block.getTensorByName, block.tensors)),

@@ -7,7 +7,7 @@ import numpy as np
 
 from qpipe.facts import Origin
 from qpipe.fixes import Context, Kind, Pass
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Array, Block, Graph, Operator
 from qpipe.worker.backends.tosa.neighbours import origin_of
 from qpipe.worker.passes.graph import PassGraph
@@ -47,17 +47,17 @@ class TosaPass(Pass[TosaModule]):
     def apply(self, module: TosaModule, context: Context) -> Iterator[str]:
         for name in [operator.output for operator in module.block.computations]:
             if operator := module.block.producers.get(name):
-                build = Builder(module.block, name)
+                build = TosaBuilder(module.block, name)
                 if result := self.replacement(build, operator):
                     module.block = build.replacing(operator, result)
                     yield name
 
-    def replacement(self, build: Builder, operator: Operator) -> str | None:
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         """Builds the operator's result in another way, or gives None to leave it."""
         raise NotImplementedError
 
 
-def array(build: Builder, constant: str) -> Array:
+def array(build: TosaBuilder, constant: str) -> Array:
     read = build.tensors[constant].values
     assert read
     return np.reshape(read(), build.shape(constant))

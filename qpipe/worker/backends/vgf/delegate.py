@@ -6,7 +6,7 @@ import struct
 from qpipe.facts.program import Slot
 from qpipe.worker.backends.tosa import delegate as tosa
 from qpipe.worker.backends.vgf.lowering import Vgf
-from qpipe.worker.pte.flat_tables import Record
+from qpipe.worker.pte.flat_tables import FlatTable
 from qpipe.worker.pte.support import DelegateSupport, Payload, Runner, Signature
 
 _VULKAN_FORMATS = {
@@ -29,14 +29,14 @@ class VgfFiles(DelegateSupport):
         if not blob.startswith(b"VGF1"):
             raise ValueError("it is not a VGF file")
         _, _, sequence, _, resource_table, _ = struct.unpack_from("<6Q", blob, 16)
-        resources = Record(blob, resource_table).records(0)
+        resources = FlatTable(blob, resource_table).records(0)
 
-        def slot(binding: Record) -> Slot:
+        def slot(binding: FlatTable) -> Slot:
             resource = resources[binding.number(1)]
             size, is_float = _VULKAN_FORMATS[resource.number(1)]
             return Slot(shape=resource.record(3).numbers(0, "q"), element_bytes=size, is_float=is_float)
 
-        inputs, outputs = (list(map(slot, Record(blob, sequence).records(field))) for field in (1, 2))
+        inputs, outputs = (list(map(slot, FlatTable(blob, sequence).records(field))) for field in (1, 2))
         return Signature(inputs, outputs)
 
     def runner(self, payload: Payload) -> Runner:

@@ -3,7 +3,7 @@
 import struct
 
 from qpipe.facts.program import Slot
-from qpipe.worker.pte.flat_tables import Record
+from qpipe.worker.pte.flat_tables import FlatTable
 from qpipe.worker.pte.support import DelegateSupport, Signature
 
 _TYPES = {
@@ -25,12 +25,12 @@ class Subgraphs(DelegateSupport):
 
     def read(self, blob: bytes) -> Signature:
         start, size = struct.unpack_from("<II", blob, 10) if blob[4:8] == b"XH00" else (0, len(blob))
-        graph = Record(blob[start : start + size], 0)
+        graph = FlatTable(blob[start : start + size], 0)
         entries = graph.records(2)
         values = [entry.record(1).record(0) if entry.number(0, "B") == 2 else entry.record(1) for entry in entries]
         external = sorted((value for value in values if value.number(5)), key=lambda value: value.number(4))
 
-        def slot(value: Record) -> Slot:
+        def slot(value: FlatTable) -> Slot:
             size, is_float = _TYPES[value.number(0, "B")]
             return Slot(shape=value.numbers(2, "I"), element_bytes=size, is_float=is_float)
 

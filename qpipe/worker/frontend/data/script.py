@@ -6,36 +6,36 @@ import torch
 from torch import Tensor
 
 from qpipe.facts import Axis, Port
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import eager
 
 _STEPS = 3
 """That run before a command, and again after it."""
 
 
-def prelude(signature: Signature, first: Sequence[eager.Sample]) -> Iterator[eager.Sample]:
+def prelude(signature: ProgramSignature, first: Sequence[eager.Sample]) -> Iterator[eager.Sample]:
     """Other sizes. Then for each command: the first samples from the initial state, the command, and those again."""
     yield from at_other_sizes(signature, first)
     for number in range(1, len(signature.commands) + 1):
-        for cue in (eager.RESTART, number):
-            yield from (eager.cued(first[at % len(first)], 0 if at else cue) for at in range(_STEPS))
+        for event in (eager.RESTART, number):
+            yield from (eager.with_event(first[at % len(first)], 0 if at else event) for at in range(_STEPS))
 
 
-def repeats(signature: Signature) -> Iterator[tuple[str, range, range]]:
+def repeats(signature: ProgramSignature) -> Iterator[tuple[str, range, range]]:
     """Each command, with the rounds before it and those after it."""
     for index, name in enumerate(signature.commands):
         start = len(_sizes(signature)) + 2 * _STEPS * index
         yield name, range(start, start + _STEPS), range(start + _STEPS, start + 2 * _STEPS)
 
 
-def at_other_sizes(signature: Signature, samples: Sequence[eager.Sample]) -> Iterator[eager.Sample]:
+def at_other_sizes(signature: ProgramSignature, samples: Sequence[eager.Sample]) -> Iterator[eager.Sample]:
     for index, size in enumerate(_sizes(signature)):
         yield tuple(
             resized(x, port, size) for x, port in zip(samples[index % len(samples)], signature.inputs, strict=True)
         )
 
 
-def _sizes(signature: Signature) -> list[Callable[[Axis], int]]:
+def _sizes(signature: ProgramSignature) -> list[Callable[[Axis], int]]:
     """The greatest, the least, the next and the middle; and of several sizes, each by itself at its least."""
 
     def least_of(name: str) -> Callable[[Axis], int]:

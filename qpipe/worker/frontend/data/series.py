@@ -26,8 +26,8 @@ class Series:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / _TENSORS
-        count, self._dtypes, self._runs, cues = json.loads((folder / _INDEX).read_bytes())
-        self._cues: dict[int, int] = dict(cues)
+        count, self._dtypes, self._runs, events = json.loads((folder / _INDEX).read_bytes())
+        self._events: dict[int, int] = dict(events)
         self._rows: Sequence[int] = range(count)
         self._places: Sequence[int] = range(len(self._dtypes))
 
@@ -63,13 +63,13 @@ class Series:
                 file.seek(start + (row - first) * offsets[-1] + offsets[place])
                 if file.readinto(array.data) != array.nbytes:
                     raise EOFError(f"{self._file} ends before sample {row} does")
-        return eager.cued(map(torch.from_numpy, arrays), self.cue(index))
+        return eager.with_event(map(torch.from_numpy, arrays), self.event(index))
 
     def __iter__(self) -> Iterator[eager.Sample]:
         return self.first(len(self))
 
-    def cue(self, index: int) -> int:
-        return self._cues.get(self._rows[index], 0)
+    def event(self, index: int) -> int:
+        return self._events.get(self._rows[index], 0)
 
     def first(self, count: int) -> Iterator[eager.Sample]:
         return (self[index] for index in range(min(count, len(self))))
@@ -101,7 +101,7 @@ class _Writer(ExitStack):
         self._file = self.enter_context((folder / _TENSORS).open("wb"))
         self._kinds: list[tuple[np.dtype[np.generic], int]] = []
         self._runs: list[_Run] = []
-        self._cues: list[tuple[int, int]] = []
+        self._events: list[tuple[int, int]] = []
         self.callback(self._write_index)
 
     def add(self, sample: Sequence[Tensor]) -> None:
@@ -115,10 +115,10 @@ class _Writer(ExitStack):
             offsets = np.cumsum([0, *(array.nbytes for array in arrays)]).tolist()
             self._runs.append((self.count, self._file.tell(), shapes, offsets))
         self._file.writelines(array.tobytes() for array in arrays)
-        if cue := eager.cue_of(sample):
-            self._cues.append((self.count, cue))
+        if event := eager.event_of(sample):
+            self._events.append((self.count, event))
         self.count += 1
 
     def _write_index(self) -> None:
-        index = [self.count, [dtype.name for dtype, _ in self._kinds], self._runs, self._cues]
+        index = [self.count, [dtype.name for dtype, _ in self._kinds], self._runs, self._events]
         (self._folder / _INDEX).write_text(json.dumps(index))

@@ -33,7 +33,7 @@ _MOST_TAPS = 25
 _MOST_SLICES = 32
 
 
-class Axis(NamedTuple):
+class ResizedAxis(NamedTuple):
     place: int
     size: int
     wanted: int
@@ -62,7 +62,7 @@ class Resize(Lowering):
             return None
         before, after = graphs.shape(given["input"]), graphs.shape(node)
         scales = given["scale_factors"] or [None] * (len(before) - 2)
-        axes = [Axis(index, before[index], after[index], scale) for index, scale in enumerate(scales, 2)]
+        axes = [ResizedAxis(index, before[index], after[index], scale) for index, scale in enumerate(scales, 2)]
         if not lacks(node, context) and _is_taken(kind, axes, before[0], context):
             return None
         if "nearest" in kind:
@@ -71,14 +71,14 @@ class Resize(Lowering):
         return functools.partial(_interpolated, operator=_PLANAR[kind], axes=axes)
 
 
-def _is_taken(kind: str, axes: list[Axis], batch: int, context: Context) -> bool:
+def _is_taken(kind: str, axes: list[ResizedAxis], batch: int, context: Context) -> bool:
     factors = {axis.factor for axis in axes}
     if (taken := context.target.resize_factors) is not None:
         return batch == 1 and any(factors == {factor} for factor in taken)
     return kind != "upsample_nearest" or None not in factors
 
 
-def _nearest(x: Tensor, operator: Any, axes: list[Axis], gathers: bool) -> Tensor:
+def _nearest(x: Tensor, operator: Any, axes: list[ResizedAxis], gathers: bool) -> Tensor:
     x = _axes.moved(x, 1, -1)  # where the kernels have the channels, so that each copy is a whole pixel
     for axis in reversed(axes):
         at = axis.place - 1
@@ -100,7 +100,7 @@ def _repeated(x: Tensor, axis: int, times: int) -> Tensor:
     return torch.cat([lines] * times, 1).reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
 
 
-def _interpolated(x: Tensor, align_corners: bool, operator: Any, axes: list[Axis]) -> Tensor:
+def _interpolated(x: Tensor, align_corners: bool, operator: Any, axes: list[ResizedAxis]) -> Tensor:
     factors = [axis.factor for axis in axes if axis.factor]
     is_periodic = operator is aten.upsample_bilinear2d.default and not align_corners and len(axes) == len(factors) < 3
     if is_periodic and math.prod(len(_filter(factor)) for factor in factors) <= _MOST_TAPS:

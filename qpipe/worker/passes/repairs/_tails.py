@@ -12,7 +12,7 @@ from qpipe.worker.quantize import observers
 
 
 @dataclass(frozen=True)
-class Tail:
+class OutputTail:
     """The calls that lead to some outputs element by element, and to no others."""
 
     outputs: list[int]
@@ -23,7 +23,7 @@ class Tail:
     """The sources that nothing else reads and that a convolution or a linear layer gives, each with that layer."""
 
 
-def find(module: GraphModule) -> list[Tail]:
+def find(module: GraphModule) -> list[OutputTail]:
     fixed, results = graphs.constants(module), set(observers.float_ports(module).outputs)
     inside: set[Node] = set()
 
@@ -44,7 +44,9 @@ def find(module: GraphModule) -> list[Tail]:
         nodes = set(graphs.reachable(next(iter(waiting.values())), neighbours))
         sources = [x for x in sorted(nodes - inside) if isinstance(graphs.value(x), Tensor) and graphs.is_float(x)]
         layers = {x: layer for x in sources if is_last(x) and (layer := _layer(x, fixed))}
-        tails.append(Tail([at for at, x in waiting.items() if x in nodes], sorted(nodes & inside), sources, layers))
+        tails.append(
+            OutputTail([at for at, x in waiting.items() if x in nodes], sorted(nodes & inside), sources, layers)
+        )
         waiting = {at: x for at, x in waiting.items() if x not in nodes}
     return [tail for tail in tails if tail.calls or tail.layers]
 

@@ -16,7 +16,7 @@ from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, floats, graphs, patterns, products
 from qpipe.worker.ir.rewrite import Builder, Constants
 from qpipe.worker.passes.repairs import _tails
-from qpipe.worker.passes.repairs._tails import Tail
+from qpipe.worker.passes.repairs._tails import OutputTail
 
 aten = torch.ops.aten
 
@@ -128,7 +128,7 @@ class _Trial:
         self,
         rest: GraphModule,
         samples: Series,
-        tails: list[Tail],
+        tails: list[OutputTail],
         sources: list[Sources],
         context: Context,
         constants: Constants,

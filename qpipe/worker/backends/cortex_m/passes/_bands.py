@@ -11,20 +11,20 @@ from qpipe.facts.lifetimes import aligned
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
 from qpipe.worker.ir import graphs
 from qpipe.worker.passes import tiling
-from qpipe.worker.passes.tiling import Stage, Window
+from qpipe.worker.passes.tiling import RowWindow, TiledLayer
 
 _POOLS = ("quantized_avg_pool2d_nhwc", "quantized_max_pool2d_nhwc")
 _ELEMENTWISE = ("quantized_add", "quantized_mul", "quantized_activation")
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class BandPiece:
     """Some rows of a node's result, and the call that makes them."""
 
     kind: Literal["given", "crop", "pad", "kernel", "join"]
     node: Node
     rows: range
-    reads: tuple["Piece", ...] = ()
+    reads: tuple["BandPiece", ...] = ()
     amounts: tuple[int, ...] = ()
     """For a pad, what it adds. For a convolution, its argument."""
 
@@ -53,48 +53,48 @@ def has_bands(node: Node, held: Mapping[Node, int]) -> bool:
     return graphs.is_call(node, *padding.CONVOLUTIONS) and max(padding.of(node)[::2]) < _window(node).span
 
 
-def _window(node: Node) -> Window:
+def _window(node: Node) -> RowWindow:
     if graphs.is_call(node, *_ELEMENTWISE):
-        return Window()
+        return RowWindow()
     given = graphs.arguments(node)
     taps = given["kernel_size"][0] if "kernel_size" in given else graphs.shape(given["weight"])[1]
-    return Window(given["stride"][0], (taps - 1) * (given.get("dilation") or [1])[0] + 1, given["padding"][0])
+    return RowWindow(given["stride"][0], (taps - 1) * (given.get("dilation") or [1])[0] + 1, given["padding"][0])
 
 
-def plan(source: Node, run: Sequence[Node], count: int, held: Mapping[Node, int]) -> list[Piece]:
+def plan(source: Node, run: Sequence[Node], count: int, held: Mapping[Node, int]) -> list[BandPiece]:
     """In the order of running. The run reads no picture but `source`, and only its last result is read later."""
-    stages = {x: Stage(_window(x), pictures(x, held), graphs.shape(graphs.source(x))[1]) for x in run}
-    given, height = Piece("given", source, range(graphs.shape(source)[1])), graphs.shape(run[-1])[1]
+    stages = {x: TiledLayer(_window(x), pictures(x, held), graphs.shape(graphs.source(x))[1]) for x in run}
+    given, height = BandPiece("given", source, range(graphs.shape(source)[1])), graphs.shape(run[-1])[1]
     pieces, ends = [given], []
     for band in tiling.bands(height, count):
         pieces += _band(given, stages, tiling.needed(stages, band))
         ends.append(pieces[-1])
-    return [*pieces, Piece("join", run[-1], range(height), tuple(ends))]
+    return [*pieces, BandPiece("join", run[-1], range(height), tuple(ends))]
 
 
-def _band(given: Piece, stages: Mapping[Node, Stage[Node]], needed: Mapping[Node, range]) -> list[Piece]:
-    made, pieces = {given.node: given}, list[Piece]()
+def _band(given: BandPiece, stages: Mapping[Node, TiledLayer[Node]], needed: Mapping[Node, range]) -> list[BandPiece]:
+    made, pieces = {given.node: given}, list[BandPiece]()
 
-    def add(piece: Piece) -> Piece:
+    def add(piece: BandPiece) -> BandPiece:
         pieces.append(piece)
         return piece
 
     for node, stage in stages.items():
         reach, inside, argument = stage.window.reach(needed[node]), stage.reads(needed[node]), list[int]()
         reads = [
-            made[x] if made[x].rows == inside else add(Piece("crop", x, inside, (made[x],))) for x in stage.operands
+            made[x] if made[x].rows == inside else add(BandPiece("crop", x, inside, (made[x],))) for x in stage.operands
         ]
         if graphs.is_call(node, *padding.CONVOLUTIONS):
             (_, left, _, right), (source,) = padding.of(node), reads
             amounts = [inside.start - reach.start, left, reach.stop - inside.stop, right]
             argument = padding.argument(node, (len(inside), graphs.shape(source.node)[2]), amounts) or []
             if not argument:
-                reads, argument = [add(Piece("pad", source.node, reach, (source,), tuple(amounts)))], [0, 0]
-        made[node] = add(Piece("kernel", node, needed[node], tuple(reads), tuple(argument)))
+                reads, argument = [add(BandPiece("pad", source.node, reach, (source,), tuple(amounts)))], [0, 0]
+        made[node] = add(BandPiece("kernel", node, needed[node], tuple(reads), tuple(argument)))
     return pieces
 
 
-def peak(pieces: Sequence[Piece], scratch: Mapping[Node, int]) -> int:
+def peak(pieces: Sequence[BandPiece], scratch: Mapping[Node, int]) -> int:
     last_read = {read: piece for piece in pieces for read in piece.reads}
     live = most = 0
     for piece in pieces:
@@ -104,7 +104,7 @@ def peak(pieces: Sequence[Piece], scratch: Mapping[Node, int]) -> int:
     return most
 
 
-def work(pieces: Sequence[Piece]) -> int:
+def work(pieces: Sequence[BandPiece]) -> int:
     """The multiplications of its convolutions."""
     calls = (x for x in pieces if x.kind == "kernel" and graphs.is_call(x.node, *padding.CONVOLUTIONS))
     return sum(len(x.rows) * work_per_row(x.node) for x in calls)

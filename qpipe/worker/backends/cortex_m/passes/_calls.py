@@ -10,20 +10,20 @@ from torch.fx import GraphModule, Node
 from qpipe.fixes import Context
 from qpipe.targets.cores import INSTRUCTION_SETS
 from qpipe.targets.cortex_m import CMSIS_NN
-from qpipe.worker.backends.cortex_m.limits import Call, broken_limits
+from qpipe.worker.backends.cortex_m.limits import KernelCall, broken_limits
 from qpipe.worker.ir import graphs, origins
 from qpipe.worker.ir.rewrite import Builder
 
 aten = ops.edge.aten
 
 
-def of(node: Node, context: Context) -> Call:
+def of(node: Node, context: Context) -> KernelCall:
     given, (isa,) = graphs.arguments(node), context.traits.intersection(INSTRUCTION_SETS)
     shapes = {key: graphs.shape(x) for key, x in given.items() if isinstance(x, Node) and "scratch" not in key}
-    return Call.of(origins.op_name(node), isa, shapes | {"out": graphs.shape(node)}, given)
+    return KernelCall.of(origins.op_name(node), isa, shapes | {"out": graphs.shape(node)}, given)
 
 
-def needing(fix: str, module: GraphModule, context: Context) -> Iterator[tuple[Node, Call]]:
+def needing(fix: str, module: GraphModule, context: Context) -> Iterator[tuple[Node, KernelCall]]:
     for node in graphs.calls(module):
         if graphs.schema(node) and CMSIS_NN.has(graphs.schema(node).name):
             call = of(node, context)
@@ -48,12 +48,12 @@ def cropped(build: Builder, node: Node, axis: int, start: int, stop: int) -> Nod
     return build(aten.slice_copy.Tensor, node, axis, max(start, 0), min(stop, graphs.shape(node)[axis]))
 
 
-def padding(call: Call) -> list[int]:
+def padding(call: KernelCall) -> list[int]:
     """Top, left, bottom and right."""
     return (list(call.options["padding"]) * 2)[:4]
 
 
-def padded(build: Builder, node: Node, call: Call, amounts: Sequence[int]) -> Node:
+def padded(build: Builder, node: Node, call: KernelCall, amounts: Sequence[int]) -> Node:
     """With the code of zero, as the convolution itself would pad."""
     top, left, bottom, right = amounts
     if not any(amounts):

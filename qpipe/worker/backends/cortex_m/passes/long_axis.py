@@ -6,7 +6,7 @@ from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix, Repaired
-from qpipe.worker.backends.cortex_m.limits import TRANSPOSED, Call
+from qpipe.worker.backends.cortex_m.limits import TRANSPOSED, KernelCall
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
@@ -39,19 +39,19 @@ class LongAxis(Fix):
             build.replace(build(ops.edge.aten.cat.default, pieces, axis))
 
 
-def _geometry(call: Call, axis: int) -> tuple[int, int]:
+def _geometry(call: KernelCall, axis: int) -> tuple[int, int]:
     """The stride, and how many positions one window spans."""
     return call.options["stride"][axis - 1], (call.window[axis - 1] - 1) * call.options["dilation"][axis - 1] + 1
 
 
-def _results_per_piece(call: Call, axis: int, longest: int) -> int:
+def _results_per_piece(call: KernelCall, axis: int, longest: int) -> int:
     stride, span = _geometry(call, axis)
     if call.name == TRANSPOSED:
         return max(0, longest - 2 * (span + 2 * stride))
     return max(0, (longest - span) // stride + 1)
 
 
-def _piece(build: Builder, call: Call, axis: int, start: int, stop: int) -> Node:
+def _piece(build: Builder, call: KernelCall, axis: int, start: int, stop: int) -> Node:
     """Some of a convolution's results. Its kernel cannot pad one end alone, so the piece comes padded."""
     (stride, span), amounts = _geometry(call, axis), calls.padding(call)
     first, end = start * stride - amounts[axis - 1], (stop - 1) * stride + span - amounts[axis - 1]
@@ -61,7 +61,7 @@ def _piece(build: Builder, call: Call, axis: int, start: int, stop: int) -> Node
     return calls.again(build, input=calls.padded(build, source, call, amounts), padding=[0, 0])
 
 
-def _transposed_piece(build: Builder, call: Call, axis: int, start: int, stop: int) -> Node:
+def _transposed_piece(build: Builder, call: KernelCall, axis: int, start: int, stop: int) -> Node:
     (stride, span), padding = _geometry(call, axis), list(call.options["padding"])
     start, stop = start + padding[axis - 1], stop + padding[axis - 1]
     first, padding[axis - 1] = max(0, (start - span + 1) // stride), 0

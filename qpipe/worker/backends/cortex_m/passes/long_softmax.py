@@ -8,6 +8,7 @@ from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule
 
 from qpipe.fixes import Context, Fix, Repaired
+from qpipe.worker.backends.cortex_m.limits import SOFTMAX_FRACTION_BITS
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
@@ -31,7 +32,7 @@ class LongSoftmax(Fix):
         for node, call in calls.needing(self.name, module, context):
             yield Repaired(node, f"it runs in float, with {8 * graphs.value(node).numel():,} bytes for its two tensors")
             build, given, kernels = Builder(node), call.options, ops.edge.cortex_m
-            scale = math.ldexp(given["input_multiplier"], given["input_shift"] - 31 - limits.SOFTMAX_FRACTION_BITS)
+            scale = math.ldexp(given["input_multiplier"], given["input_shift"] - 31 - SOFTMAX_FRACTION_BITS)
             scores = build(kernels.dequantize_per_tensor.default, given["input"], scale, 0, *_CODES)
             shares = build(ops.edge.aten._softmax.default, scores, given["dim"], False)
             zero_point = given["output_zero_point"]

@@ -11,7 +11,7 @@ from qpipe.fixes import Context, Fix, Repaired
 from qpipe.worker.backends.cortex_m.passes import _bands as bands
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
-from qpipe.worker.backends.cortex_m.passes._bands import Piece
+from qpipe.worker.backends.cortex_m.passes._bands import BandPiece
 from qpipe.worker.backends.cortex_m.passes._liveness import Liveness
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
@@ -27,7 +27,7 @@ class _Tiling:
 
     peak: int = 0
     added_calls: int = 0
-    runs: tuple[list[Piece], ...] = ()
+    runs: tuple[list[BandPiece], ...] = ()
 
 
 class RowTiling(Fix):
@@ -67,7 +67,7 @@ class RowTiling(Fix):
             yield Repaired(pieces[-1].node, f"{layers} layers run in {len(pieces[-1].reads)} bands")
             _emit(pieces)
 
-    def _runs(self, graph: Liveness, starts: list[int], stop: int) -> Iterator[tuple[int, list[Piece]]]:
+    def _runs(self, graph: Liveness, starts: list[int], stop: int) -> Iterator[tuple[int, list[BandPiece]]]:
         for start in (x for x in starts if stop - _LONGEST_RUN <= x and x in graph.cuts and stop in graph.cuts):
             source, run = graph.cuts[start], graph.calls[start + 1 : stop + 1]
             operands = {x for node in run if node in graph.held for x in bands.pictures(node, graph.held)}
@@ -89,8 +89,8 @@ def _undominated(tilings: list[_Tiling]) -> list[_Tiling]:
     return kept
 
 
-def _emit(pieces: list[Piece]) -> None:
-    last, made = pieces[-1].node, dict[Piece, Node]()
+def _emit(pieces: list[BandPiece]) -> None:
+    last, made = pieces[-1].node, dict[BandPiece, Node]()
     for piece in pieces:
         build, reads = Builder(last, like=piece.node), [made[read] for read in piece.reads]
         if piece.kind == "given":

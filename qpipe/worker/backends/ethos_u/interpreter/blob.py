@@ -16,7 +16,7 @@ _CONFIGURE, _STREAM, _NOTHING = 1, 2, 5
 
 
 @dataclass(frozen=True)
-class Slot:
+class BlobSlot:
     """Where the runtime puts an input, or finds an output."""
 
     shape: tuple[int, ...]
@@ -35,8 +35,8 @@ class Blob:
     constants: bytes | None
     """Like the payload, None if it is stored outside the blob and was not given."""
     scratch_bytes: int
-    inputs: list[Slot]
-    outputs: list[Slot]
+    inputs: list[BlobSlot]
+    outputs: list[BlobSlot]
     has_state: bool = False
 
     @classmethod
@@ -92,10 +92,10 @@ def with_stream(data: bytes, stream: bytes) -> bytes:
     return b"".join(blocks)
 
 
-def _slots(block: bytes) -> list[Slot]:
+def _slots(block: bytes) -> list[BlobSlot]:
     (count,) = struct.unpack_from("<i", block)
     rows = (_SLOT.unpack_from(block, 4 + row * _SLOT.size) for row in range(count))
-    return [Slot(tuple(shape), size, offset, region) for *shape, size, offset, region in rows]
+    return [BlobSlot(tuple(shape), size, offset, region) for *shape, size, offset, region in rows]
 
 
 def unwrap(payload: bytes) -> tuple[int, bytes]:

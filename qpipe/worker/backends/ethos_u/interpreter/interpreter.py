@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from qpipe.worker.backends.ethos_u.interpreter import planner
-from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, Slot, unwrap
+from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, BlobSlot, unwrap
 from qpipe.worker.backends.ethos_u.interpreter.errors import StreamError, blaming
 from qpipe.worker.backends.ethos_u.interpreter.feature_maps import FeatureMap
 from qpipe.worker.backends.ethos_u.interpreter.hardware import Hardware
@@ -125,7 +125,7 @@ class Interpreter:
                 index = step.to
 
 
-def _place(slot: Slot, regions: Regions, name: str) -> FeatureMap:
+def _place(slot: BlobSlot, regions: Regions, name: str) -> FeatureMap:
     with blaming(f"the runtime, for {name},"):
         return FeatureMap.contiguous(slot.region, slot.offset, slot.bytes).claimed(regions, writes=True)
 

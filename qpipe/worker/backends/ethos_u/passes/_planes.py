@@ -9,7 +9,7 @@ import math
 import numpy as np
 import tosa_serializer as ts
 
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Array, Block, Operator
 
 _MOST_PLANES = 4
@@ -25,7 +25,7 @@ def planes_of(block: Block, transpose: Operator) -> int | None:
     return planes if batch == 1 and 1 < planes <= _MOST_PLANES and 1 < math.prod(sizes) < 8 * _LONGEST_AXIS else None
 
 
-def interleaved(build: Builder, source: str, gains: Array, biases: Array, zero_point: int) -> str:
+def interleaved(build: TosaBuilder, source: str, gains: Array, biases: Array, zero_point: int) -> str:
     """The sums of a depthwise layer over several pixels at a time, with a gain and a bias for each of its channels."""
     _, planes, *sizes = build.shape(source)
     count, channels = len(gains) // planes, np.arange(len(gains))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from qpipe.fixes import Context
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import SHAPE, Block, Operator
 from qpipe.worker.backends.tosa.rewriting import TosaModule, TosaPass, array
 
@@ -47,7 +47,7 @@ class _Exchange:
     """Copies a block. A tensor is turned where one kind of operator first needs the result of the other kind."""
 
     def __init__(self, block: Block) -> None:
-        self.block, self.build = block, Builder(block, "")
+        self.block, self.build = block, TosaBuilder(block, "")
         self.turned: dict[str, str] = {}
         self.only_turned: set[str] = set()
 

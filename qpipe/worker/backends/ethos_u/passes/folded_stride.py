@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass, array, has_plain_weights
 
@@ -22,7 +22,7 @@ class FoldedStride(TosaPass):
     targets = ("ethos-u",)
     searched = True
 
-    def replacement(self, build: Builder, operator: Operator) -> str | None:
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         if operator.op not in ("CONV2D", "DEPTHWISE_CONV2D") or not has_plain_weights(build.block, operator):
             return None
         source, weight, *others = operator.inputs

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qpipe.worker.backends.ethos_u.passes import _planes
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Block, Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass, array, has_plain_weights, only_source
 
@@ -22,7 +22,7 @@ class InputLayer(TosaPass):
     name = "input-layer"
     targets = ("ethos-u",)
 
-    def replacement(self, build: Builder, operator: Operator) -> str | None:
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         if operator.op != "RESCALE":
             return None
         layer = only_source(build.block, operator.inputs[0], "DEPTHWISE_CONV2D")
@@ -58,7 +58,7 @@ def _normalizer_after(block: Block, operator: Operator) -> bool:
     return readers[0].op == "DEPTHWISE_CONV2D" and _is_pointwise(block, readers[0])
 
 
-def _joined(build: Builder, layer: Operator, rescale: Operator) -> str | None:
+def _joined(build: TosaBuilder, layer: Operator, rescale: Operator) -> str | None:
     block, source = build.block, layer.inputs[0]
     if reshape := only_source(block, source, "RESHAPE"):
         source = reshape.inputs[0]
@@ -89,7 +89,7 @@ def _joined(build: Builder, layer: Operator, rescale: Operator) -> str | None:
     )
 
 
-def _widened(build: Builder, conversion: Operator) -> str | None:
+def _widened(build: TosaBuilder, conversion: Operator) -> str | None:
     shape = build.shape(conversion.output)
     if shape[-1] >= _LANES // 2 or math.prod(shape) % _LANES:
         return None

@@ -1,6 +1,6 @@
 """Sums and products whose operands come in the other order."""
 
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass
 
@@ -16,7 +16,7 @@ class OperandOrder(TosaPass):
     targets = ("ethos-u",)
     searched = True
 
-    def replacement(self, build: Builder, operator: Operator) -> str | None:
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         if operator.op not in ("ADD", "MUL"):
             return None
         first, second, *others = operator.inputs

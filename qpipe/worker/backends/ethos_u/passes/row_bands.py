@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from qpipe.facts.lifetimes import aligned
 from qpipe.facts.program import element_bytes
 from qpipe.fixes import Context
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Block, Operator
 from qpipe.worker.backends.tosa.rewriting import TosaModule, TosaPass
 from qpipe.worker.passes import tiling
-from qpipe.worker.passes.tiling import Stage, Window
+from qpipe.worker.passes.tiling import RowWindow, TiledLayer
 
-Run = dict[str, Stage[str]]
+Run = dict[str, TiledLayer[str]]
 
 _ELEMENTWISE = ("RESCALE", "CLAMP", "TABLE", "ADD", "SUB", "MUL", "MAXIMUM", "MINIMUM")
 _BRICK = 16
@@ -54,7 +54,7 @@ class RowBands(TosaPass):
                     best = max(outside, inside), count, run
         _, count, run = best
         if run:
-            build = Builder(block, end := list(run)[-1])
+            build = TosaBuilder(block, end := list(run)[-1])
             parts = [_band(build, run, band) for band in tiling.bands(_height(block, end), count)]
             module.block = build.replacing(block.producers[end], build.concat(parts, 1))
             yield end
@@ -91,7 +91,7 @@ def _bytes(block: Block, name: str) -> int:
     return math.prod(outer) * channels * (element_bytes(tensor.dtype) if block.holds_codes(name) else 1)
 
 
-def _window(block: Block, operator: Operator) -> Window | None:
+def _window(block: Block, operator: Operator) -> RowWindow | None:
     shape, given = block.tensors[operator.output].shape, operator.attributes
     if len(shape) != 4 or shape[0] != 1:
         return None
@@ -99,7 +99,9 @@ def _window(block: Block, operator: Operator) -> Window | None:
         others = (block.tensors[x].shape for x in operator.inputs if block.is_constant(x))
         is_plain = all(len(x) < 4 or x[1] == 1 for x in others)
         return (
-            Window() if is_plain and all(block.tensors[x].shape == shape for x in _variables(block, operator)) else None
+            RowWindow()
+            if is_plain and all(block.tensors[x].shape == shape for x in _variables(block, operator))
+            else None
         )
     if operator.op in ("CONV2D", "DEPTHWISE_CONV2D") and _variables(block, operator) == [operator.inputs[0]]:
         taps = block.tensors[operator.inputs[1]].shape[1 if operator.op == "CONV2D" else 0]
@@ -108,7 +110,7 @@ def _window(block: Block, operator: Operator) -> Window | None:
         span = given["kernel"][0]
     else:
         return None
-    return Window(given["stride"][0], span, given["pad"][0]) if max(given["pad"][:2]) < span else None
+    return RowWindow(given["stride"][0], span, given["pad"][0]) if max(given["pad"][:2]) < span else None
 
 
 def _run(block: Block, operators: Sequence[Operator]) -> Run | None:
@@ -117,7 +119,7 @@ def _run(block: Block, operators: Sequence[Operator]) -> Run | None:
         operands = _variables(block, operator)
         if not (operands and (window := _window(block, operator))):
             return None
-        run[operator.output] = Stage(window, operands, _height(block, operands[0]))
+        run[operator.output] = TiledLayer(window, operands, _height(block, operands[0]))
     return run
 
 
@@ -140,7 +142,7 @@ def _sizes(block: Block, rows: Mapping[str, range], names: Sequence[str]) -> dic
     return {name: _bytes(block, name) * len(rows[name]) // _height(block, name) for name in names}
 
 
-def _band(build: Builder, run: Run, band: range) -> str:
+def _band(build: TosaBuilder, run: Run, band: range) -> str:
     rows, made, stem = tiling.needed(run, band), dict[str, str](), build.stem
     for name, stage in run.items():
         operator, inside, reach = build.block.producers[name], stage.reads(rows[name]), stage.window.reach(rows[name])

@@ -6,7 +6,7 @@ from qpipe.worker.backends.ethos_u.vela import sites
 from qpipe.worker.backends.ethos_u.vela.compilation import Site
 from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite
 from qpipe.worker.backends.ethos_u.vela.sites import SiteFix
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
 _FIXED_FACTOR = 1 << 14
@@ -47,7 +47,7 @@ def _spare_bits(block: Block, end: Operator) -> int:
     return (_FIXED_FACTOR // max(first, second)).bit_length() - 1
 
 
-def _scaled_up(build: Builder, end: Operator) -> str:
+def _scaled_up(build: TosaBuilder, end: Operator) -> str:
     block, bits = build.block, _spare_bits(build.block, end)
 
     def shifted(rescale: Operator, source: str, by: int) -> str:

@@ -6,7 +6,7 @@ import numpy as np
 import tosa_serializer as ts
 
 from qpipe.worker.backends.ethos_u.passes import _planes
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass
 
@@ -26,7 +26,7 @@ class TransposingConvolution(TosaPass):
     searched = True
     after = ("input-layer",)  # it takes the transposes that are left
 
-    def replacement(self, build: Builder, operator: Operator) -> str | None:
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         if operator.op != "TRANSPOSE" or not (planes := _planes.planes_of(build.block, operator)):
             return None
         shape = build.shape(operator.output)

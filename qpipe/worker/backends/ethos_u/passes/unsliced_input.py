@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qpipe.worker.backends.tosa.builder import Builder
+from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass, array, has_plain_weights, only_source
 
@@ -18,7 +18,7 @@ class UnslicedInput(TosaPass):
     targets = ("ethos-u",)
     searched = True
 
-    def replacement(self, build: Builder, operator: Operator) -> str | None:
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         if operator.op != "CONV2D" or not has_plain_weights(build.block, operator):
             return None
         part, weight, *others = operator.inputs

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe.worker.backends.tosa.builder import PROPAGATE, Builder
+from qpipe.worker.backends.tosa.builder import PROPAGATE, TosaBuilder
 from qpipe.worker.backends.tosa.graph import SHAPE, Block, Graph, Operator
 
-Copy = Callable[[Builder, str], str]
-Replacement = Callable[[Builder, Operator], str]
+Copy = Callable[[TosaBuilder, str], str]
+Replacement = Callable[[TosaBuilder, Operator], str]
 
 _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 
@@ -31,31 +31,31 @@ def rewritten(graph: Graph, rewrites: Iterable[Rewrite]) -> Graph:
     block = graph.main
     for rewrite in rewrites:
         if operator := block.producers.get(rewrite.at):
-            build = Builder(block, rewrite.at)
+            build = TosaBuilder(block, rewrite.at)
             block = build.replacing(operator, rewrite.replacement(build, operator))
     return graph.with_main(block)
 
 
-def open_clamp(build: Builder, name: str) -> str:
+def open_clamp(build: TosaBuilder, name: str) -> str:
     """It costs nothing wherever Vela can make it the activation of the operator before."""
     limits = np.iinfo(build.dtype(name))
     return build.clamp(name, limits.min, limits.max)
 
 
-def copy(build: Builder, name: str) -> str:
+def copy(build: TosaBuilder, name: str) -> str:
     """A 1x1 pool, which Vela joins to nothing before it."""
     *outer, width, depth = 1, 1, *build.shape(name)
     return _pooled(build, name, (1, math.prod(outer), width, depth))
 
 
-def isolating_copy(build: Builder, name: str) -> str:
+def isolating_copy(build: TosaBuilder, name: str) -> str:
     """In a shape that its neighbours do not have, so that no slice is moved into it either."""
     *outer, width, depth = 1, 1, *build.shape(name)
     rows = math.prod(outer)
     return _pooled(build, name, (1, rows * width, 1, depth) if width > 1 else (1, rows, depth, 1))
 
 
-def _pooled(build: Builder, name: str, shape: tuple[int, ...]) -> str:
+def _pooled(build: TosaBuilder, name: str, shape: tuple[int, ...]) -> str:
     window = {"kernel": [1, 1], "stride": [1, 1], "pad": [0, 0, 0, 0]}
     source = name if build.shape(name) == shape else build.reshape(name, shape)
     pooled = build("MAX_POOL2D", [source], shape, build.dtype(name), **window, nan_mode=PROPAGATE)
@@ -68,7 +68,7 @@ COPIES: dict[Copy, str] = {open_clamp: "an open clamp", copy: "a copy", isolatin
 def on_operands(operator: Operator, positions: Iterable[int], kind: Copy) -> Rewrite:
     chosen = set(positions)
 
-    def replacement(build: Builder, current: Operator) -> str:
+    def replacement(build: TosaBuilder, current: Operator) -> str:
         return build.again(current, [kind(build, x) if at in chosen else x for at, x in enumerate(current.inputs)])
 
     return Rewrite(operator.output, replacement, f"{COPIES[kind]} before {operator.op}")
@@ -82,7 +82,7 @@ def copyable_operands(block: Block, operator: Operator) -> list[int]:
     ]
 
 
-def padded_beforehand(build: Builder, convolution: Operator) -> str:
+def padded_beforehand(build: TosaBuilder, convolution: Operator) -> str:
     source, *parameters = convolution.inputs
     padding = [0, 0, *convolution.attributes["pad"], 0, 0]
     shape = np.add(build.shape(source), np.reshape(padding, (-1, 2)).sum(1)).tolist()
@@ -94,7 +94,7 @@ def padded_beforehand(build: Builder, convolution: Operator) -> str:
 def in_channel_groups(size: int) -> Replacement:
     """For the rescale that ends a convolution: both, for so many output channels at a time."""
 
-    def replacement(build: Builder, rescale: Operator) -> str:
+    def replacement(build: TosaBuilder, rescale: Operator) -> str:
         convolution = build.block.producers[rescale.inputs[0]]
         *outer, channels = build.shape(rescale.output)
 
@@ -117,7 +117,7 @@ def in_channel_groups(size: int) -> Replacement:
     return replacement
 
 
-def cropped_afterwards(build: Builder, rescale: Operator) -> str:
+def cropped_afterwards(build: TosaBuilder, rescale: Operator) -> str:
     """For the rescale that ends a transposed convolution: the whole result, and then a slice of it."""
     convolution = build.block.producers[rescale.inputs[0]]
     padding, shape = convolution.attributes["out_pad"], build.shape(rescale.output)

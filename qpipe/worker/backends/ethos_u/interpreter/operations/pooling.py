@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from qpipe.worker.backends.ethos_u.interpreter.errors import StreamError
 from qpipe.worker.backends.ethos_u.interpreter.memory import Array, Machine
 from qpipe.worker.backends.ethos_u.interpreter.operations import Computation, convolution, operands
-from qpipe.worker.backends.ethos_u.interpreter.operations.window import Axis, Window
+from qpipe.worker.backends.ethos_u.interpreter.operations.window import Window, WindowAxis
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 
 U55_MODES = dict(enumerate(("MAX", "AVERAGE", "REDUCE_SUM")))
@@ -42,7 +42,7 @@ def pool(plan: Planning, mode: str) -> Computation:
     return lambda machine: _reduced(window, np.add, read(machine))
 
 
-def _windows(values: Array, axis: Axis, index: int) -> Array:
+def _windows(values: Array, axis: WindowAxis, index: int) -> Array:
     """With a new last axis for the positions within each."""
     windows = sliding_window_view(values, (axis.size - 1) * axis.dilation + 1, index)
     return windows[*[slice(None)] * index, :: axis.stride, ..., :: axis.dilation]

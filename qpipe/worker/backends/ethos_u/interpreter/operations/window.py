@@ -17,7 +17,7 @@ from qpipe.worker.backends.ethos_u.interpreter.registers import choose
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     outputs: int
     size: int
     stride: int
@@ -51,8 +51,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Window:
-    y: Axis
-    x: Axis
+    y: WindowAxis
+    x: WindowAxis
     upscaling: str | None
     """Before the padding, the input may be doubled in both directions."""
 
@@ -63,11 +63,11 @@ class Window:
         if strides.bits(5):
             raise StreamError("cuts its kernel into parts of 4x4, which the interpreter does not know")
 
-        def axis(outputs: int, name: str, sides: tuple[str, str], low: int, high: int, dilated: int) -> Axis:
+        def axis(outputs: int, name: str, sides: tuple[str, str], low: int, high: int, dilated: int) -> WindowAxis:
             dilation = 1 + strides.bits(dilated)
             size = (registers.size(f"KERNEL_{name}") - 1) // dilation + 1
             before, after = (registers[f"IFM_PAD_{side}"].parameter for side in sides)
-            return Axis(outputs, size, 1 + strides.bits(low) + 2 * strides.bits(high), dilation, before, after)
+            return WindowAxis(outputs, size, 1 + strides.bits(low) + 2 * strides.bits(high), dilation, before, after)
 
         y = axis(height, "HEIGHT", ("TOP", "BOTTOM"), low=1, high=9, dilated=4)
         x = axis(width, "WIDTH", ("LEFT", "RIGHT"), low=0, high=6, dilated=3)

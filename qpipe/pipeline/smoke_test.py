@@ -1,7 +1,7 @@
 """The small build with which `qpipe doctor` ends."""
 
 from qpipe.errors import QpipeError
-from qpipe.host.doctor import Result
+from qpipe.host.doctor import Diagnosis
 from qpipe.pipeline import project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Session
@@ -14,13 +14,13 @@ target: ethos-u55-128
 """
 
 
-def rehearse() -> Result:
+def run() -> Diagnosis:
     name = "a verified build"
     try:
         with Session(cache=False) as session:
             (spec := session.new_folder() / "doctor.yaml").write_text(_SPEC)
             verdict = Build(project.load(spec), session).verify()
     except QpipeError as error:
-        return Result(name=name, status="failed", detail=error.message)
+        return Diagnosis(name=name, status="failed", detail=error.message)
     detail = "a linear layer for ethos-u55-128" if verdict.passed else verdict.findings[0].message
-    return Result(name=name, status="ok" if verdict.passed else "failed", detail=detail)
+    return Diagnosis(name=name, status="ok" if verdict.passed else "failed", detail=detail)

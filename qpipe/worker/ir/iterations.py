@@ -3,7 +3,7 @@
 Everything up to lowering works on that graph. So a weight is rounded once for all methods, and each method is
 calibrated on the state and the inputs that the others really leave. Lowering cuts it into its methods again.
 
-A command, such as `reset`, would wipe the state in every round. Its writes therefore count only on its cue.
+A command, such as `reset`, would wipe the state in every round. Its writes therefore count only on its event.
 """
 
 from collections.abc import Container, Mapping
@@ -14,21 +14,21 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from qpipe.facts import places
-from qpipe.facts.signature import Signature
+from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import graphs, handovers, state
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
 _FIRMWARE = ""
 """In the place of a method, for the write that keeps an output until it is fed."""
-_CUE = "_cue"
+_EVENT = "_event"
 _IGNORE_THEIR_TENSOR = (
     *("zero", "fill", "copy", "zeros_like", "ones_like", "full_like"),
     *("new_zeros", "new_ones", "new_full"),
 )
 
 
-def is_needed(signature: Signature) -> bool:
+def is_needed(signature: ProgramSignature) -> bool:
     return len(signature.methods) > 1 or bool(signature.feeds)
 
 
@@ -48,7 +48,7 @@ def plain_writes(module: GraphModule) -> None:
     module.graph.eliminate_dead_code()
 
 
-def join(methods: Mapping[str, GraphModule], signature: Signature, shared: Container[str]) -> GraphModule:
+def join(methods: Mapping[str, GraphModule], signature: ProgramSignature, shared: Container[str]) -> GraphModule:
     """`shared` names the module's own parameters and buffers. Any other attribute belongs to one method."""
     joiner = _Joiner(methods, signature, shared)
     for name in (*signature.commands, *(x for x in signature.methods if x not in signature.commands)):
@@ -72,7 +72,7 @@ def state_writers(methods: Mapping[str, GraphModule]) -> dict[str, list[str]]:
 
 
 class _Joiner:
-    def __init__(self, methods: Mapping[str, GraphModule], signature: Signature, shared: Container[str]) -> None:
+    def __init__(self, methods: Mapping[str, GraphModule], signature: ProgramSignature, shared: Container[str]) -> None:
         self._signature, self._shared, self._graph = signature, shared, Graph()
         self._attributes: dict[str, Any] = {}
         self._stored: dict[str, Node] = {}
@@ -109,8 +109,8 @@ class _Joiner:
         for output in self._signature.feeds:
             if (name := f"_fed_{output}") in self._stored:
                 self._write(name, self._outputs[output], _FIRMWARE)
-        if _CUE in self._stored:
-            self._latest[_CUE] = self._attribute("_no_cue", _cue_of(0))
+        if _EVENT in self._stored:
+            self._latest[_EVENT] = self._attribute("_no_event", _event_of(0))
         for name, value in self._latest.items():
             self._graph.call_function(aten.copy_.default, (self._stored[name], value))
         self._graph.output(tuple(self._outputs[index] for index in sorted(self._outputs)))
@@ -125,23 +125,23 @@ class _Joiner:
     def _now(self, name: str) -> Node:
         return self._latest.get(name, self._stored[name])
 
-    def _cue(self) -> Node:
-        return self._attribute(_CUE, _cue_of(handovers.RESTART))
+    def _event(self) -> Node:
+        return self._attribute(_EVENT, _event_of(handovers.RESTART))
 
     def _write(self, name: str, value: Node, method: str) -> None:
         commands = self._signature.commands
-        cue, when = (self._cue(), commands.index(method) + 1) if method in commands else (None, 0)
-        self._latest[name] = self._graph.call_function(handovers.WRITE, (self._now(name), value, cue, when, method))
+        event, when = (self._event(), commands.index(method) + 1) if method in commands else (None, 0)
+        self._latest[name] = self._graph.call_function(handovers.WRITE, (self._now(name), value, event, when, method))
 
     def _fed(self, index: int) -> Node:
         given, output, port = self._inputs[index], self._feeders[index], self._signature.inputs[index]
         if output in self._outputs:
             return self._graph.call_function(handovers.FEED, (given, self._outputs[output], None, output))
         kept = self._attribute(f"_fed_{output}", torch.zeros(port.shape, dtype=getattr(torch, port.dtype)))
-        return self._graph.call_function(handovers.FEED, (given, kept, self._cue(), output))
+        return self._graph.call_function(handovers.FEED, (given, kept, self._event(), output))
 
 
-def _cue_of(value: int) -> Tensor:
+def _event_of(value: int) -> Tensor:
     return torch.full([1], value, dtype=torch.int32)
 
 
@@ -169,7 +169,7 @@ def unhook(module: GraphModule) -> dict[Node, str]:
     return writes
 
 
-def cut(module: GraphModule, signature: Signature, writes: Mapping[Node, str]) -> dict[str, GraphModule]:
+def cut(module: GraphModule, signature: ProgramSignature, writes: Mapping[Node, str]) -> dict[str, GraphModule]:
     """An unhooked graph, method by method."""
     inputs, outputs = module.graph.find_nodes(op="placeholder"), graphs.outputs(module)
     mutable, methods = graphs.written_buffers(module), {}
