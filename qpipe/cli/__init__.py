@@ -26,7 +26,7 @@ from qpipe.cli import (
     validate,
 )
 from qpipe.errors import ToolError
-from qpipe.host import platforms, start_up
+from qpipe.host import platforms
 
 app = typer.Typer(
     name="qpipe",
@@ -71,5 +71,4 @@ def main() -> None:
     # Start-up makes many objects and little garbage, and at the end there is no point in looking for any.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    with start_up.dataclass_methods_on_first_use():
-        app(prog_name="qpipe")
+    app(prog_name="qpipe")

@@ -36,7 +36,7 @@ class Server:
         """By the driver's process, since a fork of it must not talk on the same ones."""
         atexit.register(self.stop)
 
-    def start(self, *, backends: bool = True) -> None:
+    def start(self, *, target: targets.Target | None = None, backends: bool = True) -> None:
         """Returns at once; the import goes on in the background."""
         with self._guard:
             # A server has imported what was installed when it started. Its running jobs outlive it.

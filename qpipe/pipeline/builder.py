@@ -249,7 +249,7 @@ class Build:
             return
         if self.spec.verify.enabled and self.spec.target.family.needs_shim:
             self.session.shim()  # before any work, which a missing compiler would waste
-        SERVER.start()
+        SERVER.start(target=self.spec.target.kind)
 
     def _may_be_idle(self) -> bool:
         if self.session.may_be_idle is None:
