@@ -147,7 +147,7 @@ class Samples(Job):
 
 
 class Preparing(Job):
-    """A job that takes the float graph as far as its observers."""
+    """Every job of the quantize stage that works on the graph has these fields."""
 
     export: Input
     calibration: Input
@@ -155,12 +155,11 @@ class Preparing(Job):
     quantizer: QuantizerSpec | None
     interface: InterfaceSpec
     keep_on_cpu: list[Rule]
-    fixes: Selection
-    dump: bool
 
 
 class Calibrate(Preparing):
-    pass
+    fixes: Selection
+    dump: bool
 
 
 class Recover(Preparing):
@@ -178,6 +177,8 @@ class Rank(Preparing):
 class Quantize(Preparing):
     ranges: Input | None
     recovery: Input | None
+    fixes: Selection
+    dump: bool
 
 
 class Baseline(Job):

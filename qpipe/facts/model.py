@@ -105,23 +105,27 @@ class EvaluationFacts(SampleFacts):
     pass
 
 
-class RangeFacts(Facts):
-    """The scales and zero points themselves are in a file beside these."""
-
-    graph: str | None
-    """A digest of the graph that was calibrated. None for a model that came quantized."""
-    repairs: list[Repair] = []
-    """Those of the ranges."""
-    idle: list[str] = []
-    """The passes on the way to the observers that found nothing to do, and so need not look again."""
-
-
 class Drift(Facts):
     """The float graph after a fix, against the graph before it."""
 
     fix: str
     exact: bool
     sqnr_db: float
+
+
+class FloatRewrites(Facts):
+    """Says what the passes did before calibration. `QuantizeFacts` repeats it, with what the later ones did."""
+
+    repairs: list[Repair] = []
+    declines: list[Decline] = []
+    drifts: list[Drift] = []
+    prepared_db: float | None = None
+
+
+class RangeFacts(Facts):
+    rewrites: FloatRewrites = FloatRewrites()
+    repairs: list[Repair] = []
+    """These changed only the ranges."""
 
 
 class Unfused(Facts):

@@ -32,10 +32,8 @@ def _delegate(spec: Spec) -> DelegateKind:
     return targets.delegate_of(spec.target.kind) or DelegateKind("none")
 
 
-def _rewriting(request: Request, target: Profile, *points: str) -> dict[str, Any]:
-    """The fields of a job that runs passes."""
-    kept, fixes = request.spec.partitioner.keep_on_cpu, catalog.select(request.spec, target, *points)
-    return {"profile": target, "keep_on_cpu": kept, "fixes": fixes, "dump": request.dump}
+def _passes(request: Request, target: Profile, *points: str) -> dict[str, Any]:
+    return {"fixes": catalog.select(request.spec, target, *points), "dump": request.dump}
 
 
 def _host(request: Request) -> dict[str, Any]:
@@ -55,10 +53,15 @@ def _samples(role: str, spec: Spec, export: Artifact) -> Job:
 
 
 def _preparing(request: Request, *points: str) -> dict[str, Any]:
-    """The fields of a job that takes the float graph to its observers, and through some later points."""
-    spec = request.spec
-    fields = _rewriting(request, profile.for_quantizing(spec), "float", "prepared", *points)
-    return fields | {"quantizer": spec.quantization, "interface": spec.ports.only("dtype", "mean", "std")}
+    """Gives the fields of a job of the quantize stage, which may run the passes of some points."""
+    spec, target = request.spec, profile.for_quantizing(request.spec)
+    fields: dict[str, Any] = {
+        "profile": target,
+        "keep_on_cpu": spec.partitioner.keep_on_cpu,
+        "quantizer": spec.quantization,
+    }
+    fields["interface"] = spec.ports.only("dtype", "mean", "std")
+    return fields | _passes(request, target, *points) if points else fields
 
 
 @step("export", ExportFacts)
@@ -88,7 +91,7 @@ def baseline(request: Request, **parents: Any) -> Job:
 
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
-    fields = _preparing(request, "calibrated")
+    fields = _preparing(request, "float", "prepared", "calibrated")
     return jobs.Calibrate(**fields | {"quantizer": fields["quantizer"].for_calibration()}, **parents)
 
 
@@ -97,17 +100,17 @@ _CALIBRATED: dict[str, Any] = {"export": export, "calibration": calibration, "ra
 
 @step("quantize", RecoveryFacts, wanted=lambda spec: spec.recover != "off", **_CALIBRATED)
 def recover(request: Request, **parents: Any) -> Job:
-    return jobs.Recover(mode=request.spec.recover, **_preparing(request) | {"dump": False}, **parents)
+    return jobs.Recover(mode=request.spec.recover, **_preparing(request), **parents)
 
 
 @step("quantize", RankingFacts, **_CALIBRATED)
 def rank(request: Request, **parents: Any) -> Job:
-    return jobs.Rank(recovers=request.spec.recover != "off", **_preparing(request) | {"dump": False}, **parents)
+    return jobs.Rank(recovers=request.spec.recover != "off", **_preparing(request), **parents)
 
 
 @step("quantize", QuantizeFacts, recovery=recover, **_CALIBRATED)
 def quantize(request: Request, **parents: Any) -> Job:
-    return jobs.Quantize(**_preparing(request, "converted", "final"), **parents)
+    return jobs.Quantize(**_preparing(request, "float", "converted", "final"), **parents)
 
 
 @step("verify", MeasureFacts, export=export, baseline=baseline, samples=_SAMPLES, quantize=quantize)
@@ -118,8 +121,9 @@ def measure(request: Request, **parents: Any) -> Job:
 @step("lower", LowerFacts, export=export, quantize=quantize)
 def lower(request: Request, **parents: Any) -> Job:
     spec, lines = request.spec, parents["export"].folder / jobs.LINES
-    fields = _rewriting(request, profile.for_lowering(spec), "coded", "edge", "partitioned", "tosa")
-    fields |= {
+    fields = _passes(request, target := profile.for_lowering(spec), "coded", "edge", "partitioned", "tosa") | {
+        "profile": target,
+        "keep_on_cpu": spec.partitioner.keep_on_cpu,
         "etrecord": lines if "etrecord" in spec.outputs else None,
         "constant_methods": spec.firmware.constant_methods,
     }

@@ -64,15 +64,10 @@ def test_plan_follows_the_graph(spec, cli):
     ]
 
 
-def test_a_fix_that_differs_from_run_to_run_cannot_spoil_the_ranges(build):
-    Path("passes.py").write_text(
-        "import random, secrets\n"
-        "def seeded(module): next(module.parameters()).data += 1e-9 * random.random()\n"
-        "def unseeded(module): next(module.parameters()).data += secrets.SystemRandom().random()\n"
-    )
-    assert build(TINY, fixes={"enable": ["passes.py:seeded"]}, verify="off").passed
-    with pytest.raises(qpipe.StageError, match="not the one that was calibrated"):
-        build(TINY, fixes={"enable": ["passes.py:unseeded"]})
+def test_a_fix_runs_once_however_many_steps_work_on_its_graph(build):
+    Path("passes.py").write_text("def count(module): open('calls.txt', 'a').write('.')\n")
+    assert build(TINY, fixes={"enable": ["passes.py:count"]}, quantizer={"recover": "on"}, verify="off").passed
+    assert Path("calls.txt").read_text() == "."
 
 
 def test_publishing_starts_no_job(spec):

@@ -1,4 +1,4 @@
-"""Converting with stored ranges gives what converting the calibrated graph itself does."""
+"""Saving the Q/DQ graph and folding it later gives what converting the calibrated graph at once does."""
 
 from pathlib import Path
 
@@ -12,8 +12,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 from torchao.quantization.quant_primitives import MappingType
 
+from qpipe.jobs import Artifact
 from qpipe.worker.ir import eager, graphs
-from qpipe.worker.quantize import ranges
+from qpipe.worker.quantize import unfolded
 from tests.passes.support import assert_same_function, exported, model, operators
 
 GROUPED = {"mapping_type": MappingType.SYMMETRIC, "target_dtype": torch.int8, "granularity": PerGroup(4)}
@@ -46,11 +47,11 @@ def test_the_ranges_carry_over(kind):
     source = model(lambda linear, x: linear(x), nn.Linear(8, 2), shape=(2, 8))
     calibrated, fresh = (prepare_pt2e(exported(*source), OfInput(SPECS[kind])) for _ in range(2))
     samples = [(torch.randn(2, 8) * gain,) for gain in (1, 5, 3)]
-    assert ranges.digest(calibrated) == ranges.digest(fresh)
-    list(eager.run(calibrated, samples))
-    ranges.save(calibrated, Path())
-    ranges.restore(fresh, Path(), samples[0])
-    expected, actual = map(convert_pt2e, (calibrated, fresh))
+    for module in calibrated, fresh:
+        list(eager.run(module, samples))
+    graphs.save(graphs.export(unfolded.convert(fresh)), Path())
+    unfolded.fold(actual := graphs.unlift(graphs.load(Artifact(Path(), ""))))
+    expected = convert_pt2e(calibrated)
     assert len(graphs.calls(actual)) > 2
     assert operators(actual) == operators(expected)
     assert_same_function(list(eager.run(expected, samples)), list(eager.run(actual, samples)), min_db=200)

@@ -1,5 +1,6 @@
 """Recovery, from a calibrated graph to a converted one."""
 
+import copy
 import math
 import weakref
 from pathlib import Path
@@ -8,14 +9,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 from qpipe.worker.analysis import ranking, scoring
 from qpipe.worker.analysis.fidelity import Split
 from qpipe.worker.ir import eager, graphs, products, qdq
-from qpipe.worker.quantize import weights
+from qpipe.worker.quantize import unfolded, weights
 from qpipe.worker.quantize.recovery import lockstep, rounding, stored
-from qpipe.worker.quantize.simulation import Simulation
+from qpipe.worker.quantize.simulation import Simulation, fake_quantize
 from tests.passes.support import U85, calibrated, exported, model, sqnr
 
 LAYERS = {
@@ -47,8 +47,12 @@ def correlated(source, count, seed):
 class Quantized:
     def __init__(self, source, bits, *fixes, per_channel=True, count=48):
         self.samples = correlated(source, count, 1)
-        self.module, _ = calibrated(source, U85, self.samples, *fixes, per_channel=per_channel)
-        self.weights = weights.settle(self.module, lambda _: bits)
+        saved = graphs.export(
+            unfolded.convert(calibrated(source, U85, self.samples, *fixes, per_channel=per_channel)[0])
+        )
+        self.module, self.shipped = graphs.unlift(saved), copy.deepcopy(graphs.unlift(saved))
+        self.weights, self.shipped_weights = (weights.settle(x, lambda _: bits) for x in (self.module, self.shipped))
+        fake_quantize(self.module)
         self.exact, self.rounded = (Simulation(self.module, weights=x, activations=x) for x in (False, True))
 
     def recover(self):
@@ -56,11 +60,12 @@ class Quantized:
             self.weights, self.exact, self.rounded, self.samples.__iter__, range(len(self.samples))
         )
         stored.save(self.weights, dict(results), Path())
-        stored.restore(self.weights, Path())
+        stored.restore(self.shipped_weights, Path())
         return self
 
     def converted(self):
-        return convert_pt2e(self.module)
+        unfolded.fold(self.shipped)
+        return self.shipped
 
 
 def weight_codes(converted):

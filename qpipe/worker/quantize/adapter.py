@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
 from qpipe.facts.interface import Ports
@@ -41,13 +41,6 @@ def with_observers(
     if hidden:
         tables.reveal(prepared, hidden)
     return prepared
-
-
-def converted(calibrated: GraphModule) -> GraphModule:
-    restore = eager.remembered(calibrated)
-    module: GraphModule = convert_pt2e(calibrated)
-    restore()  # folding constants really carries out a write that depends on no input
-    return module
 
 
 class Adapted(Quantizer):  # type: ignore[misc]

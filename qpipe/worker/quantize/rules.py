@@ -64,22 +64,26 @@ class Rules(Generic[R]):
         for index, rule in enumerate(self.rules):
             if index in self._used or (spare_operators and rule.op):
                 continue
-            if rule.op and not any(same_operator(rule.op, operator) for operator in self._operators):
-                hint = suggest(rule.op, sorted(self._operators))
-            elif rule.call is not None:
-                hint = suggest(rule.call, sorted(self._calls))
-            elif rule.module is not None:
-                hint = suggest(rule.module, filter(None, self.modules))
-            else:
-                hint = suggest(rule.type, sorted(set(self.modules.values())))
-            raise UsageError(f"the rule {_text(rule)} matches nothing in the model", hint=hint, key=(*self.key, index))
+            raise UsageError(
+                f"the rule {_text(rule)} matches nothing in the model", hint=self._hint(rule), key=(*self.key, index)
+            )
+
+    def _hint(self, rule: R) -> str | None:
+        if rule.op and not any(same_operator(rule.op, operator) for operator in self._operators):
+            return suggest(rule.op, sorted(self._operators))
+        if rule.call is not None:
+            return suggest(rule.call, sorted(self._calls))
+        if rule.module is not None:
+            return suggest(rule.module, filter(None, self.modules))
+        return suggest(rule.type, sorted(set(self.modules.values())))
 
     def require_among(self, nodes: Iterable[Node], these: Callable[[R], object], what: str) -> None:
         """Some rules mean something only for some nodes."""
         matched = {index for node in nodes for index in self._matching(node)}
         for index, rule in enumerate(self.rules):
             if these(rule) and index not in matched:
-                raise UsageError(f"the rule {_text(rule)} matches no {what}", key=(*self.key, index))
+                hint = None if index in self._used else self._hint(rule)
+                raise UsageError(f"the rule {_text(rule)} matches no {what}", hint=hint, key=(*self.key, index))
 
     def require_honoured(self, nodes: Iterable[Node], quantized: Container[Node], these: Callable[[R], object]) -> None:
         """A rule that asks for codes has to get them at one of its nodes at least."""

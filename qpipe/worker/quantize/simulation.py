@@ -1,4 +1,4 @@
-"""Run a calibrated graph as it will compute once it is converted, one call at a time."""
+"""Runs the saved Q/DQ graph in float one call at a time, rounding its weights, its activations, both or neither."""
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
-from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize
 
 from qpipe.worker.ir import eager, graphs
-from qpipe.worker.quantize import observers, ranges
+from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.quantize import observers, unfolded
 
 Samples = Callable[[], Iterator[eager.Sample]]
 Values = dict[Node, Any]
@@ -19,8 +19,30 @@ Hook = Callable[[Node, Values], None]
 """Called after each node, before any later one can overwrite what it took or gave."""
 
 
+class FakeQuantizer(torch.nn.Module):
+    """Stands for the Q and DQ of the activations that share a scale."""
+
+    def __init__(self, quantize: Node) -> None:
+        super().__init__()
+        self.rounding, self.dtype = unfolded.rounding(quantize), graphs.value(quantize).dtype
+
+
+def fake_quantize(module: GraphModule) -> None:
+    """Replaces each activation's Q and DQs with one call, so that the graph has only real values."""
+    fixed, shared = graphs.constants(module), dict[int, FakeQuantizer]()
+    for quantize in graphs.calls(module):
+        if (note := unfolded.note(quantize)) and quantize not in fixed:
+            stand_in = shared.setdefault(note.group, FakeQuantizer(quantize))
+            place = Builder(quantize).observe(graphs.source(quantize), stand_in)
+            if note.bounds:
+                observers.limit(place, *note.bounds)
+            for dequantize in list(quantize.users):
+                dequantize.replace_all_uses_with(place)
+    module.graph.eliminate_dead_code()
+
+
 class Simulation:
-    """It rounds the weights, the activations, both or neither. The graph's observers see nothing of it."""
+    """Takes a graph that `fake_quantize` has prepared."""
 
     def __init__(self, calibrated: GraphModule, *, weights: bool, activations: bool) -> None:
         fixed, end = graphs.constants(calibrated), calibrated.graph.find_nodes(op="output")[0]
@@ -31,12 +53,15 @@ class Simulation:
         stored = {node: graphs.attribute(calibrated, node) for node in nodes if node.op == "get_attr"}
         self.state = {node: value for node, value in stored.items() if node not in fixed}
         self.constants: Values = {node: value for node, value in stored.items() if node in fixed}
-        places, self.roundings = observers.groups(calibrated), dict[Node, eager.Tap]()
-        for observer in (*ranges.choosing(calibrated), *filter(_is_derived, places)):
-            if wanted := [x for x in places[observer] if x < end and (weights if x in fixed else activations)]:
-                self.roundings |= dict.fromkeys(wanted, _rounding(observer))
-        self._module, self._event = calibrated, graphs.event_buffer(calibrated)
-        self.advance(self.constants, [node for node in nodes if node in fixed and node not in stored])
+        places = [node for node in self.calls if node.op == "call_module" and activations]
+        self.roundings = {x: found for x in places if (found := graphs.attribute(calibrated, x).rounding)}
+        self._rounds_weights = weights
+        self._event = graphs.event_buffer(calibrated)
+        for node in (x for x in nodes if x in fixed and x not in stored and not unfolded.note(x)):
+            if quantize := unfolded.quantizer_of(node):
+                self.set_constant(node, self.constants[graphs.source(quantize)])
+            else:
+                self.advance(self.constants, [node])
 
     def starts(self, samples: Iterable[eager.Sample], wanted: Collection[int]) -> Iterator[Values]:
         """The inputs and the state that some samples begin with. State passes through all of them, in order."""
@@ -70,10 +95,10 @@ class Simulation:
             self.advance(values, self.calls, hook)
             yield values
 
-    def set_bias(self, place: Node, value: Tensor) -> None:
-        """Its step is the input's times the weight's, as that now stands. With few bits, that is coarse."""
-        observer = self._module.get_submodule(str(place.target)) if place in self.roundings else None
-        self.constants[place] = _rounding(observer)(value) if observer else value
+    def set_constant(self, place: Node, value: Tensor) -> None:
+        """Rounds it with the scale that its Q now has. With few bits in the weights, that of a bias is coarse."""
+        quantize = unfolded.quantizer_of(place) if self._rounds_weights else None
+        self.constants[place] = ((quantize and unfolded.rounding(quantize)) or _same)(value)
 
     def value(self, node: Node, values: Values) -> Any:
         return values[node] if node in values else self.constants[node]
@@ -84,24 +109,3 @@ class Simulation:
 
 def _same(x: Tensor) -> Tensor:
     return x
-
-
-def _is_derived(observer: Any) -> bool:
-    return isinstance(observer, DerivedObserverOrFakeQuantize)
-
-
-def _rounding(observer: Any) -> eager.Tap:
-    if hasattr(observer, "convert"):  # it has a way of its own
-        return _same
-    scale, zero_point = map(torch.as_tensor, observer.calculate_qparams())
-    if scale.numel() > 1:
-        scale, zero_point = scale.float(), zero_point.float()
-
-        def by_channel(x: Tensor) -> Tensor:
-            codes = (x.movedim(observer.ch_axis, -1) / scale).round() + zero_point
-            rounded = (codes.clamp(observer.quant_min, observer.quant_max) - zero_point) * scale
-            return rounded.movedim(-1, observer.ch_axis)
-
-        return by_channel
-    step, low, high = float(scale), observer.quant_min - int(zero_point), observer.quant_max - int(zero_point)
-    return lambda x: (x / step).round_().clamp_(low, high).mul_(step) if x.is_floating_point() else x

@@ -1,27 +1,25 @@
-"""The weights of convolutions and linear layers, in a graph with observers."""
+"""Finds the weights of convolutions and linear layers in the saved Q/DQ graph, and gives them their bits."""
 
 import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torchao.quantization.pt2e import MinMaxObserver, PerChannelMinMaxObserver
 
-from qpipe.worker.ir import graphs, origins, products
+from qpipe.worker.ir import graphs, origins, products, qdq
 from qpipe.worker.ir.rewrite import Builder
-from qpipe.worker.quantize import ranges
+from qpipe.worker.quantize import unfolded
 
 _HAS_WEIGHTS = re.compile(r"conv|linear|matmul|mm$|einsum|tensordot|lstm|gru|rnn")
-"""Of the model's own call. A lowering also makes layers of pools and the like, whose weights have to stay exact."""
+"""This matches the model's own call. A lowering also makes layers of pools, whose weights have to stay exact."""
 
 
 @dataclass(eq=False)
 class Weight:
-    """One tensor. Calls that share it have to go on sharing it, or the program would hold a copy for each."""
+    """Calls that share a weight have to go on sharing it, or the program would hold a copy for each."""
 
     module: GraphModule
     calls: list[Node]
@@ -30,55 +28,58 @@ class Weight:
 
     @property
     def places(self) -> list[Node]:
-        """Where it passes an observer."""
+        """Lists the DQs through which its calls read it."""
         return list(dict.fromkeys(graphs.arguments(call)["weight"] for call in self.calls))
 
     @property
     def biases(self) -> list[Node]:
-        """Empty unless each call has a bias that no other layer reads."""
+        """Lists the biases as the calls read them, if each call has one that no other layer reads."""
         given = [graphs.arguments(call)["bias"] for call in self.calls]
-        are_own = all(x and graphs.unobserved(x).op == "get_attr" and set(x.users) <= {*self.calls} for x in given)
+        are_own = all(x and _stored(x).op == "get_attr" and set(_readers(x)) <= {*self.calls} for x in given)
         return list(dict.fromkeys(given)) if are_own else []
 
     def steps(self, bits: int) -> Tensor:
-        """The scales at which its largest values just fit, in a shape that broadcasts over it."""
-        observer = self._observers[0]
-        axes = [axis for axis in range(self.value.dim()) if axis != getattr(observer, "ch_axis", None)]
-        steps: Tensor = (self.value.abs().amax(axes, keepdim=True) / highest_code(bits)).clamp(min=observer.eps)
-        return steps
+        """Gives the scales at which its largest values just fit, in a shape that broadcasts over it."""
+        quantize = graphs.source(self.places[0])
+        axes = [axis for axis in range(self.value.dim()) if axis != graphs.arguments(quantize).get("axis")]
+        note = unfolded.note(quantize)
+        assert note
+        return (self.value.abs().amax(axes, keepdim=True) / highest_code(bits)).clamp(min=note.least_scale)
 
     def pin(self, steps: Tensor) -> None:
-        for observer in self._observers:
-            ranges.pin(observer, steps.flatten(), observer.calculate_qparams()[1])
+        """Sets its scales, and those of the biases that follow from them."""
+        for place in self.places:
+            unfolded.set_scale(graphs.source(place), steps.flatten())
+            for call in _readers(place):
+                bias = unfolded.quantizer_of(graphs.arguments(call).get("bias") if graphs.schema(call) else None)
+                if bias and (note := unfolded.note(bias)) and note.input_scale:
+                    unfolded.set_scale(bias, torch.tensor([note.input_scale]) * steps.flatten())
 
     def replace(self, value: Tensor, bias_change: Tensor) -> None:
-        for place in self.places:
-            place.update_arg(0, Builder(place).parameter(value))
-        for bias in self.biases:
-            reader = bias if bias.op == "call_module" else min(bias.users)
-            changed = Builder(reader).parameter(graphs.attribute(self.module, graphs.unobserved(bias)) + bias_change)
-            if reader is bias:
-                bias.update_arg(0, changed)
+        for quantize in dict.fromkeys(map(graphs.source, self.places)):
+            quantize.update_arg(0, Builder(quantize).parameter(value))
+        for bias in dict.fromkeys(unfolded.quantizer_of(x) or x for x in self.biases):
+            if qdq.is_quantize(bias):
+                bias.update_arg(
+                    0, Builder(bias).parameter(graphs.attribute(self.module, graphs.source(bias)) + bias_change)
+                )
             else:
-                bias.replace_all_uses_with(changed)
+                bias.replace_all_uses_with(
+                    Builder(min(bias.users)).parameter(graphs.attribute(self.module, bias) + bias_change)
+                )
 
     def narrow(self) -> None:
-        """Have its observers round to its bits. TOSA packs weights whose limits are 7, if activations have 8 bits."""
-        inputs = [self._observer(x) if x.op == "call_module" else None for x in map(graphs.source, self.calls)]
-        limit = 7 if self.bits <= 4 and all(x and x.dtype == torch.int8 for x in inputs) else 127
+        """Has it rounded to its bits. TOSA packs weights whose limits are 7, if activations have 8 bits."""
+        inputs = [unfolded.quantizer_of(graphs.source(call)) for call in self.calls]
+        limit = 7 if self.bits <= 4 and all(x and graphs.value(x).dtype == torch.int8 for x in inputs) else 127
         # XNNPACK packs those whose limits are -8 and 7.
-        lowest = -8 if limit == 7 and all(getattr(x, "is_dynamic", False) for x in inputs) else -limit
-        if self.bits < 8 or any(observer.quant_max != limit for observer in self._observers):
-            for observer in self._observers:
-                observer.quant_min, observer.quant_max = lowest, limit
+        lowest = -8 if limit == 7 and all(x and qdq.is_dynamic(x) for x in inputs) else -limit
+        quantizers = list(map(graphs.source, self.places))
+        if self.bits < 8 or any(graphs.arguments(x)["quant_max"] != limit for x in quantizers):
+            for quantize in quantizers:
+                unfolded.set_argument(quantize, "quant_min", lowest)
+                unfolded.set_argument(quantize, "quant_max", limit)
             self.pin(self.steps(self.bits))
-
-    @property
-    def _observers(self) -> list[Any]:
-        return list(map(self._observer, self.places))
-
-    def _observer(self, place: Node) -> Any:
-        return self.module.get_submodule(str(place.target))
 
 
 def highest_code(bits: int) -> int:
@@ -86,15 +87,15 @@ def highest_code(bits: int) -> int:
 
 
 def settle(module: GraphModule, bits: Callable[[Node], int | None]) -> list[Weight]:
-    """Give each layer of a calibrated graph its bits. Gives the learned weights, in the order of first use."""
+    """Gives each layer its bits, and lists the learned weights in the order of their first use."""
     learned: dict[object, Weight] = {}
-    for call in filter(lambda x: _has_plain_weight(module, x), graphs.calls(module, *products.NAMES)):
+    for call in filter(_has_plain_weight, graphs.calls(module, *products.NAMES)):
         place, origin = graphs.arguments(call)["weight"], origins.of(call)
-        weight = Weight(module, [call], graphs.attribute(module, graphs.source(place)).detach(), 8)
+        weight = Weight(module, [call], graphs.attribute(module, _stored(place)).detach(), 8)
         if origin and not _HAS_WEIGHTS.search(origin.op):
             weight.narrow()
             continue
-        weight.bits = max(bits(user) or 8 for user in place.users)
+        weight.bits = max(bits(user) or 8 for user in _readers(place))
         content = hashlib.sha256(graphs.raw_bytes(weight.value)).digest()
         key = content, weight.value.shape, weight.steps(8).shape, weight.bits, call.target, products.groups(call)
         if learned.setdefault(key, weight) is not weight:
@@ -104,18 +105,21 @@ def settle(module: GraphModule, bits: Callable[[Node], int | None]) -> list[Weig
     return list(learned.values())
 
 
-def _has_plain_weight(module: GraphModule, call: Node) -> bool:
-    """One that is stored, and has symmetric scales: one in all, or one for each output channel."""
-    place = graphs.arguments(call)["weight"]
-    if (
-        place.op != "call_module"
-        or graphs.source(place).op != "get_attr"
-        or len(graphs.shape(graphs.source(place))) < 2
-    ):
+def _stored(place: Node) -> Node:
+    return graphs.source(quantize) if (quantize := unfolded.quantizer_of(place)) else place
+
+
+def _readers(place: Node) -> list[Node]:
+    """Conversion gives each reader of a Q its own DQ."""
+    quantize = unfolded.quantizer_of(place)
+    return [user for copy in (quantize.users if quantize else [place]) for user in copy.users]
+
+
+def _has_plain_weight(call: Node) -> bool:
+    """A plain weight is stored, and has symmetric scales: one in all, or one for each output channel."""
+    quantize = unfolded.quantizer_of(place := graphs.arguments(call)["weight"])
+    if not (quantize and (note := unfolded.note(quantize)) and note.least_scale is not None):
         return False
-    observer: Any = module.get_submodule(place.target)
-    if getattr(observer, "quant_max", None) not in (7, 127):  # a plugin's limits are its own affair
-        return False
-    if isinstance(observer, PerChannelMinMaxObserver):
-        return bool(observer.qscheme == torch.per_channel_symmetric and observer.ch_axis == products.output_axis(call))
-    return isinstance(observer, MinMaxObserver) and observer.qscheme == torch.per_tensor_symmetric
+    given, axis = graphs.arguments(quantize), products.output_axis(call)
+    is_stored = _stored(place).op == "get_attr" and len(graphs.shape(place)) > 1
+    return is_stored and given["quant_max"] in (7, 127) and given.get("axis", axis) == axis  # others are a plugin's

@@ -27,9 +27,9 @@ _BITS = range(2, 9)
 
 @torch.no_grad()
 def run(job: Rank, out: Path) -> RankingFacts:
-    work = Preparation(job, out, job.ranges)
+    work = Preparation(job)
     naming = _Naming(work)
-    module, weights, split = work.calibrated(job.ranges)
+    module, weights, split = work.simulated_graph(job.ranges)
     exact = Simulation(module, weights=False, activations=False)
     moments = lockstep.float_moments(weights if job.recovers else [], exact, work.samples, split.fitting)
     free, options = _free_units(weights, work), dict[Weight, dict[int, Rounded]]()
@@ -101,7 +101,7 @@ class _Naming:
     """A module's name reads better, but picks a call only if it is the module's only one."""
 
     def __init__(self, work: Preparation) -> None:
-        modules = [origin.module for origin in origins.distinct(graphs.calls(work.module))]
+        modules = [origin.module for origin in origins.distinct(graphs.calls(work.float_graph()))]
         enclosing = Counter(".".join(x.split(".")[:depth]) for x in modules for depth in range(1, x.count(".") + 2))
         self._leaves = {name for name in modules if name and enclosing[name] == 1 and glob.escape(name) == name}
 

@@ -25,9 +25,9 @@ _FEWEST_TO_JUDGE = 4
 def run(job: Recover, out: Path) -> RecoveryFacts:
     if job.export.facts(ExportFacts).quantized:
         return RecoveryFacts()
-    work = Preparation(job, out, job.ranges)
-    sources = Sources.of_outputs(work.module)
-    module, weights, split = work.calibrated(job.ranges)
+    work = Preparation(job)
+    sources = Sources.of_outputs(work.float_graph())
+    module, weights, split = work.simulated_graph(job.ranges)
     exact, rounded = (Simulation(module, weights=rounds, activations=rounds) for rounds in (False, True))
     if job.mode == "off" or not weights:
         return RecoveryFacts(nearest=Judge(exact, work.samples, split, sources).of(rounded))

@@ -68,7 +68,7 @@ def adopt(weight: Weight, result: Rounded, exact: Simulation, rounded: Simulatio
     rounded.constants |= dict.fromkeys(weight.places, result.value)
     weight.pin(result.steps)
     for bias in weight.biases:
-        rounded.set_bias(bias, exact.constants[bias] + result.bias_change)
+        rounded.set_constant(bias, exact.constants[bias] + result.bias_change)
 
 
 def float_moments(
