@@ -23,9 +23,9 @@ def build(
     as_json: cli.Json = False,
 ) -> None:
     """Compile a spec to a .pte, and verify it. With several specs, each goes to its own folder under --out."""
-    from qpipe.pipeline import head_start
+    from qpipe.pipeline import early_start
 
-    head_start.give(cache=not no_cache, jobs=jobs)
+    early_start.start_worker(cache=not no_cache, jobs=jobs)
     from qpipe import api
     from qpipe.outputs import refusal
     from qpipe.pipeline import project

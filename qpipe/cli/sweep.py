@@ -19,10 +19,10 @@ def sweep(
     as_json: cli.Json = False,
 ) -> None:
     """Build many variants of a spec, and mark the best."""
-    from qpipe.pipeline import head_start
+    from qpipe.pipeline import early_start
 
     if not scheduler:
-        head_start.give(cache=not no_cache, jobs=jobs)
+        early_start.start_worker(cache=not no_cache, jobs=jobs)
     from qpipe import api
     from qpipe.sweep import tables
 
