@@ -124,7 +124,7 @@ def test_the_c_interface_feeds_state_back(build):
 
 @pytest.mark.slow
 def test_state_that_is_not_tied_gets_the_yaml_that_ties_it(spec):
-    report = qpipe.build(spec("stateful:passed_state", M4, quantizer={"io": "int8"}), strict=True)
+    report = qpipe.build(spec("stateful:passed_state", M4, quantizer={"io": "int8"}))
     assert (report.passed, len(report.findings)) == (True, 2)
     assert "interface: {outputs: {output_1: {feeds: h}}}" in finding(report, "state").hint
     assert "{output_2: {feeds: c}}" in report.findings[1].hint

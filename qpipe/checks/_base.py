@@ -30,12 +30,6 @@ class Finding(Facts):
     """The one that it is about. In a program with several, the message is made to name it."""
 
 
-class Remark(Finding):
-    """A warning about something that the spec does not demand, so it fails nothing, even under `--strict`."""
-
-    severity: Severity = "warning"
-
-
 class Skip(Exception):
     """A check cannot look, or cannot look further. Findings that it has yielded still count."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Literal
 
-from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
+from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.errors import ToolError
 from qpipe.facts import Facts
 from qpipe.facts.model import ExportFacts
@@ -13,7 +13,7 @@ from qpipe.facts.program import ProgramFacts
 class Outcome(Facts):
     name: str
     status: Literal["passed", "failed", "skipped"]
-    """A check with any finding but a remark has failed, even if a warning lets the build pass."""
+    """A check with any finding has failed, even if a warning lets the build pass."""
     reason: str | None = None
 
 
@@ -36,8 +36,6 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
                 raise Skip("it is turned off")
             for finding in check.run(evidence):
                 severity = "error" if strict else check.severity or finding.severity
-                if isinstance(finding, Remark):
-                    severity = "warning"
                 found.append(_placed(finding, evidence).model_copy(update={"check": check.name, "severity": severity}))
         except Skip as skip:
             reason = str(skip)
@@ -47,9 +45,8 @@ def judge(checks: Iterable[Check], evidence: Evidence, strict: bool = False) -> 
             raise ToolError(
                 f"the plugin check {check.name} failed: {error!r}", hint="mend it or turn it off"
             ) from error
-        failed = any(not isinstance(finding, Remark) for finding in found)
-        status: Literal["passed", "failed", "skipped"] = "failed" if failed else "skipped" if reason else "passed"
-        outcomes.append(Outcome(name=check.name, status=status, reason=None if failed else reason))
+        status: Literal["passed", "failed", "skipped"] = "failed" if found else "skipped" if reason else "passed"
+        outcomes.append(Outcome(name=check.name, status=status, reason=None if found else reason))
         findings += _merged(found)
     return Verdict(checks=outcomes, findings=sorted(findings, key=lambda finding: finding.severity))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt
 
 from qpipe import targets
-from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
+from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.program import ProgramFacts
 from qpipe.spec.fields import Size
 from qpipe.spec.target_section import TargetSpec
@@ -16,8 +16,8 @@ class Budget(Check):
 
     `ram` is for tensors: the planned arenas, plus the largest NPU scratch and fast scratch of any partition.
     `total_ram` adds the runtime's allocators on a 32-bit core, and the program where the memory mode keeps it in RAM.
-    Neither counts the stack. If only `ram` is set and the total exceeds it, there is a warning, which `--strict` lets
-    pass. Cycles are Vela's estimate, summed over the partitions, and leave out whatever runs on the CPU.
+    Neither counts the stack. If only `ram` is set and the total exceeds it, there is a warning.
+    Cycles are Vela's estimate, summed over the partitions, and leave out whatever runs on the CPU.
 
     A `goal` searches equivalent programs for one that fits, and `qpipe sweep` the settings that change the model.
     """
@@ -72,7 +72,8 @@ class Budget(Check):
                 search = f"set `goal: {goal}` to search for a program that fits, or " if spec and not spec.goal else ""
                 yield Finding(message=f"{what.format(used)}, and the budget is {limit:,}", why=why, hint=search + hint)
         if self.ram is not None and self.total_ram is None and program.ram_bytes <= self.ram < total:
-            yield Remark(
+            yield Finding(
+                severity="warning",
                 message=f"the tensors fit the budget of {self.ram:,} bytes of RAM, but the total is {total:,}",
                 why=everything,
                 hint="set checks.budget.total_ram to what the board can spare",

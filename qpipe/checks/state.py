@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pydantic import Field
 
-from qpipe.checks._base import Check, Evidence, Finding, Remark, Skip
+from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts, QuantizeFacts
 from qpipe.facts.numerics import BaselineFacts, Overrun, RunFacts
@@ -18,7 +18,7 @@ class State(Check):
     ExecuTorch does not store a mutable buffer's initial value: on the device it starts as whatever was in RAM.
 
     The fixes `state-read` and `initial-state` repair these. Or pass the state as an input and an output, and tie
-    them with `feeds`. If an output looks like such state and is not tied, there is a warning that `--strict` lets pass.
+    them with `feeds`. If an output looks like such state and is not tied, there is a warning.
 
     If a method such as `reset` makes the model repeat its first outputs, the program has to repeat its own exactly.
 
@@ -33,6 +33,8 @@ class State(Check):
     """The most calls that firmware makes between two resets. State need not fit its range for longer than that."""
     in_turns: bool = False
     """Whether firmware calls the methods in turns, as calibration does, and none of them several times in a row."""
+    allow_untied: bool = False
+    """Set this if an output only looks like state, and firmware never copies it back to an input."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         wanted = [] if evidence.is_audit else evidence[ExportFacts].state
@@ -45,7 +47,7 @@ class State(Check):
                 hint=evidence.fix_hint("state-read") or explicit,
             )
         if not evidence.is_audit and evidence.spec.quantization:
-            yield from _untied(evidence)
+            yield from () if self.allow_untied else _untied(evidence)
             baseline = None if evidence[ExportFacts].quantized else evidence.get(BaselineFacts)
             for overrun in baseline.overruns if baseline else ():
                 is_cut_short = self.max_calls is not None and self.max_calls <= overrun.calibrated_calls
@@ -104,9 +106,11 @@ def _untied(evidence: Evidence) -> Iterator[Finding]:
     for output in (port for port in model.outputs if port.label in model.untied):
         fed = names[model.untied[output.label]]
         tie = f"interface: {{outputs: {{{output.name}: {{feeds: {fed}}}}}}}"
-        yield Remark(
+        tie += "" if output.method == FORWARD else " to the method"
+        yield Finding(
+            severity="warning",
             message=f'output "{output.name}" looks like the next value of input "{fed}", and is not tied to it',
             why="the two are calibrated apart, so firmware that copies the codes of one to the other corrupts them",
-            hint=f"if firmware does that, add {tie}" + ("" if output.method == FORWARD else " to the method"),
+            hint=f"if firmware does that, add {tie}; if not, set checks: {{state: {{allow_untied: true}}}}",
             method=output.method,
         )

@@ -100,7 +100,7 @@ def test_random_calibration_data(snapshot):
 @pytest.mark.parametrize(("key", "field"), [("pte", "bytes"), ("ram", "ram_bytes"), ("npu_cycles", "npu_cycles")])
 def test_budget_holds_to_the_byte(key, field, snapshot):
     used = getattr(Stored("npu").evidence[ProgramFacts], field)
-    assert status(Stored("npu", checks={"budget": {key: used}}).verdict(), "budget") == "passed"
+    assert status(Stored("npu", checks={"budget": {"total_ram": "1MiB", key: used}}).verdict(), "budget") == "passed"
     assert Stored("npu", checks={"budget": {key: used - 1}}).text() == snapshot
 
 
@@ -111,12 +111,21 @@ def test_the_total_ram_holds_to_the_byte(snapshot):
     assert Stored("npu", checks={"budget": {"total_ram": total - 1}}).text() == snapshot
 
 
-def test_a_budget_of_ram_that_only_the_tensors_meet_says_so_and_fails_nothing(snapshot):
+def test_a_budget_of_ram_that_only_the_tensors_meet_is_a_warning(snapshot):
     tensors = Stored("npu").evidence[ProgramFacts].ram_bytes
-    stored = Stored("npu", checks={"budget": {"ram": tensors, "severity": "error"}})
+    stored = Stored("npu", checks={"budget": {"ram": tensors}})
     assert stored.text() == snapshot
-    assert stored.verdict(strict=True).passed
+    assert (stored.verdict().passed, stored.verdict(strict=True).passed) == (True, False)
     assert not Stored("npu", checks={"budget": {"ram": tensors, "total_ram": "1MiB"}}).text()
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_an_output_that_looks_like_state_is_a_warning_that_the_spec_can_dismiss(allowed):
+    stored = Stored("npu", checks={"state": {"allow_untied": allowed}})
+    model = stored.evidence[ExportFacts]
+    stored.change(ExportFacts, untied={model.outputs[0].label: model.inputs[0].label})
+    assert (stored.verdict().passed, stored.verdict(strict=True).passed) == (True, allowed)
+    assert ("checks: {state: {allow_untied: true}}" in stored.text()) != allowed
 
 
 @pytest.mark.parametrize(
