@@ -65,7 +65,7 @@ def _method(build: Build, name: str) -> MethodSummary:
     evidence = build.evidence
     ports = (evidence.get(LowerFacts) or evidence[ExportFacts]).only(name)
     program = whole.only(name) if (whole := evidence.get(ProgramFacts)) else None
-    kernels = (step.op for step in program.instructions() if step.op in program.operators) if program else ()
+    kernels = (call.op for call in program.instructions() if call.op in program.operators) if program else ()
     delegates = program.delegates if program else ()
     return MethodSummary(
         inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],

@@ -28,7 +28,7 @@ class _Edge:
 @dataclass
 class _Saving:
     edges: list[_Edge] = field(default_factory=list)
-    steps: list[tuple[Instruction, Tensor]] = field(default_factory=list)
+    calls: list[tuple[Instruction, Tensor]] = field(default_factory=list)
     """CPU kernels that would go, and the tensors that would go with them."""
     cycles: int = 0
     scratch_bytes: int = 0
@@ -50,28 +50,25 @@ def notes(evidence: Evidence) -> Iterator[Note]:
         ("converting", _conversions(edges), {"dtype": "int16" if evidence.spec.schemes == {"a16w8"} else "int8"}),
         ("transposing", _transposes(edges, program), {"layout": "channels-last"}),
     ):
-        if (
-            saving.edges
-            and (cost := _cost(saving, program))
-            and setting.get("dtype", "float") in evidence.target.kind.io
-        ):
+        is_possible = saving.edges and setting.get("dtype", "float") in evidence.target.kind.io
+        if is_possible and (cost := _cost(saving, program)):
             names = listing(f'"{edge.port.name}"' for edge in saving.edges)
             yield Note(message=f"{verb} {names} takes {cost}", yaml=_yaml(saving.edges, setting))
 
 
 def _path(program: ProgramFacts, tensor: Tensor, side: str) -> Iterator[tuple[Instruction, Tensor]]:
     while True:
-        steps = [x for x in program.main.instructions if any(y.base == tensor.base for y in _outer(x, side))]
-        if len(steps) != 1:
+        calls = [x for x in program.main.instructions if any(y.base == tensor.base for y in _outer(x, side))]
+        if len(calls) != 1:
             return
-        yield steps[0], tensor
-        if not (steps[0].converts or plain_name(steps[0].name) in _IN_ANY_ORDER):
+        yield calls[0], tensor
+        if not (calls[0].converts or plain_name(calls[0].name) in _IN_ANY_ORDER):
             return
-        tensor = steps[0].writes[-1] if side == "inputs" else steps[0].reads[0]
+        tensor = calls[0].writes[-1] if side == "inputs" else calls[0].reads[0]
 
 
-def _outer(step: Instruction, side: str) -> list[Tensor]:
-    return step.reads if side == "inputs" else step.writes
+def _outer(call: Instruction, side: str) -> list[Tensor]:
+    return call.reads if side == "inputs" else call.writes
 
 
 def _conversions(edges: list[_Edge]) -> _Saving:
@@ -79,25 +76,25 @@ def _conversions(edges: list[_Edge]) -> _Saving:
     for edge in edges:
         if edge.path and edge.path[0][0].converts and edge.port.dtype == "float32":
             saving.edges.append(edge)
-            saving.steps.append(edge.path[0])
+            saving.calls.append(edge.path[0])
     return saving
 
 
 def _transposes(edges: list[_Edge], program: ProgramFacts) -> _Saving:
     saving, counted = _Saving(), set[int]()
     for edge in (edge for edge in edges if edge.path and not edge.port.layout and len(edge.port.shape) > 2):
-        (step, tensor), rank = edge.path[-1], len(edge.port.shape)
+        (call, tensor), rank = edge.path[-1], len(edge.port.shape)
         order = [0, *range(2, rank), 1] if edge.side == "inputs" else [0, rank - 1, *range(1, rank - 1)]
-        if step.delegate is None:
-            if step.options.get("perm") == order:
+        if call.delegate is None:
+            if call.options.get("perm") == order:
                 saving.edges.append(edge)
-                saving.steps.append((step, tensor))
-        elif known := program.main.delegates[step.delegate].transposes:
-            position = [x.base for x in _outer(step, edge.side)].index(tensor.base)
+                saving.calls.append((call, tensor))
+        elif known := program.main.delegates[call.delegate].transposes:
+            position = [x.base for x in _outer(call, edge.side)].index(tensor.base)
             if position in getattr(known, edge.side):
                 saving.edges.append(edge)
-                if step.index not in counted:
-                    counted.add(step.index)
+                if call.index not in counted:
+                    counted.add(call.index)
                     saving.cycles += known.cycles
                     saving.scratch_bytes = max(saving.scratch_bytes, known.ram_bytes)
     return saving
@@ -105,18 +102,18 @@ def _transposes(edges: list[_Edge], program: ProgramFacts) -> _Saving:
 
 def _cost(saving: _Saving, program: ProgramFacts) -> str:
     """Empty if it is too little to mention. The CPU is taken to need a cycle for each byte that it would not touch."""
-    lives, gone = lifetimes.lives(program.main), {tensor.base for _, tensor in saving.steps}
+    lives, gone = lifetimes.lives(program.main), {tensor.base for _, tensor in saving.calls}
     arena = lifetimes.peak(lives) - lifetimes.peak(life for life in lives if life.tensor.base not in gone)
     if program.overlay:
         arena = min(arena, max(program.arena_bytes - program.scratch_bytes, 0))
-    touched = sum(tensor.bytes for _, tensor in saving.steps)
+    touched = sum(tensor.bytes for _, tensor in saving.calls)
     if program.npu_cycles:
         shares = {
             "the NPU's cycles": saving.cycles / program.npu_cycles,
             "the cycles": touched / (touched + program.npu_cycles),
         }
     elif not program.delegates and work.macs(program):
-        uncounted = sum(tensor.bytes for step, tensor in saving.steps if not work.copied_by(step))
+        uncounted = sum(tensor.bytes for call, tensor in saving.calls if not work.copied_by(call))
         weight = work.MACS_PER_COPIED_BYTE
         shares = {"the work": weight * touched / (work.cost(program) + weight * uncounted)}
     else:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +14,7 @@ from qpipe.report.documents import Report
 from qpipe.report.metrics import METRICS
 from qpipe.spec.fields import Size
 
-_FORM = re.compile(r"([\w.]+)\s*:\s*([+\-\N{MINUS SIGN}]?)\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%|[a-z]*)", re.IGNORECASE)
+_SYNTAX = re.compile(r"([\w.]+)\s*:\s*([+\-\N{MINUS SIGN}]?)\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%|[a-z]*)", re.IGNORECASE)
 _HIGHER_IS_BETTER = ("top1", "score", "_db")
 
 
@@ -35,7 +36,7 @@ class RegressionLimit:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if not (match := _FORM.fullmatch(text.strip())):
+        if not (match := _SYNTAX.fullmatch(text.strip())):
             raise UsageError(
                 f'--fail-on cannot be "{text}"', hint="write it like npu_cycles:+2%, ram_bytes:+1KiB or top1:-0.01"
             )
@@ -65,11 +66,9 @@ class RegressionLimit:
 def _amount(metric: str, number: str, unit: str) -> float:
     if unit in ("", "%") or (unit.lower() == "db" and metric.endswith("_db")):
         return float(number) / 100 if unit == "%" else float(number)
-    try:
-        if metric.endswith("_bytes"):
+    if metric.endswith("_bytes"):
+        with suppress(ValidationError):
             return TypeAdapter[int](Size).validate_python(number + unit)
-    except ValidationError:
-        pass
     raise UsageError(f'{metric} is not measured in "{unit}"', hint="give a plain number, or a share with %")
 
 

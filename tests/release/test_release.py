@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import qpipe
+from qpipe.report.views import terminal
 from tests.support import IMPROVEMENTS, QPIPE, applied, install
 
 RELEASE = Path(__file__).parent / "0.1.0"
@@ -76,6 +77,7 @@ def test_a_lock_opens_and_refuses_other_bytes_alone(old, cli):
 def test_a_report_opens_whole(old):
     report, _ = qpipe.Report.find(old / "built")
     assert report.model_dump(mode="json", exclude_unset=True) == json.loads((old / "built/report.json").read_text())
+    assert "for tensors" in terminal.summary(report).plain
 
 
 def test_a_build_folder_runs_is_audited_and_is_compared(old, cli):

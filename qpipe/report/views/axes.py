@@ -2,8 +2,7 @@
 
 import math
 from dataclasses import dataclass
-
-_LEFT, _RIGHT, _TOP, _BOTTOM = 84, 970, 20, 326
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -15,21 +14,6 @@ class PlotAxis:
     start: int
     end: int
 
-    @classmethod
-    def spanning(cls, title: str, values: list[float], start: int, end: int) -> "PlotAxis":
-        """Ticks fall on 1, 2 or 5 times a power of ten."""
-        span = max(values) - min(values) or abs(values[0]) / 10 or 1
-        power = 10 ** math.floor(math.log10(span / 6))
-        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
-        return cls(
-            title,
-            math.floor(min(values) / step - 0.1) * step,
-            math.ceil(max(values) / step + 0.1) * step,
-            step,
-            start,
-            end,
-        )
-
     def at(self, value: float) -> float:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
@@ -39,9 +23,14 @@ class PlotAxis:
         return [(self.at(value), f"{value:,.{max(0, -math.floor(math.log10(self.step)))}f}") for value in values]
 
 
-def across(title: str, values: list[float]) -> PlotAxis:
-    return PlotAxis.spanning(title, values, _LEFT, _RIGHT)
+def _spanning(title: str, values: list[float], start: int, end: int) -> PlotAxis:
+    """Makes an axis whose ticks fall on 1, 2 or 5 times a power of ten."""
+    span = max(values) - min(values) or abs(values[0]) / 10 or 1
+    power = 10 ** math.floor(math.log10(span / 6))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 6)
+    low, high = math.floor(min(values) / step - 0.1) * step, math.ceil(max(values) / step + 0.1) * step
+    return PlotAxis(title, low, high, step, start, end)
 
 
-def up(title: str, values: list[float]) -> PlotAxis:
-    return PlotAxis.spanning(title, values, _BOTTOM, _TOP)
+across = partial(_spanning, start=84, end=970)
+up = partial(_spanning, start=326, end=20)

@@ -40,25 +40,14 @@ def compare(first: Report, second: Report) -> dict[str, Any]:
 
 
 def _shown(value: Any) -> str:
-    return (
-        "-"
-        if value is None
-        else f"{value:,}"
-        if type(value) is int
-        else f"{value:.4g}"
-        if isinstance(value, float)
-        else str(value)
-    )
+    return "-" if value is None else terminal.number(value)
 
 
 def _change(name: str, first: Any, second: Any) -> str:
     if not (isinstance(first, int | float) and isinstance(second, int | float)):
         return ""
-    return (
-        f"{(second - first) / first:+.1%}"
-        if first and name.endswith(("bytes", "cycles", "macs"))
-        else f"{second - first:+.4g}"
-    )
+    is_relative = first and name.endswith(("bytes", "cycles", "macs"))
+    return f"{(second - first) / first:+.1%}" if is_relative else f"{second - first:+.4g}"
 
 
 def rows(difference: dict[str, Any]) -> list[tuple[str, str, str, str, str]]:

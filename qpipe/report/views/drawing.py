@@ -36,8 +36,8 @@ def draw(layers: list[Layer]) -> Drawing:
     boxes, top = {}, _GAP
     for first in range(0, len(levels), _COLUMNS):
         row = [levels[level] for level in range(first, min(first + _COLUMNS, len(levels)))]
-        for step, level in enumerate(row):
-            column = _COLUMNS - 1 - step if first // _COLUMNS % 2 else step
+        for place, level in enumerate(row):
+            column = _COLUMNS - 1 - place if first // _COLUMNS % 2 else place
             for lane, layer in enumerate(level):
                 boxes[layer.id] = Box(layer, 2 + column * (BOX_WIDTH + _GAP), top + lane * _LANE)
         top += max(map(len, row)) * _LANE + _GAP
@@ -51,8 +51,8 @@ def _edge(start: Box, end: Box, boxes: Iterable[Box]) -> str:
     if start.x == end.x and not any(box.x == start.x and start.y < box.y < end.y for box in boxes):
         return f"M{centre} {start.y + BOX_HEIGHT}L{centre} {end.y}"
     goes_right = start.x < end.x or start.x == end.x < BOX_WIDTH
-    leaves, step = (start.x + BOX_WIDTH, _GAP) if goes_right else (start.x, -_GAP)
+    leaves, shift = (start.x + BOX_WIDTH, _GAP) if goes_right else (start.x, -_GAP)
     if abs(start.x - end.x) == BOX_WIDTH + _GAP and abs(start.y - end.y) <= _LANE:
-        return f"M{leaves} {middle}L{leaves + step} {end.y + BOX_HEIGHT // 2}"
-    gap, above = leaves + step // 2, end.y - (_LANE - BOX_HEIGHT) * 3 // 4
+        return f"M{leaves} {middle}L{leaves + shift} {end.y + BOX_HEIGHT // 2}"
+    gap, above = leaves + shift // 2, end.y - (_LANE - BOX_HEIGHT) * 3 // 4
     return f"M{leaves} {middle}L{gap} {middle}L{gap} {above}L{centre} {above}L{centre} {end.y}"

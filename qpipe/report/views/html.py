@@ -10,14 +10,8 @@ from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report.documents import Report
 from qpipe.report.views import drawing, overrides, precision, terminal, tracing
+from qpipe.report.views.terminal import number as number
 from qpipe.spec.sections import Spec
-
-
-def number(value: Any) -> str:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return "" if value is None else str(value)
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
-
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__ or ""),

@@ -29,10 +29,8 @@ class Inference:
         for index in range(min(self.facts.samples, _SHOWN)):
             for name, array in self.outputs.items():
                 values = array[index].ravel()
-                shown = " ".join(f"{value:.4g}" for value in values[:12].tolist()) + (
-                    " ..." if values.size > 12 else ""
-                )
-                rows.append((index, name, values.argmax(), shown))
+                shown = " ".join(f"{value:.4g}" for value in values[:12].tolist())
+                rows.append((index, name, values.argmax(), f"{shown} ..." if values.size > 12 else shown))
         if self.saved:
             rest = f"; saved to {self.saved}"
         else:

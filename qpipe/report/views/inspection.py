@@ -10,15 +10,16 @@ from qpipe.facts import Port
 from qpipe.facts.program import Method, ProgramFacts
 from qpipe.report.views import terminal
 
+_DELEGATE_KEYS = ("backend", "bytes", "scratch_bytes", "npu", "options")
+
 
 def describe(program: ProgramFacts, only: str | None = None) -> dict[str, Any]:
+    methods = (program.only(program.choose(only)) if only else program).methods
     return {
         "format": 1,
         "sha256": program.sha256,
         "bytes": program.bytes,
-        "methods": [
-            _method(method, program) for method in (program.only(program.choose(only)) if only else program).methods
-        ],
+        "methods": [_method(method, program) for method in methods],
         "constants": program.constants,
     }
 
@@ -28,17 +29,8 @@ def _method(method: Method, program: ProgramFacts) -> dict[str, Any]:
         "name": method.name,
         "inputs": program.ports(method, "input"),
         "outputs": program.ports(method, "output"),
-        "operators": Counter(step.op for step in method.instructions if step.namespace),
-        "delegates": [
-            {
-                "backend": x.backend,
-                "bytes": x.bytes,
-                "scratch_bytes": x.scratch_bytes,
-                "npu": x.npu,
-                "options": x.options,
-            }
-            for x in method.delegates
-        ],
+        "operators": Counter(call.op for call in method.instructions if call.namespace),
+        "delegates": [{key: getattr(x, key) for key in _DELEGATE_KEYS} for x in method.delegates],
         "arenas": method.arenas[1:],
         "state_bytes": sum(tensor.bytes for tensor in method.state),
     }
@@ -57,9 +49,8 @@ def _rows(method: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for op, count in method["operators"].items():
         yield "operator", f"{op} x{count}" if count > 1 else op
     for index, delegate in enumerate(method["delegates"]):
-        npu = (
-            f", for {delegate['npu']}, {terminal.size(delegate['scratch_bytes'])} of scratch" if delegate["npu"] else ""
-        )
+        scratch = terminal.size(delegate["scratch_bytes"])
+        npu = f", for {delegate['npu']}, {scratch} of scratch" if delegate["npu"] else ""
         yield f"delegate {index}", f"{delegate['backend']}, {terminal.size(delegate['bytes'])}{npu}"
     state = f", {terminal.size(method['state_bytes'])} of it state" if method["state_bytes"] else ""
     yield "memory", f"{' + '.join(map(terminal.size, method['arenas'])) or 'nothing'} planned{state}"

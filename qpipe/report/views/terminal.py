@@ -21,13 +21,15 @@ _DONE = {"refinement": "refined", "optimization": "optimized"}
 
 
 def size(count: float) -> str:
-    return (
-        f"{count:,.0f} B"
-        if count < 1024
-        else f"{count / 1024:,.1f} KiB"
-        if count < 1 << 20
-        else f"{count / (1 << 20):,.2f} MiB"
-    )
+    if count < 1024:
+        return f"{count:,.0f} B"
+    return f"{count / 1024:,.1f} KiB" if count < 1 << 20 else f"{count / (1 << 20):,.2f} MiB"
+
+
+def number(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return "" if value is None else str(value)
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
 def decibels(value: float | None) -> str:
@@ -83,11 +85,9 @@ def findings(items: Sequence[Finding]) -> Iterator[Text]:
 
 def verdict(result: Judged, subject: str) -> Text:
     severities, statuses = Counter(x.severity for x in result.findings), Counter(x.status for x in result.checks)
-    counts = [
-        *(plural(count, name) for name, count in severities.items()),
-        f"{plural(statuses['passed'], 'check')} passed",
-    ]
-    return outcome(result.status, f"{subject}: {', '.join(counts)}, {statuses['skipped']} skipped")
+    counts = [plural(count, name) for name, count in severities.items()]
+    counts += [f"{plural(statuses['passed'], 'check')} passed", f"{statuses['skipped']} skipped"]
+    return outcome(result.status, f"{subject}: {', '.join(counts)}")
 
 
 def outcome(status: str, what: str) -> Text:
@@ -101,19 +101,12 @@ def requirements(result: Judged) -> Iterator[tuple[str, str]]:
 
 def summary(report: Report) -> Text:
     notes = (Text.assemble(("note", "bold"), f": {x.message}\n   = help: {x.yaml}\n") for x in report.notes)
-    lines = [
-        *findings(report.findings),
-        *notes,
-        *_chosen_precision(report),
-        verdict(report, f"{report.name} for {report.target}"),
-    ]
-    return Text("\n").join([*lines, table(summary_rows(report), indent="  ")])
-
-
-def _chosen_precision(report: Report) -> Iterator[Text]:
+    lines = [*findings(report.findings), *notes]
     if report.precision and report.precision.chosen.overrides:
         rules = textwrap.indent(precision.as_yaml(report.precision), "  ")
-        yield Text.assemble(("note", "bold"), f": in place of `scheme: auto`, this builds the same:\n{rules}\n")
+        lines.append(Text.assemble(("note", "bold"), f": in place of `scheme: auto`, this builds the same:\n{rules}\n"))
+    lines += [verdict(report, f"{report.name} for {report.target}"), table(summary_rows(report), indent="  ")]
+    return Text("\n").join(lines)
 
 
 def _precision_rows(report: Report) -> Iterator[tuple[str, str]]:
@@ -150,36 +143,33 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
         elif quantized is not None and not came_quantized:
             yield label, f"{quantized:.4f} as a quantized graph, {against}"
     for output in report.quality:
-        steps = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
+        links = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
         if report.pte and not output.is_choice:
-            steps.append(f"quantized to shipped {decibels(output.quantized_to_shipped_db)}")
-        if steps:
-            yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(steps)}"
+            links.append(f"quantized to shipped {decibels(output.quantized_to_shipped_db)}")
+        if links:
+            yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(links)}"
     if len(report.error_growth) > 1:
-        yield (
-            "over time",
-            ", ".join(f"steps {x.first:,} to {x.last:,} {decibels(x.sqnr_db)}" for x in report.error_growth),
-        )
+        spans = (f"steps {x.first:,} to {x.last:,} {decibels(x.sqnr_db)}" for x in report.error_growth)
+        yield "over time", ", ".join(spans)
+
+
+def _runs_as(summary: Report | MethodSummary) -> str:
+    operators = int(summary.metrics["cpu_operators"] or 0)
+    return f"{plural(len(summary.delegates), 'delegate')}, {plural(operators, 'CPU operator')}"
 
 
 def method_figures(method: MethodSummary) -> str:
     metrics = method.metrics
-    parts = [plural(len(method.delegates), "delegate"), plural(int(metrics["cpu_operators"] or 0), "CPU operator")]
+    parts = [_runs_as(method)]
     parts += [f"{metrics['npu_cycles']:,} NPU cycles"] if "npu_cycles" in metrics else []
     parts += [f"{decibels(metrics['sqnr_db'])} from float"] if "sqnr_db" in metrics else []
     parts += [f"top-1 {metrics['top1']:.4f}"] if "top1" in metrics else []
     return ", ".join(parts)
 
 
-def _method_rows(report: Report) -> Iterator[tuple[str, str]]:
-    for name, method in report.methods.items():
-        yield "method", f"{name}: {method_figures(method)}"
-
-
 def _ram(report: Report) -> str:
-    tensors, runtime, total = (int(report.metrics.get(f"{x}ram_bytes") or 0) for x in ("", "runtime_", "total_"))
-    if not total:  # a report of release 0.1
-        return size(tensors)
+    tensors, runtime = (report.metrics.get(name) or 0 for name in ("ram_bytes", "runtime_ram_bytes"))
+    total = report.metrics.get("total_ram_bytes") or tensors
     parts = {"tensors": tensors, "the runtime": runtime, "the program": total - tensors - runtime}
     shares = ", ".join(f"{size(count)} for {what}" for what, count in parts.items() if count)
     uses_heap = any(targets.delegate_kind(x.backend).uses_heap for x in report.delegates)
@@ -205,10 +195,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         yield from (*_precision_rows(report), *_data_rows(report), *_quality_rows(report))
         return
     yield "program" if report.passed else "rejected", f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
-    yield (
-        "runs as",
-        f"{plural(len(report.delegates), 'delegate')}, {plural(int(metrics['cpu_operators']), 'CPU operator')}",
-    )
+    yield "runs as", _runs_as(report)
     yield from requirements(report)
     yield "RAM", _ram(report)
     if "npu_cycles" in metrics:
@@ -219,13 +206,12 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         yield "goal", search_outcome(report.search)
     yield from _data_rows(report)
     yield from _quality_rows(report)
-    yield from _method_rows(report)
+    for name, method in report.methods.items():
+        yield "method", f"{name}: {method_figures(method)}"
     for fix in report.fixes:
         places = listing(dict.fromkeys(origin.module or str(origin) for origin in fix.origins) or fix.nodes, 4)
-        yield (
-            _DONE.get(fix.kind, "repaired"),
-            f"{fix.name} at {places}" + (f" ({listing(fix.notes, 2)})" if fix.notes else ""),
-        )
+        notes = f" ({listing(fix.notes, 2)})" if fix.notes else ""
+        yield _DONE.get(fix.kind, "repaired"), f"{fix.name} at {places}{notes}"
     yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")
     if "runner_sqnr_db" in metrics:
         lowering = decibels(metrics.get("runner_lowering_sqnr_db"))

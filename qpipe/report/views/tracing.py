@@ -23,12 +23,9 @@ PLACES = {
 _WORST = 3
 
 
-def _only_moves(layer: Layer) -> bool:
-    return all(origin.op in DATA_MOVEMENT for origin in layer.members)
-
-
 def _shares_its_scale(layer: Layer) -> bool:
-    return _only_moves(layer) or layer.members[0].op in ("relu", "hardtanh", "clamp", "max_pool2d")
+    only_moves = all(origin.op in DATA_MOVEMENT for origin in layer.members)
+    return only_moves or layer.members[0].op in ("relu", "hardtanh", "clamp", "max_pool2d")
 
 
 def worst(trace: TraceFacts) -> list[Layer]:
@@ -80,12 +77,8 @@ def _rule(origin: Origin, trace: TraceFacts) -> dict[str, Any]:
 
 def document(trace: TraceFacts, spec: Spec) -> dict[str, Any]:
     def entry(layer: Layer) -> dict[str, Any]:
-        return {
-            "name": layer.label,
-            "module": layer.members[0].module,
-            "op": layer.operators,
-            "id": layer.id,
-        } | layer.model_dump()
+        derived = {"name": layer.label, "module": layer.members[0].module, "op": layer.operators, "id": layer.id}
+        return derived | layer.model_dump()
 
     return {
         "format": 1,
