@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, get_args
 
 from pydantic import BaseModel
+from pydantic.fields import FieldInfo
 
 from qpipe import checks, targets
 from qpipe.errors import UsageError, suggest
@@ -15,50 +16,50 @@ from qpipe.spec.fields import Section
 from qpipe.spec.sections import CheckSpec, Spec
 
 _GENERATED = "<!-- Generated from the code by `make generate`. -->\n"
+_INTRODUCTIONS = {
+    "spec": "# Spec keys\n\nHow specs are read and combined is in [Writing a spec](../spec.md).\n",
+    "checks": "# Checks\n\nHow to configure them is in [Verification](../verification.md).\n",
+    "fixes": "# Fixes\n\nHow to choose them, or write your own, is in [Fixes](../fixes.md).\n",
+}
 
 
-def _choices(annotation: Any) -> list[str]:
-    found = [
-        choice
-        for part in get_args(annotation)
-        for choice in ([str(part)] if isinstance(part, str | int) else _choices(part))
-    ]
-    return list(dict.fromkeys(found))
+def _parts(annotation: Any) -> Iterator[Any]:
+    """Yields a type annotation and everything within it, such as a union's members and a literal's values."""
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    is_empty = field.default in (None, [], {}) or isinstance(field.default, BaseModel)
+    return "" if is_empty else f"`{json.dumps(field.default)}`".replace('"', "")
 
 
 def _fields(model: type[Section], without: tuple[str, ...] = ()) -> list[str]:
     model.model_rebuild()
     rows, descriptions = [], model.descriptions()
     for name, field in model.model_fields.items():
-        default = "required" if field.is_required() else field.default
-        plain = (
-            default
-            if field.is_required()
-            else ""
-            if default in (None, [], {}) or isinstance(default, BaseModel)
-            else f"`{json.dumps(default)}`".replace('"', "")
-        )
-        choices = ", ".join(f"`{choice}`" for choice in _choices(field.annotation))
+        choices = dict.fromkeys(f"`{part}`" for part in _parts(field.annotation) if isinstance(part, str | int))
         about = " ".join(descriptions.get(name, "").split())
-        if "," in choices:
-            about += f" One of {choices}."
+        if len(choices) > 1:
+            about += f" One of {', '.join(choices)}."
         if about and name not in without:
-            rows.append(f"| `{name}` | {plain} | {about.strip()} |")
+            rows.append(f"| `{name}` | {_default(field)} | {about.strip()} |")
     return ["| Key | Default | Meaning |", "|---|---|---|", *rows] if rows else []
 
 
-def check_page(check: type[checks.Check]) -> str:
-    return (
-        "\n".join([f"## {check.name}", "", inspect.getdoc(check) or "", "", *_fields(check, ("severity",))]).rstrip()
-        + "\n"
-    )
+def _check_page(check: type[checks.Check]) -> str:
+    lines = [f"## {check.name}", "", inspect.getdoc(check) or "", "", *_fields(check, ("severity",))]
+    return "\n".join(lines).rstrip() + "\n"
 
 
 def _families_with(features: tuple[str, ...]) -> list[str]:
     return [family.name for family in targets.FAMILIES if features and set(features) <= set(family.features)]
 
 
-def fix_page(fix: Declaration) -> str:
+def _fix_page(fix: Declaration) -> str:
     facts = [
         f"Kind: {fix.kind}.",
         f"Targets: {', '.join(fix.targets or _families_with(fix.requires)) or 'all'}.",
@@ -79,8 +80,8 @@ def fix_page(fix: Declaration) -> str:
 
 
 def explain(name: str) -> dict[str, str]:
-    known = {key: ("check", check_page(check)) for key, check in checks.registry().items()}
-    known |= {key: ("fix", fix_page(fix)) for key, fix in catalog().items()}
+    known = {key: ("check", _check_page(check)) for key, check in checks.registry().items()}
+    known |= {key: ("fix", _fix_page(fix)) for key, fix in catalog().items()}
     if (key := name.lower().replace("_", "-")) not in known:
         raise UsageError(f'there is no check or fix "{name}"', hint=suggest(key, known))
     return {"name": key, "kind": known[key][0], "text": known[key][1]}
@@ -96,45 +97,17 @@ def summaries() -> Iterator[tuple[str, str, str]]:
 def _sections(model: type[Section], path: str, seen: set[type]) -> Iterator[str]:
     seen.add(model)
     yield "\n".join([f"## {path or 'Top level'}", "", inspect.getdoc(model) or "", "", *_fields(model), ""])
-
-    def nested(annotation: Any) -> Iterator[type[Section]]:
-        if isinstance(annotation, type) and issubclass(annotation, Section):
-            yield annotation
-        for part in get_args(annotation):
-            yield from nested(part)
-
     for name, field in model.model_fields.items():
-        for section in nested(field.annotation):
+        for section in (x for x in _parts(field.annotation) if isinstance(x, type) and issubclass(x, Section)):
             if section not in seen and section is not CheckSpec:
-                twins = [other for other, x in model.model_fields.items() if section in nested(x.annotation)]
-                yield from _sections(
-                    section,
-                    " and ".join(f"{path}.{twin}".lstrip(".") for twin in twins)
-                    if len(twins) > 1
-                    else f"{path.partition(' ')[0]}.{name}".lstrip("."),
-                    seen,
-                )
+                twins = [other for other, x in model.model_fields.items() if section in _parts(x.annotation)]
+                keys = [f"{path}.{twin}" for twin in twins] if len(twins) > 1 else [f"{path.partition(' ')[0]}.{name}"]
+                yield from _sections(section, " and ".join(key.lstrip(".") for key in keys), seen)
 
 
 def pages() -> dict[str, str]:
     """By their paths in the repository."""
     built_in = [check for check in checks.registry().values() if check.__module__.startswith("qpipe.")]
-    bodies = {
-        "spec": [
-            "# Spec keys\n\nHow specs are read and combined is in [Writing a spec](../spec.md).\n",
-            *_sections(Spec, "", set()),
-        ],
-        "checks": [
-            "# Checks\n\nHow to configure them is in [Verification](../verification.md).\n",
-            *map(check_page, built_in),
-        ],
-        "fixes": [
-            "# Fixes\n\nHow to choose them, or write your own, is in [Fixes](../fixes.md).\n",
-            *(
-                fix_page(catalog()[name])
-                for name in sorted(catalog())
-                if catalog()[name].reference.startswith("qpipe.")
-            ),
-        ],
-    }
-    return {f"docs/reference/{name}.md": "\n".join([_GENERATED, *parts]) for name, parts in bodies.items()}
+    fixes = [fix for _, fix in sorted(catalog().items()) if fix.reference.startswith("qpipe.")]
+    bodies = {"spec": _sections(Spec, "", set()), "checks": map(_check_page, built_in), "fixes": map(_fix_page, fixes)}
+    return {f"docs/reference/{x}.md": "\n".join([_GENERATED, _INTRODUCTIONS[x], *body]) for x, body in bodies.items()}

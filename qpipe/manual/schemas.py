@@ -20,9 +20,9 @@ def _of(model: type[BaseModel]) -> Schema:
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **model.model_json_schema()}
 
 
-def _also(schema: Schema, *forms: Schema) -> Schema:
+def _also(schema: Schema, *alternatives: Schema) -> Schema:
     about: Schema = {key: schema.pop(key) for key in ("description", "default", "title") if key in schema}
-    return {"anyOf": [*schema.get("anyOf", [schema]), *forms], **about}
+    return {"anyOf": [*schema.get("anyOf", [schema]), *alternatives], **about}
 
 
 def _offering(names: list[str]) -> Schema:
@@ -44,19 +44,19 @@ def _spec() -> Schema:
         "type": "array",
         "items": _offering(sorted(name for name, fix in catalog().items() if fix.reference.startswith("qpipe."))),
     }
-    short_forms: dict[str, list[Schema]] = {
+    shorthands: dict[str, list[Schema]] = {
         "model": [_TEXT],
         "target": [names],
         "quantizer": [{"enum": ["a8w8", "a16w8", "a8w4", "auto"]}],
         "fixes": [{"enum": ["auto", "none"]}, fix_names],
         "verify": [off, {"enum": ["on", True]}],
     }
-    for key, forms in short_forms.items():
-        keys[key] = _also(keys[key], *forms)
+    for key, alternatives in shorthands.items():
+        keys[key] = _also(keys[key], *alternatives)
     for role, data in parts["DataSection"]["properties"].items():
         parts["DataSection"]["properties"][role] = _also(data, _TEXT)
-    for part, key in (("Preprocess", "mean"), ("Preprocess", "std")):
-        parts[part]["properties"][key] = _also(parts[part]["properties"][key], {"type": "number"})
+    for key in ("mean", "std"):
+        parts["Preprocess"]["properties"][key] = _also(parts["Preprocess"]["properties"][key], {"type": "number"})
     built_in = {name: check for name, check in checks.registry().items() if check.__module__.startswith("qpipe.")}
     severity = {"enum": ["off", "warning", "error", False]}
     keys["checks"]["properties"] = {
