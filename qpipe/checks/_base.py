@@ -70,13 +70,10 @@ class Evidence:
         if self._spec is None:
             return None
         fixes = self._spec.fixes
-        if fix and (fix in fixes.disable or not (fixes.auto or fix in fixes.enable)):
-            return f'enable the fix "{fix}" with `fixes: auto`'
-        return (
-            "let qpipe repair known faults with `fixes: auto`"
-            if not fix and (fixes.disable or not fixes.auto)
-            else None
-        )
+        if not fix:
+            return "let qpipe repair known faults with `fixes: auto`" if fixes.disable or not fixes.auto else None
+        is_off = fix in fixes.disable or not (fixes.auto or fix in fixes.enable)
+        return f'enable the fix "{fix}" with `fixes: auto`' if is_off else None
 
     def placement(self, instruction: Instruction) -> Placement:
         lowered = self.get(LowerFacts)

@@ -1,7 +1,6 @@
 """Does the program still classify as well as the model?"""
 
 from collections.abc import Iterator
-from typing import Self
 
 from pydantic import Field
 
@@ -10,7 +9,6 @@ from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import FORWARD
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, SampleFacts
 from qpipe.facts.numerics import BaselineFacts, LostClass, MeasureFacts, RunFacts, RunnerFacts
-from qpipe.spec.sections import Spec
 
 
 class Accuracy(Check):
@@ -35,11 +33,6 @@ class Accuracy(Check):
     """How far the recall of any one class may fall."""
     min: float | None = None
     """The least score, whatever the model's own is."""
-
-    @classmethod
-    def of(cls, spec: Spec) -> Self:
-        given = spec.checks.get(cls.name)
-        return cls.model_validate(given.model_dump() if given else {})
 
     def _limit(self, metric: str | None, samples: int) -> float:
         return max(0.01, 1 / samples if metric == "top1" else 0) if self.max_drop is None else self.max_drop

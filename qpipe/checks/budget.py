@@ -50,10 +50,8 @@ class Budget(Check):
         tensors += ", of which the first two overlap" if program.overlay else ""
         everything = f"{program.ram_bytes:,} for tensors, {program.runtime_ram_bytes:,} for the runtime's allocators"
         smaller = "try a smaller model"
-        less_ram = "try quantizer: {io: int8}" + (
-            ", or firmware: {overlay: true}" if npu and not program.overlay else ""
-        )
-        less_in_all = less_ram
+        overlay = ", or firmware: {overlay: true}" if npu and not program.overlay else ""
+        less_ram = less_in_all = "try quantizer: {io: int8}" + overlay
         if resident:
             everything += f", {resident:,} for the program, which this memory mode keeps in RAM"
             less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
@@ -78,7 +76,12 @@ class Budget(Check):
                 why=everything,
                 hint="set checks.budget.total_ram to what the board can spare",
             )
-        self._skip_if_unknown(program, has_npu=bool(npu))
+        if self.npu_cycles is not None and program.npu_cycles is None:
+            raise Skip("there is no estimate of NPU cycles to compare with the budget")
+        if (self.ram, self.total_ram) != (None, None) and npu and program.delegates and not program.estimates:
+            raise Skip("a .pte does not record its fast scratch, so RAM is only a lower bound")
+        if self.total_ram is not None and program.heap_user:
+            raise Skip(f"{program.heap_user} takes from the heap too, so the total RAM is only a lower bound")
 
     def excess(self, program: ProgramFacts, target: TargetSpec) -> float:
         """The shares by which a program misses its budgets, summed."""
@@ -89,14 +92,6 @@ class Budget(Check):
         """Each figure, with its budget."""
         figures = program.bytes, program.ram_bytes, program.total_ram_bytes(target), program.npu_cycles
         return list(zip(figures, (self.pte, self.ram, self.total_ram, self.npu_cycles), strict=True))
-
-    def _skip_if_unknown(self, program: ProgramFacts, has_npu: bool) -> None:
-        if self.npu_cycles is not None and program.npu_cycles is None:
-            raise Skip("there is no estimate of NPU cycles to hold to its budget")
-        if (self.ram, self.total_ram) != (None, None) and has_npu and program.delegates and not program.estimates:
-            raise Skip("a .pte does not record its fast scratch, so RAM is only a lower bound")
-        if self.total_ram is not None and program.heap_user:
-            raise Skip(f"{program.heap_user} takes from the heap too, so the total RAM is only a lower bound")
 
 
 def _in_slowest(program: ProgramFacts) -> str:

@@ -12,8 +12,6 @@ from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.spec.fields import Listed
 from qpipe.targets import Target
 
-_LOOK_AT_EVERYTHING = ("canonical-op",)
-
 
 class CpuFallback(Check):
     """On an integer target nothing runs in float or outside the delegate, unless the spec asks for it.
@@ -36,22 +34,22 @@ class CpuFallback(Check):
         target, program = evidence.target.kind, evidence[ProgramFacts]
         if not target.delegates and not (target.schemes and (evidence.is_audit or evidence.spec.quantization)):
             raise Skip("a float build for the CPU has nothing to fall back from")
-        calls: dict[tuple[str, Origin | str], list[Instruction]] = {}
+        by_origin: dict[tuple[str, Origin | str], list[Instruction]] = {}
         for method in program.methods:
-            for step in _fallbacks(method, target):
-                origin = evidence.origin(step)
-                names = [step.name, *([origin.op] if origin else [])]
+            for call in _fallbacks(method, target):
+                origin = evidence.origin(call)
+                names = [call.name, *([origin.op] if origin else [])]
                 allowed = any(same_operator(name, entry) for name in names for entry in self.allow)
-                if not (allowed or evidence.placement(step).requested):
-                    calls.setdefault((method.name, origin or step.op), []).append(step)
-        if calls and target.delegates and not program.delegates:
+                if not (allowed or evidence.placement(call).requested):
+                    by_origin.setdefault((method.name, origin or call.op), []).append(call)
+        if by_origin and target.delegates and not program.delegates:
             yield Finding(
                 message=f"nothing is delegated, so {evidence.target.name} has nothing to do",
                 why="the whole model runs on the CPU",
                 hint="see the other cpu-fallback findings for what was refused",
             )
         is_float_by_design = not evidence.is_audit and evidence.spec.schemes - {"float"} == {"dynamic"}
-        for finding in (_finding(steps, evidence) for steps in calls.values()):
+        for finding in (_finding(calls, evidence) for calls in by_origin.values()):
             if finding.severity == "error" or not is_float_by_design:
                 yield finding
 
@@ -59,71 +57,69 @@ class CpuFallback(Check):
 def _fallbacks(method: Method, target: Target) -> Iterator[Instruction]:
     longest = targets.capabilities_of(target).longest_softmax
     edges = {tensor.base for tensor in (*method.inputs, *method.outputs, *method.state)}
-    writers = {tensor.base: step for step in method.instructions for tensor in step.writes}
-    for step in method.instructions:
-        tensors = [*step.reads, *step.writes]
+    writers = {tensor.base: call for call in method.instructions for tensor in call.writes}
+    for call in method.instructions:
+        tensors = [*call.reads, *call.writes]
         at_edge = any(tensor.base in edges for tensor in tensors)
-        if not step.namespace or step.is_primitive:
+        if not call.namespace or call.is_primitive:
             continue
-        if step.converts:
+        if call.converts:
             # One beside a float operator is that operator's fault. Two in a row are a requantization in float.
-            source = writers.get(step.reads[0].base) if step.reads else None
-            if source and source.dequantizes and step.reads[0].base not in edges:
-                yield step
-        elif plain_name(step.name) in ("copy", "to_dim_order") and at_edge:
+            source = writers.get(call.reads[0].base) if call.reads else None
+            if source and source.dequantizes and call.reads[0].base not in edges:
+                yield call
+        elif plain_name(call.name) in ("copy", "to_dim_order") and at_edge:
             continue  # writes state back, or narrows an int64 input
-        elif step.name in CODED_EMBEDDINGS:
+        elif call.name in CODED_EMBEDDINGS:
             continue
-        elif step.name == "_softmax" and longest and step.reads[0].shape[-1:] > [longest]:
+        elif call.name == "_softmax" and longest and call.reads[0].shape[-1:] > [longest]:
             continue  # a repair of the target's kernel, which the report lists
-        elif plain_name(step.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
-            if _splits(step, method) and _feeds_a_delegate(step, method):
-                yield step
+        elif plain_name(call.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
+            if _splits(call, method) and _feeds_a_delegate(call, method):
+                yield call
         elif target.delegates or any(tensor.is_float for tensor in tensors):
-            yield step
+            yield call
 
 
-def _feeds_a_delegate(step: Instruction, method: Method) -> bool:
-    results = {tensor.base for tensor in step.writes}
+def _feeds_a_delegate(call: Instruction, method: Method) -> bool:
+    results = {tensor.base for tensor in call.writes}
     for later in method.instructions:
-        if later.index > step.index and any(tensor.base in results for tensor in later.reads):
+        if later.index > call.index and any(tensor.base in results for tensor in later.reads):
             if later.delegate is not None:
                 return True
             results |= {tensor.base for tensor in later.writes}
     return False
 
 
-def _splits(step: Instruction, method: Method) -> bool:
-    calls = [other.index for other in method.instructions if other.delegate is not None]
-    return bool(calls) and calls[0] < step.index < calls[-1]
+def _splits(call: Instruction, method: Method) -> bool:
+    delegated = [other.index for other in method.instructions if other.delegate is not None]
+    return bool(delegated) and delegated[0] < call.index < delegated[-1]
 
 
-def _refusal(steps: list[Instruction], evidence: Evidence) -> str | None:
+def _refusal(calls: list[Instruction], evidence: Evidence) -> str | None:
     """A lowering knows more than the partitioner, which sees only what is left."""
-    quantized, origin = evidence.get(QuantizeFacts), evidence.origin(steps[0])
+    quantized, origin = evidence.get(QuantizeFacts), evidence.origin(calls[0])
     for decline in quantized.declines if quantized and origin else ():
-        if decline.origin == origin and decline.fix not in _LOOK_AT_EVERYTHING:
+        if decline.origin == origin and decline.fix != "canonical-op":  # that one looks at every operator
             return f'the fix "{decline.fix}" declined, since {decline.why}'
-    return next(filter(None, (evidence.placement(step).refusal for step in steps)), None)
+    return next(filter(None, (evidence.placement(call).refusal for call in calls)), None)
 
 
-def _finding(steps: list[Instruction], evidence: Evidence) -> Finding:
-    program, origin = evidence[ProgramFacts], evidence.origin(steps[0])
-    kernels = list(dict.fromkeys(plain_name(step.name) for step in steps))
+def _finding(calls: list[Instruction], evidence: Evidence) -> Finding:
+    program, origin = evidence[ProgramFacts], evidence.origin(calls[0])
+    kernels = list(dict.fromkeys(plain_name(call.name) for call in calls))
     op = origin.op if origin and origin.op != "input" else kernels[0]
     subject = op if kernels == [op] else f"{op} (as {', '.join(kernels)})"
-    in_float = any(tensor.is_float for step in steps for tensor in (*step.reads, *step.writes))
-    splits = ", splitting the delegated work in two" if _splits(steps[0], program.only(steps[0].method).main) else ""
-    refusal = _refusal(steps, evidence)
-    heavy = MATRIX_PRODUCTS.intersection(kernels) or any(step.op in program.without_kernel for step in steps)
+    in_float = any(tensor.is_float for call in calls for tensor in (*call.reads, *call.writes))
+    splits = ", splitting the delegated work in two" if _splits(calls[0], program.only(calls[0].method).main) else ""
+    refusal = _refusal(calls, evidence) or f"{evidence.target.name} has no integer form of it, as it is used here"
+    heavy = MATRIX_PRODUCTS.intersection(kernels) or any(call.op in program.without_kernel for call in calls)
     accept = f"accept it with checks: {{cpu-fallback: {{allow: [{op}]}}}}"
     return Finding(
         severity="error" if heavy else "warning",
         message=f"{subject} runs {'in float ' if in_float else ''}on the CPU{splits}",
-        why=" ".join(refusal.split())
-        if refusal
-        else f"{evidence.target.name} has no integer form of it, as it is used here",
+        why=" ".join(refusal.split()),
         hint=f"{evidence.fix_hint() or 'replace it in the model'}, or {accept}",
         origin=origin,
-        method=steps[0].method,
+        method=calls[0].method,
     )

@@ -26,13 +26,13 @@ class DelegateBoundary(Check):
         if not program.delegates:
             raise Skip("the program has no delegate")
         for method in program.methods:
-            for step in method.instructions:
-                for message, why in _faults(step, method.delegates[step.delegate]) if step.delegate is not None else ():
+            for call in method.instructions:
+                for message, why in _faults(call, method.delegates[call.delegate]) if call.delegate is not None else ():
                     yield Finding(
-                        message=f"delegate {step.delegate}: {message}",
+                        message=f"delegate {call.delegate}: {message}",
                         why=why,
-                        hint=_hint(method.delegates[step.delegate or 0], evidence),
-                        origin=next(reversed(evidence.placement(step).origins), None),
+                        hint=_hint(method.delegates[call.delegate or 0], evidence),
+                        origin=next(reversed(evidence.placement(call).origins), None),
                         method=method.name,
                     )
         if unknown := [x.backend for x in program.delegates if x.inputs is None and not x.unreadable]:
@@ -46,19 +46,19 @@ def _hint(delegate: Delegate, evidence: Evidence) -> str:
     return evidence.fix_hint("float-boundary") or "keep the operators at that boundary on the CPU, and build again"
 
 
-def _faults(step: Instruction, delegate: Delegate) -> Iterator[tuple[str, str]]:
+def _faults(call: Instruction, delegate: Delegate) -> Iterator[tuple[str, str]]:
     if delegate.unreadable:
         yield f"its blob is damaged ({delegate.unreadable})", "the backend cannot load it"
     if delegate.inputs is None or delegate.outputs is None:
         return
-    given, expected = len(step.reads) + len(step.writes), len(delegate.inputs) + len(delegate.outputs)
+    given, expected = len(call.reads) + len(call.writes), len(delegate.inputs) + len(delegate.outputs)
     if given != expected:
         yield (
             f"it gets {given} arguments, and its blob has {expected}",
             "arguments bind by position, so it takes the wrong ones",
         )
         return
-    for side, tensors, slots in (("input", step.reads, delegate.inputs), ("output", step.writes, delegate.outputs)):
+    for side, tensors, slots in (("input", call.reads, delegate.inputs), ("output", call.writes, delegate.outputs)):
         for index, (tensor, slot) in enumerate(zip(tensors, slots, strict=True)):
             for problem, why in _mismatches(tensor, slot, delegate):
                 yield f"{side} {index} {problem}", why

@@ -73,7 +73,7 @@ def _scored(evidence: Evidence, subject: str, method: str, score: Score, samples
             hint="give every class a folder, even an empty one, or label with the classes' numbers",
             method=method,
         )
-    if _is_chance(score, evidence[BaselineFacts].samples if method == FORWARD else samples.count):
+    if is_chance(score, evidence[BaselineFacts].samples if method == FORWARD else samples.count):
         yield Finding(
             severity="warning",
             message=f"{score.metric} of {subject} is {score.value:.4f}, and chance gives {score.chance:.4f}",
@@ -83,11 +83,7 @@ def _scored(evidence: Evidence, subject: str, method: str, score: Score, samples
         )
 
 
-def is_at_chance(model: BaselineFacts) -> bool:
-    return bool(model.score and _is_chance(model.score, model.samples))
-
-
-def _is_chance(score: Score, samples: int) -> bool:
+def is_chance(score: Score, samples: int) -> bool:
     """No spread means that order does not matter, as with labels of one class, so that chance is not known."""
     if samples < _FEWEST_SAMPLES:
         return False

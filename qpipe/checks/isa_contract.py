@@ -36,23 +36,23 @@ class IsaContract(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program, isa = evidence[ProgramFacts], evidence.target.instruction_set
         yield from _npu_findings(evidence)
-        kernels = [step for step in program.instructions() if (x := targets.kernel_library(step.op)) and x.support]
+        kernels = [call for call in program.instructions() if (x := targets.kernel_library(call.op)) and x.support]
         if not kernels and not any(map(_has_stream, program.delegates)):
             raise Skip("the program has neither CMSIS-NN kernels nor an Ethos-U delegate")
         if kernels and not isa:
             raise Skip(f"{evidence.target.name} has no Cortex-M core")
-        for step, fault in ((call, x) for call in kernels for x in call.faults if isa in x.instruction_sets):
-            message, hint = f"{step.name} {fault.problem}", _remedy(fault, evidence)
-            yield Finding(message=message, why=fault.why, hint=hint, origin=evidence.origin(step), method=step.method)
+        for call, fault in ((kernel, x) for kernel in kernels for x in kernel.faults if isa in x.instruction_sets):
+            message, hint = f"{call.name} {fault.problem}", _remedy(fault, evidence)
+            yield Finding(message=message, why=fault.why, hint=hint, origin=evidence.origin(call), method=call.method)
         measured = evidence.get(MeasureFacts)
-        quantizes = any(step.quantizes and x.dtype == "int8" for step in kernels for x in step.writes)
+        quantizes = any(call.quantizes and x.dtype == "int8" for call in kernels for x in call.writes)
         if isa == "mve" and quantizes and measured and measured.input_overshoot > _MVE_QUANTIZE_LIMIT:
             yield Finding(
                 message=f"an input reaches {measured.input_overshoot:,.0f} steps of its scale",
                 why="on MVE, quantize_per_tensor wraps round past 32,767 steps instead of clamping",
                 hint="clamp the input, or calibrate on samples that include such values",
             )
-        if unknown := [step.op for step in kernels if not step.tensors]:
+        if unknown := [call.op for call in kernels if not call.tensors]:
             raise Skip(f"qpipe does not know this signature of {unknown[0]}")
         if any(_has_stream(x) and x.npu is None and not x.unreadable for x in program.delegates):
             raise Skip("the command stream is outside the file")

@@ -29,15 +29,14 @@ class KernelDtype(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         for method in evidence[ProgramFacts].methods:
             codes = _codes(method)
-            for step in method.instructions:
-                given = [tensor for tensor in step.reads if tensor.base in codes]
-                if given and step.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(step, method):
-                    origin = evidence.origin(step)
-                    override = (
-                        f"quantizer: {{overrides: [{{op: {origin.op if origin else step.name}, scheme: float}}]}}"
-                    )
+            for call in method.instructions:
+                given = [tensor for tensor in call.reads if tensor.base in codes]
+                if given and call.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(call, method):
+                    origin = evidence.origin(call)
+                    op = origin.op if origin else call.name
+                    override = f"quantizer: {{overrides: [{{op: {op}, scheme: float}}]}}"
                     yield Finding(
-                        message=f"{step.op} is applied to raw {given[0].dtype} codes",
+                        message=f"{call.op} is applied to raw {given[0].dtype} codes",
                         why="the kernel knows neither their scale nor their zero point",
                         hint=evidence.fix_hint() or f"keep it in float, with {override}",
                         origin=origin,
@@ -45,19 +44,19 @@ class KernelDtype(Check):
                     )
 
 
-def _is_right_on_codes(step: Instruction, method: Method) -> bool:
-    name = plain_name(step.name)
+def _is_right_on_codes(call: Instruction, method: Method) -> bool:
+    name = plain_name(call.name)
     if name == "clamp":
-        return not any(isinstance(bound, float) for bound in step.options.values())
+        return not any(isinstance(bound, float) for bound in call.options.values())
     if name == "to_dim_order":
-        return step.reads[0].dtype == step.writes[0].dtype or _changes_sign(step, method)
+        return call.reads[0].dtype == call.writes[0].dtype or _changes_sign(call, method)
     if name == "bitwise_xor":
-        return _flips_the_top_bit(step)
-    return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in COMPARISONS and len(step.reads) == 2)
+        return _flips_the_top_bit(call)
+    return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in COMPARISONS and len(call.reads) == 2)
 
 
-def _flips_the_top_bit(step: Instruction) -> bool:
-    return step.name == "bitwise_xor" and step.reads[0].dtype == "uint8" and step.options.get("other") == 128
+def _flips_the_top_bit(call: Instruction) -> bool:
+    return call.name == "bitwise_xor" and call.reads[0].dtype == "uint8" and call.options.get("other") == 128
 
 
 def _changes_sign(cast: Instruction, method: Method) -> bool:
@@ -72,18 +71,16 @@ def _changes_sign(cast: Instruction, method: Method) -> bool:
 def _codes(method: Method) -> set[int]:
     """Narrow integers that are joined, through other narrow integers, to something that quantizes."""
 
-    def narrow(step: Instruction) -> set[int]:
-        return {tensor.base for tensor in (*step.reads, *step.writes) if tensor.dtype in _CODES}
+    def narrow(call: Instruction) -> set[int]:
+        return {tensor.base for tensor in (*call.reads, *call.writes) if tensor.dtype in _CODES}
 
-    sources = [
-        step for step in method.instructions if (library := targets.kernel_library(step.op)) and library.takes_codes
-    ]
-    codes = set[int]().union(*map(narrow, sources))
-    # A delegate's narrow result is a code, but its input may be the model's own integer.
-    codes |= {
-        x.base for step in method.instructions if step.delegate is not None for x in step.writes if x.dtype in _CODES
-    }
-    for step in (*method.instructions, *reversed(method.instructions), *method.instructions):
-        if step.delegate is None and narrow(step) & codes:
-            codes |= narrow(step)
+    codes = set[int]()
+    for call in method.instructions:
+        if (library := targets.kernel_library(call.op)) and library.takes_codes:
+            codes |= narrow(call)
+        if call.delegate is not None:  # its narrow result is a code, but its input may be the model's own integer
+            codes |= {x.base for x in call.writes if x.dtype in _CODES}
+    for call in (*method.instructions, *reversed(method.instructions), *method.instructions):
+        if call.delegate is None and narrow(call) & codes:
+            codes |= narrow(call)
     return codes

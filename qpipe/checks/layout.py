@@ -23,22 +23,22 @@ class Layout(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         for method in evidence[ProgramFacts].methods:
-            tensors = {x.id: x for step in method.instructions for x in (*step.reads, *step.writes)}
+            tensors = {x.id: x for call in method.instructions for x in (*call.reads, *call.writes)}
             tensors |= {x.id: x for x in (*method.inputs, *method.outputs, *method.state)}
-            for step in method.instructions:
-                used = [*step.reads, *(method.outputs if step is method.instructions[-1] else ())]
+            for call in method.instructions:
+                used = [*call.reads, *(method.outputs if call is method.instructions[-1] else ())]
                 views = [(tensors[x.view_of], x) for x in used if x.view_of in tensors]
-                views += [(step.reads[0], step.writes[0])] if step.name == "et_view" and step.reads else []
-                for problem in (*_kernel(step), *_delegate(step, method), *_views(views)):
+                views += [(call.reads[0], call.writes[0])] if call.name == "et_view" and call.reads else []
+                for problem in (*_kernel(call), *_delegate(call, method), *_views(views)):
                     yield Finding(
-                        message=f"{step.name} {problem}",
+                        message=f"{call.name} {problem}",
                         why="on the device its elements come out shuffled, or the kernel refuses them",
                         hint="keep the operator in float with an override, or build it with qpipe",
-                        origin=evidence.origin(step),
+                        origin=evidence.origin(call),
                         method=method.name,
                     )
-        steps = evidence[ProgramFacts].instructions()
-        if unknown := [step.op for step in steps if _assumes_an_order(step) and not step.tensors]:
+        calls = evidence[ProgramFacts].instructions()
+        if unknown := [call.op for call in calls if _assumes_an_order(call) and not call.tensors]:
             raise Skip(f"qpipe does not know this signature of {unknown[0]}")
 
 
@@ -53,28 +53,23 @@ def _views(views: list[tuple[Tensor, Tensor]]) -> Iterator[str]:
             yield f"uses {_described(view)} as a view of {_described(base)}"
 
 
-def _converts_whole(step: Instruction) -> bool:
-    return step.converts and step.name.endswith("_per_tensor")
+def _assumes_an_order(call: Instruction) -> bool:
+    return call.dim_orders is not None or (call.converts and call.name.endswith("_per_tensor"))
 
 
-def _assumes_an_order(step: Instruction) -> bool:
-    return step.dim_orders is not None or _converts_whole(step)
+def _kernel(call: Instruction) -> Iterator[str]:
+    if call.tensors and _assumes_an_order(call):
+        for key, order in (call.dim_orders or dict.fromkeys(call.tensors, call.tensors["out"].dim_order)).items():
+            if not call.tensors[key].is_stored_as(order):
+                yield f"gets {key} as {_described(call.tensors[key])}, and assumes {order}"
 
 
-def _kernel(step: Instruction) -> Iterator[str]:
-    if step.tensors and _assumes_an_order(step):
-        for key, order in (step.dim_orders or dict.fromkeys(step.tensors, step.tensors["out"].dim_order)).items():
-            if not step.tensors[key].is_stored_as(order):
-                yield f"gets {key} as {_described(step.tensors[key])}, and assumes {order}"
-
-
-def _delegate(step: Instruction, method: Method) -> Iterator[str]:
-    if step.delegate is None or targets.delegate_kind(step.op).follows_dim_order:
+def _delegate(call: Instruction, method: Method) -> Iterator[str]:
+    if call.delegate is None or targets.delegate_kind(call.op).follows_dim_order:
         return
-    delegate = method.delegates[step.delegate]
-    for tensor, slot in zip(
-        (*step.reads, *step.writes), (*(delegate.inputs or ()), *(delegate.outputs or ())), strict=False
-    ):
+    delegate = method.delegates[call.delegate]
+    slots = (*(delegate.inputs or ()), *(delegate.outputs or ()))
+    for tensor, slot in zip((*call.reads, *call.writes), slots, strict=False):
         stored, logical, declared = (
             [size for size in shape if size != 1]
             for shape in ([tensor.shape[axis] for axis in tensor.dim_order], tensor.shape, slot.shape)

@@ -63,28 +63,19 @@ def _sharing_faults(
     method: Method, program: ProgramFacts, ports: ProgramSignature | None
 ) -> Iterator[tuple[Life, str]]:
     """A .pte does not say which of its inputs are fed, or that its methods are to share their arenas."""
-    lasting = _lasting(method, ports)
-    for life in (life for life in lives(method) if life.tensor in lasting):
+    fed = [ports.inputs[index] for index in ports.feeds.values()] if ports else []
+    pairs = zip(method.inputs, own(ports.inputs, method.name) if ports else (), strict=False)
+    persistent = [*method.state, *(tensor for tensor, port in pairs if port in fed)]
+    for life in (life for life in lives(method) if life.tensor in persistent):
         is_state = life.tensor in method.state
         if not is_state and any(output.base == life.tensor.id for output in method.outputs):
             yield life, "is fed, and is also an output"
-        for other in (x for x in program.methods if not (is_state and x is method)):  # which `_faults` has seen to
+        for other in (x for x in program.methods if not (is_state and x is method)):  # `_faults` covers that one
             for neighbour in (x for x in lives(other) if _overlap(life.tensor, x.tensor)):
-                is_shared = (
-                    is_state and neighbour.tensor in other.state and _span(neighbour.tensor) == _span(life.tensor)
-                )
+                coincides = (neighbour.tensor.offset, neighbour.tensor.bytes) == (life.tensor.offset, life.tensor.bytes)
+                is_shared = is_state and neighbour.tensor in other.state and coincides
                 if not is_shared and (other.name, neighbour.tensor) != (method.name, life.tensor):
                     yield life, f"has to outlast the call, and overlaps {neighbour} in {other.name}"
-
-
-def _lasting(method: Method, ports: ProgramSignature | None) -> list[Tensor]:
-    fed = [ports.inputs[index] for index in ports.feeds.values()] if ports else []
-    pairs = zip(method.inputs, own(ports.inputs, method.name) if ports else (), strict=False)
-    return [*method.state, *(tensor for tensor, port in pairs if port in fed)]
-
-
-def _span(tensor: Tensor) -> tuple[int | None, int, int]:
-    return tensor.arena, tensor.offset, tensor.offset + tensor.bytes
 
 
 def _overlap(one: Tensor, other: Tensor) -> bool:
@@ -102,20 +93,20 @@ def _overlay_faults(method: Method, program: ProgramFacts) -> Iterator[tuple[Lif
             continue
         if life.tensor in method.state and life.tensor.offset < max(x.temporary for x in method.allocators.values()):
             yield life, "lies in the temporary memory, which loading the method writes to"
-        for step in method.instructions[max(life.start, 0) : life.end + 1]:
-            if life.tensor.offset < method.temporary_bytes(step) and (problem := _clash(method, step, life)):
+        for call in method.instructions[max(life.start, 0) : life.end + 1]:
+            if life.tensor.offset < method.temporary_bytes(call) and (problem := _clash(method, call, life)):
                 yield life, problem
 
 
-def _clash(method: Method, step: Instruction, life: Life) -> str | None:
+def _clash(method: Method, call: Instruction, life: Life) -> str | None:
     """For a tensor that lies in a call's temporary memory."""
-    if step.delegate is None or life.start < step.index < life.end:
-        return f"lies in the temporary memory of {step.name}, and is still needed"
-    delegate, tensor = method.delegates[step.delegate], life.tensor
-    copied = (step.writes, delegate.outputs) if life.start == step.index else (step.reads, delegate.inputs)
+    if call.delegate is None or life.start < call.index < life.end:
+        return f"lies in the temporary memory of {call.name}, and is still needed"
+    delegate, tensor = method.delegates[call.delegate], life.tensor
+    copied = (call.writes, delegate.outputs) if life.start == call.index else (call.reads, delegate.inputs)
     for other, slot in zip(copied[0], copied[1] or (), strict=False):
         offset = slot.offset or 0
         is_own = other.base == tensor.base and offset == tensor.offset
         if not is_own and offset < tensor.offset + tensor.bytes and tensor.offset < offset + other.bytes:
-            return f"overlaps the slot at offset {offset} of partition {step.delegate}'s scratch"
+            return f"overlaps the slot at offset {offset} of partition {call.delegate}'s scratch"
     return None

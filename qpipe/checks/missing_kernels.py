@@ -33,7 +33,7 @@ class MissingKernels(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program, why = evidence[ProgramFacts], "the program fails to load on the device"
         for op in program.operators:
-            first = next(step for step in program.instructions() if step.op == op)
+            first = next(call for call in program.instructions() if call.op == op)
             finding = functools.partial(Finding, why=why, origin=evidence.origin(first), method=first.method)
             if op in program.without_kernel:
                 hint = "replace it in the model; if your firmware registers its own, list it under `available`"

@@ -36,7 +36,6 @@ class OutputMismatch(Check):
                 message = f"{output.name} is only {output.judged_db:.1f} dB from the expected one"
                 yield Finding(message=message, why=why, hint=hint)
             elif (column := output.column) and column.sqnr_db < min(self.min_db, self.min_column_db):
-                message = (
-                    f"the column {column.where} of {output.name} is only {column.sqnr_db:.1f} dB from the expected"
-                )
+                subject = f"the column {column.where} of {output.name}"
+                message = f"{subject} is only {column.sqnr_db:.1f} dB from the expected"
                 yield Finding(message=message, why=why, hint=hint)

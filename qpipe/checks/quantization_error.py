@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from qpipe.checks._advice import more_precision, wider_activations
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
-from qpipe.checks.float_model import is_at_chance
+from qpipe.checks.float_model import is_chance
 from qpipe.facts import Origin, Port, interface
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, RunFacts, Stretch
@@ -159,8 +159,9 @@ class QuantizationError(Check):
         )
 
     def _accuracy_excuses(self, output: int, evidence: Evidence) -> bool:
-        model, measured, accuracy = evidence[BaselineFacts], evidence[MeasureFacts], Accuracy.of(evidence.spec)
-        if not model.score or model.samples < self.min_samples or is_at_chance(model):
+        model, measured, options = evidence[BaselineFacts], evidence[MeasureFacts], evidence.spec.checks.get("accuracy")
+        accuracy = Accuracy.model_validate(options.model_dump() if options else {})
+        if not model.score or model.samples < self.min_samples or is_chance(model.score, model.samples):
             return False
         if output >= len(model.score.without):  # it is another method's, of which the score says nothing
             return False
@@ -181,10 +182,8 @@ def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:
     is_coded = interface.wanted(model, spec.ports, spec.io).outputs[output].dtype != model.outputs[output].dtype
     if not is_coded and (fix := evidence.fix_hint("output-scales")):
         return fix
-    wider = wider_activations(evidence)
-    return ", or ".join(
-        filter(None, ("make the output float" if is_coded else None, by_hand, wider and f"try {wider}"))
-    )
+    wider = f", or try {setting}" if (setting := wider_activations(evidence)) else ""
+    return ("make the output float, or " if is_coded else "") + by_hand + wider
 
 
 def _of_outliers(output: OutputError, excused: bool) -> Finding | None:

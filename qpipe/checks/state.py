@@ -55,7 +55,7 @@ class State(Check):
                     yield _overrun(overrun)
         program = evidence[ProgramFacts]
         for method in program.methods:
-            written = {tensor.base for step in method.instructions for tensor in step.writes}
+            written = {tensor.base for call in method.instructions for tensor in call.writes}
             own = [name for name in wanted if method.name in evidence[ExportFacts].writers.get(name, [method.name])]
             if (carried := sum(tensor.id in written for tensor in method.state)) < len(own):
                 yield Finding(
@@ -65,7 +65,7 @@ class State(Check):
                     method=method.name,
                 )
             for tensor in (tensor for tensor in method.state if not tensor.has_data):
-                reader = next(step for step in method.instructions if tensor.id in (x.base for x in step.reads))
+                reader = next(call for call in method.instructions if tensor.id in (x.base for x in call.reads))
                 yield Finding(
                     message=f"a mutable buffer of {tensor} has no initial value",
                     why="the first call reads whatever was in RAM",

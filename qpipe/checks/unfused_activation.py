@@ -28,10 +28,10 @@ class UnfusedActivation(Check):
         instructions = evidence[ProgramFacts].instructions() if suspects else []
         unharmed = {
             origin
-            for step in instructions
-            if _keeps_its_clamp(step) and (placement := lowered.placement(step))
+            for call in instructions
+            if _keeps_its_clamp(call) and (placement := lowered.placement(call))
             for origin in placement.origins
-            if not step.converts
+            if not call.converts
         }
         for suspect in suspects:
             if suspect.origin not in unharmed:
@@ -46,7 +46,7 @@ class UnfusedActivation(Check):
                 )
 
 
-def _keeps_its_clamp(step: Instruction) -> bool:
-    if step.delegate is not None:
-        return targets.delegate_kind(step.op).keeps_clamps
-    return bool(step.reads) and step.reads[0].is_float
+def _keeps_its_clamp(call: Instruction) -> bool:
+    if call.delegate is not None:
+        return targets.delegate_kind(call.op).keeps_clamps
+    return bool(call.reads) and call.reads[0].is_float

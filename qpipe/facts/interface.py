@@ -32,8 +32,7 @@ def _side(model: ExportFacts, side: str, settings: Mapping[str, PortInterface], 
     for name in settings:
         if name not in ports:
             raise UsageError(f'the model has no {side} "{name}"', hint=suggest(name, ports), key=keys[name])
-    given = ((port, port.label) for port in getattr(model, f"{side}s"))
-    return [_port(port, settings.get(name, PortInterface()), io, keys[name]) for port, name in given]
+    return [_port(x, settings.get(x.label, PortInterface()), io, keys[x.label]) for x in getattr(model, f"{side}s")]
 
 
 def _port(port: Port, given: PortInterface, io: str, key: Key) -> Port:

@@ -52,9 +52,9 @@ class Tensor(Facts):
 
     def is_stored_as(self, dim_order: list[int]) -> bool:
         """Axes of size one do not affect the order in memory."""
-        return len(dim_order) == len(self.shape) and [axis for axis in self.dim_order if self.shape[axis] != 1] == [
-            axis for axis in dim_order if self.shape[axis] != 1
-        ]
+        if len(dim_order) != len(self.shape):
+            return False
+        return [x for x in self.dim_order if self.shape[x] != 1] == [x for x in dim_order if self.shape[x] != 1]
 
     @property
     def is_contiguous(self) -> bool:
@@ -220,8 +220,8 @@ class Method(Facts):
     """By the bits in a pointer: 32 and 64."""
     branches: bool
 
-    def temporary_bytes(self, step: Instruction) -> int:
-        return step.temporary_bytes if step.delegate is None else self.delegates[step.delegate].scratch_bytes
+    def temporary_bytes(self, call: Instruction) -> int:
+        return call.temporary_bytes if call.delegate is None else self.delegates[call.delegate].scratch_bytes
 
 
 def _any_axis(tensor: Tensor, name: str) -> list[Axis]:
@@ -309,21 +309,21 @@ class ProgramFacts(Facts):
         """Each with the name of its method."""
         return [(method.name, delegate) for method in self.methods for delegate in method.delegates]
 
-    def delegate_number(self, step: Instruction) -> int:
+    def delegate_number(self, call: Instruction) -> int:
         """Among those of all methods, as the files in delegates/ have it."""
-        earlier = itertools.takewhile(lambda method: method.name != step.method, self.methods)
-        return sum(len(method.delegates) for method in earlier) + (step.delegate or 0)
+        earlier = itertools.takewhile(lambda method: method.name != call.method, self.methods)
+        return sum(len(method.delegates) for method in earlier) + (call.delegate or 0)
 
     @property
     def operators(self) -> list[str]:
         """Every kernel that firmware has to select. The runtime always has the primitives."""
-        return sorted({step.op for step in self.instructions() if step.namespace and not step.is_primitive})
+        return sorted({call.op for call in self.instructions() if call.namespace and not call.is_primitive})
 
     @property
     def cpu_operators(self) -> int:
         """How many calls of kernels there are, without conversions to and from float."""
         operators = self.operators
-        return sum(step.op in operators and not step.converts for step in self.instructions())
+        return sum(call.op in operators and not call.converts for call in self.instructions())
 
     @property
     def arenas(self) -> list[int]:

@@ -22,23 +22,23 @@ NEW_KERNELS: dict[Release, tuple[str, ...]] = {
 def of(program: ProgramFacts) -> dict[str, str]:
     """By the name of the library."""
     release, _ = executorch(program)
-    needs = sorted((x.library, x.release) for step in program.instructions() for x in step.needs)
+    needs = sorted((x.library, x.release) for call in program.instructions() for x in call.needs)
     others = {library: ".".join(map(str, least)) for library, least in needs if library != EXECUTORCH}
     return {EXECUTORCH: "{}.{}.0".format(*release)} | others
 
 
 def executorch(program: ProgramFacts) -> tuple[Release, str]:
     """The least release, and what the one before it lacks."""
-    needs = (need for method in program.methods for step in method.instructions for need in _needs(step, method))
+    needs = (need for method in program.methods for call in method.instructions for need in _needs(call, method))
     return max([(_OLDEST, "the sizes of its allocators"), *needs], key=lambda need: need[0])
 
 
-def _needs(step: Instruction, method: Method) -> Iterator[tuple[Release, str]]:
-    yield from ((release, step.op) for release, kernels in NEW_KERNELS.items() if step.op in kernels)
-    yield from ((x.release, x.feature) for x in step.needs if x.library == EXECUTORCH)
-    if step.delegate is not None:
-        delegate = method.delegates[step.delegate]
-        if delegate.npu and any(x.dtype == "uint8" for x in step.reads):
+def _needs(call: Instruction, method: Method) -> Iterator[tuple[Release, str]]:
+    yield from ((release, call.op) for release, kernels in NEW_KERNELS.items() if call.op in kernels)
+    yield from ((x.release, x.feature) for x in call.needs if x.library == EXECUTORCH)
+    if call.delegate is not None:
+        delegate = method.delegates[call.delegate]
+        if delegate.npu and any(x.dtype == "uint8" for x in call.reads):
             yield (1, 3), "a uint8 input of the NPU"
         if delegate.least_release:
             yield delegate.least_release, f"an operator within {delegate.backend}"

@@ -13,26 +13,26 @@ if TYPE_CHECKING:
 _FFT_LINE_ON_THE_STACK = 128
 
 
-def bytes_taken(step: "Instruction") -> int:
-    return _KERNELS[step.op](step) if step.op in _KERNELS and step.tensors else 0
+def bytes_taken(call: "Instruction") -> int:
+    return _KERNELS[call.op](call) if call.op in _KERNELS and call.tensors else 0
 
 
-def _topk(step: "Instruction") -> int:
+def _topk(call: "Instruction") -> int:
     """A value and an index for each candidate."""
-    return 16 * (step.reads[0].shape or [1])[int(step.options["dim"])]
+    return 16 * (call.reads[0].shape or [1])[int(call.options["dim"])]
 
 
-def _fft(step: "Instruction") -> int:
+def _fft(call: "Instruction") -> int:
     """One line of the result, along any axis but the last that it transforms."""
-    result = step.writes[0]
-    longest = max((result.shape[axis] for axis in step.options["dim"][:-1]), default=0)
+    result = call.writes[0]
+    longest = max((result.shape[axis] for axis in call.options["dim"][:-1]), default=0)
     return longest * result.bytes // max(result.elements, 1) if longest > _FFT_LINE_ON_THE_STACK else 0
 
 
-def _bicubic(step: "Instruction") -> int:
+def _bicubic(call: "Instruction") -> int:
     """For each axis that it resizes, every result's span and weights. With two such, a plane between the passes."""
-    source, result = step.reads[0], step.writes[0]
-    varies, aligns = source.varies or result.varies, step.options["align_corners"]
+    source, result = call.reads[0], call.writes[0]
+    varies, aligns = source.varies or result.varies, call.options["align_corners"]
     real = 8 if source.dtype == "float64" else 4
     weight, pixel = (2, 1) if source.dtype == "uint8" else (real, real)
     requests = []
@@ -42,7 +42,7 @@ def _bicubic(step: "Instruction") -> int:
         if aligns:
             ratio = (size - 1) / (count - 1) if count > 1 else 0
         else:
-            ratio = 1 / step.options[key] if step.options[key] else size / count
+            ratio = 1 / call.options[key] if call.options[key] else size / count
         taps = 2 * math.ceil(2 * max(ratio, 1)) + 1
         weights = count * taps
         if varies:  # smaller sizes may have a greater ratio

@@ -131,13 +131,10 @@ class Folder:
                 for file in partial.values():
                     with suppress(OSError):
                         file.unlink()
-            stale = [name for name in old if name not in files and supersedes(name)]
-            for name in stale:
+            for name in [name for name in old if name not in files and supersedes(name)]:
                 self._remove(name, old)
-            self._save(
-                {name: known for name, known in old.items() if name not in stale}
-                | {name: [digests[name]] for name in files}
-            )
+                del old[name]
+            self._save(old | {name: [digests[name]] for name in files})
 
     def clear(self) -> None:
         """Remove what qpipe wrote, and the folder if that was all."""
@@ -180,8 +177,5 @@ class Folder:
 
 def _write(file: Path, content: Content) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
-    if isinstance(content, Stored):
-        with file.open("wb") as stream:
-            stream.writelines(content.chunks())
-    else:
-        file.write_bytes(content)
+    with file.open("wb") as stream:
+        stream.writelines(content.chunks() if isinstance(content, Stored) else [content])

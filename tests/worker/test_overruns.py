@@ -17,8 +17,10 @@ from tests.worker.exporting import FRAME, exported, write
 def found(*arguments, count=60, sequence=None, offset=1, **keys):
     facts, graph = exported(*arguments, **keys)
     torch.manual_seed(0)
-    rounds = ([torch.randn(port.shape) + offset for port in facts.inputs] for _ in range(count))
-    with_event = (eager.with_event(x, 0 if at % (sequence or count) else eager.RESTART) for at, x in enumerate(rounds))
+    iterations = ([torch.randn(port.shape) + offset for port in facts.inputs] for _ in range(count))
+    with_event = (
+        eager.with_event(x, 0 if at % (sequence or count) else eager.RESTART) for at, x in enumerate(iterations)
+    )
     return [(x.state, x.method) for x in overruns.find(graph, facts, Series.write(Path("samples"), with_event))]
 
 

@@ -33,17 +33,15 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters |= {name: getattr(literals, name) for name in literals.__all__} | {
-    "aligned": aligned,
-    "in_macros": names.in_macros,
-}
+_TEMPLATES.filters |= {name: getattr(literals, name) for name in literals.__all__}
+_TEMPLATES.filters |= {"aligned": aligned, "in_macros": names.in_macros}
 
 
 def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session) -> dict[str, Content]:
     """The files that the spec's `outputs` ask for, by name. `calls` is the self-test's file."""
     spec, program, lowered = evidence.spec, evidence[ProgramFacts], evidence[LowerFacts]
     symbol, stem, header = names.symbol(spec), names.stem(spec), names.header(spec)
-    scopes, fed = names.scopes(symbol, lowered), evidence.get(FeedFacts)
+    scopes, fed = names.scopes(symbol, lowered), evidence.get(FeedFacts) or FeedFacts(starts={})
     npu = spec.target.family.npu_setting(spec.target) if program.delegates else None
     release, lacking = requirements.executorch(program)
     values = _linking(program) | {
@@ -58,9 +56,7 @@ def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session
         "varies": lowered.varies,
         "bytes": arrays.PLACE,
         "methods": [_method(method, lowered, scopes) for method in program.methods],
-        "starts": [_input(lowered, at, scopes) | {"bytes": bytes.fromhex(x)} for at, x in fed.starts.items()]
-        if fed
-        else [],
+        "starts": [_input(lowered, at, scopes) | {"bytes": bytes.fromhex(x)} for at, x in fed.starts.items()],
         "requires": requirements.of(program),
         "release": release,
         "lacking": lacking,
@@ -86,7 +82,7 @@ def _linking(program: ProgramFacts) -> dict[str, Any]:
         "kernels": {op: library for op in program.operators if (library := targets.kernel_library(op))},
         "kernel_libraries": [x for x in targets.KERNEL_LIBRARIES if any(map(x.has, program.operators))],
         "backends": [x for x in targets.delegate_kinds().values() if x.id in used and x.library],
-        "has_primitives": any(step.is_primitive for step in program.instructions()),
+        "has_primitives": any(call.is_primitive for call in program.instructions()),
     }
 
 
@@ -128,17 +124,11 @@ def _ports(ports: list[Port], method: str, tensors: list[Tensor]) -> Iterator[di
     """Types and orders are the file's own; the graph adds what they mean."""
     for place, tensor in zip(places(ports, method), tensors, strict=False):
         port = ports[place]
-        yield {
+        yield dict(port) | {
             "place": place,
-            "varies": bool(port.varies),
             "name": literals.identifier(port.name),
             "tensor": tensor,
             "c_type": _C_TYPES.get(tensor.dtype, f"{tensor.dtype}_t"),
-            "scale": port.scale,
-            "zero_point": port.zero_point,
-            "layout": port.layout,
-            "mean": port.mean,
-            "std": port.std,
             "limits": port.limits,
             "is_real": bool(port.scale) or tensor.dtype == "float32",
         }

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -32,16 +31,14 @@ class _Tally:
             counter.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
 
     def lost(self) -> list[LostClass]:
-        """The worst come first."""
-        return sorted(self._lost(), key=lambda x: (-x.drop, x.label))
-
-    def _lost(self) -> Iterator[LostClass]:
-        all_missed, all_in_float = self.missed.total(), self.in_float.total()
+        """Lists the lost classes, the worst first."""
+        all_missed, all_in_float, lost = self.missed.total(), self.in_float.total(), []
         for label, missed in self.missed.items():
             in_float, net = self.in_float[label], missed - self.gained[label]
             elsewhere = (all_missed - missed + 1) / (all_in_float - in_float + 2)
             if net >= _FEWEST and _chance(missed, in_float, elsewhere) * len(self.samples) < _BY_CHANCE:
-                yield LostClass(label=label, samples=self.samples[label], in_float=in_float, found=in_float - net)
+                lost += [LostClass(label=label, samples=self.samples[label], in_float=in_float, found=in_float - net)]
+        return sorted(lost, key=lambda x: (-x.drop, x.label))
 
 
 def _chance(misses: int, trials: int, rate: float) -> float:

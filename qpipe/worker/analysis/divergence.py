@@ -16,7 +16,7 @@ from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.bridge import Handler
 from qpipe.worker.runtime.program import Program
 
-_STEPS = 0.3
+_LARGEST_DISTANCE = 0.3
 """Rounding moves single codes, but hardly moves their sorted order on average."""
 
 
@@ -32,30 +32,32 @@ def first(
     (codes,) = eager.run(eager.revealing(quantized, list(quantizers.values())), [sample])
     expected = dict(zip(quantizers.values(), codes, strict=True))
     unseen = None
-    for step in (step for step in facts.instructions() if step.method in seen):
-        if step.dequantizes or not (placement := lowered.placement(step)):
+    for instruction in (x for x in facts.instructions() if x.method in seen):
+        if instruction.dequantizes or not (placement := lowered.placement(instruction)):
             continue
-        calls, values = {origin.node for origin in placement.origins}, seen[step.method]
+        calls, values = {origin.node for origin in placement.origins}, seen[instruction.method]
         # A Q of its own belongs to a neighbouring call, whose result it need not be.
-        results = expected if step.converts else _results_of(calls, quantized, quantizers)
+        results = expected if instruction.converts else _results_of(calls, quantized, quantizers)
         candidates = [expected[node] for node in results]
-        distances = [_distance(values[x.base], candidates) for x in step.writes if x.base in values]
-        if any(distance is not None and distance > _STEPS for distance in distances):
-            return _with_hidden_sources(step, facts.only(step.method).main, values)
-        if all(distance is None for distance in distances) and not step.converts:
-            unseen = unseen or step
-    delegates = [step for step in facts.instructions() if step.delegate is not None]
+        distances = [_distance(values[x.base], candidates) for x in instruction.writes if x.base in values]
+        if any(distance is not None and distance > _LARGEST_DISTANCE for distance in distances):
+            return _with_hidden_sources(instruction, facts.only(instruction.method).main, values)
+        if all(distance is None for distance in distances) and not instruction.converts:
+            unseen = unseen or instruction
+    delegates = [x for x in facts.instructions() if x.delegate is not None]
     if unseen:
         return [unseen]
     return delegates if len(delegates) == 1 else []
 
 
 def _with_hidden_sources(last: Instruction, method: Method, seen: dict[int, Tensor]) -> list[Instruction]:
-    steps = [last]
-    for step in reversed([step for step in method.instructions if step.index < last.index]):
-        if {x.base for x in step.writes if x.base not in seen} & {x.base for later in steps for x in later.reads}:
-            steps.insert(0, step)
-    return steps
+    chain = [last]
+    for instruction in reversed([x for x in method.instructions if x.index < last.index]):
+        if {x.base for x in instruction.writes if x.base not in seen} & {
+            x.base for later in chain for x in later.reads
+        }:
+            chain.insert(0, instruction)
+    return chain
 
 
 def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, Node]) -> Iterator[Node]:
@@ -68,9 +70,9 @@ def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, N
 
 def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
     alike = [x for x in candidates if x.numel() == actual.numel() and x.dtype == actual.dtype]
-    steps = 256 if actual.dtype == torch.int16 else 1
+    unit = 256 if actual.dtype == torch.int16 else 1
     ordered = actual.flatten().sort().values.float()
-    return min((float((x.flatten().sort().values - ordered).abs().mean()) / steps for x in alike), default=None)
+    return min((float((x.flatten().sort().values - ordered).abs().mean()) / unit for x in alike), default=None)
 
 
 def _observe(
@@ -78,17 +80,17 @@ def _observe(
 ) -> dict[str, dict[int, Tensor]]:
     """By method: every tensor that a kernel or delegate in Python gets to see in one round, and the outputs."""
     handlers, seen = program.handlers(), dict[str, dict[int, Tensor]]()
-    steps = (step for step in facts.instructions() if step.op in handlers and step.method not in signature.commands)
+    instructions = (x for x in facts.instructions() if x.op in handlers and x.method not in signature.commands)
 
     def watching(handler: Handler) -> Handler:
         def call(blob: bytes, values: list[Any]) -> None:
-            step, tensors = next(steps), [value for value in values if isinstance(value, Tensor)]
-            declared = list(step.tensors.values()) or [*step.reads, *step.writes]
+            instruction, tensors = next(instructions), [value for value in values if isinstance(value, Tensor)]
+            declared = list(instruction.tensors.values()) or [*instruction.reads, *instruction.writes]
             try:
                 handler(blob, values)
             finally:
                 now = {x.base: value.clone() for x, value in zip(declared, tensors, strict=False)}
-                seen[step.method] = now | seen.get(step.method, {})
+                seen[instruction.method] = now | seen.get(instruction.method, {})
 
         return call
 

@@ -9,11 +9,11 @@ from qpipe.worker.ir import eager
 def stretches(samples: Series, expected: Series, actual: Series) -> list[Stretch]:
     """For steps 1 to 10, 11 to 100 and so on, of all sequences together."""
     rows: dict[int, list[int]] = {}
-    step = longest = 0
+    position = longest = 0
     for row in range(len(actual)):
-        step = 1 if samples.event(row) == eager.RESTART else step + 1
-        longest = max(longest, step)
-        rows.setdefault(len(str(step - 1)), []).append(row)
+        position = 1 if samples.event(row) == eager.RESTART else position + 1
+        longest = max(longest, position)
+        rows.setdefault(len(str(position - 1)), []).append(row)
     return [
         Stretch(
             first=1 if digits == 1 else 10 ** (digits - 1) + 1,

@@ -111,15 +111,10 @@ def _numbers(node: Node, sources: list[Node], fixed: set[Node], known: dict[Node
             args, kwargs = map_arg((node.args, node.kwargs), lambda x: _numbers(x, sources, fixed, known))
             target: Any = node.target
             # What a move fills in by itself, such as padding, is a constant.
-            known[node] = pytree.tree_map_only(
-                Tensor, lambda x: _only_numbers(x, len(sources)), target(*args, **kwargs)
-            )
+            moved, numbers = target(*args, **kwargs), torch.arange(len(sources) + 1.0)
+            known[node] = pytree.tree_map_only(Tensor, lambda x: x.where(torch.isin(x, numbers), 0), moved)
         else:
             sources.append(node)
             number = 0 if node in fixed else len(sources)
             known[node] = pytree.tree_map_only(Tensor, lambda x: torch.full(x.shape, float(number)), graphs.value(node))
     return known[node]
-
-
-def _only_numbers(values: Tensor, count: int) -> Tensor:
-    return values.where((values == values.round()) & (values >= 0) & (values <= count), 0)

@@ -23,7 +23,7 @@ _MARGIN = 0.1
 """How far an element may lie outside the range on average, as a share of the range's largest magnitude."""
 _MARGIN_ALONE = 0.5
 """The same for one method alone. What the others leave is constant then, which a filter follows further than noise."""
-_FEWEST_PASSES, _MOST_PASSES = 2, 64
+_FEWEST_EPOCHS, _MOST_EPOCHS = 2, 64
 _Range = tuple[float, float]
 
 
@@ -71,11 +71,11 @@ class _Run:
         calibrated, longest = self._calibrate()
         margin, reached = _MARGIN_ALONE if method else _MARGIN, dict(calibrated)
         call = partial(self._caller.one, method) if method else self._caller
-        for passes in range(1, _MOST_PASSES + 1):
+        for epochs in range(1, _MOST_EPOCHS + 1):
             self._extents = {name: _Extent(within) for name, within in calibrated.items()}
             for sample in self._samples:
                 call(sample)
-            is_growing = passes < _FEWEST_PASSES
+            is_growing = epochs < _FEWEST_EPOCHS
             for name, extent in self._extents.items():
                 (low, high), allowed = extent.range, margin * max(map(abs, calibrated[name]))
                 if extent.excess > allowed:
@@ -84,35 +84,33 @@ class _Run:
                         method=method,
                         calibrated_calls=1 if method else longest,
                         range=calibrated[name],
-                        calls=passes * len(self._samples) + (0 if method else longest),
+                        calls=epochs * len(self._samples) + (0 if method else longest),
                         reached=low if calibrated[name][0] - low > high - calibrated[name][1] else high,
                     )
                     del calibrated[name]
                 else:
-                    is_growing |= max(reached[name][0] - low, high - reached[name][1]) > allowed / _MOST_PASSES
+                    is_growing |= max(reached[name][0] - low, high - reached[name][1]) > allowed / _MOST_EPOCHS
                     reached[name] = min(reached[name][0], low), max(reached[name][1], high)
             if not (is_growing and calibrated):
                 return
 
     def _calibrate(self) -> tuple[dict[str, _Range], int]:
         """Each state's range, and the length of the longest sequence."""
-        self._extents = {name: _Extent() for name in self._states()}
-        steps = longest = 0
+        fed = (self._model.inputs[at] for at in self._model.feeds.values())
+        states = [name for name, x in self._buffers.items() if x.is_floating_point() and x.numel()]
+        states += [port.label for port in fed if "float" in port.dtype]
+        self._extents = {name: _Extent() for name in states}
+        length = longest = 0
         for row, sample in enumerate(self._samples):
             self._caller(sample, event := eager.event_of(sample) if row else eager.RESTART)
             self._note()  # before the next sample's event wipes it
-            steps = 1 if event else steps + 1
-            longest = max(longest, steps)
+            length = 1 if event else length + 1
+            longest = max(longest, length)
         return {name: extent.range for name, extent in self._extents.items()}, longest
 
     def _call(self, method: str, inputs: list[Tensor]) -> eager.Sample:
         self._note()  # the initial values, or what the call before has left
         return eager.tensors(self._methods[method](*inputs))
-
-    def _states(self) -> list[str]:
-        fed = (self._model.inputs[at] for at in self._model.feeds.values())
-        buffers = (name for name, x in self._buffers.items() if x.is_floating_point() and x.numel())
-        return [*buffers, *(port.label for port in fed if "float" in port.dtype)]
 
     def _note(self) -> None:
         fed = {self._model.inputs[at].label: value for at, value in self._caller.fed.items()}

@@ -79,7 +79,7 @@ def record(quantized: GraphModule, samples: Series, folder: Path) -> list["Nudge
     for nudged in variants:
         Series.write(folder / nudged.variant, nudged.run(nudged.module, samples))
     results = Series(folder / "quantized")
-    steps = [_step(node, results, index) for index, node in enumerate(graphs.outputs(quantized))]
+    steps = [_output_step_size(node, results, index) for index, node in enumerate(graphs.outputs(quantized))]
     for index, moved in _moved_by_one_code(quantized, samples, results).items():
         steps[index] = steps[index].maximum(moved)
     Series.write(folder / "steps", [steps])
@@ -117,16 +117,17 @@ def step_size(node_step: float, values: Tensor) -> float:
     return max(node_step, size * _FINEST_STEP, peak * _FINEST_BESIDE_AN_OFFSET, 1e-30)
 
 
-def _step(node: Node, results: Series, output: int) -> Tensor:
-    ends = [end for (x,) in batches.of_output(output, results) if x.numel() for end in _ends(x)]
+def _output_step_size(node: Node, results: Series, output: int) -> Tensor:
+    finite = (x.double().nan_to_num(0, 0, 0) for (x,) in batches.of_output(output, results) if x.numel())
+    ends = [float(end) for x in finite for end in x.aminmax()]
     return torch.tensor(step_size(output_step(node), torch.tensor(ends)), dtype=torch.float64)
 
 
 def _moved_by_one_code(quantized: GraphModule, samples: Series, results: Series) -> dict[int, Tensor]:
     """For each output that `output-scales` has end in float, the most that one code before that moves each element."""
     ends = {at: node for at, node in enumerate(graphs.outputs(quantized)) if floats.is_kept(node)}
-    before = (x for node in ends.values() for x in graphs.reachable(node, _inputs_if_kept))
-    last = [x for x in dict.fromkeys(before) if qdq.is_dequantize(x) and qdq.has_encoding(x)]
+    tails = (graphs.reachable(node, lambda x: x.all_input_nodes if floats.is_kept(x) else []) for node in ends.values())
+    last = [x for tail in tails for x in tail if qdq.is_dequantize(x) and qdq.has_encoding(x)]
     if not last:
         return {}
     shifts = {node: _shift(qdq.encoding(node).scale) for node in last}
@@ -141,14 +142,6 @@ def _moved_by_one_code(quantized: GraphModule, samples: Series, results: Series)
 
 def _shift(step: float) -> eager.Tap:
     return lambda x: x + step
-
-
-def _inputs_if_kept(node: Node) -> list[Node]:
-    return node.all_input_nodes if floats.is_kept(node) else []
-
-
-def _ends(values: Tensor) -> list[float]:
-    return [float(end) for end in values.double().nan_to_num(0, 0, 0).aminmax()]
 
 
 def _runs(folder: Path) -> list[Series]:

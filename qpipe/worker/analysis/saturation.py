@@ -21,13 +21,16 @@ class _Counter:
         self.clipped = self.total = 0
         self.low, self.high = graphs.INFINITY, -graphs.INFINITY
 
-    def add(self, x: Tensor) -> None:
+    def add(self, x: Tensor) -> Tensor:
+        if not x.numel():
+            return x
         low, high = self.encoding.range
         margin, values = (high - low) * _MARGIN, x.clamp(*self.matters)
         smallest, largest = map(float, torch.aminmax(values))
         if smallest < low - margin or largest > high + margin:
             self.clipped += int(((values < low - margin) | (values > high + margin)).sum())
         self.low, self.high, self.total = min(self.low, smallest), max(self.high, largest), self.total + x.numel()
+        return x
 
 
 def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
@@ -39,22 +42,12 @@ def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
 
 class SaturationMeter:
     def __init__(self, quantized: GraphModule) -> None:
-        self._module, self._graph = quantized, quantized.graph
+        self._module = quantized
         self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]
 
     def run(self, samples: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
         """The graph's outputs. It counts as they are taken."""
-
-        def tap(counter: _Counter) -> eager.Tap:
-            def count(x: Tensor) -> Tensor:
-                if x.numel():
-                    counter.add(x)
-                return x
-
-            return count
-
-        tapped = eager.tapped(self._module, {counter.node: tap(counter) for counter in self._counters})
-        return eager.run(tapped, samples)
+        return eager.run(eager.tapped(self._module, {x.node: x.add for x in self._counters}), samples)
 
     def count(self, samples: Iterable[eager.Sample]) -> Self:
         """For those who want no outputs."""
@@ -67,7 +60,7 @@ class SaturationMeter:
 
     def clipping(self) -> list[Clipping]:
         shares, upstream = self.shares(), dict[Node, float]()
-        for node in self._graph.nodes:
+        for node in self._module.graph.nodes:
             upstream[node] = max((max(upstream[x], shares.get(x, 0)) for x in node.all_input_nodes), default=0)
         return [
             Clipping(

@@ -102,7 +102,7 @@ function(_qpipe_check_npu program directory npu system_config memory_mode)
   endif()
 endfunction()
 
-# Holds the first of the further arguments that the firmware has set to what the program was built for.
+# The further arguments name variables. Compares the first that the firmware sets with what the program was built for.
 function(_qpipe_check_setting wanted key)
   foreach(variable IN LISTS ARGN)
     get_directory_property(actual DIRECTORY "${directory}" DEFINITION ${variable})
