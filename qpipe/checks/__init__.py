@@ -1,4 +1,4 @@
-"""Invariants, one to a file. A check is a pure function of facts, and its options are its fields."""
+"""Finds the checks, each of which has its own file. A check is a pure function of facts."""
 
 import functools
 import importlib

@@ -1,4 +1,4 @@
-"""What to try when quantization loses too much, by what is to blame."""
+"""Suggests what to try when quantization loses too much, depending on whether weights or activations are to blame."""
 
 from qpipe.checks._base import Evidence
 from qpipe.facts.numerics import MeasureFacts

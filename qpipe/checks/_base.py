@@ -1,4 +1,4 @@
-"""What a check is given, and what it gives back."""
+"""Defines what a check is given and what it reports."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -17,25 +17,25 @@ Severity = Literal["warning", "error"]
 
 class Finding(Facts):
     check: str = ""
-    """Filled in for the check."""
+    """`judge` fills this in."""
     severity: Severity = "error"
     message: str
     why: str | None = None
-    """What it means on the device."""
+    """This says what the problem means on the device."""
     hint: str
     origin: Origin | None = None
     also: list[Origin] = []
-    """Further places of which it says exactly the same."""
+    """The finding applies word for word to these places too."""
     method: str | None = None
-    """The one that it is about. In a program with several, the message is made to name it."""
+    """The finding is about this method. If the program has several, `judge` adds the name to the message."""
 
 
 class Skip(Exception):
-    """A check cannot look, or cannot look further. Findings that it has yielded still count."""
+    """Ends a check that cannot judge any further. Findings that it has already yielded still count."""
 
 
 class Evidence:
-    """The facts gathered so far. Asking for ones that are not there skips the check."""
+    """Holds the facts gathered so far. Asking for missing facts with `[]` skips the check."""
 
     def __init__(self, target: TargetSpec, spec: Spec | None = None) -> None:
         self.target = target
@@ -56,7 +56,7 @@ class Evidence:
 
     @property
     def is_audit(self) -> bool:
-        """Whether there is only a .pte, with no spec behind it."""
+        """Tells whether there is only a .pte and no spec, as in `qpipe check`."""
         return self._spec is None
 
     @property
@@ -66,7 +66,7 @@ class Evidence:
         return self._spec
 
     def fix_hint(self, fix: str | None = None) -> str | None:
-        """How to turn on a fix, or all of them, if the spec has turned it off."""
+        """Says how to turn on a fix, or all fixes. Returns None unless the spec has turned it off."""
         if self._spec is None:
             return None
         fixes = self._spec.fixes
@@ -84,13 +84,13 @@ class Evidence:
 
 
 class Check(Section):
-    """An invariant. A subclass's docstring is its page in the manual, and its fields are its options."""
+    """Tests one property of a build. A subclass's docstring is its manual page, and its fields are its options."""
 
     name: ClassVar[str]
 
     severity: Annotated[Literal["off", "warning", "error"], Lower] | None = None
-    """For all of the check's findings, in place of the check's own choice."""
+    """All of the check's findings get this severity, instead of the one that the check chooses."""
 
     @abstractmethod
     def run(self, evidence: Evidence) -> Iterable[Finding]:
-        """Yield a finding for each violation."""
+        """Yields a finding for each violation."""

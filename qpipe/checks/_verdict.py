@@ -1,4 +1,4 @@
-"""Run the checks and add up what they say."""
+"""Runs the checks and collects their findings."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -60,7 +60,7 @@ def _placed(finding: Finding, evidence: Evidence) -> Finding:
 
 
 def _merged(findings: list[Finding]) -> Iterator[Finding]:
-    """Those that differ only in their places become one."""
+    """Merges findings that differ only in their origins."""
     alike: dict[tuple[str | None, ...], list[Finding]] = {}
     for finding in findings:
         alike.setdefault((finding.severity, finding.message, finding.why, finding.hint), []).append(finding)

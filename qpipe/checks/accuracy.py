@@ -1,5 +1,3 @@
-"""Does the program still classify as well as the model?"""
-
 from collections.abc import Iterator
 
 from pydantic import Field
@@ -12,15 +10,16 @@ from qpipe.facts.numerics import BaselineFacts, LostClass, MeasureFacts, RunFact
 
 
 class Accuracy(Check):
-    """Top-1, or your own metric, of the serialized program is close to the model's, and at least `min`.
+    """The program's top-1 accuracy, or your own metric, is close to the float model's and at least `min`.
 
-    It needs `labels` in the evaluation data, or a function under `verify.metric`. A .pt2 that came quantized has
-    no float model, so the program is compared with that quantized one, and only `min` holds it to anything more.
+    The check needs `labels` in the evaluation data, or a function under `verify.metric`. A .pt2 that was already
+    quantized has no float model, so the program is compared with the quantized one, and only `min` sets an absolute
+    limit.
 
-    Top-1 hides a rare class, so each class's recall is also held to `max_class_drop`. A class counts if it loses three
-    samples or more, and more than luck explains.
+    Top-1 accuracy hides the loss of a rare class, so each class's recall may drop by at most `max_class_drop`. A class
+    is reported only if it loses at least three samples, and more than chance explains.
 
-    A further method whose data has labels is held to both limits.
+    Both limits on the drop also apply to every other method whose data has labels.
 
     `qpipe trace` finds the layers that lose the most, and `scheme: auto` gives each layer the bits that it needs.
     """
@@ -28,11 +27,11 @@ class Accuracy(Check):
     name = "accuracy"
 
     max_drop: float | None = Field(None, ge=0)
-    """How far the score may fall. By default 0.01, or for top-1 one sample if that is more."""
+    """The score may drop by this much. The default is 0.01, or for top-1 one sample if that is more."""
     max_class_drop: float = Field(0.5, ge=0, le=1)
-    """How far the recall of any one class may fall."""
+    """The recall of any one class may drop by this much."""
     min: float | None = None
-    """The least score, whatever the model's own is."""
+    """The score has to be at least this, whatever the float model scores."""
 
     def _limit(self, metric: str | None, samples: int) -> float:
         return max(0.01, 1 / samples if metric == "top1" else 0) if self.max_drop is None else self.max_drop
@@ -43,14 +42,14 @@ class Accuracy(Check):
         return round(measured.float_score - score, 9) <= self._limit(measured.metric, measured.samples)
 
     def allowed_drop(self, model: BaselineFacts) -> float | None:
-        """In top-1, if that is what is checked."""
+        """Returns how far top-1 accuracy may drop, or None if that is not what is checked."""
         if self.severity == "off" or not model.score or model.score.metric != "top1":
             return None
         limit = self._limit("top1", model.samples)
         return limit if self.min is None else min(limit, model.score.value - self.min)
 
     def shortfall(self, measured: MeasureFacts) -> Finding | None:
-        """Of the quantized graph, which the program can be expected to share."""
+        """Checks the score of the quantized graph, which predicts the program's."""
         score = measured.quantized_score
         if self.severity == "off" or score is None or measured.float_score is None:
             return None
@@ -78,7 +77,7 @@ class Accuracy(Check):
         if (run := evidence[RunFacts]).score is None:
             raise Skip("the program does not run")
         yield from self._below_least(f"{measured.metric} of the program", run.score)
-        if self.holds(measured, run.score):  # or else the classes only say the same again
+        if self.holds(measured, run.score):  # otherwise the classes would only repeat the finding
             yield from self._of_classes(FORWARD, run.lost_classes.get(FORWARD, []), evidence)
         reference = "for the quantized model that was given" if evidence[ExportFacts].quantized else "in float"
         runs: list[tuple[str, MeasureFacts, RunFacts]] = [("the program", measured, run)]

@@ -1,5 +1,3 @@
-"""Does the program fit the device?"""
-
 from collections.abc import Iterator
 
 from pydantic import NonNegativeInt
@@ -14,24 +12,26 @@ from qpipe.spec.target_section import TargetSpec
 class Budget(Check):
     """The program fits its budgets for flash, RAM and NPU cycles.
 
-    `ram` is for tensors: the planned arenas, plus the largest NPU scratch and fast scratch of any partition.
-    `total_ram` adds the runtime's allocators on a 32-bit core, and the program where the memory mode keeps it in RAM.
-    Neither counts the stack. If only `ram` is set and the total exceeds it, there is a warning.
-    Cycles are Vela's estimate, summed over the partitions, and leave out whatever runs on the CPU.
+    `ram` counts tensors only: the arenas (the buffers in which ExecuTorch places tensors), plus the largest NPU scratch
+    and fast scratch of any partition. `total_ram` adds the runtime's allocators on a 32-bit core, and the program
+    itself if the memory mode keeps it in RAM. Neither counts the stack. If you set only `ram` and the total exceeds it,
+    the check warns. Cycles are Vela's estimate, summed over the NPU's partitions, and leave out whatever runs on the
+    CPU.
 
-    A `goal` searches equivalent programs for one that fits, and `qpipe sweep` the settings that change the model.
+    If the program does not fit, set a `goal` to search equivalent programs, or use `qpipe sweep` to try settings that
+    change the model.
     """
 
     name = "budget"
 
     pte: Size | None = None
-    """The size of the .pte."""
+    """This limits the size of the .pte."""
     ram: Size | None = None
-    """Arenas, NPU scratch and fast scratch together."""
+    """This limits the arenas, the NPU's scratch and its fast scratch together."""
     total_ram: Size | None = None
-    """Those, the runtime's allocators, and the program if it lies in RAM."""
+    """This limits all that `ram` counts, plus the runtime's allocators, and the program if it lies in RAM."""
     npu_cycles: NonNegativeInt | None = None
-    """Estimated cycles for one call of any method."""
+    """This limits the estimated NPU cycles for one call of any method."""
 
     @property
     def is_set(self) -> bool:
@@ -84,12 +84,12 @@ class Budget(Check):
             raise Skip(f"{program.heap_user} takes from the heap too, so the total RAM is only a lower bound")
 
     def excess(self, program: ProgramFacts, target: TargetSpec) -> float:
-        """The shares by which a program misses its budgets, summed."""
+        """Sums the fractions by which a program exceeds each of its budgets."""
         uses = self._uses(program, target) if self.severity != "off" else []
         return sum(used / max(limit, 1) - 1 for used, limit in uses if used and limit is not None and used > limit)
 
     def _uses(self, program: ProgramFacts, target: TargetSpec) -> list[tuple[int | None, int | None]]:
-        """Each figure, with its budget."""
+        """Pairs each measured figure with its budget."""
         figures = program.bytes, program.ram_bytes, program.total_ram_bytes(target), program.npu_cycles
         return list(zip(figures, (self.pte, self.ram, self.total_ram, self.npu_cycles), strict=True))
 

@@ -1,5 +1,3 @@
-"""Are the samples fit to calibrate on?"""
-
 import math
 from collections.abc import Iterator
 
@@ -14,28 +12,29 @@ from qpipe.spec.sections import DataSection
 
 _LARGE_RESULT = 16
 _FEWEST_SAMPLES, _ENOUGH_SAMPLES, _ENOUGH_VALUES = 5, 16, 100
-"""Between those numbers of samples, what counts is how many values the smallest input or output has had."""
+"""Between the first two counts, it depends on how many values of the smallest input or output were seen."""
 _ENOUGH_HELD_OUT = 8
 _FURTHEST_PIXEL = 1024
 _LEAST_CONTRAST = 0.6
-"""The share of 0 to 255 that the pixels of a whole set of pictures cover at the least."""
+"""The pixels of a whole set of pictures cover at least this share of 0 to 255."""
 
 
 class CalibrationData(Check):
-    """Samples are finite, enough, vary, and span a range like the evaluation data's.
+    """The calibration samples are finite, varied and numerous enough, and span a range like the evaluation data's.
 
-    Every scale in the program comes from the calibration samples. Samples that are constant, random, or preprocessed
-    otherwise than the real inputs give a program that clips or rounds those inputs away, however well it builds.
+    Every quantization scale in the program comes from the calibration samples. If they are constant, random, or
+    preprocessed differently from the real inputs, the build succeeds, but the program clips real inputs or rounds them
+    away.
 
-    Calibrate on a hundred or so real samples, preprocessed exactly as the device will. A value that is not finite is
-    an error. So are sounds of two rates, tables with their columns in two orders, and samples that are far from
-    anything that the input's `mean` and `std` can give. Everything else is a warning.
+    Calibrate on about a hundred real samples, preprocessed exactly as on the device. These are errors: NaN or infinity,
+    sounds with two sample rates, tables with their columns in two orders, and values far from anything that the input's
+    `mean` and `std` can give. Everything else is a warning.
     """
 
     name = "calibration-data"
 
     max_ratio: float = Field(4, gt=1)
-    """How many times wider or narrower than the calibration data the evaluation data may be."""
+    """The evaluation data's range may be this many times wider or narrower than the calibration data's."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         calibration, evaluation = evidence[CalibrationFacts], evidence.get(EvaluationFacts)
@@ -139,7 +138,7 @@ def _has_unseen(data: DataSection) -> bool:
 
 
 def _too_few(method: str, samples: SampleFacts, unseen: SampleFacts | None, model: ExportFacts) -> Iterator[Finding]:
-    """Ranges from n values are passed by about 2 in n + 1 new ones, which only other samples can show."""
+    """Warns of too few samples: about 2 in n + 1 new values exceed the range of n, and only unseen samples show it."""
     count = samples.distinct or samples.count
     if unseen and (unseen.distinct or unseen.count) >= _ENOUGH_HELD_OUT:
         return
@@ -157,12 +156,12 @@ def _too_few(method: str, samples: SampleFacts, unseen: SampleFacts | None, mode
 
 
 def _not_normalised(spread: Spread, port: Port, samples: SampleFacts, model: ExportFacts) -> Iterator[Finding]:
-    """Where the input or a pretrained model has a mean and std, the samples have to be pixels normalised by those."""
+    """Checks that the samples are pixels normalised by the mean and std of the input or of a pretrained model."""
     known = port if port.mean else model.preprocess if port.method == FORWARD else None
     if not (known and known.mean and known.std) or samples.random or samples.reading.kind == "pictures":
         return
     if spread.stored_dtype.startswith(("int", "uint")) and port.mean:
-        return  # read as pixels
+        return  # integers are read as pixels
     pixels = [(x * std + mean) * 255 for x in (spread.low, spread.high) for mean in known.mean for std in known.std]
     low, high = min(pixels), max(pixels)
     message = (
@@ -177,7 +176,7 @@ def _not_normalised(spread: Spread, port: Port, samples: SampleFacts, model: Exp
 
 
 def _takes_small_values(index: int, evidence: Evidence) -> bool:
-    """By the source's own example, or else because stored bytes make a trained layer's result far too large."""
+    """Guesses from the model's own example, or else from whether stored bytes blow up the first layer's result."""
     if (peaks := evidence[ExportFacts].example_peaks) and peaks[index]:
         return peaks[index] < 8
     stored, baseline = evidence[CalibrationFacts].inputs[index].stored_dtype, evidence.get(BaselineFacts)

@@ -1,5 +1,3 @@
-"""What runs in float, or beside the accelerator?"""
-
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -14,21 +12,23 @@ from qpipe.targets import Target
 
 
 class CpuFallback(Check):
-    """On an integer target nothing runs in float or outside the delegate, unless the spec asks for it.
+    """On an integer target, nothing runs in float or outside the accelerator, unless the spec asks for it.
 
-    What a quantizer or partitioner cannot take falls back to a portable kernel without a word. That can be a hundred
-    times slower, needs float kernels in the firmware, and splits the NPU's work. Conversions at the program's inputs
-    and outputs do not count, nor does an embedding, an `argmax` or a comparison on codes, unless it lies
-    between two delegates. A convolution, a matrix product, an operator without any kernel, and an accelerator with
-    nothing to do are errors; the rest are warnings, which `scheme: dynamic` leaves out, since it is float by design.
+    An operator that cannot be quantized, or handed to a delegate (a backend such as the NPU), silently falls back to
+    one of ExecuTorch's portable CPU kernels. That can be a hundred times slower, needs float kernels in the firmware,
+    and splits the NPU's work. Conversions at the program's inputs and outputs do not count. Nor does an embedding, or
+    an `argmax` or a comparison of quantized integers, unless it lies between two delegates.
 
-    Change the operator to one that the target has, or accept it under `allow`.
+    A convolution, a matrix product, an operator without any kernel, and an accelerator with nothing to do are errors.
+    The rest are warnings, which are left out for `scheme: dynamic`, since that uses float by design.
+
+    Replace the operator with one that the target supports, or accept it under `allow`.
     """
 
     name = "cpu-fallback"
 
     allow: Annotated[list[str], Listed] = []
-    """Operators that may fall back, as the model or the edge graph names them."""
+    """These operators may fall back. Name them as in the model or as in ExecuTorch's edge graph."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         target, program = evidence.target.kind, evidence[ProgramFacts]
@@ -97,7 +97,7 @@ def _splits(call: Instruction, method: Method) -> bool:
 
 
 def _refusal(calls: list[Instruction], evidence: Evidence) -> str | None:
-    """A lowering knows more than the partitioner, which sees only what is left."""
+    """Says why an operator fell back. A lowering's reason comes first, since the partitioner sees only what is left."""
     quantized, origin = evidence.get(QuantizeFacts), evidence.origin(calls[0])
     for decline in quantized.declines if quantized and origin else ():
         if decline.origin == origin and decline.fix != "canonical-op":  # that one looks at every operator

@@ -1,5 +1,3 @@
-"""Do the program and its blobs agree on what passes between them?"""
-
 import math
 from collections.abc import Iterator
 
@@ -10,13 +8,15 @@ _SCRATCH_REGION = 1
 
 
 class DelegateBoundary(Check):
-    """Each delegate argument's count, type, size and offset match the blob's own table of inputs and outputs.
+    """The program and each of its delegates agree on the count, type, size and offset of the delegate's arguments.
 
-    Arguments pass as raw memory, by position, and the runtime checks little. When a partition ends on a view, the
-    program can declare float32 where the NPU writes int8; the next kernel then reads four codes as one float. On
-    an Ethos-U, inputs and outputs have to lie in the scratch region, so Vela's `--separate-io-regions` is refused.
+    A delegate is a part of the model that is compiled for a backend such as the NPU, into a blob with its own table of
+    inputs and outputs. Arguments pass as raw memory, by position, and the runtime checks little. When a delegate ends
+    on a view, the program can declare float32 where the NPU writes int8, and the next kernel then reads four integers
+    as one float. On an Ethos-U, inputs and outputs have to lie in the scratch region, so Vela's `--separate-io-regions`
+    is refused.
 
-    The fix `float-boundary` moves such nodes out of the partition. For a file from elsewhere, build it again.
+    The fix `float-boundary` moves such views out of the delegate. If the .pte came from another tool, build it again.
     """
 
     name = "delegate-boundary"

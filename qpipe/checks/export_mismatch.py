@@ -1,5 +1,3 @@
-"""Is the float graph still the model?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
@@ -9,13 +7,13 @@ from qpipe.facts.numerics import MeasureFacts
 
 
 class ExportMismatch(Check):
-    """The exported and the fixed float graph compute what the module does.
+    """The float graph computes what your PyTorch module does, both as exported and after each fix.
 
     `torch.export` records one call. Whatever Python decides outside tensors, such as a flag, a counter or a random
-    number, is frozen at that call's value. So a Python variable that calls change is named if any later call depends
-    on it. The graph's outputs and buffers are also compared with the module's over several calls, and its outputs
-    again after each fix that rewrites it, and after the quantizer has folded its batch norms and taken its operators
-    apart.
+    number, is frozen at that call's value. So the check names any Python variable that one call changes and a later
+    call depends on. It also compares the graph's outputs and buffers with the module's over several calls. It compares
+    the outputs again after each fix that rewrites the graph, and after the quantizer has folded batch norms and
+    decomposed operators. The limits are signal-to-noise ratios (SQNR), in dB.
 
     Keep state in registered buffers, and take randomness out of `forward`.
     """
@@ -23,11 +21,11 @@ class ExportMismatch(Check):
     name = "export-mismatch"
 
     min_db: float = 80
-    """The least SQNR for the exported graph, and for a fix that claims to be exact."""
+    """The exported graph, and each fix that claims to be exact, has to reach this SQNR."""
     min_approximate_db: float = 40
-    """The least SQNR for a fix that says that it approximates."""
+    """A fix that says that it approximates has to reach this SQNR."""
     min_prepared_db: float = 50
-    """The least SQNR for the quantizer's own rewrites."""
+    """The quantizer's own rewrites have to reach this SQNR."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         model = evidence[ExportFacts]
@@ -52,7 +50,7 @@ class ExportMismatch(Check):
             )
 
     def _in_a_float_build(self, fixed: QuantizeFacts, measured: MeasureFacts) -> Iterator[Finding]:
-        """Nothing is rounded, so the evaluation samples hold the fixes to the model too."""
+        """Checks the fixes on the evaluation samples too, which is possible because a float build rounds nothing."""
         least = self.min_db if all(drift.exact for drift in fixed.drifts) else self.min_approximate_db
         if all(drift.sqnr_db >= least for drift in fixed.drifts):
             for output in (x for x in measured.outputs if x.sqnr_db < least):

@@ -1,5 +1,3 @@
-"""Did data movement stay in float?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
@@ -7,12 +5,12 @@ from qpipe.facts.model import QuantizeFacts
 
 
 class FloatIsland(Check):
-    """No data-movement operator stays in float between quantized tensors, or at quantized inputs and outputs.
+    """No operator that only moves data stays in float between quantized tensors, or at quantized inputs and outputs.
 
-    The quantizers know `slice` but not `narrow`, and `cat` but not `hstack`. What they do not know stays in float,
-    which costs two conversions on the CPU and can split the NPU's work in two, although it computes nothing.
+    The quantizers know `slice` but not `narrow`, and `cat` but not `hstack`. An operator that they do not know stays in
+    float. Although it computes nothing, that costs two conversions on the CPU and can split the NPU's work in two.
 
-    The fix `canonical-op` rewrites such operators. Otherwise, spell the operation with `view`, `permute`, slices and
+    The fix `canonical-op` rewrites such operators. Otherwise, write the operation with `view`, `permute`, slices and
     `cat`.
     """
 

@@ -1,5 +1,3 @@
-"""Does the model work before anything is done to it?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
@@ -15,15 +13,15 @@ _LOADED = "see that `model.weights` names the trained weights"
 class FloatModel(Check):
     """The float model's outputs are finite, vary from sample to sample, and beat chance on the labels.
 
-    Every other comparison takes the float model to be right. One with forgotten weights, or with labels that are
-    shifted by a class, is quantized faithfully and is useless. Chance is what the same outputs score against the same
-    labels in another order. Named classes have to be as many as the model's. NaN or infinity is an error, which names
-    the first tensor that has it; the rest warn. Each method that has labels is held to them.
+    Every other comparison assumes that the float model is right. A model whose weights were never loaded, or whose
+    labels are shifted by a class, is quantized faithfully and is useless. Chance is what the same outputs score against
+    shuffled labels. If the data names its classes, it has to name as many as the model has. NaN or infinity is an
+    error, which names the first tensor that has it; the rest are warnings. Every method that has labels is scored.
 
-    Without labels, weights that still have the random values they were made with are taken to be forgotten. A source
-    that seeds torch itself means to have such weights, unless a checkpoint with others lies beside it.
+    Without labels, the check warns of weights that still have their random initial values. If the model's source seeds
+    torch itself, such weights count as intended, unless a checkpoint with other weights lies beside it.
 
-    Check `model.weights`, the preprocessing and the labels, by running the model outside qpipe.
+    Run the model outside qpipe to check `model.weights`, the preprocessing and the labels.
     """
 
     name = "float-model"
@@ -84,7 +82,7 @@ def _scored(evidence: Evidence, subject: str, method: str, score: Score, samples
 
 
 def is_chance(score: Score, samples: int) -> bool:
-    """No spread means that order does not matter, as with labels of one class, so that chance is not known."""
+    """Tells whether a score is no better than chance. With no spread, as with one class, chance is unknown."""
     if samples < _FEWEST_SAMPLES:
         return False
     if score.metric != "top1":

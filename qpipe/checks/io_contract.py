@@ -1,5 +1,3 @@
-"""Does the program take and give what firmware expects?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
@@ -11,13 +9,13 @@ _WHY = "firmware that follows the spec would misread its bytes"
 
 
 class IoContract(Check):
-    """Inputs and outputs have the types and the shapes that the spec asked for, and contiguous memory.
+    """Inputs and outputs have the types and the shapes that the spec asks for, and are contiguous in memory.
 
-    Firmware copies raw bytes in and out. A float where it expects int8, or channels-last where it expects NCHW, goes
-    unnoticed. Inputs and outputs that are integers in the model keep their own types. An output has the scale
-    and the zero point of the input that it feeds.
+    Firmware copies raw bytes in and out, so it does not notice a float where it expects int8, or channels-last where it
+    expects NCHW. Inputs and outputs that are integers in the model keep their own types. An output that `feeds` an
+    input has to have that input's scale and zero point.
 
-    An input or output stays in float when the operator beside it does; quantize that operator, or use `io: float`.
+    An input or output stays in float when the operator next to it does. Quantize that operator, or use `io: float`.
     """
 
     name = "io-contract"

@@ -1,5 +1,3 @@
-"""Was the program built for this core and this NPU?"""
-
 from collections.abc import Iterator
 
 from qpipe import targets
@@ -15,7 +13,7 @@ class IsaContract(Check):
     """Kernel arguments, scratch sizes and the NPU configuration suit the declared core.
 
     CMSIS-NN has three implementations of most kernels, for MVE, DSP and scalar cores, and they want different
-    arguments. The Python references accept all of them, so no run on the host shows these faults:
+    arguments. The kernels' Python references accept all of them, so no run on the host shows these faults:
 
     - Linear on MVE reads its bias from `kernel_sum`; elsewhere it reads `bias`, and silently ignores `kernel_sum`.
     - Scratch buffers differ in size, and the runtime does not check them by default.
@@ -23,8 +21,8 @@ class IsaContract(Check):
       with more padding than their windows, strided ones over a single row on MVE, grouped ones without a bias,
       transposes of very wide matrices, a softmax of 512 elements or more, and a `minimum` or `maximum` with one value
       for each channel.
-    - On MVE, quantizing wraps round for values beyond 32,767 steps.
-    - The C kernels refuse types, shapes, shifts and options that the references take.
+    - On MVE, quantizing wraps around for values beyond 32,767 quantization steps.
+    - The C kernels refuse types, shapes, shifts and options that the references accept.
     - An Ethos-U runs only a command stream for its own product and number of MACs.
 
     `fixes: auto` rewrites those calls. Build for the core that the firmware is compiled for. The header from `outputs:

@@ -1,5 +1,3 @@
-"""Is a float kernel given integer codes?"""
-
 from collections.abc import Iterator
 
 from qpipe import targets
@@ -15,11 +13,12 @@ _ORDER_ONLY = frozenset(
 
 
 class KernelDtype(Check):
-    """No ATen kernel with float semantics is applied to raw quantized codes.
+    """No kernel that expects real values is given raw quantized integers (codes).
 
-    When a Cortex-M pass removes an operator's Q and DQ and then finds no CMSIS-NN kernel for it, the portable kernel
-    stays and gets the codes. `relu` then clamps at code 0 instead of at the zero point, and `convolution` overflows
-    8 bits. Kernels that only move, compare or select codes are right, as is a clamp to integer bounds.
+    When ExecuTorch's Cortex-M backend removes the quantize and dequantize around an operator and then finds no CMSIS-NN
+    kernel for it, the portable kernel stays and gets the raw integers. `relu` then clamps at the integer 0 instead of
+    at the zero point, and `convolution` overflows 8 bits. Kernels that only move, compare or select values are still
+    right, as is a clamp to integer bounds.
 
     The fixes `requantize-activation` and `integer-clamp` repair the known cases. Otherwise keep the operator in float.
     """
@@ -60,7 +59,7 @@ def _flips_the_top_bit(call: Instruction) -> bool:
 
 
 def _changes_sign(cast: Instruction, method: Method) -> bool:
-    """A cast between the two types of 8 bits moves every code by 128, if the unsigned side has its top bit flipped."""
+    """Tells whether a cast between int8 and uint8 shifts every code by 128, by a flip of the uint8 side's top bit."""
     source, result = cast.reads[0], cast.writes[0]
     flips = list(filter(_flips_the_top_bit, method.instructions))
     if (source.dtype, result.dtype) == ("uint8", "int8"):
@@ -69,7 +68,7 @@ def _changes_sign(cast: Instruction, method: Method) -> bool:
 
 
 def _codes(method: Method) -> set[int]:
-    """Narrow integers that are joined, through other narrow integers, to something that quantizes."""
+    """Finds the tensors of codes: narrow integers that are connected, through other such, to a quantized operator."""
 
     def narrow(call: Instruction) -> set[int]:
         return {tensor.base for tensor in (*call.reads, *call.writes) if tensor.dtype in _CODES}

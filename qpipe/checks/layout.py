@@ -1,5 +1,3 @@
-"""Does each kernel find its data in the order that it assumes?"""
-
 from collections.abc import Iterator
 
 from qpipe import targets
@@ -8,15 +6,15 @@ from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
 
 
 class Layout(Check):
-    """Each kernel gets the dim order that its C code assumes, and views that alias agree.
+    """Each kernel gets its tensors in the memory order that its C code assumes, and views agree with their sources.
 
-    PyTorch follows strides, so the Python references are right in any memory order. CMSIS-NN and the Arm delegates
-    walk raw memory: convolutions and pooling assume channels-last, elementwise kernels assume that all their
-    operands are in one order, and the rest assume contiguous tensors. A view shares its bytes with its source, so a
-    change of order between the two is a copy that has gone missing.
+    PyTorch follows strides, so the kernels' Python references are right in any memory order (dim order). CMSIS-NN and
+    the Arm delegates walk raw memory: convolutions and pooling assume channels-last, elementwise kernels assume that
+    all their operands are in one order, and the rest assume contiguous tensors. A view shares its bytes with its
+    source, so a change of order between the two means that a copy is missing.
 
-    qpipe's Cortex-M backend inserts the transposes itself. For a file from elsewhere, build it again with one layout
-    setting for both the quantizer and the pass manager.
+    qpipe's Cortex-M backend inserts the transposes itself. If the .pte came from another tool, build it again with the
+    same layout setting for both the quantizer and the pass manager.
     """
 
     name = "layout"

@@ -1,5 +1,3 @@
-"""Does the file compute what the quantized graph does?"""
-
 from collections.abc import Iterator
 
 from pydantic import PositiveFloat
@@ -12,26 +10,27 @@ _WARNING_DB = 20
 
 
 class LoweringMismatch(Check):
-    """The serialized program loads, runs, and differs from the quantized graph by rounding only.
+    """The .pte loads, runs, and differs from the quantized PyTorch graph by rounding only.
 
-    The bytes that ship run on the ExecuTorch runtime, on every evaluation sample, in one unbroken run if the model has
-    state. What rounding can explain is measured, not assumed: the quantized graph is run again with its roundings
-    nudged, and each element, sample, channel, row and column of each output may be off by three times as much. So a
-    fault of a few steps in one channel stands out, and a deep network's accumulated rounding does not. An index or a
-    mask has to be exact wherever rounding cannot tip its scores.
+    The bytes that you will ship run on the ExecuTorch runtime, on every evaluation sample, in one unbroken run if the
+    model has state. The check measures how much rounding can explain: it runs the quantized graph again with each
+    rounding slightly disturbed. Each element, sample, channel, row and column of each output may then be off by three
+    times as much as in those runs. So a fault of a few quantization steps in one channel stands out, and the rounding
+    that accumulates in a deep network does not. An index or a mask has to be exact wherever rounding cannot change it.
 
-    Where rounding explains more than a quarter of an output, a fault could hide in it. The check is then skipped and
-    says so, or warns if the output is under 20 dB from the quantized graph's. Under `min_db` it is always an error.
+    If rounding explains more than a quarter of an output, a fault could hide in it. The check is then skipped and says
+    so, or warns if the output's signal-to-noise ratio (SQNR) against the quantized graph is under 20 dB. An SQNR under
+    `min_db` is always an error.
 
-    `qpipe trace` names the first partition or kernel that diverges; keep that operator on the CPU or in float.
+    `qpipe trace` names the first partition or kernel that diverges. Keep that operator on the CPU or in float.
     """
 
     name = "lowering-mismatch"
 
     tolerance: PositiveFloat = 1
-    """A factor on what rounding can explain."""
+    """The error that rounding can explain is multiplied by this."""
     min_db: float = 12
-    """The least SQNR against the quantized graph, however much rounding explains."""
+    """Each output has to reach this SQNR against the quantized graph, however much rounding explains."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         run, confirmed, board = evidence[RunFacts], evidence.get(ConfirmFacts), evidence.get(RunnerFacts)

@@ -1,5 +1,3 @@
-"""Does every tensor have memory of its own while it is needed?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
@@ -11,16 +9,17 @@ from qpipe.facts.signature import ProgramSignature
 
 
 class MemoryPlan(Check):
-    """Live tensors and scratch buffers neither overlap nor leave their arena.
+    """Tensors and scratch buffers that are in use at the same time do not overlap, and stay within their arena.
 
-    The program fixes every tensor's place in memory ahead of time, and the runtime trusts it. Scratch buffers matter
-    most here, because no run on the host ever writes to them.
+    The program gives every tensor a fixed offset in a buffer (an arena) ahead of time, and the runtime trusts that
+    plan. Scratch buffers matter most here, because no run on the host ever writes to them.
 
-    A build's methods share their arenas. So state, and an input that an output feeds, overlap nothing in any method.
+    A build's methods share their arenas. So state, and any input that an output feeds, must not overlap anything in any
+    method.
 
-    With `firmware.overlay`, the NPU's scratch and any kernel's temporary memory are the start of the arena. Nothing
-    that is needed after a call may then lie there. A partition's input or output lies exactly on its own slot, to or
-    from which it is copied, or on none.
+    With `firmware.overlay`, the NPU's scratch and any kernel's temporary memory share the start of the arena. Nothing
+    that is needed after such a call may lie there. The exception is an input or output of the NPU that lies exactly
+    where the runtime copies it to or from.
 
     A finding means a fault in a custom pass or memory planner, or a damaged file.
     """
@@ -62,7 +61,7 @@ def _faults(method: Method) -> Iterator[tuple[Life, str]]:
 def _sharing_faults(
     method: Method, program: ProgramFacts, ports: ProgramSignature | None
 ) -> Iterator[tuple[Life, str]]:
-    """A .pte does not say which of its inputs are fed, or that its methods are to share their arenas."""
+    """Finds overlaps with what has to outlast a call. A .pte alone shows neither fed inputs nor shared arenas."""
     fed = [ports.inputs[index] for index in ports.feeds.values()] if ports else []
     pairs = zip(method.inputs, own(ports.inputs, method.name) if ports else (), strict=False)
     persistent = [*method.state, *(tensor for tensor, port in pairs if port in fed)]
@@ -99,7 +98,7 @@ def _overlay_faults(method: Method, program: ProgramFacts) -> Iterator[tuple[Lif
 
 
 def _clash(method: Method, call: Instruction, life: Life) -> str | None:
-    """For a tensor that lies in a call's temporary memory."""
+    """Says what is wrong, if anything, with a tensor that lies in a call's temporary memory."""
     if call.delegate is None or life.start < call.index < life.end:
         return f"lies in the temporary memory of {call.name}, and is still needed"
     delegate, tensor = method.delegates[call.delegate], life.tensor

@@ -1,5 +1,3 @@
-"""Will the firmware have a kernel for everything?"""
-
 import functools
 import re
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ _Operators = BeforeValidator(lambda given: re.findall(r"[^\s,;]+", given) if isi
 
 
 class MissingKernels(Check):
-    """Every operator has a kernel, and is in the firmware's list if one is given.
+    """Every operator has a kernel, and is in the firmware's list of kernels if you give one.
 
     Firmware links only the kernels that it selects, and a program that needs another fails to load. What a program
     needs is hard to tell from the model: quantizing turns softmax into `exp`, `sum` and `reciprocal`, and adds
@@ -27,8 +25,10 @@ class MissingKernels(Check):
     name = "missing-kernels"
 
     available: Annotated[list[str] | None, _Operators] = None
-    """The firmware's operators, such as `aten::add.out`: a list, or the text of its EXECUTORCH_SELECT_OPS_LIST.
-    Name a whole library as `cortex_m::*`."""
+    """The firmware has these operators, such as `aten::add.out`.
+
+    Give a list, or the text of its EXECUTORCH_SELECT_OPS_LIST. Name a whole library as `cortex_m::*`.
+    """
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program, why = evidence[ProgramFacts], "the program fails to load on the device"

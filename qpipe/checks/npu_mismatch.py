@@ -1,5 +1,3 @@
-"""Does the command stream compute what its graph does?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
@@ -9,19 +7,20 @@ from qpipe.facts.program import ProgramFacts
 class NpuMismatch(Check):
     """Each Ethos-U command stream computes exactly what its TOSA graph does, however the NPU overlaps its operations.
 
-    Vela compiles some right graphs into wrong streams. So each stream runs on qpipe's interpreter, on calibration
-    samples and on random inputs, under two different noises in the scratch, and has to equal the TOSA reference model
-    bit for bit. Vela also has to give the same blob under two different fillings of its heap.
+    Vela, the NPU's compiler, takes a TOSA graph and produces a command stream, and for some correct graphs that stream
+    is wrong. So each stream runs on qpipe's interpreter, on calibration samples and on random inputs, with two
+    different fillings of the scratch memory, and has to equal the TOSA reference model bit for bit. Vela also has to
+    give the same output with two different fillings of its own heap.
 
-    The interpreter runs one operation at a time, so the stream is also searched for hazards: a missing `DMA_WAIT` or
-    `KERNEL_WAIT`, a `BLOCKDEP` that lets an operation read what is not yet written, and an operation that overwrites
-    what it has yet to read.
+    The interpreter runs one operation at a time, so the check also searches the stream for hazards: a missing
+    `DMA_WAIT` or `KERNEL_WAIT`, a `BLOCKDEP` that lets an operation read what is not yet written, and an operation that
+    overwrites what it has yet to read.
 
     `qpipe check` compares a stream with its graph if `delegates/` is beside the file. Without it, the stream only has
-    to run, to have no hazard, and to give outputs that do not depend on the noise.
+    to run, to have no hazard, and to give outputs that do not depend on what the scratch memory held.
 
     `fixes: auto` rewrites the graph until the stream is exact, and lowers each `BLOCKDEP` that is too high. If that
-    fails, keep the layer that is named on the CPU.
+    fails, keep the layer that the finding names on the CPU.
     """
 
     name = "npu-mismatch"

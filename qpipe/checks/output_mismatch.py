@@ -1,5 +1,3 @@
-"""Does a file from elsewhere give the outputs that its owner expects?"""
-
 from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
@@ -7,7 +5,7 @@ from qpipe.facts.numerics import ExpectationFacts
 
 
 class OutputMismatch(Check):
-    """For `qpipe check --data`: the program's outputs match the expected ones.
+    """The program's outputs match the expected ones that you give to `qpipe check --data`.
 
     Some faults, such as a deleted ReLU or a bad calibration, leave a well-formed file, and only running it shows them.
     The .npz holds `input_0`, `input_1`, ... and `expected_0`, ..., each one sample or a stack of them.
@@ -18,9 +16,9 @@ class OutputMismatch(Check):
     name = "output-mismatch"
 
     min_db: float = 20
-    """The least SQNR of each output, about its mean unless all its values lie from 0 to 1."""
+    """Each output has to reach this signal-to-noise ratio. Its mean is removed first, unless it lies within 0 to 1."""
     min_column_db: float = 10
-    """The least SQNR of each column, about its own mean."""
+    """Each column of an output has to reach this signal-to-noise ratio, with its own mean removed."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not (result := evidence.get(ExpectationFacts)):

@@ -1,5 +1,3 @@
-"""How much did quantization lose?"""
-
 import math
 from collections.abc import Iterator
 
@@ -20,9 +18,9 @@ _LOST_SHARE, _LOST_SHARE_OF_FEW, _FEW_ELEMENTS = 0.1, 0.25, 4
 """An output of very few elements is often near zero by chance, so more of its samples have to be lost."""
 _HALF = 0.5
 _OFFSET_DB = 3
-"""An offset is named as the cause if it lifts the SQNR by so much."""
+"""An offset is named as the cause if it raises the SQNR by this much."""
 _APART_DB = 10
-"""A column that is nearer to its output than this shares the output's trouble, and has none of its own."""
+"""A column is reported separately only if its SQNR is this far below that of its whole output."""
 _MANY_CLASSES = 32
 _OWN_OUTPUT = "return it as an output of its own"
 
@@ -30,44 +28,44 @@ _OWN_OUTPUT = "return it as an output of its own"
 class QuantizationError(Check):
     """The quantized graph is close to the float one: in each output, and in its parts, columns, samples and classes.
 
-    One SQNR over a whole output is led by its largest values, so each of these is judged by itself.
+    The measure is the signal-to-quantization-noise ratio (SQNR): at 20 dB the error is a tenth of the signal. The
+    largest values dominate the SQNR of a whole output, so each of these is judged separately.
 
-    | What | Is judged | And is a finding |
+    | What | Measure | Finding |
     |---|---|---|
-    | An output | About its mean, unless it holds probabilities | Under `warning_db`, and an error under `error_db` |
-    | A concatenated part | As it is | Likewise |
-    | A column | About its own mean | Under `error_db`, and 10 dB under its output |
-    | The samples | By how many have an error of half their size | From a tenth, and an error from a half |
-    | The outliers among them | Likewise, about the output's mean | An error from a half |
-    | A class | By how often it is still chosen where the float model clearly chooses it | From a loss of a half |
+    | An output | SQNR without its mean, unless it is probabilities | `warning_db` and `error_db` are the limits |
+    | A concatenated part | Plain SQNR | The same limits as for an output |
+    | A column | SQNR without the column's mean | An error if under `error_db` and 10 dB under its output |
+    | The samples | The share whose error is half their size or more | A warning from a tenth, an error from a half |
+    | The outlying samples | The same share, with the output's mean removed | An error from a half |
+    | A class | How often it is still chosen where the float model clearly chooses it | An error from a loss of a half |
 
-    An output that is one row of more than 32 scores, or an index, is warned of only by its plain SQNR.
+    For an index, or one row of more than 32 scores, the warning goes by the plain SQNR, with the mean left in.
 
-    But for a part or a class, an error is only a warning if accuracy holds and that shows something: on `min_samples`
-    or more, for a float model that beats chance, and for an output without which accuracy would not hold. Indices
-    and masks are judged by the scores that they are chosen from, and by class.
+    Except for a part or a class, an error becomes a warning if the `accuracy` check's limit is met and that is
+    meaningful: there are `min_samples` labelled samples or more, the float model beats chance, and accuracy depends on
+    that output. Indices and masks are judged by the scores that they are chosen from, and by class.
 
-    A model with state is also judged by the last steps of its sequences alone.
-
-    Without evaluation data, recovered weights are also judged on the calibration samples that they were not fitted to.
+    A model with state is also judged on the ends of its sequences alone. Without evaluation data, weights that
+    `quantizer.recover` has fitted are also judged on the calibration samples that the fit left out.
 
     The hint says whether weights or activations are to blame, and `qpipe trace` finds the layers that lose the most.
-    For a float output, the fix `output-scales` takes an offset out and gives columns their own scales. An integer
-    output has one scale, so return tensors of very different ranges as separate outputs.
+    For a float output, the fix `output-scales` removes an offset and gives columns their own scales. An integer output
+    has one scale, so return tensors of very different ranges as separate outputs.
     """
 
     name = "quantization-error"
 
     warning_db: float = 20
-    """The SQNR under which it warns."""
+    """An SQNR under this is a warning."""
     error_db: float = 10
-    """The SQNR under which it is an error."""
+    """An SQNR under this is an error."""
     min_samples: PositiveInt = 50
-    """How many labelled samples it takes for accuracy to excuse an error."""
+    """Good accuracy turns an error into a warning only with at least this many labelled samples."""
 
     @property
     def least_db(self) -> float | None:
-        """For it to find nothing."""
+        """Returns the lowest SQNR at which the check reports nothing."""
         return None if self.severity == "off" else self.warning_db
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
@@ -78,7 +76,7 @@ class QuantizationError(Check):
         measured, shipped = evidence[MeasureFacts], evidence.get(RunFacts)
         wider = f", or try {setting}" if (setting := wider_activations(evidence)) else ""
         recovery = evidence.get(RecoveryFacts)
-        # Recovered weights flatter themselves on the samples that they were fitted to.
+        # Recovered weights look too good on the samples that they were fitted to.
         unfitted = recovery.fidelity if recovery and recovery.layers and not measured.held_out else None
         for index, output in enumerate(measured.outputs):
             sqnr = output.judged_db
@@ -97,7 +95,7 @@ class QuantizationError(Check):
                     _of_quiet_samples(output, measured.samples, excused, wider) if sqnr >= self.warning_db else None,
                     _of_classes(index, output, evidence),
                 )
-            # They mostly have one cause, so the first of the gravest stands for them all.
+            # They mostly have one cause, so the first of the most severe stands for them all.
             if found := min(filter(None, findings), key=lambda x: x.severity != "error", default=None):
                 yield found
         if shipped and all(x.float_sqnr_db >= self.warning_db for x in shipped.outputs if not x.is_choice):
@@ -106,7 +104,7 @@ class QuantizationError(Check):
     def _of_whole(
         self, index: int, output: OutputError, sqnr: float, excused: bool, evidence: Evidence
     ) -> Finding | None:
-        # A classifier's logits may share any offset, so there it is no sign of trouble until the error is grave.
+        # A classifier's logits may share any offset, so there it is no sign of trouble until the error is large.
         is_spared = _has_logits(output, evidence[ExportFacts].outputs[index]) and sqnr >= self.error_db
         if sqnr + (output.offset_db if is_spared else 0) >= self.warning_db:
             return None
@@ -133,7 +131,7 @@ class QuantizationError(Check):
         return self._finding(subject, column.sqnr_db, hint, excused=excused, about_mean=True)
 
     def _drift(self, growth: list[Stretch], wider: str) -> Iterator[Finding]:
-        """A few last steps are too noisy to go by."""
+        """Checks the end of the sequences, unless it is so short that its SQNR is too noisy."""
         late = [x for x in growth[1:] if x.last - x.first >= _FEWEST_STEPS]
         if late and late[-1].sqnr_db < min(self.warning_db, growth[0].sqnr_db):
             subject = f"in steps {late[-1].first:,} to {late[-1].last:,} of a sequence, the program"
@@ -170,14 +168,14 @@ class QuantizationError(Check):
 
 
 def _has_logits(output: OutputError, port: Port) -> bool:
-    """Whether it is one long row of scores, or an index that is chosen from scores."""
+    """Tells whether an output is one long row of scores, or an index that is chosen from scores."""
     if output.is_choice:
         return port.dtype == "int64"
     return math.prod(port.shape) == max(port.shape, default=1) > _MANY_CLASSES
 
 
 def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:
-    """How some of an output can get finer steps."""
+    """Suggests how part of an output can get finer quantization steps."""
     model, spec = evidence[ExportFacts], evidence.spec
     is_coded = interface.wanted(model, spec.ports, spec.io).outputs[output].dtype != model.outputs[output].dtype
     if not is_coded and (fix := evidence.fix_hint("output-scales")):
@@ -213,7 +211,7 @@ def _of_quiet_samples(output: OutputError, count: int, excused: bool, wider: str
 
 
 def _of_classes(index: int, output: OutputError, evidence: Evidence) -> Finding | None:
-    """Where there are labels, `accuracy` says it."""
+    """Reports a class that the float model chooses and the quantized one loses. With labels, `accuracy` does that."""
     is_labelled = index == 0 and evidence[MeasureFacts].metric == "top1"
     if is_labelled or not output.lost_classes or (lost := output.lost_classes[0]).drop < _HALF:
         return None

@@ -1,5 +1,3 @@
-"""Do the calibrated ranges hold on other samples?"""
-
 from collections.abc import Iterator
 
 from pydantic import Field
@@ -9,11 +7,11 @@ from qpipe.facts.numerics import MeasureFacts
 
 
 class Saturation(Check):
-    """No quantized tensor clips a large share of its values on held-out samples.
+    """No quantized tensor clips a large share of its values on samples that calibration did not see.
 
-    A value outside a tensor's calibrated range becomes the nearest end of the range, with no error on the device. A
-    few trimmed outliers are intended; many mean that calibration saw other data than the model will. Clipping that
-    the next operator would do anyway is not counted, and only the first tensor to clip on any path is named.
+    A value outside a tensor's calibrated range becomes the nearest end of the range, and the device reports no error. A
+    few clipped outliers are intended; many mean that the calibration data is unlike the real data. Clipping that the
+    next operator would do anyway is not counted, and only the first tensor to clip on any path is named.
 
     Calibrate on more representative samples, or use the `minmax` observer.
     """
@@ -21,7 +19,7 @@ class Saturation(Check):
     name = "saturation"
 
     max_share: float = Field(0.05, ge=0, le=1)
-    """The largest share of a tensor's values that may lie well outside its range."""
+    """At most this share of a tensor's values may lie well outside its range."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not evidence.spec.quantization:

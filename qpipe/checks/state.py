@@ -1,5 +1,3 @@
-"""Does the program keep its state?"""
-
 from collections.abc import Iterator
 
 from pydantic import Field
@@ -12,27 +10,28 @@ from qpipe.facts.program import ProgramFacts
 
 
 class State(Check):
-    """Mutable buffers start at their values, and carry over between calls.
+    """State starts at its initial values, and carries over from one call to the next.
 
-    Quantizing can fold the read of a mutable buffer into a constant, so that every call sees the first value. And
-    ExecuTorch does not store a mutable buffer's initial value: on the device it starts as whatever was in RAM.
+    State is any buffer that the model writes. Quantizing can fold the read of such a buffer into a constant, so that
+    every call sees the first value. And ExecuTorch does not store the buffer's initial value: on the device it starts
+    as whatever was in RAM.
 
-    The fixes `state-read` and `initial-state` repair these. Or pass the state as an input and an output, and tie
-    them with `feeds`. If an output looks like such state and is not tied, there is a warning.
+    The fixes `state-read` and `initial-state` repair these. Or pass the state as an input and an output, and tie them
+    with `feeds`. The check warns of an output that looks like such state and is not tied.
 
     If a method such as `reset` makes the model repeat its first outputs, the program has to repeat its own exactly.
 
-    Quantized state cannot leave the range that calibration saw. So the float model is run on for longer, in rounds and
-    one method at a time, and there is a warning if its state goes well beyond that range, as that of a sum or of a
-    slow filter does.
+    Quantized state cannot leave the range that calibration saw. So the check runs the float model for longer, first
+    with the methods in turn and then with one at a time. It warns if the state goes well beyond that range, as a
+    running sum or a slow filter does.
     """
 
     name = "state"
 
     max_calls: int | None = Field(None, gt=0)
-    """The most calls that firmware makes between two resets. State need not fit its range for longer than that."""
+    """Firmware makes at most this many calls between two resets, so state need not fit its range for longer."""
     in_turns: bool = False
-    """Whether firmware calls the methods in turns, as calibration does, and none of them several times in a row."""
+    """Set this if firmware calls the methods in turn, as calibration does, and none several times in a row."""
     allow_untied: bool = False
     """Set this if an output only looks like state, and firmware never copies it back to an input."""
 

@@ -1,5 +1,3 @@
-"""Did lowering drop an activation?"""
-
 from collections.abc import Iterator
 
 from qpipe import targets
@@ -9,14 +7,14 @@ from qpipe.facts.program import Instruction, ProgramFacts
 
 
 class UnfusedActivation(Check):
-    """Where an activation has no Q before it, its output range really does the clamp.
+    """An activation that is fused into the operator before it, such as a ReLU, still clamps.
 
-    A quantized convolution has no ReLU: the ReLU's output range starts at zero, and saturation does the rest. When
-    that range is shared with a signed tensor, through `cat`, `pad` or a skip connection, it no longer starts at zero.
-    The TOSA backends then delete the ReLU all the same, and Cortex-M leaves a float kernel on integer codes. It is
-    decided after lowering, because an activation that ends up in float or in XNNPACK is unharmed.
+    A quantized convolution has no separate ReLU: its output range starts at zero, and saturation does the clamping.
+    When that range is shared with a signed tensor, through `cat`, `pad` or a skip connection, it no longer starts at
+    zero. The TOSA backends then delete the ReLU all the same, and Cortex-M leaves a float kernel on quantized integers.
+    The check looks at the finished program, because an activation that ends up in float or in XNNPACK is unharmed.
 
-    The fix `requantize-activation` gives such an activation a Q before it.
+    The fix `requantize-activation` quantizes the input of such an activation, so that it is not fused.
     """
 
     name = "unfused-activation"

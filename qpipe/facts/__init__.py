@@ -1,4 +1,4 @@
-"""Plain records of what the worker saw. Checks and reports read these, and never torch."""
+"""Records what the worker saw as plain data. Checks and reports read these facts, and never import torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self
@@ -14,14 +14,14 @@ class Facts(BaseModel):
 
 
 Lines = Mapping[str, Sequence[str | int]]
-"""A file and a line, by `Origin.node`."""
+"""This maps each `Origin.node` to a file and a line."""
 
 
 class Origin(Facts):
-    """The place in the user's model that an operator came from."""
+    """Locates an operator in the user's model."""
 
     node: str
-    """Names one call in the exported graph, which may become several operators."""
+    """This names one call in the exported graph, which may become several operators."""
     op: str
     module: str = ""
     file: str | None = None
@@ -30,7 +30,7 @@ class Origin(Facts):
     @model_validator(mode="before")
     @classmethod
     def _located(cls, data: Any, info: ValidationInfo) -> Any:
-        """Stored facts have no lines, so that they outlast an edit which only moves the code."""
+        """Adds the file and line. Stored facts have neither, so that they survive an edit that only moves code."""
         if isinstance(data, dict) and info.context and (place := info.context.get(data.get("node"))):
             return data | {"file": place[0] or None, "line": place[1] or None}
         return data
@@ -45,7 +45,7 @@ class Origin(Facts):
 
 
 class Axis(Facts):
-    """One whose size varies. An output's is named by how it follows from the inputs'."""
+    """Describes an axis whose size varies. An output's axis is named by how its size follows from the inputs'."""
 
     axis: int
     name: str
@@ -54,7 +54,7 @@ class Axis(Facts):
 
 
 class Port(Facts):
-    """An input or output. With a scale, it holds the codes of `(code - zero_point) * scale`."""
+    """Describes an input or output. With a scale, it holds codes that stand for `(code - zero_point) * scale`."""
 
     name: str
     shape: list[int]
@@ -63,19 +63,19 @@ class Port(Facts):
     scale: float | None = None
     zero_point: int | None = None
     layout: Literal["channels-last"] | None = None
-    """Whether the model's axis 1 has been moved to the end. `shape` is the program's."""
+    """This is set if the model's axis 1 has been moved to the end. `shape` is the program's."""
     mean: list[float] | None = None
     std: list[float] | None = None
-    """With these, its real values are pixels, of which the model gets `(x / 255 - mean) / std`."""
+    """With `mean` and `std`, the real values are pixels, and the model gets `(x / 255 - mean) / std`."""
     method: str = FORWARD
     feeds: str | None = None
-    """For an output: the label of the input that firmware copies it to."""
+    """Firmware copies this output to the input with this label."""
     varies: list[Axis] = []
-    """For these, `shape` has the greatest size."""
+    """`shape` has the greatest size of each of these axes."""
 
     @property
     def label(self) -> str:
-        """Its name, after that of any method but `forward`."""
+        """Returns the name, prefixed with the method's unless that is `forward`."""
         return label(self.method, self.name)
 
     @property
@@ -89,17 +89,17 @@ class Port(Facts):
         return self.model_copy(update={"shape": [self.shape[axis] for axis in order], "varies": varies})
 
     def bare(self) -> Self:
-        """For values that are in the program's own form already."""
+        """Drops the encoding, for values that already have the program's own type and layout."""
         return self.model_copy(update=dict.fromkeys(("scale", "zero_point", "layout", "mean", "std")))
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Its lowest and highest code. 16-bit ranges are symmetric."""
+        """Returns the lowest and the highest code. 16-bit ranges are symmetric."""
         return {"int8": (-128, 127), "uint8": (0, 255), "int16": (-32767, 32767)}.get(self.dtype, (-(2**31), 2**31 - 1))
 
 
 def places(ports: Sequence[Port], method: str) -> list[int]:
-    """Where a method's own are, among the inputs or the outputs of all."""
+    """Returns the indices of one method's ports among those of all methods."""
     return [index for index, port in enumerate(ports) if port.method == method]
 
 
@@ -108,7 +108,7 @@ def own(ports: Sequence[Port], method: str) -> list[Port]:
 
 
 class Decline(Facts):
-    """One place that a fix looked at and left alone."""
+    """Records a place that a fix looked at and left alone."""
 
     fix: str
     op: str
@@ -120,10 +120,10 @@ class Decline(Facts):
 
 
 class Repair(Facts):
-    """One place where a fix changed the graph."""
+    """Records a place where a fix changed the graph."""
 
     fix: str
     node: str
     origin: Origin | None = None
     note: str | None = None
-    """What the repair costs or approximates."""
+    """This says what the repair costs or approximates."""

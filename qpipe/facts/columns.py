@@ -1,10 +1,10 @@
-"""Compare the names of the columns, or of the arrays, that were read from two files."""
+"""Compares the names of the columns, or of the arrays, that were read from two files."""
 
 from collections.abc import Sequence
 
 
 def are_reordered(first: Sequence[str], second: Sequence[str]) -> bool:
-    """Whether a name that both have stands in different places. Numbers say little, unless both have the same ones."""
+    """Tells whether a shared name is in different positions. Numeric names count only if all names are shared."""
     ours, theirs = ([name.casefold() for name in names] for names in (first, second))
     if len(ours) != len(theirs):
         return False

@@ -1,8 +1,8 @@
-"""Where the inputs start that outputs feed."""
+"""Records the initial values of the inputs that outputs feed."""
 
 from qpipe.facts import Facts
 
 
 class FeedFacts(Facts):
     starts: dict[int, str]
-    """By the place of the input: the bytes that verification began with, in hexadecimal. They repeat to fill it."""
+    """Each input's index maps to the bytes that verification began with, in hexadecimal. They repeat to fill it."""

@@ -1,4 +1,4 @@
-"""The inputs and outputs that a spec asks a program to have."""
+"""Works out the inputs and outputs that a spec asks a program to have."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,14 +10,12 @@ from qpipe.spec.interface_section import InputInterface, InterfaceSpec, PortInte
 
 
 class Ports(NamedTuple):
-    """They have no scales yet."""
-
     inputs: list[Port]
     outputs: list[Port]
 
 
 def wanted(model: ExportFacts, interface: InterfaceSpec, io: str = "float") -> Ports:
-    """`io` is the type of the real tensors that the interface gives none."""
+    """Returns the ports, without scales. `io` is the type of each real tensor for which the interface gives none."""
     ports = Ports(_side(model, "input", interface.inputs, io), _side(model, "output", interface.outputs, io))
     if model.quantized and (name := next((port.name for port in ports.inputs if port.mean), None)):
         hint = "normalise in the model before you quantize it, or give qpipe the float model"

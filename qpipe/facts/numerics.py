@@ -1,4 +1,4 @@
-"""Facts that come from running something."""
+"""Defines the facts that come from running a graph or a program."""
 
 from typing import Self
 
@@ -6,7 +6,7 @@ from qpipe.facts import FORWARD, Facts, Origin
 
 
 class Part(Facts):
-    """Some of an output: one of the tensors that are concatenated into it, or some of its columns."""
+    """Describes part of an output: one of the tensors that are concatenated into it, or some of its columns."""
 
     where: str
     origin: Origin | None
@@ -14,30 +14,30 @@ class Part(Facts):
 
 
 class LostClass(Facts):
-    """One that is found less often than in float, by more than luck explains."""
+    """Describes a class that is found less often than in float, by more than chance explains."""
 
     label: int
     samples: int
-    """How many samples or elements belong to it."""
+    """This many samples or elements belong to the class."""
     in_float: int
     found: int
 
     @property
     def drop(self) -> float:
-        """In its recall."""
+        """Returns the drop in the class's recall."""
         return (self.in_float - self.found) / self.samples
 
 
 class SampleErrors(Facts):
-    """A sample is lost if its error is half its size or more."""
+    """Counts the lost samples, which are those whose error is half their size or more."""
 
     elements: int
-    """In a sample, on average."""
+    """A sample has this many elements on average."""
     lost: int
     outliers: int
-    """How many lie far from the output's mean."""
+    """This many samples lie far from the output's mean."""
     lost_outliers: int
-    """Their size is their distance from that."""
+    """An outlier's size is its distance from that mean."""
 
 
 class OutputError(Facts):
@@ -45,24 +45,23 @@ class OutputError(Facts):
     sqnr_db: float
     parts: list[Part] = []
     is_choice: bool = False
-    """Whether it holds indices, a mask or other integers. The SQNR is then that of the scores behind it."""
+    """A choice holds indices, a mask or other integers. Its SQNR is that of the scores that it is chosen from."""
     variation_db: float | None = None
-    """The SQNR about its mean."""
+    """This is the SQNR with the output's mean removed."""
     column: Part | None = None
-    """The worst, about its own mean."""
+    """This is the worst column, with its own mean removed."""
     samples: SampleErrors | None = None
-    """None for probabilities and choices."""
+    """This is None for probabilities and choices."""
     lost_classes: list[LostClass] = []
-    """Of those that the float model chooses, whatever the labels are."""
+    """These go by the classes that the float model chooses, whatever the labels are."""
 
     @property
     def judged_db(self) -> float:
-        """Of the output as a whole."""
         return self.sqnr_db if self.variation_db is None else self.variation_db
 
     @property
     def offset_db(self) -> float:
-        """What its mean adds to the plain SQNR."""
+        """Returns how much the output's mean adds to its plain SQNR."""
         return self.sqnr_db - self.judged_db
 
 
@@ -70,15 +69,15 @@ class Clipping(Facts):
     origin: Origin | None
     tensor: str
     share: float
-    """Of the tensor's values, those well outside its range."""
+    """This share of the tensor's values lies well outside its range."""
     range: tuple[float, float]
     seen: tuple[float, float]
     upstream_share: float = 0
-    """The largest share of any tensor that it is computed from."""
+    """This is the largest `share` of any tensor that this one is computed from."""
 
 
 class NotFinite(Facts):
-    """The first tensor on the way to an output that has NaN or infinity."""
+    """Names the first tensor on the way to an output that has NaN or infinity."""
 
     tensor: str
     value: str
@@ -88,68 +87,67 @@ class NotFinite(Facts):
 
 
 class Score(Facts):
-    """Top-1 or the user's metric, beside what it would be if outputs had nothing to do with their labels."""
+    """Holds top-1 or the user's metric, and what it would be if the outputs were unrelated to their labels."""
 
     metric: str
     value: float
     chance: float
     spread: float
-    """The standard deviation of a score by chance."""
+    """This is the standard deviation of a score by chance."""
     without: list[float]
-    """For each output: the score if that one alone had nothing to do with the labels."""
+    """Each entry is the score if that one output were unrelated to the labels."""
 
 
 class Overrun(Facts):
-    """State that leaves its calibrated range when the calls go on for longer than calibration's."""
+    """Describes state that leaves its calibrated range when the calls go on for longer than in calibration."""
 
     state: str
-    """A buffer's name, or the label of an input that an output feeds."""
+    """This is a buffer's name, or the label of an input that an output feeds."""
     method: str | None
-    """The one that was called over and over. None for whole rounds."""
+    """This method was called over and over. None means that all methods were called in turn."""
     calibrated_calls: int
-    """The most that calibration made in a row."""
+    """Calibration made at most this many calls in a row."""
     range: tuple[float, float]
     calls: int
     reached: float
 
 
 class BaselineFacts(Facts):
-    """The model as it was given, run by PyTorch."""
+    """Describes the model as it was given, run by PyTorch."""
 
     samples: int
     not_finite: NotFinite | None = None
     constant: list[str] = []
-    """The outputs that are the same for every sample."""
+    """These outputs are the same for every sample."""
     score: Score | None = None
     first_layer_size: float | None = None
-    """The root mean square of the first matrix product's result, after any batch norm."""
+    """This is the root mean square of the first matrix product's result, after any batch norm."""
     further_scores: dict[str, float] = {}
-    """Top-1 of each method besides `forward` whose data has labels."""
+    """This has the top-1 of each method besides `forward` whose data has labels."""
     further_chances: dict[str, Score] = {}
-    """The same, each beside chance."""
     overruns: list[Overrun] = []
 
 
 class MeasureFacts(Facts):
-    """The quantized graph against the float one, both run by PyTorch."""
+    """Compares the quantized graph with the float one, both run by PyTorch."""
 
     samples: int
     held_out: bool
     outputs: list[OutputError]
     clipping: list[Clipping]
     input_overshoot: float
-    """The largest magnitude of any input, in steps of its scale."""
+    """This is the largest magnitude of any input, in quantization steps."""
     metric: str | None
     float_score: float | None
     quantized_score: float | None
     weights_share: float | None = None
-    """Of the worst output's error, what is left if no activation is rounded. Measured where the error is large."""
+    """This share of the worst output's error remains if no activation is rounded. Only large errors get one."""
     lost_classes: list[LostClass] = []
-    """By the labels of `forward`."""
+    """These go by the labels of `forward`."""
 
 
 class Deviation(Facts):
-    """How far part of an output is from the quantized graph's, beside how far rounding alone could take it."""
+    """Says how far part of an output is from the quantized graph's, and how far rounding alone could take it."""
 
     where: str
     steps: float
@@ -162,12 +160,12 @@ class ShippedOutput(Facts):
     quantized_sqnr_db: float
     worst: Deviation
     allowance: float = 0
-    """What rounding can explain on average, as a share of the output's size. Of a choice, the share left open."""
+    """Rounding can explain this share of the output's size on average, or leaves this share of a choice open."""
     is_choice: bool = False
 
 
 class Stretch(Facts):
-    """Some steps of every sequence, counted from 1, and the worst output's SQNR against the float model in them."""
+    """Holds the worst output's SQNR against float over some positions of every sequence, counted from 1."""
 
     first: int
     last: int
@@ -175,38 +173,38 @@ class Stretch(Facts):
 
 
 class RunFacts(Facts):
-    """The serialized program against the quantized graph."""
+    """Compares the serialized program with the quantized graph."""
 
     engines: list[str]
-    """What really computed the outputs."""
+    """These are what really computed the outputs."""
     failure: str | None = None
     samples: int = 0
     outputs: list[ShippedOutput] = []
     score: float | None = None
     growth: list[Stretch] = []
-    """For a model with state."""
+    """Only a model with state has these."""
     further_scores: dict[str, float] = {}
     lost_classes: dict[str, list[LostClass]] = {}
-    """By the labels of each method that has some."""
+    """Each method that has labels has an entry."""
     unrepeated: list[str] = []
-    """The methods after which the model gives its first outputs again, and the program does not."""
+    """After these methods the model gives its first outputs again, and the program does not."""
 
 
 class RunnerFacts(RunFacts):
-    """The same, from the user's own runner."""
+    """Compares the program, as the user's own runner ran it, with the quantized graph."""
 
     float_score: float | None = None
-    """On the samples that the runner got."""
+    """This covers only the samples that the runner got."""
 
 
 class ConfirmFacts(Facts):
-    """Whether the shipped bytes are the program that `RunFacts` describes."""
+    """Says whether the shipped bytes are the program that `RunFacts` describes."""
 
     failure: str | None = None
 
 
 class ExpectationFacts(Facts):
-    """A foreign program against the outputs that its owner expects."""
+    """Compares a program from another tool with the outputs that its owner expects."""
 
     engines: list[str] = []
     cannot_run: str | None = None
@@ -220,18 +218,18 @@ class InferenceFacts(Facts):
 
 
 class Layer(Facts):
-    """The calls between one quantized tensor and the next, such as a convolution with its batch norm and ReLU."""
+    """Groups the calls between one quantized tensor and the next, such as a convolution, its batch norm and ReLU."""
 
     members: list[Origin]
     inputs: list[str]
-    """The layers that feed it, by `id`."""
+    """These are the `id`s of the layers that feed it."""
     runs_on: str
     accumulated_db: float | None = None
-    """Its result in the quantized graph, against the float graph."""
+    """This compares the layer's result in the quantized graph with that in the float graph."""
     alone_db: float | None = None
-    """The model's outputs when only this layer is quantized, against the float graph."""
+    """This compares the model's outputs with the float graph's when only this layer is quantized."""
     weights_db: float | None = None
-    """The same when only its weights are. Measured for the worst layers."""
+    """This is `alone_db` with only the layer's weights quantized. Only the worst layers have it."""
     saturation: float | None = None
     cycles: int | None = None
     method: str = FORWARD
@@ -251,17 +249,15 @@ class Layer(Facts):
 
 
 class SensitivityFacts(Facts):
-    """The layers before there is a program, so with no place and no cycles."""
+    """Lists the layers before there is a program, so without where they run or their cycles."""
 
     samples: int
     layers: list[Layer]
 
 
 class TraceFacts(SensitivityFacts):
-    """The layers of a program."""
-
     divergence: str | None = None
-    """The first partition or kernel whose result is not the quantized graph's."""
+    """This names the first partition or kernel whose result is not the quantized graph's."""
     diverging: list[Origin] = []
 
     def only(self, method: str) -> Self:
@@ -269,16 +265,16 @@ class TraceFacts(SensitivityFacts):
 
 
 class Tolerance(Facts):
-    """How far a device's output may be from the host's, in the output's own type."""
+    """Says how far a device's output may be from the host's, in the output's own type."""
 
     below: float
     """An element passes if it is equal, or differs by less than this."""
     outliers: int = 0
-    """How many elements need not."""
+    """This many elements may fail."""
 
 
 class SelfTestFacts(Facts):
-    """The stored calls are in `jobs.CALLS`, in the format that the step describes."""
+    """Describes the self-test. Its stored calls are in `jobs.CALLS`, in the format that its step describes."""
 
     calls: int = 0
     tolerances: list[Tolerance] = []
@@ -286,4 +282,4 @@ class SelfTestFacts(Facts):
 
 
 class Written(Facts):
-    """For a step whose result is its files."""
+    """Stands for the result of a step that only writes files."""

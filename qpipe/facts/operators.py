@@ -1,4 +1,4 @@
-"""Kinds of operator, by name, for graphs and for serialized programs alike."""
+"""Classifies operators by name, for graphs and for serialized programs alike."""
 
 import functools
 import re
@@ -18,7 +18,7 @@ DATA_MOVEMENT = frozenset(
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 CODED_EMBEDDINGS = ("embedding_byte", "embedding_4bit")
-"""They look up rows of codes, and give them in float."""
+"""These look up rows of codes, and return them in float."""
 CHOICES = ("argmax", "argmin", "topk", "index_select", *COMPARISONS)
 """These only compare or pick values, so they can work on codes."""
 
@@ -36,13 +36,13 @@ MATRIX_PRODUCTS = frozenset().union(*_SAME_WORK[:3])
 
 @functools.cache
 def plain_name(op: str) -> str:
-    """`aten::_softmax.out`, `aten.softmax.int` and `softmax` are one operator, as are `view_copy` and `view`."""
+    """Strips the namespace and variant, so `aten::_softmax.out` is `softmax`, and `view_copy` is `view`."""
     name = re.sub(r"^(torch\.ops\.)?(\w+::|aten\.)", "", op).partition(".")[0].strip("_")
     return name if name == "index_copy" else name.removesuffix("_copy")
 
 
 def quantizes(name: str) -> bool:
-    """Whether an operator, by its plain name, is a Q: one that turns real values into codes."""
+    """Tells from an operator's plain name whether it is a Q, which turns real values into codes."""
     return name.startswith("quantize_per_")
 
 
@@ -51,7 +51,7 @@ def dequantizes(name: str) -> bool:
 
 
 def same_operator(first: str, second: str) -> bool:
-    """Whether two names mean one operator, as the model or the edge graph has it."""
+    """Tells whether two names mean one operator, as the model or the edge graph spells it."""
     names = {plain_name(first).lower(), plain_name(second).lower()}
     generic = names & {"convolution", "conv"} or not names & _SAME_WORK[0]  # conv1d is not conv2d
     return len(names) == 1 or (bool(generic) and any(names <= group for group in _SAME_WORK))

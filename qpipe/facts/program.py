@@ -1,4 +1,4 @@
-"""Facts read from the bytes of a .pte."""
+"""Defines the facts that are read from the bytes of a .pte."""
 
 import functools
 import itertools
@@ -29,10 +29,10 @@ class Tensor(Facts):
     arena: int | None
     offset: int
     has_data: bool
-    """A constant, or planned memory with an initial value."""
+    """This is true of a constant, and of planned memory with an initial value."""
     view_of: int | None = None
     varies: bool = False
-    """Whether `shape` is only a bound."""
+    """If this is set, `shape` is only an upper bound."""
 
     @property
     def base(self) -> int:
@@ -51,7 +51,7 @@ class Tensor(Facts):
         return "float" in self.dtype
 
     def is_stored_as(self, dim_order: list[int]) -> bool:
-        """Axes of size one do not affect the order in memory."""
+        """Compares memory orders, ignoring axes of size one, which do not affect them."""
         if len(dim_order) != len(self.shape):
             return False
         return [x for x in self.dim_order if self.shape[x] != 1] == [x for x in dim_order if self.shape[x] != 1]
@@ -65,7 +65,7 @@ class Tensor(Facts):
 
 
 class Slot(Facts):
-    """An input or output as a delegate's blob declares it. Formats differ in how much they say."""
+    """Describes an input or output as a delegate's blob declares it. Formats differ in how much they say."""
 
     shape: list[int]
     element_bytes: int
@@ -75,7 +75,7 @@ class Slot(Facts):
 
 
 class Estimate(Facts):
-    """Vela's, for one partition."""
+    """Holds a compiler's estimates for one partition."""
 
     cycles: int
     macs: int
@@ -86,22 +86,21 @@ class Estimate(Facts):
 
 
 class StreamCheck(Facts):
-    """An Ethos-U command stream, run on the interpreter."""
+    """Holds the result of running an NPU's command stream on the interpreter."""
 
     cases: int
-    """How many inputs it was compared with its graph on."""
+    """The stream was compared with its graph on this many inputs."""
     samples: int = 0
-    """Of those, the ones from the user's data."""
+    """This many of the cases came from the user's data."""
     fault: str | None = None
     operation: str | None = None
-    """The first that differs."""
+    """This is the first operation whose result differs."""
     origin: Origin | None = None
-    """The layer with which it goes wrong."""
     repairs: list[Repair] = []
 
 
 class EdgeTransposes(Facts):
-    """Those with which a partition begins and ends, and what it would save with channels-last inputs and outputs."""
+    """Lists the inputs and outputs that a partition transposes, and what channels-last ones would save."""
 
     inputs: list[int]
     outputs: list[int]
@@ -116,19 +115,19 @@ class Delegate(Facts):
     inputs: list[Slot] | None = None
     outputs: list[Slot] | None = None
     unreadable: str | None = None
-    """What is wrong with the blob, if it is of a format that qpipe knows."""
+    """This says what is wrong with the blob, if qpipe knows its format."""
     scratch_bytes: int = 0
     npu: str | None = None
-    """Its command stream says that it was compiled for this target."""
+    """The command stream says that it was compiled for this target."""
     least_release: tuple[int, int] | None = None
-    """Of ExecuTorch, if its blob has something that older ones lack."""
+    """The blob needs at least this release of ExecuTorch."""
     estimate: Estimate | None = None
     stream: StreamCheck | None = None
     transposes: EdgeTransposes | None = None
 
 
 class KernelFault(Facts):
-    """A kernel's C code gets a call wrong, or refuses it, although its Python reference takes it."""
+    """Describes a call that a kernel's C code gets wrong or refuses, although its Python reference accepts it."""
 
     instruction_sets: list[str]
     problem: str
@@ -139,7 +138,7 @@ class KernelFault(Facts):
 
 
 class Requirement(Facts):
-    """A call needs at least this release of a library, for the sake of some feature."""
+    """Says that a call needs at least this release of a library, for some feature."""
 
     library: str
     release: tuple[int, ...]
@@ -149,13 +148,13 @@ class Requirement(Facts):
 class Instruction(Facts):
     index: int
     op: str
-    """A kernel such as `aten::add.out`, or a delegate's backend."""
+    """This is a kernel such as `aten::add.out`, or a delegate's backend."""
     delegate: int | None = None
     reads: list[Tensor]
     writes: list[Tensor]
-    """Results and scratch buffers."""
+    """These include scratch buffers."""
     tensors: dict[str, Tensor] = {}
-    """Tensor arguments by name. Empty, like `options`, if the signature is not one that qpipe knows."""
+    """This has the tensor arguments by name. Like `options`, it is empty if qpipe does not know the signature."""
     options: dict[str, Any] = {}
     faults: list[KernelFault] = []
     dim_orders: dict[str, list[int]] | None = None
@@ -169,12 +168,12 @@ class Instruction(Facts):
 
     @property
     def name(self) -> str:
-        """Without namespace and overload."""
+        """Returns the operator without its namespace and overload."""
         return self.op.rpartition("::")[2].partition(".")[0]
 
     @property
     def is_primitive(self) -> bool:
-        """Whether it is part of the runtime itself, as are the arithmetic on sizes and the views of varying tensors."""
+        """Tells whether the runtime itself has the operator, as it does arithmetic on sizes and views that vary."""
         return self.namespace == "executorch_prim" or self.name in _PRIMITIVES_OF_ATEN
 
     @property
@@ -187,23 +186,21 @@ class Instruction(Facts):
 
     @property
     def temporary_bytes(self) -> int:
-        """What a kernel takes from the temporary allocator."""
         return temporary.bytes_taken(self)
 
     @property
     def converts(self) -> bool:
-        """Whether it is a Q or a DQ."""
         return self.quantizes or self.dequantizes
 
 
 class Allocators(Facts):
-    """The bytes that the runtime takes from its allocators, to load and run a method."""
+    """Counts the bytes that the runtime takes from its allocators to load and run a method."""
 
     method: int
     temporary: int
-    """The NPU's scratch comes from it too."""
+    """This includes the NPU's scratch."""
     announced: int
-    """The size that the temporary one has to claim. With less, looking up a kernel spends the method allocator."""
+    """The temporary allocator has to claim this size. With less, looking up a kernel uses the method allocator."""
 
 
 class Method(Facts):
@@ -211,13 +208,13 @@ class Method(Facts):
     inputs: list[Tensor]
     outputs: list[Tensor]
     state: list[Tensor]
-    """Planned tensors that have an initial value, or are read before anything in the call writes them."""
+    """These planned tensors have an initial value, or are read before anything in the call writes them."""
     instructions: list[Instruction]
     delegates: list[Delegate]
     arenas: list[int]
-    """Sizes in bytes; `Tensor.arena` indexes this. The first is never used."""
+    """These are sizes in bytes, indexed by `Tensor.arena`. The first is never used."""
     allocators: dict[int, Allocators]
-    """By the bits in a pointer: 32 and 64."""
+    """The keys are the bits in a pointer: 32 and 64."""
     branches: bool
 
     def temporary_bytes(self, call: Instruction) -> int:
@@ -225,7 +222,7 @@ class Method(Facts):
 
 
 def _any_axis(tensor: Tensor, name: str) -> list[Axis]:
-    """A .pte does not say which of a tensor's axes vary, or how far down."""
+    """Treats every axis as varying from 1 up, since a .pte does not say which of a tensor's axes vary."""
     sizes = enumerate(tensor.shape if tensor.varies else ())
     return [Axis(axis=axis, name=f"{name}_{axis}", min=1, max=size) for axis, size in sizes if size > 1]
 
@@ -235,30 +232,30 @@ class ProgramFacts(Facts):
     bytes: int
     methods: list[Method]
     constants: dict[str, Any]
-    """The values of methods that only return a number."""
+    """These are the values of the methods that only return a number."""
     without_kernel: list[str]
-    """Operators that no kernel library of ExecuTorch has."""
+    """No kernel library of ExecuTorch has these operators."""
     overlay: bool = False
-    """Whether the arena and the temporary allocator start at one address. A .pte does not say so itself."""
+    """The arena and the temporary allocator start at one address. The .pte itself does not record this."""
     repairs: list[Repair] = []
-    """The optimizations of its partitions' graphs, and of the file itself."""
+    """These are the optimizations of the partitions' graphs, and of the file itself."""
 
     @property
     def main(self) -> Method:
         return next((method for method in self.methods if method.name == FORWARD), self.methods[0])
 
     def choose(self, name: str | None) -> str:
-        """The method that a user asks for."""
+        """Validates the name of the method that a user asks for. None means the main one."""
         if name is not None and name not in (known := [method.name for method in self.methods]):
             raise UsageError(f'the program has no method "{name}"', hint=suggest(name, known))
         return name or self.main.name
 
     def only(self, name: str) -> Self:
-        """As if it had no other method."""
+        """Returns the program as if it had no other method."""
         return self.model_copy(update={"methods": [method for method in self.methods if method.name == name]})
 
     def ports(self, method: Method, side: str) -> list[Port]:
-        """A method's `input`s or `output`s, with the scales that the program's constant methods give."""
+        """Lists a method's `input`s or `output`s, with the scales that the program's constant methods give."""
 
         def constant(index: int, key: str) -> Any:
             name = f"{side}{index}_{key}"
@@ -287,7 +284,7 @@ class ProgramFacts(Facts):
         )
 
     def knowing(self, **by_delegate: Sequence[object]) -> Self:
-        """With what is known of each delegate besides its bytes. None changes nothing."""
+        """Returns a copy in which each delegate has the given fields. A value of None changes nothing."""
         updates = (dict(zip(by_delegate, values, strict=True)) for values in zip(*by_delegate.values(), strict=True))
 
         def updated(delegate: Delegate) -> Delegate:
@@ -306,40 +303,40 @@ class ProgramFacts(Facts):
 
     @property
     def owned_delegates(self) -> list[tuple[str, Delegate]]:
-        """Each with the name of its method."""
+        """Pairs each delegate with the name of its method."""
         return [(method.name, delegate) for method in self.methods for delegate in method.delegates]
 
     def delegate_number(self, call: Instruction) -> int:
-        """Among those of all methods, as the files in delegates/ have it."""
+        """Numbers a delegate among those of all methods, as the files in delegates/ do."""
         earlier = itertools.takewhile(lambda method: method.name != call.method, self.methods)
         return sum(len(method.delegates) for method in earlier) + (call.delegate or 0)
 
     @property
     def operators(self) -> list[str]:
-        """Every kernel that firmware has to select. The runtime always has the primitives."""
+        """Lists every kernel that firmware has to select. The runtime always has the primitives."""
         return sorted({call.op for call in self.instructions() if call.namespace and not call.is_primitive})
 
     @property
     def cpu_operators(self) -> int:
-        """How many calls of kernels there are, without conversions to and from float."""
+        """Counts the calls of kernels, without conversions to and from float."""
         operators = self.operators
         return sum(call.op in operators and not call.converts for call in self.instructions())
 
     @property
     def arenas(self) -> list[int]:
-        """The sizes that serve every method, if all of them are given the same arenas."""
+        """Returns the sizes of arenas that all methods can share."""
         return [max(sizes) for sizes in itertools.zip_longest(*(x.arenas[1:] for x in self.methods), fillvalue=0)]
 
     @property
     def arena_bytes(self) -> int:
-        """Methods can share the first arena, unless one keeps its state there."""
+        """Sums the arenas. Methods can share them, unless one keeps its state in the first."""
         if any(tensor.arena == 1 for method in self.methods for tensor in method.state):
             return sum(size for method in self.methods for size in method.arenas)
         return sum(self.arenas)
 
     @property
     def scratch_bytes(self) -> int:
-        """Partitions run one at a time and share their scratch memory."""
+        """Returns the largest scratch, since partitions run one at a time and share it."""
         return max((delegate.scratch_bytes for delegate in self.delegates), default=0)
 
     @property
@@ -366,13 +363,13 @@ class ProgramFacts(Facts):
 
     @property
     def runtime_ram_bytes(self) -> int:
-        """What the allocators add to `ram_bytes`, on a 32-bit core."""
+        """Returns what the allocators add to `ram_bytes` on a 32-bit core."""
         allocators = self.allocators(32)
         counted = self.ram_bytes - self.fast_scratch_bytes if self.overlay else self.scratch_bytes
         return allocators.method + max(allocators.temporary - counted, 0)
 
     def resident_bytes(self, target: TargetSpec) -> int:
-        """The program's own size, if it has to lie in RAM."""
+        """Returns the program's own size if it has to lie in RAM, and otherwise 0."""
         return self.bytes if self.delegates and target.family.keeps_program_in_ram(target) else 0
 
     def total_ram_bytes(self, target: TargetSpec) -> int:
@@ -380,11 +377,11 @@ class ProgramFacts(Facts):
 
     @property
     def heap_user(self) -> str | None:
-        """A backend that takes memory which no figure here counts."""
+        """Names a backend that takes heap memory, which no figure here counts."""
         return next((x.backend for x in self.delegates if targets.delegate_kind(x.backend).uses_heap), None)
 
     @property
     def npu_cycles(self) -> int | None:
-        """Of the slowest method."""
+        """Returns the cycles of the slowest method."""
         each = (sum(x.estimate.cycles for x in method.delegates if x.estimate) for method in self.methods)
         return max(each) if self.estimates else None

@@ -1,4 +1,4 @@
-"""The least release of each library that runs a program."""
+"""Finds the oldest release of each library that can run a program."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ EXECUTORCH = "ExecuTorch"
 Release = tuple[int, ...]
 
 _OLDEST: Release = (1, 2)
-"""Before it, the runtime takes more from the method allocator than qpipe counts."""
+"""Older runtimes take more from the method allocator than qpipe counts."""
 NEW_KERNELS: dict[Release, tuple[str, ...]] = {
     (1, 3): ("aten::_adaptive_avg_pool2d.out", "aten::var_mean.correction_out"),
     (1, 4): tuple(f"executorch_prim::sym_{name}.Scalar" for name in ("int", "ite", "not")),
@@ -20,7 +20,6 @@ NEW_KERNELS: dict[Release, tuple[str, ...]] = {
 
 
 def of(program: ProgramFacts) -> dict[str, str]:
-    """By the name of the library."""
     release, _ = executorch(program)
     needs = sorted((x.library, x.release) for call in program.instructions() for x in call.needs)
     others = {library: ".".join(map(str, least)) for library, least in needs if library != EXECUTORCH}
@@ -28,7 +27,7 @@ def of(program: ProgramFacts) -> dict[str, str]:
 
 
 def executorch(program: ProgramFacts) -> tuple[Release, str]:
-    """The least release, and what the one before it lacks."""
+    """Returns the oldest release that will do, and what the one before it lacks."""
     needs = (need for method in program.methods for call in method.instructions for need in _needs(call, method))
     return max([(_OLDEST, "the sizes of its allocators"), *needs], key=lambda need: need[0])
 

@@ -1,4 +1,4 @@
-"""The methods of a model or a program, with what they take and give."""
+"""Describes the methods of a model or a program, with their inputs and outputs."""
 
 from typing import Self
 
@@ -6,7 +6,7 @@ from qpipe.facts import FORWARD, Facts, Port, own
 
 
 class ProgramSignature(Facts):
-    """Ports are those of all methods, in the order of the methods."""
+    """Lists the ports of all methods, in the order of the methods."""
 
     methods: list[str] = [FORWARD]
     inputs: list[Port]
@@ -14,12 +14,12 @@ class ProgramSignature(Facts):
 
     @property
     def commands(self) -> list[str]:
-        """The methods, such as `reset`, that take and give nothing. All that they do is to change state."""
+        """Lists the methods, such as `reset`, that have no inputs or outputs and only change state."""
         return [name for name in self.methods if not own([*self.inputs, *self.outputs], name)]
 
     @property
     def feeds(self) -> dict[int, int]:
-        """For each output that feeds one, the place of that input."""
+        """Maps the index of each output that feeds an input to the index of that input."""
         inputs = {port.label: index for index, port in enumerate(self.inputs)}
         return {index: inputs[port.feeds] for index, port in enumerate(self.outputs) if port.feeds in inputs}
 

@@ -1,7 +1,7 @@
-"""What ExecuTorch's portable kernels take from the temporary allocator. Three of them take any.
+"""Computes what ExecuTorch's portable kernels take from the temporary allocator. Only three of them use it.
 
-It is computed, since a run on the host would not show it all: that runtime has another kernel for the FFT, and sizes
-that vary need a bound. Tests hold the other two to what that runtime takes.
+A run on the host would not show it all: that runtime has another kernel for the FFT, and sizes that vary need a bound.
+Tests compare the other two with what that runtime takes.
 """
 
 import math
@@ -18,19 +18,19 @@ def bytes_taken(call: "Instruction") -> int:
 
 
 def _topk(call: "Instruction") -> int:
-    """A value and an index for each candidate."""
+    """Counts a value and an index for each candidate."""
     return 16 * (call.reads[0].shape or [1])[int(call.options["dim"])]
 
 
 def _fft(call: "Instruction") -> int:
-    """One line of the result, along any axis but the last that it transforms."""
+    """Counts one line of the result, along any transformed axis but the last."""
     result = call.writes[0]
     longest = max((result.shape[axis] for axis in call.options["dim"][:-1]), default=0)
     return longest * result.bytes // max(result.elements, 1) if longest > _FFT_LINE_ON_THE_STACK else 0
 
 
 def _bicubic(call: "Instruction") -> int:
-    """For each axis that it resizes, every result's span and weights. With two such, a plane between the passes."""
+    """Counts each result's span and weights for each resized axis, and a plane in between if both are resized."""
     source, result = call.reads[0], call.writes[0]
     varies, aligns = source.varies or result.varies, call.options["align_corners"]
     real = 8 if source.dtype == "float64" else 4

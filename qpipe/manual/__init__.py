@@ -1,1 +1,1 @@
-"""The parts of the manual that come from the code: `qpipe explain`, the reference pages, and the schemas."""
+"""Generates parts of the manual from the code: `qpipe explain`, the reference pages, and the schemas."""

@@ -1,4 +1,4 @@
-"""The manual's generated pages, and what `qpipe explain` prints: both come from the code's own docstrings."""
+"""Turns docstrings into the manual's reference pages, and into what `qpipe explain` prints."""
 
 import inspect
 import json
@@ -106,7 +106,7 @@ def _sections(model: type[Section], path: str, seen: set[type]) -> Iterator[str]
 
 
 def pages() -> dict[str, str]:
-    """By their paths in the repository."""
+    """Returns the text of each page by its path in the repository."""
     built_in = [check for check in checks.registry().values() if check.__module__.startswith("qpipe.")]
     fixes = [fix for _, fix in sorted(catalog().items()) if fix.reference.startswith("qpipe.")]
     bodies = {"spec": _sections(Spec, "", set()), "checks": map(_check_page, built_in), "fixes": map(_fix_page, fixes)}

@@ -1,4 +1,4 @@
-"""JSON Schemas for editors. They describe files as written, so they allow the short forms and partial specs."""
+"""Generates JSON Schemas for editors. They describe files as written, so they allow shorthands and partial specs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,7 +26,7 @@ def _also(schema: Schema, *alternatives: Schema) -> Schema:
 
 
 def _offering(names: list[str]) -> Schema:
-    """Any text, with completions."""
+    """Allows any text, and offers the names as completions."""
     return {"anyOf": [{"enum": names}, _TEXT]}
 
 

@@ -1,1 +1,1 @@
-"""What a build leaves on disk: the output folder, the lock file, and C for firmware."""
+"""Writes what a build leaves on disk: the output folder, the lock file, and C for firmware."""

@@ -1,4 +1,4 @@
-"""The settings with which a build read its data, for `qpipe run` to read other files in the same way."""
+"""Recovers the settings with which a build read its data, so that `qpipe run` reads other files the same way."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import PurePath
@@ -11,7 +11,7 @@ from qpipe.spec.sections import DataSpec
 
 
 def settings(report: Report, method: str, given: DataSpec) -> tuple[DataSpec, list[DataSpec]]:
-    """`given` with what holds for any file, and the further settings to try first. What the user gave stays."""
+    """Returns `given` with the settings that suit any file, and variants of it to try first. The user's own stay."""
     readings = report.methods.get(method, report).data
     section = (report.spec if method == FORWARD else report.spec["methods"][method]).get("data", {})
     roles = {role: section[role] for role in ("evaluation", "calibration") if section.get(role)}
@@ -28,7 +28,7 @@ def settings(report: Report, method: str, given: DataSpec) -> tuple[DataSpec, li
 
 
 def _ways(spec: Mapping[str, Any], reading: Reading) -> Iterator[dict[str, Any]]:
-    """A file to run on may lack the labels or the header of the build's, or have its columns in another order."""
+    """Yields settings to try, since a new file may lack the labels or the header, or have its columns reordered."""
     if not reading.columns:
         return
     are_labels_outside = bool(reading.classes)

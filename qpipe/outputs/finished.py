@@ -1,4 +1,4 @@
-"""Run a finished build from its output folder."""
+"""Runs a finished build from its output folder."""
 
 import shutil
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ def infer(
     header: bool | None = None,
     codes: bool | None = None,
 ) -> Inference:
-    """`columns`, `header` and `codes` say how to read the data, where that is not as the build read its own."""
+    """Runs a build on `data`. `columns`, `header` and `codes` override how the build read its own data."""
     if build.suffix in (".yaml", ".yml"):
         build = Path("build", project.load(build).spec.name)
     if data and not data.exists():
@@ -87,7 +87,7 @@ def infer(
 
 
 def _find(build: Path) -> tuple[Path, Report | None]:
-    """The program, and any report beside it."""
+    """Finds the program, and any report beside it."""
     if build.suffix == ".pte" and not build.is_dir():
         return project.absolute(build), Report.find(build)[0] if build.with_name(REPORT).exists() else None
     report, folder = Report.find(build)

@@ -1,4 +1,4 @@
-"""An output folder in which qpipe replaces its own files, and never anyone else's."""
+"""Manages an output folder, in which qpipe replaces its own files and never anyone else's."""
 
 import fcntl
 import hashlib
@@ -15,14 +15,14 @@ from qpipe.errors import StageError, UsageError
 
 MANIFEST = ".qpipe-files.json"
 _RESULTS = ("*.pte", "results.json")
-"""The files that a folder is there for: a program, or the results of a sweep."""
+"""A folder is there for one of these: a program, or the results of a sweep."""
 _PARTIAL = ".qpipe-partial"
 _CHUNK = 1 << 20
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A file in the cache, which may be too large to hold."""
+    """Refers to a file in the cache, which may be too large to load into memory."""
 
     path: Path
     sha256: str
@@ -57,16 +57,16 @@ Content = bytes | Stored
 
 
 class Folder:
-    """Its manifest holds the digests of what qpipe wrote. A file that has been edited since is the user's.
+    """Keeps the digests of what qpipe wrote in a manifest. A file that has been edited since is the user's.
 
-    `result` names the .pte or the results.json that it is for. It is then refused if it holds another.
+    `result` names the .pte or the results.json that the folder is for. A folder that holds another is refused.
     """
 
     def __init__(self, path: Path, result: str | None = None) -> None:
         self.path, self._result = path, result
 
     def lists(self, name: str) -> bool:
-        """Whether qpipe has written this file."""
+        """Tells whether qpipe has written this file."""
         return name in self._manifest()
 
     def _manifest(self) -> dict[str, list[str]]:
@@ -98,7 +98,7 @@ class Folder:
                     raise UsageError(f"{self.path / name} {what}", hint="move it away, or choose another --out")
 
     def _other_results(self, manifest: Mapping[str, list[str]]) -> Iterator[str]:
-        """Those of which any file is left, such as a program's C array."""
+        """Yields the other results of which any file is left, such as a program's C array."""
         for name in manifest if self._result else ():
             if name != self._result and "/" not in name and any(map(Path(name).match, _RESULTS)):
                 own = (x for x in manifest if x.startswith(f"{Path(name).stem}."))
@@ -106,7 +106,7 @@ class Folder:
                     yield name
 
     def write(self, files: Mapping[str, Content], supersedes: Callable[[str], bool] = lambda _: True) -> None:
-        """All files are complete on disk before the first takes its place, and they do so in the order given.
+        """Writes all files completely, and only then moves them into place, in the order given.
 
         A stored file that is there already is left alone, so that firmware is not compiled again.
         """
@@ -137,7 +137,7 @@ class Folder:
             self._save(old | {name: [digests[name]] for name in files})
 
     def clear(self) -> None:
-        """Remove what qpipe wrote, and the folder if that was all."""
+        """Removes what qpipe wrote, and the folder if that was all."""
         if self._manifest():
             self.write({})
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""Turn a finished build into files. It starts no job, so nothing here can change the verdict."""
+"""Turns a finished build into files. It starts no job, so nothing here can change the verdict."""
 
 from pathlib import Path
 
@@ -22,7 +22,7 @@ def program_file(name: str) -> str:
 
 
 def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, Content]]:
-    """The report, and every file by its name within `out`. What a failed build makes goes under `rejected/`."""
+    """Returns the report, and every file by its name within `out`. A failed build's files go under `rejected/`."""
     files = _program_files(build) if steps.serialize in build.results else {}
     if verdict.passed:
         files |= _firmware_files(build)
@@ -45,14 +45,14 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
 
 
 def write(out: Path, files: dict[str, Content]) -> None:
-    """A failure replaces only the last failure. A success replaces everything."""
+    """Writes a build's files. A failure replaces only the last failure, and a success replaces everything."""
     failed = all(name.startswith(f"{REJECTED}/") for name in files)
     program = next((Path(name).name for name in files if name.endswith(".pte")), None)
     Folder(out, program).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
 
 
 def write_dumps(folder: Path, dumps: list[Path]) -> None:
-    """Numbered through all the steps, in place of an earlier build's."""
+    """Writes the graph dumps, numbered across all steps, in place of an earlier build's."""
     files = {f"{at:03d}-{x.name.partition('-')[2]}{_DUMP}": x.read_bytes() for at, x in enumerate(dumps)}
     Folder(folder).write(files, supersedes=lambda name: name.endswith(_DUMP))
 

@@ -1,4 +1,4 @@
-"""A build that is refused says so in its folder, or the gate would take the previous build's report for its own."""
+"""Records a refused build in its folder, or `qpipe diff` would take the previous build's report for the latest."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +14,7 @@ from qpipe.spec import merging
 
 @contextmanager
 def while_building(out: Path, name: str) -> Iterator[None]:
-    """First refuses a folder that is not free for the program of this name. A `StageError` has a log of its own."""
+    """Checks that the folder is free for this program, and records any error but a `StageError`, which has a log."""
     try:
         Folder(out, publish.program_file(name)).require_free([REPORT, publish.LOG])
         yield
@@ -26,7 +26,7 @@ def while_building(out: Path, name: str) -> Iterator[None]:
 
 @contextmanager
 def while_loading(specs: Sequence[Path], settings: Iterable[str], out: Path | None) -> Iterator[None]:
-    """Several specs each have a folder under `out`, and none is built if one is invalid."""
+    """Records an invalid spec. Several specs each have a folder under `out`, and none is built if one is invalid."""
     try:
         yield
     except QpipeError as error:
@@ -37,7 +37,7 @@ def while_loading(specs: Sequence[Path], settings: Iterable[str], out: Path | No
 
 
 def _name(spec: Path, settings: Iterable[str]) -> str | None:
-    """Of a spec that may be invalid. None if it is not even YAML."""
+    """Reads the name from a spec that may be invalid. Returns None if it is not even YAML."""
     try:
         name = merging.apply_settings(merging.load(project.absolute(spec)), settings).child("name")
     except QpipeError:
@@ -46,7 +46,7 @@ def _name(spec: Path, settings: Iterable[str]) -> str | None:
 
 
 def _record(out: Path, name: str | None, error: BaseException) -> None:
-    """Only beside an earlier build of the same program."""
+    """Writes the error to a log, but only beside an earlier build of the same program."""
     with suppress(QpipeError, OSError, ValueError):
         folder = Folder(out, name and publish.program_file(name))
         if folder.lists(REPORT):

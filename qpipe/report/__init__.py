@@ -1,1 +1,1 @@
-"""What is said of a build: its documents, its metrics, and views of them."""
+"""Reports on a build: its documents, its metrics, and views of them."""

@@ -1,4 +1,4 @@
-"""Gather a build's facts into its report."""
+"""Gathers a build's facts into its report."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -88,7 +88,7 @@ def _data(build: Build, method: str) -> Iterator[tuple[str, DataSummary]]:
 
 
 def _preprocess(build: Build, method: str) -> Preprocess | None:
-    """So that `qpipe run` reads a picture as the build did."""
+    """Records the preprocessing, so that `qpipe run` reads a picture as the build did."""
     own, given = build.evidence[ExportFacts].preprocess, build.spec.datasets[method]
     if not (stated := next((x.preprocess for x in (given.evaluation, given.calibration) if x and x.preprocess), None)):
         return own
@@ -96,7 +96,7 @@ def _preprocess(build: Build, method: str) -> Preprocess | None:
 
 
 def _stages(build: Build) -> Iterator[Stage]:
-    """A stage counts once its main step has run: to read the evaluation data is not yet to verify."""
+    """Yields the stages whose main step has run. Reading the evaluation data alone does not count as verifying."""
     for main in (steps.export, steps.quantize, steps.lower, steps.serialize, steps.evaluate):
         if main in build.results:
             results = [result for step, result in build.results.items() if step.stage == main.stage]

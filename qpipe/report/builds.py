@@ -1,4 +1,4 @@
-"""Find the report of the build that a path names, and never that of another build in the same folder."""
+"""Finds the report of the build that a path names, and never that of another build in the same folder."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ LOG = "build.log"
 
 
 def report_of(path: Path) -> Report:
-    """`path` is a build's folder, its .pte, or a report. A program has to be the one that the report describes."""
+    """Reads the report for a build's folder, its .pte or a report file, and checks that it describes that program."""
     if not path.exists():
         raise UsageError(f"{path} does not exist", hint="run `qpipe build` first")
     report, folder = Report.find(path)
@@ -22,7 +22,7 @@ def report_of(path: Path) -> Report:
 
 
 def later_failure(path: Path) -> Path | None:
-    """A folder keeps the last build that passed. This is the folder of a later one that did not, if there was one."""
+    """Returns the folder of a failed build that is newer than the last one that passed, if there is one."""
     if not (path.is_dir() or path.name == REPORT or path.suffix == ".pte"):
         return None
     rejected = (path if path.is_dir() else path.parent) / REJECTED
@@ -30,7 +30,7 @@ def later_failure(path: Path) -> Path | None:
 
 
 def latest_report(path: Path) -> Report:
-    """That of the last build into the folder, whether or not it passed."""
+    """Reads the report of the last build into the folder, whether or not it passed."""
     if not (rejected := later_failure(path)):
         return report_of(path)
     if path.suffix == ".pte" or not (rejected / REPORT).is_file():

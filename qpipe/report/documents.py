@@ -1,4 +1,4 @@
-"""The documents that `--json` prints and report.json holds. Their keys are public: add to them, and never rename."""
+"""Defines the documents that `--json` prints and report.json holds. Their keys are public: add, and never rename."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -18,7 +18,7 @@ from qpipe.text import decode
 
 REPORT = "report.json"
 REJECTED = "rejected"
-"""The folder, within a build's, for what a failed build makes. The next one that passes removes it."""
+"""A failed build writes to this subfolder. The next build that passes removes it."""
 
 
 class PteFile(Facts):
@@ -39,7 +39,7 @@ class AppliedFix(Facts):
     nodes: list[str]
     origins: list[Origin] = []
     notes: list[str] = []
-    """What it costs or approximates."""
+    """These say what the fix costs or approximates."""
 
 
 class OutputQuality(Facts):
@@ -48,15 +48,14 @@ class OutputQuality(Facts):
     quantized_to_shipped_db: float | None = None
     float_to_shipped_db: float | None = None
     is_choice: bool = False
-    """Whether it holds indices or a mask. Its one SQNR is then that of the scores that it is chosen from."""
+    """A choice holds indices or a mask. Its one SQNR is that of the scores that it is chosen from."""
 
 
 class Note(Facts):
-    """Something that a spec could save."""
+    """Points out a cost that the spec could avoid, with the YAML to add to it."""
 
     message: str
     yaml: str
-    """What to add to it."""
 
 
 class DataSummary(Reading):
@@ -71,7 +70,7 @@ class DelegateSummary(Facts):
 
 
 class MethodSummary(Facts):
-    """As the keys of the same names in a `Report`, which are `forward`'s."""
+    """Describes one method, with the keys that a `Report` has for `forward`."""
 
     inputs: list[Port]
     outputs: list[Port]
@@ -89,7 +88,7 @@ class Judged(Facts):
     checks: list[Outcome]
     findings: list[Finding]
     requires: dict[str, str] = {}
-    """The least version of each library that the firmware needs. Older reports lack ExecuTorch's."""
+    """This has the oldest version of each library that the firmware may use."""
 
     @property
     def passed(self) -> bool:
@@ -97,54 +96,51 @@ class Judged(Facts):
 
 
 class Audit(Judged):
-    """The result of `qpipe check`."""
+    """Holds the result of `qpipe check`."""
 
     pte: PteFile
     target: str
 
 
 class Report(Judged):
-    """The result of `qpipe build`."""
+    """Holds the result of `qpipe build`."""
 
     name: str
     target: str
     pte: PteFile | None
-    """None if the build stopped before there was one."""
+    """This is None if the build stopped before there was a program."""
     stages: list[Stage]
     fixes: list[AppliedFix]
     notes: list[Note] = []
     search: SearchFacts | None = None
-    """If the spec has a goal."""
     precision: PrecisionFacts | None = None
-    """If its scheme is `auto`."""
     recovery: RecoveryFacts | None = None
     reference: Literal["float", "quantized"] = "float"
-    """What the program is compared with: the float model, or a .pt2 that came quantized."""
+    """The program is compared with the float model, or with a .pt2 that was already quantized."""
     metrics: dict[str, int | float | None]
     provenance: dict[str, str] = {}
-    """For each metric, what produced it."""
+    """This says what produced each metric."""
     data: dict[str, DataSummary] = {}
-    """What was read, for `calibration` and for `evaluation`."""
+    """The keys are `calibration` and `evaluation`."""
     inputs: list[Port] = []
     outputs: list[Port] = []
     quality: list[OutputQuality] = []
     error_growth: list[Stretch] = []
-    """For a model with state."""
     operators: dict[str, int] = {}
-    """The kernels outside any delegate, and how often each is called."""
+    """This counts the calls of each kernel outside any delegate."""
     delegates: list[DelegateSummary] = []
     preprocess: Preprocess | None = None
     methods: dict[str, MethodSummary] = {}
-    """Each one, if there are others than `forward`. Above, only sizes and RAM are the whole program's."""
+    """This is empty if there is only `forward`. The keys above describe `forward`, except for sizes and RAM."""
     folder: str = ""
     files: list[str] = []
-    """Within `folder`."""
+    """These paths are relative to `folder`."""
     spec: dict[str, Any] = {}
     versions: dict[str, str] = {}
 
     @classmethod
     def find(cls, path: Path) -> tuple[Self, Path]:
-        """From a build's folder, its report.json or its .pte. Gives the folder too, since builds get moved."""
+        """Reads the report of a folder, a report.json or a .pte. Returns the folder too, since builds get moved."""
         file = path / REPORT if path.is_dir() else path if path.suffix == ".json" else path.with_name(REPORT)
         try:
             return cls.model_validate_json(decode(file.read_bytes(), str(file))), file.parent

@@ -1,4 +1,4 @@
-"""Notes on what a program spends at its inputs and outputs, which `interface` would save."""
+"""Notes what a program spends at its inputs and outputs that `interface` would save."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,14 +22,14 @@ class _Edge:
     side: str
     port: Port
     path: list[tuple[Instruction, Tensor]]
-    """From the port inwards: each call up to the first that may care about order, with its outer tensor."""
+    """The calls run from the port inwards, up to the first that may need an order, each with its outer tensor."""
 
 
 @dataclass
 class _Saving:
     edges: list[_Edge] = field(default_factory=list)
     calls: list[tuple[Instruction, Tensor]] = field(default_factory=list)
-    """CPU kernels that would go, and the tensors that would go with them."""
+    """These CPU kernels would go, and their tensors with them."""
     cycles: int = 0
     scratch_bytes: int = 0
 
@@ -101,7 +101,7 @@ def _transposes(edges: list[_Edge], program: ProgramFacts) -> _Saving:
 
 
 def _cost(saving: _Saving, program: ProgramFacts) -> str:
-    """Empty if it is too little to mention. The CPU is taken to need a cycle for each byte that it would not touch."""
+    """Describes the cost, or is empty if it is small. The CPU is assumed to need one cycle for each byte."""
     lives, gone = lifetimes.lives(program.main), {tensor.base for _, tensor in saving.calls}
     arena = lifetimes.peak(lives) - lifetimes.peak(life for life in lives if life.tensor.base not in gone)
     if program.overlay:

@@ -1,4 +1,4 @@
-"""Settings as one line each, for comparing them."""
+"""Flattens settings to one line each, for comparing them."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,6 @@ from typing import Any
 
 
 def flatten(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Nested maps as dotted names and JSON texts."""
     if isinstance(value, dict):
         for key, child in value.items():
             yield from flatten(child, f"{name}.{key}".lstrip("."))

@@ -1,4 +1,4 @@
-"""`qpipe diff --fail-on`: by how much a build may be worse than its baseline."""
+"""Implements `qpipe diff --fail-on`, which limits how much worse than its baseline a build may be."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -30,7 +30,7 @@ class Judgement(Facts):
 class RegressionLimit:
     text: str
     metric: str
-    """A further method's goes by `method.metric`."""
+    """The metric of a method other than `forward` is named `method.metric`."""
     amount: float
     is_relative: bool
 
@@ -78,7 +78,7 @@ def all_metrics(report: Report) -> dict[str, int | float | None]:
 
 
 def judge(limits: Iterable[RegressionLimit], first: Report, second: Report) -> Iterator[Judgement]:
-    """A build that failed is worse than any, whatever its figures."""
+    """Judges each limit. A build that failed its checks fails here too, whatever its figures."""
     if not second.passed:
         yield Judgement(limit="status", passed=False, message="the build failed its checks")
     yield from (limit.judge(first, second) for limit in limits)

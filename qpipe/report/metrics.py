@@ -1,4 +1,4 @@
-"""The figures of a report, each with its source."""
+"""Gathers the figures of a report, each with its source."""
 
 from collections.abc import Iterator
 
@@ -18,13 +18,13 @@ METRICS = (
     *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
 )
 _MEANINGLESS = ""
-"""The source of a metric that this model cannot have. It is null, for the programs that read it."""
+"""This is the source of a metric that the model cannot have. The metric is null, so that its key is there."""
 _FILE = "read from the .pte"
 _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
 
 
 def gather(evidence: Evidence) -> tuple[dict[str, int | float | None], dict[str, str]]:
-    """Each metric's value, and what produced it."""
+    """Returns each metric's value, and what produced it."""
     every = (*_accuracy(evidence, FORWARD), *_work(evidence, FORWARD), *_memory(evidence))
     found = [(name, value, source) for name, value, source in every if value is not None or source == _MEANINGLESS]
     values = dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in found}
@@ -87,7 +87,6 @@ def _work(evidence: Evidence, method: str) -> Iterator[Metric]:
 
 
 def _memory(evidence: Evidence) -> Iterator[Metric]:
-    """For all methods together."""
     if not (program := evidence.get(ProgramFacts)):
         return
     tool = targets.estimator(x.backend for x in program.delegates)

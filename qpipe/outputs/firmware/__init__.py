@@ -1,4 +1,4 @@
-"""The C, headers and CMake through which a program gets into firmware."""
+"""Generates the C, headers and CMake through which a program gets into firmware."""
 
 import functools
 import zlib
@@ -38,7 +38,7 @@ _TEMPLATES.filters |= {"aligned": aligned, "in_macros": names.in_macros}
 
 
 def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session) -> dict[str, Content]:
-    """The files that the spec's `outputs` ask for, by name. `calls` is the self-test's file."""
+    """Renders the files that the spec's `outputs` ask for, by name. `calls` is the self-test's file."""
     spec, program, lowered = evidence.spec, evidence[ProgramFacts], evidence[LowerFacts]
     symbol, stem, header = names.symbol(spec), names.stem(spec), names.header(spec)
     scopes, fed = names.scopes(symbol, lowered), evidence.get(FeedFacts) or FeedFacts(starts={})
@@ -105,7 +105,7 @@ def _method(method: Method, signature: ProgramSignature, scopes: dict[str, names
 
 
 def _sizes(inputs: list[Port]) -> dict[str, list[tuple[int, Axis]]]:
-    """For each size that varies, the inputs and the axes that have it."""
+    """Maps each size that varies to the inputs and the axes that have it."""
     found: dict[str, list[tuple[int, Axis]]] = {}
     for index, port in enumerate(inputs):
         for axis in port.varies:
@@ -114,14 +114,14 @@ def _sizes(inputs: list[Port]) -> dict[str, list[tuple[int, Axis]]]:
 
 
 def _input(signature: ProgramSignature, place: int, scopes: dict[str, names.Scope]) -> dict[str, Any]:
-    """How the functions and the macros of any method's input begin."""
+    """Returns the prefixes of the functions and the macros for an input of any method."""
     method = signature.inputs[place].method
     number = places(signature.inputs, method).index(place)
     return {"input": f"{scopes[method].symbol}_input_{number}", "macro": f"{scopes[method].prefix}_INPUT_{number}"}
 
 
 def _ports(ports: list[Port], method: str, tensors: list[Tensor]) -> Iterator[dict[str, Any]]:
-    """Types and orders are the file's own; the graph adds what they mean."""
+    """Describes a method's ports. Types and orders come from the .pte, and what they mean from the graph."""
     for place, tensor in zip(places(ports, method), tensors, strict=False):
         port = ports[place]
         yield dict(port) | {

@@ -1,4 +1,4 @@
-"""Source files that hold the program's bytes. They are six times its size, so they are streamed, and cached."""
+"""Writes source files that hold the program's bytes. They are six times its size, so they are streamed and cached."""
 
 from pathlib import Path
 
@@ -8,7 +8,7 @@ from qpipe.outputs.folder import Stored
 from qpipe.pipeline.session import Session
 
 PLACE = "\0"
-"""Where a template has the bytes. No name may have this character."""
+"""This marks where a template has the bytes. No name may contain this character."""
 _TEXT, _DIGEST = "array.txt", "array.sha256"
 
 

@@ -1,4 +1,4 @@
-"""The forms in which values reach generated code. Whatever a user wrote stays text."""
+"""Formats values for generated code, so that whatever a user wrote stays text."""
 
 import re
 import unicodedata
@@ -13,17 +13,17 @@ def identifier(name: str) -> str:
 
 
 def token(name: str) -> str:
-    """As the end of an identifier, in its own case."""
+    """Makes a name fit for the end of an identifier, and keeps its case."""
     return re.sub(r"[^A-Za-z0-9]", "_", name)
 
 
 def c_text(text: str) -> str:
-    """For between the quotes of a C string."""
+    """Escapes text for a C string literal."""
     return re.sub(rb"[^\w .+-]", lambda byte: b"\\%03o" % ord(byte[0]), text.encode()).decode()
 
 
 def cmake_text(text: str) -> str:
-    """For between the quotes of a CMake argument."""
+    """Escapes text for a quoted CMake argument."""
     return re.sub(r'[\\"$@]', r"\\\g<0>", text)
 
 
@@ -32,6 +32,6 @@ def c_float(value: float) -> str:
 
 
 def byte_rows(data: bytes) -> str:
-    """The body of an array's initializer."""
+    """Formats bytes as the body of an array's initializer."""
     items, width = f"0x{data.hex(' ').replace(' ', ', 0x')}, " if data else "", 16 * len("0x00, ")
     return "\n".join([f"    {items[start : start + width][:-1]}" for start in range(0, len(items), width)])

@@ -1,4 +1,4 @@
-"""What generated files, functions and macros are called. No two get one name, and none gets a library's."""
+"""Names generated files, functions and macros, so that none clashes with another or with a library's."""
 
 import itertools
 import re
@@ -11,7 +11,7 @@ from qpipe.outputs.firmware import literals
 from qpipe.spec.sections import Spec
 
 _BEHIND_STDINT = ("stdint", "stdint-gcc", "features", "features-time64", "stdc-predef", "picolibc", "newlib")
-"""What the header itself needs, and so cannot be called."""
+"""The generated header includes these, so it cannot have one of their names."""
 _HAS_AN_INIT = re.compile(r"ethosu|et_pal|sem|mtx|cnd|pthread_(attr|spin|(barrier|cond|mutex|rwlock)(attr)?)")
 """With `_init`, these are functions of the NPU's driver, of ExecuTorch and of the C library."""
 _VERBS = ("set", "get", "quantize", "dequantize")
@@ -19,12 +19,10 @@ _VERBS = ("set", "get", "quantize", "dequantize")
 
 @dataclass(frozen=True)
 class Scope:
-    """How the names of one method begin."""
+    """Holds how the names of one method begin: `symbol` for functions and types, and `prefix` for macros."""
 
     symbol: str
-    """For functions and types."""
     prefix: str
-    """For macros."""
 
 
 def symbol(spec: Spec) -> str:
@@ -33,7 +31,7 @@ def symbol(spec: Spec) -> str:
 
 
 def stem(spec: Spec) -> str:
-    """It is also in an #include, so only a plain name is kept as it is."""
+    """Returns the stem of the files' names. It appears in an #include, so only a plain name is kept as it is."""
     return spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else literals.identifier(spec.name)
 
 
@@ -43,12 +41,12 @@ def header(spec: Spec) -> str:
 
 
 def in_macros(name: str, siblings: Collection[str]) -> str:
-    """In capitals, unless its case is all that tells it from another."""
+    """Returns a name in capitals, unless only its case tells it from a sibling."""
     return name if any(other != name and other.upper() == name.upper() for other in siblings) else name.upper()
 
 
 def scopes(program: str, signature: ProgramSignature) -> dict[str, Scope]:
-    """By method. Beside `a`, a method `a_set` would have a's `a_set_input_0`, so it becomes `a_set_method`."""
+    """Gives each method a scope. Beside `a`, `a_set` would clash on `a_set_input_0`, so it becomes `a_set_method`."""
     found = {FORWARD: Scope(program, program.upper())}
     taken = set(_identifiers(found[FORWARD], signature.only(FORWARD)))
     further = [name for name in signature.methods if name != FORWARD]
@@ -63,7 +61,7 @@ def scopes(program: str, signature: ProgramSignature) -> dict[str, Scope]:
 
 
 def _identifiers(scope: Scope, method: ProgramSignature) -> Iterator[str]:
-    """Of its macros, one for each group that begins alike."""
+    """Yields a method's C names, with only one macro for each group that shares a prefix."""
     yield from (f"{scope.symbol}_run", f"{scope.prefix}_INPUT_COUNT")
     sizes = {axis.name for port in method.inputs for axis in port.varies}
     for size in sizes:

@@ -1,1 +1,1 @@
-"""Facts and documents, as people read them. One module for each view."""
+"""Presents facts and documents to people, with one module for each view."""

@@ -1,4 +1,4 @@
-"""The axes of a plot, in the units of its SVG."""
+"""Lays out the axes of a plot, in the units of its SVG."""
 
 import math
 from dataclasses import dataclass

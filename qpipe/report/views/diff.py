@@ -1,4 +1,4 @@
-"""Compare two builds by their reports."""
+"""Compares two builds by their reports."""
 
 import json
 from collections import Counter
@@ -19,7 +19,7 @@ def _changed(first: Mapping[str, Any], second: Mapping[str, Any], absent: Any = 
 
 
 def compare(first: Report, second: Report) -> dict[str, Any]:
-    """Each section holds only what differs."""
+    """Returns only what differs, in sections."""
     sections: dict[str, Any] = {
         "status": lambda report: {"status": report.status},
         "settings": lambda report: {key: json.loads(text) for key, text in flatten(report.spec)},

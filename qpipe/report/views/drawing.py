@@ -1,4 +1,4 @@
-"""Lay out the graph of layers for the report's picture."""
+"""Lays out the graph of layers for the report's picture."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,13 +21,13 @@ class Box:
 class Drawing:
     boxes: list[Box]
     edges: list[str]
-    """As SVG paths."""
+    """Each is an SVG path."""
     width: int
     height: int
 
 
 def draw(layers: list[Layer]) -> Drawing:
-    """Depth runs left to right and turns round at each edge, so that a deep network fits on one screen."""
+    """Places layers left to right by depth, turning back at each margin, so that a deep network fits on one screen."""
     depth: dict[str, int] = {}
     levels: dict[int, list[Layer]] = {}
     for layer in layers:
@@ -46,7 +46,7 @@ def draw(layers: list[Layer]) -> Drawing:
 
 
 def _edge(start: Box, end: Box, boxes: Iterable[Box]) -> str:
-    """It keeps to the gaps between columns and between lanes, which run the whole way, so no box hides it."""
+    """Routes an edge through the gaps between columns and between lanes, so that no box hides it."""
     middle, centre = start.y + BOX_HEIGHT // 2, end.x + BOX_WIDTH // 2
     if start.x == end.x and not any(box.x == start.x and start.y < box.y < end.y for box in boxes):
         return f"M{centre} {start.y + BOX_HEIGHT}L{centre} {end.y}"

@@ -1,4 +1,4 @@
-"""Pages that work offline: everything is in the one file, and all text is escaped."""
+"""Renders pages that work offline: everything is in the one file, and all text is escaped."""
 
 from typing import Any
 

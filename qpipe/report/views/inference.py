@@ -1,4 +1,4 @@
-"""What `qpipe run` says of a program's outputs."""
+"""Shows a program's outputs for `qpipe run`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ _SHOWN = 10
 class Inference:
     facts: InferenceFacts
     outputs: dict[str, Any]
-    """An array whose first axis counts samples, or a list of them where their shapes differ."""
+    """Each is an array whose first axis counts samples, or a list of arrays if their shapes differ."""
     saved: Path | None
 
     def document(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `qpipe inspect` says of a program."""
+"""Describes a program for `qpipe inspect`."""
 
 from collections import Counter
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The checks as JUnit test cases, which every CI system can show."""
+"""Renders the checks as JUnit test cases, which every CI system can show."""
 
 import re
 from xml.etree import ElementTree
@@ -12,7 +12,7 @@ def _xml_safe(text: str) -> str:
 
 
 def render(report: Report) -> bytes:
-    """A warning does not fail its case, since it does not fail the build."""
+    """Renders one case for each check. A warning does not fail its case, since it does not fail the build."""
     suites = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(suites, "testsuite", name=f"{report.name} for {report.target}")
     for check in report.checks:

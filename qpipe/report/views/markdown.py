@@ -1,4 +1,4 @@
-"""Results as a pull request or a job's summary shows them. Users' text stays text."""
+"""Renders results as Markdown, for a pull request or a job's summary."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _MOST_FINDINGS = 50
 
 
 def text(value: object) -> str:
-    """As code, in which nothing is a tag, a link, a mention or the number of an issue."""
+    """Formats a value as code, in which nothing becomes a tag, a link, a mention or an issue's number."""
     if not (plain := " ".join(printable(str(value)).split())):
         return ""
     fence = "`" * (1 + max(map(len, re.findall(r"`+", plain)), default=0))

@@ -1,4 +1,4 @@
-"""Rules for the quantizer, as YAML to paste into a spec."""
+"""Formats rules for the quantizer as YAML to paste into a spec."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What `scheme: auto` tried and chose, in words and as a plot."""
+"""Shows what `scheme: auto` tried and chose, in words and as a plot."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ class PrecisionPlot:
     y: PlotAxis
     dots: list[tuple[float, float, Attempt]]
     curve: str
-    """As the points of a polyline."""
+    """This holds the points of an SVG polyline."""
 
 
 def draw(search: PrecisionFacts) -> PrecisionPlot | None:

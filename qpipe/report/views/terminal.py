@@ -1,4 +1,4 @@
-"""Findings, errors and summaries as a terminal shows them. Text is never parsed as markup, since users write it."""
+"""Formats findings, errors and summaries for a terminal. Text is never parsed as markup, since users write it."""
 
 import textwrap
 from collections import Counter
@@ -41,7 +41,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "", header: bool = False) -> Text:
-    """Columns padded by hand, so that nothing wraps or is cut when the output is a pipe."""
+    """Pads the columns by hand, so that nothing wraps or is cut when the output is a pipe."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = [Text((indent + "  ".join(map(str.ljust, row, widths))).rstrip()) for row in cells]

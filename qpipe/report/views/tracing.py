@@ -1,4 +1,4 @@
-"""What `qpipe trace` makes of the per-layer facts: a ranking, and an override to try."""
+"""Ranks the layers for `qpipe trace`, and suggests an override to try."""
 
 import textwrap
 from typing import Any
@@ -29,13 +29,13 @@ def _shares_its_scale(layer: Layer) -> bool:
 
 
 def worst(trace: TraceFacts) -> list[Layer]:
-    """A layer that only passes a tensor on repeats the error of the one that made it, unless it joins several."""
+    """Lists the worst layers, without those that only pass one tensor on and so repeat another layer's error."""
     measured = [x for x in trace.layers if x.alone_db is not None and not (_shares_its_scale(x) and len(x.inputs) == 1)]
     return sorted(measured, key=lambda layer: layer.alone_db or 0)[:_WORST]
 
 
 def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
-    """Overrides for the worst layers, with the strongest last, so that they win."""
+    """Suggests overrides for the worst layers, with the strongest last, so that they win."""
     rules = [rule for layer in worst(trace) for rule in _remedy(layer, trace, spec)]
     distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
     return sorted(distinct, key=lambda rule: (rule.get("scheme") == "float", rule.get("weight_bits") == 8))
@@ -57,7 +57,7 @@ def _remedy(layer: Layer, trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]
 
 
 def _with_readers(layer: Layer, trace: TraceFacts) -> list[Layer]:
-    """They would round its result to 8 bits again."""
+    """Returns a layer and the layers that read it, which would otherwise round its result to 8 bits again."""
     chosen, passing = [layer], {layer.id}
     for other in trace.layers:
         if passing.intersection(other.inputs):
@@ -68,7 +68,7 @@ def _with_readers(layer: Layer, trace: TraceFacts) -> list[Layer]:
 
 
 def _rule(origin: Origin, trace: TraceFacts) -> dict[str, Any]:
-    """A module by itself if it has no modules inside it; otherwise only this operator within it."""
+    """Selects a whole module if it has no modules inside it, and otherwise only this operator within it."""
     modules = (other.module for layer in trace.layers for other in layer.members)
     if origin.module and not any(module.startswith(f"{origin.module}.") for module in modules):
         return {"module": origin.module}

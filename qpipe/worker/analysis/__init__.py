@@ -1,1 +1,1 @@
-"""Measurements of graphs and of programs."""
+"""Measures graphs and programs."""

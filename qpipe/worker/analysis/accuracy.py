@@ -1,4 +1,4 @@
-"""Top-1 or the user's metric, and what either would be by chance."""
+"""Computes top-1 or the user's metric, and what either would be by chance."""
 
 import math
 import statistics
@@ -21,7 +21,7 @@ _SHUFFLES = 8
 
 
 def score(outputs: Series, labels: Series, metric: Reference | None) -> float | None:
-    """Top-1 of the first output, or the user's metric of all of them."""
+    """Returns top-1 of the first output, or the user's metric of all outputs."""
     if not (count := len(outputs)):
         return None
     if metric:
@@ -35,13 +35,12 @@ def score(outputs: Series, labels: Series, metric: Reference | None) -> float | 
 
 
 def further_scores(samples: Path, results: Series, outputs: list[Port]) -> dict[str, float]:
-    """Top-1 of each method besides `forward` that has labels."""
+    """Returns top-1 of each method besides `forward` that has labels."""
     scores = {name: score(*scored(samples, results, outputs, name), None) for name in further(samples)}
     return {name: value for name, value in scores.items() if value is not None}
 
 
 def further_chances(samples: Path, results: Series, outputs: list[Port]) -> dict[str, Score]:
-    """The same, each beside chance."""
     scores = {name: against_chance(*scored(samples, results, outputs, name), None) for name in further(samples)}
     return {name: value for name, value in scores.items() if value}
 
@@ -91,7 +90,7 @@ def _measure(metric: Reference, labels: Series, count: int) -> Callable[[list[Te
 
 
 def classes(scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Those that the scores choose, and the right ones."""
+    """Returns the classes that the scores choose, and the right ones."""
     key = ("data", "evaluation", "labels")
     hint = "for anything but classification, name a function under verify.metric"
     if labels.is_floating_point() and not labels.eq(labels.round()).all():

@@ -1,4 +1,4 @@
-"""Tools for going through any number of samples in bounded memory."""
+"""Goes through any number of samples in bounded memory."""
 
 import itertools
 import tempfile
@@ -17,13 +17,13 @@ _ELEMENTS = 1 << 18
 
 @contextmanager
 def spooled(samples: Iterable[Sequence[Tensor]]) -> Iterator[Series]:
-    """The samples in a temporary folder, from which they can be read many times."""
+    """Stores the samples in a temporary folder, from which they can be read many times."""
     with tempfile.TemporaryDirectory() as folder:
         yield Series.write(Path(folder, "samples"), samples)
 
 
 def of_output(output: int, *series: Series) -> Iterator[list[Tensor]]:
-    """One output of several runs on the same samples, a few samples at a time. Axis 0 counts the samples."""
+    """Yields one output of several runs on the same samples, a few samples at a time. Axis 0 counts the samples."""
     columns = ((x for (x,) in own.select(places=[output])) for own in series)
     for shape, rows in itertools.groupby(zip(*columns, strict=True), lambda row: row[0].shape):
         while batch := list(itertools.islice(rows, _ELEMENTS // max(shape.numel(), 1) + 1)):
@@ -31,20 +31,20 @@ def of_output(output: int, *series: Series) -> Iterator[list[Tensor]]:
 
 
 def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
-    """A result of another size than the first run's is wrong everywhere."""
+    """Reshapes a result, or returns all NaN if its size is wrong."""
     if x.shape == shape:
         return x
     return x.reshape(shape) if x.numel() == shape.numel() else torch.full(shape, torch.nan)
 
 
 class SliceMeans:
-    """The means of some quantities over each slice of a tensor, along each of its axes. Sizes may vary."""
+    """Averages some quantities over each slice of a tensor, along each of its axes. Sizes may vary."""
 
     def __init__(self) -> None:
         self._sums: dict[int, Tensor] = {}
 
     def add(self, quantities: Tensor) -> None:
-        """They have the shape `[quantities, samples, *shape]`."""
+        """Adds a batch of the shape `[quantities, samples, *shape]`."""
         for axis, size in enumerate(quantities.shape[2:]):
             sums = quantities.sum([other for other in range(1, quantities.dim()) if other != axis + 2])
             sums = torch.cat([sums, sums.new_full((1, size), quantities[0].numel() / max(size, 1))])
@@ -54,5 +54,5 @@ class SliceMeans:
             self._sums[axis] = first + second
 
     def by_axis(self) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """Each axis, its means as `[quantities, slices]`, and how many elements went into each slice's."""
+        """Yields each axis, its means as `[quantities, slices]`, and how many elements went into each slice's mean."""
         return ((axis, sums[:-1] / sums[-1].clamp(min=1), sums[-1]) for axis, sums in self._sums.items())

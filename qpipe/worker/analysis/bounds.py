@@ -1,4 +1,4 @@
-"""The least and the most that each element of a quantized graph's tensors can be, whatever its inputs are."""
+"""Bounds each element of a quantized graph's tensors from below and above, whatever the inputs are."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ _RISING = ("avg_pool2d", "avg_pool1d", "adaptive_avg_pool2d", "max_pool2d", "mea
 _RESHAPES = ("view", "reshape", "flatten", "squeeze", "unsqueeze")
 _LAYERS = ("conv1d", "conv2d", "linear")
 _DOUBT = 0.05
-"""Of a step. A kernel may round a value this close to a tie the other way."""
+"""A kernel may round a value the other way if it is within this many quantization steps of a tie."""
 
 
 class Bounds(NamedTuple):
@@ -22,7 +22,7 @@ class Bounds(NamedTuple):
 
 
 def find(module: GraphModule, constants: Constants) -> dict[Node, Bounds]:
-    """For the nodes of which anything is known. Codes are always within their type."""
+    """Returns bounds for the nodes of which anything is known. Codes are always within their type."""
     known: dict[Node, Bounds] = {}
     for node in module.graph.nodes:
         if node not in constants and (bounds := _bounds(node, known, constants)):

@@ -1,4 +1,4 @@
-"""Outputs that are chosen and not computed: class numbers, indices and masks.
+"""Analyses choices: outputs that are chosen and not computed, such as class numbers, indices and masks.
 
 The distance between two indices means nothing. So a choice is judged by its scores, which are the real values that it
 is made from.
@@ -20,20 +20,20 @@ def is_choice(node: Node) -> bool:
 
 
 def deciding(output: Node) -> list[Node]:
-    """The calls between a choice and its scores, in order."""
+    """Lists the calls between a choice and its scores, in order."""
     upstream = graphs.reachable(output, lambda x: list(filter(is_choice, x.all_input_nodes)) if _can_repeat(x) else [])
     return sorted(filter(_can_repeat, upstream))
 
 
 def _can_repeat(node: Node) -> bool:
-    """By itself, which leaves out a branch and whatever writes to state."""
+    """Tells whether a call can be run again by itself, which a branch or a write to state cannot."""
     call = graphs.source(node) if graphs.is_call(node, "getitem") else node
     writes_state = graphs.mutates(call) and graphs.storage(call).op == "get_attr"
     return bool(graphs.schema(call)) and not writes_state
 
 
 def scores(module: GraphModule, output: Node) -> list[Node]:
-    """One for each use, which is the same list before and after quantizing."""
+    """Lists a choice's scores once for each use, so that the list is the same before and after quantizing."""
     if not is_choice(output):
         return []
     fixed = graphs.constants(module)
@@ -45,7 +45,7 @@ def is_index(output: Node) -> bool:
 
 
 def decision(output: Node) -> tuple[GraphModule, list[Node]]:
-    """The calls that make a choice, as a graph of their own, and the nodes whose results it takes."""
+    """Returns the calls that make a choice as a graph of their own, and the nodes whose results that graph takes."""
     calls, graph = deciding(output), Graph()
     needed = [*(x for node in calls for x in node.all_input_nodes), output]
     sources = [node for node in dict.fromkeys(needed) if node not in calls]
@@ -57,7 +57,7 @@ def decision(output: Node) -> tuple[GraphModule, list[Node]]:
 
 
 def with_scores(module: GraphModule) -> GraphModule:
-    """The graph with each choice replaced by its scores, all in a row. A graph with no choice is given back."""
+    """Returns the graph with each choice replaced by its flattened scores, or the same graph if it has no choice."""
     if not any(scores(module, output) for output in graphs.outputs(module)):
         return module
     module = eager.fork(module)

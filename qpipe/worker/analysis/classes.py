@@ -1,4 +1,4 @@
-"""Classes that the float model finds and a quantized one loses. An average over all samples hides a rare one."""
+"""Finds classes that the float model gets and a quantized one loses. An average over all samples hides a rare one."""
 
 import math
 from collections import Counter
@@ -12,11 +12,11 @@ from qpipe.worker.frontend.data.series import Series
 
 _FEWEST = 3
 _BY_CHANCE = 1e-3
-"""How likely it may be that some class loses as much by luck, at the rate at which the others lose."""
+"""A loss counts if chance, at the other classes' rate of loss, explains it with less than this probability."""
 _CLEAR = 4
-"""How many times a usual error the best score has to lead by, for rounding to be no excuse."""
+"""A choice is clear if the best score leads by this many times the median error."""
 _MOST_CLASSES = 1 << 16
-"""Integers with more values than this are computed, and are no classes."""
+"""Integers with more values than this are computed values, and not classes."""
 
 
 class _Tally:
@@ -24,7 +24,7 @@ class _Tally:
         self.samples, self.in_float, self.missed, self.gained = (Counter[int]() for _ in range(4))
 
     def add(self, classes: Tensor, in_float: Tensor, found: Tensor) -> None:
-        """For each sample or element: its class, and whether the float and the quantized model find that."""
+        """Counts samples or elements, given each one's class and whether the float and the quantized model find it."""
         masks = torch.ones_like(found), in_float, in_float & ~found, found & ~in_float
         for counter, own in zip((self.samples, self.in_float, self.missed, self.gained), masks, strict=True):
             labels, counts = classes[own].long().unique(return_counts=True)
@@ -42,7 +42,7 @@ class _Tally:
 
 
 def _chance(misses: int, trials: int, rate: float) -> float:
-    """Of at least so many misses, by Chernoff's bound."""
+    """Returns Chernoff's bound on the probability of at least this many misses."""
     if (share := misses / trials) <= rate:
         return 1
     divergence = sum(p * math.log(p / q) for p, q in ((share, rate), (1 - share, 1 - rate)) if p)
@@ -50,7 +50,7 @@ def _chance(misses: int, trials: int, rate: float) -> float:
 
 
 def by_labels(floats: Series, actual: Series, labels: Series) -> list[LostClass]:
-    """The first output has the scores. Where there are no labels, nothing is lost."""
+    """Finds the lost classes of the first output by its labels. Without labels, none is lost."""
     tally = _Tally()
     for (expected,), (got,), (label,) in zip(
         floats.select(places=[0]), actual.select(places=[0]), labels, strict=False
@@ -61,7 +61,7 @@ def by_labels(floats: Series, actual: Series, labels: Series) -> list[LostClass]
 
 
 def of_scores(floats: Series, actual: Series, output: int) -> list[LostClass]:
-    """For an output that is one row of scores: the classes that the float model clearly chooses."""
+    """Finds the lost classes of an output that is one row of scores, where the float model chooses clearly."""
     (first,) = floats.select(places=[output])[0]
     if floats.varies(output) or not first.dim() or not first.numel() == first.shape[-1] > 1:
         return []
@@ -76,7 +76,7 @@ def of_scores(floats: Series, actual: Series, output: int) -> list[LostClass]:
 
 
 def of_choice(floats: Series, bounds: Series, output: int) -> list[LostClass]:
-    """For an index or a mask. An element is missed only if no rounding could make it what the float model gives."""
+    """Finds the lost classes of an index or a mask. An element is missed only if no rounding could make it right."""
     tally = _Tally()
     for (wanted,), (low, high) in zip(floats.select(places=[output]), bounds, strict=True):
         tally.add(wanted, torch.ones_like(wanted, dtype=torch.bool), (low <= wanted) & (wanted <= high))

@@ -1,4 +1,4 @@
-"""The columns of an output: which of them are judged together, and what they are taken to hold."""
+"""Groups the columns of an output that are judged together, and guesses what they hold."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,11 +14,11 @@ Kind = Literal["quantities", "features", "scores"]
 """Each quantity has to vary by itself. A faint feature means little, and scores count only against each other."""
 
 _FEW_COLUMNS = 32
-"""So many may be separate quantities, and more are features."""
+"""Up to this many columns may be separate quantities, and more are features."""
 _UNLIKE = 100
-"""The ratio of variances from which columns are of unlike size."""
+"""Columns are of unlike size from this ratio of variances on."""
 _DEAD = 1e-8
-"""Of the largest variance among many columns."""
+"""Among many columns, one with less than this share of the largest variance is ignored."""
 _FEWEST_SCORES = 3
 _BALANCED = 0.1
 """The means of class scores reach at least this much as far to one side of zero as to the other."""
@@ -26,7 +26,7 @@ _BALANCED = 0.1
 
 @dataclass(frozen=True)
 class Columns:
-    """The slices along one axis that can be judged. A group is a tensor of places among these."""
+    """Holds the slices along one axis that can be judged. A group is a tensor of indices into them."""
 
     axis: int
     rank: int
@@ -35,11 +35,11 @@ class Columns:
     indices: Tensor
     means: Tensor
     signals: Tensor
-    """The variance of each, or the square of a constant."""
+    """This holds each column's variance, or its square if it is constant."""
     noises: Tensor
 
     def groups(self) -> Iterator[tuple[Tensor, Kind]]:
-        """Each column by itself, or of many, all that are of like size. Class scores are one group."""
+        """Yields each column by itself or, if there are many, groups of like size. Class scores are one group."""
         groups = [(group, self._kind(group)) for group in self._by_size()]
         if scores := [group for group, kind in groups if kind == "scores"]:
             yield torch.cat(scores), "scores"
@@ -60,12 +60,12 @@ class Columns:
         return "features" if self.are_rectified or (self.size > _FEW_COLUMNS and is_like_the_largest) else "quantities"
 
     def plain_db(self, group: Tensor) -> float:
-        """The SQNR with the offsets left in."""
+        """Returns a group's SQNR with the offsets left in."""
         powers = self.means[group].square() + self.signals[group]
         return scoring.decibels(float(powers.sum()), float(self.noises[group].sum()))
 
     def part(self, group: Tensor) -> Part:
-        """Its place in the output, and its SQNR with each column about its own mean."""
+        """Returns a group's place in the output, and its SQNR with each column's own mean removed."""
         first, *others = indices = sorted(self.indices[group].tolist())
         slices = [":"] * self.rank
         if indices == list(range(first, first + len(indices))):

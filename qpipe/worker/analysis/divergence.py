@@ -1,4 +1,4 @@
-"""Find the first instruction of a program whose result is not the quantized graph's."""
+"""Finds the first instruction of a program whose result is not the quantized graph's."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +23,7 @@ _LARGEST_DISTANCE = 0.3
 def first(
     program: Program, facts: ProgramFacts, lowered: LowerFacts, quantized: GraphModule, sample: eager.Sample
 ) -> list[Instruction]:
-    """The first whose result is wrong, after any that feed it through tensors that cannot be seen.
+    """Returns the first instruction whose result is wrong, after any that feed it through unobservable tensors.
 
     The program's layout differs from the graph's, so tensors are compared with their elements sorted.
     """
@@ -61,7 +61,7 @@ def _with_hidden_sources(last: Instruction, method: Method, seen: dict[int, Tens
 
 
 def _results_of(calls: set[str], quantized: GraphModule, quantizers: dict[str, Node]) -> Iterator[Node]:
-    """The Q that ends each of some calls, or ends the activation that it was fused with."""
+    """Yields the Q that ends each of the calls, or ends the activation that the call was fused with."""
     for node, name in sensitivity.call_ids(quantized).items():
         if name in calls:
             after = graphs.reachable(node, lambda x: [] if qdq.is_quantize(x) else list(x.users))
@@ -78,7 +78,7 @@ def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
 def _observe(
     program: Program, facts: ProgramFacts, signature: ProgramSignature, inputs: list[Tensor]
 ) -> dict[str, dict[int, Tensor]]:
-    """By method: every tensor that a kernel or delegate in Python gets to see in one round, and the outputs."""
+    """Runs one iteration, and returns by method the outputs and every tensor that a Python kernel or delegate sees."""
     handlers, seen = program.handlers(), dict[str, dict[int, Tensor]]()
     instructions = (x for x in facts.instructions() if x.op in handlers and x.method not in signature.commands)
 

@@ -1,6 +1,6 @@
-"""An output's error as a user would judge it: about its variation, by part, by column and by sample.
+"""Measures an output's error as a user would judge it: against its variation, by part, by column and by sample.
 
-One SQNR over a whole output is led by its largest values. An offset, a column of pixel coordinates or a few loud
+One SQNR over a whole output is dominated by its largest values. An offset, a column of pixel coordinates or a few loud
 samples then hide that everything else has been rounded away. The checks, the searches and the repair of outputs all
 take their figures from here.
 """
@@ -18,27 +18,27 @@ from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.frontend.data.series import Series
 
 _FEWEST_VALUES = 4
-"""Fewer say nothing of how much something varies."""
+"""Fewer values than this say nothing about how much something varies."""
 _FLOAT_NOISE = 1e-12
-"""Of a value's square: a variance that float32 rounding alone could give."""
+"""Float32 rounding alone could give a variance of this share of a value's square."""
 _LOST = 0.25
-"""Of a sample's power. With so much noise, its error is half its size."""
+"""With noise of this share of its power, a sample's error is half its size."""
 _OUTLYING = 9
-"""Of the variance. A sample that lies three deviations from the mean is a rare event, such as a fault or a peak."""
+"""A sample this many variances (three deviations) from the mean is a rare event, such as a fault or a peak."""
 _ROUNDED_AWAY_DB = 6
 _LOST_DB = {"features": 10, "scores": 0}
 _CLEARLY_BETTER_DB = 10
 
 
 class Errors:
-    """Gathers those of one output, over any number of samples."""
+    """Accumulates the errors of one output over any number of samples."""
 
     def __init__(self, sources: Sources) -> None:
         self._sources, self._slices = sources, batches.SliceMeans()
         self._elements = self._rank = 0
         self._sum = self._power = self._noise = 0.0
         self._samples = [torch.zeros(4, 0, dtype=torch.float64)]
-        """For each: its number of elements, their sum, their power and their noise."""
+        """The rows hold each sample's number of elements, their sum, their power and their noise."""
         self._of_parts = torch.zeros(2, max((x.number for x in sources.parts), default=0) + 1, dtype=torch.float64)
 
     @classmethod
@@ -49,7 +49,7 @@ class Errors:
         return errors
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
-        """Axis 0 counts samples."""
+        """Adds a batch, whose axis 0 counts samples."""
         if not expected.numel():
             return
         values, noise = expected.double().nan_to_num(0, 0, 0), scoring.difference(expected, actual).square()
@@ -72,7 +72,7 @@ class Errors:
 
     @property
     def variation_db(self) -> float:
-        """The SQNR about the output's mean. It is the plain one for probabilities, and for a constant."""
+        """Returns the SQNR with the output's mean removed, or the plain SQNR for probabilities and for a constant."""
         variation = self._power - self._sum**2 / max(self._elements, 1)
         varies = self._elements >= _FEWEST_VALUES and variation > _FLOAT_NOISE * self._power
         if self._sources.are_probabilities or not varies:
@@ -80,7 +80,7 @@ class Errors:
         return scoring.decibels(variation, self._noise)
 
     def worst_column(self) -> Part | None:
-        """Of the quantities, and of the features that are rounded to nothing. Each is judged about its own mean."""
+        """Finds the worst quantity, or group of features that is rounded away. Each has its own mean removed."""
         parts = (
             columns.part(group)
             for columns, group, kind in self._groups()
@@ -89,9 +89,9 @@ class Errors:
         return min(parts, key=lambda part: part.sqnr_db, default=None)
 
     def lost_to_the_scale(self, with_finer_steps: Callable[[], "Errors"]) -> Part | None:
-        """The worst features or scores that are lost here, and clearly not in a run with finer steps for the output.
+        """Finds the worst features or scores that are lost here, and clearly not with finer steps for the output.
 
-        Those of a deep, untrained network hardly vary anywhere, and that is no fault of the program's.
+        The features of a deep, untrained network hardly vary anywhere, and that is no fault of the program's.
         """
         own = ((columns.part(group), kind) for columns, group, kind in self._groups())
         lost = {at: x for at, (x, kind) in enumerate(own) if kind in _LOST_DB and x.sqnr_db < _LOST_DB[kind]}
@@ -100,7 +100,7 @@ class Errors:
         return min(blamed, key=lambda part: part.sqnr_db, default=None)
 
     def _groups(self) -> Iterator[tuple[Columns, Tensor, Kind]]:
-        """They follow from the float values alone, so all runs on the same samples have the same."""
+        """Yields the groups of columns. They depend only on the float values, so all runs on the same samples agree."""
         for axis, (share, *sums), elements in self._slices.by_axis():
             means, powers, noises, zeros = (x / share for x in sums)
             variances = powers - means.square()
@@ -113,7 +113,7 @@ class Errors:
                 yield from ((columns, group, kind) for group, kind in columns.groups())
 
     def parts(self) -> list[Part]:
-        """The tensors that are concatenated into the output, if there are several."""
+        """Measures each tensor that is concatenated into the output, if there are several."""
         powers, noises = self._of_parts.tolist()
         return [
             Part(where=x.where, origin=x.origin, sqnr_db=scoring.decibels(powers[x.number], noises[x.number]))
@@ -122,7 +122,7 @@ class Errors:
         ]
 
     def samples(self) -> SampleErrors:
-        """Quiet ones are lost to rounding, and outliers to clipping."""
+        """Counts the quiet samples that are lost to rounding, and the outliers that are lost to clipping."""
         elements, sums, powers, noises = torch.cat(self._samples, 1)
         mean = self._sum / max(self._elements, 1)
         deviations = powers - 2 * mean * sums + mean**2 * elements

@@ -1,4 +1,4 @@
-"""Find where a NaN or an infinity in a graph's outputs comes from."""
+"""Finds where a NaN or an infinity in a graph's outputs comes from."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -27,7 +27,7 @@ class _Watching(Interpreter):
 
 
 def first(module: GraphModule, samples: Series, results: Iterable[eager.Sample], role: str) -> NotFinite | None:
-    """`results` are the module's, for the samples."""
+    """Traces the first value that is not finite in `results`, which are the module's outputs for the samples."""
     index = next((at for at, outputs in enumerate(results) if not all(x.isfinite().all() for x in outputs)), None)
     if index is None:
         return None

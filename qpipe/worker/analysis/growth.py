@@ -1,4 +1,4 @@
-"""How the error of a model with state grows along a sequence."""
+"""Measures how the error of a model with state grows along a sequence."""
 
 from qpipe.facts.numerics import Stretch
 from qpipe.worker.analysis import scoring
@@ -7,7 +7,7 @@ from qpipe.worker.ir import eager
 
 
 def stretches(samples: Series, expected: Series, actual: Series) -> list[Stretch]:
-    """For steps 1 to 10, 11 to 100 and so on, of all sequences together."""
+    """Measures positions 1 to 10, 11 to 100 and so on, over all sequences together."""
     rows: dict[int, list[int]] = {}
     position = longest = 0
     for row in range(len(actual)):

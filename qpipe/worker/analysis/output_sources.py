@@ -1,4 +1,4 @@
-"""What the graph says about an output: which tensors it is put together from, and which of those are activations."""
+"""Reads from the graph which tensors an output is put together from, and which of those are activations."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ _POOLS = ("mean", "amax", "avg_pool", "max_pool", "adaptive_avg_pool", "adaptive
 
 @dataclass(frozen=True)
 class Source:
-    """One of the tensors that are concatenated into an output."""
+    """Describes one of the tensors that are concatenated into an output."""
 
     number: int
     where: str
@@ -33,16 +33,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Sources:
-    """Those of one output. By default it is one tensor of quantities, such as a linear layer gives."""
+    """Describes what one output is made of. The default is one tensor of quantities, such as a linear layer gives."""
 
     are_probabilities: bool = False
-    """Whether all are. Their error is judged as it is, however little they vary."""
+    """The error of probabilities is judged as it is, however little they vary."""
     quantities: Tensor | bool = True
-    """For each element, whether its column is judged by itself. One of an activation is not."""
+    """This says for each element whether its column is judged by itself. An activation's column is not."""
     are_rectified: bool = False
-    """Whether it is the result of one ReLU, or of another clamp."""
+    """The output is the result of one ReLU, or of another clamp."""
     numbers: Tensor | None = None
-    """For each element, the number of its part. Constants have 0."""
+    """This gives each element the number of its part. Constants have 0."""
     parts: list[Source] = field(default_factory=list)
 
     @classmethod
@@ -72,12 +72,12 @@ class Sources:
 
 
 def _operator(node: Node) -> str:
-    """As the model has it, whatever it has been lowered to."""
+    """Names a node's operator as the model has it, whatever it has been lowered to."""
     return origin.op if (origin := origins.of(node)) else origins.op_name(node)
 
 
 def _upstream(node: Node) -> Iterator[Node]:
-    """The node, and those before it for as long as they only move or pool one tensor."""
+    """Yields the node, and those before it for as long as they only move or pool one tensor."""
     yield node
     while node.op == "call_function" and node.all_input_nodes:
         if not (_operator(node).startswith(_POOLS) or (graphs.moves_data(node) and len(node.all_input_nodes) == 1)):
@@ -91,7 +91,7 @@ def _function(node: Node) -> str:
 
 
 def _holds_quantities(node: Node) -> bool:
-    """A ReLU's column is seen to be switched off by its zeros, unless a pool has blurred them."""
+    """Tells whether columns can be judged. Zeros show that a ReLU's column is off, unless a pool has blurred them."""
     *between, last = _upstream(node)
     is_pooled = any(_operator(x).startswith(_POOLS) for x in between)
     return _operator(last) not in (*_PROBABILITIES, *_ACTIVATIONS) and not (is_pooled and graphs.clamp_bounds(last))
@@ -104,7 +104,7 @@ def _slices(mask: Tensor) -> str:
 
 
 def _numbers(node: Node, sources: list[Node], fixed: set[Node], known: dict[Node, Any]) -> Any:
-    """For each element, the number of the computed tensor that it is a copy of. The moves themselves work it out."""
+    """Numbers each element by the computed tensor that it is a copy of, by running the moves on those numbers."""
     if node not in known:
         only_floats = all(map(graphs.is_float, node.all_input_nodes))
         if graphs.moves_data(node) and only_floats and not graphs.mutates(node) and node not in fixed:

@@ -1,7 +1,7 @@
-"""Find state that leaves its calibrated range if the calls go on, such as a sum or a slow filter.
+"""Finds state that leaves its calibrated range if the calls go on, such as a sum or a slow filter.
 
-The float model goes through the calibration samples again and again with no reset: in whole rounds, and then in calls
-of one method alone, since firmware need not take the methods in turns. That ends once the state has settled.
+The float model goes through the calibration samples again and again with no reset: first calling all methods in turn,
+and then one method alone, since firmware need not take turns. That ends once the state has settled.
 """
 
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ from qpipe.worker.ir import eager, iterations, names
 from qpipe.worker.ir.caller import Caller
 
 _MARGIN = 0.1
-"""How far an element may lie outside the range on average, as a share of the range's largest magnitude."""
+"""An element may lie outside the range by this share of the range's largest magnitude, on average."""
 _MARGIN_ALONE = 0.5
-"""The same for one method alone. What the others leave is constant then, which a filter follows further than noise."""
+"""One method alone gets more: what the others leave is then constant, which a filter follows further than noise."""
 _FEWEST_EPOCHS, _MOST_EPOCHS = 2, 64
 _Range = tuple[float, float]
 
@@ -41,7 +41,7 @@ def find(module: GraphModule, model: ExportFacts, calibration: Series) -> list[O
 
 
 class _Extent:
-    """Of one state over some calls: its least and greatest value, and how far each element lay outside a range."""
+    """Tracks one state over some calls: its least and greatest value, and how far each element lay outside a range."""
 
     def __init__(self, within: _Range = (0, 0)) -> None:
         self.range, self._within = (0.0, 0.0), within
@@ -67,7 +67,7 @@ class _Run:
         self._extents: dict[str, _Extent] = {}
 
     def overruns(self, method: str | None) -> Iterator[Overrun]:
-        """After calibration's own calls, in rounds or in calls of one method."""
+        """Repeats calibration's own calls, and goes on with one method, or with all in turn if `method` is None."""
         calibrated, longest = self._calibrate()
         margin, reached = _MARGIN_ALONE if method else _MARGIN, dict(calibrated)
         call = partial(self._caller.one, method) if method else self._caller
@@ -95,7 +95,7 @@ class _Run:
                 return
 
     def _calibrate(self) -> tuple[dict[str, _Range], int]:
-        """Each state's range, and the length of the longest sequence."""
+        """Returns each state's range, and the length of the longest sequence."""
         fed = (self._model.inputs[at] for at in self._model.feeds.values())
         states = [name for name, x in self._buffers.items() if x.is_floating_point() and x.numel()]
         states += [port.label for port in fed if "float" in port.dtype]

@@ -1,4 +1,4 @@
-"""Compare the exported graph with the module, on inputs that are made from the examples."""
+"""Compares the exported graph with the module, on inputs that are made from the examples."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -22,15 +22,15 @@ _GAINS = (256, 1 / 256)
 
 @dataclass
 class Agreement:
-    """The graph's SQNR against the module, on the inputs where it is least."""
+    """Holds the graph's SQNR against the module, on the inputs where it is lowest."""
 
     outputs: list[float]
     buffers: dict[str, float]
-    """Of those that differ at all after some call. An output may show that only much later, as in a long delay line."""
+    """This has the buffers that differ after some call. An output may show that only much later, as in a delay line."""
 
 
 def like(examples: eager.Sample) -> eager.Sample:
-    """Other values, within the range of the examples."""
+    """Draws other values within the range of the examples."""
     return tuple(
         x * torch.rand_like(x) + (0 if x.any() else torch.rand_like(x)) if x.is_floating_point() else x
         for x in examples
@@ -68,7 +68,7 @@ def compare(
 
 
 def _near(examples: eager.Sample, signature: ProgramSignature) -> Iterator[eager.Sample]:
-    """The examples, at other sizes too, then others like them, and one after each command."""
+    """Yields the examples, at other sizes too, then others like them, and one after each method such as `reset`."""
     yield examples
     yield from script.at_other_sizes(signature, [examples])
     for event in (*[0] * _LIKE_THE_EXAMPLES, *range(1, len(signature.commands) + 1)):
@@ -76,7 +76,7 @@ def _near(examples: eager.Sample, signature: ProgramSignature) -> Iterator[eager
 
 
 def _far(example: Tensor, gain: float) -> Tensor:
-    """Much larger or smaller values of both signs, and other masks and indices.
+    """Draws much larger or smaller values of both signs, and other masks and indices.
 
     Code that export skips, as under `if not torch.compiler.is_exporting()`, may act on those alone.
     """

@@ -1,4 +1,4 @@
-"""Tell a wrong program from one that rounds differently.
+"""Tells a wrong program from one that only rounds differently.
 
 An integer kernel may round a value near a tie the other way than the quantized graph does. One such step stays one
 step in a shallow network, and spreads to every output in a deep one, so no fixed tolerance suits both. Instead the
@@ -25,15 +25,15 @@ from qpipe.worker.quantize import dynamic
 
 _VARIANTS = ("up", "down", "random")
 _TIE = 0.01
-"""In steps: enough to settle every exact tie one way, as a kernel's rounding mode does."""
+"""This many quantization steps settle every exact tie one way, as a kernel's rounding mode does."""
 MARGIN = 3
 _ARITHMETIC = MATRIX_PRODUCTS | {"add", "sub", "mul", "sum", "mean", "avg_pool2d", "adaptive_avg_pool2d"}
 _INTERPOLATED = 16
-"""In steps: any other 16-bit operator is taken for a table, which interpolates."""
+"""Any other 16-bit operator is taken for an interpolating table, which may be off by this many steps."""
 _FINEST_STEP = 2**-11
-"""Of an output's peak. Float kernels and interpolated 16-bit tables are no more exact than this."""
+"""Float kernels and interpolated 16-bit tables are no more exact than this share of an output's peak."""
 _FINEST_BESIDE_AN_OFFSET = 2**-18
-"""Of the peak of a float result whose values lie close together. Only its last bits are in doubt."""
+"""A float result whose values lie close together is exact to this share of its peak, which is its last bits."""
 _FEW_SAMPLES = 24
 """More samples than this make no allowance tighter, since a kernel's own bias does not average out."""
 
@@ -73,7 +73,7 @@ def output_step(output: Node) -> float:
 
 
 def record(quantized: GraphModule, samples: Series, folder: Path) -> list["Nudged"]:
-    """Keep the outputs of the nudged graphs, beside the quantized graph's, and give those graphs."""
+    """Stores the outputs of the nudged graphs beside the quantized graph's, and returns those graphs."""
     has_roundings = eager.activation_quantizers(quantized) or dynamic.roundings(quantized)
     variants = [Nudged(quantized, variant) for variant in _VARIANTS if has_roundings]
     for nudged in variants:
@@ -87,7 +87,7 @@ def record(quantized: GraphModule, samples: Series, folder: Path) -> list["Nudge
 
 
 class Nudged:
-    """The quantized graph, with each of its roundings nudged in one way."""
+    """Copies the quantized graph, with each of its roundings nudged up, down or at random."""
 
     def __init__(self, quantized: GraphModule, variant: str) -> None:
         self.variant, self._generator = variant, torch.Generator()
@@ -96,7 +96,7 @@ class Nudged:
         self.module = eager.tapped(quantized, taps)
 
     def run(self, module: GraphModule, samples: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
-        """Run the nudged graph or a fork of it. A sample gets the same noise wherever it stands among the others."""
+        """Runs the nudged graph or a fork of it. A sample gets the same noise wherever it stands among the others."""
 
         def seeding(sample: eager.Sample) -> eager.Sample:
             self._generator.manual_seed(seed_of(sample))
@@ -110,7 +110,7 @@ def seed_of(tensors: Iterable[Tensor]) -> int:
 
 
 def step_size(node_step: float, values: Tensor) -> float:
-    """The scale, unless that is finer than kernels are exact."""
+    """Returns the scale, unless that is finer than kernels are exact."""
     finite = values.double().nan_to_num(0, 0, 0) if values.numel() else torch.zeros(())
     peak, span = float(finite.abs().max()), float(finite.max() - finite.min())
     size = peak if node_step or not span else min(peak, span)
@@ -124,7 +124,7 @@ def _output_step_size(node: Node, results: Series, output: int) -> Tensor:
 
 
 def _moved_by_one_code(quantized: GraphModule, samples: Series, results: Series) -> dict[int, Tensor]:
-    """For each output that `output-scales` has end in float, the most that one code before that moves each element."""
+    """Measures how far one code moves each element of the outputs that `output-scales` has made end in float."""
     ends = {at: node for at, node in enumerate(graphs.outputs(quantized)) if floats.is_kept(node)}
     tails = (graphs.reachable(node, lambda x: x.all_input_nodes if floats.is_kept(x) else []) for node in ends.values())
     last = [x for tail in tails for x in tail if qdq.is_dequantize(x) and qdq.has_encoding(x)]
@@ -145,13 +145,13 @@ def _shift(step: float) -> eager.Tap:
 
 
 def _runs(folder: Path) -> list[Series]:
-    """The quantized graph's outputs, and then each nudged graph's. A graph that rounds nothing is its own variant."""
+    """Opens the quantized graph's outputs, then each nudged graph's. A graph that rounds nothing is its own variant."""
     variants = [name for name in _VARIANTS if (folder / name).exists()] or ["quantized"]
     return [Series(folder / name) for name in ("quantized", *variants)]
 
 
 def worst_deviation(folder: Path, actual: Series, output: int, rows: Sequence[int]) -> tuple[Deviation, float]:
-    """The part that is furthest beyond what rounding explains, and the share of the output's size that it explains.
+    """Returns the part furthest beyond what rounding explains, and the share of the output's size that it explains.
 
     `rows` are the numbers of the samples that `actual` has the outputs for.
     """
@@ -166,7 +166,7 @@ def worst_deviation(folder: Path, actual: Series, output: int, rows: Sequence[in
 
 
 class _Distances:
-    """How far the program and each nudged graph are from the quantized graph, in steps, over all samples."""
+    """Accumulates how far the program and each nudged graph are from the quantized graph, in quantization steps."""
 
     def __init__(self, rows: Sequence[int]) -> None:
         self.elements, self._rows = 0, rows
@@ -175,10 +175,10 @@ class _Distances:
         self._sums = torch.zeros((), dtype=torch.float64)
         self._slices = batches.SliceMeans()
         self._samples: list[tuple[float, float, int]] = []
-        """For each: the program's mean, the largest of the nudged graphs' means, and how many elements it has."""
+        """Each sample has the program's mean, the largest of the nudged graphs' means, and its number of elements."""
 
     def add(self, distances: Tensor) -> None:
-        """Those of zero, of the program and of each nudged graph, as `[runs, samples, *shape]`."""
+        """Adds the distances of zero, of the program and of each nudged graph, as `[runs, samples, *shape]`."""
         sizes, runs, count = distances[0], distances[1:], distances.shape[1]
         if not sizes.numel():
             self._samples += [(0, 0, 1)] * count
@@ -198,7 +198,7 @@ class _Distances:
         return float(self._sums[1:].max()) / self.elements
 
     def _allowed(self, usual: Any, elements: Any) -> Any:
-        """For a mean over so many elements of all samples together."""
+        """Returns the limit for a mean over this many elements of all samples together."""
         return _allowed(usual, elements * min(1, _FEW_SAMPLES / len(self._samples)))
 
     def explained_share(self) -> float:
@@ -206,7 +206,7 @@ class _Distances:
         return allowed / max(self._size / self.elements, allowed)
 
     def parts(self) -> Iterator[Deviation]:
-        """The worst element, the whole, the worst sample, and the worst slice along each axis."""
+        """Yields the worst element, the whole, the worst sample, and the worst slice along each axis."""
         steps, where = self._largest
         yield Deviation(where=where, steps=steps, rounding=_allowed_at_most(self._largest_nudged))
         mean = float(self._sums[0]) / self.elements
@@ -219,7 +219,7 @@ class _Distances:
             yield Deviation(where=where, steps=float(means[0, index]), rounding=float(limits[index]))
 
     def _worst_sample(self) -> Deviation:
-        """Among many samples, the nudges miss a tie in some. So each gets what the most sensitive few have shown."""
+        """Allows each sample what the most sensitive few have shown, since the nudges miss a tie in some."""
         shown = heapq.nlargest(_FEW_SAMPLES, (nudged for _, nudged, _ in self._samples))
         usual = max(self._usual, shown[-1] if len(self._samples) > _FEW_SAMPLES else 0)
         limits = [_allowed(max(nudged, usual), elements) for _, nudged, elements in self._samples]
@@ -230,13 +230,13 @@ class _Distances:
 
 
 def nudged_outputs(folder: Path, output: int) -> tuple[Tensor, Tensor]:
-    """An output of the quantized graph by sample, and the same by variant and sample."""
+    """Returns an output of the quantized graph by sample, and of the nudged graphs by variant and sample."""
     expected, *nudged = (run.select(places=[output]).stacked(_FEW_SAMPLES)[0] for run in _runs(folder))
     return expected, torch.stack(nudged)
 
 
 def furthest(folder: Path, output: int) -> float:
-    """How far rounding can explain that any one element of an output is off, as a real value."""
+    """Returns the largest error of any one element of an output that rounding can explain, as a real value."""
     (step,), largest = Series(folder / "steps").select(places=[output])[0], 0.0
     for expected, *nudged in batches.of_output(output, *_runs(folder)):
         moves = (scoring.difference(expected, x).abs().nan_to_num(0, 0, 0) / step for x in nudged)

@@ -1,4 +1,4 @@
-"""Count the values that each quantized tensor clips."""
+"""Counts the values that each quantized tensor clips."""
 
 from collections.abc import Iterable, Iterator
 from typing import Self
@@ -11,7 +11,7 @@ from qpipe.facts.numerics import Clipping
 from qpipe.worker.ir import eager, graphs, origins, patterns, qdq
 
 _MARGIN = 0.02
-"""Of the range. Observers trim the tails on purpose, and a value just past the end loses little."""
+"""A value may exceed the range by this share of it. Observers trim the tails on purpose, and that loses little."""
 
 
 class _Counter:
@@ -34,7 +34,7 @@ class _Counter:
 
 
 def _bounds_that_matter(quantize: Node) -> tuple[float, float]:
-    """Nothing is lost by clipping what the next operator clamps or flattens anyway."""
+    """Returns the values that later operators tell apart. Clipping what they clamp or flatten loses nothing."""
     flat = {"exp": (-8.0, graphs.INFINITY), "sigmoid": (-8.0, 8.0), "tanh": (-4.0, 4.0)}
     bounds = patterns.bounds_that_matter(quantize, lambda x: graphs.clamp_bounds(x) or flat.get(origins.op_name(x)))
     return bounds or (-graphs.INFINITY, graphs.INFINITY)
@@ -46,11 +46,10 @@ class SaturationMeter:
         self._counters = [_Counter(node) for node in eager.activation_quantizers(quantized)]
 
     def run(self, samples: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
-        """The graph's outputs. It counts as they are taken."""
+        """Yields the graph's outputs, and counts as they are consumed."""
         return eager.run(eager.tapped(self._module, {x.node: x.add for x in self._counters}), samples)
 
     def count(self, samples: Iterable[eager.Sample]) -> Self:
-        """For those who want no outputs."""
         for _ in self.run(samples):
             pass
         return self

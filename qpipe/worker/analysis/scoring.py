@@ -1,4 +1,4 @@
-"""Signal-to-noise ratios, accumulated one sample at a time."""
+"""Accumulates signal-to-noise ratios, one sample at a time."""
 
 import itertools
 import math
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 EXACT_DB = 200.0
-"""Stands for no error at all, and its negative for no signal, since JSON has no infinity."""
+"""This stands for no error at all, and its negative for no signal, since JSON has no infinity."""
 
 
 def difference(expected: Tensor, actual: Tensor) -> Tensor:
-    """Zero where both have the same infinity. Infinite where only one has, and wherever there is a NaN."""
+    """Subtracts, giving zero where both have the same infinity, and infinity where only one has or either is NaN."""
     expected, actual = expected.double(), actual.double().reshape(expected.shape)
     return torch.where(expected == actual, 0, (actual - expected).nan_to_num(math.inf, math.inf, -math.inf))
 
@@ -41,7 +41,7 @@ class Sqnr:
 
 
 def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:
-    """For two forms of one function, where a NaN that both give is the function's own. `float-model` names that."""
+    """Compares a graph's outputs before and after a rewrite. It ignores a NaN in both, which `float-model` reports."""
     return _sqnr_of_pairs(itertools.starmap(_without_shared_nan, zip(before, after, strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""Measure each layer's share of the quantization error."""
+"""Measures each layer's share of the quantization error."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +13,14 @@ from qpipe.worker.ir import eager, graphs, origins, patterns, qdq, sizes
 
 
 def call_ids(module: GraphModule) -> dict[Node, str]:
-    """The call of the exported graph that each node belongs to. Inputs go by position, since passes rename them."""
+    """Maps each node to its call in the exported graph. Inputs go by position, since passes rename them."""
     inputs = {node: f"input {index}" for index, node in enumerate(graphs.inputs(module))}
     work = (node for node in graphs.calls(module) if not qdq.is_conversion(node))
     return inputs | {node: origin.node for node in work if (origin := origins.of(node))}
 
 
 def results_by_call(quantized: GraphModule) -> dict[str, Node]:
-    """For each call whose result is quantized, its Q. A call that was decomposed has several; the last counts."""
+    """Maps each call whose result is quantized to its Q. A decomposed call has several, and the last counts."""
     ids = call_ids(quantized)
     found: dict[str, Node] = {}
     for node in eager.activation_quantizers(quantized):
@@ -103,7 +103,7 @@ class Attribution:
         return outputs
 
     def measure(self, samples: list[eager.Sample], only_weights_of: list[str] | None = None) -> dict[str, LayerErrors]:
-        """A layer's own error is seen at the model's outputs, since what it loses may matter only further on."""
+        """Measures each layer's own error at the model's outputs, since what it loses may matter only further on."""
         errors = {name: LayerErrors() for name in only_weights_of or self.watched.values()}
         for sample in samples:
             exact = self._run(recorder := _Recorder(self.exported), sample)

@@ -1,7 +1,7 @@
-"""Tell a wrong choice from one that rounding has tipped.
+"""Tells a wrong choice, such as an index or a mask, from one that rounding has changed.
 
-A choice may differ from the quantized graph's only where its scores are near a tie. So they are moved by as much as the
-nudged runs show that rounding can move them, and the choice is made again.
+A choice may differ from the quantized graph's only where its scores are near a tie. So the scores are moved by as much
+as the nudged runs show that rounding can move them, and the choice is made again.
 """
 
 import math
@@ -30,7 +30,7 @@ def record(quantized: GraphModule, variants: list[Nudged], samples: Series, fold
 def _bounds(
     quantized: GraphModule, variants: list[Nudged], output: Node, samples: Series
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """The least and the most that a choice comes to, as its scores move by all that rounding explains."""
+    """Yields the least and the greatest value of a choice, as its scores move by all that rounding explains."""
     decide, sources = choices.decision(output)
     scores = set(choices.scores(quantized, output))
     revealing, generator = eager.revealing(quantized, sources), torch.Generator()
@@ -61,7 +61,7 @@ def _elements(node: Node) -> int:
 
 
 def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterator[Tensor]:
-    """All elements together, by degrees; then each against each other one, by a bit of their places; then at random."""
+    """Moves all scores together by degrees, then each against each other by a bit of their indices, then at random."""
     yield from torch.linspace(-1, 1, _DRAWS)
     places = torch.arange(scores.numel()).view(scores.shape)
     for bit in range(bits):
@@ -72,12 +72,12 @@ def _directions(scores: Tensor, bits: int, generator: torch.Generator) -> Iterat
 
 
 def bounds(folder: Path, output: int) -> Series:
-    """For each sample, the least and the most that rounding can make of each element of a choice."""
+    """Opens the least and the greatest value that rounding can give each element of a choice, by sample."""
     return Series(folder / f"bounds-{output}")
 
 
 def worst_deviation(folder: Path, actual: Series, output: int, rows: Sequence[int]) -> tuple[Deviation, float]:
-    """The first element that rounding cannot explain, and the share of elements that it leaves wide open."""
+    """Returns the first element that rounding cannot explain, and the share of elements that it leaves wide open."""
     quantized = Series(folder / "quantized")
     ends = [float(end) for (x,) in batches.of_output(output, quantized) if x.numel() for end in x.double().aminmax()]
     span, worst, undecided, total = max(ends, default=0) - min(ends, default=0), None, 0, 0
