@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from qpipe import targets
+from qpipe.facts.dataflow import Access, Dataflow
 from qpipe.facts.program import Instruction, Method, Tensor
 
 ALIGNMENT = 16
@@ -40,22 +41,18 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 
 def lives(method: Method) -> list[Life]:
-    """In the order of their starts."""
-    last = len(method.instructions)
-    found = {x.id: Life(x, f"input {index}", None, -1, -1) for index, x in enumerate(method.inputs)}
-    found |= {x.id: Life(x, "a mutable buffer", None, -1, last) for x in method.state}
-    for step in method.instructions:
-        names = {x.id: name for name, x in step.tensors.items() if name.endswith("scratch")}
-        for tensor in step.writes:
-            label = f"the {names.get(tensor.id, 'result')} of {step.name}"
-            found.setdefault(tensor.base, Life(tensor, label, step, step.index, step.index))
-        for tensor in (*step.reads, *step.writes):
-            if life := found.get(tensor.base):
-                life.end = max(life.end, step.index)
-    for tensor in method.outputs:
-        if life := found.get(tensor.base):
-            life.end = last
-    return [life for life in found.values() if life.tensor.arena is not None and life.tensor.bytes]
+    """Lists the planned tensors in the order of their starts."""
+    known: dict[int, tuple[Tensor, str, Instruction | None]] = {}
+    known |= {x.id: (x, f"input {index}", None) for index, x in enumerate(method.inputs)}
+    known |= {x.id: (x, "a mutable buffer", None) for x in method.state}
+    given = list(known)
+    for call in method.instructions:
+        names = {x.id: name for name, x in call.tensors.items() if name.endswith("scratch")}
+        for x in call.writes:
+            known.setdefault(x.base, (x, f"the {names.get(x.id, 'result')} of {call.name}", call))
+    accesses = [Access([x.base for x in call.reads], [x.base for x in call.writes]) for call in method.instructions]
+    ranges = Dataflow(given, accesses, [*(x.base for x in method.outputs), *(x.id for x in method.state)]).live_ranges()
+    return [Life(*found, *ranges[key]) for key, found in known.items() if found[0].arena is not None and found[0].bytes]
 
 
 def passing(method: Method) -> list[Life]:

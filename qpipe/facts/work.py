@@ -1,5 +1,6 @@
 """The work of the kernels that run on the CPU."""
 
+from qpipe.facts.dataflow import Product
 from qpipe.facts.operators import DATA_MOVEMENT, plain_name
 from qpipe.facts.program import Instruction, ProgramFacts
 
@@ -9,7 +10,7 @@ MACS_PER_COPIED_BYTE = 4
 
 def macs(program: ProgramFacts) -> int:
     """The multiplications of convolutions and matrix products."""
-    return sum(map(_macs, program.instructions()))
+    return sum(product.macs for product in map(_product, program.instructions()) if product)
 
 
 def copied_bytes(program: ProgramFacts) -> int:
@@ -26,14 +27,12 @@ def copied_by(step: Instruction) -> int:
     return sum(tensor.bytes for tensor in step.writes) if moves else 0
 
 
-def _macs(step: Instruction) -> int:
-    name, given = step.name, step.tensors
-    if "out" not in given or not (results := given["out"].elements):
-        return 0
-    if "conv" in name and "weight" in given:
-        # Each weight is used once at each position: of the input if it is transposed, and else of the result.
-        slid = given["input"] if "transpose" in name or step.options.get("transposed") else given["out"]
-        return given["weight"].elements * slid.elements // slid.shape[-1 if name.endswith("_nhwc") else 1]
-    if name in ("quantized_linear", "quantized_batch_matmul", "mm", "bmm"):
-        return results * step.reads[0].shape[-1]
-    return results * given["mat1"].shape[-1] if name == "addmm" else 0
+def _product(call: Instruction) -> Product | None:
+    name, shapes = call.name, {key: tensor.shape for key, tensor in call.tensors.items()}
+    if "conv" in name and "weight" in shapes and "out" in shapes:
+        is_transposed = "transpose" in name or call.options.get("transposed")
+        tensors, axis = (shapes["input"], shapes["weight"], shapes["out"]), -1 if name.endswith("_nhwc") else 1
+        return Product("transposed" if is_transposed else "convolution", *tensors, axis)
+    if name in ("quantized_linear", "quantized_batch_matmul", "mm", "bmm", "addmm") and "out" in shapes:
+        return Product("matrix", shapes.get("mat1", call.reads[0].shape), (), shapes["out"])
+    return None

@@ -92,7 +92,11 @@ def baseline(request: Request, **parents: Any) -> Job:
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
     fields = _preparing(request, "float", "prepared", "calibrated")
-    return jobs.Calibrate(**fields | {"quantizer": fields["quantizer"].for_calibration()}, **parents)
+    if all(
+        (x.module or "").startswith("qpipe.") for x in fields["fixes"].references
+    ):  # another fix may ask for a weight's bits
+        fields["quantizer"] = fields["quantizer"].for_calibration()
+    return jobs.Calibrate(**fields, **parents)
 
 
 _CALIBRATED: dict[str, Any] = {"export": export, "calibration": calibration, "ranges": calibrate}

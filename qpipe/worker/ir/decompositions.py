@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import Parameter
 
+from qpipe.facts.dataflow import Product
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Constants
 
@@ -96,10 +97,10 @@ class Cost:
 
 
 def _products(node: Node) -> int:
-    if graphs.is_call(node, "linear", "conv1d", "conv2d", "conv3d"):
-        positions = node
-    elif graphs.is_call(node, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"):
-        positions = graphs.source(node)
-    else:
+    is_transposed = graphs.is_call(node, "conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+    if not (is_transposed or graphs.is_call(node, "linear", "conv1d", "conv2d", "conv3d")):
         return 0
-    return math.prod(graphs.shape(positions)) * math.prod(graphs.shape(graphs.arguments(node)["weight"])[1:])
+    source, weight, result = map(graphs.shape, (graphs.source(node), graphs.arguments(node)["weight"], node))
+    if graphs.is_call(node, "linear"):
+        return Product("matrix", source, weight, result).macs
+    return Product("transposed" if is_transposed else "convolution", source, weight, result, 1 - len(weight)).macs

@@ -57,14 +57,8 @@ def _expectation(data: bytes, graph: Graph, count: int, sampling: Future[Recordi
 
 
 def _macs(block: Block) -> int:
-    def per_result(op: str, inputs: tuple[str, ...]) -> int:
-        if op == "DEPTHWISE_CONV2D":
-            return math.prod(block.tensors[inputs[1]].shape[:2])
-        if op == "MATMUL":
-            return block.tensors[inputs[0]].shape[2]
-        return math.prod(block.tensors[inputs[1]].shape[1:]) if "CONV" in op else 1
-
-    return sum(math.prod(block.tensors[x.output].shape) * per_result(x.op, x.inputs) for x in block.computations)
+    """Counts any other operator as one multiplication for each result."""
+    return sum(block.macs(x) or math.prod(block.tensors[x.output].shape) for x in block.computations)
 
 
 def representatives(samples: Series, count: int) -> Series:

@@ -11,12 +11,15 @@ import numpy as np
 import tosa_serializer as ts
 from numpy.typing import NDArray
 
+from qpipe.facts.dataflow import Access, Dataflow, Product, ProductKind
 from qpipe.worker.process.console import captured
 
 Array = NDArray[Any]
 SHAPE = "shape"
 """The type of an operand that holds sizes, which the file keeps apart from tensors."""
 CONSTANTS = ("CONST", "CONST_SHAPE")
+_PRODUCTS: dict[str, ProductKind] = {"MATMUL": "matrix", "TRANSPOSE_CONV2D": "transposed"}
+_PRODUCTS |= dict.fromkeys(("CONV2D", "CONV3D", "DEPTHWISE_CONV2D"), "convolution")
 _LISTED = ("axis", "perms", "pad", "out_pad", "stride", "dilation", "input_unsigned", "output_unsigned")
 
 
@@ -80,6 +83,20 @@ class Block:
     @property
     def computations(self) -> list[Operator]:
         return [operator for operator in self.operators if operator.op not in CONSTANTS]
+
+    def dataflow(self, operators: Sequence[Operator], outputs: Collection[str]) -> Dataflow[str]:
+        """Describes some operators by the tensors that they pass on, without their constants."""
+        accesses = [Access([name for name in x.inputs if not self.is_constant(name)], x.outputs) for x in operators]
+        inputs = {name for x in accesses for name in x.reads}.union(outputs) - {
+            name for x in accesses for name in x.writes
+        }
+        return Dataflow(inputs, accesses, outputs)
+
+    def macs(self, operator: Operator) -> int:
+        if not (kind := _PRODUCTS.get(operator.op)):
+            return 0
+        source, weight, result = (self.tensors[name].shape for name in (*operator.inputs[:2], operator.output))
+        return Product(kind, source, weight, result).macs
 
     def __str__(self) -> str:
         """Lists the computations, without the values of weights, scales and tables."""

@@ -4,6 +4,7 @@ from executorch.exir import memory
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
+from qpipe.facts.dataflow import Access, Dataflow
 from qpipe.facts.lifetimes import aligned
 from qpipe.fixes import Context
 from qpipe.targets.cores import INSTRUCTION_SETS
@@ -22,20 +23,18 @@ class Liveness:
         self.held = {node: _bytes(node) for node in (*inputs, *self.calls)}
         self.scratch = {node: aligned(scratch.in_graph(node, isa)) for node in self.calls}
         self.state_bytes = sum(self.held[x] for x in inputs if x.name in context.state)
-        positions = {node: at for at, node in enumerate(self.calls)}
-        ends = {
-            x: max((positions.get(user, len(self.calls)) for user in x.users if user in needed), default=-1)
-            for x in self.held
-        }
-        live = [x for x in inputs if x.name not in context.state]
-        self.live: list[int] = []
-        self.cuts: dict[int, Node] = {-1: live[0]} if len(live) == 1 else {}
+        passing = [x for x in inputs if x.name not in context.state]
+        accesses = [Access(node.all_input_nodes, [node]) for node in self.calls]
+        sets = [set(passing), *Dataflow(passing, accesses, module.graph.output_node().all_input_nodes).live_sets()[1:]]
+        views = set(graphs.calls(module, "view"))
+        self.live = [
+            sum(self.held[x] for x in live | ({node} - views)) + self.scratch[node] + self.state_bytes
+            for node, live in zip(self.calls, sets, strict=False)
+        ]
+        """So many bytes are needed during each call."""
+        self.cuts = {-1: passing[0]} if len(passing) == 1 else {}
         """After these calls only one tensor is needed."""
-        for at, node in enumerate(self.calls):
-            made = 0 if graphs.is_call(node, "view") else self.held[node]
-            self.live.append(sum(map(self.held.__getitem__, live)) + made + self.scratch[node] + self.state_bytes)
-            if (live := [x for x in (*live, node) if ends[x] > at]) == [node]:
-                self.cuts[at] = node
+        self.cuts |= {at: node for at, node in enumerate(self.calls) if sets[at + 1] == {node}}
 
 
 def _bytes(node: Node) -> int:

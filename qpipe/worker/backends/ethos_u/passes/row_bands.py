@@ -38,7 +38,7 @@ class RowBands(TosaPass):
 
     def apply(self, module: TosaModule, context: Context) -> Iterator[str]:
         block, operators = module.block, module.block.computations
-        live = _live_after(block, operators)
+        live = block.dataflow(operators, block.outputs).live_sets()
         needs = [
             sum(_bytes(block, x) for x in {*before, step.output}) for before, step in zip(live, operators, strict=False)
         ]
@@ -62,14 +62,6 @@ class RowBands(TosaPass):
 
 def _variables(block: Block, operator: Operator) -> list[str]:
     return [name for name in dict.fromkeys(operator.inputs) if not block.is_constant(name)]
-
-
-def _live_after(block: Block, operators: Sequence[Operator]) -> list[set[str]]:
-    """The tensors that are still needed after none of the operators, after one, and so on."""
-    found = [set(block.outputs)]
-    for operator in reversed(operators):
-        found.append(found[-1].difference(operator.outputs).union(_variables(block, operator)))
-    return found[::-1]
 
 
 def _is_stored(block: Block, name: str) -> bool:
@@ -127,7 +119,7 @@ def _peak(block: Block, run: Run, count: int) -> int | None:
     """The run's input and its result are whole throughout. None if it is too much more work."""
     *inner, end = run
     (source,), most, work = next(iter(run.values())).operands, 0, 0
-    live = _live_after(block.giving([end]), [block.producers[name] for name in run])
+    live = block.dataflow([block.producers[name] for name in run], [end]).live_sets()
     for band in tiling.bands(_height(block, end), count):
         sizes = _sizes(block, tiling.needed(run, band), inner)
         most = max(
