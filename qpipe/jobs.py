@@ -1,4 +1,4 @@
-"""What the driver asks of the worker.
+"""Defines what the driver asks of the worker.
 
 A job is all that the worker gets, and all of it goes into the cache key, so a step cannot read an unkeyed setting.
 """
@@ -26,7 +26,7 @@ FACTS = "facts.json"
 LOG = "log.txt"
 READS = "reads.json"
 LINES = "lines.json"
-"""Where in the user's code each call of the exported graph is. It is no part of what the step gave."""
+"""This file says where each call of the exported graph is in the user's code. It is no part of the step's result."""
 GRAPH = "graph.pt2"
 PROGRAM = "program.pte"
 DELEGATES = "delegates"
@@ -39,7 +39,7 @@ OUTPUTS = "outputs.npz"
 REMOTE_VARIABLE = "QPIPE_REMOTE_CACHE"
 """It may hold credentials, so the worker does not get it."""
 EARLY, LATE = b"e", b"l"
-"""How the server is told of a job: by whether it may start before the backends are loaded."""
+"""These tell the server whether a job may start before the backends are loaded."""
 FIXED_VARIABLES = {
     # Calibration's sums depend on the number of threads, and a fork of a multi-threaded parent hangs.
     "OMP_NUM_THREADS": "1",
@@ -47,12 +47,12 @@ FIXED_VARIABLES = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONHASHSEED": "0",
 }
-"""What the worker's environment has, whatever the driver's has."""
+"""The worker's environment has these values, whatever the driver's has."""
 
 
 @dataclass(frozen=True)
 class Artifact:
-    """The files that a step wrote. A key holds their identity, never their place."""
+    """Stands for the files that a step wrote. A key holds their identity, never their place."""
 
     folder: Path
     identity: str
@@ -70,35 +70,34 @@ class Settings(BaseModel):
 
 
 class Profile(Settings):
-    """As much of a target as decides the graph. Targets that share a profile share the work."""
+    """Holds as much of a target as decides the graph. Targets that share a profile share the work."""
 
     family: str
     backend: str
     tosa: str | None = None
     isa: str | None = None
     words: tuple[str, ...] = ()
-    """The traits that the family adds."""
+    """The family adds these traits."""
     capabilities: Capabilities = Capabilities()
 
     @property
     def traits(self) -> frozenset[str]:
-        """The words by which a fix can name this target."""
+        """Gives the words by which a fix can name this target."""
         return frozenset(
             {self.family, *self.words, *(self.tosa or "").lower().split("+")[1:], *filter(None, [self.isa])}
         )
 
 
 class Selection(Settings):
-    """The fixes that a job runs, in order."""
+    """Lists the fixes that a job runs, in order."""
 
     references: list[Reference] = []
     options: dict[str, dict[str, Any]] = {}
-    """By the name of the fix."""
 
 
 class Job(Settings):
     processes: ClassVar[int] = 1
-    """How many cores it can keep busy."""
+    """It can keep so many cores busy."""
     needs_backends: ClassVar[bool] = True
 
     @classmethod
@@ -107,13 +106,13 @@ class Job(Settings):
 
     @classmethod
     def function(cls) -> str:
-        """What the worker calls with the job and a folder, for the facts."""
+        """Names the function that the worker calls with the job and a folder, and that returns the facts."""
         return f"qpipe.worker.steps.{cls.kind()}:run"
 
 
 @dataclass(frozen=True)
 class Order:
-    """A job, with what does not decide its result."""
+    """Carries a job, with the settings that do not decide its result."""
 
     job: Job
     out: Path
@@ -122,7 +121,7 @@ class Order:
 
 
 class Entry(Settings):
-    """A method besides `forward`."""
+    """Describes a method besides `forward`."""
 
     name: str
     inputs: list[InputSpec]
@@ -206,7 +205,7 @@ class Lower(Job):
     keep_on_cpu: list[Rule]
     fixes: Selection
     etrecord: Path | None
-    """If one is wanted: the export's lines, which it holds."""
+    """If an ETRecord is wanted, this is the file of the export's source lines."""
     constant_methods: bool
     dump: bool
 
@@ -229,7 +228,7 @@ class Serialize(Job):
 
 
 class Sketch(Serialize):
-    """For the figures of a program that will not ship, so its streams are not checked."""
+    """Gives the figures of a program that will not ship, so its streams are not checked."""
 
     processes = 1
 
@@ -239,7 +238,7 @@ class Sketch(Serialize):
 
 
 class Execution(Job):
-    """A job that runs a built program."""
+    """Every job that runs a built program has these fields."""
 
     program: Input
     lower: Input
@@ -328,13 +327,13 @@ class Infer(Job):
     graphs: Path | None
     data: DataSpec | None
     as_built: list[DataSpec] = []
-    """The same data with the settings of the build's. The first that fits it is used in its place."""
+    """These are the same data with each of the build's settings. The first that fits it is used in its place."""
     readings: list[Reading] = []
-    """What the build took from its own data. The last is what it was verified on."""
+    """The build took these from its own data, and was verified on the last."""
     codes: bool | None = None
-    """Whether data of an input's own integer type holds its codes, if the user has said."""
+    """Data of an input's own integer type holds its codes, if the user has said so."""
     signature: ProgramSignature
-    """Of the one method to run."""
+    """It has only the one method to run."""
     preprocess: Preprocess | None
     raw: bool
     has_state: bool

@@ -1,4 +1,4 @@
-"""When each planned tensor of a method is needed."""
+"""Works out when each planned tensor of a method is needed."""
 
 import itertools
 from collections.abc import Iterable
@@ -10,12 +10,12 @@ from qpipe.facts.program import Instruction, Method, Tensor
 
 ALIGNMENT = 16
 PERSISTENT_ARENA = 2
-"""In a program with further methods or with `feeds`, it holds what has to outlast a call."""
+"""In a program with further methods or with `feeds`, this arena holds what has to outlast a call."""
 
 
 @dataclass
 class Life:
-    """From the instruction that writes it to the last that reads it. Inputs and state are there at -1."""
+    """A tensor lives from the instruction that writes it to the last that reads it. Inputs and state start at -1."""
 
     tensor: Tensor
     label: str
@@ -28,7 +28,7 @@ class Life:
         return aligned(self.tensor.bytes)
 
     def hands_over_to(self, later: "Life") -> bool:
-        """Whether a delegate copies this one in before it copies the other out, so that they may share memory."""
+        """Tells whether a delegate copies this tensor in before it copies the other out, so they may share memory."""
         step = later.step
         return bool(step and self.end == later.start > self.start and targets.delegate_kind(step.op).copies_io)
 
@@ -56,11 +56,11 @@ def lives(method: Method) -> list[Life]:
 
 
 def passing(method: Method) -> list[Life]:
-    """Those in the first arena."""
+    """Lists the tensors in the first arena."""
     return [life for life in lives(method) if life.tensor.arena == 1]
 
 
 def peak(needed: Iterable[Life]) -> int:
-    """The most bytes that are live at once. No plan has a smaller arena."""
+    """Gives the most bytes that are live at once. No plan has a smaller arena."""
     changes = sorted(change for life in needed for change in ((life.start, life.size), (life.end + 0.5, -life.size)))
     return max(itertools.accumulate(size for _, size in changes), default=0)

@@ -1,4 +1,4 @@
-"""Facts about the model, its data, and its quantized and lowered graphs."""
+"""Holds facts about the model, its data, and its quantized and lowered graphs."""
 
 from qpipe.facts import Decline, Facts, Origin, Port, Repair
 from qpipe.facts.program import Instruction
@@ -7,34 +7,34 @@ from qpipe.spec.sections import Preprocess
 
 
 class Drawn(Facts):
-    """Weights that still have the random values which they were made with, though that seems not to be meant."""
+    """These weights still have the random values that they were made with, though that seems not to be meant."""
 
     names: list[str]
     checkpoint: str | None = None
-    """A file in the project that holds other values for them."""
+    """This file in the project holds other values for them."""
 
 
 class ExportFacts(ProgramSignature):
     sqnr_db: list[float]
-    """For each output: the exported graph against the module, over several calls."""
+    """Each output of the exported graph is compared with the module's, over several calls."""
     state: list[str]
-    """The buffers that one call writes and the next one reads."""
+    """One call writes these buffers, and the next reads them."""
     modules: dict[str, str]
-    """Each module's class, by its name."""
+    """This maps each module's name to its class."""
     quantized: bool
-    """Whether the source was quantized already."""
+    """The source was quantized already."""
     example_peaks: list[float] | None
-    """The largest magnitude in each example input, if the source gave any."""
+    """Each example input has this largest magnitude, if the source gave any."""
     preprocess: Preprocess | None
     writers: dict[str, list[str]] = {}
-    """If it has several methods: those that write each buffer of `state`."""
+    """In a model with several methods, these methods write each buffer of `state`."""
     untied: dict[str, str] = {}
-    """The outputs that look like the next value of an input, and feed none. Both go by their labels."""
+    """These outputs look like the next value of an input, and feed none. Both go by their labels."""
 
     buffers_db: dict[str, float] = {}
-    """The same as `sqnr_db` for each buffer that the graph and the module leave with different values."""
+    """This is the SQNR of each buffer that the graph and the module leave with different values."""
     python_state: list[str] = []
-    """The Python variables that calls change, and that later calls depend on."""
+    """Calls change these Python variables, and later calls depend on them."""
     drawn: Drawn | None = None
 
     @property
@@ -43,7 +43,7 @@ class ExportFacts(ProgramSignature):
 
 
 class Spread(Facts):
-    """The values of one input, over all samples."""
+    """Summarizes the values of one input, over all samples."""
 
     name: str
     low: float
@@ -56,45 +56,45 @@ class Spread(Facts):
 
 
 class Span(Facts):
-    """The type in which the samples of one input were stored, and their least and greatest finite value."""
+    """Holds the type in which the samples of one input were stored, and their least and greatest finite value."""
 
     dtype: str
     low: float
     high: float
     start: float | None = 0
-    """The value of all elements of the first sample, which is where a fed input starts. None if they differ."""
+    """All elements of the first sample have this value, at which a fed input starts. It is None if they differ."""
 
 
 class Reading(Facts):
-    """What was taken from the user's files."""
+    """Says what was taken from the user's files."""
 
     kind: str | None = None
-    """`arrays`, `tables`, `pictures`, `sounds`, `source` or `random`."""
+    """This is `arrays`, `tables`, `pictures`, `sounds`, `source` or `random`."""
     spans: list[Span] = []
-    """For each input."""
+    """There is one for each input."""
     columns: list[str] = []
-    """The CSV columns or the arrays, in order."""
+    """These CSV columns or arrays were read, in this order."""
     labels: str | None = None
     classes: list[str] = []
-    """The names of the classes, where folders or a file of labels give them."""
+    """Folders or a file of labels give the classes these names."""
     skipped: int = 0
-    """How many files in a folder are of other kinds."""
+    """So many files in a folder are of other kinds."""
     sequences: int = 0
-    """How many the samples are divided into, if they are."""
+    """The samples are divided into so many sequences, if they are divided."""
     sample_rate: int | None = None
-    """Of WAV files, in Hz."""
+    """WAV files have this rate, in Hz."""
 
 
 class SampleFacts(Facts):
     count: int
     inputs: list[Spread]
     distinct: int | None = None
-    """How many samples differ from each other, if that is only a few."""
+    """So many samples differ from each other, if only a few do."""
     labelled: bool
     random: bool
     reading: Reading = Reading()
     further: dict[str, "SampleFacts"] = {}
-    """For each method with data besides `forward`. `inputs` has theirs too."""
+    """Each further method with data has its own facts. `inputs` covers those methods too."""
 
 
 class CalibrationFacts(SampleFacts):
@@ -106,7 +106,7 @@ class EvaluationFacts(SampleFacts):
 
 
 class Drift(Facts):
-    """The float graph after a fix, against the graph before it."""
+    """Compares the float graph after a fix with the graph before it."""
 
     fix: str
     exact: bool
@@ -129,7 +129,7 @@ class RangeFacts(Facts):
 
 
 class Unfused(Facts):
-    """An activation with no Q before it, whose output range is wider than its clamp."""
+    """Describes an activation with no Q before it, whose output range is wider than its clamp."""
 
     origin: Origin | None
     op: str
@@ -139,7 +139,7 @@ class Unfused(Facts):
 
 
 class Island(Facts):
-    """A data-movement operator in float, with nothing but quantized tensors around it."""
+    """Describes a data-movement operator in float, with nothing but quantized tensors around it."""
 
     origin: Origin | None
     op: str
@@ -152,35 +152,34 @@ class QuantizeFacts(Facts):
     unfused: list[Unfused]
     islands: list[Island]
     kept_float: list[str]
-    """The calls that the spec keeps out of quantization, by `Origin.node`."""
+    """The spec keeps these calls out of quantization. They go by `Origin.node`."""
     live_buffers: int
-    """How many mutable buffers the quantized graph still reads. Passes rename them."""
+    """The quantized graph still reads so many mutable buffers. They are only counted, since passes rename them."""
     declines: list[Decline] = []
     prepared_db: float | None = None
-    """The float graph after the quantizer's own rewrites, against the graph before them."""
+    """This compares the float graph after the quantizer's own rewrites with the graph before them."""
     pixels: dict[int, Port] = {}
-    """By position, the inputs at which the graph takes pixels where the model takes normalised values."""
+    """At these positions the graph takes pixels, where the model takes normalised values."""
 
 
 class Placement(Facts):
-    """One instruction, in the model's terms."""
+    """Describes one instruction, in the model's terms."""
 
     origins: list[Origin]
     requested: bool = False
-    """Whether the spec asked for it to be in float or on the CPU."""
+    """The spec asked for it to be in float or on the CPU."""
     refusal: str | None = None
-    """Why the partitioner left it out."""
+    """The partitioner left it out for this reason."""
     tensors: dict[str, str] = {}
-    """For an Arm delegate: the call that each TOSA tensor comes from, by `Origin.node`."""
+    """For an Arm delegate, this maps each TOSA tensor to the `Origin.node` of its call."""
 
 
 class LowerFacts(ProgramSignature):
     repairs: list[Repair]
     placements: dict[int, Placement]
-    """By instruction of `forward`."""
+    """The keys are the indices of `forward`'s instructions."""
     further_placements: dict[str, dict[int, Placement]] = {}
-    """The same for each other method."""
     declines: list[Decline] = []
 
-    def placement(self, step: Instruction) -> Placement | None:
-        return self.further_placements.get(step.method, self.placements).get(step.index)
+    def placement(self, call: Instruction) -> Placement | None:
+        return self.further_placements.get(call.method, self.placements).get(call.index)

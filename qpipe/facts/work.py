@@ -1,20 +1,20 @@
-"""The work of the kernels that run on the CPU."""
+"""Counts the work of the kernels that run on the CPU."""
 
 from qpipe.facts.dataflow import Product
 from qpipe.facts.operators import DATA_MOVEMENT, plain_name
 from qpipe.facts.program import Instruction, ProgramFacts
 
 MACS_PER_COPIED_BYTE = 4
-"""What `goal: cycles` takes a copy to cost. It is a weight, and no measurement: kernels copy about a byte at a time."""
+"""`goal: cycles` takes a copy to cost this. It is a weight and no measurement: kernels copy about a byte at a time."""
 
 
 def macs(program: ProgramFacts) -> int:
-    """The multiplications of convolutions and matrix products."""
+    """Counts the multiplications of convolutions and matrix products."""
     return sum(product.macs for product in map(_product, program.instructions()) if product)
 
 
 def copied_bytes(program: ProgramFacts) -> int:
-    """What is written by kernels that compute nothing."""
+    """Counts the bytes written by kernels that compute nothing."""
     return sum(map(copied_by, program.instructions()))
 
 
@@ -22,9 +22,13 @@ def cost(program: ProgramFacts) -> int:
     return macs(program) + MACS_PER_COPIED_BYTE * copied_bytes(program)
 
 
-def copied_by(step: Instruction) -> int:
-    moves = step.namespace and not step.is_primitive and plain_name(step.name) in (*DATA_MOVEMENT, "to_dim_order")
-    return sum(tensor.bytes for tensor in step.writes) if moves else 0
+def copied_by(instruction: Instruction) -> int:
+    moves = (
+        instruction.namespace
+        and not instruction.is_primitive
+        and plain_name(instruction.name) in (*DATA_MOVEMENT, "to_dim_order")
+    )
+    return sum(tensor.bytes for tensor in instruction.writes) if moves else 0
 
 
 def _product(call: Instruction) -> Product | None:

@@ -23,46 +23,44 @@ Kind = Literal["repair", "lowering", "refinement", "optimization"]
 precision, and an optimization only saves."""
 
 Point = Literal["float", "prepared", "converted", "final", "edge", "partitioned", "tosa"]
-"""In the order of a build: the exported float graph; the graph with its observers, before calibration; the graph with
-Q and DQ; the graph that goes to lowering, quantized or not; the edge graph after the backend's own rewrites; that graph
-with the partitioner's tags; and, for Arm delegates, each partition once its convolutions are TOSA operators."""
+"""A user's pass can run at these points of a build, which docs/fixes.md describes."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a fix may know besides the graph."""
+    """Holds what a fix may know besides the graph."""
 
     traits: frozenset[str]
-    """The words of `Fix.targets` that hold for this build."""
+    """These words of `Pass.targets` apply to this build."""
     annotated: frozenset[Any] = frozenset()
-    """The ATen operators that the target's quantizer knows."""
+    """The target's quantizer knows these ATen operators."""
     samples: "Callable[[], Iterator[tuple[Tensor, ...]]]" = lambda: iter(())
-    """The calibration samples, up to the `converted` point."""
+    """This gives the calibration samples, up to the `converted` point."""
     stays_float: "Callable[[Node], bool]" = lambda _: False
-    """Whether the spec keeps a node out of quantization."""
+    """This tells whether the spec keeps a node out of quantization."""
     weights: "Mapping[str, Tensor]" = field(default_factory=dict)
     """From the `edge` point on, constants are placeholders. These are their values, by node name."""
     state: frozenset[str] = frozenset()
-    """Likewise, the names of the placeholders that are mutable buffers."""
+    """These placeholders are mutable buffers."""
     target: Capabilities = field(default_factory=Capabilities)
     choice: "Callable[[Node], Choice | None]" = lambda _: None
-    """The `scheme` and `per_channel` that the spec gives a node, up to the `final` point. None for float."""
+    """This gives a node's `scheme` and `per_channel`, or None for float, up to the `final` point."""
     weight_bits: "Callable[[Node], int | None]" = lambda _: None
-    """Likewise, the bits for its weights."""
+    """This gives the bits for a node's weights, up to the `final` point."""
 
 
 @dataclass(frozen=True)
 class Repaired:
-    """A changed node, with what the change costs or approximates."""
+    """Reports a changed node, with what the change costs or approximates."""
 
     node: "Node | str"
-    """A node of a PyTorch graph, or the name of a place in a graph of another type."""
+    """This is a node of a PyTorch graph, or the name of a place in a graph of another type."""
     note: str
 
 
 @dataclass(frozen=True)
 class Declined:
-    """A node that a fix would have changed, and why it did not. `-v` shows these."""
+    """Reports a node that a fix would have changed, and why it did not. `-v` shows these."""
 
     node: "Node"
     why: str

@@ -1,4 +1,4 @@
-"""The graph of steps. Each is declared here once, with its stage, its facts, its parents and its job."""
+"""Declares each step once, with its stage, its facts, its parents and its job."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def _passes(request: Request, target: Profile, *points: str) -> dict[str, Any]:
 
 
 def _host(request: Request) -> dict[str, Any]:
-    """The fields of a job that runs the program."""
+    """Gives the fields of a job that runs the program."""
     return {
         "shim": request.shim() if request.spec.target.family.needs_shim else None,
         "native": targets.runs_natively([_delegate(request.spec)]),

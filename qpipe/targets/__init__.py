@@ -1,4 +1,4 @@
-"""The targets, one module for each family. Whatever the driver knows of a backend, it asks here."""
+"""Finds the families of targets, each in a module of its own. The driver knows a backend only through these."""
 
 import functools
 import importlib
@@ -24,7 +24,7 @@ def targets() -> dict[str, Target]:
 
 
 def built_in(name: str) -> Target | None:
-    """It need not be listed, since TOSA's extensions come in any combination."""
+    """Finds a built-in target. It need not be listed, since TOSA's extensions come in any combination."""
     return next(filter(None, (family.find(name) for family in FAMILIES)), None)
 
 
@@ -46,7 +46,7 @@ def delegate_of(target: Target) -> DelegateKind | None:
 
 
 def foreign_delegates(target: Target, ids: Iterable[str]) -> list[str]:
-    """Those that the target does not have, as far as is known."""
+    """Lists the delegates that the target does not have, as far as is known."""
     if not (own := delegate_of(target)):
         return [] if family_of(target) is _UNKNOWN else sorted(set(ids))
     return sorted(set(ids) - {own.id})
@@ -58,12 +58,12 @@ def delegate_kinds() -> dict[str, DelegateKind]:
 
 
 def delegate_kind(id: str) -> DelegateKind:
-    """One that no target declares has no support, so it can be neither read nor run."""
+    """A kind that no target declares has no support, so it can be neither read nor run."""
     return delegate_kinds().get(id) or DelegateKind(id)
 
 
 def estimator(ids: Iterable[str]) -> str:
-    """Whom to credit with the cycles of some delegates."""
+    """Names the tools that the report credits with the cycles of some delegates."""
     names = [kind.estimator for kind in map(delegate_kind, ids) if kind.estimator]
     return " and ".join(dict.fromkeys(names)) or "the backend"
 

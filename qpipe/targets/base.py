@@ -1,4 +1,4 @@
-"""What the driver knows of a target, of its delegate and of its kernels."""
+"""Defines what the driver knows of a target, of its delegate and of its kernels."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,35 +16,35 @@ that is a microcontroller; or whose delegate takes TOSA graphs."""
 
 
 class Capabilities(BaseModel):
-    """What passes need to know of a target. They ask this, and never its name."""
+    """Holds what passes need to know of a target. They ask this, and never its name."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     features: tuple[Feature, ...] = ()
     """A target has its family's features besides these."""
     lacks: tuple[str, ...] = ()
-    """Operators, by their plain names, that it has no integer form of, whatever its quantizer says."""
+    """It has no integer kernel for these operators, whatever its quantizer says. They go by their plain names."""
     takes_float: bool = False
-    """Whether its delegate mixes float with codes, so that what stays in float costs no trip to the CPU."""
+    """Its delegate mixes float with codes, so what stays in float costs no trip to the CPU."""
     folds_constants: bool = False
-    """Whether its own lowering computes ahead of time what depends on weights alone."""
+    """Its own lowering computes ahead of time what depends on weights alone."""
     shares_weights: bool = True
-    """Whether several quantized layers may use one weight."""
+    """Several quantized layers may use one weight."""
     takes_numbers: bool = True
-    """Whether its arithmetic takes a number as an operand."""
+    """Its arithmetic takes a number as an operand."""
     takes_batches: bool = True
-    """Whether it pools more than one picture at a time."""
+    """It pools more than one picture at a time."""
     has_dot_products: bool = False
-    """Whether many small products of two tensors cost no more than one large one."""
+    """Many small products of two tensors cost no more than one large one."""
     transposes_cheaply: bool = False
-    """Whether a transpose costs no more than one multiplication for each element."""
+    """A transpose costs no more than one multiplication for each element."""
     transposed_strides: tuple[int, ...] | None = None
-    """Those that its transposed convolution has, for both axes alike. None for any."""
+    """Its transposed convolution takes these strides, equal on both axes, or any if this is None."""
     pads_transposed_outputs: bool = True
     resize_factors: tuple[int, ...] | None = None
-    """Likewise for upsampling, of one picture."""
+    """It upsamples one picture by these factors, or by any if this is None."""
     chooses_on_cpu: bool = False
-    """Whether it leaves comparisons, `argmax` and the picking of rows to portable kernels."""
+    """It leaves comparisons, `argmax` and the picking of rows to portable kernels."""
     longest_softmax: int | None = None
     """Its kernel takes rows of so many elements, and a longer one is computed in float."""
 
@@ -78,52 +78,52 @@ class HostDriver(Protocol):
 
 @dataclass(frozen=True)
 class DelegateKind:
-    """A kind of delegate, in a program from any source."""
+    """Describes a kind of delegate, in a program from any source."""
 
     id: str
-    """As the .pte names it."""
+    """The .pte names it so."""
     support: str | None = None
-    """`module:Class` of the worker's `DelegateSupport`, which reads and runs its blobs."""
+    """This is the `module:Class` of the worker's `DelegateSupport`, which reads and runs its blobs."""
     library: str | None = None
-    """The CMake target that firmware links for it."""
+    """Firmware links this CMake target for it."""
     runs_in: Literal["emulation", "runtime"] = "emulation"
     """On the host it runs in its support, or in the runtime of ExecuTorch's wheel."""
     driver: HostDriver | None = None
     place: Literal["npu", "delegate"] = "delegate"
-    """How `qpipe trace` shows its layers."""
+    """`qpipe trace` shows its layers under this word."""
     estimator: str | None = None
-    """Whom the report credits with its cycles."""
+    """The report credits this tool with its cycles."""
     is_compiled: bool = False
-    """Whether its blob is compiled from a graph in delegates/, so that a build has to tie the two together."""
+    """Its blob is compiled from a graph in delegates/, so a build has to tie the two together."""
     has_streams: bool = False
-    """Whether its blob is a command stream, which `npu-mismatch` holds to that graph."""
+    """Its blob is a command stream, which `npu-mismatch` compares with that graph."""
     follows_dim_order: bool = False
-    """Otherwise it takes every tensor to be contiguous."""
+    """Without this, it takes every tensor to be contiguous."""
     keeps_clamps: bool = False
-    """Otherwise it folds a clamp into the operator before it, and trusts the output's range."""
+    """Without this, it folds a clamp into the operator before it, and trusts the output's range."""
     copies_io: bool = False
-    """Whether it copies all inputs to their slots in its scratch, runs, and then copies the outputs from theirs."""
+    """It copies all inputs to their slots in its scratch, runs, and then copies the outputs from theirs."""
     handle_bytes: int = 0
-    """What its backend may take from the method allocator for each partition."""
+    """Its backend may take this from the method allocator for each partition."""
     uses_heap: bool = True
-    """Whether its backend takes further memory, which qpipe cannot count."""
+    """Its backend takes further memory, which qpipe cannot count."""
     option: str | None = None
-    """The option of ExecuTorch's that builds `library`."""
+    """This option of ExecuTorch's builds `library`."""
 
 
 @dataclass(frozen=True)
 class KernelLibrary:
-    """The CPU kernels of one namespace."""
+    """Describes the CPU kernels of one namespace."""
 
     namespace: str
     library: str
-    """The CMake target that firmware links for them."""
+    """Firmware links this CMake target for them."""
     option: str
-    """The option of ExecuTorch's that builds that target."""
+    """This option of ExecuTorch's builds that target."""
     manifest: str
-    """The file that lists them, within ExecuTorch's source and its wheel."""
+    """This file lists them, within ExecuTorch's source and its wheel."""
     support: str | None = None
-    """`module:Class` of the worker's `KernelSupport`, if the runtime in ExecuTorch's wheel lacks them."""
+    """This is the `module:Class` of the worker's `KernelSupport`, if the runtime in ExecuTorch's wheel lacks them."""
     takes_codes: bool = False
 
     def has(self, op: str) -> bool:
@@ -132,7 +132,7 @@ class KernelLibrary:
 
 @dataclass(frozen=True)
 class NpuSetting:
-    """What a program was compiled for, and what firmware therefore has to be configured for."""
+    """Says what a program was compiled for, and what firmware therefore has to be configured for."""
 
     name: str
     model: str
@@ -150,25 +150,25 @@ class Target:
     name: str
     family: str
     backend: str
-    """`module:Class` of the worker's backend."""
+    """This is the `module:Class` of the worker's backend."""
     schemes: tuple[str, ...] = ("a8w8",)
     io: tuple[str, ...] = ("float",)
     options: tuple[str, ...] = ()
-    """The keys under `target:` that apply, besides `name`."""
+    """These keys under `target:` apply, besides `name`."""
     runs_float: bool = True
     delegates: bool = True
     hardware: str | None = None
-    """In a family of several chips: the built-in target that this one is, under whatever name."""
+    """In a family of several chips, it is this built-in target under whatever name."""
     delegate_kind: DelegateKind | None = None
-    """For a backend with a delegate of its own."""
+    """Only a backend with a delegate of its own needs this."""
     capabilities: Capabilities | None = None
-    """By default its family's."""
+    """By default it has its family's."""
     sizes_may_vary: bool = False
-    """Whether its kernels and its delegate take tensors that are smaller than was planned."""
+    """Its kernels and its delegate take tensors that are smaller than was planned."""
 
     @staticmethod
     def like(hardware: str, name: str, **differences: Any) -> "Target":
-        """A board that is a built-in target under another name, and perhaps with other fields."""
+        """Makes a board that is a built-in target under another name, and perhaps with other fields."""
         from qpipe import targets  # which imports this module
 
         if not (model := targets.built_in(hardware)):
@@ -177,7 +177,7 @@ class Target:
 
     @property
     def chip(self) -> str:
-        """The name that the toolchain knows it by."""
+        """Gives the name that the toolchain knows it by."""
         return self.hardware or self.name
 
     @property
@@ -186,5 +186,5 @@ class Target:
 
     @property
     def has_precisions(self) -> bool:
-        """Whether `scheme: auto` has anything to choose from."""
+        """Tells whether `scheme: auto` has anything to choose from."""
         return len(set(self.schemes) - {"dynamic"}) > 1

@@ -13,4 +13,4 @@ CORES = {
     "cortex-m55": ("scalar", "dsp", "mve"),
     "cortex-m85": ("scalar", "dsp", "mve"),
 }
-"""The instruction sets that CMSIS-NN can use on each core. The last is the default."""
+"""Each core can use these instruction sets, of which the last is the default."""

@@ -1,4 +1,4 @@
-"""Cortex-M, with CMSIS-NN's kernels."""
+"""Describes the Cortex-M targets, which use CMSIS-NN's kernels."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Ethos-U55, U65 and U85."""
+"""Describes the Ethos-U55, U65 and U85, and checks the settings that Vela would refuse late or get wrong."""
 
 import configparser
 import functools
@@ -24,7 +24,7 @@ class Npu:
     macs: tuple[int, ...]
     tosa: str
     product: int
-    """How a command stream names this NPU."""
+    """A command stream names the NPU by this number."""
     cpu: str
     system_config: str
     memory_mode: str
@@ -167,7 +167,7 @@ def _check_flag(flag: str, key: Key) -> None:
 
 
 class VelaConfig:
-    """A vela.ini: the user's, or the one that comes with Vela."""
+    """Reads a vela.ini: the user's, or the one that comes with Vela."""
 
     def __init__(self, text: str, name: str) -> None:
         self.sections = configparser.ConfigParser(interpolation=None)
@@ -193,7 +193,7 @@ class VelaConfig:
         return name
 
     def system_config(self, wanted: str, npu: str) -> str:
-        """The name as the file spells it. Vela takes another NPU's system and estimates wrongly."""
+        """Gives the name as the file spells it. Vela would take another NPU's system and estimate wrongly."""
         names = self._names("system_config")
         suitable = [name for name in names if set(re.findall(r"u[568]5", name.lower())) <= {npu}]
         return self._pick("system_config", wanted, suitable, f"describes another NPU than the Ethos-{npu.upper()}")
@@ -211,7 +211,7 @@ class VelaConfig:
         return self._pick("memory_mode", wanted, suitable, refusal)
 
     def memory_of(self, area: str, system_config: str, memory_mode: str) -> str:
-        """Where `const`, `arena` or `cache` lies, such as `sram`. The defaults are Vela's."""
+        """Says where `const`, `arena` or `cache` lies, such as `sram`. The defaults are Vela's."""
         port = self._value(f"Memory_Mode.{memory_mode}", f"{area}_mem_area") or "axi0"
         return self._value(f"System_Config.{system_config}", f"{port}_port") or "sram"
 
@@ -225,7 +225,7 @@ class VelaConfig:
 
 @functools.lru_cache
 def _parsed(data: bytes, name: str) -> VelaConfig:
-    """A sweep asks at each of its points."""
+    """Parses a file once, since a sweep asks at each of its points."""
     return VelaConfig(decode(data, name), name)
 
 
@@ -238,7 +238,7 @@ def _bundled() -> Path:
 
 
 def vela_system(section: "TargetSpec") -> tuple[str, str]:
-    """The system configuration and memory mode, as Vela's configuration spells them."""
+    """Gives the system configuration and memory mode, as Vela's configuration spells them."""
     npu, config = FAMILY.npu(section.kind), VelaConfig.read(section.vela_config)
     wanted = section.system_config or npu.system_config, section.memory_mode or npu.memory_mode
     return _as_spelled(config, _model(section.kind), *wanted)
@@ -251,7 +251,7 @@ def _as_spelled(config: VelaConfig, model: str, system: str, mode: str) -> tuple
 
 
 def accelerator(product: int, macs: int | None) -> str:
-    """The target that a command stream says that it was compiled for."""
+    """Names the target that a command stream says that it was compiled for."""
     model = next((name for name, npu in NPUS.items() if npu.product == product), "unknown")
     return f"ethos-{model}-{macs}"
 

@@ -1,4 +1,4 @@
-"""What the targets of one family have in common."""
+"""Defines what the targets of one family have in common."""
 
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Family:
-    """By itself, a plugin's own family, of which nothing is known but what its targets say."""
+    """The base class stands for a plugin's own family, of which nothing is known but what its targets say."""
 
     name: ClassVar[str] = ""
     targets: ClassVar[tuple[Target, ...]] = ()
@@ -28,11 +28,11 @@ class Family:
     delegate: ClassVar[DelegateKind | None] = None
     kernels: ClassVar[tuple[KernelLibrary, ...]] = ()
     tools: ClassVar[tuple[str, ...]] = ()
-    """The packages, besides those of every build, that decide its bytes."""
+    """These packages decide its bytes, besides those of every build."""
     converted_io: ClassVar[tuple[str, ...]] = ()
-    """Types that `interface` may give an input or output at the cost of a conversion, besides a target's `io`."""
+    """`interface` may give a port these types at the cost of a conversion, besides a target's `io`."""
     needs_shim: ClassVar[bool] = True
-    """Whether its programs may hold something that the runtime in ExecuTorch's wheel lacks."""
+    """Its programs may hold something that the runtime in ExecuTorch's wheel lacks."""
 
     def find(self, name: str) -> Target | None:
         return next((target for target in self.targets if target.name == name), None)
@@ -41,7 +41,7 @@ class Family:
         return Capabilities()
 
     def traits(self, target: Target) -> tuple[str, ...]:
-        """Further words by which a fix can name the target."""
+        """Gives further words by which a fix can name the target."""
         return ()
 
     def compiler_settings(self, section: "TargetSpec") -> CompilerSettings | None:
@@ -56,26 +56,26 @@ class Family:
         return []
 
     def core(self, section: "TargetSpec") -> str | None:
-        """The Cortex-M that runs whatever is not delegated."""
+        """Names the Cortex-M that runs whatever is not delegated."""
         return None
 
     def npu_setting(self, section: "TargetSpec") -> NpuSetting | None:
         return None
 
     def keeps_program_in_ram(self, section: "TargetSpec") -> bool:
-        """Whether its delegate cannot read a program from flash."""
+        """Tells whether its delegate cannot read a program from flash."""
         return False
 
     def lowers_for(self, section: "TargetSpec") -> str | None:
-        """The instruction set, if the program depends on it."""
+        """Names the instruction set, if the program depends on it."""
         return None
 
     def tosa(self, spec: "Spec") -> str | None:
-        """The TOSA specification, with the extensions that the schemes need, as ExecuTorch spells it."""
+        """Gives the TOSA specification, with the extensions that the schemes need, as ExecuTorch spells it."""
         return None
 
     def validate(self, section: "TargetSpec") -> None:
-        """Refuse settings that cannot work."""
+        """Refuses settings that cannot work."""
 
     def require_hardware(self, target: Target) -> None:
         if not self.find(target.chip):

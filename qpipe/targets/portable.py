@@ -1,4 +1,4 @@
-"""ExecuTorch's own kernels, which every target falls back to."""
+"""Describes ExecuTorch's own kernels, which every target falls back to."""
 
 from qpipe.targets.base import KernelLibrary, Target
 from qpipe.targets.family import Family

@@ -1,4 +1,4 @@
-"""TOSA, whose delegates hold their graphs as they are."""
+"""Describes the TOSA targets, whose delegates hold their graphs as they are."""
 
 import re
 from typing import TYPE_CHECKING
@@ -15,7 +15,7 @@ _EXTENSIONS = {"int": ("int16", "int4", "var", "cf"), "fp": ("bf16", "fp8e4m3", 
 
 
 def is_tosa(name: str) -> bool:
-    """Whether this is a TOSA version followed by profiles, and by extensions of those profiles."""
+    """Tells whether this is a TOSA version followed by profiles, and by extensions of those profiles."""
     version, *parts = name.split("+")
     profiles = [part for part in parts if part in _EXTENSIONS]
     allowed = {"8k", *profiles, *(extension for profile in profiles for extension in _EXTENSIONS[profile])}
@@ -23,7 +23,7 @@ def is_tosa(name: str) -> bool:
 
 
 def spelled(name: str, spec: "Spec") -> str:
-    """With the extensions that the spec's schemes need, as ExecuTorch spells it."""
+    """Adds the extensions that the spec's schemes need to a specification, and spells it as ExecuTorch does."""
     parts, quantizer = name.split("+"), spec.quantization
     if quantizer and ("a16w8" in spec.schemes or "int16" in (quantizer.io, *spec.interface.dtypes().values())):
         parts.append("int16")

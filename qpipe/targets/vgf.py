@@ -1,4 +1,4 @@
-"""VGF, for Vulkan."""
+"""Describes the VGF target, and finds what it needs to run on this machine's Vulkan."""
 
 import importlib.util
 import os
@@ -23,7 +23,7 @@ def _layer() -> Path | None:
 
 
 def _driver() -> str | None:
-    """The user's choice, or else lavapipe, which needs no GPU and gives the same result everywhere."""
+    """Finds the user's choice, or else lavapipe, which needs no GPU and gives the same result everywhere."""
     if (chosen := os.environ.get("VK_ICD_FILENAMES")) is not None:
         return chosen if any(Path(file).is_file() for file in chosen.split(os.pathsep)) else None
     return next((str(file) for folder in _DRIVER_FOLDERS for file in sorted(Path(folder).glob("lvp_icd*.json"))), None)

@@ -1,4 +1,4 @@
-"""XNNPACK, for application cores."""
+"""Describes the XNNPACK target, which is for application cores."""
 
 from qpipe.targets.base import Capabilities, DelegateKind, Target
 from qpipe.targets.family import Family

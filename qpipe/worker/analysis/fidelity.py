@@ -1,4 +1,4 @@
-"""How close a simulated model is to the float one, by calibration samples alone."""
+"""Measures how close a simulated model is to the float one, by calibration samples alone."""
 
 import math
 import random
@@ -22,21 +22,21 @@ _MOST_ROWS = 64
 
 @dataclass(frozen=True)
 class Split:
-    """Samples, by their numbers. A quarter is kept from recovery, which would flatter itself on the others."""
+    """Divides the samples by number. A quarter is kept from recovery, which would flatter itself on the others."""
 
     fitting: tuple[int, ...]
     judging: tuple[int, ...]
 
     @classmethod
     def of(cls, count: int) -> Self:
-        """Drawn, since samples often come class by class."""
+        """Draws them at random, since samples often come class by class."""
         taken = min(count, _MOST_SAMPLES)
         drawn = random.Random(0).sample(range(count), taken)
         held = max(taken // 4, 1)
         return cls(tuple(drawn[held:] or drawn), tuple(drawn[:held]))
 
     def some(self, count: int) -> tuple[int, ...]:
-        """Those for judging come first."""
+        """Picks some samples, those for judging first."""
         return tuple(dict.fromkeys((*self.judging, *self.fitting)))[:count]
 
 
@@ -89,7 +89,7 @@ class Judge:
 
 
 def logits(simulation: Simulation) -> Node | None:
-    """If the first output is one row of scores: that, or what it is the softmax of."""
+    """Finds the logits, if the first output is one row of scores or the softmax of one."""
     output = simulation.outputs[0]
     if output not in simulation.calls or not graphs.is_float(output):
         return None

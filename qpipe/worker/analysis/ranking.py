@@ -1,4 +1,4 @@
-"""How much of each tensor's rounding error reaches the outputs, by one backward pass for each sample.
+"""Measures how much of each tensor's rounding error reaches the outputs, by one backward pass for each sample.
 
 With a random direction at the outputs, the square of gradient times error is on average the noise that the error makes
 there. Noises from different tensors are taken to add.
@@ -22,7 +22,7 @@ from qpipe.worker.quantize.weights import Weight
 
 @dataclass(frozen=True)
 class Noises:
-    """As shares of the outputs' variation."""
+    """Each noise is a share of the outputs' variation."""
 
     of_places: dict[Node, float]
     of_weights: dict[Weight, dict[int, float]]
@@ -68,7 +68,7 @@ def _effect(gradient: Tensor, error: Tensor) -> float:
 
 
 def _watched(place: Node, rounding: eager.Tap, errors: dict[Node, Tensor]) -> eager.Tap:
-    """Rounding as the sum of a tensor and an error, so that gradients pass it."""
+    """Expresses rounding as the sum of a tensor and an error, so that gradients pass it."""
     bounds = observers.bounds(place)
 
     def add_error(x: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def _watched(place: Node, rounding: eager.Tap, errors: dict[Node, Tensor]) -> ea
 
 
 class _Targets:
-    """The outputs, with a classifier's logits for its first. And the state, which later calls turn into outputs."""
+    """Holds the outputs, with a classifier's logits for its first, and the state that later calls turn into outputs."""
 
     def __init__(self, simulation: Simulation, samples: Samples, wanted: Collection[int]) -> None:
         self._logits = fidelity.logits(simulation)

@@ -1,4 +1,4 @@
-"""What the quantizers of TOSA and of Cortex-M share."""
+"""Holds what the quantizers of TOSA and of Cortex-M share."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +10,7 @@ from qpipe.worker.backends.base import Choice, Plan
 
 
 class Finder:
-    """The nodes with one choice, in the form that Arm's pattern quantizers take."""
+    """Gives Arm's pattern quantizers the nodes that have one choice."""
 
     def __init__(self, plan: Plan, choice: Choice | None) -> None:
         self.plan, self.choice = plan, choice

@@ -1,4 +1,4 @@
-"""What a backend is. By itself it is the portable target, with no quantizer and no delegate."""
+"""Defines what a backend is. The base class is the portable target, with no quantizer and no delegate."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -25,26 +25,26 @@ from qpipe.worker.quantize.plan import Plan
 __all__ = ["Backend", "Choice", "Compiled", "DelegateSupport", "Hooks", "Partition", "Payload", "Plan", "Signature"]
 
 Programs = ExportedProgram | dict[str, ExportedProgram]
-"""By method, if there are several."""
+"""Several programs go by the names of their methods."""
 
 
 @dataclass(frozen=True)
 class Hooks:
-    """Where the lower stage steps into a backend's flow."""
+    """A backend calls these to let the lower stage run its passes."""
 
     edge: Callable[[ExportedProgram], bool]
     partitioned: Callable[[GraphModule], object]
     tosa: Callable[[GraphModule], bool]
     keeps_on_cpu: Callable[[Node], bool]
     options: dict[str, Any]
-    """Further arguments for `to_edge_transform_and_lower`."""
+    """These are further arguments for `to_edge_transform_and_lower`."""
     refusals: dict[Node, str] = field(default_factory=dict)
-    """For the backend to fill: why its partitioner left a node out."""
+    """The backend notes here why its partitioner left a node out."""
     tensor_names: list[dict[str, str]] = field(default_factory=list)
-    """For the backend to fill: in each partition, the call that each TOSA tensor comes from."""
+    """The backend notes here, for each partition, the call that each TOSA tensor comes from."""
 
     def edge_pass(self) -> Any:
-        """A class, since that is what the Cortex-M pass manager takes."""
+        """Gives a class, since that is what the Cortex-M pass manager takes."""
         edge = self.edge
 
         class EdgeFixes(ExportedProgramPassBase):  # type: ignore[misc]
@@ -56,16 +56,16 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Partition:
-    """One delegate, on its way from a TOSA graph to a blob."""
+    """Holds one delegate, on its way from a TOSA graph to a blob."""
 
     graph: bytes
     options: dict[str, str]
     folder: Path
     expected: Path | None
-    """What the probe step found that it has to give. None for a sketch, which is not checked."""
+    """The probe step wrote the results that it has to give into this file. An estimate has none, and is not checked."""
     passes: PassManager
     origins: dict[str, Origin]
-    """By the name of a tensor."""
+    """The keys are the names of tensors."""
 
 
 @dataclass(frozen=True)
@@ -73,33 +73,33 @@ class Compiled:
     blob: bytes
     estimate: Estimate | None = None
     graph: bytes | None = None
-    """What the blob was compiled from, if that is not the graph that was given."""
+    """The blob was compiled from this, if that is not the graph that was given."""
     stream: StreamCheck | None = None
     transposes: EdgeTransposes | None = None
 
 
 class Backend:
     delegate: ClassVar[str | None] = None
-    """The id of its delegates, if their payload is a TOSA graph until the serialize stage compiles it."""
+    """Its delegates have this id, if their payload is a TOSA graph until the serialize stage compiles it."""
     segments: ClassVar[bool] = False
-    """Whether payloads go after the flatbuffer, where a runtime with a file system can free them."""
+    """Payloads go after the flatbuffer, where a runtime with a file system can free them."""
 
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
 
     def annotated(self) -> frozenset[Any]:
-        """The ATen operators that the quantizer knows."""
+        """Lists the ATen operators that the quantizer knows."""
         return frozenset()
 
     def quantizer(self, plan: Plan) -> Any:
         raise NotImplementedError(f"{type(self).__name__} has no quantizer")
 
     def weight_bytes(self, codes: Tensor, bits: int, *, is_depthwise: bool) -> int:
-        """About what a weight of `[outputs, taps, inputs]` adds to a program."""
+        """Estimates what a weight of `[outputs, taps, inputs]` adds to a program."""
         return codes.numel() // 2 if bits <= 4 else codes.numel()
 
     def finish(self, module: GraphModule) -> None:
-        """Last changes to the graph before it is exported for lowering. A fix at the point `final` does the same."""
+        """Changes the graph just before it is exported for lowering. A fix at the point `final` does the same."""
 
     def partitioner(self, hooks: Hooks) -> Any:
         return None
@@ -115,16 +115,16 @@ class Backend:
         )
 
     def compile_options(self, settings: CompilerSettings | None, folder: Path) -> dict[str, str]:
-        """The delegates' compile specs that only the serialize stage knows. Files they name go into `folder`."""
+        """Gives the delegates' compile specs that only the serialize stage knows. Files they name go into `folder`."""
         return {}
 
     @staticmethod
     def compile(graph: bytes, options: dict[str, str], folder: Path) -> Compiled:
-        """The blob for a TOSA graph, from nothing but what ships: the compile specs and the files in `folder`."""
+        """Compiles a TOSA graph from nothing but what ships: the compile specs and the files in `folder`."""
         return Compiled(graph)
 
     def compile_partition(self, partition: Partition) -> Compiled:
-        """For a backend that checks its compiler, and may give it another form of the graph."""
+        """A backend overrides this to run passes on the TOSA graph, and to check its compiler."""
         return self.compile(partition.graph, partition.options, partition.folder)
 
 

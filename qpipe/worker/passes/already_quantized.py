@@ -1,4 +1,4 @@
-"""Run the lowerings of the float graph on a model that came quantized, wherever they change no code."""
+"""Runs the lowerings of the float graph on a model that came quantized, wherever they change no code."""
 
 import dataclasses
 
@@ -14,8 +14,10 @@ _FOR_THE_QUANTIZER = ("computed-weight", "pointwise-range")
 
 
 def lowered(module: GraphModule, passes: PassManager) -> GraphModule:
-    """A copy. Whether a rewrite is exact shows only once all have run, so a rerun leaves out any that is not."""
-    steps = [x for x in passes.passes if x.fix.kind == "lowering" and not x.source and x.name not in _FOR_THE_QUANTIZER]
+    """Lowers a copy. Whether a rewrite is exact shows only once all have run, so a rerun leaves out any that is not."""
+    lowerings = [
+        x for x in passes.passes if x.fix.kind == "lowering" and not x.source and x.name not in _FOR_THE_QUANTIZER
+    ]
     left_alone: set[Origin | None] = set()
 
     def stays(node: Node) -> bool:
@@ -25,7 +27,7 @@ def lowered(module: GraphModule, passes: PassManager) -> GraphModule:
         attempt = eager.fork(module)
         old, manager = (
             set(attempt.graph.nodes),
-            PassManager(steps, dataclasses.replace(passes.context, stays_float=stays)),
+            PassManager(lowerings, dataclasses.replace(passes.context, stays_float=stays)),
         )
         manager.run("float", attempt)
         inexact = set(map(origins.of, completion.complete(attempt, old)))

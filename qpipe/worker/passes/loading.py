@@ -1,4 +1,4 @@
-"""Turn the fixes that a job names into objects with their options set."""
+"""Turns the fixes that a job names into objects with their options set."""
 
 import copy
 import inspect
@@ -24,11 +24,11 @@ class LoadedPass:
     name: str
     fix: Pass[Any]
     source: Reference | None = None
-    """Of a fix that is not built in."""
+    """Only a pass that is not built in has this."""
 
 
 class FunctionFix(Fix):
-    """A plain function of the graph."""
+    """Makes a pass of a plain function of the graph."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function

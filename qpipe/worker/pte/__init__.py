@@ -1,1 +1,1 @@
-"""Read and rewrite the bytes of a .pte."""
+"""Reads and rewrite the bytes of a .pte."""

@@ -1,7 +1,7 @@
-"""What the runtime takes from its two allocators to load and run a method.
+"""Counts what the runtime takes from its two allocators to load and run a method.
 
-This follows `Method::init` request by request, in its order, since padding depends on the order. Tests hold the sizes
-to the wheel's headers, and the totals to its runtime.
+This follows `Method::init` request by request, in its order, since padding depends on the order. Tests compare the
+sizes with the wheel's headers, and the totals with its runtime.
 """
 
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ class Type(NamedTuple):
 
 
 class Types:
-    """The runtime's C++ types, where a pointer has so many bytes."""
+    """Describes the runtime's C++ types, where a pointer has so many bytes."""
 
     def __init__(self, word: int) -> None:
         self.byte, self.int32, self.int64, self.pointer = Type(1, 1), Type(4, 4), Type(8, 8), Type(word, word)
@@ -38,7 +38,7 @@ class Types:
 
 
 def measure(plan: Any, instructions: list[Instruction], delegates: list[Delegate], bits: int) -> Allocators:
-    """For allocators that start on a multiple of 16."""
+    """Assumes that the allocators start on a multiple of 16."""
     types, end = Types(bits // 8), 0
     for size, alignment in _method_requests(plan, types):
         end += -end % alignment + size

@@ -1,4 +1,4 @@
-"""Give each planned tensor of a method its place."""
+"""Gives each planned tensor of a method its place."""
 
 import random
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from qpipe.facts.lifetimes import PERSISTENT_ARENA, Life, aligned
 from qpipe.facts.program import Method, Tensor
 
 Span = tuple[int, int]
-"""A start and an end, in bytes."""
+"""A span has a start and an end, in bytes."""
 
 _ATTEMPTS = 300
 _PAIRS = 2_000_000
@@ -25,18 +25,18 @@ CACHE_LINE = 32
 class _Block:
     life: Life
     ids: list[int]
-    """The tensors that are these bytes: itself, its views, and what is written over it in place."""
+    """These tensors share its bytes: itself, its views, and what is written over it in place."""
     barred: list[Span] = field(default_factory=list)
     slots: list[Span] = field(default_factory=list)
-    """Where a delegate copies it to or from. It lies exactly there, or clear of it."""
+    """A delegate copies it to or from these places. It lies exactly there, or clear of them."""
     neighbours: list[int] = field(default_factory=list)
-    """The blocks that are needed at the same time."""
+    """These blocks are needed at the same time."""
 
 
 @dataclass(frozen=True)
 class ArenaPlan:
     offsets: dict[int, int]
-    """By tensor."""
+    """The keys are the ids of tensors."""
     size: int
 
     def apply(self, plan: Any) -> None:
@@ -47,7 +47,7 @@ class ArenaPlan:
 
 
 def obstacle(method: Method) -> str | None:
-    """Why its lifetimes cannot be told from the file."""
+    """Says why its lifetimes cannot be told from the file, if they cannot."""
     if method.branches or any(
         step.is_primitive or not (step.namespace or step.delegate is not None) for step in method.instructions
     ):
@@ -56,7 +56,7 @@ def obstacle(method: Method) -> str | None:
 
 
 def place(method: Method, *, overlay: bool) -> ArenaPlan:
-    """First fit, in one order after another until the arena is as small as the live bytes allow."""
+    """Places tensors by first fit, in one order after another until the arena is as small as the live bytes allow."""
     blocks = _blocks(method)
     for index, block in enumerate(blocks):
         for earlier, other in enumerate(blocks[:index]):
@@ -121,7 +121,7 @@ def _keep_clear_of_scratch(block: _Block, method: Method) -> None:
 
 
 def _orders(blocks: list[_Block]) -> Iterator[list[int]]:
-    """The largest first, and then with the sizes ever more shaken. It is the same sequence every time."""
+    """Puts the largest first, and then perturbs the sizes ever more. It gives the same sequence every time."""
     generator, pairs = random.Random(0), sum(len(block.neighbours) + 1 for block in blocks)
     for attempt in range(max(2, min(_ATTEMPTS, _PAIRS // max(pairs, 1)))):
         weights = [block.life.size * generator.uniform(1, 1 + attempt / 8) for block in blocks]
@@ -140,7 +140,7 @@ def _first_fit(blocks: list[_Block], order: list[int]) -> ArenaPlan:
 
 
 def _lowest_free(block: _Block, taken: list[Span]) -> int:
-    """Or its own slot, where the runtime's copy has nothing to move."""
+    """Prefers the block's own slot, where the runtime's copy has nothing to move."""
     size = block.life.size
     for own in block.slots:
         others = (*taken, *(slot for slot in block.slots if slot != own))

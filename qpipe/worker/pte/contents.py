@@ -1,4 +1,4 @@
-"""Facts about a program, from its bytes alone."""
+"""Reads facts about a program, from its bytes alone."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -75,7 +75,10 @@ class _MethodReader:
 
     def _find_views(self) -> None:
         """A static view has no instruction. It is a later tensor in the same bytes, which nothing writes."""
-        written = {*self.plan.inputs, *(tensor.id for step in self._instructions() for tensor in step.writes)}
+        written = {
+            *self.plan.inputs,
+            *(tensor.id for instruction in self._instructions() for tensor in instruction.writes),
+        }
         owners: dict[tuple[int, int, int, str], int] = {}
         for index, tensor in self.tensors.items():
             if tensor.arena is not None:
@@ -85,9 +88,9 @@ class _MethodReader:
                 else:
                     self.tensors[index] = tensor.model_copy(update={"view_of": owners[place]})
         # Where sizes vary, a view has an instruction, which points it at its source.
-        for step in self._instructions():
-            if step.name == "et_view" and step.reads and step.writes:
-                source, view = step.reads[0], step.writes[0]
+        for instruction in self._instructions():
+            if instruction.name == "et_view" and instruction.reads and instruction.writes:
+                source, view = instruction.reads[0], instruction.writes[0]
                 place_of = {"view_of": source.base, "arena": source.arena, "offset": source.offset}
                 self.tensors[view.id] = view.model_copy(update=place_of)
 
@@ -103,14 +106,16 @@ class _MethodReader:
         return next(iter(vars(value).values()), None)
 
     def method(self) -> Method:
-        instructions = [step.model_copy(update={"method": self.plan.name}) for step in self._instructions()]
+        instructions = [
+            instruction.model_copy(update={"method": self.plan.name}) for instruction in self._instructions()
+        ]
         inputs = _tensors(list(map(self.value, self.plan.inputs)))
         defined, state = {tensor.id for tensor in inputs}, dict[int, Tensor]()
-        for step in instructions:
-            unwritten = [x.base for x in step.reads if x.arena is not None and x.bytes and x.base not in defined]
-            initialized = [x.base for x in step.writes if x.arena is not None and x.has_data]
+        for instruction in instructions:
+            unwritten = [x.base for x in instruction.reads if x.arena is not None and x.bytes and x.base not in defined]
+            initialized = [x.base for x in instruction.writes if x.arena is not None and x.has_data]
             state |= {index: self.tensors[index] for index in (*unwritten, *initialized)}
-            defined |= {tensor.id for tensor in step.writes}
+            defined |= {tensor.id for tensor in instruction.writes}
         outputs = _tensors(list(map(self.value, self.plan.outputs)))
         state |= {x.id: x for x in outputs if x.arena is not None and x.has_data}
         return Method(
@@ -129,8 +134,12 @@ class _MethodReader:
         seen = max(self.plan.inputs, default=-1)
         for index, call in enumerate(self.calls):
             if isinstance(call, schema.KernelCall):
-                step = self._kernel(index, call)
-                yield library.describe(step, self._array) if (library := support.for_kernel(step.op)) else step
+                instruction = self._kernel(index, call)
+                yield (
+                    library.describe(instruction, self._array)
+                    if (library := support.for_kernel(instruction.op))
+                    else instruction
+                )
             elif isinstance(call, schema.DelegateCall):
                 yield self._delegate(index, call, seen)
             elif isinstance(call, schema.MoveCall):

@@ -1,4 +1,4 @@
-"""A .pte as ExecuTorch's own schema objects."""
+"""Opens a .pte as ExecuTorch's own schema objects."""
 
 import copy
 from pathlib import Path
@@ -41,7 +41,7 @@ class Pte:
         return bytes(self.program.constant_buffer[tensor.data_buffer_idx].storage)
 
     def with_payloads(self, blobs: list[bytes], options: dict[str, str]) -> bytes:
-        """The bytes that the emitter would have written, had the delegates had these blobs and compile specs."""
+        """Gives the bytes that the emitter would have written, had the delegates had these blobs and compile specs."""
         edited = copy.deepcopy(self._file)
         distinct = list(dict.fromkeys(blobs))
         edited.program.backend_delegate_data = [schema.BackendDelegateInlineData(blob) for blob in distinct]
@@ -54,7 +54,7 @@ class Pte:
         return bytes(private.pte_format().serialize_pte_binary(edited))
 
     def serialized(self, *, segments: bool) -> bytes:
-        """With whatever has been changed in `program`."""
+        """Includes whatever has been changed in `program`."""
         return bytes(private.pte_format().serialize_pte_binary(self._file, extract_delegate_segments=segments))
 
     def with_backends_renamed(self, names: dict[str, str]) -> bytes:

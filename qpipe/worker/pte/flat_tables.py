@@ -1,4 +1,4 @@
-"""Flatbuffers for which no Python reader ships."""
+"""Reads flatbuffers for which no Python reader ships."""
 
 import struct
 
@@ -6,7 +6,7 @@ from flatbuffers.table import Table
 
 
 class FlatTable:
-    """A flatbuffer table by field number."""
+    """Reads a flatbuffer table by field number."""
 
     def __init__(self, data: bytes, pointer: int) -> None:
         self.data = data

@@ -1,4 +1,4 @@
-"""Which kernels exist, and what their arguments are called."""
+"""Finds out which kernels exist, and what their arguments are called."""
 
 import functools
 import importlib.resources
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @functools.cache
 def on_device() -> frozenset[str]:
-    """What firmware can link. The host's runtime has more, such as optimized kernels for Linear."""
+    """Lists what firmware can link. The host's runtime has more, such as optimized kernels for Linear."""
     manifests = {library.manifest for library in targets.KERNEL_LIBRARIES}
     texts = (importlib.resources.files("executorch").joinpath(manifest).read_text() for manifest in manifests)
     names = (name for text in texts for name in re.findall(r"^- (?:op|func): ([\w:.]+)", text, re.MULTILINE))
@@ -26,7 +26,7 @@ def on_device() -> frozenset[str]:
 
 
 def operator(name: str) -> Any:
-    """The torch operator for a name such as `aten::add.out`, or None."""
+    """Finds the torch operator for a name such as `aten::add.out`, or None."""
     support.for_kernel(name)  # which registers it
     namespace, _, rest = name.partition("::")
     base, _, overload = rest.partition(".")
@@ -37,7 +37,7 @@ def operator(name: str) -> Any:
 
 
 def bind(name: str, values: Sequence[T]) -> dict[str, T] | None:
-    """A call's values by name, without the results that follow them. None if they do not fit the signature."""
+    """Names a call's values, without the results that follow them. It gives None if they do not fit the signature."""
     if not (known := operator(name)):
         return None
     names = [argument.name for argument in known._schema.arguments]
@@ -50,13 +50,13 @@ def bind(name: str, values: Sequence[T]) -> dict[str, T] | None:
 
 
 def written(name: str) -> set[str]:
-    """The arguments that a kernel writes to."""
+    """Names the arguments that a kernel writes to."""
     arguments = operator(name)._schema.arguments
     return {x.name for x in arguments if (x.alias_info and x.alias_info.is_write) or x.name.endswith("scratch")}
 
 
 def has_its_types(name: str, bound: Mapping[str, Any]) -> bool:
-    """Whether a call's tensors and lists of integers are such. Release by release, ATen's own are too loose to say."""
+    """Tells whether a call's arguments have their declared types. ATen's own vary too much by release to say."""
 
     def fits(declared: str, value: object) -> bool:
         if declared in ("Tensor", "Optional[Tensor]"):

@@ -1,4 +1,4 @@
-"""The second arena, which holds all that has to outlast a call: mutable buffers, and inputs that outputs feed.
+"""Lays out the second arena, which holds all that outlasts a call: mutable buffers, and inputs that outputs feed.
 
 Every method is given the same two arenas. The first then holds nothing between calls, so each method has all of it.
 """
@@ -17,13 +17,13 @@ from qpipe.worker.pte.file import Pte
 
 
 def arranged(pte: Pte, signature: ProgramSignature) -> Pte:
-    """With the fed inputs there, and `forward` first, since ExecuTorch's own runners call the first method."""
+    """Moves the fed inputs there, and puts `forward` first, since ExecuTorch's own runners call the first method."""
     order = {name: index for index, name in enumerate(signature.methods)}
     pte.program.execution_plan.sort(key=lambda plan: order.get(plan.name, len(order)))
     plans, facts = pte.program.execution_plan[: len(order)], contents.describe(pte)
     size = sum(facts.arenas[PERSISTENT_ARENA - 1 :])
     for plan, method in zip(plans, facts.methods, strict=True):
-        used = [*method.inputs, *method.outputs, *(x for step in method.instructions for x in step.reads)]
+        used = [*method.inputs, *method.outputs, *(x for instruction in method.instructions for x in instruction.reads)]
         for tensor, position in zip(method.inputs, places(signature.inputs, method.name), strict=True):
             if position in signature.feeds.values():
                 for view in {x.id for x in used if x.base == tensor.id}:
@@ -37,7 +37,7 @@ def arranged(pte: Pte, signature: ProgramSignature) -> Pte:
 
 
 def _copy_out(plan: Any, output: Tensor) -> None:
-    """Give an output that is a fed input memory of its own, or feeding that input would change it."""
+    """Gives an output that is a fed input memory of its own, or feeding that input would change it."""
     sizes, copy = plan.non_const_buffer_sizes, len(plan.values)
     place = schema.AllocationDetails(1, sizes[1], 0)
     sizes[1] += aligned(output.bytes)

@@ -1,4 +1,4 @@
-"""The hooks through which a backend explains its delegates and kernels. They serve a program from any source."""
+"""Defines the hooks through which a backend explains its delegates and kernels, in a program from any source."""
 
 import functools
 import pkgutil
@@ -15,7 +15,7 @@ from qpipe.facts.program import Estimate, Instruction, Slot, StreamCheck
 from qpipe.jobs import Probe
 
 Runner = Callable[[list[Tensor]], None]
-"""Takes a delegate's inputs and then its outputs, which it fills. The tensors are the runtime's own memory."""
+"""A runner takes a delegate's inputs and then its outputs, which it fills. They are the runtime's own memory."""
 
 
 class CannotRun(Exception):
@@ -28,19 +28,19 @@ class Failed(Exception):
 
 @dataclass(frozen=True)
 class Payload:
-    """One delegate of a program."""
+    """Holds one delegate of a program."""
 
     id: str
     index: int
     blob: bytes
     options: dict[str, str]
-    """Its compile specs."""
+    """These are its compile specs."""
     named_data: Mapping[str, bytes] = field(default_factory=dict)
     folder: Path | None = None
-    """The build's delegates/, if that is at hand."""
+    """This is the build's delegates/, if that is at hand."""
 
     def graph(self) -> bytes:
-        """What the blob was compiled from."""
+        """Gives what the blob was compiled from."""
         if not (self.folder and (file := self.folder / f"{self.index}.tosa").is_file()):
             missing = f"delegates/{self.index}.tosa is not beside the file"
             raise CannotRun(f"this machine cannot run {self.id} blobs, and {missing}")
@@ -49,7 +49,7 @@ class Payload:
 
 @dataclass(frozen=True)
 class Signature:
-    """What a blob says of itself, which `delegate-boundary` holds the program to."""
+    """Holds what a blob says of itself, which `delegate-boundary` compares with the program."""
 
     inputs: list[Slot]
     outputs: list[Slot]
@@ -62,7 +62,7 @@ class DelegateSupport:
     """Each hook is optional, but for `runner` where the runtime in ExecuTorch's wheel lacks the delegate."""
 
     def engine(self, native: bool) -> str | None:
-        """What computes its outputs on the host, for the report."""
+        """Names what computes its outputs on the host, for the report."""
         return None
 
     def read(self, blob: bytes) -> Signature | None:
@@ -74,22 +74,22 @@ class DelegateSupport:
         raise CannotRun(f"this machine has nothing to run {payload.id} with")
 
     def estimate(self, payload: Payload) -> Estimate | None:
-        """Its cost, where the compiler has given none."""
+        """Gives its cost, where the compiler has given none."""
         return None
 
     def cycles_by_tensor(self, payload: Payload) -> list[tuple[str, int]]:
-        """For `qpipe trace`, by the names in `Placement.tensors`. A name may have a suffix after an underscore."""
+        """Gives `qpipe trace` the cycles by the names in `Placement.tensors`, perhaps with an underscore and a suffix."""
         return []
 
     def unproven(self, payload: Payload) -> str | None:
-        """Why the graph that `runner` would use is not the one behind the blob, if it is not."""
+        """Says why the graph that `runner` would use is not the one behind the blob, if it is not."""
         return None
 
     def probe(self, job: Probe, out: Path) -> None:
-        """For a kind with streams: write what each partition has to give, as `<index>.npz`."""
+        """For a kind with streams, writes what each partition has to give, as `<index>.npz`."""
 
     def check_stream(self, payload: Payload) -> StreamCheck | None:
-        """For a kind with streams, in a file from elsewhere."""
+        """For a kind with streams, checks one in a file from elsewhere."""
         return None
 
 
@@ -98,13 +98,13 @@ class KernelSupport:
 
     engine: ClassVar[str]
     approximated: ClassVar[tuple[str, ...]] = ()
-    """The kernels for which `call` may be a step away from the device."""
+    """For these kernels, `call` may be a step away from the device."""
     later_arguments: ClassVar[tuple[str, ...]] = ()
-    """What its kernels have gained since ExecuTorch 1.1, the latest first."""
+    """Its kernels have gained these since ExecuTorch 1.1. The latest comes first."""
 
-    def describe(self, step: Instruction, constant: Callable[[program.Tensor], Any]) -> Instruction:
-        """A call with what only this library knows of it. `constant` gives a tensor's values."""
-        return step
+    def describe(self, call: Instruction, constant: Callable[[program.Tensor], Any]) -> Instruction:
+        """Adds to a call what only this library knows of it. `constant` gives a tensor's values."""
+        return call
 
     def call(self, op: str, values: list[Any]) -> None:
         raise NotImplementedError
@@ -119,6 +119,6 @@ def for_delegate(id: str) -> DelegateSupport:
 
 @functools.cache
 def for_kernel(op: str) -> KernelSupport | None:
-    """None for a kernel that the host's runtime has itself."""
+    """Gives None for a kernel that the host's runtime has itself."""
     library = targets.kernel_library(op)
     return pkgutil.resolve_name(library.support)() if library and library.support else None

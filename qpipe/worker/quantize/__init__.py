@@ -1,1 +1,1 @@
-"""Quantization, whatever the backend: what to quantize how, the ranges, and the program's inputs and outputs."""
+"""Quantizes a graph for any backend: the plan, the ranges, the weights, and the program's inputs and outputs."""

@@ -1,4 +1,4 @@
-"""What the spec asks of any backend's quantizer: the observer, and quantized inputs and outputs."""
+"""Makes any backend's quantizer use the spec's observer, and quantize the inputs and outputs that it asks for."""
 
 import dataclasses
 from typing import Any
@@ -89,7 +89,7 @@ class Adapted(Quantizer):  # type: ignore[misc]
 
 
 def is_annotated(node: Node) -> bool:
-    """Whether the quantizer has taken it."""
+    """Tells whether the quantizer has taken the node."""
     return bool(_ANNOTATION in node.meta and node.meta[_ANNOTATION]._annotated)
 
 

@@ -1,4 +1,4 @@
-"""Give Q and DQ to the nodes that passes have added to a graph which came quantized, without changing any code.
+"""Gives Q and DQ to the nodes that passes have added to a graph which came quantized, without changing any code.
 
 That can be done where a layer has become one layer and moves. A move has the encoding of what it moves, the layer has
 that of its old result, and its weights are the old codes in another order. A second layer would need a range of its
@@ -60,7 +60,7 @@ def _keeps_codes(node: Node) -> bool:
 
 
 def _encodings_after(node: Node) -> set[Encoding | None]:
-    """Of each Q that a result reaches through what rounding commutes with. None for any other reader."""
+    """Yields the encoding of each Q that a result reaches past what commutes with rounding, and else None."""
     found: set[Encoding | None] = set()
     for user in node.users:
         if qdq.has_encoding(user):
@@ -73,7 +73,7 @@ def _encodings_after(node: Node) -> set[Encoding | None]:
 
 
 def _quantize_weights(layer: Node, module: GraphModule) -> None:
-    """If they are float constants that codes can hold exactly."""
+    """Quantizes them if they are float constants that codes can hold exactly."""
     given = graphs.arguments(layer)
     nodes = [x for x in (given["weight"], given["bias"]) if x]
     if any(x.op != "get_attr" for x in nodes):
@@ -91,7 +91,7 @@ def _quantize_weights(layer: Node, module: GraphModule) -> None:
 
 
 def _exact_scales(rows: Tensor, sums: Tensor) -> Tensor | None:
-    """For each row, the finest scale at which it and its bias are whole numbers."""
+    """Finds for each row the finest scale at which it and its bias are whole numbers."""
     peaks = rows.abs().amax(1, keepdim=True)
     # A row of zeros is exact at any scale, and its bias to within a step of the sum.
     scales = torch.where(peaks > 0, torch.nan, peaks.max().clamp(min=1e-6) / 127)
@@ -105,7 +105,7 @@ def _exact_scales(rows: Tensor, sums: Tensor) -> Tensor | None:
 
 
 def _are_whole(values: Tensor) -> Tensor:
-    """To within what single precision has lost."""
+    """Allows for what single precision has lost."""
     return ((values - values.round()).abs() <= 1e-3 + 4e-7 * values.abs()).all(1, True)
 
 

@@ -1,7 +1,7 @@
-"""Inputs of linear layers that are quantized as the program runs.
+"""Quantizes the inputs of linear layers row by row, where that is done as the program runs.
 
 PyTorch's graph gives such a tensor one scale. XNNPACK's kernel gives each row its own, which is much more exact, so the
-program is held to a graph that does the same.
+program is compared with a graph that does the same.
 """
 
 import torch
@@ -22,12 +22,12 @@ def by_rows(module: GraphModule) -> None:
 
 
 def roundings(module: GraphModule) -> list[Node]:
-    """Those that `by_rows` has left."""
+    """Lists the calls that `by_rows` has put in."""
     return [node for node in graphs.calls(module) if node.target is _rounded]
 
 
 def steps(x: Tensor) -> Tensor:
-    """For each row. A range always holds zero."""
+    """Gives a scale for each row. A range always holds zero."""
     span = x.amax(-1, keepdim=True).clamp(min=0) - x.amin(-1, keepdim=True).clamp(max=0)
     return torch.where(span > 0, span / _CODES, 1)
 

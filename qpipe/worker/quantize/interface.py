@@ -1,4 +1,4 @@
-"""Values as the model has them, and as the program's inputs and outputs hold them."""
+"""Converts values between the model's types and layouts and those of the program's inputs and outputs."""
 
 from collections.abc import Sequence
 
@@ -9,14 +9,14 @@ from qpipe.facts import Port
 
 
 def pixel_map(port: Port) -> tuple[Tensor, Tensor]:
-    """The gain and the offset that turn a value of the model's into a pixel, in the model's layout."""
+    """Gives the gain and the offset that turn a value of the model's into a pixel, in the model's layout."""
     assert port.mean and port.std
     shape = [-1, *[1] * (len(port.shape) - 2)]
     return torch.tensor(port.std).view(shape) * 255, torch.tensor(port.mean).view(shape) * 255
 
 
 def as_pixels(x: Tensor, port: Port) -> Tensor:
-    """Unchanged, if the port does not take pixels or these are its codes already."""
+    """Changes nothing if the port does not take pixels, or if these are its codes already."""
     if not (port.mean and x.is_floating_point()):
         return x
     gain, offset = pixel_map(port)

@@ -1,4 +1,4 @@
-"""Inputs and outputs whose channels come last.
+"""Moves the channels of inputs and outputs to the end.
 
 Each gets a transpose to or from the model's order. It lies among the codes, next to the first or the last layer, where
 it cancels with the one that a backend needs for a convolution.
@@ -13,7 +13,7 @@ from qpipe.worker.toolchain import private
 
 
 def apply(module: GraphModule, ports: Ports) -> bool:
-    """Whether any port has a layout."""
+    """Tells whether any port has a layout."""
     for node, port in zip(module.graph.find_nodes(op="placeholder"), ports.inputs, strict=True):
         if port.layout:
             _take(module, node, len(port.shape))
@@ -61,7 +61,7 @@ def _give(module: GraphModule, result: Node) -> Node:
 
 
 def transposed(build: rewrite.Builder, node: Node, order: list[int], conversion: Node | None) -> Node:
-    """Of real values, or of codes with the encoding of a Q or a DQ."""
+    """Transposes real values, or codes with the encoding of a Q or a DQ."""
     aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
     if not conversion:
         return build(aten.contiguous.default, build(aten.permute.default, node, order))

@@ -1,4 +1,4 @@
-"""Tools for the prepared graph, in which each tensor to be quantized passes through an observer."""
+"""Works on the prepared graph, in which each tensor to be quantized passes through an observer."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -15,7 +15,7 @@ _BOUNDS = "qpipe_bounds"
 
 
 def groups(module: GraphModule) -> dict[Any, list[Node]]:
-    """Each observer, with all the places that share it and so will share one scale."""
+    """Maps each observer to all the places that share it, and so will share one scale."""
     found: dict[Any, list[Node]] = {}
     for node in module.graph.nodes:
         if node.op == "call_module":
@@ -24,12 +24,12 @@ def groups(module: GraphModule) -> dict[Any, list[Node]]:
 
 
 def is_calibrated(observer: Any) -> bool:
-    """As opposed to fixed, derived from others, or per channel."""
+    """Tells whether an observer is neither fixed, nor derived from others, nor per channel."""
     return isinstance(observer, HistogramObserver | MinMaxObserver)
 
 
 def like(module: GraphModule) -> Any:
-    """A new observer of the kind that the graph's other 8-bit activations have."""
+    """Makes a new observer of the kind that the graph's other 8-bit activations have."""
     affine = (x for x in groups(module) if is_calibrated(x) and x.qscheme == torch.per_tensor_affine)
     if (model := next((x for x in affine if x.dtype == torch.int8), None)) is None:
         return HistogramObserver(dtype=torch.int8)
@@ -37,7 +37,7 @@ def like(module: GraphModule) -> Any:
 
 
 def bypassed(module: GraphModule) -> GraphModule:
-    """Take the observers out of a copy of the graph, so that running it leaves them as they are."""
+    """Takes the observers out of a copy of the graph, so that running it leaves them as they are."""
     for places in groups(module).values():
         for place in places:
             _bypass(place)
@@ -51,12 +51,12 @@ def _bypass(place: Node) -> None:
 
 
 def mark_coded_ports(module: GraphModule, coded: Sequence[bool]) -> None:
-    """Note the ports whose scales firmware will see. `coded` goes through the inputs, and then the outputs."""
+    """Notes the ports whose scales firmware will see. `coded` goes through the inputs, and then the outputs."""
     module.meta[_CODED_PORTS] = list(coded)
 
 
 def at_coded_ports(module: GraphModule) -> set[Node]:
-    """What reads such an input, and what gives such an output. Passes leave their scales as they are."""
+    """Finds what reads such an input, and what gives such an output. Passes leave their scales as they are."""
     first = [list(node.users) for node in graphs.inputs(module)]
     last = [[node] for node in graphs.outputs(module)]
     return {node for nodes in itertools.compress((*first, *last), module.meta.get(_CODED_PORTS, ())) for node in nodes}
@@ -68,14 +68,14 @@ class FloatPorts(NamedTuple):
 
 
 def float_ports(module: GraphModule) -> FloatPorts:
-    """The nodes of the inputs and outputs that the program will have in float."""
+    """Finds the nodes of the inputs and outputs that the program will have in float."""
     inputs, outputs = graphs.inputs(module), graphs.outputs(module)
     coded = set(itertools.compress((*inputs, *outputs), module.meta.get(_CODED_PORTS, ())))
     return FloatPorts(*([x for x in side if graphs.is_float(x) and x not in coded] for side in (inputs, outputs)))
 
 
 def limit(place: Node, low: float, high: float) -> None:
-    """Have calibration pass over what lies beyond these at one place."""
+    """Has calibration pass over what lies beyond these at one place."""
     place.meta[_BOUNDS] = low, high
 
 

@@ -1,4 +1,4 @@
-"""Inputs that take pixels. The graph that is quantized takes them too, and normalises them itself."""
+"""Handles inputs that take pixels. The graph that is quantized takes them too, and normalises them itself."""
 
 from collections.abc import Container, Mapping
 from typing import Any
@@ -18,20 +18,20 @@ aten = torch.ops.aten
 
 
 def normalize(module: GraphModule, ports: Mapping[int, Port]) -> None:
-    """Make a graph of the model take pixels at these positions."""
+    """Makes a graph of the model take pixels at these positions."""
     for index, port in ports.items():
         gain, offset = interface.pixel_map(port)
         _map_input(module, index, 1 / gain, -offset / gain)
 
 
 def as_taken(x: Tensor, port: Port) -> Tensor:
-    """A sample for that graph. Codes cannot hold what lies outside the pixels' range."""
+    """Converts a sample for that graph. Codes cannot hold what lies outside the pixels' range."""
     values = interface.as_pixels(x, port)
     return values.clamp(0, 255) if port.mean and "float" not in port.dtype else values
 
 
 def quantized_model(quantize: Artifact) -> GraphModule:
-    """The quantize step's graph, ready to run on samples as the model takes them."""
+    """Loads the quantize step's graph, ready to run on samples as the model takes them."""
     module = graphs.unlift(graphs.load(quantize))
     for index, port in quantize.facts(QuantizeFacts).pixels.items():
         _map_input(module, index, *interface.pixel_map(port), like=module.graph.output_node())
@@ -50,7 +50,7 @@ def _map_input(module: GraphModule, index: int, gain: Tensor, offset: Tensor, li
 
 
 def keep_whole(calibrated: GraphModule, positions: Container[int]) -> None:
-    """Give pixels a scale of 1, so that they are their own codes. A DQ of an input stands for the model's own cast."""
+    """Gives pixels a scale of 1, so that they are their own codes. A DQ of an input stands for the model's own cast."""
     for index, node in enumerate(calibrated.graph.find_nodes(op="placeholder")):
         casts = [user for user in node.users if qdq.is_dequantize(user)]
         for place in (user for source in ([node] if index in positions else casts) for user in source.users):
@@ -60,5 +60,5 @@ def keep_whole(calibrated: GraphModule, positions: Container[int]) -> None:
 
 
 def _has_seen_pixels(observer: Any) -> bool:
-    """It may be shared with other tensors."""
+    """An observer may be shared with other tensors, and then has seen other values."""
     return bool(observer.dtype == torch.int8 and observer.min_val > -0.5 and observer.max_val < 255.5)

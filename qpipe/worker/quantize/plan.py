@@ -1,4 +1,4 @@
-"""How each node is to be quantized."""
+"""Turns the spec's rules into a choice for each node."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from qpipe.worker.quantize.rules import Rules
 
 @dataclass(frozen=True)
 class Plan:
-    """How each node is to be quantized. A choice of None leaves it in float."""
+    """Says how each node is to be quantized. A choice of None leaves it in float."""
 
     default: Choice
     others: list[Choice | None]
     choose: Callable[[Node], Choice | None]
     io: str
     weight_bits: Callable[[Node], int | None] = lambda _: None
-    """Applied once observers are placed, so a quantizer need not heed it."""
+    """This is applied after calibration, so a quantizer need not heed it."""
 
     def nodes(self, module: GraphModule, choice: Choice | None) -> Iterator[Node]:
         return (node for node in module.graph.nodes if self.choose(node) == choice)

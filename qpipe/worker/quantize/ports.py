@@ -1,4 +1,4 @@
-"""Programs that take and give integer codes.
+"""Makes a program take and give integer codes.
 
 The Q after each input and the DQ before each output go before lowering, while every backend still has them in one
 form. ExecuTorch's own passes work afterwards, and only where the partitioner happened to leave those nodes out.
@@ -24,7 +24,7 @@ _CODES = ("int8", "uint8", "int16")
 
 
 def convert(module: GraphModule, wanted: Ports) -> None:
-    """Give each input a first Q, and each output a last DQ, of the type that its port is to have.
+    """Gives each input a first Q, and each output a last DQ, of the type that its port is to have.
 
     An output that feeds an input gets that input's.
     """
@@ -56,7 +56,7 @@ def _of_pixels(port: Port) -> Encoding:
 
 
 def _recoded(inner: Encoding, port: Port) -> Encoding:
-    """The same range in the port's type. Between the two types of 8 bits nothing is lost."""
+    """Gives the same range in the port's type. Between the two types of 8 bits nothing is lost."""
     dtype, (lowest, highest), (low, high) = getattr(torch, port.dtype), port.limits, inner.range
     if dtype == inner.dtype:
         return inner
@@ -114,7 +114,7 @@ def _expose(module: GraphModule, given: list[Node], places: Sequence[int], wante
 
 
 def constant_methods(signature: ProgramSignature) -> dict[str, Any] | None:
-    """The methods through which a runner asks for scales, under the names that ExecuTorch gives them."""
+    """Makes the methods through which a runner asks for scales, under the names that ExecuTorch gives them."""
     methods = {}
     for method in signature.methods:
         own, prefix = signature.only(method), None if method == FORWARD else method

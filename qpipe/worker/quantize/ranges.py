@@ -11,14 +11,14 @@ from qpipe.worker.quantize import observers
 
 
 def choosing(module: GraphModule) -> list[Any]:
-    """Those that choose a range ahead of time. That of a bias follows from two others."""
+    """Lists the observers that choose a range ahead of time. That of a bias follows from two others."""
     found = (x for x in observers.groups(module) if hasattr(x, "calculate_qparams"))
     passive = PlaceholderObserver | DerivedObserverOrFakeQuantize
     return [x for x in found if not isinstance(x, passive) and not getattr(x, "is_dynamic", False)]
 
 
 def choose(observer: Any, low: float, high: float) -> None:
-    """In the place of the range that it would choose."""
+    """Overrides the range that it would choose."""
     pin(observer, *observer._calculate_qparams(torch.tensor(low), torch.tensor(high)))
 
 

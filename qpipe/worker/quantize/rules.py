@@ -1,4 +1,4 @@
-"""Match the spec's `overrides` and `keep_on_cpu` rules against nodes."""
+"""Matchs the spec's `overrides` and `keep_on_cpu` rules against nodes."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase

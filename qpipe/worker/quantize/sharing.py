@@ -1,4 +1,4 @@
-"""One scale and zero point for a value that a call gives and a later call takes."""
+"""Gives one scale and zero point to a value that a call gives and a later call takes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +11,7 @@ from qpipe.worker.quantize import observers, ranges
 
 
 def places(state: StateBuffer) -> list[Node]:
-    """The observers' calls that are nearest to it, past any moves in float."""
+    """Finds the observers' calls that are nearest to it, past any moves in float."""
 
     def after(node: Node) -> list[Node]:
         return list(node.users) if node in state.reads or _only_moves(node) else []
@@ -42,7 +42,7 @@ def share_ranges(calibrated: GraphModule, states: Iterable[StateBuffer]) -> list
 
 
 def _share(group: list[Any]) -> bool:
-    """The range that covers them all. A fixed one cannot change, so it has to cover the others as it is."""
+    """Chooses the range that covers them all. A fixed one cannot change, so it has to cover the others as it is."""
     if len({(x.dtype, x.quant_min, x.quant_max) for x in group}) != 1:
         return False
     chosen = {observer: observer.calculate_qparams() for observer in group}

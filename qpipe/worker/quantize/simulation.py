@@ -14,9 +14,9 @@ from qpipe.worker.quantize import observers, unfolded
 
 Samples = Callable[[], Iterator[eager.Sample]]
 Values = dict[Node, Any]
-"""The results of one sample, so far."""
+"""These are the results of one sample, so far."""
 Hook = Callable[[Node, Values], None]
-"""Called after each node, before any later one can overwrite what it took or gave."""
+"""A hook is called after each node, before any later one can overwrite what it took or gave."""
 
 
 class FakeQuantizer(torch.nn.Module):
@@ -64,7 +64,7 @@ class Simulation:
                 self.advance(self.constants, [node])
 
     def starts(self, samples: Iterable[eager.Sample], wanted: Collection[int]) -> Iterator[Values]:
-        """The inputs and the state that some samples begin with. State passes through all of them, in order."""
+        """Yields the inputs and the state that some samples begin with. State passes through all of them, in order."""
         for index, sample in enumerate(itertools.islice(samples, max(wanted, default=-1) + 1)):
             if index == 0 or eager.event_of(sample) == eager.RESTART:
                 state = {node.target: value.clone() for node, value in self.state.items()}

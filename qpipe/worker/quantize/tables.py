@@ -1,4 +1,4 @@
-"""Keep a function that is to become a table from the quantizer, which would take it apart or pass over it.
+"""Keeps a function that is to become a table from the quantizer, which would take it apart or pass over it.
 
 While observers are placed, a `tanh` stands in for it. So its argument and its result are quantized, as the spec says
 for that layer, and nothing between them is.

@@ -1,4 +1,4 @@
-"""How far a tensor will go on samples that calibration has not seen.
+"""Predicts how far a tensor will go on samples that calibration has not seen.
 
 A new sample passes the furthest of n others once in n + 1 times, whatever their distribution. How far it then goes is
 read from the gaps between the furthest few, on the assumption that the tail falls off exponentially.
@@ -23,27 +23,27 @@ _FEWEST_SAMPLES = 8
 
 @dataclass(frozen=True)
 class Tail:
-    """One end of a tensor's values, with the sign that makes it the upper one."""
+    """Describes one end of a tensor's values, with the sign that makes it the upper one."""
 
     end: float
     length: float
-    """The mean distance beyond the end, of a value that passes it."""
+    """A value that passes the end goes so far beyond it, on average."""
     chance: float
-    """That a value does."""
+    """A value passes the end with this probability."""
 
     def clipping_noise(self, end: float) -> float:
-        """The mean squared error, in a range that reaches at least as far."""
+        """Gives the mean squared error, in a range that reaches at least as far."""
         return 2 * self.chance * self.length**2 * math.exp((self.end - end) / self.length) if self.length else 0
 
     def best_end(self, span: float) -> float:
-        """Where a further step outwards adds as much rounding noise as it saves in clipping."""
+        """Finds where a further step outwards adds as much rounding noise as it saves in clipping."""
         worth = 12 * _STEPS**2 * self.chance * self.length / span
         return self.end + self.length * math.log(worth) if worth > 1 else self.end
 
 
 @dataclass
 class Seen:
-    """What passed one place during calibration."""
+    """Records what passed one place during calibration."""
 
     lows: list[float] = field(default_factory=list)
     highs: list[float] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Seen:
 
 
 def watch(prepared: GraphModule) -> None:
-    """Have each observer of an activation note what passes it."""
+    """Has each observer of an activation note what passes it."""
     fixed = graphs.constants(prepared)
     for observer, places in observers.groups(prepared).items():
         if observers.is_calibrated(observer):
@@ -88,6 +88,6 @@ def _in_turn(places: list[Node], fixed: set[Node]) -> Any:
 
 
 def seen(place: Node) -> Seen | None:
-    """If there is enough of it to tell anything from."""
+    """Gives what passed a place, if there is enough of it to tell anything from."""
     found: Seen | None = place.meta.get(_KEY)
     return found if found and len(found.highs) >= _FEWEST_SAMPLES and 0 < found.squares < math.inf else None

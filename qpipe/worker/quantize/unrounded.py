@@ -1,4 +1,4 @@
-"""Have a float layer get a float value as it is.
+"""Has a float layer get a float value as it is.
 
 A quantizer rounds every input and output of a graph, and whatever only moves data, even where the tensors on both sides
 are float. A layer is kept in float because it cannot bear just that.
@@ -15,7 +15,7 @@ StaysFloat = Callable[[Node], bool]
 
 
 def keep_moves(module: GraphModule, stays_float: StaysFloat) -> None:
-    """Before the quantizer runs: the moves from a float value to a float layer, or from one to a float output."""
+    """Keeps in float the moves from a float value to a float layer or a float output. It runs before the quantizer."""
     exact = floats.unrounded(module, stays_float, observers.float_ports(module).inputs)
     computed = floats.unrounded(module, stays_float, ())
     wanted = {x for x in observers.float_ports(module).outputs if x in computed}
@@ -26,7 +26,7 @@ def keep_moves(module: GraphModule, stays_float: StaysFloat) -> None:
 
 
 def bypass_observers(prepared: GraphModule, stays_float: StaysFloat) -> None:
-    """After it has run. Integer layers that read the same tensor keep their observer."""
+    """Runs after the quantizer. Integer layers that read the same tensor keep their observer."""
     ports = observers.float_ports(prepared)
     for node in graphs.calls(prepared):
         for place in (x for x in node.all_input_nodes if x.op == "call_module" and stays_float(node)):

@@ -1,1 +1,1 @@
-"""One module for each kind of job. Its `run(job, out)` writes files into `out` and returns facts."""
+"""Each kind of job has a module here, whose `run(job, out)` writes files into `out` and returns facts."""

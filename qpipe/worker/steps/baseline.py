@@ -1,4 +1,4 @@
-"""Run the float model: see whether it works at all, and keep its outputs for everything else to be held to."""
+"""Runs the float model to see whether it works at all, and keeps its outputs as the reference for later steps."""
 
 import math
 from pathlib import Path
@@ -52,7 +52,7 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
 
 
 def _vary(results: Series) -> list[bool]:
-    """For each output, whether it changes by more than float32 rounds."""
+    """Tells for each output whether it changes by more than float32 rounds."""
     first, varies = results[0], [False] * len(results[0])
     for other in results:
         if all(varies):

@@ -1,4 +1,4 @@
-"""Bundle the shipped bytes with test inputs and the outputs to expect, for ExecuTorch's own runners."""
+"""Bundles the shipped bytes with test inputs and the outputs to expect, for ExecuTorch's own runners."""
 
 from pathlib import Path
 

@@ -34,7 +34,7 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
 
 
 def _given_as_pixels(job: Calibrate) -> list[int]:
-    """The inputs that are to be uint8, and whose samples are bytes that use most of that range."""
+    """Lists the inputs that are to be uint8, and whose samples are bytes that use most of that range."""
     dtypes = job.interface.dtypes()
     return [
         index

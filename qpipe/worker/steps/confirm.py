@@ -1,4 +1,4 @@
-"""Tie the bytes that ship to what was evaluated: each VGF blob to its TOSA graph, and a GPU's outputs to a rerun."""
+"""Ties the bytes that ship to what was evaluated: each VGF blob to its TOSA graph, and a GPU's outputs to a rerun."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Run the serialized program on every sample, and compare it with the graphs."""
+"""Runs the serialized program on every sample, and compares it with the graphs."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path

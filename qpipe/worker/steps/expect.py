@@ -1,4 +1,4 @@
-"""Run a .pte from any source on its owner's inputs, against the outputs that they expect."""
+"""Runs a .pte from any source on its owner's inputs, against the outputs that they expect."""
 
 import tempfile
 from contextlib import ExitStack

@@ -1,4 +1,4 @@
-"""Record what each fed input holds before the first call, so that firmware starts where verification did."""
+"""Records what each fed input holds before the first call, so that firmware starts where verification did."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Run a finished build on the user's inputs, read as the build read its own."""
+"""Runs a finished build on the user's inputs, reads as the build read its own."""
 
 import itertools
 import zipfile
@@ -26,7 +26,7 @@ from qpipe.worker.runtime.program import Program
 
 _FURTHEST_PIXEL = 1024
 _OVERSHOOT = 0.1
-"""By how much of its range a filter may take a picture or a sound beyond it."""
+"""A filter may take a picture or a sound beyond its range by this share of it."""
 _AS_PIXELS = Preprocess(std=[1 / 255])
 
 
@@ -72,7 +72,7 @@ def _samples(job: Infer, data: DataSpec) -> Iterator[eager.Sample]:
 
 
 def _records(job: Infer, data: DataSpec) -> Iterator[Record]:
-    """With the first of the build's settings that fits the data."""
+    """Reads the data with the first of the build's settings that fits it."""
     ports, fed = list(map(_as_read, job.signature.inputs)), {port.feeds for port in job.signature.outputs}
     errors = []
     for settings in job.as_built if data in job.as_built else (*job.as_built, data):
@@ -113,13 +113,13 @@ def _require_order(query: Query, job: Infer) -> None:
 
 
 def _span(job: Infer) -> tuple[float, float] | None:
-    """Of the build's samples for the first input, which is the one that pictures and sounds fill."""
+    """Gives the span of the build's samples for the first input, which is the one that pictures and sounds fill."""
     spans = [reading.spans[0] for reading in job.readings if reading.spans]
     return (min(x.low for x in spans), max(x.high for x in spans)) if spans else None
 
 
 def _is_settled(kind: str, job: Infer) -> bool:
-    """Whether the build or the input itself says what values a picture or a sound becomes."""
+    """Tells whether the build or the input itself says what values a picture or a sound becomes."""
     port = _as_read(job.signature.inputs[0])
     is_stated = kind == "pictures" and bool(job.preprocess or port.mean)
     return is_stated or port.dtype != "float32" or any(reading.kind == kind for reading in job.readings)
@@ -146,7 +146,7 @@ def _require_known_scale(query: Query, job: Infer) -> None:
 
 
 def _as_read(port: Port) -> Port:
-    """As the model has it."""
+    """Gives the port as the model has it."""
     ordered = port.with_axis_moved(-1, 1) if port.layout else port
     return ordered.model_copy(update={"dtype": "float32" if port.scale else port.dtype})
 

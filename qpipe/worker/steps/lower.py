@@ -121,7 +121,7 @@ def _as_methods(
 
 
 def _only_copies(node: Node) -> bool:
-    """One buffer to another. A delegate would get an output that nothing in it writes."""
+    """Tells whether it copies one buffer to another. A delegate would get an output that nothing in it writes."""
     return graphs.is_call(node, "copy") and all(x.op == "placeholder" for x in node.all_input_nodes)
 
 
@@ -131,7 +131,7 @@ def _names_within(partition: list[Node], hooks: Hooks) -> dict[str, str]:
 
 
 def lifted(program: ExportedProgram) -> dict[str, Any]:
-    """The fields of a fix's context that say what the placeholders are."""
+    """Gives the fields of a fix's context that say what the placeholders are."""
     signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs if spec.target in tensors}
     state = frozenset(name for name, target in targets.items() if target in signature.buffers_to_mutate.values())
@@ -139,7 +139,7 @@ def lifted(program: ExportedProgram) -> dict[str, Any]:
 
 
 def _instructions(module: GraphModule) -> Iterator[tuple[Node, list[Node]]]:
-    """Each node that became an instruction, whose index the emitter left as its debug handle, and what it computes."""
+    """Yields each node that became an instruction, with what it computes. Its debug handle is its index."""
     for node in graphs.calls(module):
         if node.target is executorch_call_delegate:
             delegate: Any = graphs.attribute(module, graphs.source(node))

@@ -1,4 +1,4 @@
-"""Run the quantized graph, compare it with the float one, and keep its outputs for the program to be held to."""
+"""Runs the quantized graph, compares it with the float one, and keeps its outputs as the program's reference."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from qpipe.worker.steps.baseline import OUTPUTS, SCORES
 
 _FINE_DB = 30
 _Pair = tuple[Series, Series]
-"""The float graph's outputs, and the quantized graph's."""
+"""A pair has the float graph's outputs, and the quantized graph's."""
 
 
 def run(job: Measure, out: Path) -> MeasureFacts:
@@ -62,7 +62,7 @@ def run(job: Measure, out: Path) -> MeasureFacts:
 
 @contextmanager
 def _scores(job: Measure, quantized: GraphModule, samples: Series, results: Series) -> Iterator[_Pair]:
-    """The outputs of both graphs, with each choice replaced by the scores that it is made from."""
+    """Gives the outputs of both graphs, with each choice replaced by the scores that it is made from."""
     if not (job.baseline.folder / SCORES).exists():
         yield Series(job.baseline.folder / OUTPUTS), results
         return
@@ -93,7 +93,7 @@ def _of_choice(at: int, name: str, sources: Sources, given: _Pair, real: _Pair, 
 
 
 def _without_last_rounding(quantized: GraphModule, output: int) -> GraphModule:
-    """The output's own, and those of the constant offsets and the moves on the way to it."""
+    """Removes the output's own rounding, and that of the constant offsets and the moves on the way to it."""
     module = eager.fork(quantized)
     fixed = graphs.constants(module)
 

@@ -87,7 +87,7 @@ class Preparation:
         return module
 
     def samples(self) -> Iterator[eager.Sample]:
-        """The calibration samples, as the graph takes them."""
+        """Yields the calibration samples, as the graph takes them."""
         return (eager.with_event(map(pixels.as_taken, x, self.ports.inputs), eager.event_of(x)) for x in self._samples)
 
     def with_observers(self, module: GraphModule) -> GraphModule:
@@ -105,12 +105,12 @@ class Preparation:
         return module
 
     def _tables(self, module: GraphModule) -> list[Node]:
-        """The embeddings that will be quantized by a fix of the conversion."""
+        """Lists the embeddings that will be quantized by a fix of the conversion."""
         return graphs.calls(module, "embedding") if self.job.profile.capabilities.takes_float else []
 
 
 def _asks_for_more(settings: QuantizerSpec) -> bool:
-    """Than a model that came quantized can do."""
+    """Tells whether the spec asks for more than a model that came quantized can do."""
     others = settings.model_fields_set - {"io", "scheme", "recover"}
     return bool(others) or settings.recover == "on"
 

@@ -1,4 +1,4 @@
-"""Work out what each partition has to give, before it is compiled."""
+"""Works out what each partition has to give, before it is compiled."""
 
 from pathlib import Path
 

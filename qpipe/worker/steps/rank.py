@@ -1,4 +1,4 @@
-"""For `scheme: auto`: what each layer would lose and save with fewer bits, and each tensor gain with more."""
+"""Measures for `scheme: auto` what each layer would lose and save with fewer bits, and each tensor gain with more."""
 
 import glob
 from collections import Counter
@@ -59,7 +59,7 @@ def run(job: Rank, out: Path) -> RankingFacts:
 
 
 def _free_units(weights: list[Weight], work: Preparation) -> list[list[Weight]]:
-    """Those whose bits the spec leaves open. Weights of one call, as in an LSTM, go together: no rule parts them."""
+    """Groups the weights whose bits the spec leaves open. Those of one call go together, since no rule parts them."""
     units: list[tuple[set[Origin | None], list[Weight]]] = []
     for weight in weights:
         calls = {origins.of(call) for call in weight.calls}
@@ -82,7 +82,7 @@ def _bytes(weight: Weight, rounded: Rounded, bits: int, work: Preparation) -> in
 
 
 def _tensors(module: GraphModule, work: Preparation) -> Iterator[tuple[list[Node], list[Node]]]:
-    """The places that share a scale, and the calls that have to be widened for them. None where that cannot be."""
+    """Yields the places that share a scale, and the calls that have to be widened for them, if they can be."""
     ports = observers.at_coded_ports(module)
     for observer, places in observers.groups(module).items():
         makers = (x for place in places for x in graphs.reachable(graphs.source(place), _unrounded_inputs))

@@ -1,4 +1,4 @@
-"""Read a .pte from any source."""
+"""Reads a .pte from any source."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Fit the weights to the calibration samples as they are rounded, and keep them if that helps."""
+"""Fits the weights to the calibration samples as they are rounded, and keeps them if that helps."""
 
 from pathlib import Path
 

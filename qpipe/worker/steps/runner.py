@@ -1,4 +1,4 @@
-"""Run the program through the user's own runner, and compare what it writes in the same way."""
+"""Runs the program through the user's own runner, and compares what it writes in the same way."""
 
 import math
 import shutil

@@ -1,4 +1,4 @@
-"""Read a set of samples once, into the form that every later step streams: a sample of each method for each round."""
+"""Reads a set of samples once, into the series that every later step streams: one sample of each method at a time."""
 
 import itertools
 import shutil
@@ -21,7 +21,7 @@ from qpipe.worker.frontend.data.tally import Distinct, Tally
 from qpipe.worker.ir import eager
 
 _FIRST = 8
-"""How many samples the prelude may draw on."""
+"""The prelude may draw on so many samples."""
 
 
 @dataclass

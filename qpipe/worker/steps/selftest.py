@@ -1,4 +1,4 @@
-"""Record what the host gets for a sample, and how far a healthy device may be from that.
+"""Records what the host gets for a sample, and how far a healthy device may be from that.
 
 The file of calls has, for each: its method's number in a byte; for each input, a length and so many bytes, which repeat
 to fill it; a count of checksums, each as an instruction, a place in the arenas, a size and a CRC-32; and the outputs.
@@ -32,10 +32,10 @@ from qpipe.worker.runtime.program import Program
 from qpipe.worker.runtime.recording import RecordedCall, Recorder, Recording
 
 _LAST_BITS = 2**-20
-"""Of an output's peak. A DQ may multiply in single or in double precision."""
+"""Outputs may differ by this share of their peak, since a DQ may multiply in single or in double precision."""
 _CANDIDATES = 24
 _PERIODS = 251, 1021
-"""In elements, of the excerpt that stands in for a large input. They are prime, so that rows and channels differ."""
+"""An excerpt of so many elements stands in for a large input. They are prime, so that rows and channels differ."""
 
 
 def run(job: SelfTest, out: Path) -> SelfTestFacts:
@@ -73,20 +73,20 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
 
 
 def _single(samples: Series, is_exact: bool) -> list[list[int]]:
-    """From all over the data, since a file may be sorted. Float kernels are slow on the host, so they get a few."""
+    """Picks from all over the data, since a file may be sorted. Float kernels are slow here, so they get a few."""
     count = min(len(samples), _CANDIDATES if is_exact else _CANDIDATES // 3)
     return [[index * len(samples) // count if is_exact else index] for index in range(count)]
 
 
 def _with_state(samples: Series) -> list[int]:
-    """A second round shows that state is carried over, and one after each command what that does."""
+    """A second iteration shows that state is carried over, and one after each command shows what that does."""
     return [*range(min(len(samples), 2)), *(index for index in range(len(samples)) if samples.event(index) > 0)]
 
 
 def _best_calls(
     program: Program, methods: list[Method], ports: ProgramSignature, samples: Series, candidates: list[list[int]]
 ) -> list[RecordedCall]:
-    """Those of the candidate whose results are furthest from saturation.
+    """Gives the calls of the candidate whose results are furthest from saturation.
 
     Repeated excerpts take the place of large inputs if they do half as well. That is for exact programs alone, since
     what rounding explains has been measured on real samples.
@@ -121,13 +121,13 @@ def _is_large(port: Port, period: int) -> bool:
 
 
 def _repeated_excerpt(x: Tensor, period: int) -> Tensor:
-    """The one that varies most."""
+    """Picks the excerpt that varies most."""
     excerpts = x.flatten().unfold(0, period, period)
     return excerpts[excerpts.double().var(1).argmax()][torch.arange(x.numel()) % period].view(x.shape)
 
 
 def _off_ties(sample: list[Tensor], method: Method) -> list[Tensor]:
-    """Each value in the middle of its code, since instruction sets round a tie differently."""
+    """Moves each value to the middle of its code, since instruction sets round a tie differently."""
     scales = exactness.input_scales(method)
     return [
         (x / scales[tensor.id]).round() * scales[tensor.id] if tensor.id in scales else x
@@ -157,7 +157,7 @@ def _is_choice(port: Port) -> bool:
 
 
 def _flips(measured: Path, output: int) -> list[int]:
-    """By sample: how many indices or bits of a mask rounding alone changes."""
+    """Counts for each sample how many indices or bits of a mask rounding alone changes."""
     expected, nudged = rounding.nudged_outputs(measured, output)
     return list(map(int, (nudged != expected).any(0).unsqueeze(-1).flatten(1).sum(1)))
 

@@ -1,4 +1,4 @@
-"""Per layer: its share of the quantization error, and its saturation. It needs no program."""
+"""Measures each layer's share of the quantization error, and its saturation. It needs no program."""
 
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from qpipe.worker.quantize import pixels
 
 _SAMPLES = 8
 _WORST = 8
-"""Some of them only pass on the error of another."""
+"""So many layers are examined, since some only pass on the error of another."""
 
 
 def run(job: Sensitivity, out: Path) -> SensitivityFacts:
@@ -52,7 +52,7 @@ def run(job: Sensitivity, out: Path) -> SensitivityFacts:
 
 
 def _layers(attribution: Attribution) -> list[tuple[list[str], list[str]]]:
-    """Each layer's calls, and the layers that feed it. A call with no Q of its own joins the activation after it."""
+    """Gives each layer's calls, and the layers that feed it. A call with no Q joins the activation after it."""
     ids, fixed = call_ids(attribution.exported), graphs.constants(attribution.exported)
     quantized, layer_of = set(attribution.watched.values()), dict[Node, Node]()
     members: dict[Node, list[Node]] = {}

@@ -1,4 +1,4 @@
-"""Compile each delegate's TOSA graph, write the bytes that ship, and read the facts back from those bytes."""
+"""Compiles each delegate's TOSA graph, writes the bytes that ship, and reads the facts back from those bytes."""
 
 from pathlib import Path
 
@@ -49,12 +49,12 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
 
 
 def _origins(pte: Pte, lowered: LowerFacts) -> dict[int, dict[str, Origin]]:
-    """For each delegate, by the name of a tensor."""
+    """Gives for each delegate the origins of its tensors, by their names."""
     program, found = contents.describe(pte), {}
     placements = filter(None, map(lowered.placement, program.instructions()))
     origins = {origin.node: origin for placement in placements for origin in placement.origins}
-    for step in program.instructions():
-        if step.delegate is not None and (placement := lowered.placement(step)):
+    for call in program.instructions():
+        if call.delegate is not None and (placement := lowered.placement(call)):
             named = {tensor: origins[node] for tensor, node in placement.tensors.items() if node in origins}
-            found[program.delegate_number(step)] = named
+            found[program.delegate_number(call)] = named
     return found

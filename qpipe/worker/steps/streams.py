@@ -1,4 +1,4 @@
-"""Run the command streams of a .pte from any source."""
+"""Runs the command streams of a .pte from any source."""
 
 from pathlib import Path
 

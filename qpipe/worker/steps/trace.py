@@ -1,4 +1,4 @@
-"""Add to each measured layer where it runs and its cycles, and find where a wrong program first diverges."""
+"""Adds to each measured layer where it runs and its cycles, and finds where a wrong program first diverges."""
 
 from collections import Counter
 from pathlib import Path
@@ -44,33 +44,44 @@ def run(job: Trace, out: Path) -> TraceFacts:
     return facts
 
 
-def _named(step: Instruction) -> str:
-    what = f"partition {step.delegate} ({step.op})" if step.delegate is not None else f"the kernel {step.op}"
-    return f"{what}, instruction {step.index}" + ("" if step.method == FORWARD else f" of {step.method}")
+def _named(instruction: Instruction) -> str:
+    what = (
+        f"partition {instruction.delegate} ({instruction.op})"
+        if instruction.delegate is not None
+        else f"the kernel {instruction.op}"
+    )
+    return f"{what}, instruction {instruction.index}" + (
+        "" if instruction.method == FORWARD else f" of {instruction.method}"
+    )
 
 
-def _place(step: Instruction) -> str:
-    if step.delegate is not None:
-        return targets.delegate_kind(step.op).place
-    return "cpu-float" if any(tensor.is_float for tensor in step.reads) else "cpu-int"
+def _place(instruction: Instruction) -> str:
+    if instruction.delegate is not None:
+        return targets.delegate_kind(instruction.op).place
+    return "cpu-float" if any(tensor.is_float for tensor in instruction.reads) else "cpu-int"
 
 
 def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
     """A call that is split goes by its slowest part."""
-    steps = [step for step in program.instructions() if not step.converts]
-    steps.sort(key=lambda step: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(step)))
-    return {x.node: _place(step) for step in steps if (found := lowered.placement(step)) for x in found.origins}
+    steps = [instruction for instruction in program.instructions() if not instruction.converts]
+    steps.sort(key=lambda instruction: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(instruction)))
+    return {
+        x.node: _place(instruction)
+        for instruction in steps
+        if (found := lowered.placement(instruction))
+        for x in found.origins
+    }
 
 
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
-    """By call. A compiler names each of its operators after a tensor, at times with a suffix of its own."""
+    """Sums the cycles by call. A compiler names each of its operators after a tensor, at times with a suffix."""
     cycles = Counter[str]()
     payloads = Pte((job.program.folder / PROGRAM).read_bytes()).payloads(job.program.folder / DELEGATES)
-    for step in program.instructions():
-        if step.delegate is None or not (placement := lowered.placement(step)):
+    for instruction in program.instructions():
+        if instruction.delegate is None or not (placement := lowered.placement(instruction)):
             continue
-        names, payload = placement.tensors, payloads[program.delegate_number(step)]
-        for result, count in support.for_delegate(step.op).cycles_by_tensor(payload):
+        names, payload = placement.tensors, payloads[program.delegate_number(instruction)]
+        for result, count in support.for_delegate(instruction.op).cycles_by_tensor(payload):
             if tensor := max((name for name in names if f"{result}_".startswith(f"{name}_")), key=len, default=None):
                 cycles[names[tensor]] += count
     return cycles

@@ -1,5 +1,3 @@
-"""Cortex-M, with CMSIS-NN's kernels."""
-
 from qpipe.worker.backends.cortex_m.lowering import CortexM
 
 __all__ = ["CortexM"]

@@ -35,62 +35,62 @@ class Derived:
     """The bytes that it needs are given by instruction set and by argument."""
 
 
-def faults(step: Instruction, derived: Derived) -> Iterator[KernelFault]:
+def faults(call: Instruction, derived: Derived) -> Iterator[KernelFault]:
     for isa in INSTRUCTION_SETS:
-        for problem, why in _isa_faults(step, isa, derived):
+        for problem, why in _isa_faults(call, isa, derived):
             yield KernelFault(instruction_sets=[isa], problem=problem, why=why, cause="instruction-set")
-    for problem, why in (refusals := list(_refusals(step, derived.shifts))):
+    for problem, why in (refusals := list(_refusals(call, derived.shifts))):
         yield KernelFault(instruction_sets=list(INSTRUCTION_SETS), problem=problem, why=why, cause="arguments")
     for isa in () if refusals else INSTRUCTION_SETS:  # the limits are those of calls that the C code takes
-        for x in broken_limits(KernelCall.in_program(step, isa)):
+        for x in broken_limits(KernelCall.in_program(call, isa)):
             if not x.mended_in:
                 yield KernelFault(instruction_sets=[isa], problem=x.problem, why=x.why, cause="limit", fix=x.fix)
 
 
-def dim_orders(step: Instruction) -> dict[str, list[int]]:
-    name, out = step.name, step.tensors["out"]
-    data = {key: x for key, x in step.tensors.items() if not key.endswith("scratch") and key != "lut"}
+def dim_orders(call: Instruction) -> dict[str, list[int]]:
+    name, out = call.name, call.tensors["out"]
+    data = {key: x for key, x in call.tensors.items() if not key.endswith("scratch") and key != "lut"}
     contiguous = {key: list(range(len(x.shape))) for key, x in data.items()}
     if name.endswith(("conv2d", "pool2d")):
         return contiguous | {"input": _CHANNELS_LAST, "out": _CHANNELS_LAST}
     # The C code takes any tensor that could be channels-last to be so, and pads it as such.
     if name == "pad" and data["input"].is_stored_as(_CHANNELS_LAST):
         return dict.fromkeys(data, _CHANNELS_LAST)
-    if (name in _SAME_ORDER or step.converts) and all(x.shape == out.shape for x in data.values()):
+    if (name in _SAME_ORDER or call.converts) and all(x.shape == out.shape for x in data.values()):
         return dict.fromkeys(data, out.dim_order)
     if name in _SAME_ORDER and name.startswith("quantized_"):  # the one broadcast that they have is by channel
         return dict.fromkeys(data, _CHANNELS_LAST)
     return contiguous
 
 
-def needs(step: Instruction) -> Iterator[Requirement]:
-    limits = broken_limits(KernelCall.in_program(step, "scalar")) if step.tensors else []
+def needs(call: Instruction) -> Iterator[Requirement]:
+    limits = broken_limits(KernelCall.in_program(call, "scalar")) if call.tensors else []
     yield Requirement(library="CMSIS-NN", release=max((x.mended_in for x in limits if x.mended_in), default=_OLDEST))
-    if step.name in NEW_KERNELS:
-        yield Requirement(library=EXECUTORCH, release=NEW_KERNELS[step.name], feature=step.op)
-    for release, feature in _of_executorch(step) if step.tensors else ():
+    if call.name in NEW_KERNELS:
+        yield Requirement(library=EXECUTORCH, release=NEW_KERNELS[call.name], feature=call.op)
+    for release, feature in _of_executorch(call) if call.tensors else ():
         yield Requirement(library=EXECUTORCH, release=release, feature=feature)
 
 
-def _of_executorch(step: Instruction) -> Iterator[tuple[tuple[int, int], str]]:
+def _of_executorch(call: Instruction) -> Iterator[tuple[tuple[int, int], str]]:
     for (kernel, argument), release in _NEW_ARGUMENTS.items():
-        if step.name == kernel and argument in step.options:
-            yield release, f"the argument {argument} of {step.op}"
-    if "scratch" in step.tensors:
-        yield (1, 4), f"the argument scratch of {step.op}"
-    if step.converts and any(x.dtype == "int16" for x in step.tensors.values()):
-        yield (1, 3), f"int16 in {step.op}"
-    if step.name == "pad" and len(step.reads[0].shape) == 4:  # 1.2 takes the amounts in another order, and says nothing
-        yield (1, 3), f"four axes in {step.op}"
-    if "conv2d" in step.name and len(step.options["padding"]) == 4:
-        yield (1, 6), f"four amounts of padding in {step.op}"
+        if call.name == kernel and argument in call.options:
+            yield release, f"the argument {argument} of {call.op}"
+    if "scratch" in call.tensors:
+        yield (1, 4), f"the argument scratch of {call.op}"
+    if call.converts and any(x.dtype == "int16" for x in call.tensors.values()):
+        yield (1, 3), f"int16 in {call.op}"
+    if call.name == "pad" and len(call.reads[0].shape) == 4:  # 1.2 takes the amounts in another order, and says nothing
+        yield (1, 3), f"four axes in {call.op}"
+    if "conv2d" in call.name and len(call.options["padding"]) == 4:
+        yield (1, 6), f"four amounts of padding in {call.op}"
 
 
-def _isa_faults(step: Instruction, isa: str, derived: Derived) -> Iterator[Fault]:
-    if step.name == "quantized_linear":
-        if isa == "mve" and "kernel_sum" not in step.tensors:
+def _isa_faults(call: Instruction, isa: str, derived: Derived) -> Iterator[Fault]:
+    if call.name == "quantized_linear":
+        if isa == "mve" and "kernel_sum" not in call.tensors:
             yield "has no kernel_sum", "the MVE kernel needs it, and fails without"
-        elif isa == "mve" and "bias" in step.tensors and derived.bias_in_kernel_sum:
+        elif isa == "mve" and "bias" in call.tensors and derived.bias_in_kernel_sum:
             yield "has a bias that its kernel_sum does not hold", "the MVE kernel ignores bias, so it is lost"
         elif isa != "mve" and derived.bias_in_kernel_sum:
             yield (
@@ -98,20 +98,20 @@ def _isa_faults(step: Instruction, isa: str, derived: Derived) -> Iterator[Fault
                 f"the {isa} kernel ignores kernel_sum, so the bias is lost",
             )
     for argument, needed in derived.scratch.get(isa, {}).items():
-        if (given := step.tensors[argument].bytes if argument in step.tensors else 0) < needed:
+        if (given := call.tensors[argument].bytes if argument in call.tensors else 0) < needed:
             yield (
                 f"has {given} bytes of {argument}, and needs {needed} on {isa}",
                 "it writes past the buffer, into other tensors",
             )
 
 
-def _refusals(step: Instruction, shifts: Sequence[int]) -> Iterator[Fault]:
+def _refusals(call: Instruction, shifts: Sequence[int]) -> Iterator[Fault]:
     """What the C code of every instruction set cannot do."""
-    name, tensors, options = step.name.removesuffix("_nhwc"), step.tensors, step.options
-    fails, first = "the C kernel fails or aborts", step.reads[0]
-    narrow = ("int8", "int16") if step.converts or name == "quantized_div" else ("int8",)
+    name, tensors, options = call.name.removesuffix("_nhwc"), call.tensors, call.options
+    fails, first = "the C kernel fails or aborts", call.reads[0]
+    narrow = ("int8", "int16") if call.converts or name == "quantized_div" else ("int8",)
     for argument, tensor in tensors.items():
-        is_real = (step.quantizes and argument == "input") or (step.dequantizes and argument == "out")
+        is_real = (call.quantizes and argument == "input") or (call.dequantizes and argument == "out")
         allowed = ("float32",) if is_real else ("int32",) if argument in _WIDE_ARGUMENTS else narrow
         if tensor.dtype not in allowed and not argument.endswith("scratch"):
             yield f"gets {tensor.dtype} for {argument}", f"the C kernel takes {' or '.join(allowed)}"
@@ -135,7 +135,7 @@ def _refusals(step: Instruction, shifts: Sequence[int]) -> Iterator[Fault]:
         options["dim"] % len(first.shape) != len(first.shape) - 1 or options["output_zero_point"] != -128
     ):
         yield "is not over the last axis with an output zero point of -128", fails
-    if name in ("pad", "transpose", "minimum", "maximum") and any(len(x.shape) > 4 for x in step.reads):
+    if name in ("pad", "transpose", "minimum", "maximum") and any(len(x.shape) > 4 for x in call.reads):
         yield "has more than four axes", "the C kernel handles four"
     if name == "pad" and min(options["pre_pad"] + options["post_pad"]) < 0:
         yield "has negative padding", "the C kernel takes it as a huge size"

@@ -1,4 +1,4 @@
-"""CMSIS-NN's kernels on the host.
+"""Runs CMSIS-NN's kernels on the host.
 
 Most are ExecuTorch's own Python references. Its convolution loops over channels and cannot dilate, and its average
 pool and its softmax round otherwise than the C code, so those three are qpipe's own.
@@ -38,7 +38,7 @@ def call(op: str, values: list[Any]) -> None:
 
 
 def _requantize(sums: Tensor, multipliers: Tensor, shifts: Tensor) -> Tensor:
-    """arm_nn_requantize: a rounding high multiply, then a division that rounds halves away from zero."""
+    """Does as arm_nn_requantize does: a rounding high multiply, then a division that rounds halves away from zero."""
     multipliers, shifts = multipliers.long().view(-1, 1, 1), shifts.long().view(-1, 1, 1)
     right = (-shifts).clamp(min=0)
     high = (sums * (multipliers << shifts.clamp(min=0)) + (1 << 30)) >> 31

@@ -1,4 +1,4 @@
-"""The calls that CMSIS-NN's C code takes and gets wrong. `isa-contract` refuses them, and the fixes avoid them."""
+"""Lists the calls that CMSIS-NN's C code takes and gets wrong. `isa-contract` refuses them, and fixes avoid them."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ CONVOLUTION, DEPTHWISE, TRANSPOSED = (f"quantized_{kind}conv2d" for kind in ("",
 _INT16_MAX, _UINT16_MAX = (1 << 15) - 1, (1 << 16) - 1
 _MVE_LANES = 8
 SOFTMAX_FRACTION_BITS = 26
-"""Of the scaled differences from a row's maximum."""
+"""The scaled differences from a row's maximum have so many."""
 
 
 @dataclass(frozen=True)
 class KernelCall:
-    """One call of a kernel on one instruction set. A convolution's input and result are NHWC, whatever its layout."""
+    """Describes a kernel's call on one instruction set. A convolution's input and result are always NHWC here."""
 
     name: str
     isa: str
@@ -30,8 +30,13 @@ class KernelCall:
         return cls(name.removesuffix("_nhwc"), isa, shapes, options)
 
     @classmethod
-    def in_program(cls, step: Instruction, isa: str) -> Self:
-        return cls.of(step.name, isa, {key: tensor.shape for key, tensor in step.tensors.items()}, step.options)
+    def in_program(cls, instruction: Instruction, isa: str) -> Self:
+        return cls.of(
+            instruction.name,
+            isa,
+            {key: tensor.shape for key, tensor in instruction.tensors.items()},
+            instruction.options,
+        )
 
     @property
     def window(self) -> Sequence[int]:
@@ -43,23 +48,23 @@ class KernelCall:
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether a convolution goes to the kernel for windows of one element."""
+        """Tells whether a convolution goes to the kernel for windows of one element."""
         is_single = max(*self.window, *self.options["dilation"]) == 1
         return is_single and not any(self.options["padding"][:2]) and not self.is_grouped
 
     @property
     def is_reversed(self) -> bool:
-        """Whether a transposed convolution runs as an ordinary one over its input, spread out by the stride."""
+        """Tells whether a transposed convolution runs as an ordinary one over its input, spread out by the stride."""
         return self.name == TRANSPOSED and self.shapes["input"][3] > 16 and max(self.options["stride"]) <= 2
 
     @property
     def is_scattered(self) -> bool:
-        """Whether a transposed convolution instead adds each input row into a rolling buffer of output rows."""
+        """Tells whether a transposed convolution instead adds each input row into a rolling buffer of output rows."""
         return self.name == TRANSPOSED and not self.is_reversed
 
     @property
     def longest_axis(self) -> int | None:
-        """How many positions its kernel can count."""
+        """Says how many positions its kernel can count."""
         if self.name == DEPTHWISE:
             return _INT16_MAX
         if self.is_reversed or (self.name == CONVOLUTION and not self.is_pointwise):
@@ -67,7 +72,7 @@ class KernelCall:
         return None
 
     def extent(self, axis: int) -> int:
-        """The positions that a convolution counts along one axis, padding included."""
+        """Counts the positions that a convolution counts along one axis, padding included."""
         source, result = self.shapes["input"][axis], self.shapes["out"][axis]
         if axis == 3:
             return max(source, result)
@@ -78,7 +83,7 @@ class KernelCall:
 
     @property
     def swaps_matrices(self) -> bool:
-        """Whether a transpose goes to the kernel that swaps the last two axes, whatever order it is given."""
+        """Tells whether a transpose goes to the kernel that swaps the last two axes, whatever order it is given."""
         if self.name != "transpose":
             return False
         order = list(self.options["perm"])
@@ -90,10 +95,10 @@ class KernelLimit:
     problem: str
     why: str
     fix: str | None
-    """None where ExecuTorch 1.6 makes no such call."""
+    """There is none where ExecuTorch 1.6 makes no such call."""
     is_broken_by: Callable[[KernelCall], bool]
     mended_in: tuple[int, int, int] | None = None
-    """The release of CMSIS-NN that gets it right. Such a call is not refused, and its program requires that one."""
+    """This release of CMSIS-NN gets it right. Such a call is not refused, and its program requires that release."""
 
 
 def _broadcasts_over_a_plane(call: KernelCall) -> bool:

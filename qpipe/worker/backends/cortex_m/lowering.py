@@ -1,4 +1,4 @@
-"""Cortex-M, with CMSIS-NN's kernels.
+"""Quantizes and lowers a graph to CMSIS-NN's kernels.
 
 The layout is always explicit: convolutions and pooling work on NHWC tensors between transposes, so a model and its
 inputs stay NCHW. The quantizer and the pass manager have to agree on that, or a copy silently goes missing.
@@ -45,9 +45,9 @@ class CortexM(Backend):
         # The validation refuses any float convolution or pooling, even one that the spec asks for. The checks
         # `layout` and `cpu-fallback` judge the result instead.
         passes = [
-            step
-            for step in CortexMPassManager.explicit_layout_pass_list
-            if step is not ValidateCortexMExplicitLayoutPass
+            kind
+            for kind in CortexMPassManager.explicit_layout_pass_list
+            if kind is not ValidateCortexMExplicitLayoutPass
         ]
         passes.insert(passes.index(InitializeScratchBuffersPass), hooks.edge_pass())
         # Only the instruction set affects the program, and the M55 has all three.

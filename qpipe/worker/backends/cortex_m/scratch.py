@@ -1,4 +1,4 @@
-"""Ask CMSIS-NN how much scratch memory a call needs on each instruction set."""
+"""Asks CMSIS-NN how much scratch memory a call needs on each instruction set."""
 
 from typing import Any
 
@@ -52,5 +52,5 @@ def _sizes(isa: Any, name: str, tensors: dict[str, Tensor], options: dict[str, A
 
 
 def in_graph(node: Node, isa: str) -> int:
-    """For a call whose buffers have no sizes yet."""
+    """Gives the bytes for a call whose buffers have no sizes yet."""
     return sum(required_cmsis_nn_buffer_sizes(node, getattr(cmsis_nn.Backend, isa.upper())) or ())

@@ -1,4 +1,4 @@
-"""CMSIS-NN's softmax of 8-bit codes, bit for bit. ExecuTorch's reference computes it in float.
+"""Computes CMSIS-NN's softmax of 8-bit codes, bit for bit. ExecuTorch's reference computes it in float.
 
 The method is gemmlowp's. Numbers are 32-bit fixed point, held here in 64 bits, and Qm.n has n bits of fraction.
 """
@@ -12,7 +12,7 @@ from torch import Tensor
 from qpipe.worker.backends.cortex_m.limits import SOFTMAX_FRACTION_BITS
 
 _ONE = (1 << 31) - 1
-"""As near as Q0.31 gets."""
+"""Q0.31 gets no nearer to 1."""
 _SUM_INTEGER_BITS = 12
 
 
@@ -33,17 +33,17 @@ def _fixed(value: float, fraction_bits: int = 31) -> int:
 
 
 def _product(first: Tensor, second: Tensor | int) -> Tensor:
-    """Of two numbers in Q0.31, with halves rounded up."""
+    """Multiplies two numbers in Q0.31, rounding halves up."""
     return (first * second + (1 << 30)) >> 31
 
 
 def _halved(x: Tensor, times: Tensor | int) -> Tensor:
-    """With halves rounded away from zero."""
+    """Shifts right, rounding halves away from zero."""
     return x.sign() * (((x.abs() >> (times - 1)) + 1) >> 1)
 
 
 def _exp(x: Tensor) -> Tensor:
-    """From Q5.26, at most zero, to Q0.31: a Taylor series about -1/8, times a factor for each bit of whole quarters."""
+    """Maps Q5.26, at most zero, to Q0.31: a Taylor series about -1/8, times a factor for each bit of whole quarters."""
     quarter = _fixed(1 / 4, SOFTMAX_FRACTION_BITS)
     rest = x % quarter - quarter
     offset = (rest << 31 - SOFTMAX_FRACTION_BITS) + _fixed(1 / 8)
@@ -58,7 +58,7 @@ def _exp(x: Tensor) -> Tensor:
 
 
 def _reciprocal(x: Tensor) -> Tensor:
-    """1 / (1 + x) in Q0.31, by three steps of Newton's method in Q2.29."""
+    """Computes 1 / (1 + x) in Q0.31, by three steps of Newton's method in Q2.29."""
     half = (x + _ONE + 1) >> 1
     estimate = _fixed(48 / 17, 29) + _product(half, _fixed(-32 / 17, 29))
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Run the command streams of a .pte from any source: against their graphs if it has them, or on their own."""
+"""Runs the command streams of a .pte from any source: against their graphs if it has them, or on their own."""
 
 from contextlib import suppress
 
@@ -29,7 +29,7 @@ def _in_another_format(payload: Payload) -> StreamCheck | None:
 
 
 def _against_its_graph(payload: Payload) -> StreamCheck | None:
-    """None unless the graph is there and is the one behind the blob, which it shows by compiling to it."""
+    """Gives None unless the graph is there and is the one behind the blob, which it shows by compiling to it."""
     if not payload.folder:
         return None
     try:

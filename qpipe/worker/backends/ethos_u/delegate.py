@@ -1,4 +1,4 @@
-"""A delegate that runs its command stream on the interpreter."""
+"""Reads an Ethos-U delegate, and runs its command stream on the interpreter."""
 
 import functools
 from dataclasses import asdict

@@ -1,4 +1,4 @@
-"""What a partition pays for taking and giving tensors with their channels first."""
+"""Measures what a partition pays for taking and giving tensors with their channels first."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ _IN_ANY_ORDER = ("RESCALE", "PAD", "SLICE", "CLAMP", "TABLE")
 
 @contextmanager
 def weighing(vela: Vela, graph: bytes, passes: PassManager) -> Iterator[Callable[[Stream], EdgeTransposes | None]]:
-    """Vela is asked meanwhile about the graph with a reshape in the place of each, which is wrong and costs nothing."""
+    """Has Vela estimate meanwhile the graph with a reshape for each such transpose, which is wrong but free."""
     whole = Graph.read(graph)
     block = whole.main
     inputs = {at: x for at, name in enumerate(block.inputs) if (x := _after(block, name))}

@@ -1,4 +1,4 @@
-"""Ethos-U55, U65 and U85, through Vela."""
+"""Lowers a graph for the Ethos-U55, U65 and U85, through Vela."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Write TOSA operators, most often to take the place of one."""
+"""Writes TOSA operators, most often to take the place of one."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +14,7 @@ PROPAGATE = ts.NanPropagationMode.PROPAGATE
 
 
 class TosaBuilder:
-    """New tensors are named after `stem`, which is how they are traced back to the user's layer."""
+    """New tensors are named after `stem`, by which they are traced back to the user's layer."""
 
     def __init__(self, block: Block, stem: str) -> None:
         self.block, self.stem = block, stem
@@ -41,7 +41,7 @@ class TosaBuilder:
     def again(
         self, operator: Operator, inputs: Sequence[str], shape: Sequence[int] | None = None, **changes: Any
     ) -> str:
-        """The same operator on other inputs."""
+        """Adds the same operator on other inputs."""
         result = self.tensors[operator.output]
         attributes = {**operator.attributes, **changes}
         return self(operator.op, inputs, result.shape if shape is None else shape, result.dtype, **attributes)
@@ -66,7 +66,7 @@ class TosaBuilder:
         return self("CLAMP", [name], self.shape(name), dtype, min_val=low_bytes, max_val=high_bytes, nan_mode=PROPAGATE)
 
     def replacing(self, old: Operator, result: str) -> Block:
-        """The block with the new operators in place of `old`. The last of them has given `result`."""
+        """Gives the block with the new operators in place of `old`. The last of them has given `result`."""
         assert self.operators[-1].outputs == (result,)
         assert replace(self.tensors[result], name=old.output) == self.tensors[old.output]
         new = *self.operators[:-1], replace(self.operators[-1], outputs=old.outputs)

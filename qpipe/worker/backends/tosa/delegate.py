@@ -1,4 +1,4 @@
-"""A delegate that runs a TOSA graph on Arm's reference model."""
+"""Reads a TOSA delegate, and runs its graph on Arm's reference model."""
 
 import functools
 import math

@@ -1,4 +1,4 @@
-"""A TOSA graph that can be rewritten. Arm's serializer reads and writes the file, and cannot edit it."""
+"""Holds a TOSA graph that can be rewritten. Arm's serializer reads and writes the file, and cannot edit it."""
 
 import math
 import tempfile
@@ -16,7 +16,7 @@ from qpipe.worker.process.console import captured
 
 Array = NDArray[Any]
 SHAPE = "shape"
-"""The type of an operand that holds sizes, which the file keeps apart from tensors."""
+"""An operand that holds sizes has this type. The file keeps those apart from tensors."""
 CONSTANTS = ("CONST", "CONST_SHAPE")
 _PRODUCTS: dict[str, ProductKind] = {"MATMUL": "matrix", "TRANSPOSE_CONV2D": "transposed"}
 _PRODUCTS |= dict.fromkeys(("CONV2D", "CONV3D", "DEPTHWISE_CONV2D"), "convolution")
@@ -29,7 +29,7 @@ class TosaTensor:
     shape: tuple[int, ...]
     dtype: str
     values: Callable[[], Array] | None = field(default=None, compare=False)
-    """A constant's, flat. Weights are large and rarely looked at."""
+    """This reads a constant's values, flat. Weights are large and rarely looked at."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Operator:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    """In the order of the specification."""
+    """They are in the order of the specification."""
 
     @property
     def output(self) -> str:
@@ -77,7 +77,7 @@ class Block:
         return list(map(int, read()))
 
     def holds_codes(self, name: str) -> bool:
-        """As layers pass them on. Wider tensors lie inside a layer, where Vela most often fuses them away."""
+        """Tells whether layers pass the tensor on. Wider ones lie inside a layer, where Vela mostly fuses them."""
         return self.tensors[name].dtype in ("int8", "int16", "bool")
 
     @property
@@ -126,7 +126,7 @@ class Block:
         assert ours == theirs and defined.issuperset(self.outputs), "the inputs or outputs have changed"
 
     def part(self, operators: Collection[Operator]) -> Self:
-        """Those operators by themselves. Each tensor between them and the others becomes an input or an output."""
+        """Cuts out some operators. Each tensor between them and the others becomes an input or an output."""
         made = {name for operator in operators for name in operator.outputs}
         read = dict.fromkeys(name for operator in operators for name in operator.inputs)
         inputs = [name for name in read if name not in made and not self.is_constant(name)]
@@ -140,7 +140,7 @@ class Block:
         return replace(self, inputs=tuple(inputs), operators=tuple(kept)).giving(outputs)
 
     def giving(self, outputs: Sequence[str]) -> Self:
-        """With these outputs, and only what they need."""
+        """Gives the block with these outputs, and only what they need."""
         needed, kept = set(outputs), []
         for operator in reversed(self.operators):
             if needed.intersection(operator.outputs):

@@ -1,4 +1,4 @@
-"""TOSA, and what Ethos-U and VGF share with it: Arm's quantizer and partitioner."""
+"""Lowers a graph to TOSA with Arm's quantizer and partitioner. Ethos-U and VGF build on this."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

@@ -8,7 +8,7 @@ from qpipe.worker.backends.tosa.graph import Block, Operator
 
 
 def upstream(block: Block, start: list[Operator], layers: int) -> list[Operator]:
-    """Nearest first."""
+    """Lists the nearest first."""
 
     def edges(operator: Operator) -> Iterable[tuple[str, Operator]]:
         return ((x, block.producers[x]) for x in operator.inputs if x in block.producers and not block.is_constant(x))
@@ -23,7 +23,7 @@ def downstream(block: Block, start: list[Operator], layers: int) -> list[Operato
 def _within(
     block: Block, start: list[Operator], layers: int, edges: Callable[[Operator], Iterable[tuple[str, Operator]]]
 ) -> list[Operator]:
-    """A step counts if it crosses codes, unless a reshape has made them, which Vela does not see."""
+    """An edge counts if it carries codes, unless a reshape has made them, which Vela does not see."""
     found: dict[str, Operator] = {}
     level = list(start)
     for _ in range(layers):

@@ -1,4 +1,4 @@
-"""Arm's TOSA reference model."""
+"""Runs Arm's TOSA reference model."""
 
 import functools
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ class Undefined(ValueError):
 
 @functools.lru_cache(64)
 def io(graph: bytes) -> tuple[list[tuple[str, list[int]]], ...]:
-    """The dtype and shape of each input, and of each output."""
+    """Gives the dtype and shape of each input, and of each output."""
     if graph[4:8] != b"TOSA":
         raise ValueError("it is not a TOSA graph")
     block = TosaGraph.GetRootAs(graph).Regions(0).Blocks(0)

@@ -64,12 +64,12 @@ def array(build: TosaBuilder, constant: str) -> Array:
 
 
 def only_source(block: Block, name: str, op: str) -> Operator | None:
-    """The operator that makes a tensor, if it is of this kind and nothing else needs the tensor."""
+    """Finds the operator that makes a tensor, if it is of this kind and nothing else needs the tensor."""
     operator = block.producers.get(name)
     is_private = len(block.readers(name)) == 1 and name not in block.outputs
     return operator if operator and operator.op == op and is_private else None
 
 
 def has_plain_weights(block: Block, layer: Operator) -> bool:
-    """Whether its parameters are constants, and a weight of zero has the code 0."""
+    """Tells whether its parameters are constants, and a weight of zero has the code 0."""
     return all(map(block.is_constant, layer.inputs[1:])) and not any(block.values(layer.inputs[4]))

@@ -1,4 +1,4 @@
-"""Tables of any function, in a backend that makes them only for a list of operators.
+"""Makes a table of any function, in a backend that makes tables only for a list of operators.
 
 A `softplus` carries the function through partitioning. When the backend comes to fill that operator's table, it is
 given the function instead.

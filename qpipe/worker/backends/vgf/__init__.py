@@ -1,5 +1,3 @@
-"""VGF, for Vulkan."""
-
 from qpipe.worker.backends.vgf.lowering import Vgf
 
 __all__ = ["Vgf"]

@@ -1,4 +1,4 @@
-"""VGF files. Without a Vulkan driver, the TOSA graph that one was compiled from runs in its place."""
+"""Reads and runs VGF files. Without a Vulkan driver, the TOSA graph that one was compiled from runs in its place."""
 
 import functools
 import struct

@@ -1,4 +1,4 @@
-"""VGF, through Arm's model converter."""
+"""Lowers a graph to VGF, through Arm's model converter."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path

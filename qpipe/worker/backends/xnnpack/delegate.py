@@ -1,4 +1,4 @@
-"""XNNPACK's blobs. The runtime in ExecuTorch's wheel runs them itself."""
+"""Reads XNNPACK's blobs. The runtime in ExecuTorch's wheel runs them itself."""
 
 import struct
 
@@ -16,7 +16,7 @@ _TYPES = {
     14: (2, True),
 }
 _APPROXIMATE_GELU = 48
-"""The one kind of node that came after ExecuTorch 1.2, with 1.6."""
+"""This is the one kind of node that came after ExecuTorch 1.2, with 1.6."""
 
 
 class Subgraphs(DelegateSupport):

@@ -1,4 +1,4 @@
-"""XNNPACK, for application cores."""
+"""Quantizes and partitions a graph for XNNPACK."""
 
 from typing import Any
 

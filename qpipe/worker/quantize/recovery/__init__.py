@@ -1,1 +1,1 @@
-"""Fit each layer's weights to the calibration samples as they are rounded."""
+"""Fits each layer's weights to the calibration samples as they are rounded."""

@@ -1,4 +1,4 @@
-"""Take the float and the quantized model through all samples together, one layer at a time."""
+"""Takes the float and the quantized model through all samples together, one layer at a time."""
 
 import functools
 import pickle
@@ -64,7 +64,7 @@ def _add(moments: Moments, weight: Weight, inputs: tuple[Tensor, Tensor]) -> Non
 
 
 def adopt(weight: Weight, result: Rounded, exact: Simulation, rounded: Simulation) -> None:
-    """Have `rounded` compute with it."""
+    """Has the `rounded` simulation compute with the result."""
     rounded.constants |= dict.fromkeys(weight.places, result.value)
     weight.pin(result.steps)
     for bias in weight.biases:
@@ -74,7 +74,7 @@ def adopt(weight: Weight, result: Rounded, exact: Simulation, rounded: Simulatio
 def float_moments(
     weights: list[Weight], exact: Simulation, samples: Samples, wanted: Collection[int]
 ) -> dict[Weight, Moments]:
-    """Of what each weight is applied to in the float model, in any of its calls."""
+    """Sums the moments of each weight's inputs in the float model, over all its calls."""
     found = {weight: _empty(weight) for weight in weights}
     owners = {call: weight for weight in weights for call in weight.calls}
 
@@ -92,7 +92,7 @@ def _empty(weight: Weight) -> Moments:
 
 
 class _Frontier:
-    """For each sample, the results that later calls will read. They wait on disk, so that memory does not grow."""
+    """Holds for each sample the results that later calls will read. They wait on disk, so that memory does not grow."""
 
     def __init__(self, pairs: Iterable[_Pair]) -> None:
         self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts until it is drained)

@@ -1,4 +1,4 @@
-"""What a layer's inputs are like, in memory that does not grow with the number of samples."""
+"""Sums the statistics of a layer's inputs, in memory that does not grow with the number of samples."""
 
 import math
 
@@ -27,7 +27,7 @@ class Moments:
         self._waiting = 0
 
     def add(self, x: Tensor, e: Tensor | None = None) -> None:
-        """As `[groups, inputs, positions]` and `[groups, outputs, positions]`. Give `e` always or never."""
+        """Takes `[groups, inputs, positions]` and `[groups, outputs, positions]`. `e` is given always or never."""
         if self._centred and not self.count:
             self._origin = x[:, :, :1].clone()
         self._pending.append((x - self._origin, e))
@@ -49,14 +49,14 @@ class Moments:
         self._pending, self._waiting = [], 0
 
     def means(self) -> tuple[Tensor, Tensor]:
-        """Of `x` and of `e`. They count as zero for a layer that has no bias to take them."""
+        """Gives the means of `x` and of `e`. They count as zero for a layer that has no bias to take them."""
         self._sum()
         if not self._centred:
             return torch.zeros_like(self._x), torch.zeros_like(self._e)
         return self._origin + self._x / self.count, self._e / self.count
 
     def covariances(self, index: int) -> tuple[Tensor, Tensor]:
-        """For one block: of `x` with itself, and with `e`."""
+        """Gives one block's covariance of `x` with itself, and with `e`."""
         (x, e), block = self.means(), self.blocks[index]
         x = (x - self._origin)[:, block]
         return self._xx[index] / self.count - x @ x.mT, self._xe[:, block] / self.count - x @ e.mT

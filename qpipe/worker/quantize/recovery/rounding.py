@@ -1,4 +1,4 @@
-"""Round one layer's weights so that its result changes least.
+"""Rounds one layer's weights so that its result changes least.
 
 The weights are first refitted, so that the inputs which the layer really gets give the float result. They are then
 rounded one input at a time, the liveliest first, and those that are still free make up for each error (Frantar et al.,
@@ -16,15 +16,15 @@ from qpipe.worker.quantize.weights import Weight, highest_code
 
 _LEAST_DAMPING = 0.04
 _FEW_WEIGHTS = 1 << 17
-"""Up to so many, twice as many scales are tried."""
+"""Up to so many weights, twice as many scales are tried."""
 _STRIP = 64
-"""How many inputs share one matrix product."""
+"""So many inputs share one matrix product."""
 
 
 @dataclass(frozen=True)
 class Rounded:
     value: Tensor
-    """The weight, in whole steps."""
+    """This is the weight, in whole steps."""
     steps: Tensor
     bias_change: Tensor
 
@@ -35,7 +35,7 @@ class Rounded:
 
 @dataclass(frozen=True)
 class _Block:
-    """Some of a layer's inputs, in the order of rounding. Weights are `[groups, inputs, outputs]` here."""
+    """Holds some of a layer's inputs, in the order of rounding. Weights are `[groups, inputs, outputs]` here."""
 
     order: Tensor
     wanted: Tensor
@@ -43,11 +43,11 @@ class _Block:
     feedback: Tensor
     """Row `k` has how much of each earlier error input `k` can make up for."""
     cost: Tensor
-    """Of a squared error at each input, once all later ones have made up for it."""
+    """A squared error at each input costs this, once all later ones have made up for it."""
 
 
 class Fit:
-    """One layer's problem, ready to be solved for any number of bits."""
+    """Holds one layer's problem, ready to be solved for any number of bits."""
 
     def __init__(self, weight: Weight, moments: Moments) -> None:
         self.weight, self.moments, self._call = weight, moments, weight.calls[0]
@@ -84,23 +84,23 @@ class Fit:
         return Rounded(products.as_weight(self._call, chosen, value), steps.take_along_dim(best, 0)[0], bias_change)
 
     def _by_row(self, by_scale: Tensor) -> Tensor:
-        """As `[groups, 1, outputs]`."""
+        """Gives `[groups, 1, outputs]`."""
         return products.as_matrices(self._call, by_scale.expand_as(self.weight.value))[:, None, :, 0]
 
     def _by_scale(self, by_row: Tensor, like: Tensor) -> Tensor:
-        """Summed over the outputs that share a scale."""
+        """Sums over the outputs that share a scale."""
         owners = self._by_row(torch.arange(like.numel()).view_as(like))
         return torch.zeros(like.numel()).index_add(0, owners.flatten(), by_row.flatten()).view_as(like)
 
 
 def nearest(weight: Weight, bits: int) -> Rounded:
-    """Without recovery."""
+    """Rounds without recovery."""
     steps, outputs = weight.steps(bits), products.as_matrices(weight.calls[0], weight.value).shape[:2].numel()
     return Rounded((weight.value / steps).round() * steps, steps, torch.zeros(outputs))
 
 
 def _in_order(matrices: Tensor, order: Tensor) -> Tensor:
-    """With the rows of each group in that group's order."""
+    """Puts the rows of each group in that group's order."""
     return matrices[torch.arange(len(matrices))[:, None], order[:, :, 0]]
 
 
@@ -124,7 +124,7 @@ def _damped(covariance: Tensor, count: int) -> Tensor:
 
 
 def _rounded(block: _Block, steps: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The block's weights in their own order, and each output's loss. Candidates lie side by side, as more outputs."""
+    """Gives the block's weights in their own order, and each output's loss. Candidates lie side by side, as outputs."""
     copies = steps.shape[2] // block.wanted.shape[2]
     wanted, limits = (
         block.wanted.repeat(1, 1, copies) / steps,

@@ -1,4 +1,4 @@
-"""Recovered weights, kept apart from the graph that they are for."""
+"""Saves and restores recovered weights, kept apart from the graph that they are for."""
 
 from collections.abc import Mapping
 from pathlib import Path

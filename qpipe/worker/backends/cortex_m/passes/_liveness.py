@@ -1,4 +1,4 @@
-"""What an edge graph holds in its arena, call by call."""
+"""Works out what an edge graph holds in its arena, call by call."""
 
 from executorch.exir import memory
 from torch.fx import GraphModule, Node

@@ -1,5 +1,3 @@
-"""Large pictures in the NPU's scratch, which Vela cannot keep small across a skip connection."""
-
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,7 +19,7 @@ _BRICK = 16
 _MOST_CUTS = 8
 _MOST_BANDS = 8
 _MOST_WORK = 1.4
-"""The rows that a run computes in bands, by their bytes, over those without."""
+"""In bands, a run may compute so many times the bytes that it computes without them."""
 
 
 class RowBands(TosaPass):
@@ -116,7 +114,7 @@ def _run(block: Block, operators: Sequence[Operator]) -> Run | None:
 
 
 def _peak(block: Block, run: Run, count: int) -> int | None:
-    """The run's input and its result are whole throughout. None if it is too much more work."""
+    """Counts the run's input and its result as whole throughout. It gives None if the bands are too much more work."""
     *inner, end = run
     (source,), most, work = next(iter(run.values())).operands, 0, 0
     live = block.dataflow([block.producers[name] for name in run], [end]).live_sets()

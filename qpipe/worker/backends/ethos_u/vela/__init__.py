@@ -1,1 +1,1 @@
-"""Vela, and what holds it to its graph: running it, comparing its streams, and finding forms that it gets right."""
+"""Runs Vela, compares its streams with their graphs, and rewrites the graphs that it gets wrong."""

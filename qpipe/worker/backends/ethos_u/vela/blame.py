@@ -1,4 +1,4 @@
-"""Find the operation at which a wrong stream leaves its graph.
+"""Finds the operation at which a wrong stream leaves its graph.
 
 The stream keeps its tensors in other shapes, orders and pieces than the graph does. So each element is known by its
 values over all cases, and an operation is right if every element that it makes is one that the graph has too.
@@ -25,11 +25,11 @@ class _Record:
     operation: Operation
     is_right: bool
     sources: set[int]
-    """The operations whose results it reads, by their place in the record."""
+    """It reads the results of these operations, which go by their place in the record."""
 
 
 def first_wrong_operation(stream: Stream, expected: Expectation) -> str | None:
-    """None if the stream does not run, in which case its error names the operation."""
+    """Gives None if the stream does not run, in which case its error names the operation."""
     try:
         interpreter = stream.interpreter
         if interpreter.branches:
@@ -41,7 +41,7 @@ def first_wrong_operation(stream: Stream, expected: Expectation) -> str | None:
 
 
 def hazard_behind(fault: str, stream: Stream) -> Hazard | None:
-    """The hazard that a stream's fault tells of, if it tells of one."""
+    """Finds the hazard that a stream's fault tells of, if it tells of one."""
     try:
         return next((hazard for hazard in stream.interpreter.hazards if str(hazard) == fault), None)
     except StreamError:

@@ -40,7 +40,7 @@ def check(compilation: Compilation, origins: Mapping[str, Origin]) -> StreamChec
 def _origins_at(
     offsets: Collection[int], vela: Vela, graph: bytes, origins: Mapping[str, Origin]
 ) -> dict[int, Origin | None]:
-    """The layer of the operation at each offset in Vela's stream. A DMA counts to the operation that follows it."""
+    """Finds the layer of the operation at each offset in the stream. A DMA counts to the operation after it."""
     block, *branches = Graph.read(graph).blocks
     sources = {} if branches else vela.sources(graph)  # the database does not say which block it means
 

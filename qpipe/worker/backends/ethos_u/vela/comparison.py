@@ -1,4 +1,4 @@
-"""Hold a command stream to what the TOSA reference model makes of its graph."""
+"""Compares a command stream with what the TOSA reference model makes of its graph."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from qpipe.worker.backends.tosa import reference_model
 from qpipe.worker.backends.tosa.graph import Block, Graph
 
 Case = Sequence[Array]
-"""The flat bytes of each input of a graph and, once they are known, of each output."""
+"""A case has the flat bytes of each input of a graph and, once they are known, of each output."""
 
 NOISES = 1, 2
 _SAMPLES = "number of samples"
@@ -26,7 +26,7 @@ _STORED_TYPES = ("bool", "int8", "int16", "int32")
 
 
 def random_cases(block: Block, count: int, seen: Callable[[], Sequence[Case]] = tuple) -> Iterator[Case]:
-    """Codes over the whole range, and then ever closer around a random centre, so that some get past any saturation.
+    """Draws codes over the whole range, and then ever closer around a random centre, so that some avoid saturation.
 
     A 32-bit input is most often an index, so it takes its values from the `seen` cases.
     """
@@ -58,7 +58,7 @@ def loops(graph: Graph) -> bool:
 
 
 def completed(graph: bytes, inputs: Iterable[Case]) -> Iterator[Case]:
-    """Each with its outputs, but for those for which the specification gives no result."""
+    """Adds its outputs to each case, and drops those for which the specification gives no result."""
     for case in inputs:
         with suppress(reference_model.Undefined):
             yield [*case, *reference_model.run(graph, case)]
@@ -66,12 +66,12 @@ def completed(graph: bytes, inputs: Iterable[Case]) -> Iterator[Case]:
 
 @dataclass(frozen=True)
 class Expectation:
-    """A graph's inputs and outputs on some cases. Each is a stack of rows of bytes, under its tensor's name."""
+    """Holds a graph's inputs and outputs on some cases. Each is a stack of rows of bytes, under its tensor's name."""
 
     graph: Graph
     tensors: Mapping[str, Array]
     samples: int = 0
-    """How many of the cases come from the user's data."""
+    """So many of the cases come from the user's data."""
 
     @classmethod
     def stacked(cls, graph: Graph, cases: Iterable[Case], samples: int = 0) -> Self:
@@ -92,7 +92,7 @@ class Expectation:
 
     @cached_property
     def throughout(self) -> "Expectation":
-        """With every tensor on the way, but for accumulators of 48 bits."""
+        """Adds every intermediate tensor, except accumulators of 48 bits."""
         block = self.graph.main
         inner = [name for x in block.computations for name in x.outputs if block.tensors[name].dtype in _STORED_TYPES]
         revealing = self.graph.with_main(block.giving(inner))
@@ -102,9 +102,9 @@ class Expectation:
 
 
 def fault(stream: Stream, block: Block, expected: Expectation, *, but_blockdep: bool = False) -> str | None:
-    """What is wrong with the stream that Vela made of `block`, if anything.
+    """Says what is wrong with the stream that Vela made of `block`, if anything is.
 
-    A BLOCKDEP that is too high is mended in the stream, so whoever judges a form of the graph leaves that aside.
+    A BLOCKDEP that is too high is mended in the stream, so `but_blockdep` leaves it aside while rewrites are tried.
     """
     try:
         interpreter = stream.interpreter

@@ -1,4 +1,4 @@
-"""Vela's debug database, which traces each command back to an operator of the graph."""
+"""Reads Vela's debug database, which traces each command back to an operator of the graph."""
 
 import csv
 from pathlib import Path
@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 
 def sources(file: Path) -> dict[int, int]:
-    """For the offset of each operator's last command, that operator's index in its block."""
+    """Maps the offset of each operator's last command to that operator's index in its block."""
     tables = {
         table.get("name"): list(csv.DictReader((table.text or "").strip().splitlines()))
         for table in ElementTree.parse(file).iter("table")

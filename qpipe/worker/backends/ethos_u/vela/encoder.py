@@ -1,4 +1,4 @@
-"""Ask Vela's encoder how far weights compress, without compiling anything."""
+"""Asks Vela's encoder how far weights compress, without compiling anything."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _BLOCK_DEPTH = 32
 
 
 def encoded_bytes(codes: NDArray[Any], *, is_depthwise: bool) -> int:
-    """For `[outputs, taps, inputs]`. The NPU and its blocks change the order of the weights, which matters little."""
+    """Takes `[outputs, taps, inputs]`. The NPU and its blocks change the order of the weights, which matters little."""
     some = codes[:: max(min(codes.size // _MOST_WEIGHTS, len(codes) // _BLOCK_DEPTH), 1)]
     volume = np.ascontiguousarray(some[:, None], np.int16)
     is_thin = some.shape[2] <= 8 and not is_depthwise

@@ -1,4 +1,4 @@
-"""The order of a stream's operations: lower BLOCKDEP where it is too high, and tell the user where that was."""
+"""Lowers BLOCKDEP in a stream where it is too high, and notes where that was."""
 
 from dataclasses import dataclass, replace
 
@@ -9,15 +9,15 @@ from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 
 @dataclass(frozen=True)
 class Edit:
-    """A change to the commands that Vela gave."""
+    """Holds a change to the commands that Vela gave."""
 
     stream: Stream
     notes: dict[int, str]
-    """What was done, by the offset of the operation in Vela's listing."""
+    """Each note goes by the offset of its operation in Vela's listing."""
 
 
 def lowered_blockdep(stream: Stream) -> Edit | None:
-    """None if no operation starts too early."""
+    """Gives None if no operation starts too early."""
     if not (early := [hazard for hazard in stream.interpreter.hazards if isinstance(hazard, EarlyStart)]):
         return None
     blob = with_safe_blockdep(stream.blob, early)

@@ -1,7 +1,7 @@
-"""Other ways to write a TOSA operator, each with exactly the same result.
+"""Writes a TOSA operator in other ways, each with exactly the same result.
 
 Most of Vela's faults come from moving work across an edge: a slice into its reader, a concatenation into its producer,
-a table into the operator before it. So most forms put a copy on one edge, which Vela then does the moving into.
+a table into the operator before it. So most rewrites put a copy on one edge, and Vela moves the work into that copy.
 """
 
 import math
@@ -22,7 +22,7 @@ _CONVOLUTIONS = ("CONV2D", "DEPTHWISE_CONV2D")
 @dataclass(frozen=True)
 class Rewrite:
     at: str
-    """The operator, by its result, whose name every rewrite keeps."""
+    """This names the operator by its result, whose name every rewrite keeps."""
     replacement: Replacement
     description: str
 
@@ -37,19 +37,19 @@ def rewritten(graph: Graph, rewrites: Iterable[Rewrite]) -> Graph:
 
 
 def open_clamp(build: TosaBuilder, name: str) -> str:
-    """It costs nothing wherever Vela can make it the activation of the operator before."""
+    """Adds a clamp to the whole range. It is free wherever Vela makes it the previous operator's activation."""
     limits = np.iinfo(build.dtype(name))
     return build.clamp(name, limits.min, limits.max)
 
 
 def copy(build: TosaBuilder, name: str) -> str:
-    """A 1x1 pool, which Vela joins to nothing before it."""
+    """Adds a 1x1 pool, which Vela joins to nothing before it."""
     *outer, width, depth = 1, 1, *build.shape(name)
     return _pooled(build, name, (1, math.prod(outer), width, depth))
 
 
 def isolating_copy(build: TosaBuilder, name: str) -> str:
-    """In a shape that its neighbours do not have, so that no slice is moved into it either."""
+    """Adds a copy in a shape that its neighbours do not have, so that no slice is moved into it either."""
     *outer, width, depth = 1, 1, *build.shape(name)
     rows = math.prod(outer)
     return _pooled(build, name, (1, rows * width, 1, depth) if width > 1 else (1, rows, depth, 1))
@@ -92,7 +92,7 @@ def padded_beforehand(build: TosaBuilder, convolution: Operator) -> str:
 
 
 def in_channel_groups(size: int) -> Replacement:
-    """For the rescale that ends a convolution: both, for so many output channels at a time."""
+    """Replaces a convolution and the rescale that ends it with a pair for each group of output channels."""
 
     def replacement(build: TosaBuilder, rescale: Operator) -> str:
         convolution = build.block.producers[rescale.inputs[0]]
@@ -118,7 +118,7 @@ def in_channel_groups(size: int) -> Replacement:
 
 
 def cropped_afterwards(build: TosaBuilder, rescale: Operator) -> str:
-    """For the rescale that ends a transposed convolution: the whole result, and then a slice of it."""
+    """Replaces a transposed convolution and the rescale that ends it with the whole result and a slice of that."""
     convolution = build.block.producers[rescale.inputs[0]]
     padding, shape = convolution.attributes["out_pad"], build.shape(rescale.output)
     top, bottom, left, right = (max(-size, 0) for size in padding)
@@ -129,7 +129,7 @@ def cropped_afterwards(build: TosaBuilder, rescale: Operator) -> str:
 
 
 def around(block: Block, operators: list[Operator]) -> Iterator[Rewrite]:
-    """Every form of these operators, the cheaper ones first."""
+    """Yields every rewrite of these operators, the cheaper ones first."""
     for kind in COPIES:
         for operator in operators:
             positions = copyable_operands(block, operator)
@@ -141,7 +141,7 @@ def around(block: Block, operators: list[Operator]) -> Iterator[Rewrite]:
 
 
 def of_convolution(block: Block, end: Operator) -> Iterator[Rewrite]:
-    """The forms of a layer that ends with this operator, if it is a convolution."""
+    """Yields the rewrites of the layer that ends with this operator, if it is a convolution."""
     convolution = block.producers.get(end.inputs[0]) if end.op == "RESCALE" else None
     if convolution and convolution.op in _CONVOLUTIONS and any(convolution.attributes["pad"]):
         yield Rewrite(convolution.output, padded_beforehand, f"a PAD before {convolution.op}")

@@ -37,7 +37,7 @@ class SiteFix(VelaFix):
 
 
 def source(block: Block, name: str) -> Operator | None:
-    """The operator that makes a tensor, behind any that only give it another shape."""
+    """Finds the operator that makes a tensor, behind any that only give it another shape."""
     operator = block.producers.get(name)
     return source(block, operator.inputs[0]) if operator and only_reshapes(block, operator) else operator
 
@@ -55,28 +55,28 @@ def is_op(operator: Operator | None, *ops: str) -> bool:
 
 
 def narrows(block: Block, operator: Operator) -> bool:
-    """Whether this is the rescale that ends a layer."""
+    """Tells whether this is the rescale that ends a layer."""
     return operator.op == "RESCALE" and not block.holds_codes(operator.inputs[0])
 
 
 def widens(block: Block, operator: Operator) -> bool:
-    """Whether this is the rescale that begins one."""
+    """Tells whether this is the rescale that begins a layer."""
     return operator.op == "RESCALE" and not block.holds_codes(operator.output)
 
 
 def reduces(block: Block, operator: Operator) -> bool:
-    """Whether a reduction begins with this operator."""
+    """Tells whether a reduction begins with this operator."""
     work = block.readers(operator.output) if widens(block, operator) else [operator]
     return any(x.op in REDUCTIONS for x in work)
 
 
 def core(block: Block, operator: Operator) -> Operator:
-    """Of a layer that this operator ends, the one that does the work."""
+    """Finds the operator that does the work in the layer that this one ends."""
     return (narrows(block, operator) and source(block, operator.inputs[0])) or operator
 
 
 def behind(block: Block, operator: Operator, *ops: str) -> Operator | None:
-    """The first layer's core, going back from this operator, that is none of `ops`."""
+    """Goes back from this operator to the first layer whose core is none of `ops`."""
     found: Operator | None = core(block, operator)
     while found and found.op in ops:
         earlier = source(block, found.inputs[0])
@@ -85,7 +85,7 @@ def behind(block: Block, operator: Operator, *ops: str) -> Operator | None:
 
 
 def edges(block: Block, is_risky: Callable[[Operator, Operator], bool]) -> Iterator[Site]:
-    """A copy for each operand for which `is_risky(producer, reader)` holds."""
+    """Proposes a copy for each operand for which `is_risky(producer, reader)` holds."""
     for reader in block.computations:
         for position in rewrites.copyable_operands(block, reader):
             if (producer := source(block, reader.inputs[position])) and is_risky(producer, reader):

@@ -1,4 +1,4 @@
-"""Ask Vela about a graph, or about a part or another form of it, and hold each answer to the original's results."""
+"""Compiles a graph, a part of it or a rewrite of it, and compares each stream with the original's results."""
 
 import bisect
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Trials:
         return self.vela.compile(self.serialized(rewrites))
 
     def is_exact(self, rewrites: Sequence[Rewrite], part: Block | None = None) -> bool | None:
-        """Of the whole graph or a part, after the rewrites. None if Vela refuses it. BLOCKDEP does not count."""
+        """Tries the whole graph or a part after the rewrites, ignoring BLOCKDEP. Gives None if Vela refuses it."""
         graph = rewritten(self.expected.graph.with_main(part or self.block), rewrites)
         try:
             stream = self.vela.compile(graph.serialized())
@@ -39,7 +39,7 @@ class Trials:
         return not comparison.fault(stream, graph.main, expected, but_blockdep=True)
 
     def up_to(self, layer: Operator) -> Block | None:
-        """The part that ends with this layer. None stands for the whole."""
+        """Gives the part that ends with this layer. None stands for the whole."""
         layers = layer_ends(self.block)
         if layer is layers[-1]:
             return None
@@ -47,7 +47,7 @@ class Trials:
         return self.block.part(needed.computations)
 
     def first_wrong_layer(self, rewrites: Sequence[Rewrite], after: Operator | None = None) -> Operator | None:
-        """Given that the whole is wrong: one with which the stream goes from right to wrong."""
+        """Finds a layer with which the stream goes from right to wrong, given that the whole is wrong."""
         layers = layer_ends(self.block)
         start = layers.index(after) + 1 if after else 0
         if start == len(layers):
@@ -59,7 +59,7 @@ class Trials:
         return layers[bisect.bisect_left(layers, True, start, len(layers) - 1, key=is_wrong)]
 
     def surroundings(self, operator: Operator) -> Block:
-        """Enough for Vela to treat the operator as it does in the whole graph, most of the time."""
+        """Cuts out enough for Vela to treat the operator as it does in the whole graph, most of the time."""
         operands = (name for name in operator.inputs if not self.block.is_constant(name))
         beside = downstream(self.block, [reader for name in operands for reader in self.block.readers(name)], 1)
         before, after = upstream(self.block, [operator], 3), downstream(self.block, [operator], 2)
@@ -70,5 +70,5 @@ class Trials:
 
 
 def layer_ends(block: Block) -> list[Operator]:
-    """The operators after which the graph can be cut."""
+    """Lists the operators after which the graph can be cut."""
     return [x for x in block.computations if block.holds_codes(x.output) or x.output in block.outputs]
