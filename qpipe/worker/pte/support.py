@@ -78,7 +78,7 @@ class DelegateSupport:
         return None
 
     def cycles_by_tensor(self, payload: Payload) -> list[tuple[str, int]]:
-        """Gives `qpipe trace` the cycles by the names in `Placement.tensors`, perhaps with an underscore and a suffix."""
+        """Gives `qpipe trace` the cycles by the names in `Placement.tensors`, perhaps with a suffix such as `_1`."""
         return []
 
     def unproven(self, payload: Payload) -> str | None:

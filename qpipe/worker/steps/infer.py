@@ -1,4 +1,4 @@
-"""Runs a finished build on the user's inputs, reads as the build read its own."""
+"""Runs a finished build on the user's inputs, read as the build read its own."""
 
 import itertools
 import zipfile

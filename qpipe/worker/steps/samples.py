@@ -43,14 +43,14 @@ def run(job: Samples, out: Path) -> SampleFacts:
     leader = next((x.samples for x in read.values() if x.facts.reading.sequences), read[FORWARD].samples)
     count = max(len(x.samples) for name, x in read.items() if name in given)
 
-    def round_(index: int) -> eager.Sample:
+    def iteration(index: int) -> eager.Sample:
         tensors = (tensor for x in read.values() for tensor in x.samples[index % len(x.samples)])
         return eager.with_event(tensors, leader.event(index % len(leader)))
 
-    prelude = list(script.prelude(model, list(map(round_, range(min(count, _FIRST))))))
+    prelude = list(script.prelude(model, list(map(iteration, range(min(count, _FIRST))))))
     if prelude or len(read) > 1:
-        first = eager.with_event(round_(0), eager.RESTART if model.has_state else 0)
-        Series.write(out / "inputs", itertools.chain(prelude, [first], map(round_, range(1, count))))
+        first = eager.with_event(iteration(0), eager.RESTART if model.has_state else 0)
+        Series.write(out / "inputs", itertools.chain(prelude, [first], map(iteration, range(1, count))))
         for method in read.values():
             shutil.rmtree(method.samples.folder)
     else:

@@ -37,22 +37,16 @@ def run(job: Trace, out: Path) -> TraceFacts:
         return facts
     quantized = pixels.quantized_model(job.quantize)
     sample = tuple(Series(job.samples.folder / "inputs")[0])
-    if steps := divergence.first(execution.program_of(job), program, lowered, quantized, sample):
-        placements = filter(None, map(lowered.placement, steps))
+    if suspects := divergence.first(execution.program_of(job), program, lowered, quantized, sample):
+        placements = filter(None, map(lowered.placement, suspects))
         diverging = list(dict.fromkeys(origin for placement in placements for origin in placement.origins))
-        return facts.model_copy(update={"divergence": " or ".join(map(_named, steps)), "diverging": diverging})
+        return facts.model_copy(update={"divergence": " or ".join(map(_named, suspects)), "diverging": diverging})
     return facts
 
 
-def _named(instruction: Instruction) -> str:
-    what = (
-        f"partition {instruction.delegate} ({instruction.op})"
-        if instruction.delegate is not None
-        else f"the kernel {instruction.op}"
-    )
-    return f"{what}, instruction {instruction.index}" + (
-        "" if instruction.method == FORWARD else f" of {instruction.method}"
-    )
+def _named(call: Instruction) -> str:
+    what = f"the kernel {call.op}" if call.delegate is None else f"partition {call.delegate} ({call.op})"
+    return f"{what}, instruction {call.index}" + ("" if call.method == FORWARD else f" of {call.method}")
 
 
 def _place(instruction: Instruction) -> str:
@@ -63,14 +57,9 @@ def _place(instruction: Instruction) -> str:
 
 def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
     """A call that is split goes by its slowest part."""
-    steps = [instruction for instruction in program.instructions() if not instruction.converts]
-    steps.sort(key=lambda instruction: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(instruction)))
-    return {
-        x.node: _place(instruction)
-        for instruction in steps
-        if (found := lowered.placement(instruction))
-        for x in found.origins
-    }
+    calls = [call for call in program.instructions() if not call.converts]
+    calls.sort(key=lambda call: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(call)))
+    return {x.node: _place(call) for call in calls if (found := lowered.placement(call)) for x in found.origins}
 
 
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
