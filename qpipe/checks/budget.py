@@ -89,7 +89,6 @@ class Budget(Check):
         return sum(used / max(limit, 1) - 1 for used, limit in uses if used and limit is not None and used > limit)
 
     def _uses(self, program: ProgramFacts, target: TargetSpec) -> list[tuple[int | None, int | None]]:
-        """Pairs each measured figure with its budget."""
         figures = program.bytes, program.ram_bytes, program.total_ram_bytes(target), program.npu_cycles
         return list(zip(figures, (self.pte, self.ram, self.total_ram, self.npu_cycles), strict=True))
 

@@ -29,7 +29,14 @@ class ExportMismatch(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         model = evidence[ExportFacts]
-        yield from [_in_python(model.python_state)] if model.python_state else self._compared(model)
+        if model.python_state:
+            yield Finding(
+                message=f"the model keeps state in Python, in {listing(model.python_state)}",
+                why="calls change that and later calls depend on it, but the program would always see one value",
+                hint="keep it in a tensor from `register_buffer`, and choose with `torch.where` in place of `if`",
+            )
+        else:
+            yield from self._compared(model)
         quantized = evidence[QuantizeFacts]
         for drift in quantized.drifts:
             if drift.sqnr_db < (self.min_db if drift.exact else self.min_approximate_db):
@@ -70,11 +77,3 @@ class ExportMismatch(Check):
                     why="the device would run the graph, not the module",
                     hint="look for randomness, for writes through `.data`, and for code that is skipped in an export",
                 )
-
-
-def _in_python(variables: list[str]) -> Finding:
-    return Finding(
-        message=f"the model keeps state in Python, in {listing(variables)}",
-        why="calls change that and later calls depend on it, but the program would always see one value",
-        hint="keep it in a tensor from `register_buffer`, and choose with `torch.where` in place of `if`",
-    )

@@ -303,7 +303,6 @@ class ProgramFacts(Facts):
 
     @property
     def owned_delegates(self) -> list[tuple[str, Delegate]]:
-        """Pairs each delegate with the name of its method."""
         return [(method.name, delegate) for method in self.methods for delegate in method.delegates]
 
     def delegate_number(self, call: Instruction) -> int:

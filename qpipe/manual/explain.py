@@ -55,16 +55,9 @@ def _check_page(check: type[checks.Check]) -> str:
     return "\n".join(lines).rstrip() + "\n"
 
 
-def _families_with(features: tuple[str, ...]) -> list[str]:
-    return [family.name for family in targets.FAMILIES if features and set(features) <= set(family.features)]
-
-
 def _fix_page(fix: Declaration) -> str:
-    facts = [
-        f"Kind: {fix.kind}.",
-        f"Targets: {', '.join(fix.targets or _families_with(fix.requires)) or 'all'}.",
-        f"Point: `{fix.point}`.",
-    ]
+    able = [family.name for family in targets.FAMILIES if fix.requires and set(fix.requires) <= set(family.features)]
+    facts = [f"Kind: {fix.kind}.", f"Targets: {', '.join(fix.targets or able) or 'all'}.", f"Point: `{fix.point}`."]
     if fix.satisfies:
         facts.append(f"Satisfies: `{fix.satisfies}`.")
     facts.append("Keeps the float function exactly." if fix.exact else "Approximates.")

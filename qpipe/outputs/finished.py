@@ -87,7 +87,6 @@ def infer(
 
 
 def _find(build: Path) -> tuple[Path, Report | None]:
-    """Finds the program, and any report beside it."""
     if build.suffix == ".pte" and not build.is_dir():
         return project.absolute(build), Report.find(build)[0] if build.with_name(REPORT).exists() else None
     report, folder = Report.find(build)

@@ -66,7 +66,6 @@ class Folder:
         self.path, self._result = path, result
 
     def lists(self, name: str) -> bool:
-        """Tells whether qpipe has written this file."""
         return name in self._manifest()
 
     def _manifest(self) -> dict[str, list[str]]:

@@ -119,7 +119,6 @@ class Report(Judged):
     """The program is compared with the float model, or with a .pt2 that was already quantized."""
     metrics: dict[str, int | float | None]
     provenance: dict[str, str] = {}
-    """This says what produced each metric."""
     data: dict[str, DataSummary] = {}
     """The keys are `calibration` and `evaluation`."""
     inputs: list[Port] = []

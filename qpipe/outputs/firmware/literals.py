@@ -18,7 +18,6 @@ def token(name: str) -> str:
 
 
 def c_text(text: str) -> str:
-    """Escapes text for a C string literal."""
     return re.sub(rb"[^\w .+-]", lambda byte: b"\\%03o" % ord(byte[0]), text.encode()).decode()
 
 

@@ -1,14 +1,10 @@
 """Renders the checks as JUnit test cases, which every CI system can show."""
 
-import re
 from xml.etree import ElementTree
 
 from qpipe.report.documents import Report
 from qpipe.report.views import terminal
-
-
-def _xml_safe(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f]", "?", text)
+from qpipe.text import printable
 
 
 def render(report: Report) -> bytes:
@@ -18,9 +14,9 @@ def render(report: Report) -> bytes:
     for check in report.checks:
         case = ElementTree.SubElement(suite, "testcase", classname=f"qpipe.{report.name}", name=check.name)
         findings = [finding for finding in report.findings if finding.check == check.name]
-        text = _xml_safe("\n\n".join(terminal.finding(finding).plain for finding in findings))
+        text = printable("\n\n".join(terminal.finding(finding).plain for finding in findings))
         if errors := [finding for finding in findings if finding.severity == "error"]:
-            ElementTree.SubElement(case, "failure", message=_xml_safe(errors[0].message)).text = text
+            ElementTree.SubElement(case, "failure", message=printable(errors[0].message)).text = text
         elif findings:
             ElementTree.SubElement(case, "system-out").text = text
         elif check.status == "skipped":

@@ -44,9 +44,9 @@ def first(
             return _with_hidden_sources(instruction, facts.only(instruction.method).main, values)
         if all(distance is None for distance in distances) and not instruction.converts:
             unseen = unseen or instruction
-    delegates = [x for x in facts.instructions() if x.delegate is not None]
     if unseen:
         return [unseen]
+    delegates = [x for x in facts.instructions() if x.delegate is not None]
     return delegates if len(delegates) == 1 else []
 
 

@@ -1,6 +1,5 @@
 """Reads from the graph which tensors an output is put together from, and which of those are activations."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -54,17 +53,16 @@ class Sources:
     @classmethod
     def _of(cls, module: GraphModule, output: Node, fixed: set[Node], is_sized: bool) -> Self:
         if choices.is_choice(output):
-            scores = choices.scores(module, output)
-            return cls(all(_function(x) in _PROBABILITIES for x in scores), quantities=False)
+            return cls(all(map(_is_probability, choices.scores(module, output))), quantities=False)
         nodes: list[Node] = []
         numbers = _numbers(output, nodes, fixed, {}).long() if is_sized else torch.zeros(0)
         present = [number for number in numbers.unique().tolist() if number]
         if len(present) < 2:
             source = nodes[present[0] - 1] if present else output
-            *_, last = _upstream(source)
-            return cls(_function(source) in _PROBABILITIES, _holds_quantities(source), bool(graphs.clamp_bounds(last)))
+            is_rectified = bool(graphs.clamp_bounds(_producer(source)[0]))
+            return cls(_is_probability(source), _holds_quantities(source), is_rectified)
         return cls(
-            all(_function(nodes[number - 1]) in _PROBABILITIES for number in present),
+            all(_is_probability(nodes[number - 1]) for number in present),
             torch.tensor([True, *map(_holds_quantities, nodes)])[numbers],
             numbers=numbers,
             parts=[Source(number, _slices(numbers == number), origins.of(nodes[number - 1])) for number in present],
@@ -76,24 +74,24 @@ def _operator(node: Node) -> str:
     return origin.op if (origin := origins.of(node)) else origins.op_name(node)
 
 
-def _upstream(node: Node) -> Iterator[Node]:
-    """Yields the node, and those before it for as long as they only move or pool one tensor."""
-    yield node
+def _producer(node: Node) -> tuple[Node, bool]:
+    """Goes back past the calls that only move or pool one tensor. Also tells whether any of them pools."""
+    is_pooled = False
     while node.op == "call_function" and node.all_input_nodes:
-        if not (_operator(node).startswith(_POOLS) or (graphs.moves_data(node) and len(node.all_input_nodes) == 1)):
-            return
-        yield (node := graphs.source(node))
+        pools = _operator(node).startswith(_POOLS)
+        if not (pools or (graphs.moves_data(node) and len(node.all_input_nodes) == 1)):
+            break
+        node, is_pooled = graphs.source(node), is_pooled or pools
+    return node, is_pooled
 
 
-def _function(node: Node) -> str:
-    *_, last = _upstream(node)
-    return _operator(last)
+def _is_probability(node: Node) -> bool:
+    return _operator(_producer(node)[0]) in _PROBABILITIES
 
 
 def _holds_quantities(node: Node) -> bool:
     """Tells whether columns can be judged. Zeros show that a ReLU's column is off, unless a pool has blurred them."""
-    *between, last = _upstream(node)
-    is_pooled = any(_operator(x).startswith(_POOLS) for x in between)
+    last, is_pooled = _producer(node)
     return _operator(last) not in (*_PROBABILITIES, *_ACTIVATIONS) and not (is_pooled and graphs.clamp_bounds(last))
 
 

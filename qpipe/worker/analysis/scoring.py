@@ -1,6 +1,5 @@
 """Accumulates signal-to-noise ratios, one sample at a time."""
 
-import itertools
 import math
 from collections.abc import Iterable, Sequence
 
@@ -31,38 +30,30 @@ class Sqnr:
 
     def add(self, expected: Tensor, actual: Tensor) -> None:
         self.signal += float(expected.double().nan_to_num(0, 0, 0).square().sum())
-        self.noise += (
-            float(difference(expected, actual).square().sum()) if expected.numel() == actual.numel() else math.inf
-        )
+        is_same_size = expected.numel() == actual.numel()
+        self.noise += float(difference(expected, actual).square().sum()) if is_same_size else math.inf
 
     @property
     def db(self) -> float:
         return decibels(self.signal, self.noise)
 
 
-def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:
-    """Compares a graph's outputs before and after a rewrite. It ignores a NaN in both, which `float-model` reports."""
-    return _sqnr_of_pairs(itertools.starmap(_without_shared_nan, zip(before, after, strict=True)))
-
-
-def sqnr_per_output(expected: Iterable[Sequence[Tensor]], actual: Iterable[Sequence[Tensor]]) -> list[float]:
-    return _sqnr_of_pairs(zip(expected, actual, strict=True))
-
-
-def _without_shared_nan(expected: Sequence[Tensor], actual: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    if [x.shape for x in expected] != [x.shape for x in actual]:
-        return list(expected), list(actual)
-    shared = [x.isnan() & y.isnan() for x, y in zip(expected, actual, strict=True)]
-    first, second = ([x.masked_fill(at, 0) for x, at in zip(side, shared, strict=True)] for side in (expected, actual))
-    return first, second
-
-
-def _sqnr_of_pairs(pairs: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> list[float]:
+def sqnr_per_output(
+    expected: Iterable[Sequence[Tensor]], actual: Iterable[Sequence[Tensor]], ignore_shared_nan: bool = False
+) -> list[float]:
     meters: list[Sqnr] = []
-    for wanted, got in pairs:
+    for wanted, got in zip(expected, actual, strict=True):
         if len(wanted) != len(got):
             return [-EXACT_DB] * len(wanted)
         meters = meters or [Sqnr() for _ in wanted]
-        for meter, *pair in zip(meters, wanted, got, strict=True):
-            meter.add(*pair)
+        for meter, x, y in zip(meters, wanted, got, strict=True):
+            if ignore_shared_nan and x.shape == y.shape:
+                shared = x.isnan() & y.isnan()
+                x, y = x.masked_fill(shared, 0), y.masked_fill(shared, 0)
+            meter.add(x, y)
     return [meter.db for meter in meters]
+
+
+def rewrite_sqnr(before: Iterable[Sequence[Tensor]], after: Iterable[Sequence[Tensor]]) -> list[float]:
+    """Compares a graph's outputs before and after a rewrite. It ignores a NaN in both, which `float-model` reports."""
+    return sqnr_per_output(before, after, ignore_shared_nan=True)
