@@ -34,19 +34,22 @@ def build(
     from qpipe.pipeline.watch import Watcher
     from qpipe.report.views import terminal
 
-    watcher = Watcher(specs)
+    watcher = Watcher(specs) if watch else None
 
     def build_one(work: Build) -> tuple[Any, int]:
         def folder(given: Path) -> Path:
             return given if len(specs) == 1 else given / work.spec.name
 
+        if watcher:
+            watcher.add(work)
         try:
             dumps = folder(dump_graphs) if dump_graphs else None
             report = api.finish(work, folder(out) if out else Path("build", work.spec.name), lock, locked, dumps)
         except QpipeError as error:
             return cli.report_error(error), error.exit_status
         finally:
-            watcher.add(work if watch else None)
+            if watcher:
+                watcher.add(work)  # for the modules that it has imported
         if not as_json:
             cli.show(terminal.summary(report))
         actions.tell_result(
@@ -73,7 +76,7 @@ def build(
     with cli.exit_statuses(as_json):
         if watch and as_json:
             raise UsageError("--watch prints many results, and --json promises one")
-        while watch:
+        while watcher:
             try:
                 build_all()
             except QpipeError as error:

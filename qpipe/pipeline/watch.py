@@ -1,82 +1,88 @@
-"""Wait for any input of a build to change."""
+"""Waits for any input of a build to change."""
 
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from qpipe import plugins
 from qpipe.cache.files import visible_files, visible_folders
 from qpipe.cache.observations import Observation
 from qpipe.errors import QpipeError
-from qpipe.pipeline import inputs
+from qpipe.pipeline import inputs, project
 from qpipe.pipeline.builder import Build
-from qpipe.spec.tree import Node
+from qpipe.spec import merging
 
-_POLL_SECONDS = 0.3
-
-
-def _signature(path: Path) -> list[tuple[Path, int, int]]:
-    try:
-        files = [*visible_files(path), *visible_folders(path)] if path.is_dir() else [path]
-        return [(file, file.stat().st_ctime_ns, file.stat().st_size) for file in files]
-    except OSError:
-        return []
+_RECHECK_MS = 1_000
+"""A network mount sends no events, and nor does a link further up that is pointed elsewhere."""
 
 
-def _spec_files(node: Node) -> Iterator[Path]:
-    yield Path(node.location.file)
-    for _, child in node.items():
-        yield from _spec_files(child)
-
-
-def _stamp(path: Path) -> list[tuple[int, int, int]]:
-    """Of a path itself and of what it links to. A folder's changes when its listing does."""
-    try:
-        return [(x.st_ino, x.st_ctime_ns, x.st_size) for x in (path.lstat(), path.stat())]
-    except (OSError, ValueError):
-        return []
+def _stamps(path: Path) -> dict[Path, tuple[int, int]]:
+    """Maps each file at or below a path to the time of its last change and its inode."""
+    files, folders = [path], []
+    with suppress(OSError):  # it is no folder, or is being removed
+        if not path.name.endswith("-packages"):  # which is too large to list, and changes with any installation
+            files, folders = visible_files(path), visible_folders(path)
+    stamps = dict.fromkeys(folders, (0, 0))  # by name alone, since Python and editors leave files of their own in them
+    for file in files:
+        with suppress(OSError):
+            stamps[file] = (status := file.stat()).st_ctime_ns, status.st_ino
+    return stamps
 
 
 class Watcher:
-    """Polls, which works on every file system. The cache then decides by content what has to run."""
+    """Follows the inputs of builds. Events only wake it: it compares each input with its state before the build."""
 
     def __init__(self, specs: Iterable[Path]) -> None:
-        self._paths = {*specs, *plugins.sources()}
-        self._modules: list[tuple[Observation, list[Path]]] = []
-        self._since = time.time_ns()
+        self._specs = list(map(project.absolute, specs))
+        self._before: dict[Path, dict[Path, tuple[int, int]] | None] = {}
+        self._start()
 
-    def add(self, build: Build | None) -> None:
-        if build:
-            self._paths |= {*_spec_files(build.project.tree), *inputs.named_paths(build.spec)}
-            self._modules += build.modules()
+    def add(self, build: Build) -> None:
+        """Follows the files that a build names, and the modules that it has imported so far."""
+        self._follow(inputs.named_paths(build.spec))
+        self._modules += build.modules()
 
     def add_error(self, error: QpipeError) -> None:
-        self._paths |= {Path(error.location.file)} if error.location else set()
+        self._follow([project.absolute(error.location.file)] if error.location else [])
+
+    def has_changed(self) -> bool:
+        is_stale = not all(seen.holds(folders) for seen, folders in self._modules)
+        return is_stale or any(_stamps(path) != before for path, before in self._before.items())
 
     def wait(self) -> None:
-        """Returns at once if something changed during the last build."""
-        changes = self._changes()
-        while not next(changes):
-            time.sleep(_POLL_SECONDS)
-        time.sleep(_POLL_SECONDS)  # lets an editor finish saving
-        self._modules, self._since = [], time.time_ns()
+        """Returns when an input has changed, which is at once if that happened during the last build."""
+        import watchfiles  # here, since only --watch should pay for loading it
 
-    def _changes(self) -> Iterator[bool]:
-        """For each poll, whether to build again."""
-        named = {path: _signature(path) for path in self._paths}
-        yield any(changed > self._since for signature in named.values() for _, changed, _ in signature)
-        stamps: dict[int, object] = {}
-        installed = list(map(_stamp, _package_folders()))
-        while True:
-            stale = False
-            for index, (seen, folders) in enumerate(self._modules):
-                stamp = _stamp(seen.file(folders))
-                stale = stale or (stamp != stamps.get(index) and not seen.holds(folders))
-                stamps[index] = stamp
-            is_reinstalled = installed != list(map(_stamp, _package_folders()))
-            yield stale or is_reinstalled or any(_signature(path) != before for path, before in named.items())
+        files = [seen.file(folders) for seen, folders in self._modules]
+        files += [file for path, before in self._before.items() for file in (path, *(before or ()))]
+        # An editor that saves by renaming replaces the file, so it is the folders that are watched.
+        wakeups = watchfiles.watch(
+            *{file.parent for file in files},
+            watch_filter=None,
+            recursive=False,
+            rust_timeout=_RECHECK_MS,
+            yield_on_timeout=True,
+            ignore_permission_denied=True,  # and a folder that is gone, or one more than the system allows
+        )
+        while not self.has_changed():
+            next(wakeups)
+        self._start()
 
+    def _start(self) -> None:
+        self._modules: list[tuple[Observation, list[Path]]] = []
+        self._before, self._since = {path: _stamps(path) for path in self._before}, time.time_ns()
+        files = [*plugins.sources(), *(Path(entry) for entry in sys.path if entry.endswith("-packages"))]
+        for spec in self._specs:
+            files_read: list[Path] = []
+            with suppress(QpipeError):  # which the build is about to report
+                merging.load(spec, files_read)
+            files += files_read
+        self._follow(files)
 
-def _package_folders() -> list[Path]:
-    return [Path(entry) for entry in sys.path if entry.endswith("-packages")]
+    def _follow(self, paths: Iterable[Path]) -> None:
+        for path in set(paths) - self._before.keys():
+            stamps = _stamps(path)
+            is_newer = any(changed > self._since for changed, _ in stamps.values())
+            self._before[path] = None if is_newer else stamps  # the build may have read it before that change

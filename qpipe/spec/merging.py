@@ -70,12 +70,9 @@ def read_map(path: Path) -> Node:
     return root
 
 
-def load(path: Path) -> Node:
-    """A file's tree, merged over everything that it extends."""
-    return _load(path, (), [])
-
-
-def _load(path: Path, chain: tuple[Path, ...], visited: list[Path]) -> Node:
+def load(path: Path, visited: list[Path] | None = None, chain: tuple[Path, ...] = ()) -> Node:
+    """Reads a file, and merges it over everything that it extends. `visited` collects the files, even if one fails."""
+    visited = [] if visited is None else visited
     visited.append(path)
     chain = (*chain, path.resolve())
     root = expand(read_map(path))
@@ -91,7 +88,7 @@ def _load(path: Path, chain: tuple[Path, ...], visited: list[Path]) -> Node:
             raise UsageError(f"extends goes round in a cycle: {cycle}", location=parent.location)
         if len(visited) > MAX_EXTENDS:
             raise UsageError(f"extends brings in more than {MAX_EXTENDS} files", location=parent.location)
-        merged = merged.merge(_load(file, chain, visited))
+        merged = merged.merge(load(file, visited, chain))
     return merged.merge(root)
 
 
