@@ -1,16 +1,13 @@
 """Paths and files as people read and save them."""
 
-import codecs
+import io
+import json
 import os
 import re
 from pathlib import Path
 
 from qpipe.errors import Location, UsageError
 
-_BYTE_ORDER_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -34,12 +31,9 @@ def without_credentials(url: str) -> str:
 
 
 def decode(raw: bytes, name: str) -> str:
-    """Text from UTF-8, -16 or -32, with any kind of line ending made `\\n`."""
-    encoding = next((name for name, marks in _BYTE_ORDER_MARKS.items() if raw.startswith(marks)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    """Decodes UTF-8, -16 or -32, with or without a byte order mark, and turns each line ending into `\\n`."""
     try:
-        return re.sub(r"\r\n?", "\n", raw.decode(encoding))
+        return io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
-        where = Location(name, raw.count(b"\n", 0, error.start) + 1)
+        where = Location(name, error.object.count(b"\n", 0, error.start) + 1)
         raise UsageError("the file is not UTF-8 or UTF-16 text", hint="save it as UTF-8", location=where) from None

@@ -135,12 +135,20 @@ def test_every_preset_is_valid(preset):
         lambda text: text.replace("\n", "\r").encode(),
         lambda text: text.encode("utf-16"),
         lambda text: text.encode("utf-16-be"),
+        lambda text: text.encode("utf-32"),
+        lambda text: text.encode("utf-32-le"),
         lambda text: f"%YAML 1.2\n---\n{text}...\n".encode(),
         lambda text: text.replace("ethos-u55", "Ethos-U55").encode(),
     ],
 )
 def test_saved_another_way(save):
     assert load(save(VALID + "name: größe\n")).spec == load(VALID + "name: größe\n").spec
+
+
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_another_encoding_is_refused_at_its_line(mark):
+    error = refusal(mark + (VALID + "#é\n").encode("cp1252"))
+    assert ("not UTF-8" in error.message, error.location.line) == (True, 5)
 
 
 def test_scalars_mean_what_they_look_like():
