@@ -8,10 +8,7 @@ from typing import Any
 
 from qpipe.errors import ToolError
 
-
-@functools.cache
-def _installed() -> Any:
-    return entry_points()
+_installed = functools.cache(entry_points)
 
 
 def declared(group: str) -> list[EntryPoint]:

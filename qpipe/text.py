@@ -37,3 +37,8 @@ def decode(raw: bytes, name: str) -> str:
     except UnicodeDecodeError as error:
         where = Location(name, error.object.count(b"\n", 0, error.start) + 1)
         raise UsageError("the file is not UTF-8 or UTF-16 text", hint="save it as UTF-8", location=where) from None
+
+
+def with_folder(file: Path) -> str:
+    """Names a sample by its folder too, since each class folder may have a file of that name."""
+    return f"{file.parent.name}/{file.name}"

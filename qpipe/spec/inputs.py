@@ -1,6 +1,5 @@
 """The inputs of a method, as a spec declares them."""
 
-from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
@@ -8,6 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 from qpipe import limits
 from qpipe.errors import Invalid, Key, UsageError
 from qpipe.spec.fields import Lower, Section
+from qpipe.targets import Target
 
 FIXED_SIZES_HINT = "give fixed sizes, with an entry under `methods` for each further one; xnnpack lets them vary"
 
@@ -58,25 +58,20 @@ class InputSpec(Section):
         return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, VaryingSize)}
 
 
-def require_possible(inputs: list[InputSpec], key: Key) -> None:
-    """A method's inputs are within the limits, and each has a name of its own."""
+def require_possible(inputs: list[InputSpec], key: Key, target: Target) -> None:
+    """Refuses a method's inputs if they pass the limits, share a name, or vary in a way that cannot be built."""
     try:
         limits.require_tensors((declared.greatest for declared in inputs), "the inputs")
     except UsageError as error:
         raise Invalid(error.message, error.hint, key) from None
-    names = [declared.name for declared in inputs]
-    for index, name in enumerate(names):
-        if name and name in names[:index]:
-            raise Invalid(f'two inputs are named "{name}"', "give each its own name", (*key, index, "name"))
-
-
-def varying_sizes(inputs: list[InputSpec], key: Key) -> Iterator[tuple[Key, VaryingSize]]:
-    """Each with its place in the spec."""
-    named: dict[str, VaryingSize] = {}
+    names, sizes = [declared.name for declared in inputs], dict[str, VaryingSize]()
     for index, declared in enumerate(inputs):
+        if declared.name and declared.name in names[:index]:
+            raise Invalid(f'two inputs are named "{declared.name}"', "give each its own name", (*key, index, "name"))
         for axis, size in declared.varying.items():
             place = (*key, index, "shape", axis)
-            if (first := named.setdefault(size.name, size)) != size:
+            if not target.sizes_may_vary:
+                raise Invalid(f"{size.name} varies, and {target.name} has fixed sizes", FIXED_SIZES_HINT, place)
+            if (first := sizes.setdefault(size.name, size)) != size:
                 hint = "give both the same bounds, or different names"
                 raise Invalid(f"{size.name} goes from {first.min} to {first.max} on another axis", hint, place)
-            yield place, size

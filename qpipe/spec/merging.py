@@ -1,5 +1,6 @@
 """Combine a spec file with what it extends and with `--set`, into one tree."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +39,7 @@ def _fixes(node: Node) -> Any:
     )
 
 
-_LONG_FORMS: dict[tuple[str, ...], Callable[[Node], Any]] = {
+_SHORTHANDS: dict[tuple[str, ...], Callable[[Node], Any]] = {
     ("model",): lambda node: {"source": node},
     ("data", "*"): lambda node: {"path": node},
     ("target",): lambda node: {"name": node},
@@ -55,8 +56,8 @@ def expand(node: Node, key: tuple[str, ...] = ()) -> Node:
         return node.holding({name: expand(child, (*key, name)) for name, child in node.items()})
     if key[:1] == ("methods",) and key[2:3] == ("data",):
         key = key[2:]
-    long_form = _LONG_FORMS.get(key) or _LONG_FORMS.get((*key[:-1], "*"))
-    return node.holding(long_form(node)) if long_form and node.value is not None else node
+    spell_out = _SHORTHANDS.get(key) or _SHORTHANDS.get((*key[:-1], "*"))
+    return node.holding(spell_out(node)) if spell_out and node.value is not None else node
 
 
 def read_map(path: Path) -> Node:
@@ -78,13 +79,11 @@ def load(path: Path, visited: list[Path] | None = None, chain: tuple[Path, ...] 
     root = expand(read_map(path))
     extends = root.value.pop("extends", None) or root.holding(None)
     parents = extends.value if isinstance(extends.value, list) else [extends]
-    if extends.value is None:
-        parents = []
     merged = root.holding({})
-    for parent in parents:
+    for parent in parents if extends.value is not None else ():
         file = _find(parent)
         if file.resolve() in chain:
-            cycle = " -> ".join(step.name for step in (*chain, file))
+            cycle = " -> ".join(link.name for link in (*chain, file))
             raise UsageError(f"extends goes round in a cycle: {cycle}", location=parent.location)
         if len(visited) > MAX_EXTENDS:
             raise UsageError(f"extends brings in more than {MAX_EXTENDS} files", location=parent.location)
@@ -93,20 +92,17 @@ def load(path: Path, visited: list[Path] | None = None, chain: tuple[Path, ...] 
 
 
 def _find(parent: Node) -> Path:
-    text = str(parent.value) if not isinstance(parent.value, dict | list) else None
-    if text is None:
+    if isinstance(parent.value, dict | list):
         raise UsageError("extends takes file names and preset:NAME", location=parent.location)
+    text = str(parent.value)
     if text.lower().startswith("preset:"):
         name = text.partition(":")[2].strip().lower()
         if name not in presets():
             raise UsageError(f'unknown preset "{name}"', hint=suggest(name, presets()), location=parent.location)
         return presets()[name]
     file = parent.folder / text.replace("\\", "/")
-    try:
-        if file.is_file():
-            return file
-    except OSError:  # a name too long for the file system
-        pass
+    if os.path.isfile(file):  # noqa: PTH113 (Path.is_file raises on an overlong name)
+        return file
     hint = f"for the preset, write preset:{text}" if text in presets() else None
     raise UsageError(f'cannot extend "{text}": no such file', hint=hint, location=parent.location)
 
@@ -116,8 +112,8 @@ def assign(root: Node, dotted: str, value: Node) -> Node:
 
     def put(node: Node | None, done: tuple[str, ...], rest: list[str]) -> Node:
         if not rest:
-            long_form = expand(value, done)
-            return node.merge(long_form) if node else long_form
+            expanded = expand(value, done)
+            return node.merge(expanded) if node else expanded
         part = rest[0]
         if node and isinstance(node.value, list):
             if not (part.isdecimal() and int(part) < len(node.value)):

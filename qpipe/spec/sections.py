@@ -1,14 +1,13 @@
 """The spec's data model. Field docstrings become the JSON Schema and the manual's reference."""
 
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
 from qpipe import targets
-from qpipe.errors import Invalid, Key
+from qpipe.errors import Invalid
 from qpipe.spec.fields import (
     Arguments,
     ExistingFile,
@@ -20,7 +19,7 @@ from qpipe.spec.fields import (
     Section,
     existing_path,
 )
-from qpipe.spec.inputs import FIXED_SIZES_HINT, InputSpec, require_possible, varying_sizes
+from qpipe.spec.inputs import InputSpec, require_possible
 from qpipe.spec.interface_section import FORWARD, InterfaceSpec, joined, key_of
 from qpipe.spec.quantizer_section import QuantizerSpec, Recover, Rule
 from qpipe.spec.target_section import TargetSpec
@@ -334,9 +333,8 @@ class Spec(Section):
         elif not target.runs_float:
             raise Invalid(f"{target.name} runs integer programs only", "remove `quantizer: none`", ("quantizer",))
         self._can_have_interface(target)
-        self._can_take_inputs()
-        self._can_feed_methods()
-        self._can_vary(target)
+        require_possible(self.model.inputs, ("model", "inputs"), target)
+        self._can_call_methods(target)
         if self.goal == "cycles" and target.delegates and not self.target.family.npu_setting(self.target):
             hint = "choose ram or flash, or remove the goal"
             raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
@@ -351,28 +349,15 @@ class Spec(Section):
             if dtype not in possible:
                 raise Invalid(f"{target.name} cannot have {dtype} {place[0]}", f"it takes {', '.join(possible)}", key)
 
-    def _can_feed_methods(self) -> None:
+    def _can_call_methods(self, target: targets.Target) -> None:
         fed = [port.partition(".")[0] for port in self.ports.feeds.values()]
         for name, method in self.methods.items():
+            require_possible(method.inputs, ("methods", name, "inputs"), target)
             if not method.inputs and (method.data.calibration or method.data.evaluation):
                 raise Invalid(f"{name} has data, and no inputs", "give their shapes under `inputs`", ("methods", name))
             if self.needs_calibration and len(method.inputs) > fed.count(name) and not method.data.calibration:
                 hint = "add `data: {calibration: samples.npz}` to it, or have another method's output feed it"
                 raise Invalid(f"quantizing {name} needs calibration data", hint, ("methods", name))
-
-    def _declared_inputs(self) -> Iterator[tuple[Key, list[InputSpec]]]:
-        yield ("model", "inputs"), self.model.inputs
-        yield from ((("methods", name, "inputs"), method.inputs) for name, method in self.methods.items())
-
-    def _can_take_inputs(self) -> None:
-        for key, inputs in self._declared_inputs():
-            require_possible(inputs, key)
-
-    def _can_vary(self, target: targets.Target) -> None:
-        for key, inputs in self._declared_inputs():
-            for place, size in varying_sizes(inputs, key):
-                if not target.sizes_may_vary:
-                    raise Invalid(f"{size.name} varies, and {target.name} has fixed sizes", FIXED_SIZES_HINT, place)
 
     def _can_quantize(self, quantizer: QuantizerSpec, target: targets.Target) -> None:
         if not target.schemes:

@@ -60,12 +60,9 @@ class TargetSpec(Section):
     @model_validator(mode="after")
     def _can_work(self) -> Self:
         for option in sorted(self.model_fields_set - {"name", *self.kind.options}):
-            hint = f"remove it, or set it to null if it is inherited; {self.name} takes "
-            raise Invalid(
-                f"{option} does not apply to {self.name}",
-                hint + (", ".join(self.kind.options) or "no options"),
-                (option,),
-            )
+            options = ", ".join(self.kind.options) or "no options"
+            hint = f"remove it, or set it to null if it is inherited; {self.name} takes {options}"
+            raise Invalid(f"{option} does not apply to {self.name}", hint, (option,))
         if self.cpu and self.cpu not in CORES:
             raise Invalid(f'unknown core "{self.cpu}"', suggest(self.cpu, CORES), ("cpu",))
         if self.isa and self.core and self.isa not in CORES[self.core]:

@@ -48,12 +48,8 @@ class Node:
         return replace(self, value=value)
 
     def child(self, part: str | int) -> "Node | None":
-        found: Node | None = None
-        if isinstance(self.value, dict):
-            found = self.value.get(part)
-        elif isinstance(self.value, list) and isinstance(part, int) and 0 <= part < len(self.value):
-            found = self.value[part]
-        return found
+        children = dict(enumerate(self.value)) if isinstance(self.value, list) else self.value
+        return children.get(part) if isinstance(children, dict) else None
 
     def nearest(self, key: Key) -> "Node":
         """The node at `key`, or else the deepest one on the way to it."""

@@ -41,10 +41,11 @@ class Capture:
         leaves = [next(given).clone() if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         try:
-            self._result = self._module(*args, **kwargs)
+            self._result: Any = self._module(*args, **kwargs)
         except Exception as error:
             raise self._on_declared_inputs(error) from None
-        _register_dataclass(self._result)
+        if dataclasses.is_dataclass(self._result) and type(self._result) not in pytree.SUPPORTED_NODES:
+            torch.export.register_dataclass(type(self._result))
         return eager.tensors(self._result)
 
     def graph(self) -> GraphModule:
@@ -53,12 +54,8 @@ class Capture:
         try:
             program = torch.export.export(self._module, *arguments, dynamic_shapes=shapes, strict=False)
         except Exception as error:
-            if not (
-                shapes
-                and (
-                    violated := re.search(r"Constraints violated.*?\n  - (.*?)(\. If you|\n|$)", str(error), re.DOTALL)
-                )
-            ):
+            violated = re.search(r"Constraints violated.*?\n  - (.*?)(\. If you|\n|$)", str(error), re.DOTALL)
+            if not (shapes and violated):
                 raise
             hint = "narrow its bounds; or look for len(), int() or a branch on a size in the model"
             raise UsageError(
@@ -116,11 +113,6 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
-def _register_dataclass(result: Any) -> None:
-    if dataclasses.is_dataclass(result) and type(result) not in pytree.SUPPORTED_NODES:
-        torch.export.register_dataclass(type(result))
-
-
 def _keep_only_tensors(module: GraphModule) -> None:
     """Numbers and None among the arguments and results are constants of the graph."""
     for node in module.graph.find_nodes(op="placeholder"):
@@ -129,7 +121,6 @@ def _keep_only_tensors(module: GraphModule) -> None:
     output = module.graph.output_node()
     if not isinstance(output.args[0], torch.fx.Node):
         output.args = (tuple(x for x in pytree.tree_leaves(output.args[0]) if isinstance(x, torch.fx.Node)),)
-    module.recompile()
 
 
 def _spare_inputs(module: GraphModule) -> None:
@@ -141,7 +132,6 @@ def _spare_inputs(module: GraphModule) -> None:
             copy = Builder(min(users))(torch.ops.aten.clone.default, node)
             for user in users:
                 user.replace_input_with(node, copy)
-    module.recompile()
 
 
 def _output_names(result: Any) -> list[str]:

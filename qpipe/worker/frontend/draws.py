@@ -73,7 +73,7 @@ class Draws(TorchFunctionMode):
         }
         if not drawn:
             return None
-        checkpoint = next(_checkpoints(spec, drawn), None)
+        checkpoint = next(_checkpoints(spec.source.folder, drawn), None)
         unseeded = [name for name, x in drawn.items() if not self._is_seeded[_fingerprint(x)]]
         return Drawn(names=unseeded or list(drawn), checkpoint=checkpoint) if unseeded or checkpoint else None
 
@@ -88,19 +88,13 @@ def _fingerprint(value: object) -> _Fingerprint:
     return value.numel(), *value.detach().reshape(-1)[middle : middle + 8].tolist()
 
 
-def _checkpoints(spec: ModelSpec, drawn: Mapping[str, Tensor]) -> Iterator[str]:
+def _checkpoints(folder: Path, drawn: Mapping[str, Tensor]) -> Iterator[str]:
     """Files beside the spec or the source, or one folder down, that have all those weights with other values."""
-    source = spec.source
-    folders = dict.fromkeys((source.folder, source.file.parent if source.file else source.folder))
-    files = (x for folder in folders for depth in ("*", "*/*") for x in _candidates(folder, depth))
-    for file in islice(dict.fromkeys(files), _MOST_CHECKPOINTS):
+    nearby = (x for depth in ("*", "*/*") for x in sorted(folder.glob(depth)))
+    for file in islice((x for x in nearby if x.suffix.lower() in _CHECKPOINTS and x.is_file()), _MOST_CHECKPOINTS):
         with suppress(UsageError):
             stored = weights.read(file, set(drawn))
             pairs = [(stored.get(name), tensor) for name, tensor in drawn.items()]
             fits = all(isinstance(x, Tensor) and x.shape == own.shape for x, own in pairs)
             if fits and any(_fingerprint(x) != _fingerprint(own) for x, own in pairs):
-                yield os.path.relpath(file, source.folder)
-
-
-def _candidates(folder: Path, pattern: str) -> list[Path]:
-    return sorted(x for x in folder.glob(pattern) if x.suffix.lower() in _CHECKPOINTS and x.is_file())
+                yield os.path.relpath(file, folder)

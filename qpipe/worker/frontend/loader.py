@@ -193,15 +193,15 @@ def _from_zoo(make: Any, spec: ModelSpec, defaults: dict[str, Any]) -> nn.Module
 
 
 def _picture_model(
-    module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, fit: str, **steps: Any
+    module: nn.Module, spec: ModelSpec, shape: list[int], crop_share: float, fit: str, **settings: Any
 ) -> Model:
     shape = spec.inputs[0].greatest if spec.inputs else shape
     limits.require_tensors([shape], f"the inputs of {spec.source}", _SOURCE)
     height, width = (int(side / crop_share + 1e-6) for side in shape[-2:])
-    steps |= {"resize": height} if height == width and fit == "cover" else {"resize": (height, width), "fit": fit}
-    if shape[1] != len(steps["mean"]):  # a grey picture is each colour at once
-        steps |= {key: [statistics.mean(steps[key])] for key in ("mean", "std")}
-    return Model(module, (_example(shape, torch.float32),), preprocess=Preprocess(**steps))
+    settings |= {"resize": height} if height == width and fit == "cover" else {"resize": (height, width), "fit": fit}
+    if shape[1] != len(settings["mean"]):  # a grey picture is each colour at once
+        settings |= {key: [statistics.mean(settings[key])] for key in ("mean", "std")}
+    return Model(module, (_example(shape, torch.float32),), preprocess=Preprocess(**settings))
 
 
 def _timm(timm: Any, spec: ModelSpec) -> Model:
@@ -210,9 +210,9 @@ def _timm(timm: Any, spec: ModelSpec) -> Model:
     config = timm.data.resolve_model_data_config(module)
     channels, *size = config["input_size"]
     shape = [1, spec.args.get("in_chans", channels), *graphs.per_axis(spec.args.get("img_size", size), 2)]
-    steps = {key: config[key] for key in ("mean", "std", "interpolation")}
+    settings = {key: config[key] for key in ("mean", "std", "interpolation")}
     fit = {"squash": "stretch", "border": "contain"}.get(config["crop_mode"], "cover")
-    return _picture_model(module, spec, shape, config["crop_pct"], fit, **steps)
+    return _picture_model(module, spec, shape, config["crop_pct"], fit, **settings)
 
 
 def _torchvision(torchvision: Any, spec: ModelSpec) -> Model:
@@ -220,8 +220,8 @@ def _torchvision(torchvision: Any, spec: ModelSpec) -> Model:
     own = torchvision.models.get_model_weights(spec.source.name)[spec.args.get("weights") or "DEFAULT"].transforms()
     if not hasattr(own, "crop_size"):
         return Model(module)
-    side, steps = own.crop_size[0], {"mean": own.mean, "std": own.std, "interpolation": own.interpolation.value}
-    return _picture_model(module, spec, [1, 3, side, side], side / own.resize_size[0], "cover", **steps)
+    side, settings = own.crop_size[0], {"mean": own.mean, "std": own.std, "interpolation": own.interpolation.value}
+    return _picture_model(module, spec, [1, 3, side, side], side / own.resize_size[0], "cover", **settings)
 
 
 _ZOOS = {"timm": _timm, "torchvision": _torchvision}

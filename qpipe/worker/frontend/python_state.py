@@ -173,16 +173,14 @@ class _Trial:
     def explored(self, watching: Callable[[Branches], _Perturbation], variables: Variables) -> Iterator[Variables]:
         """Take the other side of each branch that depends on the variables, and of each that this leads to."""
         paths = [frozenset[Site]()]
+
+        def inverting(sites: frozenset[Site], runs: list[Branches], some: Variables) -> AbstractContextManager[object]:
+            runs.append(Branches(sites))
+            return watching(runs[-1])(some)
+
         for inverted in paths:
             runs: list[Branches] = []
-
-            def inverting(
-                some: Variables, runs: list[Branches] = runs, sites: frozenset[Site] = inverted
-            ) -> AbstractContextManager[object]:
-                runs.append(Branches(sites))
-                return watching(runs[-1])(some)
-
-            yield self.blamed(inverting, variables)
+            yield self.blamed(partial(inverting, inverted, runs), variables)
             further = dict.fromkeys(inverted | {site} for run in runs for site in run.sites)
             paths += [path for path in further if path not in paths][: _MOST_PATHS - len(paths)]
 

@@ -157,8 +157,8 @@ class Snapshot:
             value = getattr(owner, key)
         except (AttributeError, ValueError):
             return name, _ABSENT, _fixed
-        self._undo.append(partial(_set, owner, key, value))
-        return name, value, partial(_set, owner, key)
+        self._undo.append(partial(object.__setattr__, owner, key, value))
+        return name, value, partial(object.__setattr__, owner, key)
 
     def _is_own(self, module: str | None, libraries: Container[str] = ()) -> bool:
         """Whether code is the user's, or from a package that the model's layers are from."""
@@ -217,10 +217,6 @@ def _of_tuple(name: str, whole: tuple[Any, ...], assign: Callable[[Any], None]) 
 
 def _fixed(_: object) -> None:
     """The assignment to a variable that leads to others, and cannot be changed itself."""
-
-
-def _set(owner: object, key: str, value: object) -> None:
-    object.__setattr__(owner, key, value)
 
 
 def _items(container: Iterable[Any]) -> list[Any]:

@@ -21,10 +21,6 @@ _INTEGER = re.compile(r"[-+]?\d+")
 _DECIMAL_COMMA = re.compile(r"[-+]?(\d*,(\d{1,2}|\d{4,})|0,\d+)(e[-+]?\d+)?", re.IGNORECASE)
 
 
-class HeaderInDoubt(UsageError):
-    """The first row could be a header, or a sample."""
-
-
 def _text(path: Path) -> str:
     try:
         limits.TABLE_BYTES.require(path.stat().st_size, f"{path.name} has")
@@ -33,7 +29,7 @@ def _text(path: Path) -> str:
         raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
     try:
         return decode(raw, path.name)
-    except UsageError:  # a spreadsheet's code page, which only titles and headers can be affected by
+    except UsageError:  # spreadsheets on Windows save in this code page, and no number depends on it
         return decode(raw.decode("cp1252", errors="replace").encode(), path.name)
 
 
@@ -51,7 +47,7 @@ class CsvFile:
         widths = Counter(len(row.cells) for row in self.rows)
         self.width = max(widths, key=lambda width: (widths[width], width), default=0)
 
-    def take_header(self, declared: bool | None, names: Collection[str]) -> None:
+    def take_header(self, declared: bool | None, names: Collection[str], hint: str) -> None:
         """Leave only samples in `rows`. `names` are those that the spec expects to find in a header."""
         if self._parsed.header and declared is not False:
             self.rows = [self._parsed.header, *self.rows]
@@ -74,7 +70,7 @@ class CsvFile:
         first = wide[0] if wide else self.rows[start] if start < len(self.rows) else None
         if declared is False:
             header = None
-        elif first and not header and (declared or self._is_header(first, bool(wide))):
+        elif first and not header and (declared or self._is_header(first, bool(wide), hint)):
             header = first
         if not header:
             self.rows = self.rows[self.rows.index(first) :] if first else []
@@ -83,7 +79,7 @@ class CsvFile:
         below = self.rows[self.rows.index(header) + 1 :]
         self.rows = list(dropwhile(lambda row: has_words(row) and not numbers(row), below))  # units
 
-    def _is_header(self, row: Row, has_words: bool) -> bool:
+    def _is_header(self, row: Row, has_words: bool, hint: str) -> bool:
         """For a first row with numbers in it. Only pandas's own 0, 1, 2 and so on are beyond doubt."""
         others = [other.cells for other in self.rows if other.line > row.line and len(other.cells) == len(row.cells)]
         numeric = [at for at, cell in enumerate(row.cells) if is_number(cell)]
@@ -95,7 +91,7 @@ class CsvFile:
             return True
         is_numbering = is_whole and bool(fractional) and len(set(values)) == len(values) > 1
         if has_words or (others and (counts or is_numbering or _is_a_scale(values, below))):
-            raise HeaderInDoubt("the first row could be a header, or a sample", location=self._location(row))
+            raise self.fail(row, "the first row could be a header, or a sample", hint)
         return False
 
     @cached_property
@@ -157,10 +153,8 @@ class CsvFile:
         return float(plain)
 
     def fail(self, row: Row, message: str, hint: str | None = None) -> UsageError:
-        return UsageError(message, hint=hint, location=self._location(row))
-
-    def _location(self, row: Row) -> Location:
-        return Location(self.name, row.line, snippet=self._lines[row.line - 1][:100])
+        where = Location(self.name, row.line, snippet=self._lines[row.line - 1][:100])
+        return UsageError(message, hint=hint, location=where)
 
 
 def _value(cell: str) -> float:

@@ -13,6 +13,7 @@ from PIL import Image, ImageOps, TiffImagePlugin
 
 from qpipe import limits
 from qpipe.errors import UsageError
+from qpipe.text import with_folder
 from qpipe.worker.frontend.data.records import Array
 
 _DAMAGED = (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError, IndexError, UserWarning, struct.error)
@@ -23,10 +24,6 @@ _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" e
 _HINT = "save it again with 8 or 16 bits, or as floats from 0 to 1; or give the values in an .npy file"
 
 
-def named(file: Path) -> str:
-    return f"{file.parent.name}/{file.name}"
-
-
 def frames(file: Path, channels: int) -> Iterator[list[Image.Image]]:
     """Each as its channels, from 0 to 255. They are in floats where the file has more than 8 bits."""
     try:
@@ -35,15 +32,15 @@ def frames(file: Path, channels: int) -> Iterator[list[Image.Image]]:
                 stored.seek(index)
                 if not stored.width * stored.height:
                     raise ValueError(f"frame {index + 1} has no pixels")
-                limits.PIXELS.require(stored.width * stored.height, f"{named(file)} has")
+                limits.PIXELS.require(stored.width * stored.height, f"{with_folder(file)} has")
                 if not _tags(stored).get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
                     yield _channels(stored, again, channels)
     except Image.DecompressionBombError:
-        message = f"{named(file)} has more than the limit of {limits.PIXELS.most:,} pixels"
+        message = f"{with_folder(file)} has more than the limit of {limits.PIXELS.most:,} pixels"
         raise UsageError(message, hint=limits.PIXELS.hint) from None
     except _DAMAGED as error:
         cause = str(error).replace(str(file), file.name)
-        raise UsageError(f"cannot read the picture {named(file)}: {cause}", hint=_HINT) from None
+        raise UsageError(f"cannot read the picture {with_folder(file)}: {cause}", hint=_HINT) from None
 
 
 def _opened(file: Path) -> Image.Image:
@@ -63,10 +60,6 @@ def _tags(stored: Image.Image) -> Any:
     return getattr(stored, "tag_v2", {})
 
 
-def _upright(stored: Any) -> Image.Image:
-    return ImageOps.exif_transpose(stored)
-
-
 def _channels(stored: Image.Image, again: Image.Image, channels: int) -> list[Image.Image]:
     if stored.mode == "F" or stored.mode.startswith("I"):
         return [Image.fromarray(_deep_grey(stored))] * channels
@@ -74,14 +67,14 @@ def _channels(stored: Image.Image, again: Image.Image, channels: int) -> list[Im
         colours = _deep_colour(stored, again)
         planes = np.moveaxis(colours, -1, 0) if channels == 3 else [colours @ _LUMA]
         return [Image.fromarray(np.ascontiguousarray(plane)) for plane in planes]
-    picture = _upright(stored)
+    picture = ImageOps.exif_transpose(stored)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return list(picture.convert("RGB" if channels == 3 else "L").split())
 
 
 def _deep_grey(stored: Image.Image) -> Array:
-    values, tags = np.asarray(_upright(stored), np.float32), _tags(stored)
+    values, tags = np.asarray(ImageOps.exif_transpose(stored), np.float32), _tags(stored)
     if (stored.mode == "I" and tags) or (stored.mode == "F" and not 0 <= values.min() <= values.max() <= 1):
         raise ValueError(
             f"it has signed or 32-bit values from {values.min():g} to {values.max():g}, with no known white"
@@ -116,7 +109,7 @@ def _deep_colour(stored: Any, again: Any) -> Array:
         swapped = layout[:-1] + _OTHER_BYTE_ORDER[layout[-1]]
         tiles.append(tile._replace(args=(swapped, *rest) if rest else swapped))
     again.tile = tiles
-    high, low = (np.asarray(_upright(x), np.float32) for x in (stored, again))
+    high, low = (np.asarray(ImageOps.exif_transpose(x), np.float32) for x in (stored, again))
     values = (high * 256 + low) / 257
     if stored.mode != "RGBA":
         return values[..., :3]

@@ -16,7 +16,7 @@ from qpipe.facts import Port
 from qpipe.spec.sections import Preprocess
 from qpipe.worker.frontend.data import arrays, csv_file, folders, pictures, selection, sequences, sounds, sources, table
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import Record
+from qpipe.worker.frontend.data.records import Array, Record
 
 _RANDOM_SAMPLES = 32
 _KINDS = {
@@ -61,7 +61,8 @@ def _candidates(query: Query, preprocess: Preprocess | None, seed: int) -> Gener
     else:
         query.kind = "random"
         query.require_room(count := data.limit or _RANDOM_SAMPLES)
-        yield from _random(query.ports, count, np.random.default_rng([seed, *str(query.key).encode()]))
+        generator = np.random.default_rng([seed, *str(query.key).encode()])
+        yield from (Record([_random(port, generator) for port in query.ports]) for _ in range(count))
 
 
 def with_optional(
@@ -75,13 +76,12 @@ def with_optional(
         return
     if needed and len(needed) < len(ports) and (query.data.random or not _fits(query, preprocess, seed)):
         query.ports = needed
-    if query.ports is ports:
+        zeros = [None if port in needed else np.zeros(port.shape, port.dtype) for port in ports]
+        for record in records(query, preprocess, seed):
+            given = iter(record.arrays)
+            yield replace(record, arrays=[next(given) if zero is None else zero for zero in zeros])
+    else:
         yield from records(query, preprocess, seed)
-        return
-    zeros = [None if port in query.ports else np.zeros(port.shape, port.dtype) for port in ports]
-    for record in records(query, preprocess, seed):
-        given = iter(record.arrays)
-        yield replace(record, arrays=[next(given) if zero is None else zero for zero in zeros])
 
 
 def _fits(query: Query, preprocess: Preprocess | None, seed: int) -> bool:
@@ -115,8 +115,10 @@ def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Rec
     if data.limit and query.may_skip:
         groups = folders.shares(groups, data.limit * files_to_a_sample)
     if kind == "pictures":
-        steps = preprocess.model_copy(update=data.preprocess.model_dump(exclude_unset=True) if data.preprocess else {})
-        yield from pictures.read(list(folders.in_turns(groups)), classes, query.ports, steps)
+        given = data.preprocess.model_dump(exclude_unset=True) if data.preprocess else {}
+        yield from pictures.read(
+            list(folders.in_turns(groups)), classes, query.ports, preprocess.model_copy(update=given)
+        )
         return
     read_sound = sounds.Sounds(files, query).read if kind == "sounds" else None
     numbers = {file: number for number, group in enumerate(groups) for file in group}
@@ -149,14 +151,6 @@ def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
     return kind, found[kind]
 
 
-def _random(ports: list[Port], count: int, generator: np.random.Generator) -> Iterator[Record]:
-    for _ in range(count):
-        # 0 and 1 are the only integers that are sure to be valid indices and flags.
-        yield Record(
-            [
-                generator.standard_normal(port.shape)
-                if "float" in port.dtype
-                else generator.integers(2, size=port.shape)
-                for port in ports
-            ]
-        )
+def _random(port: Port, generator: np.random.Generator) -> Array:
+    # 0 and 1 are the only integers that are sure to be valid indices and flags.
+    return generator.standard_normal(port.shape) if "float" in port.dtype else generator.integers(2, size=port.shape)

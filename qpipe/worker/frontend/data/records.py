@@ -197,5 +197,4 @@ def as_tensor(array: Array, port: Port) -> torch.Tensor:
         converted = np.array(array, dtype=port.dtype, order="C")
     if converted.dtype.kind != "f" and not np.array_equal(converted, array):
         raise UsageError(f'input "{port.name}" takes {port.dtype}, which cannot hold the data\'s {array.dtype} values')
-    assert port.varies or converted.size == math.prod(port.shape)
     return torch.from_numpy(converted)

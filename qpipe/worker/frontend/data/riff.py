@@ -11,9 +11,9 @@ def missing_bytes(stream: IO[bytes]) -> int:
     """How much sound the file lacks. A file of another format lacks none."""
     end = stream.seek(0, os.SEEK_END)
     stream.seek(0)
-    if (form := stream.read(12)[:4]) not in (b"RIFF", b"RIFX", b"RF64"):
+    if (magic := stream.read(12)[:4]) not in (b"RIFF", b"RIFX", b"RF64"):
         return 0
-    order: Literal["big", "little"] = "big" if form == b"RIFX" else "little"
+    order: Literal["big", "little"] = "big" if magic == b"RIFX" else "little"
     long_size = 0
     while len(header := stream.read(8)) == 8:
         name, size, start = header[:4], int.from_bytes(header[4:], order), stream.tell()

@@ -9,7 +9,7 @@ from qpipe.facts import Axis, Port
 from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import eager
 
-_STEPS = 3
+_ITERATIONS = 3
 """That run before a command, and again after it."""
 
 
@@ -18,14 +18,14 @@ def prelude(signature: ProgramSignature, first: Sequence[eager.Sample]) -> Itera
     yield from at_other_sizes(signature, first)
     for number in range(1, len(signature.commands) + 1):
         for event in (eager.RESTART, number):
-            yield from (eager.with_event(first[at % len(first)], 0 if at else event) for at in range(_STEPS))
+            yield from (eager.with_event(first[at % len(first)], 0 if at else event) for at in range(_ITERATIONS))
 
 
 def repeats(signature: ProgramSignature) -> Iterator[tuple[str, range, range]]:
     """Each command, with the rounds before it and those after it."""
     for index, name in enumerate(signature.commands):
-        start = len(_sizes(signature)) + 2 * _STEPS * index
-        yield name, range(start, start + _STEPS), range(start + _STEPS, start + 2 * _STEPS)
+        start = len(_sizes(signature)) + 2 * _ITERATIONS * index
+        yield name, range(start, start + _ITERATIONS), range(start + _ITERATIONS, start + 2 * _ITERATIONS)
 
 
 def at_other_sizes(signature: ProgramSignature, samples: Sequence[eager.Sample]) -> Iterator[eager.Sample]:

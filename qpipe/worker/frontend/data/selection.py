@@ -34,7 +34,7 @@ def limited(records: Iterable[Record], limit: int, has_state: bool) -> Iterator[
     if not has_state:
         yield from _reservoir(([record] for record in rest), limit)
     elif first.starts:
-        yield from _reservoir((list(itertools.islice(steps, limit)) for steps in _sequences(rest)), limit)
+        yield from _reservoir((list(itertools.islice(sequence, limit)) for sequence in _sequences(rest)), limit)
     else:  # all of it is one sequence
         yield from itertools.islice(rest, limit)
 
@@ -46,7 +46,7 @@ def _sequences(records: Iterable[Record]) -> Iterator[Iterator[Record]]:
         nonlocal number
         return (number := number + record.starts)
 
-    return (steps for _, steps in itertools.groupby(records, number_of))
+    return (sequence for _, sequence in itertools.groupby(records, number_of))
 
 
 class _Candidate(NamedTuple):
@@ -62,13 +62,13 @@ def _reservoir(sequences: Iterable[list[Record]], limit: int) -> Iterator[Record
     by_class: dict[Hashable, _Candidate] = {}
     held = 0
     with tempfile.TemporaryFile() as file:
-        for position, steps in enumerate(sequences):
-            candidate = _Candidate(-(position * _GOLDEN_RATIO % 1), position, len(steps), file.tell())
-            own = steps[-1].class_key
+        for position, sequence in enumerate(sequences):
+            candidate = _Candidate(-(position * _GOLDEN_RATIO % 1), position, len(sequence), file.tell())
+            own = sequence[-1].class_key
             leads_class = len(by_class) <= limit and (own not in by_class or candidate > by_class[own])
             if not (leads_class or held < limit or candidate > heap[0]):
                 continue
-            pickle.dump(steps, file)
+            pickle.dump(sequence, file)
             if leads_class:
                 by_class[own] = candidate
             heapq.heappush(heap, candidate)

@@ -23,18 +23,18 @@ def split(columns: Sequence[Column], labels: Column | None, query: Query) -> Ite
         yield from records.split(columns, labels, query.ports, query.in_order if query.has_state else query.candidates)
 
 
-def marked(steps: Iterable[Record]) -> Iterator[Record]:
+def marked(samples: Iterable[Record]) -> Iterator[Record]:
     """As one sequence."""
-    for index, (step, following) in enumerate(itertools.pairwise(itertools.chain(steps, [None]))):
-        assert step
-        yield replace(step, starts=index == 0, goes_on=following is not None)
+    for index, (sample, following) in enumerate(itertools.pairwise(itertools.chain(samples, [None]))):
+        assert sample
+        yield replace(sample, starts=index == 0, goes_on=following is not None)
 
 
 def _one(columns: Sequence[Column], labels: Column | None, query: Query) -> Iterator[Record]:
     if not labels or labels.shape[:1] == columns[0].shape[:1]:
         return marked(records.split(columns, labels, query.ports, query.in_order))
     whole = labels.part(0, 1).squeeze()
-    return (step.labelled(whole) for step in marked(records.split(columns, None, query.ports, query.in_order)))
+    return (sample.labelled(whole) for sample in marked(records.split(columns, None, query.ports, query.in_order)))
 
 
 def _holds_sequences(column: Column, port: Port) -> bool:

@@ -21,8 +21,41 @@ _Run = tuple[int, int, list[list[int]], list[int]]
 each tensor within a sample, followed by the sample's size."""
 
 
+class _Writer(ExitStack):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        folder.mkdir()
+        self._folder, self.count = folder, 0
+        self._file = self.enter_context((folder / _TENSORS).open("wb"))
+        self._kinds: list[tuple[np.dtype[np.generic], int]] = []
+        self._runs: list[_Run] = []
+        self._events: list[tuple[int, int]] = []
+        self.callback(self._write_index)
+
+    def add(self, sample: Sequence[Tensor]) -> None:
+        arrays = [tensor.detach().numpy() for tensor in sample]
+        kinds, shapes = [(array.dtype, array.ndim) for array in arrays], [list(array.shape) for array in arrays]
+        if not self.count:
+            self._kinds = kinds
+        if kinds != self._kinds:
+            raise ValueError(f"sample {self.count} has the types and ranks {kinds} where the first had {self._kinds}")
+        if not self._runs or self._runs[-1][2] != shapes:
+            offsets = np.cumsum([0, *(array.nbytes for array in arrays)]).tolist()
+            self._runs.append((self.count, self._file.tell(), shapes, offsets))
+        self._file.writelines(array.tobytes() for array in arrays)
+        if event := eager.event_of(sample):
+            self._events.append((self.count, event))
+        self.count += 1
+
+    def _write_index(self) -> None:
+        index = [self.count, [dtype.name for dtype, _ in self._kinds], self._runs, self._events]
+        (self._folder / _INDEX).write_text(json.dumps(index))
+
+
 class Series:
     """A sequence of tuples of tensors in one raw file. Only the rows and places that are selected are ever read."""
+
+    writer = _Writer
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._file = folder, folder / _TENSORS
@@ -37,10 +70,6 @@ class Series:
             for sample in samples:
                 writer.add(sample)
         return cls(folder)
-
-    @staticmethod
-    def writer(folder: Path) -> "_Writer":
-        return _Writer(folder)
 
     def select(self, rows: Iterable[int] | None = None, places: Iterable[int] | None = None) -> Self:
         """Some of the samples, and some places in them."""
@@ -91,34 +120,3 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     for index, tensor in enumerate(tensors):
         whole[index][tuple(slice(size) for size in tensor.shape)] = tensor
     return whole
-
-
-class _Writer(ExitStack):
-    def __init__(self, folder: Path) -> None:
-        super().__init__()
-        folder.mkdir()
-        self._folder, self.count = folder, 0
-        self._file = self.enter_context((folder / _TENSORS).open("wb"))
-        self._kinds: list[tuple[np.dtype[np.generic], int]] = []
-        self._runs: list[_Run] = []
-        self._events: list[tuple[int, int]] = []
-        self.callback(self._write_index)
-
-    def add(self, sample: Sequence[Tensor]) -> None:
-        arrays = [tensor.detach().numpy() for tensor in sample]
-        kinds, shapes = [(array.dtype, array.ndim) for array in arrays], [list(array.shape) for array in arrays]
-        if not self.count:
-            self._kinds = kinds
-        if kinds != self._kinds:
-            raise ValueError(f"sample {self.count} has the types and ranks {kinds} where the first had {self._kinds}")
-        if not self._runs or self._runs[-1][2] != shapes:
-            offsets = np.cumsum([0, *(array.nbytes for array in arrays)]).tolist()
-            self._runs.append((self.count, self._file.tell(), shapes, offsets))
-        self._file.writelines(array.tobytes() for array in arrays)
-        if event := eager.event_of(sample):
-            self._events.append((self.count, event))
-        self.count += 1
-
-    def _write_index(self) -> None:
-        index = [self.count, [dtype.name for dtype, _ in self._kinds], self._runs, self._events]
-        (self._folder / _INDEX).write_text(json.dumps(index))

@@ -10,6 +10,7 @@ import numpy as np
 import soundfile
 
 from qpipe.errors import UsageError, listing
+from qpipe.text import with_folder
 from qpipe.worker.frontend.data import riff, sequences
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, Record
@@ -52,7 +53,7 @@ class Sounds:
         needs_scaling = sound.subtype in ("FLOAT", "DOUBLE") and dtype != "float32"
         frames = sound.read(self._most, "float64" if needs_scaling else dtype, always_2d=True)
         if len(frames) < min(self._most, sound.frames - start):
-            raise UsageError(f"{_named(file)} was cut short", hint=_COPY_AGAIN)
+            raise UsageError(f"{with_folder(file)} was cut short", hint=_COPY_AGAIN)
         return self._shaped(_as_codes(frames, dtype, file) if needs_scaling else frames)
 
     def _shaped(self, frames: Array) -> Array:
@@ -67,17 +68,19 @@ class Sounds:
         for file in files:
             with _opened(file) as sound:
                 query.sample_rate = query.sample_rate or sound.samplerate
-                longest = max(longest, (sound.frames, _named(file)))
+                longest = max(longest, (sound.frames, with_folder(file)))
                 if not sound.frames:
-                    raise UsageError(f"{_named(file)} holds no sound", hint="remove it")
+                    raise UsageError(f"{with_folder(file)} holds no sound", hint="remove it")
                 if sound.samplerate != query.sample_rate:
-                    other = "the model takes" if query.data.sample_rate else f"{_named(files[0])} has"
-                    message = f"{_named(file)} has a rate of {sound.samplerate:,} Hz, and {other} {query.sample_rate:,}"
+                    other = "the model takes" if query.data.sample_rate else f"{with_folder(files[0])} has"
+                    message = (
+                        f"{with_folder(file)} has a rate of {sound.samplerate:,} Hz, and {other} {query.sample_rate:,}"
+                    )
                     raise UsageError(message, hint="resample it, as the device would")
                 if sound.channels != channels:
                     has = f"{sound.channels} channel{'' if sound.channels == 1 else 's'}"
                     message = (
-                        f'{_named(file)} has {has}, and "{self._port.name}" of {self._port.shape} takes {channels}'
+                        f'{with_folder(file)} has {has}, and "{self._port.name}" of {self._port.shape} takes {channels}'
                     )
                     hint = "mix it to that many; or if the model takes features, compute them in a `source`"
                     raise UsageError(message, hint=hint)
@@ -94,14 +97,10 @@ class Sounds:
 def _as_codes(frames: Array, dtype: str, file: Path) -> Array:
     """A peak that overshoots is clipped, as an editor would on saving it as PCM."""
     if not (peak := np.abs(frames).max()) <= _HIGHEST_PEAK:
-        message = f"{_named(file)} has floats up to {peak:g}, where full scale is 1"
+        message = f"{with_folder(file)} has floats up to {peak:g}, where full scale is 1"
         raise UsageError(message, hint="scale it to lie between -1 and 1, or save it as PCM")
     codes = np.iinfo(dtype)
     return np.asarray((frames * -codes.min).round().clip(codes.min, codes.max), dtype)
-
-
-def _named(file: Path) -> str:
-    return f"{file.parent.name}/{file.name}"
 
 
 @contextmanager
@@ -109,12 +108,12 @@ def _opened(file: Path) -> Iterator[Any]:
     try:
         with file.open("rb") as stream:
             if missing := riff.missing_bytes(stream):
-                message = f"{_named(file)} was cut short: it lacks {missing:,} bytes that its header promises"
+                message = f"{with_folder(file)} was cut short: it lacks {missing:,} bytes that its header promises"
                 raise UsageError(message, hint=_COPY_AGAIN)
             stream.seek(0)
             with soundfile.SoundFile(stream) as sound:
                 yield sound
     except OSError as error:
-        raise UsageError(f"cannot read the sound {_named(file)}: {error.strerror}") from None
+        raise UsageError(f"cannot read the sound {with_folder(file)}: {error.strerror}") from None
     except soundfile.LibsndfileError as error:
-        raise UsageError(f"cannot read the sound {_named(file)}: {error.error_string}") from None
+        raise UsageError(f"cannot read the sound {with_folder(file)}: {error.error_string}") from None

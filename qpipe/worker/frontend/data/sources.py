@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -61,7 +61,7 @@ def _is_plain_loader(found: Any) -> bool:
     return bool(found.batch_size) and _is_indexed(found.dataset) and isinstance(found.sampler, Sized)
 
 
-def _items(found: Any, query: Query) -> Iterable[Any]:
+def _items(found: Any, query: Query) -> Any:
     """Under a limit, the items that cannot be needed are never loaded. Each item is one sample at the least."""
     limit = query.data.limit if query.may_skip else None
     if _is_indexed(found):  # by index, since Keras's iterators have a length and yet never end
@@ -71,7 +71,7 @@ def _items(found: Any, query: Query) -> Iterable[Any]:
         query.require_room(len(found))
         if limit:
             return _spread_loader(found, limit * math.prod(query.ports[0].shape[:1]))
-    return cast(Iterable[Any], found)
+    return found
 
 
 def _spread_loader(loader: DataLoader[Any], rows: int) -> DataLoader[Any]:

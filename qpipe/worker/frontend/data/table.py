@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from qpipe.errors import UsageError, listing
-from qpipe.worker.frontend.data.csv_file import CsvFile, HeaderInDoubt
+from qpipe.worker.frontend.data.csv_file import CsvFile
 from qpipe.worker.frontend.data.query import LABEL_NAMES, Query
 from qpipe.worker.frontend.data.records import Record
 
@@ -20,12 +20,9 @@ _SELDOM_INPUTS = (*_SURELY_LABELS, "", "time", "timestamp", "date", "id", "index
 def read(path: Path, query: Query) -> Iterator[Record]:
     sizes = [math.prod(port.shape) for port in query.ports]
     table = CsvFile(path, sum(sizes))
-    try:
-        names = [end for name in query.wanted for end in name.split("..")]
-        table.take_header(query.data.header, [*names, query.labels or "label"])
-    except HeaderInDoubt as error:
-        hint = f"say which, as in {query.how_to_say('header', True)}; or mend the row"
-        raise UsageError(error.message, hint=hint, location=error.location) from None
+    names = [end for name in query.wanted for end in name.split("..")]
+    hint = f"say which, as in {query.how_to_say('header', True)}; or mend the row"
+    table.take_header(query.data.header, [*names, query.labels or "label"], hint)
     if not table.rows:
         raise UsageError(f"{table.name} holds no row of {sum(sizes)} numbers")
     if total := next((cell for cell in table.rows[-1].cells if _TOTAL.fullmatch(cell)), None):
