@@ -25,6 +25,7 @@ from qpipe.cli import (
     trace,
     validate,
 )
+from qpipe.cli._common import with_exit_status
 from qpipe.errors import ToolError
 from qpipe.host import platforms
 
@@ -41,8 +42,11 @@ for _panel, _commands in {
     "Look up": (explain.explain, targets.targets, schema.schema, doctor.doctor),
 }.items():
     for _command in _commands:
-        app.command(rich_help_panel=_panel)(_command)
-app.add_typer(cache.app, name="cache", rich_help_panel="Look up")
+        app.command(rich_help_panel=_panel)(with_exit_status(_command))
+_cache = typer.Typer(help="Manage the cache.", no_args_is_help=True)
+for _command in (cache.info, cache.prune, cache.push, cache.clear):
+    _cache.command()(with_exit_status(_command))
+app.add_typer(_cache, name="cache", rich_help_panel="Look up")
 
 
 def _print_version(wanted: bool) -> None:

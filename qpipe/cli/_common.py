@@ -1,10 +1,10 @@
 """What the commands share: options, printing, and turning errors into exit statuses."""
 
+import functools
 import json
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -85,31 +85,36 @@ def report_error(error: QpipeError) -> dict[str, Any]:
     return {"format": 1, "status": "error", "error": details | {"location": error.location and asdict(error.location)}}
 
 
-@contextmanager
-def exit_statuses(as_json: bool = False) -> Iterator[None]:
-    try:
-        yield
-    except (typer.Exit, BrokenPipeError):
-        raise
-    except KeyboardInterrupt:
-        show("interrupted", stderr=True)
-        if as_json:
-            show_json({"format": 1, "status": "interrupted"})
-        raise typer.Exit(INTERRUPTED) from None
-    except Exception as failure:
-        if isinstance(failure, QpipeError):
-            error = failure
-        elif isinstance(failure, OSError):
-            error = disk.explain(failure) or StageError(str(failure))
-        else:  # never status 1, which would say that a check failed
-            traceback.print_exc()
-            error = StageError(f"internal error: {failure!r}", hint="this is a bug in qpipe")
-        document = report_error(error)
-        if as_json:
-            show_json(document)
-        raise typer.Exit(error.exit_status) from None
-    finally:
-        actions.send_annotations()
+def with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
+    """Wraps a command, so that any failure ends it with a message and the status for that kind of failure."""
+
+    @functools.wraps(command)
+    def wrapped(*, as_json: bool, **arguments: Any) -> None:
+        try:
+            command(as_json=as_json, **arguments)
+        except (typer.Exit, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            show("interrupted", stderr=True)
+            if as_json:
+                show_json({"format": 1, "status": "interrupted"})
+            raise typer.Exit(INTERRUPTED) from None
+        except Exception as failure:
+            if isinstance(failure, QpipeError):
+                error = failure
+            elif isinstance(failure, OSError):
+                error = disk.explain(failure) or StageError(str(failure))
+            else:  # never status 1, which would say that a check failed
+                traceback.print_exc()
+                error = StageError(f"internal error: {failure!r}", hint="this is a bug in qpipe")
+            document = report_error(error)
+            if as_json:
+                show_json(document)
+            raise typer.Exit(error.exit_status) from None
+        finally:
+            actions.send_annotations()
+
+    return wrapped
 
 
 def target_names() -> list[str]:

@@ -45,11 +45,8 @@ quantizer:
 
 
 def _scalar(text: str) -> str:
-    return (
-        text
-        if re.fullmatch(r"[A-Za-z][\w./:+-]*\w", text) and text.lower() not in ("null", "true", "false")
-        else json.dumps(text, ensure_ascii=False)
-    )
+    is_plain = re.fullmatch(r"[A-Za-z][\w./:+-]*\w", text) and text.lower() not in ("null", "true", "false")
+    return text if is_plain else json.dumps(text, ensure_ascii=False)
 
 
 def _shape(text: str) -> list[int]:

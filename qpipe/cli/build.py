@@ -73,15 +73,14 @@ def build(
             cli.show_json(documents[0] if len(specs) == 1 else {"format": 1, "status": overall, "builds": documents})
         return int(max(statuses))
 
-    with cli.exit_statuses(as_json):
-        if watch and as_json:
-            raise UsageError("--watch prints many results, and --json promises one")
-        while watcher:
-            try:
-                build_all()
-            except QpipeError as error:
-                cli.report_error(error)
-                watcher.add_error(error)
-            cli.show("watching for changes; Ctrl-C stops", stderr=True)
-            watcher.wait()
-        raise typer.Exit(build_all())
+    if watch and as_json:
+        raise UsageError("--watch prints many results, and --json promises one")
+    while watcher:
+        try:
+            build_all()
+        except QpipeError as error:
+            cli.report_error(error)
+            watcher.add_error(error)
+        cli.show("watching for changes; Ctrl-C stops", stderr=True)
+        watcher.wait()
+    raise typer.Exit(build_all())

@@ -5,10 +5,9 @@ import typer
 
 from qpipe.cli import _common as cli
 
-app = typer.Typer(help="Manage the cache.", no_args_is_help=True)
 
-
-def _tell(as_json: bool) -> None:
+def info(as_json: cli.Json = False) -> None:
+    """Show where the cache is, and how large."""
     from qpipe.cache import store
     from qpipe.pipeline.session import cache_limit
     from qpipe.report.views import terminal
@@ -22,14 +21,6 @@ def _tell(as_json: bool) -> None:
         cli.show(f"{folder}: {len(usage)} entries, {terminal.size(total)} of at most {terminal.size(limit)}")
 
 
-@app.command()
-def info(as_json: cli.Json = False) -> None:
-    """Show where the cache is, and how large."""
-    with cli.exit_statuses(as_json):
-        _tell(as_json)
-
-
-@app.command()
 def prune(
     max_size: Annotated[str | None, typer.Option(metavar="SIZE", help="By default QPIPE_CACHE_SIZE, or 10GiB.")] = None,
     as_json: cli.Json = False,
@@ -38,12 +29,10 @@ def prune(
     from qpipe.cache import store
     from qpipe.pipeline.session import cache_limit, parse_size
 
-    with cli.exit_statuses(as_json):
-        store.Store(store.default_folder()).prune(parse_size(max_size, "--max-size") if max_size else cache_limit())
-        _tell(as_json)
+    store.Store(store.default_folder()).prune(parse_size(max_size, "--max-size") if max_size else cache_limit())
+    info(as_json)
 
 
-@app.command()
 def push(
     specs: Annotated[
         list[Path] | None,
@@ -58,7 +47,7 @@ def push(
     from qpipe.errors import UsageError
     from qpipe.text import display
 
-    with cli.exit_statuses(as_json), tempfile.TemporaryDirectory(prefix="qpipe-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="qpipe-") as scratch:
         shared, local = remote.writable(), store.Store(store.default_folder())
         used = {spec: builds.entries_of(local, spec) for spec in specs or builds.specs_of_project(local, Path.cwd())}
         if unbuilt := [spec for spec, entries in used.items() if not entries]:
@@ -74,11 +63,9 @@ def push(
             cli.show(f"{shared.shown}: {len(sent)} new {'entry' if len(sent) == 1 else 'entries'}{of}")
 
 
-@app.command()
 def clear(as_json: cli.Json = False) -> None:
     """Remove every entry."""
     from qpipe.cache import store
 
-    with cli.exit_statuses(as_json):
-        store.Store(store.default_folder()).clear()
-        _tell(as_json)
+    store.Store(store.default_folder()).clear()
+    info(as_json)

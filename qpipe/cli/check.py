@@ -26,26 +26,23 @@ def check(
     from qpipe import api
     from qpipe.report.views import terminal
 
-    with cli.exit_statuses(as_json):
-        result = api.check(
-            pte,
-            target,
-            data=data,
-            method=method,
-            set=settings or (),
-            strict=strict,
-            progress=cli.progress(True) if verbose else None,
-        )
-        if as_json:
-            cli.show_json(result)
-        else:
-            for text in (
-                *terminal.findings(result.findings),
-                terminal.verdict(result, f"{pte.name} for {result.target}"),
-            ):
-                cli.show(text)
-            for row in terminal.requirements(result):
-                cli.show(terminal.table([row], indent="  "))
-            cli.show(terminal.table(((x.name, x.status, x.reason or "") for x in result.checks), indent="  "))
-        actions.tell_result(result, f"{pte.name} for {result.target}", pte)
-        raise typer.Exit(int(not result.passed))
+    result = api.check(
+        pte,
+        target,
+        data=data,
+        method=method,
+        set=settings or (),
+        strict=strict,
+        progress=cli.progress(True) if verbose else None,
+    )
+    subject = f"{pte.name} for {result.target}"
+    if as_json:
+        cli.show_json(result)
+    else:
+        for text in (*terminal.findings(result.findings), terminal.verdict(result, subject)):
+            cli.show(text)
+        for row in terminal.requirements(result):
+            cli.show(terminal.table([row], indent="  "))
+        cli.show(terminal.table(((x.name, x.status, x.reason or "") for x in result.checks), indent="  "))
+    actions.tell_result(result, subject, pte)
+    raise typer.Exit(int(not result.passed))

@@ -24,20 +24,19 @@ def diff(
     from qpipe.report import builds, gate
     from qpipe.report.views import diff, markdown
 
-    with cli.exit_statuses(as_json):
-        if as_markdown and as_json:
-            raise UsageError("--markdown and --json exclude each other")
-        limits = list(map(gate.RegressionLimit.parse, fail_on or ()))
-        # Only the gate has to know whether a file that the user names is still the latest build's.
-        find = builds.latest_report if limits or second.is_dir() else builds.report_of
-        reports = builds.report_of(first), find(second)
-        judgements = list(gate.judge(limits, *reports)) if limits else []
-        difference = diff.compare(*reports) | ({"gate": judgements} if limits else {})
-        page = markdown.difference(difference, str(first), str(second))
-        if as_json:
-            cli.show_json(difference)
-        else:
-            cli.show(page if as_markdown else diff.render(difference, str(first), str(second)))
-        regressions = [judgement.message for judgement in judgements if not judgement.passed]
-        actions.tell_regressions(regressions, page)
-        raise typer.Exit(int(bool(regressions)))
+    if as_markdown and as_json:
+        raise UsageError("--markdown and --json exclude each other")
+    limits = list(map(gate.RegressionLimit.parse, fail_on or ()))
+    # Only the gate has to know whether a file that the user names is still the latest build's.
+    find = builds.latest_report if limits or second.is_dir() else builds.report_of
+    reports = builds.report_of(first), find(second)
+    judgements = list(gate.judge(limits, *reports)) if limits else []
+    difference = diff.compare(*reports) | ({"gate": judgements} if limits else {})
+    page = markdown.difference(difference, str(first), str(second))
+    if as_json:
+        cli.show_json(difference)
+    else:
+        cli.show(page if as_markdown else diff.render(difference, str(first), str(second)))
+    regressions = [judgement.message for judgement in judgements if not judgement.passed]
+    actions.tell_regressions(regressions, page)
+    raise typer.Exit(int(bool(regressions)))

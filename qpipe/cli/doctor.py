@@ -10,11 +10,10 @@ def doctor(as_json: cli.Json = False) -> None:
     from qpipe.pipeline import smoke_test
     from qpipe.report.views import terminal
 
-    with cli.exit_statuses(as_json):
-        results = [*doctor.examine(), smoke_test.run()]
-        healthy = all(result.status != "failed" for result in results)
-        if as_json:
-            cli.show_json({"format": 1, "status": "passed" if healthy else "failed", "checks": results})
-        else:
-            cli.show(terminal.table((result.name, result.status, result.detail) for result in results))
-        raise typer.Exit(0 if healthy else ToolError.exit_status)
+    results = [*doctor.examine(), smoke_test.run()]
+    healthy = all(result.status != "failed" for result in results)
+    if as_json:
+        cli.show_json({"format": 1, "status": "passed" if healthy else "failed", "checks": results})
+    else:
+        cli.show(terminal.table((result.name, result.status, result.detail) for result in results))
+    raise typer.Exit(0 if healthy else ToolError.exit_status)

@@ -21,11 +21,10 @@ def explain(
     from qpipe.manual import explain as pages
     from qpipe.report.views import terminal
 
-    with cli.exit_statuses(as_json):
-        if as_json:
-            everything = [dict(zip(("kind", "name", "summary"), row, strict=True)) for row in pages.summaries()]
-            cli.show_json({"format": 1} | (pages.explain(name) if name else {"entries": everything}))
-        else:
-            cli.show(
-                pages.explain(name)["text"].removeprefix("## ").rstrip() if name else terminal.table(pages.summaries())
-            )
+    if as_json:
+        everything = [dict(zip(("kind", "name", "summary"), row, strict=True)) for row in pages.summaries()]
+        cli.show_json({"format": 1} | (pages.explain(name) if name else {"entries": everything}))
+    else:
+        cli.show(
+            pages.explain(name)["text"].removeprefix("## ").rstrip() if name else terminal.table(pages.summaries())
+        )

@@ -23,14 +23,13 @@ def init(
     """Write a commented starter spec."""
     from qpipe.cli._starter import starter
 
-    with cli.exit_statuses(as_json):
-        text = starter(source, target, shapes or [], weights, data, out)
-        try:
-            with out.open("x", encoding="utf-8") as file:
-                file.write(text)
-        except OSError as error:
-            raise UsageError(f"cannot write {out}: {error.strerror}", hint="choose another --out") from None
-        if as_json:
-            cli.show_json({"format": 1, "status": "passed", "spec": str(out)})
-        else:
-            cli.show(f"wrote {out}; look it over, then run `qpipe build {out}`")
+    text = starter(source, target, shapes or [], weights, data, out)
+    try:
+        with out.open("x", encoding="utf-8") as file:
+            file.write(text)
+    except OSError as error:
+        raise UsageError(f"cannot write {out}: {error.strerror}", hint="choose another --out") from None
+    if as_json:
+        cli.show_json({"format": 1, "status": "passed", "spec": str(out)})
+    else:
+        cli.show(f"wrote {out}; look it over, then run `qpipe build {out}`")

@@ -7,7 +7,7 @@ def inspect(pte: cli.PteArgument, method: cli.Method = None, as_json: cli.Json =
     from qpipe.pipeline.session import Session
     from qpipe.report.views import inspection
 
-    with cli.exit_statuses(as_json), Session() as session:
+    with Session() as session:
         described = inspection.describe(audit.read(project.absolute(pte), session), method)
         if as_json:
             cli.show_json(described)

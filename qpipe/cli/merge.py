@@ -16,10 +16,9 @@ def merge(
     from qpipe.sweep import merge, tables
     from qpipe.sweep.results import SweepResult
 
-    with cli.exit_statuses(as_json):
-        result = merge.merge(shards, absolute(out or Path("build", SweepResult.read(shards[0]).name)))
-        if as_json:
-            cli.show_json(result)
-        else:
-            cli.show(tables.summary(result))
-        raise typer.Exit(int(not result.passed))
+    result = merge.merge(shards, absolute(out or Path("build", SweepResult.read(shards[0]).name)))
+    if as_json:
+        cli.show_json(result)
+    else:
+        cli.show(tables.summary(result))
+    raise typer.Exit(int(not result.passed))

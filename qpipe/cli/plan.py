@@ -7,11 +7,10 @@ def plan(spec: cli.SpecArgument, settings: cli.Set = None, as_json: cli.Json = F
     from qpipe.pipeline import plan, project
     from qpipe.report.views import terminal
 
-    with cli.exit_statuses(as_json):
-        stages = plan.plan(project.load(spec, settings or ()), store.Store(store.default_folder()))
-        if as_json:
-            cli.show_json({"format": 1, "stages": stages})
-        else:
-            cli.show(terminal.table((x.name, "cached" if x.cached else "runs", "; ".join(x.reasons)) for x in stages))
-            if any(why.endswith(plan.ALWAYS) for stage in stages for why in stage.reasons):
-                cli.show("the cached stages run too if your code gives something else than last time")
+    stages = plan.plan(project.load(spec, settings or ()), store.Store(store.default_folder()))
+    if as_json:
+        cli.show_json({"format": 1, "stages": stages})
+    else:
+        cli.show(terminal.table((x.name, "cached" if x.cached else "runs", "; ".join(x.reasons)) for x in stages))
+        if any(why.endswith(plan.ALWAYS) for stage in stages for why in stage.reasons):
+            cli.show("the cached stages run too if your code gives something else than last time")

@@ -10,7 +10,7 @@ from qpipe.errors import UsageError
 def run(
     build: Annotated[Path, typer.Argument(metavar="BUILD", help="A build's folder, .pte or spec.", show_default=False)],
     data: Annotated[
-        Path | None, typer.Argument(metavar="INPUT", help="Samples, in any form that `data:` takes.")
+        Path | None, typer.Argument(metavar="INPUT", help="Samples, in any format that `data:` takes.")
     ] = None,
     data_option: Annotated[
         Path | None, typer.Option("--input", "-i", metavar="INPUT", help="The same, as an option.")
@@ -37,7 +37,7 @@ def run(
     from qpipe.outputs import finished
     from qpipe.pipeline.session import Session
 
-    with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
+    with Session(progress=cli.progress(verbose)) as session:
         if not (inputs := data or data_option) and not method:
             raise UsageError("there is no input to run it on", hint="qpipe run BUILD INPUT")
         names = [name.strip() for name in columns.split(",")] if columns else []

@@ -12,7 +12,6 @@ def schema(
     """Print a JSON Schema."""
     from qpipe.manual.schemas import SCHEMAS
 
-    with cli.exit_statuses(as_json):
-        if kind not in SCHEMAS:
-            raise UsageError(f'there is no schema "{kind}"', hint=suggest(kind, SCHEMAS))
-        cli.show_json(SCHEMAS[kind]())
+    if kind not in SCHEMAS:
+        raise UsageError(f'there is no schema "{kind}"', hint=suggest(kind, SCHEMAS))
+    cli.show_json(SCHEMAS[kind]())

@@ -26,20 +26,19 @@ def sweep(
     from qpipe import api
     from qpipe.sweep import tables
 
-    with cli.exit_statuses(as_json):
-        progress = cli.progress(verbose, steps=verbose)
-        result = api.sweep(
-            spec,
-            out=out,
-            jobs=jobs,
-            scheduler=scheduler,
-            shard=shard,
-            strict=strict,
-            cache=not no_cache,
-            progress=progress,
-        )
-        if as_json:
-            cli.show_json(result)
-        else:
-            cli.show(tables.summary(result))
-        raise typer.Exit(int(not result.passed))
+    progress = cli.progress(verbose, steps=verbose)
+    result = api.sweep(
+        spec,
+        out=out,
+        jobs=jobs,
+        scheduler=scheduler,
+        shard=shard,
+        strict=strict,
+        cache=not no_cache,
+        progress=progress,
+    )
+    if as_json:
+        cli.show_json(result)
+    else:
+        cli.show(tables.summary(result))
+    raise typer.Exit(int(not result.passed))

@@ -14,7 +14,7 @@ def trace(
     from qpipe.pipeline.session import Session
     from qpipe.report.views import tracing
 
-    with cli.exit_statuses(as_json), Session(progress=cli.progress(verbose)) as session:
+    with Session(progress=cli.progress(verbose)) as session:
         build = Build(project.load(spec, settings or ()), session)
         build.verify(stop_early=False)
         facts = build.need(steps.trace).only(build.need(steps.serialize).choose(method))
