@@ -1,4 +1,4 @@
-"""The ways in which a command ends early, each with its exit status."""
+"""Defines the errors that end a command early, each with its exit status."""
 
 import difflib
 import signal
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import ClassVar
 
 Key = tuple[str | int, ...]
-"""A place in a spec, such as `("quantizer", "overrides", 0)`."""
+"""A key is a place in a spec, such as `("quantizer", "overrides", 0)`."""
 
 
 @dataclass(frozen=True)
 class Location:
-    """A place in a text file. Lines and columns count from one."""
+    """Points into a text file. Lines and columns count from one."""
 
     file: str
     line: int | None = None
@@ -25,14 +25,14 @@ class Location:
 
 
 class QpipeError(Exception):
-    """A failure with a message for the user. Code that has no `location` may name the spec's `key`, or a `call`."""
+    """Carries a message for the user. Code that has no `location` may name the spec's `key`, or a `call`."""
 
     exit_status: ClassVar[int]
     stage: str | None = None
     log: str = ""
-    """What the toolchain printed on the way to the failure."""
+    """The toolchain printed this on the way to the failure."""
     folder: Path | None = None
-    """What the failed step had written, for as long as the command runs."""
+    """This folder holds what the failed step had written, until the command ends."""
 
     def __init__(
         self,
@@ -46,14 +46,14 @@ class QpipeError(Exception):
         super().__init__(message)
         self.message, self.hint, self.location, self.key = message, hint, location, key
         self.call = call
-        """Of the exported graph, as `Origin.node` has it."""
+        """The call is named as in the exported graph, and in `Origin.node`."""
 
     def __str__(self) -> str:
         return f"{self.location}: {self.message}" if self.location else self.message
 
 
 class UsageError(QpipeError):
-    """A bad spec, input file or argument."""
+    """Reports a bad spec, input file or argument."""
 
     exit_status = 2
 
@@ -71,7 +71,7 @@ class StageError(QpipeError):
 
 
 KILLS = tuple(x for x in signal.Signals if x.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP", "SIGXCPU"))
-"""The signals that come from outside a process, unlike those of a crash. By name, since Windows lacks some."""
+"""These signals come from outside a process, unlike those of a crash. They go by name, since Windows lacks some."""
 
 
 class Killed(BaseException):
@@ -79,7 +79,7 @@ class Killed(BaseException):
 
 
 class Invalid(ValueError):
-    """What a validator raises to add a hint, or to blame a key below the one being validated."""
+    """Lets a validator add a hint, or blame a key below the one that it validates."""
 
     def __init__(self, message: str, hint: str | None = None, key: Key = ()) -> None:
         super().__init__(message)
@@ -87,7 +87,7 @@ class Invalid(ValueError):
 
 
 def suggest(word: object, choices: Iterable[object]) -> str:
-    """A hint that offers the nearest choice, or else lists them."""
+    """Words a hint that offers the nearest choice, or else lists the choices."""
     names = {str(choice).lower(): str(choice) for choice in choices}
     if nearest := difflib.get_close_matches(str(word).lower(), names, n=1):
         return f'did you mean "{names[nearest[0]]}"?'
@@ -95,6 +95,6 @@ def suggest(word: object, choices: Iterable[object]) -> str:
 
 
 def listing(items: Iterable[object], limit: int = 8) -> str:
-    """The first few items, and how many more there are."""
+    """Lists the first few items, and says how many more there are."""
     names = [str(item) for item in items]
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

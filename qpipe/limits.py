@@ -1,4 +1,4 @@
-"""The most that qpipe takes. Each limit is far above real use, so going past one is a mistake to report at once."""
+"""Limits the size of inputs. Each limit is far above real use, so passing one is a mistake to report at once."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -16,7 +16,7 @@ class Limit:
     hint: str
 
     def require(self, amount: int, subject: str, key: Key | None = None) -> None:
-        """`subject` begins the message, as in "walk.csv has"."""
+        """Refuses an amount over the limit. `subject` begins the message, as in "walk.csv has"."""
         if amount > self.most:
             message = f"{subject} {amount:,} {self.unit}, and the limit is {self.most:,}"
             raise UsageError(message, hint=self.hint, key=key)
@@ -26,29 +26,27 @@ _TAKE_FEWER = "take some of the samples with `limit`"
 _MAY_NOT_END = "it may never end: say how many samples to take with `limit`, or return a Dataset"
 
 TENSORS = Limit(1_000, "tensors", "join them with torch.cat or torch.stack")
-"""The inputs of one method, or its outputs."""
+"""Limits the inputs of one method, and likewise its outputs."""
 ELEMENTS = Limit(100_000_000, "elements", "check each size in the shapes of the inputs")
-"""Of all inputs of one method, and so of one sample; or of all its outputs."""
+"""Limits all inputs of one method together, and likewise all its outputs."""
 SAMPLES = Limit(1_000_000, "samples", _TAKE_FEWER)
-"""That are taken from one set of data."""
 SAMPLE_BYTES = Limit(64 * _GIB, "bytes of samples", _TAKE_FEWER)
-"""Of those together."""
+"""These two limit what is taken from one set of data."""
 UNSIZED_SAMPLES = Limit(100_000, "samples", _MAY_NOT_END)
-"""From a source that has no length, such as a generator, unless the spec gives a `limit`."""
 UNSIZED_BYTES = Limit(2 * _GIB, "bytes of samples", _MAY_NOT_END)
-"""Of those together."""
+"""These two limit a source that has no length, such as a generator, unless the spec gives a `limit`."""
 ARCHIVE_BYTES = Limit(64 * _GIB, "bytes", "save fewer samples")
-"""Of one array in an .npz, unpacked."""
+"""Limits one array in an .npz, unpacked."""
 LOADED_BYTES = Limit(4 * _GIB, "bytes", "divide it into a folder of smaller files")
-"""Of what has to be in memory at once: a .pt file unpacked, an array in column-major order, or one sequence."""
+"""Limits what has to be in memory at once: a .pt file unpacked, an array in column-major order, or one sequence."""
 TABLE_BYTES = Limit(512 * _MIB, "bytes", "divide it into a folder of smaller files, or save it as an .npy file")
-"""Of one CSV file."""
+"""Limits one CSV file."""
 PIXELS = Limit(150_000_000, "pixels", "scale it down")
-"""Of one picture, or one frame of it."""
+"""Limits one picture, or one frame of it."""
 
 
 def require_tensors(shapes: Iterable[Sequence[int]], subject: str, key: Key | None = None) -> None:
-    """Hold a method's inputs, or its outputs, to the limits. `subject` is like "the outputs of forward"."""
+    """Checks a method's inputs, or its outputs, against the limits. `subject` is like "the outputs of forward"."""
     sizes = list(map(math.prod, shapes))
     TENSORS.require(len(sizes), f"{subject} are", key)
     ELEMENTS.require(sum(sizes), f"{subject} have", key)

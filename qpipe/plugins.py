@@ -1,4 +1,4 @@
-"""What other packages add through the entry points `qpipe.checks`, `qpipe.fixes` and `qpipe.targets`."""
+"""Loads what other packages add through the entry points `qpipe.checks`, `qpipe.fixes` and `qpipe.targets`."""
 
 import functools
 import importlib.util
@@ -27,7 +27,7 @@ def load(group: str) -> list[Any]:
 
 
 def sources() -> list[Path]:
-    """The package of each plugin that runs in the worker. An editable one changes without being installed again."""
+    """Finds the code of each plugin that runs in the worker. An editable one changes without being installed again."""
     names = sorted({point.module.partition(".")[0] for group in ("fixes", "targets") for point in declared(group)})
     found = filter(None, map(importlib.util.find_spec, names))
     places = (place for spec in found for place in spec.submodule_search_locations or filter(None, [spec.origin]))

@@ -1,4 +1,4 @@
-"""Paths and files as people read and save them."""
+"""Decodes text as people save it, and makes paths and text fit to show."""
 
 import io
 import json
@@ -12,17 +12,17 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 
 
 def display(path: Path) -> str:
-    """A path as the user would type it."""
+    """Writes a path as the user would type it."""
     return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def printable(text: str) -> str:
-    """Of the same length, with nothing that a terminal would take for a command or a change of direction."""
+    """Replaces each character that a terminal would take for a command or a change of direction."""
     return _CONTROLS.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def without_credentials(url: str) -> str:
-    """A password may hold any character, so all goes that could be part of one, or of a signed query."""
+    """Removes all of a URL that could be part of a signed query or of a password, which may hold any character."""
     scheme, mark, rest = url.partition("://")
     if not mark:
         return url

@@ -1,4 +1,5 @@
-"""The command line: one file for each command. Each imports what it needs when it runs, so that start-up is quick."""
+"""Assembles the command line. Each command has its own file, and imports what it needs late so that start-up is
+quick."""
 
 import atexit
 import gc

@@ -1,4 +1,4 @@
-"""Under GitHub Actions: annotations at the model's lines, and the job's summary. Elsewhere, nothing.
+"""Annotates the model's lines and writes the job's summary, when qpipe runs under GitHub Actions.
 
 The runner reads commands from both streams. They go to stderr, so that stdout stays what was asked for.
 """
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _IN_MESSAGES = "%\r\n"
 _IN_PROPERTIES = "%\r\n:,"
 _SHOWN = 10
-"""How many annotations of one level GitHub shows for a step. It drops the others without a word."""
+"""GitHub shows this many annotations of one level for a workflow step, and silently drops the others."""
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class _Annotation:
         return ": ".join(filter(None, (place, self.title, self.message.partition("\n")[0])))
 
 
-_waiting: dict[str, list[_Annotation]] = {}
-"""By level."""
+_by_level: dict[str, list[_Annotation]] = {}
 
 
 def is_running() -> bool:
@@ -44,14 +43,14 @@ def is_running() -> bool:
 
 
 def defused(text: str) -> str:
-    """Of the same length, with nothing that the runner would take for a command."""
+    """Replaces each character that would make the runner take the text for a command."""
     if not is_running():
         return text
     return re.sub(r"(?m)^(\s*):(?=:)", "\\1\N{RATIO}", text).replace("##[", "##\N{FULLWIDTH LEFT SQUARE BRACKET}")
 
 
 def tell_result(result: "Judged", subject: str, file: Path, code: Path | None = None) -> None:
-    """`code` is the folder that origins are named from. A finding with no line there is shown at `file`."""
+    """Annotates each finding at its line, which is named relative to the folder `code`, or else at `file`."""
     if not is_running():
         return
     from qpipe.report.views import markdown
@@ -86,13 +85,13 @@ def _annotate(
 ) -> None:
     home = os.environ.get("GITHUB_WORKSPACE") or Path.cwd()
     annotation = _Annotation(title, "\n".join(filter(None, lines)), os.path.relpath(file, home) if file else None, line)
-    _waiting.setdefault(level, []).append(annotation)
+    _by_level.setdefault(level, []).append(annotation)
 
 
 def send_annotations() -> None:
-    """At the end of a command. If there are more than GitHub shows, the last one lists the rest."""
-    for level in list(_waiting):
-        annotations = _waiting.pop(level)
+    """Prints the collected annotations. If there are more than GitHub shows, the last one lists the rest."""
+    for level in list(_by_level):
+        annotations = _by_level.pop(level)
         if len(annotations) > _SHOWN:
             rest = [x.in_one_line() for x in annotations[_SHOWN - 1 :]]
             annotations[_SHOWN - 1 :] = [_Annotation(f"qpipe: {len(rest)} more {level}s", "\n".join(rest))]

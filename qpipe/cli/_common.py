@@ -1,4 +1,4 @@
-"""What the commands share: options, printing, and turning errors into exit statuses."""
+"""Provides what the commands share: options, printing, and turning errors into exit statuses."""
 
 import functools
 import json
@@ -76,7 +76,7 @@ def progress(verbose: bool = False, steps: bool = True) -> "Progress":
 
 
 def report_error(error: QpipeError) -> dict[str, Any]:
-    """Show an error, and give its JSON form."""
+    """Shows an error, and returns it as a JSON document."""
     from qpipe.report.views import terminal
 
     show(terminal.error(error), stderr=True)
@@ -118,7 +118,7 @@ def with_exit_status(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def target_names() -> list[str]:
-    """For shell completion."""
+    """Lists the targets for shell completion."""
     from qpipe.targets import targets
 
     return list(targets())

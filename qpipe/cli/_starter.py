@@ -1,4 +1,4 @@
-"""The text of a starter spec."""
+"""Writes the text of a starter spec."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def _shape(text: str) -> list[int]:
 
 
 def starter(source: str, target: str, shapes: list[str], weights: Path | None, data: Path | None, out: Path) -> str:
-    """Validated, so that what `init` writes is never refused by `validate`."""
+    """Fills in the template and validates the result, so that `validate` never refuses what `init` wrote."""
     out = project.absolute(out)
 
     def from_spec(path: str | Path) -> str:

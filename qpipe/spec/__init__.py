@@ -1,1 +1,1 @@
-"""The spec: YAML with positions, `extends`, the data model, and the table of targets."""
+"""Reads a spec from YAML, resolves `extends`, and validates it against the data model."""

@@ -1,4 +1,4 @@
-"""Field types that the spec, the sweep spec and the checks' options share."""
+"""Defines the field types that specs, sweep specs and the options of checks share."""
 
 import ast
 import inspect
@@ -31,7 +31,7 @@ from qpipe.text import display
 
 
 class Section(BaseModel):
-    """A map in a spec. Unknown keys are errors, and `null` restores a key's default."""
+    """Models a map in a spec. Unknown keys are errors, and `null` restores a key's default."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -53,12 +53,12 @@ class Section(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
     def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
-        """It is frozen, and pydantic copies each default for each spec."""
+        """Skips the copy that pydantic makes of each default for each spec, since a section is frozen."""
         return self
 
     @classmethod
     def descriptions(cls) -> dict[str, str]:
-        """The docstrings of its keys. Pydantic would read them in every command, which takes a tenth of a second."""
+        """Reads the docstring of each key. Pydantic's own option would add 0.1 s to every command."""
         found = {name: text for owner in reversed(cls.__mro__) for name, text in _attribute_docstrings(owner)}
         described = {name: field.description or found.get(name) for name, field in cls.model_fields.items()}
         return {name: text for name, text in described.items() if text}
@@ -85,7 +85,7 @@ def _attribute_docstrings(owner: type) -> Iterator[tuple[str, str]]:
 
 
 class UnknownKey(Invalid):
-    """The fault is in the key, not in its value."""
+    """Blames a key rather than its value."""
 
 
 def existing_path(value: Any) -> Path:
@@ -111,7 +111,7 @@ def _file(path: Path) -> Path:
 
 
 def _write_path(path: Path | str, info: SerializationInfo) -> str:
-    """Relative to the folder in the serialization context, where there is one."""
+    """Writes a path relative to the folder in the serialization context, if there is one."""
     return os.path.relpath(path, info.context) if info.context and isinstance(path, Path) else str(path)
 
 
@@ -120,16 +120,16 @@ ExistingFile = Annotated[ExistingPath, AfterValidator(_file)]
 Labels = Annotated[
     str | InstanceOf[Path], PlainSerializer(_write_path, when_used="json"), WithJsonSchema({"type": "string"})
 ]
-"""A name, or a file."""
+"""Labels are given by a name, or by the path of a file."""
 
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
-"""For a choice that may be written in any letter case."""
+"""Accepts a choice in any letter case."""
 
 Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-"""For a list whose one item may be written bare."""
+"""Accepts a single item in place of a list."""
 
 Arguments = Annotated[dict[str, Any], AfterValidator(lambda value: json.loads(json.dumps(value)))]
-"""Keyword arguments for the user's code, as plain values."""
+"""Keyword arguments for the user's code are reduced to plain values."""
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -143,11 +143,11 @@ def _size(value: Any) -> Any:
 
 
 Size = Annotated[int, Field(ge=0), BeforeValidator(_size), WithJsonSchema({"type": ["integer", "string"]})]
-"""Bytes. `k`, `KB` and `KiB` all mean 1024, as they do in a linker script."""
+"""A size counts bytes. `k`, `KB` and `KiB` all mean 1024, as they do in a linker script."""
 
 
 class Reference(BaseModel):
-    """Something in the user's code: `file.py:name`, `package.module:name`, or a bare file."""
+    """Names something in the user's code, as `file.py:name`, `package.module:name` or a bare file."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -155,7 +155,7 @@ class Reference(BaseModel):
     module: str | None = None
     name: str | None = None
     folder: Path = Field(exclude=True)
-    """Where the code runs, and where the local modules that it imports are looked for."""
+    """The code runs in this folder, and its local imports are looked for there."""
 
     @model_validator(mode="before")
     @classmethod
@@ -175,7 +175,7 @@ class Reference(BaseModel):
         return ":".join(filter(None, (_write_path(file, info) if file else self.module, self.name)))
 
     def local_file(self) -> Path | None:
-        """A module beside the spec is written as its file, so that a spec kept elsewhere still finds it."""
+        """Finds the file of a module beside the spec, by which a spec that is saved elsewhere can still name it."""
         stem = self.folder.joinpath(*(self.module or "").split("."))
         return next(
             (file for file in (stem.with_suffix(".py"), stem / "__init__.py") if self.module and file.is_file()), None

@@ -1,4 +1,4 @@
-"""The inputs of a method, as a spec declares them."""
+"""Models the inputs of a method, as a spec declares them."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,14 +13,14 @@ FIXED_SIZES_HINT = "give fixed sizes, with an entry under `methods` for each fur
 
 
 class VaryingSize(Section):
-    """The size of an axis that may differ from call to call."""
+    """Bounds the size of an axis that may differ from call to call."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-    """The axes of a method's inputs that have one name are always equal."""
+    """Axes with the same name always have the same size, across all inputs of a method."""
     min: PositiveInt = 1
-    """The least."""
+    """The size is never below this."""
     max: PositiveInt
-    """The greatest, for which memory is planned."""
+    """The size is never above this, and memory is planned for it."""
 
     @model_validator(mode="after")
     def _varies(self) -> Self:
@@ -39,14 +39,16 @@ def _size(size: Any) -> Any:
 
 
 class InputSpec(Section):
-    """One input of the model."""
+    """Declares one input of the model."""
 
     name: str | None = None
-    """By default the name of `forward`'s parameter. An input named like a parameter is passed to that one."""
+    """The name defaults to that of `forward`'s parameter. An input named like a parameter is passed to that
+    parameter."""
     shape: list[Annotated[PositiveInt | VaryingSize, BeforeValidator(_size)]]
-    """The sizes, the batch axis included. On xnnpack and portable, any may be a `{name, min, max}` that varies."""
+    """The shape includes the batch axis. On xnnpack and portable, any size may vary, if written as `{name, min,
+    max}`."""
     dtype: Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], Lower] = "float32"
-    """The type that the model takes, before any quantization."""
+    """The model takes this type, before any quantization."""
 
     @property
     def greatest(self) -> list[int]:
@@ -54,7 +56,6 @@ class InputSpec(Section):
 
     @property
     def varying(self) -> dict[int, VaryingSize]:
-        """By axis."""
         return {axis: size for axis, size in enumerate(self.shape) if isinstance(size, VaryingSize)}
 
 

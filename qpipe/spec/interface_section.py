@@ -1,4 +1,4 @@
-"""The spec's `interface:` section."""
+"""Models the spec's `interface:` section."""
 
 from collections.abc import Collection, Mapping
 from typing import Annotated, Literal, Self
@@ -13,56 +13,56 @@ Dtype = Annotated[
 ]
 FORWARD = "forward"
 _WithoutNulls = BeforeValidator(lambda x: {k: v for k, v in x.items() if v is not None} if isinstance(x, dict) else x)
-"""`null` removes a port that a spec has inherited."""
+"""Lets `null` remove a port that a spec has inherited."""
 
 
 class PortInterface(Section):
-    """What an input and an output have in common."""
+    """Holds the settings that inputs and outputs have in common."""
 
     dtype: Dtype | None = None
-    """By default `quantizer.io`."""
+    """Firmware sees this type, which defaults to `quantizer.io`."""
     layout: Annotated[Literal["channels-first", "channels-last"], Lower] = "channels-first"
     """`channels-last` moves axis 1 to the end, as in `[1, H, W, C]`. `channels-first` is the model's own order."""
 
 
 class OutputInterface(PortInterface):
-    """How the program gives one of the model's outputs."""
+    """Says how the program returns one of the model's outputs."""
 
     feeds: str | None = None
-    """The input that firmware copies it to for the next call, or `method.input` for another method's. The two get one
-    type, layout, scale and zero point."""
+    """Firmware copies the output to this input for the next call. Write `method.input` for an input of another method.
+    The two get the same type, layout, scale and zero point."""
 
 
 class InputInterface(PortInterface):
-    """How the program takes one of the model's inputs."""
+    """Says how the program takes one of the model's inputs."""
 
     mean: Annotated[Annotated[list[float], Field(min_length=1)], Listed] | None = None
-    """With this or `std`, the program takes pixels from 0 to 255 and gives the model `(x / 255 - mean) / std`. One
+    """With this or `std`, the program takes pixels from 0 to 255 and gives the model `(x / 255 - mean) / std`. Give one
     value, or one per channel."""
     std: Annotated[Annotated[list[PositiveFloat], Field(min_length=1)], Listed] | None = None
-    """One value, or one per channel."""
+    """The program divides by this, after it subtracts `mean`. Give one value, or one per channel."""
 
 
 class InterfaceSpec(Section):
-    """What firmware sees. It changes only the program: data is still given as the model takes it."""
+    """Sets what firmware sees. It changes only the program: data is still given as the model takes it."""
 
     inputs: Annotated[dict[str, InputInterface], _WithoutNulls] = {}
-    """By the names that the report gives."""
+    """Each entry configures one input, under the name that the report gives it."""
     outputs: Annotated[dict[str, OutputInterface], _WithoutNulls] = {}
-    """Likewise."""
+    """Each entry configures one output, under the name that the report gives it."""
 
     def dtypes(self) -> dict[tuple[str, str], str]:
-        """Those that are set, by side and name."""
+        """Lists the types that the spec sets, by side and name."""
         sides: dict[str, Mapping[str, PortInterface]] = {"inputs": self.inputs, "outputs": self.outputs}
         return {(side, name): x.dtype for side, ports in sides.items() for name, x in ports.items() if x.dtype}
 
     @property
     def feeds(self) -> dict[str, str]:
-        """The input for each output that has one."""
+        """Maps each output that feeds an input to that input."""
         return {name: port.feeds for name, port in self.outputs.items() if port.feeds}
 
     def only(self, *keys: str) -> Self:
-        """What a step needs of it, so that a change to the rest does not run that step again."""
+        """Keeps only the settings that a step needs, so that a change to the others does not run it again."""
         sides = {
             side: {name: kept for name, port in ports.items() if (kept := {k: v for k, v in port.items() if k in keys})}
             for side, ports in self.model_dump(exclude_defaults=True).items()
@@ -71,18 +71,18 @@ class InterfaceSpec(Section):
 
 
 def label(method: str, name: str) -> str:
-    """What a port, or a call in the model, is known by among those of all methods."""
+    """Gives a port, or a call in the model, a name that is unique across all methods."""
     return name if method == FORWARD else f"{method}.{name}"
 
 
 def key_of(side: str, port: str, methods: Collection[str]) -> Key:
-    """Where a spec has the settings for the port with this label."""
+    """Finds where a spec has the settings for the port with this label."""
     method, _, name = port.partition(".")
     return ("methods", method, "interface", side, name) if name and method in methods else ("interface", side, port)
 
 
 def joined(interfaces: Mapping[str, InterfaceSpec]) -> InterfaceSpec:
-    """Those of all methods as one, by the ports' labels. What either end of a `feeds` says holds for both."""
+    """Merges the interfaces of all methods, by port label. A setting at either end of a `feeds` applies to both."""
     inputs = {label(method, name): x for method, own in interfaces.items() for name, x in own.inputs.items()}
     outputs = {}
     for method, own in interfaces.items():

@@ -1,4 +1,4 @@
-"""Combine a spec file with what it extends and with `--set`, into one tree."""
+"""Combines a spec file, the files that it extends and `--set` into one tree."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -14,7 +14,7 @@ MAX_EXTENDS = 64
 
 
 def shipped(name: str) -> Path:
-    """A data folder, which is inside the package when installed and beside it in a checkout."""
+    """Finds a data folder, which is inside the package when installed and beside it in a checkout."""
     package = Path(__file__).parent.parent
     return package / name if (package / name).is_dir() else package.parent / name
 
@@ -51,7 +51,7 @@ _SHORTHANDS: dict[tuple[str, ...], Callable[[Node], Any]] = {
 
 
 def expand(node: Node, key: tuple[str, ...] = ()) -> Node:
-    """Rewrite short forms as maps, so that they merge with long ones."""
+    """Rewrites each shorthand, such as `target: NAME`, as a map, so that it merges with other maps."""
     if isinstance(node.value, dict):
         return node.holding({name: expand(child, (*key, name)) for name, child in node.items()})
     if key[:1] == ("methods",) and key[2:3] == ("data",):
@@ -108,7 +108,7 @@ def _find(parent: Node) -> Path:
 
 
 def assign(root: Node, dotted: str, value: Node) -> Node:
-    """The tree with one value merged in. A number in the dotted path picks an item of a list."""
+    """Merges one value into the tree. A number in the dotted path picks an item of a list."""
 
     def put(node: Node | None, done: tuple[str, ...], rest: list[str]) -> Node:
         if not rest:
@@ -132,7 +132,7 @@ def assign(root: Node, dotted: str, value: Node) -> Node:
 
 
 def apply_settings(root: Node, settings: Iterable[str]) -> Node:
-    """Apply `KEY=VALUE` arguments. A value is YAML, and a path in it starts from the working folder."""
+    """Applies `KEY=VALUE` arguments. A value is YAML, and a path in it starts from the working folder."""
     for setting in settings:
         dotted, equals, text = setting.partition("=")
         if not equals:

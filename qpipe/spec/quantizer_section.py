@@ -1,4 +1,4 @@
-"""The spec's `quantizer`, and the rules that pick parts of a model."""
+"""Models the spec's `quantizer:` section, and the rules that pick parts of a model."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -25,13 +25,14 @@ class Rule(Section):
     """Picks the operators that match all of its keys."""
 
     module: str | None = None
-    """A glob over module names. It also matches everything inside such a module."""
+    """This glob is matched against module names. It also matches everything inside such a module."""
     type: str | None = None
-    """A module's class, such as `Conv2d`."""
+    """The rule matches everything inside a module of this class, such as `Conv2d`."""
     op: str | None = None
-    """An operator, as the model or the edge graph names it."""
+    """The rule matches this operator, as the model or the edge graph names it."""
     call: str | None = None
-    """One call, by its name in the exported graph, such as `add_2`. `qpipe trace --json` has them."""
+    """The rule matches one call by its name in the exported graph, such as `add_2`. `qpipe trace --json` lists the
+    names."""
 
     @model_validator(mode="after")
     def _selects(self) -> Self:
@@ -41,18 +42,19 @@ class Rule(Section):
 
 
 class Override(Rule):
-    """Other settings for part of the model."""
+    """Gives part of the model other settings than the quantizer's."""
 
     scheme: Annotated[Literal[Scheme, "float"], Lower] | None = None
-    """By default the quantizer's."""
+    """The matching operators get this scheme instead of the quantizer's."""
     per_channel: bool | None = None
-    """By default the quantizer's."""
+    """The matching operators get this setting instead of the quantizer's."""
     weight_bits: WeightBits | None = None
-    """By default those of this rule's `scheme`, or else the quantizer's. By itself it changes nothing else."""
+    """The matching weights get this many bits. It defaults to the bits of this rule's `scheme`, or else to the
+    quantizer's. By itself it changes nothing else."""
 
     @property
     def bits(self) -> int | None:
-        """For weights, if the rule says anything of them."""
+        """Gives the bit width of the weights, if the rule sets one."""
         return self.weight_bits or (_bits_of(self.scheme) if self.scheme else None)
 
     @property
@@ -61,28 +63,29 @@ class Override(Rule):
 
 
 class QuantizerSpec(Section):
-    """Post-training quantization."""
+    """Configures post-training quantization."""
 
     scheme: Annotated[Literal[Scheme, "auto"], Lower] = "a8w8"
-    """Bits for activations and for weights. `auto` chooses them for each layer, from the checks and the goal.
-    `dynamic` has 8-bit weights in linear layers and embeddings, and quantizes a layer's input as the program runs."""
+    """The scheme sets the bits of activations and of weights. `auto` chooses them for each layer, from the checks and
+    the goal. `dynamic` has 8-bit weights in linear layers and embeddings, and quantizes a layer's input as the program
+    runs."""
     weight_bits: WeightBits | None = None
-    """In place of the scheme's bits for weights."""
+    """Weights get this many bits instead of the scheme's."""
     recover: Annotated[Recover, Lower, BeforeValidator(_switch)] | None = None
-    """Whether weights are fitted to the calibration samples as they are rounded. `auto` does it below 8 bits, for
+    """Recovery fits the weights to the calibration samples as they are rounded. `auto` does it below 8 bits, for
     `per_channel: false`, and where it measures better. That is the default, unless the spec turns the fixes off."""
     per_channel: bool = True
-    """A weight scale for each output channel, where the target's kernel takes one."""
+    """Each output channel gets a weight scale of its own, where the target's kernel takes one."""
     observer: Annotated[Literal["histogram", "minmax", "percentile"], Lower] = "histogram"
-    """How an activation's range is chosen. `percentile` keeps the middle 99.98% of the values."""
+    """The observer chooses the range of each activation. `percentile` keeps the middle 99.98% of the values."""
     io: Annotated[Literal["float", "int8", "uint8", "int16"], Lower] = "float"
-    """The type of the program's inputs and outputs, but for those that `interface` gives another."""
+    """The program's inputs and outputs have this type, unless `interface` gives them another."""
     overrides: list[Override] = []
-    """The last match wins."""
+    """These rules give parts of the model other settings. The last one that matches wins."""
 
     @property
     def bits(self) -> int:
-        """For the weights that no override picks."""
+        """Gives the bit width of the weights that no override picks."""
         return self.weight_bits or _bits_of(self.scheme)
 
     @property
@@ -91,11 +94,11 @@ class QuantizerSpec(Section):
 
     @property
     def is_per_tensor(self) -> bool:
-        """Whether it asks for one scale for a whole weight, anywhere."""
+        """Tells whether any part of the model is to have one scale for a whole weight."""
         return not self.per_channel or any(rule.per_channel is False for rule in self.overrides)
 
     def require_weights_of(self, target: Target) -> None:
-        """Whether the target has weights such as it asks for."""
+        """Refuses weight settings that the scheme or the target does not support."""
         places: dict[Key, QuantizerSpec | Override] = {("quantizer",): self}
         for key, given in (places | {("quantizer", "overrides", at): x for at, x in enumerate(self.overrides)}).items():
             scheme, bits = given.scheme or self.scheme, given.weight_bits
@@ -109,7 +112,7 @@ class QuantizerSpec(Section):
                 raise Invalid(message, hint, (*key, "weight_bits"))
 
     def for_calibration(self) -> Self:
-        """Without what decides only the weights. Other rules keep their numbers, by which errors find their lines."""
+        """Drops the settings that affect only weights. Other rules keep their indices, by which errors are located."""
         rules = list(self.overrides)
         while rules and rules[-1].sets_only_bits:
             rules.pop()

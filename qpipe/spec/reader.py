@@ -1,7 +1,8 @@
-"""Read YAML as people save it, within limits, into a tree with positions.
+"""Reads YAML as people save it, within limits, into a tree with positions.
 
 Only PyYAML's parser is used. Its constructors can run code, read `1e-3` as text and `off` as false, and accept
-duplicate keys; scalars here follow the YAML 1.2 core schema instead.
+duplicate keys; scalars here follow the YAML 1.2 core schema instead. Its composer has no limits, and refuses an anchor
+that is defined again.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The spec's data model. Field docstrings become the JSON Schema and the manual's reference."""
+"""Defines the spec's data model. Field docstrings become the JSON Schema and the manual's reference."""
 
 import re
 from contextlib import suppress
@@ -46,78 +46,78 @@ FormatVersion = Annotated[Literal[1], BeforeValidator(_version)]
 
 
 class ModelSpec(Section):
-    """What to build."""
+    """Says which model to build."""
 
     source: Reference
-    """`file.py:name`, `package.module:name`, `file.pt2`, `timm:NAME`, `torchvision:NAME`, or a `file.py` that
-    defines `ModelUnderTest` and `ModelInputs`. A name gives a module, or `(module, example_inputs)`."""
+    """The model comes from `file.py:name`, `package.module:name`, `file.pt2`, `timm:NAME`, `torchvision:NAME`, or a
+    `file.py` that defines `ModelUnderTest` and `ModelInputs`. A name gives a module, or `(module, example_inputs)`."""
     args: Arguments = {}
-    """Keyword arguments for the source."""
+    """The source is called with these keyword arguments."""
     weights: ExistingFile | None = None
-    """A safetensors file or a torch checkpoint."""
+    """The weights are loaded from this safetensors file or torch checkpoint."""
     inputs: list[InputSpec] = []
-    """Not needed where the source gives example inputs."""
+    """Each entry declares one input. None is needed if the source gives example inputs."""
     depends: Annotated[list[ExistingPath], Listed] = []
-    """Further files and folders that your code imports or reads. They count for `hermetic`, `--watch` and lock files,
-    and are sent to Dask workers."""
+    """List any further files and folders that your code imports or reads. They count for `hermetic`, `--watch` and lock
+    files, and are sent to Dask workers."""
     hermetic: bool = False
-    """Your statement that the files which the spec names, with `depends`, are all that the code of the model, the data,
-    the metric and your fixes reads. That code then need not run again until one of them changes."""
+    """Set this to state that the code of the model, the data, the metric and your fixes reads only the files that the
+    spec names, `depends` included. That code then need not run again until one of them changes."""
 
 
 class Preprocess(Section):
-    """How a picture becomes a tensor: resize, crop the centre, divide by 255, subtract `mean`, divide by `std`."""
+    """Turns a picture into a tensor: resize, crop the centre, divide by 255, subtract `mean`, divide by `std`."""
 
     resize: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
-    """The shorter side, or `[height, width]`. By default just enough to cover the crop."""
+    """The picture is resized to this shorter side, or to `[height, width]`. By default it just covers the crop."""
     fit: Annotated[Literal["stretch", "cover", "contain"], Lower] = "stretch"
-    """For a `resize` of `[height, width]`: change the proportions, or keep them and cover that size, or keep them and
-    fit within it. The border that `contain` leaves has the colour `mean`."""
+    """With a `resize` of `[height, width]`, `stretch` changes the proportions, `cover` keeps them and covers that size,
+    and `contain` keeps them and fits within it. The border that `contain` leaves has the colour `mean`."""
     crop: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
-    """A side, or `[height, width]`. By default the input's size."""
+    """The centre is cropped to this side, or to `[height, width]`. It defaults to the input's size."""
     interpolation: Annotated[Literal["nearest", "bilinear", "bicubic"], Lower] = "bilinear"
-    """The filter for resizing."""
+    """Resizing uses this filter."""
     mean: Annotated[list[float], Listed] = [0.0]
-    """One value, or one per channel."""
+    """This is subtracted after the division by 255. Give one value, or one per channel."""
     std: Annotated[list[PositiveFloat], Listed] = [1.0]
-    """One value, or one per channel."""
+    """The result is divided by this. Give one value, or one per channel."""
 
 
 class DataSpec(Section):
-    """A set of samples."""
+    """Describes a set of samples."""
 
     path: ExistingPath | None = None
-    """An .npz, .npy, .pt or .csv file, a folder of those, or a folder of pictures or of WAV files."""
+    """The samples are in an .npz, .npy, .pt or .csv file, a folder of those, or a folder of pictures or WAV files."""
     source: Reference | None = None
-    """A function, iterable or Dataset that gives samples."""
+    """This function, iterable or Dataset gives the samples."""
     args: Arguments = {}
-    """Keyword arguments for `source`."""
+    """`source` is called with these keyword arguments."""
     random: bool = False
-    """Draw normally distributed samples. Accuracy then means nothing."""
+    """The samples are drawn from a normal distribution. Accuracy then means nothing."""
     limit: PositiveInt | None = None
-    """Use only so many samples, from all over the data. For a model with state they are whole sequences, or the first
-    steps of the only one."""
+    """Only this many samples are used, from all over the data. For a model with state they are whole sequences, or the
+    start of the only one."""
     labels: Labels | None = None
-    """The array, key or CSV column that holds the labels, or `first` or `last`. For a folder, also `folders`: the
-    class folders' sorted order, or their numbers where all are numbers; or a .csv file of file names and labels. For
-    `source`, any name: labels come last in each sample."""
+    """Name the array, key or CSV column that holds the labels, or write `first` or `last`. For a folder you can also
+    name a .csv file of file names and labels, or write `folders`: the class folders are then numbered in sorted order,
+    or by their names if all are numbers. For `source`, any name says that the label comes last in each sample."""
     columns: Annotated[list[str], Listed] = []
-    """The CSV columns or the arrays that make the inputs, in order: names, numbers from 1, or ranges such as `a..f`.
-    For a .csv file of labels, its column of file names and its column of labels."""
+    """These CSV columns or arrays make the inputs, in order. Write names, numbers from 1, or ranges such as `a..f`. For
+    a .csv file of labels, name its column of file names and its column of labels."""
     header: bool | None = None
-    """Whether a CSV file's first row names its columns. Needed only where that row could be a sample."""
+    """This says whether a CSV file's first row names its columns. It is needed only if that row could be a sample."""
     sequences: bool = False
-    """For a model with state: whether each file, or each item from `source`, is a sequence that starts from the initial
-    state. An array of the shape `(sequences, steps, ...)` needs no saying."""
+    """For a model with state, this makes each file, or each item from `source`, a sequence that starts from the initial
+    state. An array of the shape `(sequences, length, ...)` is recognised without it."""
     sample_rate: PositiveInt | None = None
-    """For WAV files: the rate that the model takes, in Hz. With it, files need not be as long as the input."""
+    """The model takes WAV files at this rate, in Hz. If it is given, files need not be as long as the input."""
     preprocess: Preprocess | None = None
-    """For pictures. By default a timm or torchvision model's own."""
+    """Pictures are prepared in this way. A timm or torchvision model supplies its own defaults."""
 
     @model_validator(mode="before")
     @classmethod
     def _path_or_not(cls, data: Any) -> Any:
-        """The short form fills `path` with whatever it is given."""
+        """Moves `random` or a reference to code out of `path`, where the shorthand puts whatever it is given."""
         text = data.get("path") if isinstance(data, dict) else None
         if isinstance(text, str) and text.lower() == "random":
             return data | {"path": None, "random": True}
@@ -128,7 +128,7 @@ class DataSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _label_file(cls, data: Any) -> Any:
-        """Like any path it starts from the spec, but its usual home is among the samples."""
+        """Looks for a file of labels relative to the spec, like any path, and then among the samples."""
         name = data.get("labels") if isinstance(data, dict) else None
         if not (isinstance(name, str) and name.lower().endswith((".csv", ".tsv"))):
             return data
@@ -148,26 +148,26 @@ class DataSpec(Section):
 
 
 class DataSection(Section):
-    """Samples to calibrate on, and other samples to judge the result on."""
+    """Names the samples to calibrate on, and other samples to judge the result on."""
 
     calibration: DataSpec | None = None
-    """Required when quantizing."""
+    """These samples set the ranges of the activations. Quantizing requires them."""
     evaluation: DataSpec | None = None
-    """Held-out samples. Without them, the build is verified on the calibration samples."""
+    """The build is verified on these held-out samples, or without them on the calibration samples."""
 
 
 class MethodSpec(Section):
-    """An entry point beside `forward`."""
+    """Declares an entry point beside `forward`."""
 
     inputs: list[InputSpec] = []
-    """As `model.inputs`. A method such as `reset` has none."""
+    """The inputs are declared as in `model.inputs`. A method such as `reset` has none."""
     data: DataSection = DataSection()
-    """Samples for those inputs."""
+    """The method is calibrated and verified on these samples."""
     interface: InterfaceSpec = InterfaceSpec()
 
 
 def _methods(given: Any) -> Any:
-    """A bare `reset:` means `reset: {}`."""
+    """Checks the names of the methods, and reads a bare `reset:` as `reset: {}`."""
     if not isinstance(given, dict):
         return given
     for name in given:
@@ -179,10 +179,10 @@ def _methods(given: Any) -> Any:
 
 
 class PartitionerSpec(Section):
-    """What goes to the accelerator."""
+    """Decides what goes to the accelerator."""
 
     keep_on_cpu: list[Rule] = []
-    """Operators that run in float on the CPU."""
+    """The operators that match these rules run in float on the CPU."""
 
 
 def _fix(text: Any) -> Any:
@@ -190,83 +190,84 @@ def _fix(text: Any) -> Any:
 
 
 class FixesSpec(Section):
-    """Repairs of the toolchain's known faults."""
+    """Chooses the repairs for the toolchain's known faults."""
 
     auto: bool = True
-    """Apply every fix that suits the target."""
+    """Every fix that suits the target is applied."""
     enable: Annotated[list[Annotated[Annotated[str, Lower] | Reference, BeforeValidator(_fix)]], Listed] = []
-    """Names of fixes, or your own as `file.py:name`."""
+    """These fixes are applied. Give their names, or `file.py:name` for your own."""
     disable: Annotated[list[Annotated[str, Lower]], Listed] = []
-    """Names of fixes."""
+    """The fixes with these names are left out."""
     options: dict[str, Arguments] = {}
-    """For each fix by name, values for its options."""
+    """Each entry sets the options of the fix with that name."""
 
 
 class CheckSpec(Section):
-    """A check's severity and options, which the check itself validates."""
+    """Holds a check's severity and options, which the check itself validates."""
 
     model_config = ConfigDict(extra="allow")
 
 
 class VerifySpec(Section):
-    """Running the built program."""
+    """Says how the built program is run to verify it."""
 
     enabled: bool = True
-    """Without it, every check that needs to run the program is skipped."""
+    """If this is false, every check that needs to run the program is skipped."""
     metric: Reference | None = None
-    """A function of `(outputs, labels)` that stands in for top-1. Higher is better."""
+    """This function of `(outputs, labels)` replaces top-1 accuracy. Higher is better."""
     command: list[str] = []
-    """Your own runner, with the placeholders `{pte}`, `{input}` and `{output}`."""
+    """This command runs the program with your own runner. It has the placeholders `{pte}`, `{input}` and `{output}`."""
     timeout: PositiveFloat = 600
-    """Seconds for each call of `command`."""
+    """Each call of `command` may take this many seconds."""
     samples: PositiveInt = 8
-    """How many samples go through `command`."""
+    """This many samples go through `command`."""
 
 
 class FirmwareSpec(Section):
-    """The generated C, and what firmware may count on."""
+    """Configures the generated C, and what firmware may count on."""
 
     section: LinkerSection | None = None
-    """The linker section of the program's array."""
+    """The program's array goes into this linker section."""
     alignment: Literal[16, 32, 64, 128, 256, 512, 1024, 2048, 4096] = 16
-    """The array's alignment in bytes."""
+    """The array is aligned to this many bytes."""
     arena_section: LinkerSection | None = None
-    """`c-api`: the linker section of the arena and of the method allocator."""
+    """With `c-api`, the arena and the method allocator go into this linker section."""
     temp_section: LinkerSection | None = None
-    """`c-api`: that of the temporary allocator, which holds the NPU's scratch."""
+    """With `c-api`, the temporary allocator, which holds the NPU's scratch, goes into this linker section."""
     overlay: bool = False
-    """Whether the arena starts where the NPU's scratch does, so that inputs and outputs are not held twice. It changes
+    """The arena starts where the NPU's scratch does, so that inputs and outputs are not stored twice. This changes
     nothing for a target without such a scratch."""
     constant_methods: bool = True
-    """Whether a program with integer inputs or outputs has methods that give their scales. Headers have them too."""
+    """A program with integer inputs or outputs gets methods that return their scales. The headers have the scales
+    too."""
 
 
 class Spec(Section):
-    """A build."""
+    """Describes one build."""
 
     qpipe: FormatVersion
-    """The format's version."""
+    """The spec is written in this version of the format."""
     name: FileName = "model"
-    """By default the stem of the spec's file."""
+    """The program and its folder get this name, which defaults to the stem of the spec's file."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
-    """Seeds the model's initialisation and every random sample."""
+    """This seeds the model's initialisation and every random sample."""
     model: ModelSpec
     methods: Annotated[dict[str, MethodSpec], BeforeValidator(_methods)] = {}
-    """Further entry points, named as on the module. They share its weights and its buffers."""
+    """Each entry adds an entry point, named as on the module. All share its weights and its buffers."""
     data: DataSection = DataSection()
     target: TargetSpec
     quantizer: QuantizerSpec | Literal["none"] | None = None
-    """`none` for a float build, which is the default only where the target has no integer kernels."""
+    """Write `none` for a float build. That is the default only where the target has no integer kernels."""
     interface: InterfaceSpec = InterfaceSpec()
     partitioner: PartitionerSpec = PartitionerSpec()
     goal: Annotated[Goal, Lower] | None = None
-    """Search equivalent programs for the least of this figure, within `checks.budget`."""
+    """qpipe searches equivalent programs for the one that needs the least of this, within `checks.budget`."""
     fixes: FixesSpec = FixesSpec()
     checks: dict[str, CheckSpec | None] = {}
-    """For each check: `off`, `warning`, `error`, or a map of `severity` and its options."""
+    """Each entry sets a check to `off`, `warning` or `error`, or gives a map of its `severity` and its options."""
     verify: VerifySpec = VerifySpec()
     outputs: Annotated[list[Annotated[Output, Lower]], Listed] = []
-    """What to write beside the .pte and report.json."""
+    """These files are written beside the .pte and report.json."""
     firmware: FirmwareSpec = FirmwareSpec()
 
     @property
@@ -275,14 +276,14 @@ class Spec(Section):
 
     @property
     def quantization(self) -> QuantizerSpec | None:
-        """The quantizer's settings, or None for a float build."""
+        """Gives the quantizer's settings, or None for a float build."""
         if self.quantizer is None:
             return QuantizerSpec() if self._capabilities.schemes else None
         return None if self.quantizer == "none" else self.quantizer
 
     @property
     def schemes(self) -> set[str]:
-        """Every scheme in use, `float` included."""
+        """Lists every scheme in use, `float` included."""
         if not (quantizer := self.quantization):
             return {"float"}
         return {quantizer.scheme, *(rule.scheme for rule in quantizer.overrides if rule.scheme)}
@@ -295,28 +296,26 @@ class Spec(Section):
 
     @property
     def needs_calibration(self) -> bool:
-        """Whether samples decide any of the program."""
+        """Tells whether any part of the program depends on samples."""
         has_codes = self.io != "float" or set(self.ports.dtypes().values()) - {"float"}
         return bool(self.schemes - {"dynamic", "float"} or has_codes or self.recover != "off")
 
     @property
     def ports(self) -> InterfaceSpec:
-        """The interfaces of all methods together."""
         return joined({FORWARD: self.interface} | {name: method.interface for name, method in self.methods.items()})
 
     @property
     def datasets(self) -> dict[str, DataSection]:
-        """By method."""
         return {FORWARD: self.data} | {name: method.data for name, method in self.methods.items()}
 
     @property
     def is_held_out(self) -> bool:
-        """Whether no method is verified on the samples that calibrate it."""
+        """Tells whether every method is verified on other samples than it is calibrated on."""
         return bool(self.data.evaluation) and all(x.evaluation for x in self.datasets.values() if x.calibration)
 
     @property
     def io(self) -> str:
-        """The type of the inputs and outputs that `interface` gives none."""
+        """Gives the type of the inputs and outputs for which `interface` sets none."""
         return self.quantization.io if self.quantization else "float"
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The spec's `target:` section."""
+"""Models the spec's `target:` section."""
 
 from typing import Annotated, Literal, Self
 
@@ -17,26 +17,27 @@ Name = Annotated[
 
 
 class TargetSpec(Section):
-    """The hardware to build for. It decides every setting that is coupled to it."""
+    """Names the hardware to build for, which decides every setting that is coupled to it."""
 
     name: Name
-    """One of the names that `qpipe targets` lists."""
+    """`qpipe targets` lists the names."""
     cpu: Name | None = None
-    """Ethos-U: the core beside the NPU. By default cortex-m55, or cortex-m85 beside a U85."""
+    """On Ethos-U, this core sits beside the NPU. It defaults to cortex-m55, or to cortex-m85 beside a U85."""
     isa: Annotated[Isa, Lower] | None = None
-    """The instruction set that the firmware is compiled for. By default the best that the core has."""
+    """The firmware is compiled for this instruction set. It defaults to the best that the core has."""
     system_config: str | None = None
-    """Ethos-U: a System_Config section of Vela's configuration."""
+    """On Ethos-U, this names a System_Config section of Vela's configuration."""
     memory_mode: str | None = None
-    """Ethos-U: a Memory_Mode section of Vela's configuration."""
+    """On Ethos-U, this names a Memory_Mode section of Vela's configuration."""
     optimise: Annotated[Literal["performance", "size"], Lower] = "performance"
-    """Ethos-U: whether Vela spends RAM to save cycles."""
+    """On Ethos-U, `performance` lets Vela spend RAM to save cycles."""
     vela_config: ExistingFile | None = None
-    """Ethos-U: your own vela.ini."""
+    """On Ethos-U, Vela reads this file of yours instead of the default vela.ini."""
     vela_flags: Annotated[list[str], Listed] = []
-    """Ethos-U: further flags for Vela, such as `--arena-cache-size=65536`."""
+    """On Ethos-U, Vela gets these further flags, such as `--arena-cache-size=65536`."""
     tosa: Annotated[str, Lower] | None = None
-    """VGF: the TOSA specification. By default tosa-1.0+int, or tosa-1.0+fp for a float build."""
+    """On VGF, the graph follows this TOSA specification. It defaults to tosa-1.0+int, or to tosa-1.0+fp for a float
+    build."""
 
     @property
     def kind(self) -> targets.Target:
@@ -50,7 +51,7 @@ class TargetSpec(Section):
 
     @property
     def core(self) -> str | None:
-        """The Cortex-M that runs whatever is not delegated."""
+        """Names the Cortex-M that runs whatever is not delegated."""
         return self.family.core(self)
 
     @property

@@ -1,4 +1,4 @@
-"""Plugins import `Target` from here too."""
+"""Lets plugins import `Target` from here too."""
 
 from qpipe.targets import Target
 

@@ -1,4 +1,4 @@
-"""A YAML document whose every value remembers where it was written."""
+"""Represents a YAML document in which every value remembers where it was written."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,14 +9,14 @@ from qpipe.errors import Key, Location
 
 
 class Text(str):
-    """A string that knows its file's folder, in case it turns out to be a path."""
+    """Keeps a string with the folder of its file, in case it turns out to be a path."""
 
     folder: Path
 
 
 @dataclass(frozen=True)
 class Node:
-    """A scalar, a list of nodes or a map of nodes."""
+    """Holds a scalar, a list of nodes or a map of nodes."""
 
     value: Any
     location: Location
@@ -36,7 +36,7 @@ class Node:
         return self.value
 
     def holding(self, value: Any) -> Self:
-        """Another value, as if written here. Nodes inside it keep their own positions."""
+        """Makes a node for another value, as if it were written here. Nodes inside it keep their own positions."""
 
         def wrap(item: Any) -> Node:
             return item if isinstance(item, Node) else self.holding(item)
@@ -52,7 +52,7 @@ class Node:
         return children.get(part) if isinstance(children, dict) else None
 
     def nearest(self, key: Key) -> "Node":
-        """The node at `key`, or else the deepest one on the way to it."""
+        """Finds the node at `key`, or else the deepest one on the way to it."""
         child = self.child(key[0]) if key else None
         return child.nearest(key[1:]) if child else self
 
@@ -60,7 +60,7 @@ class Node:
         yield from self.value.items() if isinstance(self.value, dict) else ()
 
     def merge(self, newer: "Node") -> "Node":
-        """Maps merge; anything else is replaced."""
+        """Merges two maps key by key. Any other value is replaced by the newer one."""
         if not (isinstance(self.value, dict) and isinstance(newer.value, dict)):
             return newer
         merged = {key: self.value[key].merge(child) if key in self.value else child for key, child in newer.items()}

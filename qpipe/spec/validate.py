@@ -1,4 +1,4 @@
-"""Turn a tree into a data model, or into one error that points at the text to change."""
+"""Turns a tree into a data model, or into one error that points at the text to change."""
 
 import re
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class UnknownKeyError(UsageError):
-    """No value could make the spec valid, so a sweep must not just skip the point."""
+    """Reports a key that no value could make valid, so that a sweep stops instead of skipping the point."""
 
 
 def validate(model: type[M], node: Node, prefix: Key = ()) -> M:

@@ -1,1 +1,1 @@
-"""What the user brings: models, weights and data."""
+"""Loads what the user brings: models, weights and data."""

@@ -1,4 +1,4 @@
-"""Concolic execution of the numbers in a model: find the branches that depend on a counter, and take their other side.
+"""Finds the branches of a model that depend on a counter, and takes their other side, by concolic execution.
 
 A counter is replaced by a number of the same value that notes each comparison made with it, or with what is computed
 from it. A later run inverts those comparisons. So `if self.frames % 100_000 == 0` is entered without 100,000 calls.
@@ -13,27 +13,27 @@ from types import CodeType
 from typing import Any
 
 Site = tuple[CodeType, int]
-"""An instruction that compares."""
+"""A site is a bytecode instruction that compares."""
 
 _MOST_INVERSIONS = 64
-"""At one site in one run. The condition of a loop has to come true again."""
+"""One run inverts one site at most this often, since a loop has to end."""
 
 
 class Branches:
-    """The comparisons of one run."""
+    """Records the comparisons of one run, and inverts those at the given sites."""
 
     def __init__(self, inverted: Collection[Site] = ()) -> None:
         self.sites = Counter[Site]()
         self.distances: set[int] = set()
-        """Between each watched number and what it was compared with."""
+        """Each is how far a watched number was from what it was compared with."""
         self.hashed: set[int] = set()
-        """The watched numbers that were looked up in a dict or a set, which compares without asking them."""
+        """These watched numbers were looked up in a dict or a set, which compares without asking them."""
         self.constants: set[int] = set()
-        """The members of the literal sets in the code that did so."""
+        """The code that looked them up has these numbers in its literal sets."""
         self._inverted = inverted
 
     def watched(self, value: Any) -> Any:
-        """Anything but a number is given back as it is."""
+        """Wraps a number so that it reports its comparisons here. Any other value is returned unchanged."""
         if not isinstance(value, Real):
             return value
         number = _Int(value) if isinstance(value, Integral) else _Float(value)

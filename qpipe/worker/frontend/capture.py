@@ -1,4 +1,4 @@
-"""Capture one method of the user's module as a graph that takes and gives tensors only."""
+"""Captures one method of the user's module as a graph that takes and returns only tensors."""
 
 import dataclasses
 import re
@@ -21,7 +21,7 @@ from qpipe.worker.process import failure, local
 
 
 class Capture:
-    """It calls the method once, to see what it gives. That changes the module's state, as any call does."""
+    """Calls a method once to see what it returns, and can then export it. The call changes the module's state."""
 
     def __init__(self, name: str, model: Model, declared: list[InputSpec]) -> None:
         self.name, self._module, self._declared = name, model.module, declared
@@ -89,7 +89,7 @@ class Capture:
         return Port(name=name, shape=list(example.shape), dtype=dtype, method=self.name, varies=varies)
 
     def _on_declared_inputs(self, error: Exception) -> QpipeError:
-        """A model that fails on its first call has most often been given the wrong shape."""
+        """Points a failure at the declared inputs, since a wrong shape is its most common cause."""
         explained = failure.explain(error)
         if self._declared:
             subject = "the model" if self.name == FORWARD else self.name
@@ -100,7 +100,7 @@ class Capture:
 
 
 def _source_line(frames: list[tuple[str, str]]) -> tuple[str, int]:
-    """The innermost frame in the user's code, or failing that in a library of models."""
+    """Picks the innermost frame in the user's code, or failing that in a library of models."""
     own = [frame for frame in frames if local.is_local(frame[0])]
     library = [frame for frame in frames if not re.search(r"-packages/torch(ao)?/|^<|/qpipe/worker/", frame[0])]
     file, line = (own or library or [("", "0")])[-1]
@@ -108,13 +108,13 @@ def _source_line(frames: list[tuple[str, str]]) -> tuple[str, int]:
 
 
 def _plain(tensor: Tensor) -> Tensor:
-    """Each input gets memory of its own, since export takes one tensor given twice to be one input."""
+    """Copies an input into memory of its own, since export takes a tensor that is given twice for one input."""
     tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
     return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _keep_only_tensors(module: GraphModule) -> None:
-    """Numbers and None among the arguments and results are constants of the graph."""
+    """Removes numbers and None from the arguments and results, since they are constants of the graph."""
     for node in module.graph.find_nodes(op="placeholder"):
         if not isinstance(graphs.value(node), Tensor):
             module.graph.erase_node(node)
@@ -124,7 +124,7 @@ def _keep_only_tensors(module: GraphModule) -> None:
 
 
 def _spare_inputs(module: GraphModule) -> None:
-    """A program that writes to its input would gain an output for it."""
+    """Clones each input that the graph writes to, or the program would gain an output for it."""
     written = {graphs.storage(graphs.source(node)) for node in graphs.calls(module) if graphs.mutates(node)}
     for node in module.graph.find_nodes(op="placeholder"):
         if node in written:

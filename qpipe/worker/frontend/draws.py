@@ -1,4 +1,4 @@
-"""Tell weights that were drawn at random and never loaded from those that are meant.
+"""Tells weights that were drawn at random and never loaded from those that are meant.
 
 Layers draw their weights when they are made, so a model whose checkpoint was forgotten looks like any other. But if
 the source does not seed torch, the values are those of qpipe's own seed, which nobody has trained or chosen. And if it
@@ -60,7 +60,7 @@ class Draws(TorchFunctionMode):
         return result
 
     def forgotten(self, graph: GraphModule, spec: ModelSpec) -> Drawn | None:
-        """Of the parameters that the graph uses. A zoo's model has no weights only if the spec says so."""
+        """Finds used parameters that were never loaded. A timm or torchvision model lacks weights only on request."""
         if spec.weights or spec.source.module in ("timm", "torchvision"):
             return None
         used = {
@@ -79,7 +79,7 @@ class Draws(TorchFunctionMode):
 
 
 def _fingerprint(value: object) -> _Fingerprint:
-    """The size and a few elements from the middle. Empty for anything but a plain tensor of floats."""
+    """Identifies a plain float tensor by its size and a few middle elements. Any other value gives ()."""
     if not (isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter)):
         return ()
     if not (value.is_floating_point() and value.is_cpu and value.layout == torch.strided):
@@ -89,7 +89,7 @@ def _fingerprint(value: object) -> _Fingerprint:
 
 
 def _checkpoints(folder: Path, drawn: Mapping[str, Tensor]) -> Iterator[str]:
-    """Files beside the spec or the source, or one folder down, that have all those weights with other values."""
+    """Finds files in the source's folder, or one level down, that have all the drawn weights with other values."""
     nearby = (x for depth in ("*", "*/*") for x in sorted(folder.glob(depth)))
     for file in islice((x for x in nearby if x.suffix.lower() in _CHECKPOINTS and x.is_file()), _MOST_CHECKPOINTS):
         with suppress(UsageError):

@@ -1,4 +1,4 @@
-"""Outputs that firmware copies to inputs: those that the spec ties, and those that look as if it should."""
+"""Pairs outputs with the inputs that firmware copies them to, as the spec says or as the graph suggests."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _NAMES_OF_STATE = re.compile(r"^[hc]x?_?\d*$|state|hidden|cell|cache|memory|carr
 
 
 def tied(signature: ProgramSignature, feeds: Mapping[str, str]) -> ProgramSignature:
-    """`feeds` goes by the ports' labels."""
+    """Checks `feeds`, which goes by port labels, and records it in the signature."""
     inputs, outputs = ({port.label: port for port in side} for side in (signature.inputs, signature.outputs))
     for name, fed in feeds.items():
         key = key_of("outputs", name, signature.methods)
@@ -40,10 +40,11 @@ def _kind(port: Port) -> str:
 
 
 def untied(graph: GraphModule, method: ProgramSignature, fed: set[str]) -> dict[str, str]:
-    """State comes last on both sides, has one shape on both, and is computed from itself and from some other input.
+    """Finds outputs that look like state for an input, though the spec does not tie the two.
 
-    That is also true of `a + b`. So the input has to be named like state, or be unlike the first and have an output
-    beside its own.
+    State comes last on both sides, has one shape on both, and is computed from itself and from some other input. That
+    is also true of `a + b`. So the input has to be named like state, or be unlike the first and have an output beside
+    its own.
     """
     placeholders = graph.graph.find_nodes(op="placeholder")
     free = {node: port for node, port in zip(placeholders, method.inputs, strict=True) if port.label not in fed}

@@ -1,4 +1,4 @@
-"""Turn the spec's `model:` into a module and inputs to call it with."""
+"""Turns the spec's `model:` into a module and inputs to call it with."""
 
 import functools
 import importlib
@@ -34,11 +34,11 @@ class Model:
     gave_examples: bool = False
     preprocess: Preprocess | None = None
     varying: list[list[Axis]] = field(default_factory=list)
-    """For each input, or for none."""
+    """The list has an entry for each input, or is empty."""
 
 
 class _Method(nn.Module):
-    """A module that shares another's layers, parameters and buffers, and has one of its methods for `forward`."""
+    """Shares another module's layers, parameters and buffers, and runs one of its methods as `forward`."""
 
     def __init__(self, owner: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()
@@ -91,7 +91,7 @@ def method(model: Model, name: str, inputs: list[InputSpec]) -> Model:
 
 
 def _rename_dotted_layers(module: nn.Module) -> None:
-    """`setattr` accepts the name "stage.1", which export takes for a path. The model still finds the layer by it."""
+    """Renames layers such as "stage.1", which export takes for a path. The model still finds them by the old name."""
     for owner in module.modules():
         layers = vars(owner)["_modules"]
         if dotted := {name: layer for name, layer in layers.items() if "." in name}:
@@ -100,7 +100,7 @@ def _rename_dotted_layers(module: nn.Module) -> None:
 
 
 def _require_evaluation_mode(module: torch.fx.GraphModule) -> None:
-    """A traced call keeps the mode that it was traced in."""
+    """Refuses a graph that was traced in training mode, which `eval()` cannot undo."""
     for node in graphs.calls(module):
         if "dropout" not in (name := origins.op_name(node)) and "batch_norm" not in name:
             continue
@@ -232,7 +232,7 @@ def _example(shape: list[int], dtype: torch.dtype) -> Tensor:
 
 
 def _declare_inputs(model: Model, inputs: list[InputSpec], name: str, key: Key) -> None:
-    """Inputs go by position, unless their names are `forward`'s own and say otherwise."""
+    """Gives the model example inputs. They go by position, unless their names put them at other parameters."""
     signature = inspect.signature(model.module.forward)
     examples = [_example(declared.greatest, getattr(torch, declared.dtype)) for declared in inputs]
     names = [declared.name or "" for declared in inputs]

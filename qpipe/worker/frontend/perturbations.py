@@ -1,6 +1,6 @@
-"""Ways to alter a module's Python variables for one run, which show whether its results depend on them.
+"""Alters a module's Python variables for one run, to show whether its results depend on them.
 
-Each takes the variables last, and assigns new values. Restoring the snapshot that they are from undoes that.
+Each perturbation takes the variables last, and assigns new values. Restoring their snapshot undoes that.
 """
 
 import builtins
@@ -27,7 +27,7 @@ _CLOCKS = (time, time.time, time.monotonic, time.perf_counter)
 
 
 def disturbed(value: Any, sign: int = 1) -> Any:
-    """A number or an array with each element moved up, or down. Anything else is given back."""
+    """Moves a number, or each element of an array, up or down. Any other value is returned unchanged."""
     if isinstance(value, bool | np.bool_):
         return not value
     if isinstance(value, Real):
@@ -51,14 +51,14 @@ def disturbing(variables: Variables) -> Iterator[None]:
 
 @contextmanager
 def taking(values: Variables, variables: Variables) -> Iterator[None]:
-    """Give each variable the value that it has in another snapshot."""
+    """Gives each variable the value that it has in another snapshot."""
     for name in (name for name in variables if name in values):
         variables[name].assign(values[name].value)
     yield
 
 
 def growth(earlier: Variable | None, later: Variable) -> int:
-    """By how many items a list, a deque or a tuple has grown in one call."""
+    """Counts the items that a list, a deque or a tuple has gained in one call."""
     if not (earlier and isinstance(later.value, list | deque | tuple) and type(earlier.value) is type(later.value)):
         return 0
     return (
@@ -68,7 +68,7 @@ def growth(earlier: Variable | None, later: Variable) -> int:
 
 @contextmanager
 def skipping(calls: int, most_items: int, earlier: Variables, variables: Variables) -> Iterator[None]:
-    """Take the variables as far on as some calls would, if each changed them as much as the call since `earlier`."""
+    """Advances the variables by some calls, supposing that each changes them as much as the one since `earlier`."""
     for name, variable in variables.items():
         value, before = variable.value, earlier.get(name)
         if grown := growth(before, variable):
@@ -89,7 +89,7 @@ def _is_number(value: object) -> bool:
 
 @contextmanager
 def watching(branches: Branches, earlier: Variables, variables: Variables) -> Iterator[None]:
-    """Have numbers, and the lengths of growing lists, report each comparison that is made with them."""
+    """Makes numbers, and the lengths of growing lists, report each comparison that is made with them."""
     growing = [x.value for name, x in variables.items() if growth(earlier.get(name), x)]
     newest = {id(x[-1]) for x in growing if x and isinstance(x[-1], Tensor)}
     for variable in (x for x in variables.values() if _is_number(x.value)):
@@ -108,14 +108,14 @@ def watching(branches: Branches, earlier: Variables, variables: Variables) -> It
 
 
 def is_source(value: object) -> bool:
-    """Whether it gives another value each time, as an iterator, a random generator or a clock does."""
+    """Tells whether an object gives another value each time, as an iterator, a random generator or a clock does."""
     is_iterator = isinstance(value, Iterator) and not isinstance(value, io.IOBase)
     is_method = type(value).__name__.endswith("method") and isinstance(getattr(value, "__self__", 0), RANDOM_GENERATORS)
     return is_iterator or is_method or isinstance(value, RANDOM_GENERATORS) or any(value is x for x in _CLOCKS)
 
 
 def random_functions() -> dict[str, Variable]:
-    """Those of Python and of numpy that draw from a global generator."""
+    """Lists the functions of Python and numpy that draw from a global generator."""
     return {
         f"{module.__name__}.{name}": Variable(function, partial(setattr, module, name), module.__name__)
         for module in (random, np.random)
@@ -126,7 +126,7 @@ def random_functions() -> dict[str, Variable]:
 
 @contextmanager
 def drawing(alter: Callable[[str, Any], Any], sources: Variables) -> Iterator[None]:
-    """Pass each value that is drawn from a source through a function, which also gets the source's name."""
+    """Passes each value that is drawn from a source through `alter`, which also gets the source's name."""
     with ExitStack() as stack:
         for name, source in sources.items():
             source.assign(_Source(source.value, partial(alter, name)))

@@ -1,4 +1,4 @@
-"""Find the state that a module keeps in Python, where a graph cannot keep it.
+"""Finds the state that a module keeps in Python, where a graph cannot keep it.
 
 A program remembers nothing but buffers. So on the same buffers and inputs a call has to have the same effect, whatever
 earlier calls have left in Python variables. Where a call changes such a variable, that is tested: from the module as it
@@ -30,29 +30,29 @@ Call = Callable[[int], eager.Sample]
 """Calls a method on one of three sets of inputs, of which the first is the example."""
 _Buffers = dict[str, Tensor]
 _Effect = list[eager.Sample] | None
-"""For each of some calls, its outputs and then the buffers. None if a call fails."""
+"""An effect lists the outputs and then the buffers after each of some calls. It is None if a call fails."""
 _Perturbation = Callable[[Variables], AbstractContextManager[object]]
 
 _ROUNDING = 1e-5
 _SKIPS = (-5, -3, 13, 131, 1_031, 10_037, 1_000_003)
-"""Numbers of calls. A counter that is set back passes zero, which is a multiple of any period."""
+"""Counters are moved by these numbers of calls. One that is set back passes zero, a multiple of any period."""
 _MOST_DISTANCES = 16
 _MOST_PATHS = 64
 _MOST_ITEMS = 131
-"""That are added to a list, unless the model compares its length with more."""
+"""A list grows by at most this many items, unless the model compares its length with more."""
 _LONGEST_CYCLE = 32
-"""Of states that are no numbers, and so cannot be skipped."""
+"""State that is not a number cannot be skipped ahead, so it is followed for this many calls."""
 
 
 class PythonState:
-    """Make it before the module's first call, and `examine` it after one call of each method."""
+    """Finds a module's Python state. Make it before the first call, and `examine` it after one call of each method."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module, self._random = module, _random_state()
         self._start = Snapshot(module)
 
     def examine(self, calls: Mapping[str, Call], first_result: eager.Sample) -> list[str]:
-        """The names of the variables that the results depend on. `first_result` is what the first method gave."""
+        """Names the variables that the results depend on. `first_result` is what the first method returned."""
         written = self._start.overwritten()
         weights = set(map(id, self._module.parameters())) - written
         used, drew = Snapshot(self._module, weights), _random_state() != self._random
@@ -71,7 +71,7 @@ class PythonState:
         return list(dict.fromkeys(name.removeprefix("self.") for name in _outermost(found)))
 
     def restore(self) -> None:
-        """Give the module the state to export it in: its caches filled, and its buffers at their initial values."""
+        """Puts the module in the state to export it in: its caches filled, and its buffers at their initial values."""
         self._start.restore()
 
 
@@ -91,7 +91,8 @@ class _Runner:
         return {name: x.clone() for name, x in now if name in self._tensors}
 
     def changes(self, earlier: Snapshot, later: Snapshot) -> dict[str, Variable]:
-        """The variables that differ, but for buffers, by whatever name. Each is as `later` has it, if it does."""
+        """Finds the variables that differ, except buffers under any name. Each is taken from `later`, if it is
+        there."""
         sides, names = (earlier.variables, later.variables), {f"self.{name}" for name in self._tensors}
         buffers = {id(side[name].value) for side in sides for name in names if name in side}
         return {
@@ -110,7 +111,7 @@ class _Runner:
         usercode.seed(0)
 
     def warmed(self, fresh: Snapshot) -> Snapshot:
-        """The state after one call of each method, with the buffers as they were before."""
+        """Records the state after one call of each method, with the buffers as they were before."""
         at_first = self._written(fresh)
         warm = self.snapshot()
         for name in at_first - self._written(warm):  # a cache, which has to stay filled
@@ -130,7 +131,7 @@ class _Runner:
     def effect(
         self, state: Snapshot, buffers: _Buffers, altered: Callable[[], AbstractContextManager[object]]
     ) -> _Effect:
-        """Of each method, and of a round after it, in which a flag that it has set would show."""
+        """Runs each method, and after it one iteration of all methods, in which a flag that it has set would show."""
         effect = []
         for first in self.calls.values():
             self.enter(state, buffers)
@@ -154,7 +155,7 @@ class _Trial:
         return self._runner.effect(self.state, self._buffers, partial(perturbation, variables))
 
     def blamed(self, perturbation: _Perturbation, variables: Variables) -> Variables:
-        """None if altering all has no effect. Otherwise those that have one by themselves, or else all."""
+        """Finds the variables that change the effect when altered alone, or all if they do so only together."""
 
         def matter(some: Variables) -> bool:
             return (effect := self.run(perturbation, some)) is not None and not _is_alike(self._expected, effect)
@@ -164,14 +165,14 @@ class _Trial:
         return {name: x for name, x in variables.items() if matter({name: x})} or variables
 
     def against(self, other: Snapshot) -> Variables:
-        """The variables through which calls from another state differ."""
+        """Finds the variables through which calls from another state differ."""
         changed = self._runner.changes(other, self.state)
         if not changed or _is_alike(self._expected, self._runner.effect(other, self._buffers, nullcontext)):
             return {}
         return self.blamed(partial(perturbations.taking, other.variables), changed) or changed
 
     def explored(self, watching: Callable[[Branches], _Perturbation], variables: Variables) -> Iterator[Variables]:
-        """Take the other side of each branch that depends on the variables, and of each that this leads to."""
+        """Takes the other side of each branch that depends on the variables, and of each branch that this leads to."""
         paths = [frozenset[Site]()]
 
         def inverting(sites: frozenset[Site], runs: list[Branches], some: Variables) -> AbstractContextManager[object]:
@@ -188,7 +189,7 @@ class _Trial:
 def _dependences(
     runner: _Runner, fresh: Snapshot, start: Snapshot, sources: Variables, first_result: eager.Sample
 ) -> Iterator[Variables]:
-    """For each test in turn, the variables that fail it."""
+    """Runs each test in turn, and yields the variables that fail it."""
     trial = _Trial(runner, start, runner.initial)
     yield from _on_sources(runner, trial, sources, first_result)
     yield trial.against(fresh)
@@ -215,7 +216,7 @@ def _dependences(
 
 
 def _on_sources(runner: _Runner, trial: _Trial, sources: Variables, first_result: eager.Sample) -> Iterator[Variables]:
-    """Iterators, random generators and clocks, whose values are altered as they are drawn."""
+    """Tests iterators, random generators and clocks, by altering their values as they are drawn."""
     used: dict[str, Variable] = {}
 
     def noted(name: str, value: object) -> object:
@@ -235,7 +236,7 @@ def _on_sources(runner: _Runner, trial: _Trial, sources: Variables, first_result
 
 
 def _on_later_calls(trial: _Trial, earlier: Variables, moving: Variables) -> Iterator[Variables]:
-    """Variables that change with every call, and that may take effect only after many."""
+    """Tests variables that change with every call, and that may take effect only after many."""
     variables = trial.state.variables
     yield trial.blamed(perturbations.disturbing, _stored(variables, moving))
     counting = {
@@ -257,7 +258,7 @@ def _on_later_calls(trial: _Trial, earlier: Variables, moving: Variables) -> Ite
 
 
 def _stored(variables: Variables, moving: Variables) -> Variables:
-    """The arrays that change, and the rest of a delay line that one has entered, whose old items may all be alike."""
+    """Picks the arrays that change, and the rest of any delay line that holds one, whose old items may all be alike."""
     lines = {x.parent for x in moving.values() if x.parent and isinstance(variables[x.parent].value, list | deque)}
     rotating = {name for name in lines if name in moving or isinstance(variables[name].value, deque)}
     return {
@@ -274,7 +275,7 @@ def _is_alike(one: _Effect, other: _Effect) -> bool:
 
 
 def _is_close(one: Tensor, other: Tensor) -> bool:
-    """A first call may round otherwise than later ones, which use what it has cached."""
+    """Compares up to rounding, since a first call may round differently from later ones that use its cache."""
     if is_same(one, other):
         return True
     if one.shape != other.shape or not one.is_floating_point():
@@ -284,14 +285,14 @@ def _is_close(one: Tensor, other: Tensor) -> bool:
 
 
 def _outermost(variables: Variables) -> Iterator[str]:
-    """A list or a tuple stands for its items, and a variable for all that it holds."""
+    """Names a list or a tuple in place of its items, and a variable in place of all that it holds."""
     for name, variable in variables.items():
         if variable.parent not in variables:
             yield variable.parent if name.removeprefix(variable.parent).strip("[]").isdecimal() else name
 
 
 def _make_buffers(module: nn.Module, written: set[int]) -> None:
-    """A parameter or a plain tensor attribute that a call writes in place is state, just as a buffer is."""
+    """Turns each parameter or plain tensor attribute that a call writes in place into a buffer, since it is state."""
     for owner in module.modules():
         for name, value in [*vars(owner).items(), *owner.named_parameters(recurse=False)]:
             if id(value) in written:

@@ -1,4 +1,4 @@
-"""Record all the Python variables that a module can reach, to see which ones a call changes and to put them back.
+"""Records all the Python variables that a module can reach, to see which ones a call changes and to put them back.
 
 That takes in its attributes and its layers', the containers and helper objects in them, and, for the user's own code,
 class attributes, closures, default arguments and the globals that the code names.
@@ -31,7 +31,7 @@ RANDOM_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _ATOMS = (type(None), int, float, complex, str, bytes, np.generic)
 _PLAIN_OBJECTS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, queue.Queue)
 _LIBRARIES = {"torch", "torchao", "timm", "torchvision", "transformers", "qpipe"}
-"""Their code keeps no model's state in classes or globals, and following it would take long."""
+"""These packages keep no model's state in classes or globals, and following their code would take long."""
 _TABLES = ("_modules", "_parameters", "_buffers")
 _ABSENT = object()
 
@@ -43,13 +43,13 @@ class Variable:
     value: Any
     assign: Callable[[Any], None]
     parent: str
-    """The name of the variable that holds it."""
+    """The variable of this name holds it."""
     contents: Any = None
-    """What the value held when it was recorded: a copy of an array, a generator's state, a container's length."""
+    """The value held this when it was recorded: a copy of an array, a generator's state, or a container's length."""
 
 
 class Snapshot:
-    """`ignored` has the ids of tensors that are known to stay as they are, which spares copying the weights."""
+    """Records a module's variables. Tensors with an id in `ignored` never change, and so are not copied."""
 
     def __init__(self, module: nn.Module, ignored: Container[int] = ()) -> None:
         self.variables: dict[str, Variable] = {}
@@ -73,12 +73,12 @@ class Snapshot:
             undo()
 
     def changes(self, later: "Snapshot") -> list[str]:
-        """The names of the variables that differ, or that only one of the two has."""
+        """Names the variables that differ, or that only one of the two snapshots has."""
         before, after = self.variables, later.variables
         return [x for x in before | after if x not in before or x not in after or _differ(before[x], after[x])]
 
     def overwritten(self) -> set[int]:
-        """The ids of the tensors that have been written in place since."""
+        """Gives the ids of the tensors that have been written in place since the snapshot."""
         tensors = (x for x in self.variables.values() if isinstance(x.contents, Tensor))
         return {id(x.value) for x in tensors if not is_same(x.value, x.contents)}
 
@@ -152,7 +152,7 @@ class Snapshot:
                 yield f"{prefix}.{key}", scope[key], partial(scope.__setitem__, key)
 
     def _attribute(self, name: str, owner: object, key: str) -> _Member:
-        """A slot or a closure's cell, either of which may be empty."""
+        """Records a slot or a closure's cell, either of which may be empty."""
         try:
             value = getattr(owner, key)
         except (AttributeError, ValueError):
@@ -161,14 +161,14 @@ class Snapshot:
         return name, value, partial(object.__setattr__, owner, key)
 
     def _is_own(self, module: str | None, libraries: Container[str] = ()) -> bool:
-        """Whether code is the user's, or from a package that the model's layers are from."""
+        """Tells whether code is the user's, or is from the same package as some of the model's layers."""
         if (package := _package(module)) in self._packages:
             return package not in _LIBRARIES or package in libraries
         return _is_local(module)
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """Of two arrays or two tensors, in which NaN equals itself."""
+    """Compares two arrays or two tensors exactly, with NaN equal to itself."""
     if one.shape != other.shape or one.dtype != other.dtype:
         return False
     is_equal = torch.equal(one, other) if isinstance(one, Tensor) else np.array_equal(one, other)
@@ -216,11 +216,11 @@ def _of_tuple(name: str, whole: tuple[Any, ...], assign: Callable[[Any], None]) 
 
 
 def _fixed(_: object) -> None:
-    """The assignment to a variable that leads to others, and cannot be changed itself."""
+    """Ignores an assignment to a variable that leads to others, but cannot be changed itself."""
 
 
 def _items(container: Iterable[Any]) -> list[Any]:
-    """A dict gives its keys and then its values."""
+    """Lists a container's items. For a dict, those are its keys and then its values."""
     return [*container, *dict.values(container)] if isinstance(container, dict) else list(container)
 
 

@@ -1,4 +1,4 @@
-"""Load a checkpoint into a module, exactly or not at all."""
+"""Loads a checkpoint into a module, exactly or not at all."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -40,7 +40,7 @@ def _tensors(found: Any, path: Path) -> dict[str, Any]:
 
 
 def _unwrapped(state: dict[str, Any], wanted: set[str]) -> dict[str, Any]:
-    """Without the prefixes of DataParallel, torch.compile and Lightning, as far as that helps the names to match."""
+    """Strips the prefixes of DataParallel, torch.compile and Lightning, as far as that helps the names to match."""
     candidates = [state, state := {key.replace("._orig_mod.", "."): item for key, item in state.items()}]
     while prefix := next((prefix for prefix in _WRAPPERS if all(key.startswith(prefix) for key in state)), None):
         candidates.append(state := {key.removeprefix(prefix): item for key, item in state.items()})
@@ -48,7 +48,7 @@ def _unwrapped(state: dict[str, Any], wanted: set[str]) -> dict[str, Any]:
 
 
 def read(path: Path, wanted: set[str]) -> dict[str, Any]:
-    """A checkpoint's state dict, with keys that are as like the wanted ones as they can be."""
+    """Reads a checkpoint's state dict, with keys that match as many of the wanted ones as possible."""
     return _unwrapped(_tensors(_read(path), path), wanted)
 
 

@@ -1,1 +1,1 @@
-"""Read the samples that users have, one at a time."""
+"""Reads the user's samples, one at a time."""

@@ -1,4 +1,4 @@
-"""Samples in .npz, .npy and .pt files, and in what Python code gives."""
+"""Reads samples from .npz, .npy and .pt files, and from the objects that Python code gives."""
 
 import math
 import pickle
@@ -23,7 +23,7 @@ SUFFIXES = (".npz", ".npy", ".pt", ".pth")
 
 
 def _streamed(file: IO[bytes], where: str) -> Column:
-    """An .npy whose rows are read as they are needed."""
+    """Opens an .npy file, whose rows are then read as they are needed."""
     short_header = np.lib.format.read_magic(file) == (1, 0)  # type: ignore[no-untyped-call]
     read_header: Any = np.lib.format.read_array_header_1_0 if short_header else np.lib.format.read_array_header_2_0
     shape, column_major, dtype = read_header(file)
@@ -47,7 +47,7 @@ def _streamed(file: IO[bytes], where: str) -> Column:
 
 
 class Archive(Mapping[str, Column]):
-    """An .npz, open until `files` is closed. Arrays that nobody asks for are never looked at."""
+    """Reads the arrays of an .npz on demand, until `files` is closed."""
 
     def __init__(self, path: Path, files: ExitStack) -> None:
         self._zip, self._name, self._files = files.enter_context(zipfile.ZipFile(path)), path.name, files
@@ -106,7 +106,7 @@ def _only(array: T, query: Query, where: str) -> T:
 
 
 def _are_batches(found: Any, query: Query) -> bool:
-    """Whether a file's pair is two batches for one input, and not one batch with its labels."""
+    """Tells whether a file's pair is two batches for one input, rather than one batch with its labels."""
     if not isinstance(found, list | tuple) or len(found) != 2 or len(query.ports) > 1 or query.labels:
         return False
     first, second = found
@@ -118,7 +118,7 @@ def _are_batches(found: Any, query: Query) -> bool:
 
 
 def from_object(found: Any, query: Query, where: str) -> Iterator[Record]:
-    """An array, a dict of them, a tuple of them with any labels last, or a list of such things."""
+    """Reads an array, a dict of arrays, a tuple of arrays with any labels last, or a list of such things."""
     ports = query.ports
     if isinstance(found, Mapping):
         inputs, label = query.pick(found, where)

@@ -1,4 +1,4 @@
-"""A CSV file as people save it: its delimiter, any title and header, and its numbers."""
+"""Reads a CSV file as people save it, and finds its title, its header and its numbers."""
 
 import csv
 import math
@@ -34,7 +34,7 @@ def _text(path: Path) -> str:
 
 
 class CsvFile:
-    """`elements` is how many cells a row needs at the least."""
+    """Holds the rows of a file in which a sample has at least `elements` cells."""
 
     def __init__(self, path: Path, elements: int) -> None:
         self.name, self._lines = display(path), _text(path).split("\n")
@@ -48,7 +48,7 @@ class CsvFile:
         self.width = max(widths, key=lambda width: (widths[width], width), default=0)
 
     def take_header(self, declared: bool | None, names: Collection[str], hint: str) -> None:
-        """Leave only samples in `rows`. `names` are those that the spec expects to find in a header."""
+        """Leaves only samples in `rows`. `names` are those that the spec expects to find in a header."""
         if self._parsed.header and declared is not False:
             self.rows = [self._parsed.header, *self.rows]
         full = [row for row in self.rows if len(row.cells) >= self.width]
@@ -80,7 +80,7 @@ class CsvFile:
         self.rows = list(dropwhile(lambda row: has_words(row) and not numbers(row), below))  # units
 
     def _is_header(self, row: Row, has_words: bool, hint: str) -> bool:
-        """For a first row with numbers in it. Only pandas's own 0, 1, 2 and so on are beyond doubt."""
+        """Judges a first row that has numbers in it. Only pandas's own 0, 1, 2 and so on are surely a header."""
         others = [other.cells for other in self.rows if other.line > row.line and len(other.cells) == len(row.cells)]
         numeric = [at for at, cell in enumerate(row.cells) if is_number(cell)]
         values, *below = ([_value(x[at]) for at in numeric if is_number(x[at])] for x in (row.cells, *others))
@@ -96,14 +96,14 @@ class CsvFile:
 
     @cached_property
     def _positions(self) -> dict[str, list[int]]:
-        """Of each name in the header, once that is known."""
+        """Maps each name in the header to its columns. The header has to be known by then."""
         positions: dict[str, list[int]] = {}
         for at, name in enumerate(self.header):
             positions.setdefault(name.casefold(), []).append(at)
         return positions
 
     def column(self, name: str) -> int:
-        """By its name, or else by its number from 1."""
+        """Finds a column by its name, or else by its number from 1."""
         alike = self._positions.get(name.casefold(), [])
         found = [at for at in alike if self.header[at] == name] or alike
         if len(found) > 1:
@@ -134,7 +134,6 @@ class CsvFile:
         return row.cells[column] if column < len(row.cells) else ""
 
     def numbers(self, columns: list[int]) -> Iterator[list[float]]:
-        """For each row."""
         if self._parsed.in_doubt and 0 not in columns:  # where the first cell is a value, it cannot have a hash sign
             hint = "put its first cell in quotation marks if it is a sample, or else remove it"
             raise self.fail(self._parsed.in_doubt[0], "the row could be a comment, or a sample", hint)
@@ -162,7 +161,7 @@ def _value(cell: str) -> float:
 
 
 def _is_a_scale(values: list[float], below: list[list[float]]) -> bool:
-    """Whether a row is in order, as wavelengths or years are, and is unlike the rows below it."""
+    """Tells whether a row is sorted, as wavelengths or years are, and is unlike the rows below it."""
 
     def is_evenly_spaced(row: list[float]) -> bool:
         return len(row) > 2 and len({round(b - a, 9) for a, b in pairwise(row)}) == 1

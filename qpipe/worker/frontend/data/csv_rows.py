@@ -1,4 +1,7 @@
-"""Cut the text of a CSV file into rows and cells, so that no sample is lost to a quotation mark or a hash sign."""
+"""Cuts the text of a CSV file into rows and cells, so that no sample is lost to a quotation mark or a hash sign.
+
+`csv.Sniffer` cannot choose the delimiter: it takes a decimal comma for one, and fails on a title or a single column.
+"""
 
 import csv
 import re
@@ -16,21 +19,21 @@ _NAME = re.compile(r"#|[^\W\d]\S*")
 class Row:
     line: int
     cells: list[str]
-    """Without the empty ones at its end."""
+    """Empty cells at the end are left out."""
     written: int
-    """How many it has with those."""
+    """The line has this many cells, the empty ones included."""
 
 
 @dataclass
 class Rows:
-    """All that are not empty."""
+    """Sorts the rows that are not empty into content and comments."""
 
     content: list[Row] = field(default_factory=list)
     comments: list[Row] = field(default_factory=list)
     in_doubt: list[Row] = field(default_factory=list)
-    """The comments that could be samples whose first cell begins with a hash sign."""
+    """These comments could also be samples whose first cell begins with a hash sign."""
     header: Row | None = None
-    """The names of the columns, where a comment has them, as `numpy.savetxt` writes it."""
+    """A comment may name the columns, as `numpy.savetxt` writes it."""
 
 
 def is_number(cell: str) -> bool:
@@ -38,7 +41,7 @@ def is_number(cell: str) -> bool:
 
 
 def parse(lines: list[str], elements: int) -> Rows:
-    """`elements` is how many numbers a sample has."""
+    """Parses a file in which a sample has `elements` numbers."""
     rows = list(_rows(lines, _delimiter(lines, elements), elements))
     if not any(_COMMENT.match(row.cells[0]) for row in rows):
         return Rows(rows)
@@ -50,7 +53,7 @@ def _numbers(cells: Iterable[str]) -> int:
 
 
 def _delimiter(lines: list[str], elements: int) -> str:
-    """The first that cuts the last lines wide enough. The comma comes late, since it may be a decimal mark."""
+    """Picks the first delimiter that gives the last lines enough cells. The comma is late, as it may be decimal."""
     tail = [line for line in lines if line.strip() and not line.startswith("# ")][-20:] or lines[-20:]
     tail = [line for line in tail if re.search(r"\d", line)]
     for enough in (max(2, elements), 2):
@@ -61,7 +64,7 @@ def _delimiter(lines: list[str], elements: int) -> str:
 
 
 def _rows(lines: list[str], delimiter: str, elements: int) -> Iterator[Row]:
-    """A quoted cell may run over several lines. If it would take in a sample, its quotation mark is only text."""
+    """Splits lines into cells. A quoted cell may span lines, but a quotation that would swallow a sample is text."""
 
     def unquoted(line: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True, quoting=csv.QUOTE_NONE), [])
@@ -93,7 +96,7 @@ def _rows(lines: list[str], delimiter: str, elements: int) -> Iterator[Row]:
 
 
 def _with_comments(rows: list[Row], lines: list[str], elements: int) -> Rows:
-    """A row that begins with a hash sign is a comment, unless the rest of it is like the samples around it."""
+    """Takes a row that begins with a hash sign for a comment, unless the rest of it is like the samples around it."""
     plain = [row for row in rows if not _COMMENT.match(row.cells[0])]
     samples = [row for row in plain if _numbers(row.cells) >= elements]
     widths = Counter(row.written for row in samples or [x for x in rows if _numbers(x.cells) >= elements])
@@ -123,7 +126,7 @@ def _with_comments(rows: list[Row], lines: list[str], elements: int) -> Rows:
 
 
 def _pattern(cell: str) -> str:
-    """The same for all numbers, and for all dates of one format."""
+    """Reduces a cell to a pattern that is the same for all numbers, and for all dates of one format."""
     return "0" if is_number(cell) else re.sub(r"\d+", "0", cell)
 
 

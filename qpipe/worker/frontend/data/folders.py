@@ -1,4 +1,4 @@
-"""The files of a folder of samples: their labels, and the order in which they are read."""
+"""Labels the files in a folder of samples, and chooses the order in which they are read."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def labels(folder: Path, files: list[Path], query: Query) -> dict[Path, int]:
-    """Each file's class, from the file of labels or else from its class folder."""
+    """Finds each file's class, in the file of labels or else from its class folder."""
     if isinstance(query.data.labels, Path):
         names, known = _from_table(query.data.labels, folder, files, query)
     else:
@@ -37,7 +37,7 @@ def labels(folder: Path, files: list[Path], query: Query) -> dict[Path, int]:
 
 
 def by_class(folder: Path, files: list[Path], classes: dict[Path, int]) -> list[list[Path]]:
-    """By the folder that each is in, or by its label where that comes from a file."""
+    """Groups files by the folder that each is in, and by its label if that comes from a file."""
     groups: dict[tuple[str, int], list[Path]] = {}
     for file in files:
         groups.setdefault((_top(file, folder), classes.get(file, 0)), []).append(file)
@@ -45,7 +45,7 @@ def by_class(folder: Path, files: list[Path], classes: dict[Path, int]) -> list[
 
 
 def shares(groups: list[list[Path]], most: int) -> list[list[Path]]:
-    """No more than `most` files: as many from each group as from the others, and from all over it."""
+    """Picks at most `most` files: equally many from each group, and from all over it."""
     groups = [groups[at] for at in selection.spread(len(groups), most)]
     turns = in_turns([number] * len(group) for number, group in enumerate(groups))
     counts = Counter(itertools.islice(turns, most))
@@ -61,7 +61,7 @@ def _top(file: Path, folder: Path) -> str:
 
 
 def _from_table(path: Path, folder: Path, files: list[Path], query: Query) -> tuple[dict[Path, str], set[str]]:
-    """Each file's class by name, and all the classes that the table has."""
+    """Reads the name of each file's class from a table, and all the classes that the table has."""
     table, spellings = CsvFile(path, 2), dict[str, list[Path]]()
     for file in files:
         relative = file.relative_to(folder)
@@ -103,7 +103,7 @@ def _from_table(path: Path, folder: Path, files: list[Path], query: Query) -> tu
 
 
 def _require_one_spelling(classes: set[str], where: str) -> None:
-    """A stray spelling would be a class of its own, and shift the numbers of those after it."""
+    """Refuses a stray spelling, which would be a class of its own and shift the numbers of those after it."""
     if 0 < len(words := sorted(name for name in classes if not name.isdecimal())) < len(classes):
         raise UsageError(f'{where} has class numbers, and the label "{words[0]}"', hint="use numbers or names for all")
     first: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Which samples count towards a score, and their labels."""
+"""Records which samples count towards a score, and finds their labels."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,6 @@ _ROWS = "scored.json"
 
 
 def place(folder: Path, method: str) -> Path:
-    """Of a method's labels."""
     return folder / f"labels-{method}"
 
 
@@ -22,9 +21,9 @@ def save_rows(folder: Path, rows: dict[str, list[int]]) -> None:
 def scored(
     folder: Path, results: Series, outputs: list[Port], method: str = FORWARD, rows: Sequence[int] | None = None
 ) -> tuple[Series, Series]:
-    """Those of a method's results for a folder's samples that count, and their labels. There may be no labels.
+    """Selects a method's results for the samples in a folder that count, and their labels, which may be empty.
 
-    `rows` are the numbers of the samples that the results are for, if not all.
+    If the results are for only some of the samples, `rows` gives their numbers.
     """
     numbers = {row: number for number, row in enumerate(json.loads((folder / _ROWS).read_bytes())[method])}
     counted = {at: numbers[row] for at, row in enumerate(rows or range(len(results))) if row in numbers}
@@ -33,5 +32,5 @@ def scored(
 
 
 def further(folder: Path) -> list[str]:
-    """The methods besides `forward` that have labels."""
+    """Lists the methods besides `forward` that have labels."""
     return [x for x in json.loads((folder / _ROWS).read_bytes()) if x != FORWARD and Series(place(folder, x))]

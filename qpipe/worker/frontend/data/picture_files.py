@@ -1,4 +1,4 @@
-"""Decode a picture file as a viewer shows it: every frame, upright, over white, and with all of its bits."""
+"""Decodes a picture file as a viewer shows it: every frame, upright, over white, and with all of its bits."""
 
 import re
 import struct
@@ -17,7 +17,7 @@ from qpipe.text import with_folder
 from qpipe.worker.frontend.data.records import Array
 
 _DAMAGED = (OSError, ValueError, SyntaxError, EOFError, TypeError, KeyError, IndexError, UserWarning, struct.error)
-"""What Pillow's decoders raise."""
+"""Pillow's decoders raise all of these."""
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 _SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
@@ -25,7 +25,7 @@ _HINT = "save it again with 8 or 16 bits, or as floats from 0 to 1; or give the 
 
 
 def frames(file: Path, channels: int) -> Iterator[list[Image.Image]]:
-    """Each as its channels, from 0 to 255. They are in floats where the file has more than 8 bits."""
+    """Yields each frame as its channels, from 0 to 255. They are floats if the file has more than 8 bits."""
     try:
         with _opened(file) as stored, _opened(file) as again:
             for index in range(_count(stored)):
@@ -85,7 +85,7 @@ def _deep_grey(stored: Image.Image) -> Array:
 
 
 def _arguments(tile: Any) -> tuple[Any, ...]:
-    """Of its decoder. The first is the layout of a pixel in the file, such as `RGB;16B`."""
+    """Gives the arguments of a tile's decoder. The first is the layout of a pixel in the file, such as `RGB;16B`."""
     return tile[3] if isinstance(tile[3], tuple) else (tile[3],)
 
 
@@ -98,7 +98,7 @@ def _has_deep_colour(stored: Any) -> bool:
 
 
 def _deep_colour(stored: Any, again: Any) -> Array:
-    """Pillow keeps the high byte of each colour. Told the other byte order, it gives the low one."""
+    """Reads 16-bit colours. Pillow keeps only the high byte, but gives the low one if told the other byte order."""
     again.seek(stored.tell())
     tiles = []
     for tile in again.tile:

@@ -1,4 +1,4 @@
-"""Samples in a folder of pictures."""
+"""Resizes, crops and normalises pictures to make samples of them."""
 
 import itertools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ T = TypeVar("T")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FEWEST_LEVELS = 16
 _MOST_CROPPED = 16
-"""How many times larger than its crop a picture may become, and still be resized whole."""
+"""A picture is resized whole only if that makes it at most this many times as large as its crop."""
 
 
 def read(files: list[Path], classes: dict[Path, int], ports: list[Port], preprocess: Preprocess) -> Iterator[Record]:
@@ -48,7 +48,7 @@ def read(files: list[Path], classes: dict[Path, int], ports: list[Port], preproc
 
 
 def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
-    """The last one is filled up with the first items again."""
+    """Groups items into batches, and fills up the last one with the first items again."""
     batch = first = list(itertools.islice(items, size))
     while batch:
         yield [*batch, *itertools.islice(itertools.cycle(first), size - len(batch))]
@@ -56,7 +56,7 @@ def _batches(items: Iterator[T], size: int) -> Iterator[list[T]]:
 
 
 def _require_few_bits(planes: list[Image.Image], file: Path) -> None:
-    """Rounding to 8 bits is harmless for a photograph, but wipes out a sensor's narrow band of counts."""
+    """Refuses a sensor's narrow band of counts, which rounding to 8 bits would wipe out. A photograph passes."""
     if planes[0].mode == "F":
         values = np.stack([np.asarray(plane) for plane in planes])
         levels = len(np.unique(values.round()))
@@ -66,7 +66,7 @@ def _require_few_bits(planes: list[Image.Image], file: Path) -> None:
 
 
 def _for_port(preprocess: Preprocess, port: Port) -> Preprocess:
-    """An input that takes pixels says itself how they are normalised."""
+    """Takes the mean and std from an input that takes pixels, and refuses settings that contradict them."""
     if not port.mean and port.dtype != "uint8":
         return preprocess
     own = {"mean": port.mean or [0.0], "std": port.std or [1.0]}
@@ -100,7 +100,7 @@ def _tensor(planes: list[Image.Image], shape: list[int], preprocess: Preprocess)
 
 
 def _crop(plane: Image.Image, size: tuple[int, int], rows: slice, columns: slice, resample: Image.Resampling) -> Array:
-    """A part of the picture as it is after resizing to `size`."""
+    """Cuts out a part of the picture as it is after resizing to `size`."""
     if size[0] * size[1] <= _MOST_CROPPED * (rows.stop - rows.start) * (columns.stop - columns.start):
         part = np.asarray(plane.resize(size, resample))[rows, columns]
     else:  # resizing only the part rounds a little otherwise than torchvision, but a thin picture would be huge
@@ -112,7 +112,7 @@ def _crop(plane: Image.Image, size: tuple[int, int], rows: slice, columns: slice
 
 
 def _resized(picture: Image.Image, height: int, width: int, preprocess: Preprocess) -> tuple[int, int]:
-    """Its width and height before the crop."""
+    """Computes the picture's width and height before the crop."""
     if not isinstance(preprocess.resize, tuple):
         covering = max(width / picture.width, height / picture.height)
         factor = preprocess.resize / min(picture.size) if preprocess.resize else covering
@@ -125,7 +125,7 @@ def _resized(picture: Image.Image, height: int, width: int, preprocess: Preproce
 
 
 def _centred(have: int, wanted: int) -> tuple[slice, slice]:
-    """Along one axis: the part of the picture that is kept, and where it goes."""
+    """Gives, along one axis, the part of the picture that is kept and the place where it goes."""
     if have >= wanted:
         return slice(start := round((have - wanted) / 2), start + wanted), slice(None)
     return slice(0, have), slice(start := (wanted - have) // 2, start + have)

@@ -1,4 +1,4 @@
-"""What a reader is asked for, and its record of what it took."""
+"""Tells a reader which samples are wanted, and records what it took."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from qpipe.worker.frontend.data import selection
 T = TypeVar("T")
 LABEL_NAMES = ("label", "labels", "class", "target", "targets", "y")
 _CANDIDATES = 10_000
-"""How many of an array's samples a smaller `limit` chooses from, which is enough to meet its rare classes."""
+"""A smaller `limit` chooses from this many of an array's samples, which is enough to meet its rare classes."""
 
 
 @dataclass
@@ -27,10 +27,10 @@ class Query:
     data: DataSpec
     ports: list[Port]
     key: Key
-    """Where the spec has the data. For `qpipe run`, just `data`."""
+    """The spec has the data at this key. For `qpipe run`, it is just `data`."""
     has_state: bool = False
     labels_are_outside: bool = False
-    """Whether they come from class folders or from a file of their own, and so not from each file."""
+    """The labels come from class folders or from a file of their own, rather than from each file of samples."""
     kind: str | None = None
     columns: list[str] = field(default_factory=list)
     classes: list[str] = field(default_factory=list)
@@ -41,12 +41,12 @@ class Query:
 
     @property
     def labels(self) -> str | None:
-        """The column or array that holds them."""
+        """Names the column or array that holds the labels."""
         return None if self.labels_are_outside or self.data.labels is None else str(self.data.labels)
 
     @property
     def wanted(self) -> list[str]:
-        """The spec's `columns`, unless they are those of a file of labels."""
+        """Gives the spec's `columns`, unless they are those of a file of labels."""
         return [] if isinstance(self.data.labels, Path) else self.data.columns
 
     @property
@@ -55,24 +55,24 @@ class Query:
 
     @property
     def may_skip(self) -> bool:
-        """Whether a file or an item can be left out without breaking a sequence."""
+        """Tells whether a file or an item can be left out without breaking a sequence."""
         return not self.has_state or self.data.sequences or self.kind == "sounds"
 
     def require_room(self, count: int) -> None:
-        """Refuse data that has too many samples before reading them, if all are to be taken."""
+        """Refuses data that has too many samples before they are read, if all are to be taken."""
         if count > 1 and (not self.data.limit or self.data.random):
             limits.SAMPLES.require(count, f"{self.origin} has")
             size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in self.ports if not x.varies)
             limits.SAMPLE_BYTES.require(count * size, f"{self.origin} has")
 
     def in_order(self, count: int) -> Sequence[int]:
-        """Which of so many steps of a sequence to read."""
+        """Chooses which samples to read from a sequence of this length."""
         self.require_room(count)
-        # One step more shows that a sequence goes on, and so has no label yet.
+        # One more sample shows that a sequence goes on, and so has no label yet.
         return range(min(count, (self.data.limit or count) + 1))
 
     def candidates(self, count: int) -> Sequence[int]:
-        """Which of so many samples, or whole sequences, to read."""
+        """Chooses which of `count` samples, or whole sequences, to read."""
         self.require_room(count)
         return selection.spread(count, max(self.data.limit, _CANDIDATES)) if self.data.limit else range(count)
 
@@ -89,7 +89,7 @@ class Query:
         )
 
     def how_to_say(self, name: str, value: object) -> str:
-        """A setting of this data, as the user would write it."""
+        """Writes a setting of this data as the user would."""
         if len(self.key) < 2:
             return f"--{name} {','.join(value)}" if isinstance(value, list) else f"--{'' if value else 'no-'}{name}"
         origin = {"path": self.data.path.name} if self.data.path else {"source": str(self.data.source)}
@@ -98,7 +98,7 @@ class Query:
         return f"data: {{{self.key[-1]}: {flow.strip()}}}"
 
     def took(self, names: Sequence[str], where: str) -> None:
-        """Files that are read by position have to agree on what is where."""
+        """Records which columns were read, and refuses files that are read by position but disagree on the order."""
         if not self._first_source:
             self.columns, self._first_source = list(names), where
         elif not self.wanted and [name.casefold() for name in names] != [name.casefold() for name in self.columns]:
@@ -108,7 +108,7 @@ class Query:
             )
 
     def pick(self, found: Mapping[str, T], where: str) -> tuple[list[T], T | None]:
-        """One of some named arrays for each input, and the labels."""
+        """Picks one of the named arrays for each input, and one for the labels."""
         label = _named(self.labels, found) if self.labels else None
         if self.labels and label is None:
             raise UsageError(
@@ -133,7 +133,7 @@ class Query:
 
 
 def _named(name: str, found: Mapping[str, object]) -> str | None:
-    """In another letter case too, if only one is so."""
+    """Finds a name as it is written, or else its only match in another letter case."""
     if name in found:
         return name
     alike = [other for other in found if str(other).casefold() == name.casefold()]
@@ -141,7 +141,7 @@ def _named(name: str, found: Mapping[str, object]) -> str | None:
 
 
 def _in_order(rest: list[str], matched: list[str | None]) -> list[str]:
-    """Nothing if that is in doubt. `matched` has, for each input, the array of its name."""
+    """Assigns arrays to inputs by position, or none if in doubt. `matched` has each input's array of that name."""
     # Labels at either end are left out, so that one file can serve for calibration too.
     for end in (-1, 0):
         if len(rest) > len(matched) and str(rest[end]).lower() in LABEL_NAMES and rest[end] not in matched:

@@ -1,4 +1,4 @@
-"""Choose the reader for a `data:` entry."""
+"""Chooses the reader for a `data:` entry."""
 
 import copy
 import math
@@ -28,7 +28,7 @@ _KINDS = {
 
 
 def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
-    """`preprocess` is the model's own, for whatever the spec leaves unsaid."""
+    """Reads the samples. `preprocess` is the model's own, and applies where the spec says nothing."""
     candidates, limit = _candidates(query, preprocess, seed), query.data.limit
     found = selection.limited(candidates, limit, query.has_state) if limit and not query.data.random else candidates
     count, size, subject = 0, 0, f"{query.origin} has at least"
@@ -48,7 +48,7 @@ def records(query: Query, preprocess: Preprocess | None, seed: int) -> Generator
 
 
 def _candidates(query: Query, preprocess: Preprocess | None, seed: int) -> Generator[Record, None, None]:
-    """All samples. Under a limit, readers leave out some that would cost time to read."""
+    """Reads all samples, except that under a limit readers leave out some that would cost time."""
     data = query.data
     if data.sequences and not query.has_state:
         hint = "remove `sequences`, or tie the model's state with `feeds` under interface.outputs"
@@ -68,7 +68,7 @@ def _candidates(query: Query, preprocess: Preprocess | None, seed: int) -> Gener
 def with_optional(
     query: Query, labels: Container[str | None], preprocess: Preprocess | None, seed: int
 ) -> Iterator[Record]:
-    """The data may leave out the inputs with these labels, all together. They are then zero."""
+    """Reads samples that may leave out the inputs with these labels, all together. Those inputs are then zero."""
     ports = query.ports
     needed = [port for port in ports if port.label not in labels]
     if query.data.random and not needed:
@@ -130,7 +130,7 @@ def _from_path(path: Path, query: Query, preprocess: Preprocess) -> Iterator[Rec
 
 
 def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
-    """The one kind of file that holds them, and those files."""
+    """Finds the one kind of file that holds the samples, and the files of that kind."""
     files = [file for file in (visible_files(path) if path.is_dir() else [path]) if file != query.data.labels]
     found = {kind: [x for x in files if x.suffix.lower() in suffixes] for kind, suffixes in _KINDS.items()}
     # A table beside pictures describes them. Beside arrays, it could as well be more samples.

@@ -1,4 +1,4 @@
-"""Fit what a reader found to the model's inputs, or say why it does not fit."""
+"""Fits what a reader found to the model's inputs, or says why it does not fit."""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,27 +14,27 @@ from qpipe.facts import Port
 
 Array = NDArray[Any]
 Chooser = Callable[[int], Iterable[int]]
-"""Given how many samples there are, which to read."""
+"""Chooses which samples to read, given how many there are."""
 
 
 @dataclass(frozen=True)
 class Record:
-    """One sample, with an array for each input."""
+    """Holds one sample, with an array for each input."""
 
     arrays: Sequence[Array]
     label: Array | None = None
     starts: bool = False
-    """Whether a sequence begins with it."""
+    """A sequence begins with this sample."""
     goes_on: bool = False
-    """Whether its sequence does. A label for a whole sequence belongs to the last step."""
+    """The sequence continues after this sample. A label for a whole sequence belongs to its last sample."""
     is_remnant: bool = False
-    """Whether it is the end of a file and mostly padding, so that the file's label says little about it."""
+    """The sample is the end of a file and mostly padding, so the file's label says little about it."""
     group: int = 0
-    """Which of a folder's class folders it is from."""
+    """The sample comes from the class folder with this number."""
 
     @property
     def class_key(self) -> Hashable:
-        """Equal for the samples that are known to be of one class."""
+        """Gives a key that is equal for samples that are known to be of one class."""
         return self.group, self.label.item() if self.label is not None and self.label.size == 1 else None
 
     @property
@@ -59,7 +59,7 @@ def as_array(value: Any, where: str) -> Array:
 
 
 def rows_per_sample(shape: Sequence[int], port: Port, where: str) -> int | None:
-    """How many items of the first axis make one sample, or None if the whole array is just one."""
+    """Counts the items of the first axis that make one sample. Returns None if the whole array is one sample."""
     shape, wanted = list(shape), port.shape
     if shape and shape[1:] == wanted:
         return 1
@@ -86,11 +86,11 @@ def rows_per_sample(shape: Sequence[int], port: Port, where: str) -> int | None:
 
 @dataclass(frozen=True)
 class Column:
-    """An array that may be too large to hold, and is read along its first axis."""
+    """Reads an array along its first axis, since it may be too large to hold."""
 
     shape: tuple[int, ...]
     read: Callable[[int, int], Array]
-    """The rows from one position up to another. A scalar has one row."""
+    """Reads the rows from one position up to another. A scalar has one row."""
     where: str
 
     @classmethod
@@ -104,7 +104,7 @@ class Column:
         return self.shape[0] if self.shape else 1
 
     def part(self, index: int, count: int) -> Array:
-        """One of `count` equal parts."""
+        """Reads one of `count` equal parts."""
         rows = self.length // count
         return self.read(index * rows, (index + 1) * rows)
 
@@ -123,7 +123,7 @@ def require_same_length(columns: Sequence[Column], labels: Column | None, unit: 
 
 
 def _channels_first(column: Column, port: Port) -> Column:
-    """Where a port has a layout, and the model's shape, data may come in either order. The model's wins a tie."""
+    """Moves channels-last data to the model's order, if the port has a layout. The model's order wins a tie."""
     own = tuple(port.shape[1:])
     if not port.layout or column.shape[-len(own) :] == own or column.shape[-len(own) :] != (*own[1:], own[0]):
         return column
@@ -134,13 +134,13 @@ def _channels_first(column: Column, port: Port) -> Column:
 
 
 def _too_many_rows(column: Column, port: Port) -> int | None:
-    """If the first axis varies, and the array has more rows than one sample can: how many that is."""
+    """Gives the most rows that one sample can have, if the first axis varies and the array has more."""
     is_first = any(x.axis == 0 for x in port.varies) and len(column.shape) == len(port.shape)
     return port.shape[0] if is_first and column.shape[0] > port.shape[0] else None
 
 
 def _sized(columns: Sequence[Column], ports: list[Port]) -> list[Port]:
-    """With the data's sizes for those that vary. Axes are counted from the last."""
+    """Gives the ports the data's sizes for the axes that vary. Axes are matched from the last."""
     fixed, known = [], dict[str, tuple[int, str]]()
     for column, port in zip(columns, ports, strict=True):
         shape = list(port.shape)
@@ -159,7 +159,7 @@ def _sized(columns: Sequence[Column], ports: list[Port]) -> list[Port]:
 
 
 def split(columns: Sequence[Column], labels: Column | None, ports: list[Port], choose: Chooser) -> Iterator[Record]:
-    """The samples in some arrays whose first axes count them."""
+    """Splits arrays into samples along their first axes."""
     columns, counts = list(map(_channels_first, columns, ports)), []
     if most := next(filter(None, map(_too_many_rows, columns, ports)), None):
         require_same_length(columns, labels, "rows")
@@ -183,7 +183,7 @@ def split(columns: Sequence[Column], labels: Column | None, ports: list[Port], c
 
 
 def normalised(array: Array, port: Port) -> Array:
-    """Where an input has a mean and std, integers can only be pixels. The array has the model's order of axes."""
+    """Takes integers for pixels, if the input has a mean and std. The array has the model's order of axes."""
     if not (port.mean and port.std) or array.dtype.kind not in "iu":
         return array
     mean, std = (np.reshape(x, (-1, *[1] * (array.ndim - 2))) for x in (port.mean, port.std))

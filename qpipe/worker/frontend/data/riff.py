@@ -1,4 +1,7 @@
-"""What the header of a WAV file promises. libsndfile reads a file that was cut short without a word."""
+"""Finds WAV files that were cut short, which libsndfile reads without an error.
+
+Its log does mention them, but is too small to be relied on: a long comment in the file fills it first.
+"""
 
 import os
 from typing import IO, Literal
@@ -8,7 +11,7 @@ _LEFT_OPEN = 0x7FFF_0000
 
 
 def missing_bytes(stream: IO[bytes]) -> int:
-    """How much sound the file lacks. A file of another format lacks none."""
+    """Counts the bytes of sound that the header promises and the file lacks. A file of another format lacks none."""
     end = stream.seek(0, os.SEEK_END)
     stream.seek(0)
     if (magic := stream.read(12)[:4]) not in (b"RIFF", b"RIFX", b"RF64"):

@@ -1,4 +1,4 @@
-"""The rounds that verification runs before the user's own, to reach what those would not."""
+"""Makes the iterations that verification runs before the user's samples, to reach what those would not."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -10,11 +10,11 @@ from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import eager
 
 _ITERATIONS = 3
-"""That run before a command, and again after it."""
+"""This many iterations run before a command, and again after it."""
 
 
 def prelude(signature: ProgramSignature, first: Sequence[eager.Sample]) -> Iterator[eager.Sample]:
-    """Other sizes. Then for each command: the first samples from the initial state, the command, and those again."""
+    """Yields other sizes, and then for each command: the first samples after a restart, and again after the command."""
     yield from at_other_sizes(signature, first)
     for number in range(1, len(signature.commands) + 1):
         for event in (eager.RESTART, number):
@@ -22,7 +22,7 @@ def prelude(signature: ProgramSignature, first: Sequence[eager.Sample]) -> Itera
 
 
 def repeats(signature: ProgramSignature) -> Iterator[tuple[str, range, range]]:
-    """Each command, with the rounds before it and those after it."""
+    """Yields each command, with the iterations before it and those after it."""
     for index, name in enumerate(signature.commands):
         start = len(_sizes(signature)) + 2 * _ITERATIONS * index
         yield name, range(start, start + _ITERATIONS), range(start + _ITERATIONS, start + 2 * _ITERATIONS)
@@ -36,7 +36,7 @@ def at_other_sizes(signature: ProgramSignature, samples: Sequence[eager.Sample])
 
 
 def _sizes(signature: ProgramSignature) -> list[Callable[[Axis], int]]:
-    """The greatest, the least, the next and the middle; and of several sizes, each by itself at its least."""
+    """Lists the greatest, the least, the second least and the middle size, and then each of several at its least."""
 
     def least_of(name: str) -> Callable[[Axis], int]:
         return lambda x: x.min if x.name == name else x.max
@@ -52,7 +52,7 @@ def _sizes(signature: ProgramSignature) -> list[Callable[[Axis], int]]:
 
 
 def resized(tensor: Tensor, port: Port, size: Callable[[Axis], int]) -> Tensor:
-    """Cut short, or repeated."""
+    """Cuts a tensor short, or repeats it, along each axis that varies."""
     for varying in port.varies:
         tensor = tensor.index_select(varying.axis, torch.arange(size(varying)) % tensor.shape[varying.axis])
     return tensor

@@ -1,4 +1,4 @@
-"""Choose `limit` samples from all over the data, and the same ones every time.
+"""Chooses `limit` samples from all over the data, and the same ones every time.
 
 Data is often sorted by class, so its first samples will not do. Nor will every nth, where the classes take turns.
 Multiples of an irrational number are spread evenly, and fall in with no period.
@@ -18,7 +18,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
 
 
 def spread(count: int, most: int) -> Sequence[int]:
-    """Of `count` positions, one from each of `most` equal parts, in order."""
+    """Picks one of `count` positions from each of `most` equal parts, in order."""
     if count <= most:
         return range(count)
     parts = itertools.pairwise(part * count // most for part in range(most + 1))
@@ -26,7 +26,7 @@ def spread(count: int, most: int) -> Sequence[int]:
 
 
 def limited(records: Iterable[Record], limit: int, has_state: bool) -> Iterator[Record]:
-    """In their own order. Sequences are taken whole, but for one that is cut to reach the limit exactly."""
+    """Picks records, in their own order. Sequences are taken whole, except one that is cut to meet the limit."""
     rest = iter(records)
     if (first := next(rest, None)) is None:
         return
@@ -57,7 +57,7 @@ class _Candidate(NamedTuple):
 
 
 def _reservoir(sequences: Iterable[list[Record]], limit: int) -> Iterator[Record]:
-    """One pass, with the candidates on disk. Each class is kept, unless there are more of them than the limit."""
+    """Picks in one pass, with the candidates on disk. It keeps each class, unless there are more than the limit."""
     heap: list[_Candidate] = []
     by_class: dict[Hashable, _Candidate] = {}
     held = 0

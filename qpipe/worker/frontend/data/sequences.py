@@ -1,4 +1,4 @@
-"""Samples for a model with state, which may be divided into sequences."""
+"""Divides the samples for a model with state into sequences."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from qpipe.worker.frontend.data.records import Column, Record
 
 
 def split(columns: Sequence[Column], labels: Column | None, query: Query) -> Iterator[Record]:
-    """The samples in some arrays. Their first axes count sequences where they cannot count samples."""
+    """Splits arrays into samples. Their first axes count sequences if they cannot count samples."""
     if query.has_state and all(map(_holds_sequences, columns, query.ports)):
         records.require_same_length(columns, labels, "sequences")
         for index in query.candidates(columns[0].length):
@@ -24,7 +24,7 @@ def split(columns: Sequence[Column], labels: Column | None, query: Query) -> Ite
 
 
 def marked(samples: Iterable[Record]) -> Iterator[Record]:
-    """As one sequence."""
+    """Marks samples as one sequence."""
     for index, (sample, following) in enumerate(itertools.pairwise(itertools.chain(samples, [None]))):
         assert sample
         yield replace(sample, starts=index == 0, goes_on=following is not None)

@@ -1,4 +1,4 @@
-"""Samples on disk, so that memory does not grow with their number."""
+"""Keeps samples on disk, so that memory does not grow with their number."""
 
 import bisect
 import copy
@@ -17,8 +17,8 @@ from qpipe.worker.ir import eager
 _INDEX, _TENSORS = "index.json", "tensors.bin"
 
 _Run = tuple[int, int, list[list[int]], list[int]]
-"""Consecutive samples with the same shapes: the first one's row, its offset in the file, the shapes, and the offset of
-each tensor within a sample, followed by the sample's size."""
+"""A run describes consecutive samples with the same shapes. It has the first one's row, its offset in the file, the
+shapes, and the offset of each tensor within a sample, followed by the sample's size."""
 
 
 class _Writer(ExitStack):
@@ -53,7 +53,7 @@ class _Writer(ExitStack):
 
 
 class Series:
-    """A sequence of tuples of tensors in one raw file. Only the rows and places that are selected are ever read."""
+    """Stores a sequence of tuples of tensors in one raw file, and reads only the rows and places that are selected."""
 
     writer = _Writer
 
@@ -72,7 +72,7 @@ class Series:
         return cls(folder)
 
     def select(self, rows: Iterable[int] | None = None, places: Iterable[int] | None = None) -> Self:
-        """Some of the samples, and some places in them."""
+        """Makes a view of some of the samples, and of some places in them."""
         part = copy.copy(self)
         if rows is not None:
             part._rows = [self._rows[row] for row in rows]
@@ -104,11 +104,11 @@ class Series:
         return (self[index] for index in range(min(count, len(self))))
 
     def varies(self, place: int) -> bool:
-        """Whether the tensors in that place differ in shape."""
+        """Tells whether the tensors in that place differ in shape."""
         return len({tuple(shapes[self._places[place]]) for _, _, shapes, _ in self._runs}) > 1
 
     def stacked(self, count: int) -> list[Tensor]:
-        """Smaller tensors are filled up with zeros, to the largest of them."""
+        """Stacks the first samples. Smaller tensors are padded with zeros to the size of the largest."""
         return list(map(_stacked, zip(*self.first(count), strict=True)))
 
 

@@ -1,4 +1,4 @@
-"""Samples in WAV files. Nothing is resampled or mixed, since the device would not do it in the same way."""
+"""Reads samples from WAV files. Nothing is resampled or mixed, since the device would not do it in the same way."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _COPY_AGAIN = "copy it again, or remove it"
 
 
 class Sounds:
-    """The input's time is its axis that varies, or else its longest. Any other axis counts channels."""
+    """Fits sounds to an input. Time is the axis that varies, or else the longest, and any other counts channels."""
 
     def __init__(self, files: list[Path], query: Query) -> None:
         self._query, self._port = query, query.ports[0]
@@ -35,7 +35,7 @@ class Sounds:
         self._require_fit(files)
 
     def read(self, file: Path) -> Iterator[Record]:
-        """A long file gives one sample after another, which are a sequence for a model with state."""
+        """Cuts a file into consecutive samples, which are a sequence for a model with state."""
         with _opened(file) as sound:
             count, query = math.ceil(sound.frames / self._most), self._query
             if query.has_state:
@@ -57,7 +57,7 @@ class Sounds:
         return self._shaped(_as_codes(frames, dtype, file) if needs_scaling else frames)
 
     def _shaped(self, frames: Array) -> Array:
-        """A short file, or the end of a long one, is filled up with silence."""
+        """Gives frames the input's shape, and pads a short file, or the end of a long one, with silence."""
         padded = np.pad(frames, ((0, max(self._least - len(frames), 0)), (0, 0)))
         others = [size for axis, size in enumerate(self._port.shape) if axis != self._time]
         return np.moveaxis(padded.reshape(len(padded), *others), 0, self._time)
@@ -95,7 +95,7 @@ class Sounds:
 
 
 def _as_codes(frames: Array, dtype: str, file: Path) -> Array:
-    """A peak that overshoots is clipped, as an editor would on saving it as PCM."""
+    """Scales floats to integers, and clips a peak that overshoots, as an editor would on saving PCM."""
     if not (peak := np.abs(frames).max()) <= _HIGHEST_PEAK:
         message = f"{with_folder(file)} has floats up to {peak:g}, where full scale is 1"
         raise UsageError(message, hint="scale it to lie between -1 and 1, or save it as PCM")

@@ -1,4 +1,4 @@
-"""Samples that the user's code gives: arrays, a generator, a Dataset or a DataLoader."""
+"""Reads the samples that the user's code gives: arrays, a generator, a Dataset or a DataLoader."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from qpipe.worker.frontend.data.records import Record
 from qpipe.worker.process import usercode
 
 _LOOK_AHEAD_SAMPLES, _LOOK_AHEAD_BYTES = 100_000, 1 << 30
-"""How much of a source without a length a `limit` chooses from."""
+"""A `limit` chooses from this much of a source that has no length."""
 
 
 def read(source: Reference, query: Query, seed: int) -> Iterator[Record]:
@@ -55,14 +55,14 @@ def _is_indexed(found: Any) -> bool:
 
 
 def _is_plain_loader(found: Any) -> bool:
-    """Whether it is a DataLoader that makes batches of one size from a known list of indices."""
+    """Tells whether an object is a DataLoader that makes batches of one size from a known list of indices."""
     if not isinstance(found, DataLoader):
         return False
     return bool(found.batch_size) and _is_indexed(found.dataset) and isinstance(found.sampler, Sized)
 
 
 def _items(found: Any, query: Query) -> Any:
-    """Under a limit, the items that cannot be needed are never loaded. Each item is one sample at the least."""
+    """Iterates over a source, but skips items that a limit cannot need. Each item is at least one sample."""
     limit = query.data.limit if query.may_skip else None
     if _is_indexed(found):  # by index, since Keras's iterators have a length and yet never end
         query.require_room(len(found))
@@ -75,7 +75,7 @@ def _items(found: Any, query: Query) -> Any:
 
 
 def _spread_loader(loader: DataLoader[Any], rows: int) -> DataLoader[Any]:
-    """Its batches are made anew, since each of the loader's own may hold a single class."""
+    """Makes new batches from all over a loader's data, since each of its own may hold a single class."""
     assert loader.batch_size
     order = list(loader.sampler)
     chosen = selection.spread(len(order), math.ceil(rows / loader.batch_size) * loader.batch_size)
@@ -99,7 +99,7 @@ def _ending(records: Iterable[Record], source: Reference) -> Iterator[Record]:
 
 
 def _beginning(records: Iterable[Record], limit: int, source: Reference) -> Iterator[Record]:
-    """The source may be endless, so a limit cannot choose from all of it."""
+    """Yields as much of a source as a limit chooses from, since the source may be endless."""
     classes: list[Hashable] = []
     size = 0
     for count, record in enumerate(records):

@@ -1,4 +1,4 @@
-"""Samples in a CSV file: one to a row, with the inputs' elements in order."""
+"""Reads samples from a CSV file: one to a row, with the inputs' elements in order."""
 
 import math
 import re
@@ -39,7 +39,7 @@ def read(path: Path, query: Query) -> Iterator[Record]:
 
 
 def _has_index(table: CsvFile) -> bool:
-    """pandas and R write the number of each row under an empty name."""
+    """Tells whether the first column numbers the rows, as pandas and R write it under an empty name."""
     return table.header[:1] == [""]
 
 

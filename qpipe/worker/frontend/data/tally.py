@@ -1,4 +1,4 @@
-"""What the samples are like: the values of each input, and whether many samples differ."""
+"""Gathers statistics of samples: the values of each input, and how many samples differ."""
 
 import hashlib
 import math
