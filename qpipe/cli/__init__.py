@@ -1,5 +1,4 @@
-"""Assembles the command line. Each command has its own file, and imports what it needs late so that start-up is
-quick."""
+"""Assembles the command line. Each command has a file, and imports what it needs late, so that start-up is quick."""
 
 import atexit
 import gc
@@ -45,8 +44,8 @@ for _panel, _commands in {
     for _command in _commands:
         app.command(rich_help_panel=_panel)(with_exit_status(_command))
 _cache = typer.Typer(help="Manage the cache.", no_args_is_help=True)
-for _command in (cache.info, cache.prune, cache.push, cache.clear):
-    _cache.command()(with_exit_status(_command))
+for _subcommand in (cache.info, cache.prune, cache.push, cache.clear):
+    _cache.command()(with_exit_status(_subcommand))
 app.add_typer(_cache, name="cache", rich_help_panel="Look up")
 
 

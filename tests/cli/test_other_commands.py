@@ -91,8 +91,8 @@ def test_an_installed_copy_builds_outside_the_checkout(digits, tmp_path, how):
         environment = install(next(Path("source/dist").glob("*.whl")), "site")
     else:
         git = ["git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@example.org"]
-        for step in (["init", "-q"], ["add", "."], ["commit", "-qm", "copy"]):
-            subprocess.run([*git, *step], check=True)
+        for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "copy"]):
+            subprocess.run([*git, *arguments], check=True)
         environment = install(f"git+file://{tmp_path}/source", "site")
     shutil.rmtree("source")
 

@@ -110,10 +110,10 @@ def test_sequences_are_taken_whole_and_from_all_over(is_file):
     np.savez("a.npz", x=ROWS.reshape(40, 5, 2), y=np.arange(40) // 8)
     origin = "a.npz" if is_file else source("load = lambda: zip(*np.load('a.npz').values())")
     found = records(origin, [1, 2], has_state=True, sequences=not is_file, labels="y", limit=27)
-    steps = [int(x.arrays[0][0, 0]) for x in found]
-    assert [x.starts for x in found] == [step % 5 == 0 for step in steps]
-    assert all(step % 5 == 0 or step == steps[at - 1] + 1 for at, step in enumerate(steps))
-    assert (len(steps), [int(x.label) for x in found if x.label is not None]) == (27, [0, 1, 2, 3, 4])
+    frames = [int(x.arrays[0][0, 0]) for x in found]
+    assert [x.starts for x in found] == [frame % 5 == 0 for frame in frames]
+    assert all(frame % 5 == 0 or frame == frames[at - 1] + 1 for at, frame in enumerate(frames))
+    assert (len(frames), [int(x.label) for x in found if x.label is not None]) == (27, [0, 1, 2, 3, 4])
 
 
 @pytest.fixture

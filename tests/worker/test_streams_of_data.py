@@ -15,7 +15,7 @@ from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.series import Series
 
 FRAME = Port(name="x", shape=[1, 4], dtype="float32")
-STEPS = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+SEQUENCES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 TONE = np.sin(np.arange(100) / 3) / 2
 
 
@@ -30,20 +30,20 @@ def read(path, *ports, has_state=False, **keys):
 
 
 def sequence_files(suffix):
-    for name, steps in zip("ab", STEPS, strict=True):
+    for name, frames in zip("ab", SEQUENCES, strict=True):
         Path("files", name).mkdir(parents=True)
-        file = f"files/{name}/steps{suffix}"
-        np.save(file, steps) if suffix == ".npy" else np.savetxt(file, steps, delimiter=",")
+        file = f"files/{name}/frames{suffix}"
+        np.save(file, frames) if suffix == ".npy" else np.savetxt(file, frames, delimiter=",")
 
 
 @pytest.mark.parametrize(
     ("path", "save", "keys"),
     [
-        ("a.npz", lambda: np.savez("a.npz", x=STEPS, y=[0, 1]), {"labels": "y"}),
-        ("a.npz", lambda: np.savez("a.npz", x=STEPS[:, :, None], y=[[0], [1]]), {"labels": "y"}),
+        ("a.npz", lambda: np.savez("a.npz", x=SEQUENCES, y=[0, 1]), {"labels": "y"}),
+        ("a.npz", lambda: np.savez("a.npz", x=SEQUENCES[:, :, None], y=[[0], [1]]), {"labels": "y"}),
         (
             "a.pt",
-            lambda: torch.save([(torch.tensor(STEPS[y]), y) for y in (0, 1)], "a.pt"),
+            lambda: torch.save([(torch.tensor(SEQUENCES[y]), y) for y in (0, 1)], "a.pt"),
             {"labels": "y", "sequences": True},
         ),
         ("files", lambda: sequence_files(".npy"), {"labels": "folders", "sequences": True, "limit": 6}),
@@ -53,17 +53,17 @@ def sequence_files(suffix):
 def test_a_label_for_a_sequence_belongs_to_its_last_step(path, save, keys):
     save()
     found = read(path, FRAME, has_state=True, **keys)
-    assert np.array_equal(np.concatenate([x.arrays[0] for x in found]), STEPS.reshape(6, 4))
+    assert np.array_equal(np.concatenate([x.arrays[0] for x in found]), SEQUENCES.reshape(6, 4))
     assert [(x.starts, x.label) for x in found] == [(at % 3 == 0, None if at % 3 < 2 else at // 3) for at in range(6)]
 
 
 def test_each_step_may_have_a_label():
-    np.savez("a.npz", x=STEPS, y=[[0, 1, 2], [3, 4, 5]])
+    np.savez("a.npz", x=SEQUENCES, y=[[0, 1, 2], [3, 4, 5]])
     assert [x.label for x in read("a.npz", FRAME, has_state=True, labels="y")] == list(range(6))
 
 
 def test_a_model_without_state_takes_no_sequences():
-    np.save("a.npy", STEPS)
+    np.save("a.npy", SEQUENCES)
     with pytest.raises(qpipe.UsageError, match=r"has shape \(2, 3, 4\)"):
         read("a.npy", FRAME)
     with pytest.raises(qpipe.UsageError, match="no state to reset"):
@@ -162,7 +162,7 @@ def test_a_sound_that_does_not_fit(save, keys, text):
 
 def test_arrays_beside_the_sounds_that_they_came_from_are_the_samples():
     sound("clips/a.wav")
-    np.save("clips/a.npy", STEPS[0])
+    np.save("clips/a.npy", SEQUENCES[0])
     assert len(read("clips", FRAME)) == 3
 
 

@@ -91,8 +91,7 @@ class _Runner:
         return {name: x.clone() for name, x in now if name in self._tensors}
 
     def changes(self, earlier: Snapshot, later: Snapshot) -> dict[str, Variable]:
-        """Finds the variables that differ, except buffers under any name. Each is taken from `later`, if it is
-        there."""
+        """Finds the variables that differ, except buffers under any name. Each comes from `later`, if it is there."""
         sides, names = (earlier.variables, later.variables), {f"self.{name}" for name in self._tensors}
         buffers = {id(side[name].value) for side in sides for name in names if name in side}
         return {

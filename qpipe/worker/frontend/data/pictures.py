@@ -103,7 +103,7 @@ def _crop(plane: Image.Image, size: tuple[int, int], rows: slice, columns: slice
     """Cuts out a part of the picture as it is after resizing to `size`."""
     if size[0] * size[1] <= _MOST_CROPPED * (rows.stop - rows.start) * (columns.stop - columns.start):
         part = np.asarray(plane.resize(size, resample))[rows, columns]
-    else:  # resizing only the part rounds a little otherwise than torchvision, but a thin picture would be huge
+    else:  # resizing only the part rounds a little differently from torchvision, but a thin picture would be huge
         across, down = plane.width / size[0], plane.height / size[1]
         right, bottom = min(columns.stop * across, plane.width), min(rows.stop * down, plane.height)
         box = columns.start * across, rows.start * down, right, bottom
