@@ -206,7 +206,7 @@ def test_impossible_inputs_are_refused_with_the_spec(spec, inputs, text):
 
 def test_the_manual_states_each_limit():
     table = (ROOT / "docs/models-and-data.md").read_text().partition("## Limits")[2]
-    for limit in (x for x in vars(limits).values() if isinstance(x, limits.KernelLimit)):
+    for limit in (x for x in vars(limits).values() if isinstance(x, limits.Limit)):
         sizes = f"{limit.most:,}", f"{limit.most >> 20} MiB", f"{limit.most >> 30} GiB"
         assert any(f"| {size} |" in table for size in sizes), limit
 
