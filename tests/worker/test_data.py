@@ -126,6 +126,12 @@ def test_csv_names_the_line(old, new, text):
     assert failure.value.location.line == 3
 
 
+def test_a_header_alone_is_no_sample():
+    Path("a.csv").write_text(CSV.partition("\n")[0])
+    with pytest.raises(qpipe.UsageError, match="holds no row of 6 numbers"):
+        read("a.csv", labels="label")
+
+
 @pytest.mark.parametrize("cell", ["#DIV/0!", "#N/A", "#NAME?", "####"])
 def test_a_spreadsheets_error_is_not_a_comment(cell):
     Path("a.csv").write_text(f"{CSV}{cell},1,2,3,4,5,0\n")

@@ -9,6 +9,7 @@ import numpy as np
 
 from qpipe.errors import UsageError, listing
 from qpipe.worker.frontend.data.csv_file import CsvFile
+from qpipe.worker.frontend.data.csv_rows import is_number
 from qpipe.worker.frontend.data.query import LABEL_NAMES, Query
 from qpipe.worker.frontend.data.records import Record
 
@@ -23,7 +24,8 @@ def read(path: Path, query: Query) -> Iterator[Record]:
     names = [end for name in query.wanted for end in name.split("..")]
     hint = f"say which, as in {query.how_to_say('header', True)}; or mend the row"
     table.take_header(query.data.header, [*names, query.labels or "label"], hint)
-    if not table.rows:
+    is_only_header = not table.header and len(table.rows) == 1 and not any(map(is_number, table.rows[0].cells))
+    if not table.rows or is_only_header:
         raise UsageError(f"{table.name} holds no row of {sum(sizes)} numbers")
     if total := next((cell for cell in table.rows[-1].cells if _TOTAL.fullmatch(cell)), None):
         raise table.fail(table.rows[-1], f'the last row says "{total}", so it is no sample', "remove it")
