@@ -121,7 +121,7 @@ def test_ctrl_c_stops_the_workers_and_exits_130(spec):
     workers = psutil.Process(build.pid).children(recursive=True)
     build.send_signal(signal.SIGINT)
     assert b"Traceback" not in build.communicate(timeout=30)[1]
-    assert (build.returncode, len(workers)) == (130, 5)  # the server, a supervisor, the job, and Vela's two
+    assert (build.returncode, len(workers)) == (130, 3)  # the server, a supervisor and the job
     wait_for(lambda: not any(worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in workers), 10)
 
 

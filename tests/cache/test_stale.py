@@ -10,7 +10,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import yaml
 
@@ -200,9 +199,7 @@ def test_an_unchanged_build_leaves_the_backends_alone():
     qpipe.build(spec := linear(target="ethos-u55-128"))
     SERVER.stop()
     assert rerun(qpipe.build(spec)) == ["export"]
-    (server,) = (x for x in psutil.Process().children() if "serve" in x.cmdline())
-    assert not SERVER.has_backends
-    assert not [x for x in server.children() if x.status() != psutil.STATUS_ZOMBIE and "vela.py" in str(x.cmdline())]
+    assert not SERVER.parts
     assert qpipe.build(spec, set=["target=ethos-u55-64"]).passed
 
 

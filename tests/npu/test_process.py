@@ -10,8 +10,8 @@ from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, Heap, VelaProc
 @pytest.fixture
 def heap():
     yield (heap := Heap(1))
-    heap._control.close()
-    heap._parent.wait()
+    heap.server.control.close()
+    heap.server.wait()
 
 
 def answer(process, folder):
@@ -22,8 +22,8 @@ def answer(process, folder):
 def test_a_kill_is_not_taken_for_a_fault_of_the_graph(heap, tmp_path):
     process = VelaProcess(heap)
     assert answer(process, tmp_path) == BAD_FLAGS
-    (watcher,) = psutil.Process(heap._parent.pid).children()
-    (vela,) = watcher.children()
+    (supervisor,) = psutil.Process(heap.server.pid).children()
+    (vela,) = supervisor.children()
     vela.suspend()
     process.start(tmp_path, ["--no-such-flag"])
     vela.kill()
@@ -34,6 +34,6 @@ def test_a_kill_is_not_taken_for_a_fault_of_the_graph(heap, tmp_path):
 
 def test_the_program_that_forks_is_started_again(heap, tmp_path):
     heap.start()
-    heap._parent.kill()
-    heap._parent.wait()
+    heap.server.kill()
+    heap.server.wait()
     assert answer(VelaProcess(heap), tmp_path) == BAD_FLAGS

@@ -124,6 +124,15 @@ def test_the_same_file_beside_other_imports_does_not_share_a_failure():
         assert session.run(Echo(code="good/main.py:text"), "export").artifact.facts(Answer).text == "fine"
 
 
+GATED = """
+import os, time
+def text():
+    while not os.path.exists("open"):
+        time.sleep(0.01)
+    return ""
+"""
+
+
 def test_a_job_that_was_stopped_runs_again_only_with_more_time():
     def within(limit):
         def watch(seconds):
@@ -131,12 +140,15 @@ def test_a_job_that_was_stopped_runs_again_only_with_more_time():
                 raise TimeLimit("too long")
 
         try:
-            return bool(session.run(Echo(seconds=1.5), "export", watch=watch))
+            return bool(session.run(job, "export", watch=watch))
         except TimeLimit:
             return False
 
+    job = Echo(code=f"{write('main.py', GATED)}:text")
     with Session(progress=(steps := Steps())) as session:
-        assert [(within(limit), len(steps.names)) for limit in (0.2, 0.2, 600)] == [(False, 1), (False, 1), (True, 2)]
+        assert [(within(0.2), len(steps.names)) for _ in range(2)] == [(False, 1)] * 2
+        write("open", "")
+        assert (within(600), len(steps.names)) == (True, 2)
 
 
 @pytest.mark.parametrize("jobs", [1, 3])

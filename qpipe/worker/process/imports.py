@@ -5,6 +5,7 @@ a module that is loaded already. A job uses what it imports itself, and what tho
 """
 
 import builtins
+import functools
 import importlib
 import os
 import sys
@@ -94,13 +95,19 @@ class Imports:
         return used
 
 
+@functools.cache
+def own_modules() -> dict[str, str]:
+    """Maps the name of each of qpipe's modules to its file."""
+    files = (file for file in code.sources() if file.endswith(".py"))
+    return {f"{PACKAGE.name}/{file[:-3]}".removesuffix("/__init__").replace("/", "."): file for file in files}
+
+
 def _observed(modules: set[str]) -> Iterator[Observation]:
     tops = {name.partition(".")[0] for name in modules}
     for name in tops - sys.stdlib_module_names - {"", "__main__", PACKAGE.name}:
         yield of_package(name)
-    for module in (sys.modules.get(name) for name in modules if name.partition(".")[0] == PACKAGE.name):
-        if module and module.__file__:
-            yield of_source(Path(module.__file__).relative_to(PACKAGE).as_posix())
+    for name in modules & own_modules().keys():  # `sys.modules` lacks what only a fork of the job has imported
+        yield of_source(own_modules()[name])
 
 
 def _absolute(name: str, package: str | None) -> str:

@@ -1,13 +1,12 @@
 """This job's share of the machine. No result may depend on it, since it is not in the key."""
 
-import multiprocessing
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
+from qpipe.host.children import Child
 from qpipe.host.cores import available
 
 T = TypeVar("T")
@@ -35,32 +34,19 @@ def pipelined(consume: Callable[[T], object], items: Iterable[T]) -> None:
 
 @contextmanager
 def aside(work: Callable[[], T]) -> Iterator[Callable[[], T]]:
-    """Do some work in a fork: meanwhile if there is a core for it, or else once its result is asked for.
+    """Does some work in a fork: meanwhile if there is a core for it, or else once its result is asked for.
 
     Work whose result is not asked for is stopped. Work that fails is done again here, where its error can be explained.
     """
-    forks = multiprocessing.get_context("fork")
-    ours, theirs = forks.Pipe()
-
-    def in_fork() -> None:
-        with suppress(Exception):
-            if cores == 1:
-                theirs.recv_bytes()
-            theirs.send_bytes(pickle.dumps(work()))  # `send` would put each tensor into shared memory
 
     def result() -> T:
-        with suppress(EOFError, ConnectionError):
-            if cores == 1:
-                ours.send_bytes(b"")
-            given: T = pickle.loads(ours.recv_bytes())
-            return given
+        if cores == 1:
+            child.send()
+        with suppress(Exception):
+            return cast(T, child.receive())
         return work()
 
-    with theirs:
-        (child := forks.Process(target=in_fork)).start()
-    try:
+    with Child(work) as child:
+        if cores > 1:
+            child.send()
         yield result
-    finally:
-        child.kill()
-        child.join()
-        ours.close()

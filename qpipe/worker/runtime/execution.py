@@ -1,22 +1,23 @@
 """Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
 
+import functools
+import itertools
 import re
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
-from multiprocessing.context import ForkContext, ForkProcess
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from qpipe.errors import KILLS, Killed
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.facts.signature import ProgramSignature
+from qpipe.host.children import Child, Died
 from qpipe.jobs import DELEGATES, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir.caller import Caller
 from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte import contents
@@ -26,24 +27,8 @@ from qpipe.worker.runtime.program import Program
 
 T = TypeVar("T")
 _CHUNK = 8
-_inherited: dict[str, Any] = {}
-"""How a forked process gets what cannot be pickled."""
-
-
-class _Forks(ForkContext):
-    """Keeps its processes, so that their ends tell a program's crash from a kill, which says nothing of the program."""
-
-    def __init__(self) -> None:
-        self.started: list[ForkProcess] = []
-
-    def Process(self, **keywords: Any) -> ForkProcess:  # type: ignore[override]
-        self.started.append(ForkProcess(**keywords))
-        return self.started[-1]
-
-    def cause(self) -> Failed | Killed:
-        if any(process.exitcode and -process.exitcode not in KILLS for process in self.started):
-            return Failed("the runtime crashed")
-        return Killed("the runtime")
+_CHUNKS_AHEAD = 16
+"""Each fork is sent only so many at a time, or both sides could block on a full socket."""
 
 
 def program_of(job: Execution) -> Program:
@@ -55,52 +40,47 @@ def program_of(job: Execution) -> Program:
 def outputs(
     program: Program, samples: Series, signature: ProgramSignature, count: int | None = None
 ) -> Iterator[list[Tensor]]:
-    """The program's raw outputs for the first so many rounds, in one unbroken run if it has state."""
-    program.prepare()
+    """Yields the program's raw outputs for the first `count` iterations, from one unbroken run if it has state."""
+
+    @functools.cache
+    def caller() -> Caller:
+        program.load()
+        return program.caller(signature)
+
+    def run(chunk: range) -> list[list[Any]]:
+        call = caller()
+        iterations = ((interface.encode(samples[at], signature.inputs), samples.event(at)) for at in chunk)
+        return [[x.numpy() for x in call(*given)] for given in iterations]
+
     indices = range(min(count or len(samples), len(samples)))
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
     has_state = signature.feeds or any(method.state for method in contents.describe(program.pte).methods)
-    serial = has_state or len(chunks) < 3
-    _inherited.update(program=program, samples=samples, signature=signature, caller=None)
-    with _pool(1 if serial else share.cores) as pool:
-        for results in pool.map(_run, chunks):
-            yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
+    for results in _in_forks(program, run, chunks, 1 if has_state or len(chunks) < 3 else share.cores):
+        yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
 
 
 def isolated(program: Program, work: Callable[[], T]) -> T:
-    """What a function gives that loads the program and runs it."""
-    program.prepare()
-    _inherited.update(program=program, work=work)
-    with _pool(1) as pool:
-        result: T = pool.submit(_work).result()
+    """Calls a function that loads the program and runs it."""
+    (result,) = _in_forks(program, lambda _: work(), [None], 1)
     return result
 
 
-@contextmanager
-def _pool(processes: int) -> Iterator[ProcessPoolExecutor]:
-    with ProcessPoolExecutor(processes, forks := _Forks()) as pool:
+def _in_forks(program: Program, work: Callable[[Any], T], items: Sequence[object], processes: int) -> Iterator[T]:
+    """Yields the results in order. The forks take the items in turns."""
+    program.prepare()
+    with ExitStack() as stack:
+        forks = [stack.enter_context(Child(_explained(program)(work))) for _ in items[:processes]]
+        waiting = deque[Child]()
         try:
-            yield pool
-        except BrokenProcessPool:
-            pool.shutdown()
-            raise forks.cause() from None
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _work() -> Any:
-    with _explained(_inherited["program"]):
-        return _inherited["work"]()
-
-
-def _run(indices: range) -> list[list[Any]]:
-    program, samples, signature = (_inherited[name] for name in ("program", "samples", "signature"))
-    with _explained(program):
-        if not _inherited["caller"]:
-            program.load()
-            _inherited["caller"] = program.caller(signature)
-        rounds = ((interface.encode(samples[at], signature.inputs), samples.event(at)) for at in indices)
-        return [[x.numpy() for x in _inherited["caller"](*given)] for given in rounds]
+            for item, fork in zip(items, itertools.cycle(forks)):
+                fork.send(item)
+                waiting.append(fork)
+                if len(waiting) > _CHUNKS_AHEAD * processes:
+                    yield waiting.popleft().receive()
+            yield from (fork.receive() for fork in waiting)
+        except Died as died:
+            died.raise_if_killed("the runtime")
+            raise Failed("the runtime crashed") from None
 
 
 @contextmanager

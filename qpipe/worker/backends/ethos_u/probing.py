@@ -1,9 +1,9 @@
 """Work out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
 
+import functools
 import hashlib
 import math
-import multiprocessing
-from concurrent.futures import Future, ProcessPoolExecutor, wait
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from qpipe.facts.model import LowerFacts
+from qpipe.host.children import Child, Died
 from qpipe.jobs import PROGRAM, Probe
 from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import Case, Expectation
@@ -37,19 +38,29 @@ def probe(job: Probe, out: Path) -> None:
     graphs = {data: Graph.read(data) for data in payloads}
     macs = sum(_macs(graph.main) for graph in graphs.values())
     count = min(max(_MACS // max(macs, 1), _FEWEST), _MOST)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        sampling = child.submit(_recorded, job, count)
+    with Child(lambda: _recorded(job, count)) as child:
+        child.send()
+        recording = functools.cache(lambda: _received(child))
         if share.cores == 1:
-            wait([sampling])
-        expected = {data: _expectation(data, graph, count, sampling) for data, graph in graphs.items()}
+            recording()
+        expected = {data: _expectation(data, graph, count, recording) for data, graph in graphs.items()}
     for index, data in enumerate(payloads):
         expected[data].save(out / f"{index}.npz")
 
 
-def _expectation(data: bytes, graph: Graph, count: int, sampling: Future[Recording]) -> Expectation:
+def _received(child: Child) -> Recording:
+    """Returns no samples if the program fails, which is for the evaluation to report."""
+    with suppress(Exception):
+        try:
+            return dict(child.receive())
+        except Died as died:
+            died.raise_if_killed("the runtime")
+    return {}
+
+
+def _expectation(data: bytes, graph: Graph, count: int, recording: Callable[[], Recording]) -> Expectation:
     def samples() -> list[Case]:
-        """There are none if the program crashes, which is for the evaluation to report."""
-        return [] if sampling.exception() else sampling.result().get(data, [])
+        return recording().get(data, [])
 
     inputs = comparison.random_cases(graph.main, 0 if comparison.loops(graph) else count, samples)
     random = list(comparison.completed(data, inputs))  # while the samples run

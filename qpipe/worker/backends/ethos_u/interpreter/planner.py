@@ -12,7 +12,6 @@ from qpipe.worker.backends.ethos_u.interpreter.memory import CONSTANTS, LARGEST_
 from qpipe.worker.backends.ethos_u.interpreter.operations import Operation, dma, kernel
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import Registers
-from qpipe.worker.backends.ethos_u.interpreter.weight_codecs import StandardDecoder
 
 _WITHOUT_EFFECT = ("NPU_OP_IRQ", "NPU_OP_PMU_MASK")
 
@@ -45,17 +44,16 @@ def plan(stream: bytes, hardware: Hardware, regions: Regions, constants: bytes) 
     known[CONSTANTS] = np.frombuffer(constants, np.uint8)[None]
     steps: list[Step] = []
     step_at = {}
-    with StandardDecoder() as decoder:
-        planning = Planning(hardware, Registers(hardware), regions, Machine(known), decoder)
-        for command in listing:
-            step_at[command.offset] = len(steps)
-            if command.offset in targets:  # what the registers hold depends on the way here
-                planning.registers.clear()
-            if not command.is_operation:
-                planning.registers[command.name] = command
-            elif command.name not in _WITHOUT_EFFECT:
-                with blaming(command):
-                    steps.append(_step(planning, command))
+    planning = Planning(hardware, Registers(hardware), regions, Machine(known))
+    for command in listing:
+        step_at[command.offset] = len(steps)
+        if command.offset in targets:  # what the registers hold depends on the way here
+            planning.registers.clear()
+        if not command.is_operation:
+            planning.registers[command.name] = command
+        elif command.name not in _WITHOUT_EFFECT:
+            with blaming(command):
+                steps.append(_step(planning, command))
     for step in steps:
         if isinstance(step, Jump) and step.command.name == "NPU_OP_BRANCH":
             if step.command.payload not in step_at:

@@ -10,7 +10,6 @@ from qpipe.worker.backends.ethos_u.interpreter.feature_maps import FeatureMap, S
 from qpipe.worker.backends.ethos_u.interpreter.hardware import Hardware
 from qpipe.worker.backends.ethos_u.interpreter.memory import CONSTANTS, Array, Machine, Regions
 from qpipe.worker.backends.ethos_u.interpreter.registers import Registers
-from qpipe.worker.backends.ethos_u.interpreter.weight_codecs import StandardDecoder
 
 
 @dataclass(frozen=True)
@@ -35,7 +34,6 @@ class Planning:
     regions: Regions
     known: Machine
     """Its regions hold what DMA has so far copied into them from the constants."""
-    decode_weights: StandardDecoder
     kernels: dict[object, Array] = field(default_factory=dict)
     """Every stripe of a layer has the same weights."""
     reads: list[Operand] = field(default_factory=list)

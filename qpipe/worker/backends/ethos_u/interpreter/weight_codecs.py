@@ -1,13 +1,13 @@
 """The two compressions of weights. Both give a flat sequence, in the order in which the NPU uses them."""
 
-import subprocess
+import functools
+import os
 import sys
-from contextlib import suppress
-from typing import Any, Self
 
 import numpy as np
 from ethosu import mlw_codec
 
+from qpipe.host.children import Child, Died
 from qpipe.worker.backends.ethos_u.interpreter import mlw_program
 from qpipe.worker.backends.ethos_u.interpreter.errors import StreamError
 from qpipe.worker.backends.ethos_u.interpreter.memory import Array
@@ -15,27 +15,22 @@ from qpipe.worker.backends.ethos_u.interpreter.memory import Array
 _HEADER_BYTES = 32
 
 
-class StandardDecoder:
-    """Vela's own decoder, in a child process, since it calls exit() on a damaged stream."""
+def decode_standard(encoded: bytes) -> Array:
+    """Runs Vela's own decoder in a child process, since it calls exit() on a damaged stream."""
+    decoder = _decoder(os.getpid())
+    decoder.send(encoded)
+    try:
+        return np.frombuffer(decoder.receive(), np.int16)
+    except Died as died:
+        _decoder.cache_clear()
+        died.raise_if_killed("the decoder of weights")
+        raise StreamError("has weights that do not decode") from None
 
-    def __enter__(self) -> Self:
-        self._child: Any = None
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._child:
-            self._child.kill()
-            self._child.communicate()
-
-    def __call__(self, encoded: bytes) -> Array:
-        if not self._child:
-            command = [sys.executable, "-P", "-S", mlw_program.__file__, mlw_codec.__file__]
-            self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        with suppress(BrokenPipeError):  # and then no answer comes
-            mlw_program.send(self._child.stdin, encoded)
-        if (decoded := mlw_program.receive(self._child.stdout)) is None:
-            raise StreamError("has weights that do not decode")
-        return np.frombuffer(decoded, np.int16)
+@functools.cache
+def _decoder(parent: int) -> Child:
+    """Starts one for each process, since a fork must not talk to its parent's."""
+    return Child([sys.executable, "-P", "-S", mlw_program.__file__, mlw_codec.__file__])
 
 
 def decode_fast(encoded: bytes) -> Array:

@@ -13,7 +13,7 @@ from qpipe.worker.backends.ethos_u.interpreter.operations import Computation, op
 from qpipe.worker.backends.ethos_u.interpreter.operations.window import Window
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import choose
-from qpipe.worker.backends.ethos_u.interpreter.weight_codecs import decode_fast
+from qpipe.worker.backends.ethos_u.interpreter.weight_codecs import decode_fast, decode_standard
 from qpipe.worker.backends.ethos_u.interpreter.weight_orders import Traversal
 
 _MICROBLOCK_AREAS = {0: 1, 1: 2, 2: 4, 3: 4, 4: 8, 5: 16}
@@ -111,7 +111,7 @@ def _kernel(plan: Planning, order: Traversal) -> Array:
         if is_fast:
             sequences = weight_orders.split_fast_sequence(decode_fast(encoded[0]), order)
         else:
-            sequences = list(map(plan.decode_weights, encoded))
+            sequences = list(map(decode_standard, encoded))
         arrange = weight_orders.u85_kernel if plan.hardware.is_u85 else weight_orders.u55_kernel
         kernel = arrange(sequences, order)
         plan.kernels[key] = kernel.astype(_exact_float(kernel, order.input_bits))
