@@ -1,1 +1,1 @@
-"""This machine: the worker's process, the C++ shim, Vulkan, and what is installed."""
+"""Deals with this machine: child processes, cores, the C++ shim, and what is installed."""

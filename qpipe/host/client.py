@@ -1,4 +1,4 @@
-"""The driver's side of the worker: one server process that has imported the toolchain, and a fork of it per job."""
+"""Sends jobs to the worker, which is one server that has imported the toolchain and forks for each job."""
 
 import atexit
 import os
@@ -136,7 +136,7 @@ def _environment() -> dict[str, str]:
 
 
 def _allocator() -> dict[str, str]:
-    """Memory that glibc keeps is not paged in anew for each tensor."""
+    """Has glibc keep freed memory, so that it is not paged in anew for each tensor."""
     ours = {"mmap_threshold": 32 << 20, "trim_threshold": 64 << 20}
     tunables = [*(f"glibc.malloc.{name}={value}" for name, value in ours.items()), os.environ.get("GLIBC_TUNABLES")]
     return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}

@@ -1,4 +1,4 @@
-"""Share out the cores among jobs, and among the processes that they start."""
+"""Shares out the cores among jobs, and among the processes that they start."""
 
 import math
 import os
@@ -9,13 +9,13 @@ from pathlib import Path
 
 
 def available(root: Path = Path("/")) -> int:
-    """How many cores this process may use: those that it may run on, within its container's quota."""
+    """Counts the cores that this process may use: those that it may run on, within its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *map(math.ceil, _quotas(root))])
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores: those of this process's control group and the groups above it, in both versions of cgroups."""
+    """Yields, in cores, the quotas of this process's control group and those above it, in both cgroup versions."""
     try:
         groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
     except OSError:
@@ -39,7 +39,7 @@ class Cores:
 
     @contextmanager
     def up_to(self, wanted: int) -> Iterator[int]:
-        """Wait for one, and take as many more as are free now."""
+        """Waits for one core, and takes as many more as are free now."""
         self._free.acquire()
         taken = 1
         try:

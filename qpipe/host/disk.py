@@ -1,4 +1,4 @@
-"""Tell when a failure comes from a full temporary folder. Most tools then report something else."""
+"""Tells when a failure comes from a full temporary folder. Most tools then report something else."""
 
 import errno
 import shutil
@@ -12,7 +12,7 @@ _NEARLY_FULL = 1 << 20
 
 
 class Full(StageError):
-    """It says nothing of the model or the file."""
+    """A full disk says nothing about the model or the file."""
 
 
 def full(folder: str | Path) -> Full:
@@ -30,5 +30,5 @@ def is_lack_of_space(error: BaseException) -> bool:
 
 
 def explain(error: OSError) -> StageError | None:
-    """For the driver, which reports a failure to write anywhere else where it happens."""
+    """Blames the temporary folder, since the driver reports a failure to write anywhere else where it happens."""
     return full(tempfile.gettempdir()) if is_lack_of_space(error) else None

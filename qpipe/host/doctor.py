@@ -1,4 +1,4 @@
-"""Find out what this installation can do."""
+"""Finds out what this installation can do."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Where qpipe runs. This is imported first, so it has to load anywhere."""
+"""Refuses platforms that qpipe does not run on. This is imported first, so it has to load anywhere."""
 
 import sys
 

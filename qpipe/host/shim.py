@@ -1,4 +1,4 @@
-"""Compile the C++ shim through which the real runtime calls kernels and delegates written in Python."""
+"""Compiles the C++ shim through which the real runtime calls kernels and delegates written in Python."""
 
 import importlib.util
 import os

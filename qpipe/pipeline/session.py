@@ -1,4 +1,4 @@
-"""Run jobs through the cache."""
+"""Runs jobs through the cache."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ class Cancelled(Exception):
 
 
 class Progress:
-    """What a front end hears of a build, from any thread."""
+    """A front end is told of a build through these methods, from any thread."""
 
     def step(self, name: str, stage: str) -> None:
         """A step missed the cache and has started."""
@@ -63,7 +63,7 @@ def cache_limit() -> int:
 
 
 class Session:
-    """One command's cache, scratch space and share of the cores. Threads may share it."""
+    """A session has one command's cache, scratch space and share of the cores. Threads may share it."""
 
     def __init__(self, *, cache: bool = True, jobs: int | None = None, progress: Progress | None = None) -> None:
         look_again()
@@ -77,10 +77,10 @@ class Session:
         self._cores = Cores(jobs)
         self.failures, self.given = Failures(), reruns.Given()
         self.may_be_idle: bool | None = None
-        """Whether the user's code may be all that has to run. The first build to run any finds out."""
+        """This says whether the user's code may be all that has to run. The first build to run any finds out."""
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
         self.entries: set[Path] = set()
-        """The folders of the jobs that it has run or found."""
+        """These are the folders of the jobs that it has run or found."""
         self._grew = False
         self._shim: Artifact | None = None
         self._promised = Artifact(Path(self._scratch.name, "shim"), shim_key())
@@ -112,9 +112,9 @@ class Session:
         before: Callable[[reruns.Keyed], object] | None = None,
         declared: reruns.Declared = None,
     ) -> Result:
-        """`name` is for the progress. Without `keep`, the job runs whatever happened before.
+        """Runs a job unless the cache has its result. Without `keep`, it runs whatever happened before.
 
-        `before` is called only if the job has to run.
+        `name` is shown as progress. `before` is called only if the job has to run.
         """
         started = time.perf_counter()
         keyed = reruns.keyed(job, declared)
@@ -156,11 +156,11 @@ class Session:
         return self._shim
 
     def promised_shim(self) -> Artifact:
-        """It is compiled only once a job that has it misses the cache."""
+        """Stands for the shim, which is compiled only once a job that has it misses the cache."""
         return self._promised
 
     def made_here(self, key: str, produce: Callable[[Path], None]) -> Artifact:
-        """What the driver makes itself. It is code, so it never goes to another machine."""
+        """Caches what the driver makes itself. That is code, so it never goes to another machine."""
         return self._through_cache(f"{store.UNSHARED}{key}", [], produce)[0]
 
     def _through_cache(self, key: str, folders: list[Path], produce: Callable[[Path], None]) -> tuple[Artifact, bool]:
@@ -216,12 +216,12 @@ class Session:
 
 
 def look_again() -> None:
-    """A process may outlive an installation or an edit of qpipe."""
+    """Reads the code anew, since a process may outlive an installation or an edit of qpipe."""
     keys.surroundings.cache_clear()
     code.look_again()
 
 
 def shim_key() -> str:
-    """Also its identity: what it does depends on its source alone, whichever compiler built it."""
+    """Returns the shim's key and identity. What it does depends on its source alone, whichever compiler built it."""
     sources = [code.source_of(file) for file in (shim.SOURCE, shim.__file__)]
     return keys.digest(["shim", keys.surroundings(), sources, code.package_digest("executorch")])

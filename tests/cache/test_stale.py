@@ -368,9 +368,12 @@ def test_a_step_is_tied_to_the_code_that_it_runs(spec):
         return {step for step, names in used.items() if name in names}
 
     assert users("torch") == users("worker/toolchain/speed_ups.py") == users("jobs.py") == set(used)
-    assert users("worker/passes/lowerings/pooling.py") == {"calibrate", "recover", "quantize"}
-    assert {"serialize", "evaluate"} <= users("npu/operations/convolution.py") & users("tosa_reference_model")
+    assert users("worker/passes/lowerings/pooling.py") == {"calibrate", "quantize"}
+    interpreter = "worker/backends/ethos_u/interpreter"
+    assert {"serialize", "evaluate"} <= users(f"{interpreter}/operations/convolution.py") & users(
+        "tosa_reference_model"
+    )
     assert "serialize" in users("ethosu")
-    assert "export" not in users("ethosu") | users("npu/interpreter.py") | users("PIL")
+    assert "export" not in users("ethosu") | users(f"{interpreter}/interpreter.py") | users("PIL")
     assert {"calibration", "evaluation"} <= users("PIL") & users("soundfile")
     assert not users("report/views/terminal.py") | users("checks/budget.py") | users("rich")

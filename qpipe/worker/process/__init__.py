@@ -1,1 +1,1 @@
-"""The worker as a process: its server, its failures, and the user's code that runs in it."""
+"""Runs the worker as a process: its server, its failures, and the user's code in it."""

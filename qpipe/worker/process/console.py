@@ -1,4 +1,4 @@
-"""Catch what native code prints."""
+"""Catches what native code prints."""
 
 import ctypes
 import io
@@ -19,7 +19,7 @@ def _flush() -> None:
 
 @contextmanager
 def captured() -> Iterator[io.StringIO]:
-    """Everything written to descriptors 1 and 2, available once the block has ended."""
+    """Collects all that is written to descriptors 1 and 2. The text is there once the block has ended."""
     text, saved = io.StringIO(), {stream: os.dup(stream) for stream in (1, 2)}
     with tempfile.TemporaryFile() as file:
         _flush()

@@ -1,4 +1,4 @@
-"""Reduce a traceback through the toolchain to its root cause and a line of the model."""
+"""Reduces a traceback through the toolchain to its root cause and a line of the model."""
 
 import linecache
 import traceback
@@ -13,7 +13,7 @@ from qpipe.worker.process import local
 
 
 def chain(error: BaseException) -> list[BaseException]:
-    """From the outermost exception to the root cause."""
+    """Lists the exceptions from the outermost to the root cause."""
     errors = [error]
     while (cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__)) not in (
         None,
@@ -63,7 +63,7 @@ def _user_line(errors: list[BaseException]) -> Location | None:
 
 
 def _node(errors: list[BaseException]) -> Node | None:
-    """The node that the innermost pass or interpreter was working on."""
+    """Finds the node that the innermost pass or interpreter was working on."""
     for error in reversed(errors):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
             for name in ("node", "n"):

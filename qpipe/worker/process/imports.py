@@ -1,6 +1,6 @@
-"""Which modules a job uses.
+"""Finds which modules a job uses.
 
-The server has loaded them all before any job, so `sys.modules` cannot tell. Instead each import is noted, even that of
+The server has loaded most of them before the job, so `sys.modules` cannot tell. Instead each import is noted, even of
 a module that is loaded already. A job uses what it imports itself, and what those modules imported in their time.
 """
 
@@ -20,7 +20,7 @@ from qpipe.cache import code
 from qpipe.cache.keys import PACKAGE
 from qpipe.cache.observations import Observation, of_package, of_source
 
-_GO_BETWEENS = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil", __name__)
+_IMPORT_MACHINERY = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "pkgutil", __name__)
 
 
 class Imports:
@@ -32,7 +32,7 @@ class Imports:
         self._journal: int | None = None
 
     def install(self) -> None:
-        """Whatever is loaded by now counts for every job. So does the state of the code, as it is now."""
+        """Starts noting imports. What is loaded by now counts for every job, and the code is read as it is now."""
         self._always = set(sys.modules)
         code.everything()
         statement, function = builtins.__import__, importlib.import_module
@@ -55,12 +55,12 @@ class Imports:
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None = None, target: object = None) -> None:
-        """As a finder that finds nothing. Code may ask for a module without importing it."""
+        """Finds nothing, but notes the name, since code may ask for a module without importing it."""
         if path is None:
             self.note(name)
 
     def find_distributions(self, context: DistributionFinder.Context) -> Iterator[Any]:
-        """Or for a package's metadata."""
+        """Finds nothing, but notes the package whose metadata is asked for."""
         if context.name:
             self.note(code.normalized(context.name))
         return iter(())
@@ -72,12 +72,12 @@ class Imports:
             os.write(self._journal, "".join(f"{name}\n" for name in names).encode(errors="replace"))
 
     def count_for_every_job(self, *names: str) -> None:
-        """Worked out once, since a fork pays for each page of the server's that it touches."""
+        """Works out their observations once, since a fork pays for each page of the server's that it touches."""
         self._always |= self._reached(list(names))
         self._always_seen = set(_observed(self._always))
 
     def start_job(self, journal: Path) -> None:
-        """It is a file, so that the job's own forks can add to it."""
+        """Notes further imports in a file, so that the job's own forks can add to it."""
         self._servers_statements, self._statements = self._statements, set()  # freeing them would touch their pages
         self._file, self._journal = journal, os.open(journal, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
@@ -86,7 +86,7 @@ class Imports:
         return sorted({*self._always_seen, *_observed(further)}, key=lambda seen: (seen.kind, seen.name))
 
     def _reached(self, pending: list[str]) -> set[str]:
-        """Beyond those that count for every job."""
+        """Follows imports from some modules, and leaves out those that count for every job."""
         used = set()
         while pending:
             if (name := pending.pop()) not in used and name not in self._always:
@@ -119,7 +119,7 @@ def _absolute(name: str, package: str | None) -> str:
 
 def _caller() -> str:
     frame: FrameType | None = sys._getframe()
-    while frame and str(frame.f_globals.get("__name__")).startswith(_GO_BETWEENS):
+    while frame and str(frame.f_globals.get("__name__")).startswith(_IMPORT_MACHINERY):
         frame = frame.f_back
     return str(frame.f_globals.get("__name__")) if frame else ""
 

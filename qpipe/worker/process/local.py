@@ -1,4 +1,4 @@
-"""The user's own source files, as opposed to those of installed packages."""
+"""Tells the user's own source files from those of installed packages, and tracks which a job imports."""
 
 import os
 import site
@@ -21,9 +21,9 @@ _INSTALLED = tuple(
 )
 
 folders: list[Path] = []
-"""Those of the user's code that the job names. The server sets them."""
+"""The server sets these to the folders of the user's code that the job names."""
 running: list[Path] = []
-"""The folder of each piece of that code that has been entered and not yet left."""
+"""This stack has the folder of each piece of that code that is running."""
 _imported: set[Observation] = set()
 
 
@@ -32,21 +32,21 @@ def is_local(file: str) -> bool:
 
 
 def shown(file: str) -> str:
-    """A source file's name, without the parts that depend on where the project or the environment is."""
+    """Names a source file without the parts that depend on where the project or the environment is."""
     if is_local(file) and folders:
         return os.path.relpath(file, folders[0])
     return file.rpartition(f"-packages{os.sep}")[2]
 
 
 def note_loaded() -> None:
-    """In the server, whose toolchain may be a checkout."""
+    """Notes the local modules that the server has loaded, since its toolchain may be a checkout."""
     files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     own = (file for file in files if isinstance(file, str) and is_local(file) and Path(file).is_file())
     _imported.update(Observation("module", file, file_digest(Path(file))) for file in own)
 
 
 def import_from_source() -> None:
-    """Have Python ignore the bytecode of local modules, which it trusts if the source has kept its size and time."""
+    """Has Python ignore the bytecode of local modules, which it trusts if the source has kept its size and time."""
     get_code = SourceFileLoader.get_code
 
     def fresh_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -64,5 +64,5 @@ def import_from_source() -> None:
 
 
 def imported() -> list[Observation]:
-    """The local modules that this process has imported, or has failed in."""
+    """Lists the local modules that this process has imported, or has failed in."""
     return sorted(_imported, key=str)

@@ -1,4 +1,4 @@
-"""This job's share of the machine. No result may depend on it, since it is not in the key."""
+"""Uses the job's share of the cores. No result may depend on that share, since it is not in the key."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +13,11 @@ T = TypeVar("T")
 _MOST_WAITING = 4
 
 cores = available()
-"""How many processes may work at once. The server sets it for each job."""
+"""This many processes may work at once. The server sets it for each job."""
 
 
 def pipelined(consume: Callable[[T], object], items: Iterable[T]) -> None:
-    """Consume them in order: in a thread while the next are made, if there is a core for it. Torch frees the GIL."""
+    """Consumes the items in order, in a thread if there is a core for it. Torch releases the GIL meanwhile."""
     if cores == 1:
         for item in items:
             consume(item)

@@ -1,4 +1,4 @@
-"""Load the user's code, and run it in its own folder."""
+"""Loads the user's code, and runs it in its own folder."""
 
 import importlib
 import importlib.util
@@ -20,7 +20,7 @@ from qpipe.worker.process import local
 
 @contextmanager
 def running(reference: Reference) -> Iterator[None]:
-    """Around any call of the user's code, so that the paths which it opens start from its own folder."""
+    """Wraps any call of the user's code, so that the paths which it opens start from its own folder."""
     local.running.append(reference.folder)
     try:
         with chdir(reference.folder):
@@ -30,7 +30,7 @@ def running(reference: Reference) -> Iterator[None]:
 
 
 def _import_file(file: Path) -> ModuleType:
-    """Import a file by its place in its package, so that relative, sibling and package imports all work."""
+    """Imports a file by its place in its package, so that relative, sibling and package imports all work."""
     root = file.parent
     while (root / "__init__.py").exists() and root.parent != root:
         root = root.parent
@@ -55,7 +55,7 @@ def _import_file(file: Path) -> ModuleType:
 
 
 def load(reference: Reference, key: Key) -> Any:
-    """What a reference names, or its module if it names nothing. `key` is where the spec has it."""
+    """Returns what a reference names, or its module if it names nothing. `key` is where the spec has it."""
     with running(reference):
         sys.argv = [str(reference)]  # training scripts often parse their arguments on import
         if reference.file:

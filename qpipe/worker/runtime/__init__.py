@@ -1,1 +1,1 @@
-"""Run a serialized program on the runtime in the ExecuTorch wheel."""
+"""Runs a serialized program on the runtime in the ExecuTorch wheel."""

@@ -1,4 +1,4 @@
-"""The Python side of shim.cpp."""
+"""Lets the runtime call Python, through shim.cpp."""
 
 import ctypes
 import math
@@ -12,7 +12,7 @@ from executorch.exir.scalar_type import ScalarType
 from executorch.exir.tensor import get_scalar_type
 
 Handler = Callable[[bytes, list[Any]], None]
-"""Takes a delegate's blob and the call's arguments. Its tensors are the runtime's own memory."""
+"""A handler takes a delegate's blob and the call's arguments. Its tensors are the runtime's own memory."""
 
 
 class _Value(ctypes.Structure):
@@ -49,7 +49,7 @@ _Callback = ctypes.CFUNCTYPE(c_bool, c_int, c_void_p, c_size_t, POINTER(_Value),
 
 
 class Bridge:
-    """The runtime's registries cannot be emptied, so a process has one of these."""
+    """A process has only one bridge, since the runtime's registries cannot be emptied."""
 
     def __init__(self, library: Path) -> None:
         self._register = ctypes.CDLL(str(library)).qpipe_register
@@ -57,7 +57,7 @@ class Bridge:
         self._callback = _Callback(self._call)
         self._handlers: list[Handler] = []
         self.error: Exception | None = None
-        """Why the last call failed, since an exception cannot pass through the runtime."""
+        """This keeps why the last call failed, since an exception cannot pass through the runtime."""
 
     def register(self, name: str, handler: Handler) -> None:
         if not self._register(name.encode(), "::" not in name, len(self._handlers), self._callback):

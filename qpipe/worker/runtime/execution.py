@@ -1,4 +1,4 @@
-"""Run a program on many samples, in processes of its own: it may crash, and most programs can share out the work."""
+"""Runs a program on many samples in forks, since it may crash, and since most programs can share out the work."""
 
 import functools
 import itertools

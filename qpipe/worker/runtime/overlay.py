@@ -1,4 +1,4 @@
-"""Run delegates as a device with an overlay does, whose NPU has its scratch at the start of the arena."""
+"""Runs delegates as a device with an overlay does, whose NPU has its scratch at the start of the arena."""
 
 import ctypes
 import itertools
@@ -13,20 +13,20 @@ from qpipe.worker.runtime.bridge import Handler
 
 
 def overlaid(handler: Handler, method: Method) -> Handler:
-    """The same copies as the backend makes, in its order, with noise over all of the scratch between them."""
-    steps = itertools.cycle([step for step in method.instructions if step.delegate is not None])
+    """Makes the same copies as the backend, in its order, with noise over all of the scratch between them."""
+    instructions = itertools.cycle([x for x in method.instructions if x.delegate is not None])
     noise = np.random.default_rng(0).integers(0, 256, max(x.scratch_bytes for x in method.delegates), np.uint8)
 
     def call(blob: bytes, values: list[Tensor]) -> None:
-        step = next(steps)
-        delegate, count = method.delegates[step.delegate or 0], len(step.reads)
-        start = values[-1].data_ptr() - step.writes[-1].offset  # a delegate never writes to the second arena
+        instruction = next(instructions)
+        delegate, count = method.delegates[instruction.delegate or 0], len(instruction.reads)
+        start = values[-1].data_ptr() - instruction.writes[-1].offset  # a delegate never writes to the second arena
         arena = np.ctypeslib.as_array((ctypes.c_uint8 * method.arenas[1]).from_address(start))
         memory = np.concatenate([arena, noise[len(arena) :]])
         slots = [*(delegate.inputs or ()), *(delegate.outputs or ())]
         places = [memory[(slot.offset or 0) :][: value.nbytes] for slot, value in zip(slots, values, strict=True)]
         own = [torch.empty_like(value) for value in values]
-        for tensor, value, place in zip(step.reads, values, places, strict=False):
+        for tensor, value, place in zip(instruction.reads, values, places, strict=False):
             place[:] = raw.memory(value) if tensor.arena != 1 else memory[tensor.offset :][: tensor.bytes]
         for copy, place in zip(own[:count], places, strict=False):
             raw.memory(copy)[:] = place
@@ -34,7 +34,7 @@ def overlaid(handler: Handler, method: Method) -> Handler:
         memory[: delegate.scratch_bytes] = noise[: delegate.scratch_bytes]
         for copy, place in zip(own[count:], places[count:], strict=True):
             place[:] = raw.memory(copy)
-        for tensor, place in zip(step.writes, places[count:], strict=True):
+        for tensor, place in zip(instruction.writes, places[count:], strict=True):
             memory[tensor.offset :][: tensor.bytes] = place
         arena[:] = memory[: len(arena)]
 

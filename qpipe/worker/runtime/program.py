@@ -1,4 +1,4 @@
-"""Load a .pte into the runtime, with whatever it needs that the wheel lacks."""
+"""Loads a .pte into the runtime, with whatever it needs that the wheel lacks."""
 
 import functools
 import os
@@ -26,9 +26,9 @@ from qpipe.worker.runtime.overlay import overlaid
 
 
 class Program:
-    """`graphs` is the build's delegates/. Each delegate and kernel that the runtime lacks is run by its support.
+    """A program runs each delegate and kernel that the runtime lacks through that one's support class.
 
-    Only `methods` are loaded, and by default only the main one.
+    `graphs` is the build's delegates/. Only `methods` are loaded, and by default only the main one.
     """
 
     def __init__(
@@ -57,13 +57,13 @@ class Program:
 
     @property
     def engines(self) -> list[str]:
-        """What computes the outputs, for the report."""
+        """Names what computes the outputs, for the report."""
         libraries = dict.fromkeys(library.engine for library in self.kernels.values())
         delegates = (support.for_delegate(id).engine(native=id not in self.emulated) or id for id in self.backends)
         return ["the ExecuTorch runtime", *libraries, *delegates, *(["the overlay"] if self.overlay else [])]
 
     def unproven(self) -> str | None:
-        """Why some delegate's graph is not the one behind its blob."""
+        """Says why some delegate's graph is not the one behind its blob, if it is not."""
         return next(filter(None, (support.for_delegate(x.id).unproven(x) for x in self.payloads)), None)
 
     @functools.cached_property
@@ -72,7 +72,7 @@ class Program:
         return {key: support.for_delegate(x.id).runner(x) for key, x in distinct.items()}
 
     def handlers(self) -> dict[str, Handler]:
-        """By the name of the kernel or the id of the delegate."""
+        """Maps each kernel's name and each delegate's id to its handler."""
 
         def kernel(op: str) -> Handler:
             return lambda _, values: self.kernels[op].call(op, values)
@@ -90,7 +90,7 @@ class Program:
         return lambda blob, values: each[self._running](blob, values)
 
     def prepare(self) -> None:
-        """Find all that the host needs, and make each delegate's runner once for any number of forks."""
+        """Finds all that the host needs, and makes each delegate's runner once for any number of forks."""
         missing = [id for id in self.backends if id not in (*self.emulated, *_in_the_runtime())]
         missing += [op for op in self.kernels if not kernels.operator(op)]
         if missing:
@@ -115,7 +115,7 @@ class Program:
         self.restart()
 
     def restart(self) -> None:
-        """Loading is what gives state its initial value, so all methods are loaded before any runs."""
+        """Loads all methods before any runs, since loading is what gives state its initial value."""
         self._program = Runtime.get().load_program(self._loaded)
         self._methods = {name: self._program.load_method(name) for name in self.methods}
 

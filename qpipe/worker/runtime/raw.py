@@ -1,4 +1,4 @@
-"""Tensors as the bytes that the runtime and firmware have."""
+"""Views tensors as the bytes that the runtime and firmware have."""
 
 import ctypes
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from qpipe.facts import program
 
 
 def memory(tensor: Tensor) -> NDArray[Any]:
-    """Its own memory, in the order in which that lies."""
+    """Views a tensor's own memory as bytes, in the order in which they lie."""
     return np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
@@ -24,5 +24,5 @@ def laid_out(value: Tensor, layout: program.Tensor) -> bytes:
 
 
 def repeating_unit(data: bytes, periods: Iterable[int]) -> bytes:
-    """The first bytes, if the rest repeats them with one of these periods, and otherwise all."""
+    """Returns the first bytes, if the rest repeats them with one of these periods, and otherwise all."""
     return next((data[:period] for period in periods if data[period:] == data[:-period]), data)

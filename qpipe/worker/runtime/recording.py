@@ -1,4 +1,4 @@
-"""Run rounds on a program, and keep what a device can be held to: each call's inputs, outputs and inner results."""
+"""Runs a program, and records what a device is compared with: each call's inputs, outputs and inner results."""
 
 import statistics
 import zlib
@@ -21,7 +21,7 @@ _LEAST_SPREAD = 1e-6
 
 
 class Checksum(NamedTuple):
-    """Of one integer result of an instruction."""
+    """A checksum covers one integer result of an instruction."""
 
     instruction: int
     arena: int
@@ -37,18 +37,18 @@ class RecordedCall:
     checksums: list[Checksum]
     outputs: list[bytes]
     peaks: list[float]
-    """Of each output. Zero for integers."""
+    """Each output has its largest magnitude here, or zero if it holds integers."""
 
 
 @dataclass(frozen=True)
 class Recording:
     calls: list[RecordedCall]
     spread: float
-    """How far the results are from saturation, where a fault would not move them. It only ranks recordings."""
+    """This measures how far the results are from saturation, where a fault would not show. It only ranks recordings."""
 
 
 class Recorder:
-    """It sees the results of the kernels and delegates that the host emulates, which are CMSIS-NN's and the NPU's."""
+    """A recorder sees the results of the kernels and delegates that the host emulates."""
 
     def __init__(self, program: Program, methods: list[Method], signature: ProgramSignature) -> None:
         self._program, self._signature = program, signature
@@ -60,13 +60,13 @@ class Recorder:
         self._spreads: list[float] = []
         program.load(self._handlers)
 
-    def record(self, rounds: Iterable[eager.Sample]) -> Recording:
-        """From the initial state."""
+    def record(self, iterations: Iterable[eager.Sample]) -> Recording:
+        """Runs the iterations from the initial state."""
         if self._calls and any(method.state for method in self._methods.values()):
             self._program.restart()
         self._calls, self._spreads = [], []
         caller = Caller(self._signature, self._call, self._program.restart)
-        for sample in rounds:
+        for sample in iterations:
             caller(sample, eager.event_of(sample))
         return Recording(self._calls, statistics.geometric_mean(self._spreads or [1]))
 
@@ -88,18 +88,19 @@ class Recorder:
 
         return call
 
-    def _see(self, step: Instruction, values: list[Tensor]) -> None:
-        results = step.writes[-1:] if step.delegate is None else step.writes  # a kernel's others are scratch
+    def _see(self, instruction: Instruction, values: list[Tensor]) -> None:
+        # A kernel's other results are scratch.
+        results = instruction.writes[-1:] if instruction.delegate is None else instruction.writes
         for tensor, value in zip(results, values[-len(results) :], strict=True):
             if tensor.arena and tensor.bytes and not tensor.is_float:
                 crc = zlib.crc32(raw.memory(value).tobytes())
-                self._checksums.append(Checksum(step.index, tensor.arena, tensor.offset, tensor.bytes, crc))
-                if not step.converts and value.dtype != torch.bool:
+                self._checksums.append(Checksum(instruction.index, tensor.arena, tensor.offset, tensor.bytes, crc))
+                if not instruction.converts and value.dtype != torch.bool:
                     self._spreads.append(_spread(value))
 
 
 def _spread(values: Tensor) -> float:
-    """Codes count most in the middle of their range, and reals if many are near the largest."""
+    """Scores codes highest in the middle of their range, and floats if many are near the largest."""
     if values.is_floating_point():
         return max(float(values.nan_to_num(0, 0, 0).abs().mean()) / (_peak(values) or 1), _LEAST_SPREAD)
     limits = torch.iinfo(values.dtype)

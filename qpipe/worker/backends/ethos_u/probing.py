@@ -1,4 +1,4 @@
-"""Work out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
+"""Works out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
 
 import functools
 import hashlib
@@ -25,7 +25,7 @@ from qpipe.worker.quantize import interface
 from qpipe.worker.runtime.program import Program
 
 Recording = dict[bytes, list[Case]]
-"""By graph."""
+"""A recording has the cases of each graph."""
 
 _FEWEST, _MOST = 2, 16
 _MACS = 200_000_000
@@ -73,7 +73,7 @@ def _macs(block: Block) -> int:
 
 
 def representatives(samples: Series, count: int) -> Series:
-    """Chosen by their contents, so that their order in a file decides nothing.
+    """Chooses samples by their contents, so that their order in a file decides nothing.
 
     A fault that only some inputs show is most often one of saturation, so the extremes of each input come first.
     """
@@ -84,14 +84,14 @@ def representatives(samples: Series, count: int) -> Series:
 
 
 def _described(sample: eager.Sample) -> tuple[bytes, list[tuple[float, ...]]]:
-    """Its digest, and for each input how high, how low, how loud and how quiet it is."""
+    """Returns a sample's digest, and for each input how high, how low, how loud and how quiet it is."""
     arrays = [tensor.numpy().astype(np.float64) if tensor.numel() else np.zeros(1) for tensor in sample]
     digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
     return digest, [(x.max(), -x.min(), loudness := abs(x).mean(), -loudness) for x in arrays]
 
 
 def _recorded(job: Probe, count: int) -> Recording:
-    """The inputs and outputs of every call of a delegate, in the program whose delegates still hold their graphs."""
+    """Records the inputs and outputs of each delegate call, in the program whose delegates still hold their graphs."""
     if not job.samples:
         return {}
     lowered = job.lower.facts(LowerFacts)

@@ -1,4 +1,4 @@
-"""A functional interpreter of Ethos-U command streams. It needs numpy and Vela's weight codec, and no torch.
+"""Interprets Ethos-U command streams for their results. It needs numpy and Vela's weight codec, and no torch.
 
 A blob is read (`blob`), its commands are decoded (`commands`), and each operation is planned once from the registers
 that it would see (`planner`, `operations`). The `Interpreter` then runs those operations on batches of inputs,

@@ -1,4 +1,4 @@
-"""A delegate's payload: ExecuTorch's named blocks, one of which is the driver's wrapping of the command stream."""
+"""Reads a delegate's payload: ExecuTorch's named blocks, one of which is the driver's wrapping of the commands."""
 
 import math
 import struct
@@ -17,7 +17,7 @@ _CONFIGURE, _STREAM, _NOTHING = 1, 2, 5
 
 @dataclass(frozen=True)
 class BlobSlot:
-    """Where the runtime puts an input, or finds an output."""
+    """A slot is where the runtime puts an input, or finds an output."""
 
     shape: tuple[int, ...]
     element_bytes: int
@@ -33,7 +33,7 @@ class BlobSlot:
 class Blob:
     driver_payload: bytes | None
     constants: bytes | None
-    """Like the payload, None if it is stored outside the blob and was not given."""
+    """These and the payload are None if they are stored outside the blob and were not given."""
     scratch_bytes: int
     inputs: list[BlobSlot]
     outputs: list[BlobSlot]
@@ -65,7 +65,7 @@ def _blocks(data: bytes, named_data: Mapping[str, bytes]) -> dict[str, bytes | N
 
 
 def _each_block(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
-    """Its name, what it holds, and whether that is only the key of data elsewhere."""
+    """Yields each block's name, its content, and whether that is only the key of data elsewhere."""
     position, key = 0, ""
     while key != "vela_end_stream":
         if position + _BLOCK.size > len(data):
@@ -78,7 +78,7 @@ def _each_block(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
 
 
 def with_stream(data: bytes, stream: bytes) -> bytes:
-    """The same blob with other commands. It has to hold its own, in the format COP1, which ends with them."""
+    """Replaces the commands of a blob. It has to hold its own, in the format COP1, which ends with them."""
     blocks = []
     for name, content, is_external in _each_block(data):
         if name == "cmd_data":
@@ -99,7 +99,7 @@ def _slots(block: bytes) -> list[BlobSlot]:
 
 
 def unwrap(payload: bytes) -> tuple[int, bytes]:
-    """The word that names the NPU, and the command stream, from either of the driver's formats."""
+    """Returns the word that names the NPU, and the command stream, from either of the driver's formats."""
     formats = {b"COP1": _unwrap_actions, b"COP2": _unwrap_entry}
     if payload[:4] not in formats:
         raise StreamError("the command stream is in neither of the formats COP1 and COP2")

@@ -1,7 +1,7 @@
-"""The pieces in which the NPU does an operation.
+"""Cuts an operation into the pieces in which the NPU does it.
 
-It makes the output in blocks, by depth, then width, then height. A block is one job, unless it sums over the input's
-channels: then it is a job for each slice of them.
+The NPU makes the output in blocks, by depth, then width, then height. A block is one job, unless it sums over the
+input's channels: then it is a job for each slice of them.
 """
 
 import math
@@ -12,7 +12,7 @@ from qpipe.worker.backends.ethos_u.interpreter.feature_maps import FeatureMap, S
 from qpipe.worker.backends.ethos_u.interpreter.footprints import Box, whole
 
 Reach = Callable[[Box], Sequence[Box]]
-"""For a block of the output, what each of its jobs reads of an operand."""
+"""A reach gives, for a block of the output, what each of its jobs reads of an operand."""
 
 
 @dataclass(frozen=True)
@@ -20,14 +20,14 @@ class Operand:
     name: str
     place: FeatureMap
     reach: Reach | None = None
-    """None if any job may read all of it."""
+    """It is None if any job may read all of the operand."""
 
     def read_for(self, block: Box) -> Sequence[Box]:
         return self.reach(block) if self.reach else [whole(self.place)]
 
 
 def pointwise(shape: Shape) -> Reach:
-    """For an operand whose axes are the output's, or are broadcast."""
+    """Returns the reach of an operand whose axes are the output's, or are broadcast."""
 
     def reach(block: Box) -> list[Box]:
         rows, columns, channels = (axis if size > 1 else range(1) for axis, size in zip(block, shape, strict=True))
@@ -39,7 +39,7 @@ def pointwise(shape: Shape) -> Reach:
 @dataclass(frozen=True)
 class Blocks:
     shape: Shape
-    """Of the output, before it is reversed or transposed."""
+    """This is the output's shape before it is reversed or transposed."""
     block: Shape
     blockdep: int
     """Job i may start while the last `blockdep - i` blocks of the operation before are still to be written."""
@@ -55,7 +55,6 @@ class Blocks:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: int) -> Box:
-        """A negative index counts from the last."""
         _, across, deep = self._counts
         position, z = divmod(range(len(self))[index], deep)
         rows, columns, channels = (
@@ -67,7 +66,7 @@ class Blocks:
 
 @dataclass(frozen=True)
 class Destination:
-    """Where an output goes. The U85 can reverse one of its axes on the way, and then transpose it."""
+    """A destination is where an output goes. The U85 can reverse one of its axes on the way, and then transpose it."""
 
     place: FeatureMap
     axes: tuple[int, ...] = (0, 1, 2)

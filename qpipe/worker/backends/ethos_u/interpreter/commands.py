@@ -1,4 +1,4 @@
-"""The commands of both instruction sets, by the names that Vela's listing gives them.
+"""Decodes the commands of both instruction sets, by the names that Vela's listing gives them.
 
 A command is a 16-bit code and a 16-bit parameter. If bit 14 of the code is set, a 32-bit payload follows.
 """
@@ -15,7 +15,7 @@ _HAS_PAYLOAD = 0x4000
 
 
 def _from(first: int, prefix: str, names: str) -> dict[int, str]:
-    """Consecutive codes. A dash stands for one that is not used."""
+    """Names consecutive codes. A dash stands for one that is not used."""
     return {code: prefix + name for code, name in enumerate(names.split(), first) if name != "-"}
 
 
@@ -66,9 +66,9 @@ _U85 = _SHARED | {
 @dataclass(frozen=True)
 class Command:
     offset: int
-    """In bytes from the stream's first command, as in Vela's listing."""
+    """It counts bytes from the stream's first command, as in Vela's listing."""
     name: str
-    """An operation, or the register that it sets."""
+    """It names an operation, or the register that the command sets."""
     parameter: int
     payload: int
 

@@ -1,4 +1,4 @@
-"""Lower BLOCKDEP in a blob, where an operation would start too early. Nothing else in it changes."""
+"""Lowers BLOCKDEP in a blob, where an operation would start too early. Nothing else in it changes."""
 
 import struct
 from collections.abc import Iterable
@@ -9,7 +9,7 @@ from qpipe.worker.backends.ethos_u.interpreter.hazards import EarlyStart
 
 
 def with_safe_blockdep(data: bytes, hazards: Iterable[EarlyStart]) -> bytes:
-    """The register keeps its value for later operations, so it is set before each chain and set back after it."""
+    """Sets the register before each chain, and sets it back afterwards, since later operations keep its value."""
     before: dict[int, int] = {}
     after: dict[int, int] = {}
     for hazard in hazards:

@@ -1,4 +1,4 @@
-"""The interpreter's one error."""
+"""Defines the interpreter's one error."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ class StreamError(Exception):
 
 @contextmanager
 def blaming(culprit: object) -> Iterator[None]:
-    """Errors in the block say what is wrong, and this puts the command in front."""
+    """Puts the culprit in front of any error in the block, which says only what is wrong."""
     try:
         yield
     except StreamError as error:

@@ -1,4 +1,4 @@
-"""Where the elements of a tensor lie: in up to four tiles, each with free strides or in bricks of 16 channels."""
+"""Locates a tensor's elements: in up to four tiles, each with free strides or in bricks of 16 channels."""
 
 import math
 from collections.abc import Iterator
@@ -13,21 +13,21 @@ from qpipe.worker.backends.ethos_u.interpreter.memory import Array, Machine, Reg
 from qpipe.worker.backends.ethos_u.interpreter.registers import Registers
 
 Shape = tuple[int, int, int]
-"""Height, width and depth."""
+"""A shape is height, width and depth."""
 
 BRICK = 16
 _MOST_ELEMENTS = 1 << 27
 
 
 def require_sane(*sizes: int) -> None:
-    """Strides of zero let a damaged stream ask for any amount of work without leaving its regions."""
+    """Limits the work, since with strides of zero a damaged stream can ask for any amount within its regions."""
     if not (min(sizes) > 0 and math.prod(sizes) <= _MOST_ELEMENTS):
         raise StreamError(f"works on {' x '.join(map(str, sizes))} elements")
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A box of the tensor that one strided view reaches."""
+    """A piece is a box of the tensor that one strided view reaches."""
 
     box: tuple[slice, slice, slice]
     offset: int
@@ -49,7 +49,7 @@ class FeatureMap:
 
     @classmethod
     def strided(cls, region: int, offset: int, shape: Shape, strides: tuple[int, int], dtype: str = "u1") -> Self:
-        """Rows of contiguous elements."""
+        """Describes rows of contiguous elements."""
         require_sane(*shape)
         whole = Piece((slice(None),) * 3, offset, shape, (*strides, np.dtype(dtype).itemsize))
         return cls(region, np.dtype(dtype), shape, (whole,))
@@ -60,7 +60,7 @@ class FeatureMap:
 
     @classmethod
     def from_registers(cls, registers: Registers, name: str, shape: Shape) -> Self:
-        """`name` is IFM, IFM2 or OFM."""
+        """Reads the layout of IFM, IFM2 or OFM."""
         require_sane(*shape)
         dtype = element_type(registers, name)
         pieces = (
@@ -81,7 +81,7 @@ class FeatureMap:
         return min(starts), max(ends)
 
     def is_near(self, other: "FeatureMap") -> bool:
-        """Whether their spans overlap. Strides leave gaps, so they may still have no byte in common."""
+        """Tells whether their spans overlap. Strides leave gaps, so they may still have no byte in common."""
         return self.region == other.region and self.span[0] < other.span[1] and other.span[0] < self.span[1]
 
     def _view(self, machine: Machine, piece: Piece) -> Array:
@@ -99,7 +99,7 @@ class FeatureMap:
             self._view(machine, piece)[...] = values[:, *piece.box].reshape(len(values), *piece.shape)
 
     def addresses(self) -> Array:
-        """Of every byte."""
+        """Lists the address of every byte."""
         starts = [
             piece.offset + np.tensordot(piece.strides, np.indices(piece.shape), 1).ravel() for piece in self.pieces
         ]

@@ -1,4 +1,4 @@
-"""The bytes that a box of a tensor takes up, as runs of addresses."""
+"""Finds the bytes that a box of a tensor takes up, as runs of addresses."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +10,7 @@ from qpipe.worker.backends.ethos_u.interpreter.feature_maps import BRICK, Featur
 from qpipe.worker.backends.ethos_u.interpreter.memory import Array
 
 Box = tuple[range, range, range]
-"""Rows, columns and channels."""
+"""A box is rows, columns and channels."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Footprint:
 
     @cached_property
     def _ordered(self) -> tuple[Array, Array]:
-        """The starts in order, and how far the runs reach that come before each position in that order."""
+        """Sorts the starts, and gives for each position how far the runs before it reach."""
         order = np.argsort(self.starts)
         return self.starts[order], np.maximum.accumulate(np.append(0, self.ends[order]))
 
@@ -52,7 +52,7 @@ def share_bytes(first: FeatureMap, second: FeatureMap) -> bool:
 
 
 def _runs(place: FeatureMap, piece: Piece, box: Box) -> tuple[Array, Array]:
-    """One for each position of the box that is in the piece, or in bricks one for each brick there."""
+    """Gives a run for each position of the box that is in the piece, or in bricks one for each brick there."""
     rows, columns, channels = (
         _within(range(size)[own], wanted) for size, own, wanted in zip(place.shape, piece.box, box, strict=True)
     )
@@ -74,5 +74,5 @@ def _runs(place: FeatureMap, piece: Piece, box: Box) -> tuple[Array, Array]:
 
 
 def _within(own: range, wanted: range) -> range:
-    """What they have in common, counted from the start of `own`."""
+    """Intersects two ranges, counting from the start of `own`."""
     return range(max(wanted.start - own.start, 0), min(wanted.stop, own.stop) - own.start)

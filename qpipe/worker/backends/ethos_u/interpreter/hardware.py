@@ -1,4 +1,4 @@
-"""What differs between the NPUs, as far as it decides a result."""
+"""Describes what differs between the NPUs, as far as it decides a result."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +14,7 @@ _INTERNAL_KIB = {
     "u65": {256: 48, 512: 48},
     "u85": dict.fromkeys((128, 256, 512, 1024, 2048), 2),
 }
-"""Of the NPU's own SRAM, what a stream can address: on the U85 only the tables."""
+"""A stream can address this much of the NPU's own SRAM, which on the U85 is only the tables."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Hardware:
 
     @property
     def weight_decoders(self) -> int:
-        """Each takes a stream of its own, for a share of the output channels."""
+        """Each decoder takes a stream of its own, for a share of the output channels."""
         return min(max(self.macs // 256, 1), 4)
 
     @property

@@ -1,4 +1,4 @@
-"""Find where a stream lets the NPU touch bytes in the wrong order.
+"""Finds where a stream lets the NPU touch bytes in the wrong order.
 
 The interpreter ends each operation before it starts the next. The NPU overlaps them, by rules that are taken from
 Vela's register command stream generators:
@@ -19,10 +19,10 @@ from qpipe.worker.backends.ethos_u.interpreter.blocks import Blocks, Operand
 from qpipe.worker.backends.ethos_u.interpreter.footprints import Footprint, share_bytes
 from qpipe.worker.backends.ethos_u.interpreter.hardware import KERNELS_IN_FLIGHT, Hardware
 from qpipe.worker.backends.ethos_u.interpreter.operations import Operation
-from qpipe.worker.backends.ethos_u.interpreter.planner import Jump, Step, Wait
+from qpipe.worker.backends.ethos_u.interpreter.planner import Action, Jump, Wait
 
 Chain = tuple[Operation, ...]
-"""Kernel operations that hand their blocks on to each other, so that only the last writes. Most often just one."""
+"""The kernel operations of a chain hand their blocks on, so that only the last writes. Most chains have just one."""
 
 
 @dataclass(frozen=True)
@@ -36,59 +36,60 @@ class Hazard:
 
 @dataclass(frozen=True)
 class EarlyStart(Hazard):
-    """The hazard of a BLOCKDEP that is too high."""
+    """An operation's BLOCKDEP is too high."""
 
     chain: Chain
     blockdep: int
     safe: int
-    """The highest that would do."""
+    """This is the highest BLOCKDEP that would do."""
 
 
 @dataclass(frozen=True)
 class _InFlight:
-    """Oldest first."""
+    """The NPU may still be at work on these operations, which are listed oldest first."""
 
     kernels: tuple[Chain, ...] = ()
     dmas: tuple[Operation, ...] = ()
     chain: Chain = ()
-    """One that has begun, and whose last operation is still to come."""
+    """This chain has begun, and its last operation is still to come."""
 
-    def after(self, step: Operation | Wait, hardware: Hardware) -> "_InFlight":
-        if isinstance(step, Wait):
-            if step.is_for_dma:
-                return replace(self, dmas=self.dmas[::-1][: step.leaves][::-1])
-            return replace(self, kernels=self.kernels[::-1][: step.leaves][::-1])
-        if step.is_dma:
-            return replace(self, dmas=(*self.dmas, step)[-hardware.dmas_in_flight :])
-        if step.is_chained:
-            return replace(self, chain=(*self.chain, step))
-        return replace(self, kernels=(*self.kernels, (*self.chain, step))[-KERNELS_IN_FLIGHT:], chain=())
+    def after(self, action: Operation | Wait, hardware: Hardware) -> "_InFlight":
+        if isinstance(action, Wait):
+            if action.is_for_dma:
+                return replace(self, dmas=self.dmas[::-1][: action.leaves][::-1])
+            return replace(self, kernels=self.kernels[::-1][: action.leaves][::-1])
+        if action.is_dma:
+            return replace(self, dmas=(*self.dmas, action)[-hardware.dmas_in_flight :])
+        if action.is_chained:
+            return replace(self, chain=(*self.chain, action))
+        return replace(self, kernels=(*self.kernels, (*self.chain, action))[-KERNELS_IN_FLIGHT:], chain=())
 
 
-def find_hazards(steps: Sequence[Step], hardware: Hardware) -> list[Hazard]:
-    """On every way through the stream's branches, in the order of the stream."""
+def find_hazards(actions: Sequence[Action], hardware: Hardware) -> list[Hazard]:
+    """Follows every way through the stream's branches, and lists the hazards in the order of the stream."""
     found = set[Hazard]()
-    for operation, flying in _issues(steps, hardware):
+    for operation, flying in _issues(actions, hardware):
         found.update(_missing_waits(operation, flying), _overwrites(operation))
         if flying.kernels and not (operation.is_dma or operation.is_chained):
             found.update(_early_starts((*flying.chain, operation), flying.kernels[-1]))
     return sorted(found, key=lambda hazard: (hazard.operation.command.offset, hazard.problem))
 
 
-def _issues(steps: Sequence[Step], hardware: Hardware) -> Iterator[tuple[Operation, _InFlight]]:
-    """Each operation, with each set of others that may be in flight when the NPU comes to it."""
+def _issues(actions: Sequence[Action], hardware: Hardware) -> Iterator[tuple[Operation, _InFlight]]:
+    """Yields each operation with each set of others that may be in flight when the NPU comes to it."""
     ahead, seen = [(0, _InFlight())], set[tuple[int, _InFlight]]()
     while ahead:
         if (state := ahead.pop()) in seen:
             continue
         seen.add(state)
         index, flying = state
-        if isinstance(step := steps[index], Jump):
-            ahead += [(to, flying) for to in (step.to, index + 1 if step.is_conditional else None) if to is not None]
+        if isinstance(action := actions[index], Jump):
+            successors = action.to, index + 1 if action.is_conditional else None
+            ahead += [(to, flying) for to in successors if to is not None]
             continue
-        if isinstance(step, Operation):
-            yield step, flying
-        ahead.append((index + 1, flying.after(step, hardware)))
+        if isinstance(action, Operation):
+            yield action, flying
+        ahead.append((index + 1, flying.after(action, hardware)))
 
 
 def _missing_waits(operation: Operation, flying: _InFlight) -> Iterator[Hazard]:
@@ -150,7 +151,7 @@ def _overwrites(operation: Operation) -> Iterator[Hazard]:
 
 
 def _overtakes(operation: Operation, operand: Operand) -> bool:
-    """For an operand that shares bytes with the output."""
+    """Tells whether the output overwrites bytes that it shares with an operand before they are read."""
     assert operation.destination
     output, source = operation.destination, operand.place
     if operation.is_dma:  # it copies upwards

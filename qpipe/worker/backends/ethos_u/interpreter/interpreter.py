@@ -1,4 +1,4 @@
-"""Run a planned stream on batches of inputs."""
+"""Runs a planned stream on batches of inputs."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -30,11 +30,11 @@ from qpipe.worker.backends.ethos_u.interpreter.planner import Jump, Wait
 Watcher = Callable[[Operation, Array | None], None]
 
 _BYTES_PER_BATCH = 1 << 20
-_MOST_ROUNDS = 10_000
+_MOST_ITERATIONS = 10_000
 
 
 class Interpreter:
-    """One blob, decoded and planned. It does not say how large its fast scratch is, so a caller who knows may."""
+    """An interpreter runs one blob. The blob does not say how large its fast scratch is, so a caller who knows may."""
 
     def __init__(self, blob: Blob, fast_scratch_bytes: int = LARGEST_REGION) -> None:
         if blob.driver_payload is None or blob.constants is None:
@@ -57,15 +57,15 @@ class Interpreter:
 
     @property
     def branches(self) -> bool:
-        return any(isinstance(step, Jump) and step.to is not None for step in self.steps)
+        return any(isinstance(action, Jump) and action.to is not None for action in self.steps)
 
     @cached_property
     def hazards(self) -> list[Hazard]:
-        """Where the NPU, which overlaps its operations, may give something else than `run` does."""
+        """Lists where the NPU, which overlaps its operations, may give other results than `run` does."""
         return find_hazards(self.steps, self.hardware)
 
     def run(self, inputs: Sequence[Array], *, noise: int = 0, watch: Watcher | None = None) -> list[Array]:
-        """Each input is a stack of samples, of any type, and each output a stack of rows of bytes.
+        """Takes a stack of samples of any type for each input, and returns a stack of rows of bytes for each output.
 
         `noise` seeds what the memory holds beforehand. `watch` is shown each operation with its result.
         """
@@ -105,24 +105,24 @@ class Interpreter:
         return [place.read(machine)[:, 0, 0] for place in self.outputs]
 
     def _path(self, machine: Machine) -> Iterator[Operation]:
-        index, rounds = 0, set[tuple[int, bytes]]()
+        index, iterations = 0, set[tuple[int, bytes]]()
         while True:
-            step, index = self.steps[index], index + 1
-            if isinstance(step, Wait):  # each operation ends here before the next begins
+            action, index = self.steps[index], index + 1
+            if isinstance(action, Wait):  # each operation ends here before the next begins
                 continue
-            if isinstance(step, Operation):
-                yield step
-            elif step.to is None:
+            if isinstance(action, Operation):
+                yield action
+            elif action.to is None:
                 return
-            elif machine.condition or not step.is_conditional:
-                if step.to < index:
+            elif machine.condition or not action.is_conditional:
+                if action.to < index:
                     state = index, _digest(machine)
-                    if state in rounds:
-                        raise StreamError(f"{step.command} loops for ever")
-                    if len(rounds) == _MOST_ROUNDS:
-                        raise StreamError(f"{step.command} is still looping after {_MOST_ROUNDS:,} rounds")
-                    rounds.add(state)
-                index = step.to
+                    if state in iterations:
+                        raise StreamError(f"{action.command} loops for ever")
+                    if len(iterations) == _MOST_ITERATIONS:
+                        raise StreamError(f"{action.command} is still looping after {_MOST_ITERATIONS:,} iterations")
+                    iterations.add(state)
+                index = action.to
 
 
 def _place(slot: BlobSlot, regions: Regions, name: str) -> FeatureMap:

@@ -1,4 +1,4 @@
-"""The regions of memory: their sizes while a stream is planned, and their contents while it runs."""
+"""Models the regions of memory: their sizes while a stream is planned, and their contents while it runs."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +12,7 @@ Array = NDArray[Any]
 
 CONSTANTS, SCRATCH, FAST_SCRATCH, INPUTS, OUTPUTS = range(5)
 INTERNAL = 0x103
-"""The NPU's own SRAM, which only DMA names."""
+"""This region is the NPU's own SRAM, which only DMA names."""
 
 LARGEST_REGION = 1 << 30
 _NAMES = {
@@ -26,7 +26,7 @@ _NAMES = {
 
 
 class Regions:
-    """Allows or refuses each access, and notes how much of each region is in use."""
+    """This class allows or refuses each access, and notes how much of each region is in use."""
 
     def __init__(self, sizes: dict[int, int]) -> None:
         self.sizes = sizes
@@ -46,15 +46,15 @@ class Regions:
 
 @dataclass
 class Machine:
-    """All that a stream can change. Every array has the batch as its first axis, or 1 if all samples share it."""
+    """A machine is all that a stream can change. Every array has the batch as its first axis, or 1 if it is shared."""
 
     memory: dict[int, Array]
     chain: dict[int, Array] = field(default_factory=dict)
-    """The U85's buffers between chained operations."""
+    """The U85 has these buffers between chained operations."""
     accumulators: Array | None = None
-    """What a U85 operation with no output has left for the next."""
+    """A U85 operation with no output leaves these for the next."""
     condition: bool = False
-    """Whether the last element that the first sample wrote was other than zero."""
+    """It is true if the last element that the first sample wrote was not zero."""
 
     def view(self, region: int, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Array:
         memory = self.memory[region]

@@ -1,4 +1,4 @@
-"""Turn a command stream into steps, with every address checked and every weight decoded."""
+"""Turns a command stream into actions, with every address checked and every weight decoded."""
 
 from dataclasses import dataclass
 
@@ -21,20 +21,20 @@ class Jump:
     command: Command
     is_conditional: bool
     to: int | None
-    """The index of a step, or None to stop."""
+    """It goes to the action with this index, or stops if that is None."""
 
 
 @dataclass(frozen=True)
 class Wait:
     is_for_dma: bool
     leaves: int
-    """How many of the latest DMAs, or kernel operations, may still be in flight after it."""
+    """This many of the latest DMAs, or kernel operations, may still be in flight after it."""
 
 
-Step = Operation | Jump | Wait
+Action = Operation | Jump | Wait
 
 
-def plan(stream: bytes, hardware: Hardware, regions: Regions, constants: bytes) -> list[Step]:
+def plan(stream: bytes, hardware: Hardware, regions: Regions, constants: bytes) -> list[Action]:
     listing = list(commands.decode(stream, hardware))
     if not listing or listing[-1].name != "NPU_OP_STOP":
         raise StreamError(f"the stream ends at offset {len(stream):#x} without NPU_OP_STOP")
@@ -42,27 +42,27 @@ def plan(stream: bytes, hardware: Hardware, regions: Regions, constants: bytes) 
     # Untouched pages cost nothing, so the size of a fast scratch need not be known yet.
     known = {region: np.zeros((1, min(size, LARGEST_REGION)), np.uint8) for region, size in regions.sizes.items()}
     known[CONSTANTS] = np.frombuffer(constants, np.uint8)[None]
-    steps: list[Step] = []
-    step_at = {}
+    actions: list[Action] = []
+    action_at = {}
     planning = Planning(hardware, Registers(hardware), regions, Machine(known))
     for command in listing:
-        step_at[command.offset] = len(steps)
+        action_at[command.offset] = len(actions)
         if command.offset in targets:  # what the registers hold depends on the way here
             planning.registers.clear()
         if not command.is_operation:
             planning.registers[command.name] = command
         elif command.name not in _WITHOUT_EFFECT:
             with blaming(command):
-                steps.append(_step(planning, command))
-    for step in steps:
-        if isinstance(step, Jump) and step.command.name == "NPU_OP_BRANCH":
-            if step.command.payload not in step_at:
-                raise StreamError(f"{step.command} goes to {step.command.payload:#x}, where no command starts")
-            step.to = step_at[step.command.payload]
-    return steps
+                actions.append(_action(planning, command))
+    for action in actions:
+        if isinstance(action, Jump) and action.command.name == "NPU_OP_BRANCH":
+            if action.command.payload not in action_at:
+                raise StreamError(f"{action.command} goes to {action.command.payload:#x}, where no command starts")
+            action.to = action_at[action.command.payload]
+    return actions
 
 
-def _step(planning: Planning, command: Command) -> Step:
+def _action(planning: Planning, command: Command) -> Action:
     if command.name == "NPU_OP_STOP":
         return Jump(command, is_conditional=False, to=None)
     if command.name == "NPU_OP_BRANCH":

@@ -1,4 +1,4 @@
-"""What an operation is planned from."""
+"""Gathers what an operation is planned from."""
 
 from dataclasses import dataclass, field
 
@@ -14,7 +14,7 @@ from qpipe.worker.backends.ethos_u.interpreter.registers import Registers
 
 @dataclass(frozen=True)
 class Fixed:
-    """Weights or scales. They are decoded once, so the stream has to find the same bytes there on every run."""
+    """Weights and scales are decoded once, so the stream has to find the same bytes in their place on every run."""
 
     place: FeatureMap
     data: bytes
@@ -35,14 +35,14 @@ class Planning:
     known: Machine
     """Its regions hold what DMA has so far copied into them from the constants."""
     kernels: dict[object, Array] = field(default_factory=dict)
-    """Every stripe of a layer has the same weights."""
+    """Decoded kernels are kept, since every stripe of a layer has the same weights."""
     reads: list[Operand] = field(default_factory=list)
     fixed: list[Fixed] = field(default_factory=list)
-    """Like `reads`, for the operation that is being planned."""
+    """This and `reads` belong to the operation that is being planned."""
 
     @property
     def cores(self) -> int:
-        """Only the U65-512 has two, and its stream turns the second on."""
+        """Counts the cores in use. Only the U65-512 has two, and its stream turns the second on."""
         if self.hardware.family != "u65":
             return 1
         if (cores := 1 + self.registers["PARALLEL_MODE"].bits(0)) > self.hardware.weight_decoders:
@@ -51,7 +51,7 @@ class Planning:
 
     @property
     def output_shape(self) -> Shape:
-        """Before any transposition."""
+        """Gives the output's shape before any transposition."""
         height, width, depth = (self.registers.size(f"OFM_{axis}") for axis in ("HEIGHT", "WIDTH", "DEPTH"))
         require_sane(height, width, depth)
         return height, width, depth
@@ -61,7 +61,7 @@ class Planning:
         return place
 
     def fixed_bytes(self, kind: str, stream: int) -> bytes:
-        """`kind` is WEIGHT or SCALE."""
+        """Reads one stream of the kind WEIGHT or SCALE."""
         name, region = f"{kind}{stream or ''}", self.registers[f"{kind}_REGION"].bits(0, 3)
         start, length = self.registers.address(f"{name}_BASE"), self.registers[f"{name}_LENGTH"].payload
         place = self.reading(f"{kind.lower()}s", FeatureMap.contiguous(region, start, length))

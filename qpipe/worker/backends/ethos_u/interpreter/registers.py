@@ -1,4 +1,4 @@
-"""The registers, which keep their values from one operation to the next."""
+"""Models the registers, which keep their values from one operation to the next."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -22,7 +22,7 @@ def choose(choices: Mapping[int, T], code: int, what: str) -> T:
 
 
 class Registers(dict[str, Command]):
-    """The command that last set each."""
+    """Each register maps to the command that last set it."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware
@@ -35,9 +35,9 @@ class Registers(dict[str, Command]):
         return self[f"{name}_M1"].parameter + 1
 
     def address(self, name: str) -> int:
-        """Signed, since a stride may run backwards."""
+        """Reads a signed address, since a stride may run backwards."""
         return signed(self[name].parameter << 32 | self[name].payload, self.hardware.address_bits)
 
     def number(self, name: str, is_signed: bool) -> int:
-        """A zero point or a bound, which is signed if the tensor's elements are."""
+        """Reads a zero point or a bound, which is signed if the tensor's elements are."""
         return signed(self[name].parameter, 16) if is_signed else self[name].parameter

@@ -1,4 +1,4 @@
-"""Multiplying by a fraction, in each of the NPU's ways of rounding."""
+"""Multiplies by a fraction, in each of the NPU's ways of rounding."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -11,13 +11,13 @@ from qpipe.worker.backends.ethos_u.interpreter.memory import Array
 
 class Rounding(Enum):
     NATURAL = auto()
-    """To the nearest, with halves upwards."""
+    """It rounds to the nearest, with halves upwards."""
     SYMMETRIC = auto()
-    """To the nearest, with halves away from zero."""
+    """It rounds to the nearest, with halves away from zero."""
     DOUBLE = auto()
-    """TFLite's: naturally at bit 31, and symmetrically at the end."""
+    """It rounds as TFLite does: naturally at bit 31, and symmetrically at the end."""
     DOUBLE_ASYMMETRIC = auto()
-    """Naturally, both times."""
+    """It rounds twice, naturally both times."""
     TOWARDS_ZERO = auto()
     DOWN = auto()
 
@@ -44,7 +44,7 @@ def shift_right(values: Array, shift: Array | int, rounding: Rounding, first_at:
 
 @dataclass(frozen=True)
 class Scale:
-    """`(x + bias) * multiplier >> shift`, for the whole tensor or for each channel."""
+    """A scale computes `(x + bias) * multiplier >> shift`, for the whole tensor or for each channel."""
 
     multiplier: Array | int = 1
     shift: Array | int = 0
@@ -68,5 +68,5 @@ def _product(values: Array, multiplier: Array | int) -> Array:
 
 
 def wrapped(values: Array, bits: int) -> Array:
-    """As a signed register of that width holds them."""
+    """Wraps values as a signed register of that width would."""
     return values << 64 - bits >> 64 - bits

@@ -1,4 +1,4 @@
-"""The two compressions of weights. Both give a flat sequence, in the order in which the NPU uses them."""
+"""Decodes the two compressions of weights, each into a flat sequence in the order in which the NPU uses them."""
 
 import functools
 import os
@@ -34,7 +34,7 @@ def _decoder(parent: int) -> Child:
 
 
 def decode_fast(encoded: bytes) -> Array:
-    """The U85's FWD: a header, and then whole bytes, or 2-bit or 4-bit indices into the header's palette."""
+    """Decodes the U85's FWD: a header, and then whole bytes, or 2-bit or 4-bit indices into the header's palette."""
     header = int.from_bytes(encoded[:_HEADER_BYTES], "little")
     body = np.frombuffer(encoded[_HEADER_BYTES:], np.uint8)
     is_raw, has_small_palette = header & 1, header & 2

@@ -1,4 +1,4 @@
-"""Put a flat sequence of weights back into a kernel, by retracing the order in which the NPU takes them.
+"""Puts a flat sequence of weights back into a kernel, by retracing the order in which the NPU takes them.
 
 Both generations cut the kernel into parts of up to 8x8, and the channels into blocks and then microblocks. They pad
 each cut with zeros, and differ in how they nest the loops. A kernel here is `[height, width, input, output]`.
@@ -22,7 +22,7 @@ _OUTPUTS_PER_TURN = 4
 
 @dataclass(frozen=True)
 class Traversal:
-    """All that the order depends on. A depthwise kernel has one input."""
+    """A traversal has all that the order depends on. A depthwise kernel has one input."""
 
     hardware: Hardware
     cores: int
@@ -38,7 +38,7 @@ class Traversal:
 
     @property
     def input_slices(self) -> list[range]:
-        """The input's channels, as many at a time as the NPU takes."""
+        """Cuts the input's channels into as many as the NPU takes at a time."""
         if self.hardware.is_u85:
             return _cut(self.shape[2], _u85_blocks(self).input_block)
         return _cut(self.shape[2], _u55_input_block(self))
@@ -56,7 +56,7 @@ def _count(size: int, step: int) -> int:
 
 
 class _Kernel:
-    """Takes blocks off the front of the sequence, and files them without their padding."""
+    """A kernel is filled with blocks from the front of the sequence, without their padding."""
 
     def __init__(self, sequence: Array, shape: tuple[int, ...]) -> None:
         self.rest, self.weights = sequence, np.zeros(shape, np.int16)
@@ -120,10 +120,10 @@ class _U85Blocks:
     input_block: int
     input_microblock: int
     input_run: int
-    """How many input channels follow each other in the sequence."""
+    """This many input channels follow each other in the sequence."""
     positions_together: int
     gap: int = 0
-    """Unused slots after each such group of positions."""
+    """This many slots are unused after each such group of positions."""
 
 
 def _u85_blocks(order: Traversal) -> _U85Blocks:
@@ -162,13 +162,13 @@ def u85_kernel(sequences: list[Array], order: Traversal) -> Array:
                 block = kernel.take(
                     _count(len(inputs), blocks.input_microblock),
                     groups := _count(len(outputs), microblock),
-                    rounds := _count(len(positions), blocks.positions_together),
+                    batches := _count(len(positions), blocks.positions_together),
                     blocks.positions_together + blocks.gap,
                     blocks.input_microblock // blocks.input_run,
                     microblock,
                     blocks.input_run,
                 )[:, :, :, : blocks.positions_together].transpose(2, 3, 0, 4, 6, 1, 5)
-                slots = rounds * blocks.positions_together
+                slots = batches * blocks.positions_together
                 kernel.put(block.reshape(slots, -1, groups * microblock), positions, inputs, outputs)
         input_blocks.reverse()  # the next outputs begin with the inputs that are still loaded
     return kernel.finished()
@@ -181,7 +181,7 @@ def _interleaved(sequences: list[Array], turn: int) -> Array:
 
 
 def _snake(rows: range, columns: range, stride: Position) -> Iterator[Position]:
-    """One phase of the stride after another, and within it every second row backwards."""
+    """Visits one phase of the stride after another, and within it every second row backwards."""
     for phase_y, phase_x in np.ndindex(stride):
         across = columns[phase_x :: stride[1]]
         for y in rows[phase_y :: stride[0]]:

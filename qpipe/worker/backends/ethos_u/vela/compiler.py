@@ -1,4 +1,4 @@
-"""Compile a TOSA graph with Vela, twice: it has been seen to put bytes of its heap into a blob."""
+"""Compiles a TOSA graph with Vela, twice: it has been seen to put bytes of its heap into a blob."""
 
 import csv
 import shutil
@@ -34,7 +34,7 @@ class Stream:
     blob: bytes
     estimate: Estimate
     other_blob: bytes
-    """From another filling of Vela's heap."""
+    """This blob comes from another filling of Vela's heap."""
     log: str
 
     @cached_property
@@ -46,7 +46,7 @@ class Stream:
 class Vela:
     flags: list[str]
     folder: Path
-    """Where the configuration file is, if the flags name one."""
+    """The configuration file is here, if the flags name one."""
 
     @classmethod
     def of(cls, compile_specs: dict[str, str], folder: Path) -> Self:
@@ -57,7 +57,7 @@ class Vela:
             return result()
 
     def compiling(self, graph: bytes) -> AbstractContextManager[Callable[[], Stream]]:
-        """What it gives waits for the stream, and has to be called before another graph is compiled."""
+        """Yields a function that waits for the stream. It has to be called before another graph is compiled."""
         return self._streaming(graph, _PROCESSES)
 
     def estimate(self, graph: bytes) -> Stream:
@@ -66,18 +66,18 @@ class Vela:
             return result()
 
     def estimating(self, graph: bytes) -> AbstractContextManager[Callable[[], Stream]]:
-        """Does the same while other graphs are compiled. It gives a function that waits for the stream."""
+        """Estimates while other graphs are compiled, and yields a function that waits for the stream."""
         return self._streaming(graph, [_ASIDE])
 
     def operations(self, graph: bytes) -> list[tuple[str, str, int]]:
-        """Each with its kind, the tensor that it is named after, and its cycles."""
+        """Lists each operation's kind, the tensor that it is named after, and its cycles."""
         with self._started(graph, [*self.flags, "--verbose-performance"], _PROCESSES[:1]) as (folder,):
             _require_success([folder], _PROCESSES[:1])
             tables = (csv.DictReader(file.read_text().splitlines()) for file in folder.glob("output/*per-layer.csv"))
             return [(x["NNG Operator"], x["Name"], round(float(x["Op Cycles"]))) for table in tables for x in table]
 
     def sources(self, graph: bytes) -> dict[int, int]:
-        """For the offset of each operator's last command, that operator's index in its block."""
+        """Maps the offset of each operator's last command to that operator's index in its block."""
         with self._started(graph, [*self.flags, "--enable-debug-db"], _PROCESSES[:1]) as (folder,):
             _require_success([folder], _PROCESSES[:1])
             return debug_database.sources(folder / "output" / "out_debug.xml")
@@ -122,7 +122,7 @@ def _log(folder: Path) -> str:
 
 
 def _packed(graph: bytes, folder: Path) -> bytes:
-    """ExecuTorch makes the blob of what Vela has left in the folder, but only in the function that also runs Vela."""
+    """Has ExecuTorch pack what Vela left in the folder. It does so only in the function that also runs Vela."""
     with mock.patch.object(arm_vela.vela, "main"):
         return bytes(arm_vela.vela_compile(graph, [], intermediate_path=str(folder)).processed_bytes)
 

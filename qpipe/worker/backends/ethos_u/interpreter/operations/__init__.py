@@ -1,4 +1,4 @@
-"""One module for each kind of operation. Each reads the registers once, and gives back a function of the machine."""
+"""Plans each kind of operation in its own module, which reads the registers once and returns a function."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from qpipe.worker.backends.ethos_u.interpreter.feature_maps import FeatureMap
 from qpipe.worker.backends.ethos_u.interpreter.memory import Array, Machine
 
 Computation = Callable[[Machine], Array]
-"""Gives `[batch, height, width, depth]`."""
+"""A computation gives `[batch, height, width, depth]`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,17 +17,17 @@ class Operation:
     command: Command
     mode: str | None
     run: Callable[[Machine], Array | None]
-    """Gives its result, unless that stays in the accumulators."""
+    """It returns the result, unless that stays in the accumulators."""
     reads: tuple[Operand, ...]
     destination: Destination | None
     blocks: Blocks | None = None
-    """None for a DMA."""
+    """A DMA has no blocks."""
     is_chained: bool = False
-    """Whether its result goes straight to the next operation, on the U85."""
+    """If so, its result goes straight to the next operation, as on the U85."""
     spoils: FeatureMap | None = None
-    """The tables, if its accumulators take their place."""
+    """It spoils the tables if its accumulators take their place."""
     encoded: tuple[bytes, ...] = ()
-    """Its weights and scales."""
+    """These are its weights and scales."""
 
     @property
     def is_dma(self) -> bool:

@@ -1,4 +1,4 @@
-"""From a scaled result to the output's elements: the zero point, the bounds, and perhaps a table."""
+"""Turns a scaled result into the output's elements, with the zero point, the bounds, and perhaps a table."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _U55_FIRST_TABLE = 16
 _U55_SLOT_BYTES = 256
 _U55_FORCED_TYPES = {2: "u1", 3: "i1", 5: "i2"}
 _U85_TABLES = {1: ("u1", "u1"), 4: ("i1", "i1"), 5: ("i1", "i2"), 7: ("i1", "i4"), 8: ("i2", "i2"), 9: ("i2", "i4")}
-"""The types of the index and of the result."""
+"""Each table has these types of index and of result."""
 _FRACTION_BITS = 7
 
 
@@ -41,7 +41,7 @@ class Table:
 
 
 def _table(plan: Planning, index_type: Any, result_type: Any, number: int) -> Table:
-    """256 entries for an 8-bit index, or 512 pairs of a base and a slope for a 16-bit one."""
+    """Reads 256 entries for an 8-bit index, or 512 pairs of a base and a slope for a 16-bit one."""
     index_type, result_type = np.dtype(index_type), np.dtype(result_type)
     count, entry = (256, result_type) if index_type.itemsize == 1 else (1024, np.dtype("i2"))
     slot_bytes = count * entry.itemsize if plan.hardware.is_u85 else _U55_SLOT_BYTES

@@ -1,4 +1,4 @@
-"""Convolutions, depthwise ones, and the U85's matrix product."""
+"""Plans convolutions, depthwise ones, and the U85's matrix product."""
 
 from typing import Any
 
@@ -47,7 +47,7 @@ def convolution(plan: Planning, *, depthwise: bool) -> Computation:
 
 
 def matrix_product(plan: Planning) -> Computation:
-    """A 1x1 convolution whose weights are IFM2, with a column for each output channel."""
+    """Plans a 1x1 convolution whose weights are IFM2, with a column for each output channel."""
     window, input_depth = Window.from_registers(plan), plan.registers.size("IFM_DEPTH")
     if window.y.size > 1 or window.x.size > 1:
         raise StreamError("takes its weights from IFM2, and its kernel is not 1x1")

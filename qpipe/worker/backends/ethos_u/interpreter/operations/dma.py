@@ -1,4 +1,4 @@
-"""Copies, in up to three dimensions, and the U85's gather and scatter."""
+"""Plans copies, in up to three dimensions, and the U85's gather and scatter."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Operations on one element of each input."""
+"""Plans operations on one element of each input."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -68,7 +68,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 
 
 def elementwise(plan: Planning, mode: str) -> Computation:
-    """Up to and including the output's scale, which not every mode has."""
+    """Plans the operation up to and including the output's scale, which not every mode has."""
     inputs = _u85_inputs(plan, mode) if plan.hardware.is_u85 else _u55_inputs(plan, mode)
     function, scale, shape = _function(plan, mode), _output_scale(plan, mode), plan.output_shape
 

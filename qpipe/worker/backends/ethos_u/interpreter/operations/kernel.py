@@ -1,4 +1,4 @@
-"""An operation of the compute units, put together: inputs, accumulators, scale, activation and destination."""
+"""Puts an operation of the compute units together: inputs, accumulators, scale, activation and destination."""
 
 from collections.abc import Callable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""An operation's inputs, as 64-bit integers without their zero points."""
+"""Reads an operation's inputs, as 64-bit integers without their zero points."""
 
 from enum import IntEnum
 from typing import Any

@@ -1,4 +1,4 @@
-"""Pools and reductions. A 1x1 pool is also how the NPU copies, rescales and transposes."""
+"""Plans pools and reductions. A 1x1 pool is also how the NPU copies, rescales and transposes."""
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -43,8 +43,8 @@ def pool(plan: Planning, mode: str) -> Computation:
 
 
 def _windows(values: Array, axis: WindowAxis, index: int) -> Array:
-    """With a new last axis for the positions within each."""
-    windows = sliding_window_view(values, (axis.size - 1) * axis.dilation + 1, index)
+    """Adds a last axis for the positions within each window."""
+    windows = sliding_window_view(values, axis.reach, index)
     return windows[*[slice(None)] * index, :: axis.stride, ..., :: axis.dilation]
 
 
@@ -57,7 +57,7 @@ def _reduced(window: Window, function: np.ufunc, values: Array, padding: int = 0
 
 
 def _average(window: Window, read: Computation) -> Computation:
-    """Over the elements that are not padding, with halves rounded away from zero."""
+    """Averages the elements that are not padding, with halves rounded away from zero."""
     counts = _reduced(window, np.add, np.ones((1, *window.input_shape(1)), np.int64))
     if not counts.all():
         raise StreamError("averages a window that holds only padding")
@@ -71,7 +71,7 @@ def _average(window: Window, read: Computation) -> Computation:
 
 
 def _argmax(window: Window, read: Computation, *, across: bool) -> Computation:
-    """The first maximum's index, above 16 bits of its value, which the scale then shifts out."""
+    """Gives the first maximum's index, above 16 bits of its value, which the scale then shifts out."""
     if (window.y if across else window.x).size > 1:
         raise StreamError("looks for an index in a window of two dimensions")
 

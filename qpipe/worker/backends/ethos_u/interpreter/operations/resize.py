@@ -1,4 +1,4 @@
-"""The U85's resize."""
+"""Plans the U85's resize."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _FRACTION_BITS = 16
 
 
 class _Axis:
-    """For each output, the two inputs around it, and how far it is past the first, in steps of `1 / unit`."""
+    """An axis has the two inputs around each output, and the output's distance from the first, times `unit`."""
 
     def __init__(self, plan: Planning, axis: str, dimension: str) -> None:
         registers, steps = plan.registers, plan.registers[f"RESIZE_{axis}"]

@@ -1,4 +1,4 @@
-"""The scales of an operation, from its registers or from ten bytes for each channel."""
+"""Reads the scales of an operation, from its registers or from ten bytes for each channel."""
 
 import numpy as np
 
@@ -69,7 +69,7 @@ def of_accumulators(plan: Planning) -> Scale:
 
 
 def _records(plan: Planning) -> Array:
-    """Two cores of a U65 each have those of their own channels."""
+    """Reads each channel's record. The two cores of a U65 each have those of their own channels."""
     records = np.empty((plan.output_shape[2], _RECORD_BYTES), np.int64)
     for core in range(min(plan.cores, len(records))):
         share, data = records[core :: plan.cores], plan.fixed_bytes("SCALE", core)

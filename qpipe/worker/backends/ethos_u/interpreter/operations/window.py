@@ -1,4 +1,4 @@
-"""The sliding window of convolutions and pools."""
+"""Describes the sliding window of convolutions and pools."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -39,12 +39,12 @@ class WindowAxis:
         return self.padded - self.before - self.after
 
     def under(self, outputs: range, factor: int) -> range:
-        """The inputs that some outputs need, if they are upscaled by `factor`. The padding has indices too."""
+        """Finds the inputs that some outputs need, if they are upscaled by `factor`. The padding has indices too."""
         first, last = outputs[0] * self.stride - self.before, outputs[-1] * self.stride - self.before + self.reach - 1
         return range(first // factor, last // factor + 1)
 
     def tap(self, index: int) -> slice:
-        """What one position of the kernel meets, over all outputs."""
+        """Selects what one position of the kernel meets, over all outputs."""
         start = index * self.dilation
         return slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
@@ -86,7 +86,7 @@ class Window:
         return math.ceil(self.y.inputs / self._factor), math.ceil(self.x.inputs / self._factor), depth
 
     def reach(self, slices: Sequence[range] = ()) -> Reach:
-        """`slices` are those of the input's channels, if a result sums over all. Else it needs only its own channel."""
+        """Takes the slices of the input's channels if a result sums over all. Otherwise it needs only its own."""
 
         def jobs(block: Box) -> list[Box]:
             rows, columns = self.y.under(block[0], self._factor), self.x.under(block[1], self._factor)
@@ -95,7 +95,7 @@ class Window:
         return jobs
 
     def spread(self, values: Array, padding: int = 0) -> Array:
-        """The input as the kernel sees it."""
+        """Upscales and pads the input, as the kernel sees it."""
         if not (self.upscaling or self.is_padded):
             return values
         y, x = self.y, self.x
@@ -111,7 +111,7 @@ class Window:
         return result
 
     def patches(self, spread: Array) -> Array:
-        """A view, by sample, output row and column, the kernel's row and column, and channel."""
+        """Views the input by sample, output row and column, the kernel's row and column, and channel."""
         y, x = self.y, self.x
         whole = np.lib.stride_tricks.sliding_window_view(spread, (1, y.reach, x.reach, 1))[..., 0, :, :, 0]
         return np.moveaxis(whole[:, :: y.stride, :: x.stride, :, :: y.dilation, :: x.dilation], 3, 5)
