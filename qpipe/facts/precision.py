@@ -1,7 +1,7 @@
-"""How finely a model is quantized, and what that costs it."""
+"""Records how finely a model is quantized, and how much accuracy that costs."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from pydantic import field_serializer
 
@@ -13,24 +13,24 @@ from qpipe.spec.sections import Spec
 
 @dataclass(frozen=True)
 class Choice:
-    """How one node is quantized."""
+    """Says how one node is quantized."""
 
     scheme: str
     per_channel: bool
 
 
 class Fidelity(Facts):
-    """A quantized model against the float one, on calibration samples that its weights were not fitted to."""
+    """Compares a quantized model with the float one, on calibration samples that its weights were not fitted to."""
 
     samples: int
     outputs_db: list[float]
-    """Each about its mean, unless it holds probabilities."""
+    """Each output's SQNR is taken about its mean, unless the output holds probabilities."""
     part_db: float | None = None
-    """The worst of the tensors that are concatenated into any output."""
+    """This is the lowest SQNR of the tensors that are concatenated into an output."""
     column_db: float | None = None
-    """The worst column of any output, about its own mean."""
+    """This is the lowest SQNR of any output's columns, each taken about its own mean."""
     top1_loss: float | None = None
-    """What a classifier can be expected to lose, if its own confidence is to be believed."""
+    """A classifier can be expected to lose this much top-1 accuracy, going by its own confidence."""
 
     @property
     def sqnr_db(self) -> float:
@@ -38,12 +38,12 @@ class Fidelity(Facts):
 
 
 class RecoveryFacts(Facts):
-    """Any weights that it made are in a file beside these."""
+    """Says what fitting the weights to the samples gained. The fitted weights are in a file beside these facts."""
 
     layers: int = 0
-    """How many have recovered weights. None do where that measures no better."""
+    """This many layers have recovered weights. None do if recovery measures no better."""
     nearest: Fidelity | None = None
-    """With each weight at its nearest code."""
+    """This is measured with each weight rounded to its nearest code."""
     recovered: Fidelity | None = None
 
     @property
@@ -52,40 +52,46 @@ class RecoveryFacts(Facts):
 
 
 class RankedLayer(Facts):
-    """Weights that get one number of bits. Noise is what reaches the outputs, as a share of their variation."""
+    """Describes weights that share a bit width. Noise is measured at the outputs, as a share of their variation."""
 
     rules: list[Rule]
-    """Empty if the spec gives its bits."""
+    """There are none if the spec sets the layer's width."""
     weights: int
     noise: dict[int, float]
     bytes: dict[int, int]
-    """Like the noise, by bits."""
+    """The size and the noise are both keyed by bit width."""
 
 
 class RankedTensor(Facts):
-    """Activations that share a scale."""
+    """Describes activations that share a scale."""
 
     rules: list[Rule]
-    """The calls that make or read them. Empty if they have to keep their bits."""
+    """These match the calls that make or read the activations. There are none if their width cannot change."""
     noise: float
 
 
 class RankingFacts(Facts):
     layers: list[RankedLayer]
     tensors: list[RankedTensor]
-    """The noisiest come first."""
+    """The noisiest tensors come first."""
 
 
 class Precision(Facts):
-    """What takes the place of `scheme: auto`."""
+    """Holds the settings that replace `scheme: auto`."""
 
     scheme: Scheme = "a8w8"
     overrides: list[Override] = []
-    """The spec's own come first."""
+    """The spec's own overrides come first."""
 
     @field_serializer("overrides")
     def as_written(self, overrides: list[Override]) -> list[dict[str, Any]]:
         return [rule.model_dump(exclude_none=True) for rule in overrides]
+
+    @classmethod
+    def plain(cls, spec: Spec) -> Self:
+        """Returns 8 bits for everything that the spec's own overrides leave open."""
+        assert spec.quantization
+        return cls(overrides=spec.quantization.overrides)
 
     def applied_to(self, spec: Spec) -> Spec:
         assert spec.quantization
@@ -94,22 +100,22 @@ class Precision(Facts):
 
 
 class Attempt(Facts):
-    """One precision, as far as it was tried."""
+    """Records the trial of one precision, as far as it went."""
 
     weight_bits: float
-    """On average."""
+    """This is the mean over all weights."""
     wide_tensors: int
-    """How many it keeps in 16 bits."""
+    """This many tensors have 16 bits."""
     pte_bytes: int
-    """An estimate, unless there are `figures`."""
+    """This is an estimate, unless there are `figures`."""
     fidelity: Fidelity
     figures: Figures | None = None
     over_budget: float = 0
-    """The share by which it misses its budgets, summed over them."""
+    """This sums the shares by which the program exceeds each budget."""
     score: float | None = None
-    """On the evaluation samples, if it got that far."""
+    """The score is measured on the evaluation samples, if the trial got that far."""
     problem: str | None = None
-    """Any other finding against it."""
+    """This is the first other finding against the precision."""
 
     def __str__(self) -> str:
         wide = f", 16 bits for {self.wide_tensors} of its tensors" if self.wide_tensors else ""
@@ -120,13 +126,13 @@ class PrecisionFacts(Facts):
     chosen: Precision
     is_locked: bool = False
     attempts: list[Attempt] = []
-    """In the order of trying. There are none if the lock file chose, or if the target has one scheme."""
+    """They are listed in the order tried. There are none if the lock file chose, or if the target has one scheme."""
     best: Attempt | None = None
     consultations: int = 0
-    """How many attempts ran on the evaluation data, the chosen one included."""
+    """This many attempts ran on the evaluation data, the chosen one included."""
     too_large: Attempt | None = None
-    """If nothing fits: the cheapest that is accurate enough, or else the most accurate."""
+    """If nothing fits, this is the cheapest attempt that is accurate enough, or else the most accurate."""
     too_coarse: Attempt | None = None
-    """And the most accurate that is within the budget, or else the smallest."""
+    """If nothing fits, this is the most accurate attempt within the budget, or else the smallest."""
     curve: list[tuple[int, float]] = []
-    """The size and the SQNR that the ranking predicts for other widths of the weights."""
+    """The ranking predicts these sizes and SQNRs for other widths of the weights."""

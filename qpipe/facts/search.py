@@ -1,4 +1,4 @@
-"""What a search for a goal tried, and what it chose."""
+"""Records what the search for a goal tried and chose."""
 
 from typing import Any, Literal, Self
 
@@ -8,13 +8,13 @@ from qpipe.spec.sections import Goal, Spec
 
 
 class GoalChoice(Facts):
-    """What a search adds to a spec. None of it changes what the program computes."""
+    """Holds the settings that a search adds to a spec. None of them changes what the program computes."""
 
     fixes: tuple[str, ...] = ()
     optimise: Literal["size"] | None = None
     vela_flags: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
-    """Fixes that a build would otherwise run."""
+    """These fixes are left out, though a build runs them by default."""
 
     def applied_to(self, spec: Spec) -> Spec:
         lists = {"enable": [*spec.fixes.enable, *self.fixes], "disable": [*spec.fixes.disable, *self.disabled]}
@@ -36,12 +36,12 @@ class GoalChoice(Facts):
 
 
 class Figures(Facts):
-    """One for each goal."""
+    """Gives a program's cost for each goal."""
 
     cycles: int
-    """The NPU's, for a call of each method. Without one, `macs` and four times `copied_bytes`."""
+    """The NPU takes these for one call of each method. Without an NPU, they are `macs` plus 4 times `copied_bytes`."""
     ram: int
-    """`ram_bytes` and `runtime_ram_bytes`."""
+    """This is the sum of `ram_bytes` and `runtime_ram_bytes`."""
     flash: int
 
     @classmethod
@@ -56,19 +56,19 @@ class Figures(Facts):
 class GoalTrial(Facts):
     choice: GoalChoice
     figures: Figures | None = None
-    """None if it does not build."""
+    """A candidate that does not build has none."""
     over_budget: float = 0
-    """The share by which it misses its budgets, summed over them."""
+    """This sums the shares by which the program exceeds each budget."""
     problem: str | None = None
-    """Why it cannot be shipped, whatever its figures."""
+    """This says why the program cannot be shipped, whatever its figures."""
 
 
 class SearchFacts(Facts):
     goal: Goal
     chosen: GoalChoice
     trials: list[GoalTrial] = []
-    """In the order of trying, from the default on. There are none if the lock file chose."""
+    """They are listed in the order tried, with the default first. There are none if the lock file chose."""
     gain: float | None = None
-    """The share of the default's figure that the chosen one saves."""
+    """The chosen program saves this share of the default's figure."""
     added_kernels: list[str] = []
-    """Those that the chosen one calls and the default does not. Their code takes flash, which no figure counts."""
+    """The chosen program calls these, and the default does not. Their code takes flash, which no figure counts."""

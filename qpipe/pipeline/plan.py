@@ -49,7 +49,7 @@ def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
     if "auto" in spec.schemes and last.get("precision", {}).get("question") == precision.question(project):
         spec = Precision.model_validate_json(last["precision"]["chosen"]).applied_to(spec)
     elif "auto" in spec.schemes:
-        spec, reasons["quantize"] = precision.plainest(spec).applied_to(spec), ["the search for a precision runs"]
+        spec, reasons["quantize"] = Precision.plain(spec).applied_to(spec), ["the search for a precision runs"]
     if spec.goal and last.get("search", {}).get("question") == search.question(project):
         spec = GoalChoice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
     elif spec.goal:

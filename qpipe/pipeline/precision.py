@@ -19,7 +19,6 @@ from qpipe.pipeline.attempts import Attempts
 from qpipe.pipeline.ladder import Ladder, Rung
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.search import Variant
-from qpipe.spec.sections import Spec
 
 _MOST_APPRAISALS = 4
 _MOST_SKETCHES = 6
@@ -42,21 +41,16 @@ def question(project: Project) -> str:
     return keys.digest([search.question(project), asked, [check.model_dump() for check in project.checks]])
 
 
-def plainest(spec: Spec) -> Precision:
-    assert spec.quantization
-    return Precision(overrides=spec.quantization.overrides)
-
-
 def choose(project: Project, variant: Callable[[Precision], Variant], say: Callable[[str], None]) -> PrecisionFacts:
     if not project.spec.target.kind.has_precisions:
-        return PrecisionFacts(chosen=plainest(project.spec))
+        return PrecisionFacts(chosen=Precision.plain(project.spec))
     return _Search(project, variant, say).run()
 
 
 class _Search:
     def __init__(self, project: Project, variant: Callable[[Precision], Variant], say: Callable[[str], None]) -> None:
         self._spec, self._budget = project.spec, project.check(Budget)
-        plain = variant(plainest(project.spec))
+        plain = variant(Precision.plain(project.spec))
         self._ladder = Ladder(plain.need(steps.rank), project.spec)
         self._attempts = Attempts(project, self._ladder, variant, say)
         self._least_db = project.check(QuantizationError).least_db
