@@ -18,6 +18,7 @@ from qpipe.outputs.folder import Folder
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
+from qpipe.pipeline.tuner import Tuner
 from qpipe.report.documents import REJECTED, Audit, PteFile, Report
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
@@ -76,20 +77,21 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
         Folder(dumps).require_free([])
     if expected := lock_file.read(lock_path) if locked else None:
         expected.require(locking.describe(work, expected), lock_path)
-        locking.pin(work, expected)
     if lock:
         lock_file.require_replaceable(lock_path)
+    tuner = Tuner(work, expected.precision, expected.search) if expected else Tuner(work)
     try:
+        work = tuner.tune()
         verdict = work.run()
         if expected:
             expected.require(locking.describe(work, expected), lock_path)
         report, files = publish.render(work, verdict, out)
     except StageError as error:
         with suppress(QpipeError):
-            publish.write(out, publish.crash_files(work, error))
+            publish.write(out, publish.crash_files(tuner.build, error))
             error.hint = (error.hint or "").replace("build.log", display(out / REJECTED / publish.LOG)) or None
             if dumps:
-                publish.write_dumps(dumps, work.dumps(error))
+                publish.write_dumps(dumps, tuner.build.dumps(error))
         raise
     finally:
         builds.record(work.session.store, work.project.path, work.project.settings, work.entries())

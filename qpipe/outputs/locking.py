@@ -48,7 +48,3 @@ def describe(build: Build, earlier: Lock | None = None) -> Lock:
         precision=precision and precision.chosen,
         recovered=bool(recovery and recovery.layers),
     )
-
-
-def pin(build: Build, lock: Lock) -> None:
-    build.pinned, build.pinned_precision = lock.search, lock.precision

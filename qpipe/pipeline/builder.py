@@ -1,11 +1,12 @@
-"""Take a project through its steps, judging as soon as there is something to judge."""
+"""Takes one spec through its steps, and judges it as soon as there are facts to judge."""
 
-import dataclasses
+import functools
 import json
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 
@@ -16,10 +17,10 @@ from qpipe.errors import Location, QpipeError, UsageError
 from qpipe.facts import Facts, Lines, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.precision import Precision, PrecisionFacts
-from qpipe.facts.search import GoalChoice, SearchFacts
+from qpipe.facts.search import GoalChoice
 from qpipe.host.client import SERVER
 from qpipe.jobs import DUMPS, LINES, LOG, Artifact, Job
-from qpipe.pipeline import graph, plan, precision, reruns, search, steps
+from qpipe.pipeline import graph, plan, reruns, steps
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
@@ -27,49 +28,71 @@ from qpipe.pipeline.session import Cancelled, Result, Session
 from qpipe.spec.inputs import FIXED_SIZES_HINT
 from qpipe.spec.sections import Spec
 
+SpecChoice = Precision | GoalChoice
 
+
+@dataclass(eq=False)
 class Build:
-    """One project on its way to a verdict. With `dump`, its steps keep the graph after each pass."""
+    """Runs the steps of one spec, which never changes. The tuner tries a choice by making another build."""
 
-    def __init__(
-        self,
-        project: Project,
-        session: Session,
-        *,
-        strict: bool = False,
-        timeout: float | None = None,
-        dump: bool = False,
-    ) -> None:
-        self.project, self.session, self.strict, self.timeout = project, session, strict, timeout
-        runner_folder = str(project.tree.nearest(("verify", "command")).folder)
-        self.request = Request(project.spec, session.promised_shim, runner_folder, dump)
+    project: Project
+    session: Session
+    _: KW_ONLY
+    strict: bool = False
+    timeout: float | None = None
+    dump: bool = False
+    """If this is set, the steps keep the graph after each pass."""
+    supplied: Mapping[Step[Facts], Result] = field(default_factory=dict)
+    """Another machine has run these steps."""
+    choices: tuple[SpecChoice, ...] = ()
+    """These settle what the project's spec leaves open."""
+    _shared_results: dict[tuple[Step[Facts], Path], Result] = field(default_factory=dict)
+    """All builds of one tuning get the first result of a job, so work that a trial did never counts as cached."""
+    _shared_jobs: dict[Path, Job] = field(default_factory=dict)
+    """This holds every job of the tuning by its folder, failed ones too."""
+
+    def __post_init__(self) -> None:
+        spec = functools.reduce(lambda spec, choice: choice.applied_to(spec), self.choices, self.project.spec)
+        runner_folder = str(self.project.tree.nearest(("verify", "command")).folder)
+        self._request = Request(spec, self.session.promised_shim, runner_folder, self.dump)
         self.results: dict[Step[Facts], Result] = {}
-        self.evidence = Evidence(self.spec.target, self.spec)
+        self.evidence = Evidence(self.project.spec.target, self.project.spec)
         self.trace_error: QpipeError | None = None
-        self.pinned: GoalChoice | None = None
-        """What a lock file has chosen for the spec's goal."""
-        self.pinned_precision: Precision | None = None
-        """And for `scheme: auto`."""
-        self.supplied: dict[Step[Facts], Result] = {}
-        """The steps that another machine has run for it."""
-        self._stopped = threading.Event()
-        self._failed: list[tuple[Job, Path]] = []
+        self._has_stopped = False
+        self._cancelled = threading.Event()
         self._known_lines: Lines = {}
-        self._worked: dict[Step[Facts], float] = {}
-        self._first_results: dict[tuple[Step[Facts], Path], Result] = {}
-        """Shared with its variants, so that what one of them has just made does not count as cached."""
+        self._seconds: dict[Step[Facts], float] = {}
 
     @property
     def spec(self) -> Spec:
-        """The project's, with all that a lock file or a search has settled so far."""
-        return self.request.spec
+        return self._request.spec
 
-    def amend(self, spec: Spec) -> None:
-        """Before any step has run that the difference would reach."""
-        self.request = dataclasses.replace(self.request, spec=spec)
+    def trial(self, choice: SpecChoice, with_evidence: bool) -> "Build":
+        """Makes a build that goes on from this one's results with one more choice, and has a time limit of its own."""
+        trial = replace(self, choices=(*self.choices, choice), strict=False)
+        trial._inherit(self, with_evidence)
+        return trial
+
+    def successor(self, trial: "Build", found: Facts, goals: Iterable[Step[Facts]]) -> "Build":
+        """Makes the build that takes this one's place, with the winning trial's spec and its work towards `goals`."""
+        winner = replace(self, choices=trial.choices)
+        winner._inherit(self, with_evidence=True)
+        winner._seconds |= self._seconds
+        winner.evidence.add(found)
+        for step in chain.from_iterable(graph.waves(goals, winner.spec)):
+            if step in trial.results and step not in winner.results:
+                winner._record(step, trial.results[step])
+        return winner
+
+    def _inherit(self, base: "Build", with_evidence: bool) -> None:
+        self.results |= base.results
+        kinds: list[type[Facts]] = [*(step.facts for step in base.results), PrecisionFacts]
+        for kind in kinds:
+            if with_evidence and (facts := base.evidence.get(kind)):
+                self.evidence.add(facts)
 
     def run(self) -> Verdict:
-        """Reach a verdict, and then make what the spec's `outputs` need."""
+        """Reaches a verdict, and then makes what the spec's `outputs` need."""
         verdict = self.verify()
         if verdict.passed and "bundled" in self.spec.outputs:
             self.need(steps.bundle)
@@ -84,32 +107,41 @@ class Build:
         return verdict
 
     def verify(self, *, stop_early: bool = True) -> Verdict:
-        """A doomed build stops short of the slow lowering. Past it, going on is cheap and gives more evidence."""
+        if not stop_early:  # only `qpipe trace` asks for this, and it does not call the tuner itself yet
+            from qpipe.pipeline.tuner import Tuner
+
+            vars(self).update(vars(Tuner(self).tune(stop_early=False)))
+        try:
+            is_complete = self.advance(steps.JUDGED, stop_early)
+        finally:
+            self.remember()
+        self.evidence.why_missing = "verification is off" if is_complete else "the build stopped at an earlier error"
+        return self.verdict()
+
+    def advance(self, goals: Iterable[Step[Facts]], stop_early: bool) -> bool:
+        """Runs the wanted goals and their ancestors, and returns whether the build may go on.
+
+        With `stop_early`, a failed check stops it before the slow lowering. After that, more evidence comes cheaply.
+        """
         if self.strict and not self.spec.verify.enabled:
             where = self.project.tree.nearest(("verify",)).location
             hint = "a program that has not been run cannot be held to everything; remove one of the two"
             raise UsageError("--strict and `verify: off` exclude each other", hint=hint, location=where)
-        try:
-            is_settled = self._choose_precision(stop_early) and self._choose_for_goal(stop_early)
-            if is_settled and self._run_all(steps.JUDGED, stop_early):
-                self.evidence.why_missing = "verification is off"
-            else:
-                self.evidence.why_missing = "the build stopped at an earlier error"
-        finally:
-            inputs = {step.name: result.inputs for step, result in self.results.items()}
-            if found := self.evidence.get(SearchFacts):
-                inputs["search"] = {"question": search.question(self.project), "chosen": found.chosen.model_dump_json()}
-            if chosen := self.evidence.get(PrecisionFacts):
-                question = precision.question(self.project)
-                inputs["precision"] = {"question": question, "chosen": chosen.chosen.model_dump_json()}
-            self.session.store.remember(str(self.project.path), inputs)
-        return self.verdict()
+        for wave in graph.waves(goals, self.spec):
+            if not self._has_stopped and (left := [step for step in wave if step not in self.results]):
+                self._run_wave(left, stop_early)
+                self._has_stopped = self._is_doomed(stop_early)
+        self._has_stopped = self._has_stopped or self._is_doomed(stop_early)  # a trial may have run every step
+        return not self._has_stopped
+
+    def remember(self) -> None:
+        plan.remember(self.project, self.session.store, self.results, self.evidence)
 
     def verdict(self) -> Verdict:
         return judge(self.project.checks, self.evidence, self.strict)
 
     def need(self, step: Step[F]) -> F:
-        """A step's facts, running it and its ancestors unless they have run."""
+        """Returns a step's facts, after running it and its ancestors unless they have run."""
         if step not in self.results:
             for parent in step.parents(self.spec).values():
                 self.need(parent)
@@ -118,113 +150,47 @@ class Build:
 
     def job(self, step: Step[Facts]) -> Job:
         done: dict[Step[Facts], Artifact] = {x: self.results[x].artifact for x in step.parents(self.spec).values()}
-        return step.job(self.request, done)
+        return step.job(self._request, done)
 
     def folder(self, step: Step[Facts]) -> Path:
-        """Of a step that has run."""
         return self.results[step].artifact.folder
 
     def entries(self) -> set[Path]:
-        """The folders of all the steps that it has used, in the trials of its searches too."""
-        return {folder for _, folder in self._first_results}
+        """Returns the cache entries that this build and the others of its tuning have used."""
+        return {folder for _, folder in self._shared_results}
 
     def modules(self) -> Iterator[tuple[Observation, list[Path]]]:
-        """The local modules that its steps imported, failed steps too, with the folders that they are named from."""
-        for job, folder in (*((self.job(step), self.folder(step)) for step in self.results), *self._failed):
+        """Yields each module that the user's code imported, with the folders that its path is relative to."""
+        for folder, job in self._shared_jobs.items():
             code_folders = keys.code_folders(job)
             yield from ((seen, code_folders) for seen in observations.load(folder) if seen.kind == "module")
 
-    def _run_all(self, goals: Iterable[Step[Facts]], stop_early: bool) -> bool:
-        waves = ([step for step in wave if step not in self.results] for wave in graph.waves(goals, self.spec))
-        return all(self._run_wave(wave, stop_early) for wave in waves if wave)
+    def _is_doomed(self, stop_early: bool) -> bool:
+        return stop_early and steps.lower not in self.results and not self.verdict().passed
 
-    def _choose_precision(self, stop_early: bool) -> bool:
-        """Settle what `scheme: auto` leaves open. Gives whether to go on."""
-        if "auto" not in self.spec.schemes:
-            return True
-        if not self._run_all(steps.BEFORE_QUANTIZING, stop_early):
-            return False
-        variants: dict[str, Build] = {}
-
-        def variant(choice: Precision) -> Build:
-            return variants.setdefault(
-                choice.model_dump_json(), self._variant(choice.applied_to(self.spec), informed=True)
-            )
-
-        if self.pinned_precision:
-            found = PrecisionFacts(chosen=self.pinned_precision, is_locked=True)
-        else:
-            found = precision.choose(self.project, variant, self.session.progress.say)
-        self.evidence.add(found)
-        # The search for a goal goes on from the quantized graph.
-        self._become(variant(found.chosen), steps.BEFORE_LOWERING if self.spec.goal else steps.JUDGED)
-        return not (stop_early and self.spec.goal) or self.verdict().passed
-
-    def _choose_for_goal(self, stop_early: bool) -> bool:
-        """Settle what the goal leaves open, once the model is known to be worth it. Gives whether to go on."""
-        if not (goal := self.spec.goal):
-            return True
-        if not self._run_all(steps.BEFORE_LOWERING, stop_early):
-            return False
-        variants: dict[GoalChoice, Build] = {}
-
-        def variant(choice: GoalChoice) -> Build:
-            return variants.setdefault(choice, self._variant(choice.applied_to(self.spec), informed=False))
-
-        if self.pinned:
-            found = SearchFacts(goal=goal, chosen=self.pinned)
-        else:
-            found = search.GoalSearch(self.project, goal, variant, self.session.progress.say).run()
-        self.evidence.add(found)
-        self._become(variant(found.chosen), steps.JUDGED)
-        return True
-
-    def _variant(self, spec: Spec, *, informed: bool) -> "Build":
-        """It has this build's results. Unless it is informed of their facts, its verdict is of the program alone."""
-        other = Build(self.project, self.session, timeout=self.timeout)
-        other.request, other.results = dataclasses.replace(self.request, spec=spec), dict(self.results)
-        other._first_results = self._first_results
-        if informed:
-            for step in self.results:
-                other.evidence.add(self.evidence[step.facts])
-        return other
-
-    def _become(self, variant: "Build", goals: Iterable[Step[Facts]]) -> None:
-        """Take over its spec, and what it has done towards these goals."""
-        self.amend(variant.spec)
-        for step in chain.from_iterable(graph.waves(goals, self.spec)):
-            if step in variant.results and step not in self.results:
-                self._record(step, variant.results[step])
-
-    def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> bool:
-        """Whether to go on. The first step runs here, and the others start beside it."""
-
-        def is_doomed() -> bool:
-            return stop_early and steps.lower not in self.results and not self.verdict().passed
-
+    def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> None:
+        """Runs the steps side by side, and cancels the others if the first one dooms the build."""
         first, *others = wave
         with ThreadPoolExecutor() as threads:
             beside = {step: threads.submit(self._execute, step) for step in others}
             try:
                 self.need(first)
-                if is_doomed():
-                    return False
-                for step, future in beside.items():
-                    self._record(step, future.result())
+                if others and not self._is_doomed(stop_early):
+                    for step, future in beside.items():
+                        self._record(step, future.result())
             finally:
-                self._stopped.set()
+                self._cancelled.set()
                 for future in beside.values():
                     with suppress(Cancelled, QpipeError):
                         future.result()
-                self._stopped.clear()
-        return not (others and is_doomed())
+                self._cancelled.clear()
 
     def _execute(self, step: Step[Facts]) -> Result:
         def watch(seconds: float) -> None:
-            self._worked[step] = seconds
-            if self._stopped.is_set():
+            self._seconds[step] = seconds
+            if self._cancelled.is_set():
                 raise Cancelled
-            if self.timeout and sum(list(self._worked.values())) > self.timeout:
+            if self.timeout and sum(list(self._seconds.values())) > self.timeout:
                 raise TimeLimit(f"it passed the time limit of {self.timeout:g} s")
 
         if step in self.supplied:
@@ -236,15 +202,16 @@ class Build:
             )
         except QpipeError as error:
             if error.folder:
-                self._failed.append((job, error.folder))
+                self._shared_jobs[error.folder] = job
             if error.call and (place := self._lines().get(error.call)) and place[0]:
                 error.location = Location(str(place[0]), int(place[1]))
             self.project.locate(error)
             raise
-        return self._first_results.setdefault((step, result.artifact.folder), result)
+        self._shared_jobs[result.artifact.folder] = job
+        return self._shared_results.setdefault((step, result.artifact.folder), result)
 
     def _get_ready(self, job: reruns.Keyed) -> None:
-        """Start on what the later steps need, unless they may all be cached."""
+        """Starts the shim's compiler and the worker's backends, unless all later steps may be cached."""
         if job.always_runs and self._may_be_idle():
             return
         if self.spec.verify.enabled and self.spec.target.family.needs_shim:
@@ -258,7 +225,7 @@ class Build:
         return self.session.may_be_idle
 
     def _lines(self) -> Lines:
-        """Those of the model as it is now, whichever edit of it the later steps ran on."""
+        """Returns the model's current source lines, even if later steps were cached for an earlier edit."""
         if not self._known_lines and steps.export in self.results:
             self._known_lines = json.loads((self.folder(steps.export) / LINES).read_bytes())
         return self._known_lines
@@ -272,7 +239,7 @@ class Build:
             self._require_fit(facts)
 
     def _require_fit(self, model: ExportFacts) -> None:
-        """What the spec could not be held to before the model was known."""
+        """Validates the parts of the spec that depend on the exported model."""
         if self.spec.needs_calibration and not (model.quantized or self.spec.data.calibration):
             hint = "the exported program is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
@@ -289,7 +256,7 @@ class Build:
             raise
 
     def log(self, error: QpipeError | None = None) -> str:
-        """Each step's output, and that of the step that failed."""
+        """Joins the output of each step, and of the one that failed."""
         parts = []
         for step in self.results:
             if (log := self.folder(step) / LOG).exists():
@@ -299,7 +266,7 @@ class Build:
         return "".join(parts)
 
     def dumps(self, error: QpipeError | None = None) -> list[Path]:
-        """The graph after each pass, in order, as far as the build got."""
+        """Lists the files of the graph after each pass, in order, as far as the build got."""
         folders = [*map(self.folder, self.results), *([error.folder] if error and error.folder else [])]
         return [file for folder in folders for file in sorted(folder.glob(f"{DUMPS}/*"))]
 

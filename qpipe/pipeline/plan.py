@@ -1,19 +1,22 @@
 """Say what a build would run, and why, without running it."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import chain
 
 from qpipe.cache import keys
 from qpipe.cache.store import Store
+from qpipe.checks import Evidence
+from qpipe.checks.budget import Budget
 from qpipe.errors import QpipeError
 from qpipe.facts import Facts
-from qpipe.facts.precision import Precision
-from qpipe.facts.search import GoalChoice
+from qpipe.facts.precision import Precision, PrecisionFacts
+from qpipe.facts.search import GoalChoice, SearchFacts
 from qpipe.jobs import Artifact
-from qpipe.pipeline import graph, precision, reruns, search, steps
+from qpipe.pipeline import graph, reruns, steps
 from qpipe.pipeline.graph import STAGES, Request, Step
 from qpipe.pipeline.project import Project
-from qpipe.pipeline.session import look_again, shim_key
+from qpipe.pipeline.session import Result, look_again, shim_key
 
 ALWAYS = "runs in every command"
 
@@ -42,15 +45,37 @@ def is_up_to_date(project: Project, cache: Store) -> bool:
     return False
 
 
+def remember(project: Project, cache: Store, results: Mapping[Step[Facts], Result], evidence: Evidence) -> None:
+    """Stores a build's inputs and choices, for the next plan to compare with."""
+    last = {step.name: result.inputs for step, result in results.items()}
+    if search := evidence.get(SearchFacts):
+        last["search"] = {"question": _goal_question(project), "chosen": search.chosen.model_dump_json()}
+    if precision := evidence.get(PrecisionFacts):
+        last["precision"] = {"question": _precision_question(project), "chosen": precision.chosen.model_dump_json()}
+    cache.remember(str(project.path), last)
+
+
+def _goal_question(project: Project) -> str:
+    """Digests everything but the quantized model that decides the choice for a goal."""
+    sections = {"goal", "target", "methods", "interface", "fixes", "firmware", "partitioner"}
+    return keys.digest([project.spec.model_dump(mode="json", include=sections), project.check(Budget).model_dump()])
+
+
+def _precision_question(project: Project) -> str:
+    """Digests everything but the model and its samples that decides the choice of a precision."""
+    asked = project.spec.model_dump(mode="json", include={"quantizer", "verify"})
+    return keys.digest([_goal_question(project), asked, [check.model_dump() for check in project.checks]])
+
+
 def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
     """Why each stage runs."""
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     spec, reasons = project.spec, dict[str, list[str]]()
-    if "auto" in spec.schemes and last.get("precision", {}).get("question") == precision.question(project):
+    if "auto" in spec.schemes and last.get("precision", {}).get("question") == _precision_question(project):
         spec = Precision.model_validate_json(last["precision"]["chosen"]).applied_to(spec)
     elif "auto" in spec.schemes:
         spec, reasons["quantize"] = Precision.plain(spec).applied_to(spec), ["the search for a precision runs"]
-    if spec.goal and last.get("search", {}).get("question") == search.question(project):
+    if spec.goal and last.get("search", {}).get("question") == _goal_question(project):
         spec = GoalChoice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
     elif spec.goal:
         reasons["serialize"] = [f"the search for the least {spec.goal} runs"]

@@ -14,11 +14,13 @@ from typing import Any
 from qpipe.cache import code, keys
 from qpipe.cache.files import visible_files, visible_folders
 from qpipe.errors import StageError, ToolError, UsageError
+from qpipe.facts import Facts
 from qpipe.host.tools import versions
 from qpipe.jobs import Artifact
 from qpipe.pipeline import inputs, project, reruns, steps
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.failures import Failures
+from qpipe.pipeline.graph import Step
 from qpipe.pipeline.session import Cancelled, Result, Session
 from qpipe.spec.fields import Reference
 from qpipe.sweep.space import Point
@@ -188,10 +190,10 @@ def _attempt_on_worker(
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(data)
             file.chmod(mode)
-        build = Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout)
-        results: dict[str, Result] = pickle.loads(given)
+        results, supplied = pickle.loads(given), dict[Step[Facts], Result]()
         for step in (x for x in _FIRST_STEPS if x.name in results):
             artifact = Artifact(Path(name, _GIVEN, step.name), results[step.name].artifact.identity)
-            build.supplied[step] = dataclasses.replace(results[step.name], artifact=artifact)
+            supplied[step] = dataclasses.replace(results[step.name], artifact=artifact)
+        build = Build(project.load(Path(name, _SPEC)), session, strict=strict, timeout=timeout, supplied=supplied)
         outcome = attempt(build, Path(out))
         return dataclasses.replace(outcome, files={name: bytes(content) for name, content in outcome.files.items()})

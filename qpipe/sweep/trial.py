@@ -12,6 +12,7 @@ from qpipe.outputs.folder import Content
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.project import Project
+from qpipe.pipeline.tuner import Tuner
 from qpipe.report.documents import Report
 from qpipe.sweep.results import Status
 
@@ -28,10 +29,12 @@ class TrialOutcome:
 
 def attempt(build: Build, out: Path) -> TrialOutcome:
     """The files are returned, not written, since this may run on another machine."""
+    tuner = Tuner(build)
     try:
-        report, files = publish.render(build, build.run(), out)
+        winner = tuner.tune()
+        report, files = publish.render(winner, winner.run(), out)
     except (UsageError, StageError) as error:
-        return failure(build, error)
+        return failure(tuner.build, error)
     if report.passed:
         return TrialOutcome("passed", None, report, files)
     finding = report.findings[0]

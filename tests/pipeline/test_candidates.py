@@ -1,4 +1,4 @@
-"""The order in which `scheme: auto` tries precisions, on made-up rankings."""
+"""Checks the order in which `scheme: auto` tries precisions, on made-up rankings."""
 
 import itertools
 import random
@@ -6,7 +6,7 @@ import random
 import pytest
 
 from qpipe.facts.precision import RankedLayer, RankedTensor, RankingFacts
-from qpipe.pipeline.ladder import Ladder, Rung
+from qpipe.pipeline.tuner.candidates import Candidate, PrecisionCandidates
 from qpipe.spec.quantizer_section import Override, Rule
 from qpipe.spec.sections import Spec
 
@@ -21,29 +21,29 @@ def layer(name, weights, noise):
     )
 
 
-def ladder(layers, tensors=(), **quantizer):
+def candidates(layers, tensors=(), **quantizer):
     keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}}
     spec = Spec.model_validate({"qpipe": 1, "target": {"name": "ethos-u55-128"}, "quantizer": quantizer, **keys})
-    return Ladder(RankingFacts(layers=layers, tensors=tensors), spec)
+    return PrecisionCandidates(RankingFacts(layers=layers, tensors=tensors), spec)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_nothing_much_smaller_than_a_rung_is_more_accurate(seed):
+def test_nothing_much_smaller_than_a_candidate_is_more_accurate(seed):
     draw = random.Random(seed)
-    made = ladder([layer(str(at), draw.randrange(64, 9000), draw.lognormvariate(0, 2)) for at in range(3)])
-    every = [Rung(bits) for bits in itertools.product(range(2, 9), repeat=3)]
+    made = candidates([layer(str(at), draw.randrange(64, 9000), draw.lognormvariate(0, 2)) for at in range(3)])
+    every = [Candidate(bits) for bits in itertools.product(range(2, 9), repeat=3)]
     assert (made.by_size[0].bits, made.by_size[-1].bits) == ((2, 2, 2), (8, 8, 8))
     assert made.by_size == sorted(made.by_size, key=made.bytes) == sorted(made.by_size, key=made.db)
-    for rung in made.by_size:
-        assert all(made.db(x) <= made.db(rung) for x in every if made.bytes(x) < 0.98 * made.bytes(rung))
+    for candidate in made.by_size:
+        assert all(made.db(x) <= made.db(candidate) for x in every if made.bytes(x) < 0.98 * made.bytes(candidate))
 
 
 def test_the_noisiest_tensors_are_widened_until_the_rest_do_not_matter():
     noises = {"loud": 1e-2, "fixed": 1e-3, "next": 1e-3, "faint": 1e-6}
     tensors = [RankedTensor(rules=[] if x == "fixed" else [Rule(call=x)], noise=noise) for x, noise in noises.items()]
-    made = ladder([layer("head", 100, 1)], tensors, overrides=[{"op": "add", "scheme": "float"}])
-    assert [rung.widened for rung in made.widenings(Rung((8,)))] == [0, 1, 2]
-    assert made.precision(Rung((5,), 2)).overrides == [
+    made = candidates([layer("head", 100, 1)], tensors, overrides=[{"op": "add", "scheme": "float"}])
+    assert [candidate.widened for candidate in made.widenings(Candidate((8,)))] == [0, 1, 2]
+    assert made.precision(Candidate((5,), 2)).overrides == [
         Override(op="add", scheme="float"),
         Override(call="loud", scheme="a16w8"),
         Override(call="next", scheme="a16w8"),
@@ -52,7 +52,7 @@ def test_the_noisiest_tensors_are_widened_until_the_rest_do_not_matter():
 
 
 def test_a_16_bit_tensor_takes_the_place_of_more_bits_only_where_it_is_cheaper():
-    made = ladder([layer("head", 40_000, 1)], [RankedTensor(rules=[Rule(call="loud")], noise=1e-3)])
+    made = candidates([layer("head", 40_000, 1)], [RankedTensor(rules=[Rule(call="loud")], noise=1e-3)])
     path = made.with_wide_tensors(made.by_size)
     assert path == sorted(path, key=made.bytes) == sorted(path, key=made.db)
-    assert (Rung((2,)) in path, Rung((8,)) in path, Rung((8,), 1) in path) == (True, False, True)
+    assert (Candidate((2,)) in path, Candidate((8,)) in path, Candidate((8,), 1) in path) == (True, False, True)

@@ -1,0 +1,111 @@
+"""Takes each precision only as far as the search asks: measured on calibration samples, estimated, or judged."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from qpipe.checks import Finding
+from qpipe.checks.accuracy import Accuracy
+from qpipe.checks.budget import Budget
+from qpipe.checks.quantization_error import QuantizationError
+from qpipe.facts.precision import Attempt, Fidelity, Precision
+from qpipe.facts.program import ProgramFacts
+from qpipe.pipeline import steps
+from qpipe.pipeline.graph import Step
+from qpipe.pipeline.tuner.candidates import Candidate, PrecisionCandidates
+from qpipe.pipeline.tuner.trials import TrialBuild, Trials, describe
+
+
+@dataclass(kw_only=True)
+class PrecisionTrial(TrialBuild):
+    fidelity: Fidelity
+    is_compiled: bool = False
+    is_judged: bool = False
+    score: float | None = None
+    judged_db: float = math.inf
+    inaccuracy: Finding | None = None
+
+    @property
+    def is_too_inaccurate(self) -> bool:
+        return bool(self.inaccuracy and self.inaccuracy.severity == "error")
+
+    @property
+    def fits(self) -> bool:
+        return bool(self.program) and not self.over_budget and not self.problem
+
+    def gravest_inaccuracy(self) -> Finding | None:
+        found = (x for x in self.build.verdict().findings if x.check in (Accuracy.name, QuantizationError.name))
+        return min(found, key=lambda x: x.severity != "error", default=None)
+
+
+class PrecisionTrials(Trials[Candidate, PrecisionTrial]):
+    label = "precision"
+    judges_model = True
+
+    @cached_property
+    def candidates(self) -> PrecisionCandidates:
+        return PrecisionCandidates(self.build(Precision.plain(self.spec)).need(steps.rank), self.spec)
+
+    def measure(self, candidate: Candidate) -> PrecisionTrial:
+        if candidate not in self.tried:
+            build = self.build(self.candidates.precision(candidate))
+            fidelity = build.need(steps.recover).fidelity
+            assert fidelity
+            self.tried[candidate] = PrecisionTrial(build, fidelity=fidelity)
+            self._announce(candidate, f"{fidelity.sqnr_db:.1f} dB on calibration samples")
+        return self.tried[candidate]
+
+    def estimate(self, candidate: Candidate) -> PrecisionTrial:
+        if not (trial := self.measure(candidate)).is_compiled:
+            self._compile(candidate, steps.sketch)
+            size = f"{self.size(candidate):,} bytes" + (", over budget" if trial.over_budget else "")
+            self._announce(candidate, trial.problem or size)
+        return trial
+
+    def judge(self, candidate: Candidate) -> PrecisionTrial:
+        """Runs the checks on a candidate. One that is inaccurate as a quantized graph is not compiled."""
+        if (trial := self.measure(candidate)).is_judged:
+            return trial
+        trial.is_judged, measured = True, trial.build.need(steps.measure)
+        trial.score, trial.judged_db = measured.quantized_score, min(x.judged_db for x in measured.outputs)
+        trial.inaccuracy = self.project.check(Accuracy).shortfall(measured) or trial.gravest_inaccuracy()
+        if not trial.inaccuracy:
+            self._compile(candidate, steps.serialize)
+        if trial.program and not trial.inaccuracy:
+            if self.spec.verify.enabled:
+                trial.score = trial.build.need(steps.evaluate).score
+            trial.inaccuracy = trial.gravest_inaccuracy()
+            trial.problem = trial.first_error(Accuracy, QuantizationError, Budget) or trial.problem
+        self._announce(candidate, self.record(candidate).problem or "accurate enough")
+        return trial
+
+    def _compile(self, candidate: Candidate, step: Step[ProgramFacts]) -> None:
+        trial = self.tried[candidate]
+        trial.is_compiled = True
+        if (program := trial.compile(step)) and candidate.widened and program.cpu_operators:
+            narrow = self.estimate(Candidate(candidate.bits)).program
+            if narrow and program.cpu_operators > narrow.cpu_operators:
+                trial.problem = "its 16-bit layers leave more work to the CPU"
+
+    def size(self, candidate: Candidate) -> int:
+        """Predicts the .pte's size. The ranking gives the weights' part, and the nearest compiled program the rest."""
+        own = self.candidates.bytes
+        built = {x: trial.program.bytes for x, trial in self.tried.items() if trial.program}
+        nearest = min(built, key=lambda x: (x != candidate, abs(own(x) - own(candidate))), default=None)
+        return own(candidate) + (built[nearest] - own(nearest) if nearest else 0)
+
+    def record(self, candidate: Candidate) -> Attempt:
+        trial = self.tried[candidate]
+        return Attempt(
+            weight_bits=round(self.candidates.mean_bits(candidate), 2),
+            wide_tensors=candidate.widened,
+            pte_bytes=self.size(candidate),
+            fidelity=trial.fidelity,
+            figures=trial.figures,
+            over_budget=trial.over_budget,
+            score=trial.score,
+            problem=trial.problem or (trial.inaccuracy and describe(trial.inaccuracy)),
+        )
+
+    def _announce(self, candidate: Candidate, news: str) -> None:
+        self.announce(candidate, f"{self.record(candidate)}: {news}")
