@@ -1,1 +1,1 @@
-"""Build many variants of a spec, and find the best."""
+"""Builds many variants of a spec, and finds the best."""

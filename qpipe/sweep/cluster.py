@@ -1,4 +1,4 @@
-"""Run trials on Dask workers that share no files with this machine or with each other."""
+"""Runs trials on Dask workers that share no files with this machine or with each other."""
 
 import dataclasses
 import functools
@@ -7,9 +7,10 @@ import pickle
 import tempfile
 import threading
 import uuid
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from qpipe.cache import code, keys
 from qpipe.cache.files import visible_files, visible_folders
@@ -38,54 +39,45 @@ def toolchain(tools: tuple[str, ...]) -> dict[str, str]:
 
 def _require_toolchain(worker: str, theirs: object, ours: dict[str, str]) -> None:
     if not isinstance(theirs, dict):
-        raise ToolError(
-            f"the Dask worker {worker} cannot run qpipe: {theirs}", hint="install it there, or stop that worker"
-        )
-    if differences := [
-        f"{tool} {theirs.get(tool, 'missing')} for {ours[tool]}" for tool in ours if theirs.get(tool) != ours[tool]
-    ]:
-        message = (
-            f"the Dask worker {worker} has another toolchain, which would build other bytes: {', '.join(differences)}"
-        )
+        hint = "install it there, or stop that worker"
+        raise ToolError(f"the Dask worker {worker} cannot run qpipe: {theirs}", hint=hint)
+    if differing := [tool for tool in ours if theirs.get(tool) != ours[tool]]:
+        listed = ", ".join(f"{tool} {theirs.get(tool, 'missing')} for {ours[tool]}" for tool in differing)
+        message = f"the Dask worker {worker} has another toolchain, which would build other bytes: {listed}"
         raise ToolError(message, hint="install the same versions there, or stop that worker")
 
 
-class Cluster(AbstractContextManager["Cluster"]):
-    def __init__(self, address: str, session: Session, points: list[Point]) -> None:
-        try:
-            import distributed
-        except ModuleNotFoundError:
-            raise ToolError("--scheduler needs Dask", hint="install qpipe with its `dask` extra") from None
-        self.session, self._dask = session, distributed
-        self._tools = tuple(sorted({tool for x in points if x.project for tool in x.project.spec.target.family.tools}))
-        self._sweep = uuid.uuid4().hex
+@contextmanager
+def connect(address: str, session: Session, points: list[Point]) -> Iterator[Callable[[Build, Path], TrialOutcome]]:
+    """Checks the workers' toolchains, and yields the function that runs a trial on one of them."""
+    try:
+        import distributed
+    except ModuleNotFoundError:
+        raise ToolError("--scheduler needs Dask", hint="install qpipe with its `dask` extra") from None
+    tools = tuple(sorted({tool for x in points if x.project for tool in x.project.spec.target.family.tools}))
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        hint = "start one with `dask scheduler`"
+        raise UsageError(f"cannot reach a Dask scheduler at {address}: {error}", hint=hint) from None
+    with closing(client):
+        workers = client.scheduler_info(n_workers=-1)["workers"]
+        for worker, theirs in client.run(toolchain, tools, on_error="return").items():
+            _require_toolchain(f"{workers.get(worker, {}).get('name', '')} ({worker})", theirs, toolchain(tools))
+        if not workers:
+            session.progress.say("the scheduler has no workers yet; start some with `dask worker`")
+        yield _Cluster(client, tools).attempt
+
+
+class _Cluster:
+    def __init__(self, client: Any, tools: tuple[str, ...]) -> None:
+        self._client, self._tools, self._sweep = client, tools, uuid.uuid4().hex
         self._files: dict[str, Any] = {}
         self._guard = threading.Lock()
-        try:
-            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError) as error:
-            raise UsageError(
-                f"cannot reach a Dask scheduler at {address}: {error}", hint="start one with `dask scheduler`"
-            ) from None
-
-    def __enter__(self) -> "Cluster":
-        try:
-            workers = self._client.scheduler_info(n_workers=-1)["workers"]
-            for address, theirs in self._client.run(toolchain, self._tools, on_error="return").items():
-                _require_toolchain(
-                    f"{workers.get(address, {}).get('name', '')} ({address})", theirs, toolchain(self._tools)
-                )
-        except BaseException:
-            self._client.close()
-            raise
-        if not workers:
-            self.session.progress.say("the scheduler has no workers yet; start some with `dask worker`")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._client.close()
 
     def attempt(self, build: Build, out: Path) -> TrialOutcome:
+        from distributed import CancelledError, KilledWorker
+
         try:
             given = _run_sources(build)
         except (UsageError, StageError) as error:
@@ -108,22 +100,20 @@ class Cluster(AbstractContextManager["Cluster"]):
             (self._sweep, str(out), build.strict, build.timeout, self._tools, toolchain(self._tools)),
             key=f"qpipe-trial-{out.name}-{uuid.uuid4().hex}",
         )
-        while not self.session.cancelled.wait(0.05):
+        while not build.session.cancelled.wait(0.05):
             if future.done():
                 try:
-                    outcome: TrialOutcome = future.result()
-                except self._dask.KilledWorker:
+                    return cast(TrialOutcome, future.result())
+                except KilledWorker:
                     return TrialOutcome("crashed", "every Dask worker that took it died")
-                except self._dask.CancelledError:
-                    raise StageError(
-                        "the connection to the Dask scheduler was lost", hint="run the sweep again"
-                    ) from None
-                return outcome
+                except CancelledError:
+                    hint = "run the sweep again"
+                    raise StageError("the connection to the Dask scheduler was lost", hint=hint) from None
         future.cancel()
         raise Cancelled
 
     def _upload(self, file: Path) -> Any:
-        """As a task named by the digest: it travels once, and unlike scattered data it survives a worker's death."""
+        """Sends a file once, as a task named by its digest. Unlike scattered data, that survives a worker's death."""
         digest = keys.file_digest(file)
         with self._guard:
             if digest not in self._files:
@@ -132,7 +122,7 @@ class Cluster(AbstractContextManager["Cluster"]):
 
 
 def _run_sources(build: Build) -> dict[str, Result]:
-    """The code of the model and of the data runs here, once, so that all workers start from what it gave."""
+    """Runs the code of the model and of the data here, once, so that all workers start from what it gave."""
     wanted = [step for step in _FIRST_STEPS if step.wanted(build.spec)]
     for step in wanted:
         build.need(step)
@@ -140,7 +130,7 @@ def _run_sources(build: Build) -> dict[str, Result]:
 
 
 def _inputs(build: Build) -> list[Path]:
-    """The files that the spec names. Fixes and metrics run on the workers, so the modules beside them come along."""
+    """Lists the files that the spec names, and the modules beside its fixes and metrics, which run on the workers."""
     later = [x for _, x in keys.leaves([build.spec.fixes, build.spec.verify]) if isinstance(x, Reference)]
     neighbours = [
         file for code in later for file in (code.file or code.local_file() or code.folder / "_").parent.glob("*.py")
@@ -155,13 +145,13 @@ def _inputs(build: Build) -> list[Path]:
 
 
 def _with_contents(path: Path) -> list[Path]:
-    """Empty folders too, since one may be a class."""
+    """Lists a path and all below it, including empty folders, since one may be a class of a data set."""
     return [path, *visible_folders(path), *visible_files(path)] if path.is_dir() else [path]
 
 
 @functools.lru_cache(8)
 def _memory_of(sweep: str) -> tuple[Failures, reruns.Given]:
-    """On a worker, where each trial has a session of its own."""
+    """Holds what a sweep's trials share on a worker, where each has a session of its own."""
     return Failures(), reruns.Given()
 
 
@@ -176,9 +166,8 @@ def _attempt_on_worker(
     from distributed import get_worker
 
     sweep, out, strict, timeout, tools, wanted = settings
-    _require_toolchain(
-        f"{get_worker().name} ({get_worker().address})", toolchain(tools), wanted
-    )  # it may have joined late
+    # This worker may have joined after the sweep began.
+    _require_toolchain(f"{get_worker().name} ({get_worker().address})", toolchain(tools), wanted)
     with tempfile.TemporaryDirectory(prefix="qpipe-trial-") as name, Session() as session:
         failures, earlier = _memory_of(sweep)
         session.failures = dataclasses.replace(failures, home=Path(name))

@@ -1,4 +1,4 @@
-"""Join the shards of a sweep."""
+"""Joins the shards of a sweep."""
 
 from pathlib import Path
 
@@ -34,7 +34,7 @@ def merge(paths: list[Path], out: Path) -> SweepResult:
 
 
 def _moved(trial: Trial, shard: SweepResult, home: Path, out: Path) -> Trial:
-    """A CI job may have kept only the results, in which case a trial's paths stay as they were."""
+    """Copies a trial's files to `out`. If a CI job has kept only the results, the trial's paths stay as they were."""
     source, target = trial_folder(home, trial.number), trial_folder(out, trial.number)
     if not (source / SPEC).is_file():
         return trial

@@ -1,4 +1,4 @@
-"""Lay out the trade-off plot."""
+"""Lays out the trade-off plot."""
 
 from dataclasses import dataclass
 
@@ -15,12 +15,12 @@ class Plot:
     """The Pareto front comes last, so that it is drawn on top."""
     labels: list[tuple[float, float, str]]
     front: str
-    """As the points of a polyline. With more than two objectives the front is no curve, and this is empty."""
+    """This holds the points of a polyline. It is empty unless the front is a curve, which takes two objectives."""
 
 
 def draw(result: SweepResult) -> Plot | None:
-    """The first objective against the second, or against the trial's number."""
-    names = [name for name in result.objectives if any(trial.metrics.get(name) is not None for trial in result.trials)]
+    """Plots the first objective against the second, or else against the trial's number."""
+    names = list(filter(result.is_measured, result.objectives))
     pairs = [
         (trial.metrics.get(names[1]) if names[1:] else trial.number, trial.metrics.get(names[0]), trial)
         for trial in sorted(result.trials, key=lambda trial: (trial.pareto, trial.status == "passed"))
@@ -28,10 +28,8 @@ def draw(result: SweepResult) -> Plot | None:
     ]
     if not (measured := [(x, y, trial) for x, y, trial in pairs if x is not None and y is not None]):
         return None
-    titles = [f"{name} ({'higher' if result.objectives[name] == 'max' else 'lower'} is better)" for name in names] + [
-        "trial"
-    ]
-    across = axes.across(titles[1], [x for x, _, _ in measured])
+    titles = [f"{name} ({'higher' if result.objectives[name] == 'max' else 'lower'} is better)" for name in names]
+    across = axes.across(titles[1] if names[1:] else "trial", [x for x, _, _ in measured])
     up = axes.up(titles[0], [y for _, y, _ in measured])
     dots = [(across.at(x), up.at(y), trial) for x, y, trial in measured]
     best: dict[tuple[float, float], list[str]] = {}

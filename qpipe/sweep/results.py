@@ -1,4 +1,4 @@
-"""A sweep's results, and its Pareto front. The keys are public: add to them, and never rename."""
+"""Holds a sweep's results and finds its Pareto front. The keys are public: add to them, and never rename one."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,6 +10,7 @@ from qpipe.facts import Facts
 from qpipe.report.documents import PteFile
 
 RESULTS = "results.json"
+Direction = Literal["max", "min"]
 Status = Literal["passed", "infeasible", "invalid", "crashed", "timeout"]
 
 
@@ -21,13 +22,13 @@ class Trial(Facts):
     warnings: int = 0
     pte: PteFile | None = None
     spec: str | None = None
-    """A file that builds the same bytes with `qpipe build`."""
+    """`qpipe build` makes the same bytes from this file."""
     metrics: dict[str, int | float | None] = {}
     pareto: bool = False
 
 
 class SweepResult(Facts):
-    """The result of `qpipe sweep`."""
+    """Holds the result of `qpipe sweep`."""
 
     format: Literal[1] = 1
     status: Literal["passed", "failed", "interrupted"]
@@ -36,21 +37,22 @@ class SweepResult(Facts):
     digest: str
     shard: tuple[int, int] | None = None
     axes: list[str]
-    objectives: dict[str, Literal["max", "min"]]
+    objectives: dict[str, Direction]
     trials: list[Trial]
 
     @property
     def passed(self) -> bool:
-        """Whether any trial is feasible."""
+        """Tells whether any trial is feasible."""
         return self.status == "passed"
 
     def with_trials(self, trials: list[Trial]) -> Self:
         best = pareto_front(trials, self.objectives)
-        marked = [
-            trial.model_copy(update={"pareto": trial.number in best})
-            for trial in sorted(trials, key=lambda x: x.number)
-        ]
+        in_order = sorted(trials, key=lambda trial: trial.number)
+        marked = [trial.model_copy(update={"pareto": trial.number in best}) for trial in in_order]
         return self.model_copy(update={"trials": marked, "status": "passed" if best else "failed"})
+
+    def is_measured(self, metric: str) -> bool:
+        return any(trial.metrics.get(metric) is not None for trial in self.trials)
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -63,8 +65,8 @@ class SweepResult(Facts):
             raise UsageError(f"{file} does not hold a sweep's results: {error.errors()[0]['msg']}") from None
 
 
-def costs(trial: Trial, objectives: dict[str, Literal["max", "min"]]) -> tuple[float, ...]:
-    """Lower is better, and a metric that a trial lacks is the worst possible."""
+def costs(trial: Trial, objectives: dict[str, Direction]) -> tuple[float, ...]:
+    """Turns the objectives into costs to minimize. A metric that the trial lacks costs infinitely much."""
     values = (trial.metrics.get(name) if trial.status == "passed" else None for name in objectives)
     return tuple(
         float("inf") if x is None else x if goal == "min" else -x
@@ -72,13 +74,11 @@ def costs(trial: Trial, objectives: dict[str, Literal["max", "min"]]) -> tuple[f
     )
 
 
-def pareto_front(trials: list[Trial], objectives: dict[str, Literal["max", "min"]]) -> set[int]:
-    """The feasible trials that no other matches in every objective and beats in one."""
+def pareto_front(trials: list[Trial], objectives: dict[str, Direction]) -> set[int]:
+    """Finds the feasible trials that no other matches in every objective and beats in one."""
     front: list[tuple[tuple[float, ...], int]] = []
     # In this order, whatever beats a trial comes before it.
-    for cost, number in sorted(
-        (costs(trial, objectives), trial.number) for trial in trials if trial.status == "passed"
-    ):
+    for cost, number in sorted((costs(x, objectives), x.number) for x in trials if x.status == "passed"):
         if not any(other != cost and all(x <= y for x, y in zip(other, cost, strict=True)) for other, _ in front):
             front.append((cost, number))
     return {number for _, number in front}

@@ -1,4 +1,4 @@
-"""Run a sweep.
+"""Runs a sweep.
 
 Trials need no scheduler of their own to share work. Each runs in a thread, a lock on each cache key lets one of them
 do a step while the others wait for it, and the session lets only so many steps use a core at once.
@@ -8,20 +8,21 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qpipe.errors import UsageError
 from qpipe.outputs.folder import Folder
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Session
-from qpipe.sweep import tables, tpe
+from qpipe.sweep import cluster, tables, tpe
 from qpipe.sweep.results import RESULTS, SweepResult, Trial
 from qpipe.sweep.space import Point, Space
 from qpipe.sweep.trial import SPEC, TrialOutcome, attempt, standalone_spec
 
 _THREADS = 64
-"""Most are waiting for a shared step, and the few that are not have to be enough to fill the cores."""
+"""Most threads wait for a shared step, and the few that do not have to be enough to fill the cores."""
 
 
 def trial_folder(out: Path, number: int) -> Path:
@@ -44,7 +45,7 @@ def run(
     space: Space, out: Path, session: Session, *, scheduler: str | None, shard: str | None, strict: bool
 ) -> SweepResult:
     part, points, spec = _shard(shard, space), space.points(), space.spec
-    if part:  # in runs, since neighbours share the most work
+    if part:  # a shard takes consecutive points, since neighbours share the most work
         points = points[len(points) * (part[0] - 1) // part[1] : len(points) * part[0] // part[1]]
     Folder(out, RESULTS).require_free(tables.FILES)
     empty = SweepResult(
@@ -57,12 +58,7 @@ def run(
         objectives=spec.objectives,
         trials=[],
     )
-    with ExitStack() as stack:
-        execute: Callable[[Build, Path], TrialOutcome] = attempt
-        if scheduler:
-            from qpipe.sweep.cluster import Cluster
-
-            execute = stack.enter_context(Cluster(scheduler, session, points)).attempt
+    with cluster.connect(scheduler, session, points) if scheduler else nullcontext(attempt) as execute:
         sweep = _Sweep(space, out, session, execute, strict, len(points))
         try:
             if spec.search.kind == "tpe":
@@ -80,26 +76,16 @@ def run(
     return result
 
 
+@dataclass
 class _Sweep:
-    def __init__(
-        self,
-        space: Space,
-        out: Path,
-        session: Session,
-        execute: Callable[[Build, Path], TrialOutcome],
-        strict: bool,
-        total: int,
-    ) -> None:
-        self.space, self.out, self.session, self.execute, self.strict, self.total = (
-            space,
-            out,
-            session,
-            execute,
-            strict,
-            total,
-        )
-        self.trials: list[Trial] = []
-        self._guard = threading.Lock()
+    space: Space
+    out: Path
+    session: Session
+    execute: Callable[[Build, Path], TrialOutcome]
+    strict: bool
+    total: int
+    trials: list[Trial] = field(default_factory=list)
+    _guard: threading.Lock = field(default_factory=threading.Lock)
 
     def build(self, points: list[Point]) -> list[Trial]:
         with ThreadPoolExecutor(_THREADS) as threads:
@@ -117,9 +103,8 @@ class _Sweep:
         trial = Trial(number=point.number, params=point.params, status="invalid", reason=point.why_invalid)
         if point.project:
             folder = trial_folder(self.out, point.number)
-            outcome = self.execute(
-                Build(point.project, self.session, strict=self.strict, timeout=self.space.spec.timeout), folder
-            )
+            build = Build(point.project, self.session, strict=self.strict, timeout=self.space.spec.timeout)
+            outcome = self.execute(build, folder)
             Folder(folder).write({SPEC: standalone_spec(point.project), **outcome.files})
             trial = trial.model_copy(
                 update={"status": outcome.status, "reason": outcome.reason, "spec": str(folder / SPEC)}

@@ -1,11 +1,11 @@
-"""The sweep spec, and the points that it describes."""
+"""Defines the sweep spec, and lists the points that it describes."""
 
+import itertools
 import json
 import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -22,45 +22,45 @@ from qpipe.spec.fields import Arguments, ExistingFile, Lower, Section
 from qpipe.spec.sections import FileName, FormatVersion
 from qpipe.spec.tree import Node
 from qpipe.spec.validate import UnknownKeyError, validate
+from qpipe.sweep.results import Direction
 
 MAX_POINTS = 10_000
-Direction = Literal["max", "min"]
 
 
 class Search(Section):
-    """Which points to build."""
+    """Says which points to build."""
 
     kind: Annotated[Literal["grid", "random", "tpe"], Lower] = "grid"
     """`tpe` learns from the trials so far, and needs the `optuna` extra."""
     trials: Annotated[int, Field(gt=0, le=MAX_POINTS)] = 20
-    """How many, for `random` and `tpe`."""
+    """`random` and `tpe` build this many points."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
-    """For `random` and `tpe`."""
+    """This seeds `random` and `tpe`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _short_form(cls, data: Any) -> Any:
+    def _from_shorthand(cls, data: Any) -> Any:
         return {"kind": data} if isinstance(data, str) else data
 
 
 class SweepSpec(Section):
-    """Variants of one spec."""
+    """Describes variants of one spec."""
 
     qpipe: FormatVersion
-    """The format's version."""
+    """This is the version of the format."""
     name: FileName | None = None
-    """By default the stem of the file."""
+    """It defaults to the stem of the file."""
     base: ExistingFile
-    """The spec that every trial starts from."""
+    """Every trial starts from this spec."""
     axes: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], Field(min_length=1)]
-    """For any dotted path of the spec, the values to try."""
+    """Each axis is a dotted path of the spec, with the values to try for it."""
     exclude: list[Arguments] = []
-    """Leaves out each point that has all the values of one of these maps."""
+    """A point is left out if it has all the values of one of these maps."""
     search: Search = Search()
     objectives: dict[str, Annotated[Direction, Lower]] = {"sqnr_db": "max", "pte_bytes": "min"}
-    """Metrics of the report, each with `max` or `min`. The plot shows the first two."""
+    """Each objective is a metric of the report, with `max` or `min`. The plot shows the first two."""
     timeout: PositiveFloat | None = None
-    """Seconds of work after which a trial is stopped."""
+    """A trial is stopped after this many seconds of work."""
 
     @model_validator(mode="after")
     def _names_exist(self) -> Self:
@@ -88,7 +88,7 @@ def _matches(value: Any, excluded: Any) -> bool:
 @dataclass(frozen=True)
 class Point:
     number: int
-    """Its place in the whole grid, whichever search or shard builds it."""
+    """This is the point's place in the whole grid, whichever search or shard builds it."""
     params: dict[str, Any]
     project: Project | None
     why_invalid: str | None = None
@@ -125,15 +125,14 @@ class Space:
         return number
 
     def point(self, number: int) -> Point | None:
-        """None if it is excluded. A mistyped axis is an error, since no value could make it right."""
+        """Returns None for an excluded point. A mistyped axis raises, since no value could make it right."""
         choices, rest = list[int](), number
         for values in reversed(self.spec.axes.values()):
             rest, choice = divmod(rest, len(values))
             choices.insert(0, choice)
-        params = {axis: self._values[axis][choice] for axis, choice in zip(self.spec.axes, choices, strict=True)}
-        if any(
-            rule and all(_matches(params[axis], value) for axis, value in rule.items()) for rule in self.spec.exclude
-        ):
+        chosen = {axis: values[at] for (axis, values), at in zip(self.spec.axes.items(), choices, strict=True)}
+        params = json.loads(json.dumps(chosen))  # plain values, without their places in the spec
+        if any(rule and all(_matches(params[axis], rule[axis]) for axis in rule) for rule in self.spec.exclude):
             return None
         tree = self._with_choices(tuple(choices))
         try:
@@ -145,13 +144,8 @@ class Space:
                 raise
             return Point(number, params, None, error.message)
 
-    @cached_property
-    def _values(self) -> dict[str, list[Any]]:
-        found: dict[str, list[Any]] = json.loads(json.dumps(self.tree.value["axes"].plain()))
-        return found
-
     def _with_choices(self, choices: tuple[int, ...]) -> Node:
-        """The base, with a value on each of the first so many axes. Neighbouring points share all but the last."""
+        """Sets the first few axes in the base spec. It keeps the partial trees, which neighbouring points share."""
         if not choices:
             return self.base
         if (first := choices[:-1]) not in self._trees:
@@ -161,7 +155,7 @@ class Space:
         return merging.assign(self._trees[first], axis, chosen)
 
     def _is_swept(self, key: tuple[str | int, ...]) -> bool:
-        """Whether the sweep could be to blame for an error at a key. A target has a say in all but these."""
+        """Tells whether an axis could have caused an error at a key. The target affects all but four sections."""
         return key[0] not in ("model", "data", "qpipe", "checks") or any(
             axis.partition(".")[0] == key[0] for axis in self.spec.axes
         )
@@ -174,7 +168,7 @@ class Space:
         return False
 
     def shuffled(self) -> Iterator[Point]:
-        """Valid points in a seeded order, without listing a grid that may be huge."""
+        """Yields valid points in a seeded order, without listing a grid that may be huge."""
         generator, seen = random.Random(self.spec.search.seed), set[int]()
         while len(seen) < min(self.size, 10 * MAX_POINTS):
             if (number := generator.randrange(self.size)) not in seen:
@@ -183,10 +177,10 @@ class Space:
                     yield point
 
     def points(self) -> list[Point]:
-        """All that a grid or a random search will build, validated before any is."""
+        """Lists the points of a grid or a random search, so that all are validated before any is built."""
         if self.spec.search.kind == "grid":
             return list(filter(None, map(self.point, range(self.size))))
-        return [point for _, point in zip(range(self.spec.search.trials), self.shuffled(), strict=False)]
+        return list(itertools.islice(self.shuffled(), self.spec.search.trials))
 
     def describe(self) -> str:
         points = self.points()
@@ -201,9 +195,6 @@ def load(path: Path) -> Space:
     space = Space(path, spec, tree, merging.load(spec.base))
     if spec.search.kind == "grid" and space.size > MAX_POINTS:
         hint = "use fewer values, or search: {kind: random, trials: 100}"
-        raise UsageError(
-            f"the grid has {space.size:,} points, and the limit is {MAX_POINTS:,}",
-            hint=hint,
-            location=tree.value["axes"].key_location,
-        )
+        message = f"the grid has {space.size:,} points, and the limit is {MAX_POINTS:,}"
+        raise UsageError(message, hint=hint, location=tree.value["axes"].key_location)
     return space

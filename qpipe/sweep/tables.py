@@ -1,4 +1,4 @@
-"""A sweep's results as a terminal table, CSV, JSON and a page."""
+"""Writes a sweep's results as a terminal table, CSV, JSON and an HTML page."""
 
 import csv
 import io
@@ -24,42 +24,26 @@ def text(value: Any) -> str:
 
 
 def _headline_metrics(result: SweepResult) -> list[str]:
-    usual = (name for name in ("top1", "sqnr_db", "npu_cycles", "ram_bytes", "pte_bytes") if _is_measured(name, result))
+    usual = filter(result.is_measured, ("top1", "sqnr_db", "npu_cycles", "ram_bytes", "pte_bytes"))
     return list(dict.fromkeys([*result.objectives, *usual]))
 
 
-def _is_measured(name: str, result: SweepResult) -> bool:
-    return any(trial.metrics.get(name) is not None for trial in result.trials)
-
-
 def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula, unless an apostrophe comes first."""
+    """Puts an apostrophe before text that starts like a formula, which a spreadsheet would otherwise run."""
     if value is None or isinstance(value, int | float):
         return value
     return f"'{text(value)}" if text(value).lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r")) else text(value)
 
 
 def as_csv(result: SweepResult) -> bytes:
-    metrics, out = [name for name in METRICS if name in result.objectives or _is_measured(name, result)], io.StringIO()
-    rows: list[list[Any]] = [
-        ["trial", *result.axes, "status", "pareto", *metrics, "warnings", "reason", "pte", "sha256", "spec"]
-    ]
+    metrics = [name for name in METRICS if name in result.objectives or result.is_measured(name)]
+    writer = csv.writer(out := io.StringIO())
+    header = "trial", *result.axes, "status", "pareto", *metrics, "warnings", "reason", "pte", "sha256", "spec"
+    writer.writerow(map(_cell, header))
     for trial in result.trials:
-        files = (trial.pte and trial.pte.path, trial.pte and trial.pte.sha256, trial.spec)
-        measured = map(trial.metrics.get, metrics)
-        rows.append(
-            [
-                trial.number,
-                *trial.params.values(),
-                trial.status,
-                trial.pareto,
-                *measured,
-                trial.warnings,
-                trial.reason,
-                *files,
-            ]
-        )
-    csv.writer(out).writerows([map(_cell, row) for row in rows])
+        outcome = trial.status, trial.pareto, *map(trial.metrics.get, metrics), trial.warnings, trial.reason
+        files = trial.pte and trial.pte.path, trial.pte and trial.pte.sha256, trial.spec
+        writer.writerow(map(_cell, (trial.number, *trial.params.values(), *outcome, *files)))
     return out.getvalue().encode("ascii" if out.getvalue().isascii() else "utf-8-sig")  # Excel needs the mark
 
 
@@ -80,15 +64,12 @@ def summary(result: SweepResult) -> Text:
         for trial in result.trials
     ]
     table = terminal.table([("", "trial", *result.axes, "status", *metrics, ""), *rows], header=True)
-    counts = ", ".join(
-        f"{count} {status}" for status, count in Counter(trial.status for trial in result.trials).items()
-    )
+    statuses = Counter(trial.status for trial in result.trials)
+    counts = ", ".join(f"{count} {status}" for status, count in statuses.items()) or "no trials"
     goals = ", ".join(f"{goal} {name}" for name, goal in result.objectives.items())
-    table.append(
-        f"\n\n{counts or 'no trials'}; "
-        + (f"* marks the Pareto front for {goals}" if result.passed else "no trial is feasible")
-    )
+    legend = f"* marks the Pareto front for {goals}" if result.passed else "no trial is feasible"
+    table.append(f"\n\n{counts}; {legend}")
     for name in result.objectives:
-        if result.passed and not _is_measured(name, result):
+        if result.passed and not result.is_measured(name):
             table.append(f"\nwarning: no trial has the objective {name}", "yellow")
     return table.append(f"\n{display(Path(result.folder, 'results.html'))} has the plot")

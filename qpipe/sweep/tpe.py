@@ -1,4 +1,4 @@
-"""Choose trials with Optuna's tree-structured Parzen estimator."""
+"""Chooses trials with Optuna's tree-structured Parzen estimator."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from qpipe.sweep.results import Trial, costs
 from qpipe.sweep.space import Point, Space
 
 _BATCH = 4
-"""Fixed, so that the same trials are chosen whatever the number of cores, and a resumed sweep finds them cached."""
+"""This is fixed, so that any number of cores chooses the same trials, and a resumed sweep finds them cached."""
 
 
 def search(space: Space, build: Callable[[list[Point]], list[Trial]]) -> None:
@@ -27,7 +27,7 @@ def search(space: Space, build: Callable[[list[Point]], list[Trial]]) -> None:
     tried: set[int] = set()
 
     def propose() -> Point | None:
-        """The estimator's choice, or any new point once it has only repeats and invalid ones to offer."""
+        """Returns the estimator's choice, or any new point once it offers only repeats and invalid ones."""
         for _ in range(10):
             study.tell(asked := study.ask(choices), state=optuna.trial.TrialState.FAIL)  # what counts is added below
             point = space.point(space.number([asked.params[axis] for axis in spec.axes]))

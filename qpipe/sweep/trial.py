@@ -1,4 +1,4 @@
-"""One trial: an ordinary build, of which no outcome stops the sweep."""
+"""Runs one trial, which is an ordinary build whose failure does not stop the sweep."""
 
 import os
 from dataclasses import dataclass, field
@@ -13,6 +13,7 @@ from qpipe.pipeline.builder import Build
 from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.tuner import Tuner
+from qpipe.pipeline.tuner.trials import describe
 from qpipe.report.documents import Report
 from qpipe.sweep.results import Status
 
@@ -28,7 +29,7 @@ class TrialOutcome:
 
 
 def attempt(build: Build, out: Path) -> TrialOutcome:
-    """The files are returned, not written, since this may run on another machine."""
+    """Returns the files without writing them, since this may run on another machine."""
     tuner = Tuner(build)
     try:
         winner = tuner.tune()
@@ -37,31 +38,27 @@ def attempt(build: Build, out: Path) -> TrialOutcome:
         return failure(tuner.build, error)
     if report.passed:
         return TrialOutcome("passed", None, report, files)
-    finding = report.findings[0]
-    return TrialOutcome("infeasible", f"{finding.check}: {finding.message}", report, files)
+    return TrialOutcome("infeasible", describe(report.findings[0]), report, files)
 
 
 def failure(build: Build, error: UsageError | StageError) -> TrialOutcome:
     if isinstance(error, StageError):
-        return TrialOutcome(
-            "timeout" if isinstance(error, TimeLimit) else "crashed",
-            error.message,
-            files=publish.crash_files(build, error),
-        )
+        status: Status = "timeout" if isinstance(error, TimeLimit) else "crashed"
+        return TrialOutcome(status, error.message, files=publish.crash_files(build, error))
     if error.key == ("model", "args"):  # a mistyped axis, which only the model's signature can reveal
         raise error
     return TrialOutcome("invalid", error.message)
 
 
 def runner_files(project: Project) -> dict[str, Path]:
-    """The words of `verify.command` that name files beside the spec."""
+    """Finds the words of `verify.command` that name files beside the spec."""
     folder = project.tree.nearest(("verify", "command")).folder
     words = (word for word in project.spec.verify.command if not Path(word).is_absolute())
     return {word: folder / word for word in words if os.path.isfile(folder / word)}  # noqa: PTH113 (any text may come here)
 
 
 def standalone_spec(project: Project, relative_to: Path | None = None) -> bytes:
-    """The whole spec in one file, with absolute paths unless a folder is given."""
+    """Writes the whole spec as one file, with absolute paths unless a folder is given."""
     spec = project.spec.model_dump(mode="json", exclude_unset=True, context=relative_to)
     if files := runner_files(project):
         spelled = {
@@ -75,10 +72,8 @@ def standalone_spec(project: Project, relative_to: Path | None = None) -> bytes:
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that starts like a number, since PyYAML does not know that `1e3` is one."""
 
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        return self.represent_scalar("tag:yaml.org,2002:str", data, "'" if data[:1] in "+-.0123456789" else None)
 
-_Dumper.add_representer(
-    str,
-    lambda dumper, text: dumper.represent_scalar(
-        "tag:yaml.org,2002:str", text, "'" if text[:1] in "+-.0123456789" else None
-    ),
-)
+
+_Dumper.add_representer(str, _Dumper.represent_str)
