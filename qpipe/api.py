@@ -1,4 +1,4 @@
-"""What the command line does, for Python. Failed checks are in the result; anything else raises a `QpipeError`."""
+"""Offers the commands to Python. Failed checks are in the result; any other failure raises a `QpipeError`."""
 
 import json
 import os
@@ -30,7 +30,7 @@ __all__ = ["Audit", "Report", "SweepResult", "build", "check", "sweep"]
 
 StrPath = str | os.PathLike[str]
 Settings = Mapping[str, Any] | Iterable[str]
-"""Values by dotted key, or `KEY=VALUE` texts as `--set` takes them."""
+"""Settings are values by dotted key, or `KEY=VALUE` texts as `--set` takes them."""
 
 
 def _texts(settings: Settings) -> list[str]:
@@ -51,7 +51,7 @@ def build(
     jobs: int | None = None,
     dump_graphs: StrPath | None = None,
 ) -> Report:
-    """Compile and verify a spec, into `out` or else `build/<name>`."""
+    """Compiles and verifies a spec, into `out` or else `build/<name>`."""
     settings = _texts(set)
     with refusal.while_loading([Path(spec)], settings, Path(out) if out else None):
         loaded = project.load(spec, settings)
@@ -61,7 +61,7 @@ def build(
 
 
 def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dumps: Path | None = None) -> Report:
-    """Run a build and write its files. Whatever can refuse it cheaply does so first."""
+    """Runs a build and writes its files. Whatever can refuse it cheaply does so first."""
     out = project.absolute(out)
     with refusal.while_building(out, work.spec.name):
         return _finish(work, out, lock, locked, dumps)
@@ -69,9 +69,8 @@ def finish(work: Build, out: Path, lock: bool = False, locked: bool = False, dum
 
 def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None) -> Report:
     if lock and locked:
-        raise UsageError(
-            "--lock and --locked exclude each other", hint="--lock writes the lock file; --locked checks it"
-        )
+        hint = "--lock writes the lock file; --locked checks it"
+        raise UsageError("--lock and --locked exclude each other", hint=hint)
     lock_path = lock_file.path_for(work.project.path)
     if dumps:
         Folder(dumps).require_free([])
@@ -113,7 +112,7 @@ def check(
     progress: Progress | None = None,
     method: str | None = None,
 ) -> Audit:
-    """Audit every method of a .pte from any source. `data` is for `method`, and `set` for `target` and `checks`."""
+    """Audits every method of a .pte from any source. `data` is for `method`, and `set` for `target` and `checks`."""
     name = reader.parse(json.dumps(target, ensure_ascii=False), "--target", Path.cwd())
     tree = merging.apply_settings(name.holding({"target": {"name": name}}), _texts(set))
     if others := [node for key, node in tree.items() if key not in ("target", "checks")]:
@@ -148,7 +147,7 @@ def sweep(
     cache: bool = True,
     progress: Progress | None = None,
 ) -> SweepResult:
-    """Build the variants that a sweep spec describes, into `out` or else `build/<name>`."""
+    """Builds the variants that a sweep spec describes, into `out` or else `build/<name>`."""
     from qpipe.sweep import runner, space
 
     loaded = space.load(project.absolute(spec))

@@ -1,4 +1,4 @@
-"""The lock file: what a build was made from, and what came out."""
+"""Reads, compares and writes lock files, which record what a build was made from and what came out."""
 
 import json
 from collections.abc import Iterator
@@ -18,19 +18,19 @@ class Lock(Facts):
     tools: dict[str, str]
     settings: dict[str, str]
     inputs: dict[str, str]
-    """Digests of files and folders, by their paths from the spec."""
+    """This holds the digests of files and folders, by their paths relative to the spec."""
     pte: str | None
     fixes: list[str] = []
-    """These were applied."""
+    """These fixes were applied."""
     search: GoalChoice | None = None
-    """What the spec's goal chose. `--locked` builds that, without a search."""
+    """The search for the spec's goal chose this. `--locked` builds it without a search."""
     precision: Precision | None = None
-    """Likewise, what `scheme: auto` chose."""
+    """`scheme: auto` chose this. `--locked` builds it without a search."""
     recovered: bool = False
-    """Whether any weights were."""
+    """This says whether any weights were recovered."""
 
     def differences(self, now: "Lock") -> Iterator[str]:
-        """Whatever `now` does not know yet is not compared."""
+        """Describes each mismatch, and skips whatever `now` does not know yet."""
         other_bytes = now.pte and now.pte != self.pte
         for name in sorted(self.tools):
             # An upgrade of qpipe that gives the same program breaks no lock.

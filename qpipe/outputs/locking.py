@@ -1,4 +1,4 @@
-"""Describe a build for its lock file."""
+"""Describes a build for its lock file."""
 
 import os
 from pathlib import Path
@@ -24,7 +24,7 @@ _OF_FIRMWARE = {"overlay", "constant_methods"}
 
 
 def describe(build: Build, earlier: Lock | None = None) -> Lock:
-    """Before the build has run, that is without the imported modules and the .pte. `earlier` names further files."""
+    """Describes as much of a build as has run. Any files that an `earlier` lock names are digested too."""
     spec, home = build.project.spec, build.project.path.parent
     paths = [path for section in _DECIDE_THE_BYTES for path in named_paths(getattr(spec, section))]
     paths += filter(Path.exists, (absolute(home / name) for name in (earlier.inputs if earlier else ())))

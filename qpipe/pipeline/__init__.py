@@ -1,1 +1,1 @@
-"""The builder: a spec becomes jobs, which run through the cache and past the checks."""
+"""Turns a spec into jobs, runs them through the cache, and has the checks judge their results."""

@@ -1,4 +1,4 @@
-"""Read and run a .pte that may have come from anywhere."""
+"""Reads and runs a .pte that may have come from anywhere."""
 
 import struct
 from pathlib import Path
@@ -22,14 +22,14 @@ def read(path: Path, session: Session) -> ProgramFacts:
 
     try:
         return session.run(jobs.Read(pte=path), "read", watch=watch).artifact.facts(ProgramFacts)
+    except disk.Full:
+        raise
     except StageError as error:
-        if isinstance(error, disk.Full):
-            raise
         raise UsageError(f"{path.name} is a damaged ExecuTorch program ({error.message})") from None
 
 
 def _require_header(path: Path) -> None:
-    """The common mistakes need no toolchain."""
+    """Catches the common mistakes without starting the toolchain."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path.name} is not a file")
@@ -41,9 +41,8 @@ def _require_header(path: Path) -> None:
         raise UsageError(f"{path.name} is empty")
     if header[4:6] != b"ET":
         kinds = {b"TFL3": "a TFLite model", b"BP08": "a bundled program", b"TOSA": "a TOSA graph"}
-        raise UsageError(
-            f"{path.name} is {kinds[header[4:8]] + ', ' if header[4:8] in kinds else ''}not an ExecuTorch program"
-        )
+        kind = f"{kinds[header[4:8]]}, " if header[4:8] in kinds else ""
+        raise UsageError(f"{path.name} is {kind}not an ExecuTorch program")
     needed = 40
     if header[8:10] == b"eh" and len(header) == 40:
         length, program, segments_start, segments = struct.unpack_from("<I3Q", header, 12)
@@ -59,13 +58,13 @@ def with_streams_run(path: Path, program: ProgramFacts, session: Session) -> Pro
 
 
 def _graphs(path: Path) -> Path | None:
-    """A build leaves its delegates' TOSA graphs beside the file."""
+    """Finds the delegates' TOSA graphs, which a build leaves beside the file."""
     folder = path.with_name(jobs.DELEGATES)
     return folder if folder.is_dir() else None
 
 
 def execution(path: Path, program: ProgramFacts, session: Session) -> dict[str, Any]:
-    """The fields of a job that runs the file."""
+    """Returns the fields of a job that runs the file."""
     kinds = [targets.delegate_kind(delegate.backend) for delegate in program.delegates]
     native = targets.runs_natively(kinds)
     emulated = any(library and library.support for library in map(targets.kernel_library, program.operators))

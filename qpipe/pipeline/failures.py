@@ -1,4 +1,4 @@
-"""The jobs that have failed during one command. The cache never holds a failure, since its cause may pass."""
+"""Remembers the jobs that failed during one command. The cache never holds a failure, since its cause may pass."""
 
 import copy
 import os
@@ -10,7 +10,7 @@ from pathlib import Path
 from qpipe.errors import QpipeError, StageError
 
 Watch = Callable[[float], None]
-"""Is told how long a job has been running, and stops it by raising."""
+"""A watch is told how long a job has been running, and stops the job by raising."""
 
 
 class TimeLimit(StageError):
@@ -20,12 +20,12 @@ class TimeLimit(StageError):
 @dataclass
 class Failures:
     home: Path = Path("/")
-    """The folder that the user's code is named from, for a record that outlives one copy of the project."""
+    """Paths of the user's code are relative to this, so that the record can outlive one copy of the project."""
     known: dict[tuple[str, ...], tuple[QpipeError, float]] = field(default_factory=dict)
 
     @contextmanager
     def once(self, key: str, code_folders: list[Path], watch: Watch | None) -> Iterator[Watch]:
-        """Fail as the job did before, or else run the block, which has to use the watch that it is given."""
+        """Fails as the job did before, or else runs the block, which has to use the watch that it is given."""
         # A key does not cover what the code imports, so the same file in another folder is another job.
         job, elapsed = (key, *(os.path.relpath(folder, self.home) for folder in code_folders)), 0.0
 

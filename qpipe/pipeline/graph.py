@@ -1,4 +1,4 @@
-"""What a step is, and the order in which steps can run."""
+"""Defines a step of the pipeline, and works out the order in which steps can run."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ STAGES: tuple[Stage, ...] = get_args(Stage)
 
 @dataclass(frozen=True)
 class Request:
-    """All that a job is made from, besides its parents. With another, a step runs again with other parameters."""
+    """Holds everything that a job is made from, besides its parents' artifacts."""
 
     spec: Spec
     shim: Callable[[], Artifact]
     runner_folder: str = ""
-    """Where `verify.command` starts."""
+    """`verify.command` starts in this folder."""
     dump: bool = False
 
 
@@ -30,18 +30,18 @@ class Step(Generic[F]):
     stage: Stage
     facts: type[F]
     choices: Mapping[str, tuple["Step[Facts]", ...]]
-    """For each of its job's inputs, the steps that may give it. The first that is wanted does."""
+    """This lists the steps that may give each of the job's inputs. The first that is wanted does."""
     wanted: Callable[[Spec], object]
     cached: bool
     make: Callable[..., Job]
 
     def parents(self, spec: Spec) -> dict[str, "Step[Facts]"]:
-        """By the input that each gives."""
+        """Maps each of the job's inputs to the step that gives it."""
         first = {name: next((x for x in steps if x.wanted(spec)), None) for name, steps in self.choices.items()}
         return {name: parent for name, parent in first.items() if parent}
 
     def job(self, request: Request, done: Mapping["Step[Facts]", Artifact]) -> Job:
-        """An input whose steps are all unwanted is None."""
+        """Makes the job, with None for any input whose steps are all unwanted."""
         given = {name: done[parent] for name, parent in self.parents(request.spec).items()}
         return self.make(request, **dict.fromkeys(self.choices) | given)
 
@@ -54,13 +54,13 @@ def step(
     cached: bool = True,
     **parents: Step[Any] | tuple[Step[Any], ...],
 ) -> Callable[[Callable[..., Job]], Step[F]]:
-    """Declare a step, on the function that makes its job from a request and from its parents' artifacts."""
+    """Declares a step, on the function that makes its job from a request and from its parents' artifacts."""
     choices = {name: given if isinstance(given, tuple) else (given,) for name, given in parents.items()}
     return lambda make: Step(make.__name__, stage, facts, choices, wanted, cached, make)
 
 
 def waves(goals: Iterable[Step[Facts]], spec: Spec) -> list[list[Step[Facts]]]:
-    """The wanted goals and all that they need, in groups that can run side by side."""
+    """Orders the wanted goals and their ancestors into groups that can run side by side."""
     found: list[list[Step[Facts]]] = []
 
     def add(step: Step[Facts]) -> None:

@@ -1,4 +1,4 @@
-"""The files that a build is known to be made from."""
+"""Lists the files that a build is known to be made from."""
 
 from pathlib import Path
 
@@ -11,5 +11,5 @@ def named_paths(settings: object) -> list[Path]:
 
 
 def imported_files(build: Build) -> list[Path]:
-    """The modules that the user's code imported, but for those of installed packages."""
+    """Lists the modules that the user's code imported, except those of installed packages."""
     return [seen.file(folders) for seen, folders in build.modules() if seen.folder is not None]

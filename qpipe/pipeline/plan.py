@@ -1,4 +1,4 @@
-"""Say what a build would run, and why, without running it."""
+"""Says what a build would run, and why, without running it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,6 +19,28 @@ from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import Result, look_again, shim_key
 
 ALWAYS = "runs in every command"
+_SPEC_KEYS = {
+    "profile": "target",
+    "compiler": "target",
+    "io": "quantizer.io",
+    "metric": "verify.metric",
+    "keep_on_cpu": "partitioner.keep_on_cpu",
+    "etrecord": "outputs",
+    "program": "the program",
+    "samples": "the data",
+    "probe": "what the streams are compared on",
+    "shim": "verify",
+    "depends": "model.depends",
+    "baseline": "the float model's outputs",
+    "ranges": "the calibration",
+    "recovery": "the recovered weights",
+    "feeds": "interface.outputs",
+    "mode": "quantizer.recover",
+    "overlay": "firmware.overlay",
+    "constant_methods": "firmware.constant_methods",
+    "dump": "--dump-graphs",
+}
+"""A job's fields are named like the keys of the spec, except for these."""
 
 
 class PlannedStage(Facts):
@@ -28,7 +50,7 @@ class PlannedStage(Facts):
 
 
 def plan(project: Project, cache: Store) -> list[PlannedStage]:
-    """A stage that follows the user's code counts as cached if it is so for what that code gave last."""
+    """Plans each stage, on the assumption that the user's code gives what it gave last time."""
     look_again()
     reasons = _reasons(project, cache)
     return [
@@ -39,7 +61,7 @@ def plan(project: Project, cache: Store) -> list[PlannedStage]:
 
 
 def is_up_to_date(project: Project, cache: Store) -> bool:
-    """Whether nothing but the user's code has to run, if that gives what it gave last."""
+    """Tells whether only the user's code has to run, provided that it gives what it gave last time."""
     with suppress(QpipeError):  # which the step that it concerns will report
         return all(why.endswith(ALWAYS) for why in chain.from_iterable(_reasons(project, cache).values()))
     return False
@@ -68,7 +90,7 @@ def _precision_question(project: Project) -> str:
 
 
 def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
-    """Why each stage runs."""
+    """Lists the reasons why each stage has to run."""
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     spec, reasons = project.spec, dict[str, list[str]]()
     if "auto" in spec.schemes and last.get("precision", {}).get("question") == _precision_question(project):
@@ -106,38 +128,13 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
     changed = [name for name in inputs | last if inputs.get(name) != last.get(name)]
     if "surroundings" in changed:
         return ["Python or a plugin changed"]
-    # A job's fields are named as the spec's are, but for these.
-    spec_names = {
-        "data": f"data.{step}",
-        "profile": "target",
-        "compiler": "target",
-        "io": "quantizer.io",
-        "metric": "verify.metric",
-    }
-    spec_names |= {
-        "keep_on_cpu": "partitioner.keep_on_cpu",
-        "etrecord": "outputs",
-        "program": "the program",
-        "samples": "the data",
-        "probe": "what the streams are compared on",
-        "shim": "verify",
-        "depends": "model.depends",
-        "baseline": "the float model's outputs",
-        "ranges": "the calibration",
-        "recovery": "the recovered weights",
-        "feeds": "interface.outputs",
-        "mode": "quantizer.recover",
-        "overlay": "firmware.overlay",
-        "constant_methods": "firmware.constant_methods",
-        "dump": "--dump-graphs",
-    }
 
     def spelled(name: str) -> str:
         head, dot, rest = name.replace('"', "").partition(".")
-        if head == "data" and rest.startswith(("calibration.", "evaluation.")):  # a file that hermetic code may read
-            return name
+        if head == "data":  # a name that has its role already is of a file that hermetic code may read
+            return name if rest.startswith(("calibration.", "evaluation.")) else f"data.{step}{dot}{rest}"
         if head == "profile" and rest.startswith(("words", "capabilities")):
             return "target"
-        return head if head == "fixes" else spec_names.get(head, head) + dot + rest.replace("accelerator", "name")
+        return head if head == "fixes" else _SPEC_KEYS.get(head, head) + dot + rest.replace("accelerator", "name")
 
     return [f"{spelled(name)} changed" for name in changed] or ["its cache entry is gone"]

@@ -1,4 +1,4 @@
-"""Split a target into what each stage needs of it, so that a new target re-runs as little as it can."""
+"""Gives each stage only what it needs of a target, so that a change of target runs as little as possible again."""
 
 from qpipe import targets
 from qpipe.jobs import Profile

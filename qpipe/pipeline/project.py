@@ -1,4 +1,4 @@
-"""A validated spec, with its checks configured and the positions of its text."""
+"""Loads and validates a spec, configures its checks, and keeps the positions of its text."""
 
 import functools
 import os
@@ -26,13 +26,13 @@ class Project:
     spec: Spec
     checks: list[Check]
     settings: tuple[str, ...] = ()
-    """As `--set` gave them."""
+    """These are the arguments of `--set`."""
 
     def check(self, kind: type[C]) -> C:
         return next(check for check in self.checks if isinstance(check, kind))
 
     def locate(self, error: QpipeError) -> None:
-        """Point an error that names a key at the text of that key."""
+        """Points an error that names a key at the text of that key."""
         if error.key and not error.location:
             error.location = self.tree.nearest(error.key).location
 

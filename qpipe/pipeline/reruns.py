@@ -1,4 +1,4 @@
-"""User code runs once in every command, since nothing can tell what it reads. `model.hermetic` lifts that."""
+"""Runs the user's code once in every command, since nothing can tell what it reads, unless `model.hermetic` is set."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ from qpipe.jobs import Artifact, Job
 from qpipe.spec.sections import Spec
 
 Declared = Mapping[str, Path] | None
-"""All the files that the user's code reads, by their keys in the spec. None if the user has not said."""
+"""Maps keys of the spec to all the files that the user's code reads. It is None if the user has not declared them."""
 
 
 def declared(spec: Spec) -> Declared:
@@ -21,21 +21,21 @@ def declared(spec: Spec) -> Declared:
 
 @dataclass(frozen=True)
 class Keyed:
-    """A job as the cache sees it."""
+    """Describes a job as the cache sees it."""
 
     key: str
     inputs: dict[str, str]
     further: dict[str, Path]
-    """Those inputs that are no fields of the job."""
+    """These inputs are not fields of the job."""
     folders: list[Path]
-    """Of its code."""
+    """The job's code is in these folders."""
     has_user_code: bool
     always_runs: bool
-    """Its entries then serve no later command, but for `qpipe plan` to go on from."""
+    """The entries of such a job serve no later command, except `qpipe plan`."""
 
     @property
     def job_digest(self) -> str:
-        """Of the job's own fields, which trials that differ elsewhere have in common."""
+        """Digests only the job's own fields, which trials that differ elsewhere have in common."""
         return keys.digest({name: text for name, text in self.inputs.items() if name not in self.further})
 
 
@@ -51,15 +51,15 @@ def keyed(job: Job, files: Declared = None) -> Keyed:
 
 @dataclass
 class Given:
-    """What the user's code has given during one command. All its builds and trials get the same."""
+    """Remembers what the user's code gave during one command, so that all builds and trials get the same."""
 
     artifacts: dict[tuple[str, ...], Artifact] = field(default_factory=dict)
     turns: dict[tuple[str, ...], threading.Lock] = field(default_factory=lambda: defaultdict(threading.Lock))
     home: Path = Path("/")
-    """The folder that the code is named from, for a record that outlives one copy of the project."""
+    """Paths of the user's code are relative to this, so that the record can outlive one copy of the project."""
 
     def once(self, kind: str, job: Keyed, get: Callable[[], tuple[Artifact, bool]]) -> tuple[Artifact, bool]:
-        """An artifact, and whether it was there already."""
+        """Returns an artifact, and whether it was there already."""
         # What one spec may take from the cache, another that is not hermetic may not.
         folders = (os.path.relpath(folder, self.home) for folder in job.folders)
         name = (kind, job.job_digest, str(job.always_runs), *folders)

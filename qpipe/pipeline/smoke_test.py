@@ -1,4 +1,4 @@
-"""The small build with which `qpipe doctor` ends."""
+"""Runs the small build with which `qpipe doctor` ends."""
 
 from qpipe.errors import QpipeError
 from qpipe.host.doctor import Diagnosis
