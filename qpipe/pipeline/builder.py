@@ -123,10 +123,6 @@ class Build:
 
         With `stop_early`, a failed check stops it before the slow lowering. After that, more evidence comes cheaply.
         """
-        if self.strict and not self.spec.verify.enabled:
-            where = self.project.tree.nearest(("verify",)).location
-            hint = "a program that has not been run cannot be held to everything; remove one of the two"
-            raise UsageError("--strict and `verify: off` exclude each other", hint=hint, location=where)
         for wave in graph.waves(goals, self.spec):
             if not self._has_stopped and (left := [step for step in wave if step not in self.results]):
                 self._run_wave(left, stop_early)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from qpipe.errors import UsageError
 from qpipe.facts.precision import Precision, PrecisionFacts
 from qpipe.facts.search import GoalChoice, SearchFacts
 from qpipe.pipeline import steps
@@ -22,6 +23,10 @@ class Tuner:
     def tune(self, *, stop_early: bool = True) -> Build:
         """Returns the winning build, ready to be verified. A model that already fails a check is not searched."""
         spec = self.build.spec
+        if self.build.strict and not spec.verify.enabled:
+            where = self.build.project.tree.nearest(("verify",)).location
+            hint = "a program that has not been run cannot pass every check; remove one of the two"
+            raise UsageError("--strict and `verify: off` exclude each other", hint=hint, location=where)
         try:
             if "auto" in spec.schemes and self.build.advance(steps.BEFORE_QUANTIZING, stop_early):
                 self.build = self._with_precision()
