@@ -1,4 +1,4 @@
-"""Fewer bits, recovery and `scheme: auto`, in whole builds."""
+"""Checks fewer bits, recovery and `scheme: auto` in whole builds."""
 
 import json
 from pathlib import Path

@@ -1,11 +1,8 @@
-"""The graph of steps, and what a build does with it."""
+"""Checks the graph of steps, and what a build does with it."""
 
 import json
-import threading
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import pytest
 
 import qpipe
@@ -89,22 +86,15 @@ def test_a_crash_in_the_trace_costs_only_the_layers(spec, cli, monkeypatch):
 
 
 @pytest.mark.slow
-def test_with_one_job_one_process_works_and_the_bytes_are_the_same(digits, own_cache):
-    """Every few milliseconds it counts the worker's processes that are running. Handing over takes two for a moment."""
-    expected, counts, done = qpipe.build(digits, cache=False).pte.sha256, [], threading.Event()
+def test_with_one_job_one_step_works_on_one_core_and_the_bytes_are_the_same(digits, own_cache, monkeypatch):
+    expected, run, at_work, counts = qpipe.build(digits, cache=False).pte.sha256, SERVER.run, [], set()
 
-    def count():
-        server = psutil.Process(SERVER._process.pid)
-        while not done.wait(0.01):
-            with suppress(psutil.Error):
-                counts.append(sum(x.status() == psutil.STATUS_RUNNING for x in server.children(recursive=True)))
+    def counted(job, folder, cores, waiting):
+        at_work.append(cores)
+        counts.add(sum(at_work))
+        run(job, folder, cores, waiting)
+        at_work.remove(cores)
 
-    (counter := threading.Thread(target=count)).start()
-    try:
-        assert qpipe.build(digits, jobs=1).pte.sha256 == expected
-    finally:
-        done.set()
-        counter.join()
-    assert counts.count(1) > 0
-    # With two jobs, several run about as often as one does.
-    assert sum(count > 1 for count in counts) < counts.count(1) / 4
+    monkeypatch.setattr(SERVER, "run", counted)
+    assert qpipe.build(digits, jobs=1).pte.sha256 == expected
+    assert counts == {1}

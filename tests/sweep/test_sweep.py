@@ -57,34 +57,22 @@ def test_shared_work_is_done_once_and_the_bytes_are_a_cold_builds(spec, own_cach
 
 
 def test_no_outcome_stops_the_rest(cheap, cli):
-    axes = {
-        "model.args.how": ["fine", "crashes", "hangs"],
-        "target.isa": ["dsp", "mve"],
-        "checks.budget.pte": ["1M", 1],
-    }
+    axes = {"model.args.how": ["fine", "crashes"], "target.isa": ["dsp", "mve"], "checks.budget.pte": ["1M", 1]}
     exclude = [
-        {"model.args.how": ["crashes", "hangs"], "checks.budget.pte": 1},
+        {"model.args.how": ["crashes"], "checks.budget.pte": 1},
         {"target.isa": "mve", "checks.budget.pte": 1},
     ]
     cheap.write_text(cheap.read_text().replace("cortex-m55", "cortex-m4"))
-    qpipe.build(cheap, set={"model.args.how": "fine"})  # so that the time limit cannot catch it on a busy machine
-    result = cli("sweep", sweep_spec(cheap, axes, exclude=exclude, timeout=3), "--json")
+    result = cli("sweep", sweep_spec(cheap, axes, exclude=exclude), "--json")
     trials = result.json["trials"]
-    assert [x["status"] for x in trials] == [
-        "passed",
-        "infeasible",
-        "invalid",
-        "crashed",
-        "invalid",
-        "timeout",
-        "invalid",
-    ]
-    assert [x["pareto"] for x in trials] == [True] + [False] * 6
-    assert (result.status, trials[2]["reason"], trials[1]["reason"][:7]) == (
-        0,
-        "cortex-m4 has no MVE instructions",
-        "budget:",
-    )
+    assert [x["status"] for x in trials] == ["passed", "infeasible", "invalid", "crashed", "invalid"]
+    assert [x["pareto"] for x in trials] == [True] + [False] * 4
+    assert (result.status, trials[1]["reason"][:7]) == (0, "budget:")
+    assert trials[2]["reason"] == "cortex-m4 has no MVE instructions"
+
+    # The trial that passes is cached by now, so it uses none of its time.
+    limited = qpipe.sweep(sweep_spec(cheap, {"model.args.how": ["hangs", "fine"], "target.isa": ["dsp"]}, timeout=0.1))
+    assert [x.status for x in limited.trials] == ["timeout", "passed"]
     assert cli("sweep", sweep_spec(cheap, {"checks.budget.pte": [1, 2]})).status == 1
     assert sorted(os.listdir("build/sweep/trials")) == ["0000", "0001"]  # noqa: PTH208
 
@@ -189,7 +177,7 @@ def test_an_interrupted_sweep_resumes(cheap, own_cache):
 
 @contextmanager
 def dask(home, *arguments, **environment):
-    """On loopback, in a folder of its own, with a cache of its own."""
+    """Starts Dask on loopback, with a folder and a cache of its own."""
     Path(home).mkdir()
     command = [
         sys.executable,
