@@ -1,4 +1,4 @@
-"""Run one pass from graph to graph, on the graph that the real toolchain has at its point."""
+"""Runs one pass from graph to graph, on the graph that the real toolchain has at its point."""
 
 import copy
 import dataclasses
@@ -24,12 +24,13 @@ from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize import observers, ranges, tails
 from qpipe.worker.quantize.adapter import with_observers
 from qpipe.worker.steps.lower import lifted
+from tests.passes.listing import listing
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
 
 
 def assert_same_function(before, after, min_db=100):
-    """Each is a list of outputs for each sample. By default they may differ by float rounding alone."""
+    """Compares two lists of outputs for each sample. By default they may differ by float rounding alone."""
     assert [[x.shape for x in sample] for sample in before] == [[x.shape for x in sample] for sample in after]
     assert min(scoring.sqnr_per_output(before, after)) >= min_db
 
@@ -44,9 +45,13 @@ class Function(nn.Module):
 
 
 def model(function, *parts, shape=(1, 4, 6, 6)):
-    """As the zoo gives one. The function takes the parts, and then the input."""
+    """Gives a module and its inputs, as the zoo does. The function takes the parts, and then the input."""
     torch.manual_seed(0)
     return Function(function, parts).eval(), (torch.randn(shape),)
+
+
+def layer(module, shape=(1, 4, 6, 6)):
+    return model(lambda part, x: part(x), module, shape=shape)
 
 
 def exported(module, examples):
@@ -65,15 +70,24 @@ class Rewritten:
     before: list[str]
     after: list[str]
     notes: list[str | None]
-    """One for each repair."""
+    """Each repair has one."""
     declined: list[str]
     old_outputs: list
     new_outputs: list
     float_outputs: list
+    title: str
+    listings: tuple[str, str]
+
+    @property
+    def golden(self):
+        """Gives the text of the graph before and after the pass, for a snapshot."""
+        before, after = self.listings
+        assert before != after, "a golden graph has to show what its pass does"
+        return f"// before {self.title}\n{before}\n\n// after {self.title}\n{after}"
 
 
 class _Host(torch.fx.Interpreter):
-    """With the convolution that verification uses, since ExecuTorch's own reference cannot dilate."""
+    """Uses the convolution that verification uses, since ExecuTorch's own reference cannot dilate."""
 
     def run_node(self, node):
         if not graphs.is_call(node, "quantized_conv2d_nhwc", "quantized_depthwise_conv2d_nhwc"):
@@ -88,7 +102,7 @@ class _Reached(BaseException):
 
 
 def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), samples=8, **options):
-    """`earlier` are passes to run on the way, and `kept` the operators that the spec keeps in float."""
+    """Runs the passes `earlier` on the way, and keeps the operators `kept` in float. `samples` is a count or a list."""
     try:
         _Flow(name, model, target, earlier, scheme, kept, samples, options).go()
     except _Reached as reached:
@@ -104,7 +118,7 @@ def target_settings(target, scheme):
 
 
 def calibrated(model, target, samples, *fixes, scheme=None, per_channel=True, coded=False):
-    """The graph with its observers and their ranges, and the fixes that changed something on the way."""
+    """Gives the graph with its observers and their ranges, and the fixes that changed something on the way."""
     profile, settings = target_settings(target, scheme)
     backend, choice, module = backends.for_profile(profile), Choice(settings.scheme, per_channel), exported(*model)
     context = Context(
@@ -140,7 +154,9 @@ class _Flow:
         self.profile, self.settings = target_settings(target, scheme)
         self.backend, self.module = backends.for_profile(self.profile), exported(*model)
         torch.manual_seed(1)
-        self.samples = [tuple(torch.randn_like(x) * x.std() for x in model[1]) for _ in range(samples)]
+        if isinstance(samples, int):
+            samples = [tuple(torch.randn_like(x) * x.std() for x in model[1]) for _ in range(samples)]
+        self.samples, self.title = samples, f"{name} on {target}"
         self.floats, self.earlier = list(eager.run(self.module, self.samples)), earlier
         self.context = Context(
             self.profile.traits,
@@ -157,6 +173,10 @@ class _Flow:
         plan = Plan(choice, [None], lambda node: None if self.context.stays_float(node) else choice, "float")
         module = with_observers(module, self.backend.quantizer(plan), self.settings)
         self._at("prepared", module, lambda x: self._outputs(self._converted(copy.deepcopy(x))))
+        if self.point == "calibrated":
+            tails.watch(module)
+            observers.calibrate(module, self.samples)
+            self._at("calibrated", module, lambda _: [])
         self._at("converted", module := self._converted(module), self._outputs)
         self._at("final", module, self._outputs)
         self._at("coded", module, self._outputs)
@@ -197,6 +217,9 @@ class _Flow:
         if point != self.point:
             return changed
         before, old, manager = operators(module), outputs(module), self._manager(self.name, **{self.name: self.options})
+        old_listing = listing(module, self.context)
         manager.run(point, module)
+        listings = old_listing, listing(module, self.context)
         notes, declined = [x.note for x in manager.repairs], [x.why for x in manager.declines]
-        raise _Reached(Rewritten(module, before, operators(module), notes, declined, old, outputs(module), self.floats))
+        results = old, outputs(module), self.floats
+        raise _Reached(Rewritten(module, before, operators(module), notes, declined, *results, self.title, listings))

@@ -7,10 +7,8 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
-from qpipe.fixes.catalog import catalog
 from qpipe.worker.ir import eager, graphs
-from tests.passes import test_lowerings
-from tests.passes.support import M55, U55, U85, assert_same_function, exported, model, rewritten
+from tests.passes.support import M55, U55, U85, assert_same_function, exported, layer, model, rewritten
 from tests.support import slow, zoo
 
 CASES, SPELLINGS, MISCOMPILED = zoo("cases"), zoo("spellings"), zoo("miscompiled")
@@ -23,37 +21,33 @@ def norm(**keys):
     return layer
 
 
-def layer(module, shape=(1, 4, 6, 6)):
-    return model(lambda part, x: part(x), module, shape=shape)
-
-
 def masked(value):
     return model(lambda x: x.masked_fill(MASK, value))
 
 
 REWRITES = [
-    ("batch-norm", layer(norm()), M55, "conv2d"),
-    ("batch-norm", layer(nn.BatchNorm1d(4), (2, 4)), U55, "reshape conv2d reshape"),
-    ("batch-norm", MISCOMPILED.norm_beside_a_skip(), "xnnpack", "conv2d conv2d relu add"),
-    ("broadcast-operand", model(lambda x: x * x[:, :1]), M55, "slice expand mul"),
-    ("canonical-op", model(lambda x: x.narrow(1, 1, 2)), U55, "slice"),
-    ("canonical-op", model(lambda x: x.movedim(1, 3)), U55, "permute"),
-    ("canonical-op", model(F.relu6), "xnnpack", "hardtanh"),
-    ("canonical-op", layer(nn.Hardtanh(0, 1)), "xnnpack", "hardtanh"),
-    ("canonical-op", model(lambda x: x.flip(1), shape=(1, 2, 3)), U55, "slice slice cat"),
-    ("computed-weight", CASES.computed_weight(), M55, "linear"),
-    ("functionalize", CASES.slice_assign(), M55, "linear slice sigmoid slice copy slice_scatter"),
-    ("pooling", layer(nn.AvgPool1d(2), (1, 4, 6)), U55, "reshape avg_pool2d reshape"),
-    ("pooling", layer(nn.AdaptiveMaxPool2d(2)), U55, "max_pool2d"),
-    ("pooling", model(lambda x: x.mean(-1)), M55, "reshape avg_pool2d reshape"),
-    ("same-padding", layer(nn.Conv2d(4, 4, 4, padding="same")), U55, "pad conv2d"),
-    ("scalar-select", masked(-3), U55, "mul add"),
-    ("scalar-select", masked(-3), M55, "where"),
-    ("shared-weight", MISCOMPILED.linear_twice(), "xnnpack", "linear relu linear"),
-    ("softmax-axis", layer(nn.Softmax(1)), M55, "transpose reshape softmax reshape transpose"),
-    ("wide-stride", layer(nn.AvgPool2d(6)), U55, "avg_pool2d"),
-    ("wide-stride", layer(nn.MaxPool2d(4), (1, 4, 8, 8)), U55, "max_pool2d slice slice"),
-    ("pointwise-range", model(lambda x: 1 - x), M55, "rsub"),
+    ("batch-norm", layer(norm()), M55),
+    ("batch-norm", layer(nn.BatchNorm1d(4), (2, 4)), U55),
+    ("batch-norm", MISCOMPILED.norm_beside_a_skip(), "xnnpack"),
+    ("broadcast-operand", model(lambda x: x * x[:, :1]), M55),
+    ("canonical-op", model(lambda x: x.narrow(1, 1, 2)), U55),
+    ("canonical-op", model(lambda x: x.movedim(1, 3)), U55),
+    ("canonical-op", model(F.relu6), "xnnpack"),
+    ("canonical-op", layer(nn.Hardtanh(0, 1)), "xnnpack"),
+    ("canonical-op", model(lambda x: x.flip(1), shape=(1, 2, 3)), U55),
+    ("computed-weight", CASES.computed_weight(), M55),
+    ("functionalize", CASES.slice_assign(), M55),
+    ("pooling", layer(nn.AvgPool1d(2), (1, 4, 6)), U55),
+    ("pooling", layer(nn.AdaptiveMaxPool2d(2)), U55),
+    ("pooling", model(lambda x: x.mean(-1)), M55),
+    ("same-padding", layer(nn.Conv2d(4, 4, 4, padding="same")), U55),
+    ("scalar-select", masked(-3), U55),
+    ("scalar-select", masked(-3), M55),
+    ("shared-weight", MISCOMPILED.linear_twice(), "xnnpack"),
+    ("softmax-axis", layer(nn.Softmax(1)), M55),
+    ("wide-stride", layer(nn.AvgPool2d(6)), U55),
+    ("wide-stride", layer(nn.MaxPool2d(4), (1, 4, 8, 8)), U55),
+    ("pointwise-range", model(lambda x: 1 - x), M55),
 ]
 LEFT_ALONE = [
     ("shared-weight", MISCOMPILED.linear_twice(), M55, (), None),
@@ -85,17 +79,11 @@ def named(rows):
     return [pytest.param(*row, id=f"{row[0]} on {row[2]}") for row in rows]
 
 
-def test_every_pass_is_here():
-    here = {row[0] for row in REWRITES} | {"large-mask", "input-normalization", *test_lowerings.CASES}
-    here |= {"channel-scales", "pool-range", "token-scales"}  # in test_refinements.py
-    here |= {"output-scales"}  # in tests/test_output_error.py
-    assert here == {name for name, fix in catalog().items() if fix.point == "float"}
-
-
-@pytest.mark.parametrize(("name", "source", "target", "result"), named(REWRITES))
-def test_a_rewrite(name, source, target, result):
+@pytest.mark.parametrize(("name", "source", "target"), named(REWRITES))
+def test_a_rewrite(name, source, target, snapshot):
     done = rewritten(name, source, target)
-    assert (" ".join(done.after), bool(done.notes)) == (result, True)
+    assert done.notes
+    assert done.golden == snapshot
     assert_same_function(done.old_outputs, done.new_outputs)
 
 
@@ -146,9 +134,9 @@ def test_a_mask_is_as_shallow_as_its_leak_allows():
     assert depth(0.01) < depth(1e-6) < 50
 
 
-def test_the_mask_inside_attention_is_reached():
+def test_the_mask_inside_attention_is_reached(snapshot):
     done = rewritten("large-mask", model(lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True)), U85)
-    assert " ".join(done.after) == "transpose matmul mul add softmax matmul"
+    assert done.golden == snapshot
     assert_same_function(done.old_outputs, done.new_outputs, min_db=60)
 
 

@@ -31,11 +31,12 @@ M4, MODELS = "cortex-m4", zoo("kernel_limits")
         ("row-convolution", "dilated_pointwise", M55),
     ],
 )
-def test_a_call_is_brought_within_the_limit(name, source, target):
+def test_a_call_is_brought_within_the_limit(name, source, target, snapshot):
     done = rewritten(name, getattr(MODELS, source)(), target)
     context = Context(frozenset({"mve" if target == M55 else "dsp"}), frozenset(), tuple, bool)
     assert (len(done.notes), list(needing(name, done.module, context))) == (1, [])
     assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+    assert done.golden == snapshot
 
 
 @pytest.mark.parametrize(
@@ -62,9 +63,10 @@ def test_a_call_that_is_right_and_quick_stays(name, layer, shape):
         ("few-pixels", nn.Conv2d(32, 5, 1), (1, 32, 1, 1)),
     ],
 )
-def test_a_convolution_goes_to_the_general_kernel_with_the_same_codes(name, layer, shape):
+def test_a_convolution_goes_to_the_general_kernel_with_the_same_codes(name, layer, shape, snapshot):
     done = rewritten(name, (layer, (torch.randn(shape),)), M4)
     (node,) = graphs.calls(done.module, "quantized_conv2d_nhwc")
     assert len(done.notes) == 1
     assert not of(node, Context(frozenset({"dsp"}), frozenset(), tuple, bool)).is_pointwise
     assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
+    assert done.golden == snapshot

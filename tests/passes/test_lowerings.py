@@ -1,4 +1,4 @@
-"""Each lowering that is a form, against the float layer, over seeded random shapes and options."""
+"""Compares each decomposition with the float layer, over seeded random shapes and options."""
 
 import random
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from qpipe import StageError
 from qpipe.fixes.catalog import catalog
-from tests.passes.support import M55, U55, assert_same_function, model, rewritten
+from tests.passes.support import M55, U55, assert_same_function, layer, model, rewritten
 from tests.support import slow, zoo
 
 trained = zoo("layers").trained
@@ -185,7 +185,7 @@ CASES = {
     "uneven-pooling": (uneven_pooling, M55, "adaptive avg_pool"),
     "volume-layer": (volume_layer, M55, "conv3d max_pool3d avg_pool3d"),
 }
-"""With the beginnings of the names of the operators that have to be gone."""
+"""The last item has the beginnings of the names of the operators that have to be gone."""
 
 
 class SideBySide(nn.Module):
@@ -214,10 +214,6 @@ def test_a_lowering_keeps_the_function(name, seed):
     assert (len(done.notes) >= len(cases), done.declined) == (True, [])
     assert [op for op in done.after if op.startswith(tuple(gone.split())) and op != "maximum"] == []
     assert_same_function(done.old_outputs, done.new_outputs, min_db=90)
-
-
-def layer(module, shape):
-    return model(lambda part, x: part(x), module, shape=shape)
 
 
 def test_what_costs_much_more_says_so():

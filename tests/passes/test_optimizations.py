@@ -71,12 +71,13 @@ def test_dead_channels_go(target):
     assert widths[3] == 16
 
 
-def test_a_constant_channel_stays_where_padding_makes_it_vary():
+def test_a_constant_channel_stays_where_padding_makes_it_vary(snapshot):
     first, second = nn.Conv2d(4, 6, 1), nn.Conv2d(6, 4, 3, padding=1)
     first.weight.data[:3], first.bias.data[:3] = 0, torch.tensor([0.5, -0.5, -0.5])
     result = rewritten("dead-channels", model(lambda a, b, x: b(a(x).relu()), first, second), M55)
     assert_same_codes(result)
     assert result.notes == ["4 of 6 channels are left"]
+    assert result.golden == snapshot
 
 
 def test_channels_that_something_else_reads_stay():
@@ -86,10 +87,11 @@ def test_channels_that_something_else_reads_stay():
     assert not rewritten("dead-channels", source, M55).notes
 
 
-def test_a_flattened_picture_keeps_its_channels_last():
+def test_a_flattened_picture_keeps_its_channels_last(snapshot):
     result = rewritten("flatten-order", optimizable.flattened_picture(), M55)
     assert_same_codes(result)
     assert result.after == ["conv2d", "relu", "permute", "reshape", "linear"]
+    assert result.golden == snapshot
 
 
 def square(inputs=4, outputs=4, size=3, **options):
@@ -109,23 +111,26 @@ def square(inputs=4, outputs=4, size=3, **options):
         ),
     ],
 )
-def test_only_the_transposes_at_the_ends_stay(source):
+def test_only_the_transposes_at_the_ends_stay(source, snapshot):
     result = rewritten("cancelled-transposes", source, M55, earlier=["broadcast-operand"])
     assert_same_codes(result)
     assert result.before.count("transpose") > result.after.count("transpose") == 2
+    assert result.golden == snapshot
 
 
 @pytest.mark.parametrize(
     ("channels", "amounts", "stride", "folds"),
     [(3, (0, 1, 0, 1), 2, True), slow(1, (1, 1, 2, 2), 1, True), slow(3, (2, 0, 0, 0), 1, False)],
 )
-def test_a_kernel_pads_what_it_can(channels, amounts, stride, folds):
+def test_a_kernel_pads_what_it_can(channels, amounts, stride, folds, snapshot):
     layer = nn.Conv2d(channels, 4, 3, stride)
     result = rewritten(
         "kernel-padding", model(lambda a, x: a(F.pad(x, amounts)), layer, shape=(1, channels, 6, 8)), M55
     )
     assert_same_function(result.old_outputs, result.new_outputs, min_db=200)
     assert ("pad" in result.before, "pad" in result.after, bool(result.declined)) == (True, not folds, not folds)
+    if folds:
+        assert result.golden == snapshot
 
 
 def tall(seed):

@@ -77,12 +77,13 @@ def test_a_pool_of_sparse_peaks_gets_a_scale_of_its_own(name, target):
 
 
 @pytest.mark.parametrize("target", [M55, U55])
-def test_so_does_a_pool_that_is_too_long_for_a_kernel(target):
+def test_so_does_a_pool_that_is_too_long_for_a_kernel(target, snapshot):
     source = model(lambda conv, x: POOLS["adaptive"](conv(x).relu()), mostly_negative(), shape=(1, 4, 100, 3))
     result = rewritten("pool-range", source, target)
     assert "linear" in result.after
     assert_same_function(result.old_outputs, result.new_outputs)
     assert gain("pool-range", source, target) > 5
+    assert result.golden == snapshot
 
 
 def test_a_pool_that_loses_little_stays_a_pool():
@@ -105,11 +106,12 @@ def uneven_rows(shape, large=50):
 
 
 @pytest.mark.parametrize("shape", [(1, 64), (1, 3, 64)])
-def test_a_linear_layer_with_uneven_rows_gets_a_scale_for_each(shape):
+def test_a_linear_layer_with_uneven_rows_gets_a_scale_for_each(shape, snapshot):
     result = rewritten("channel-scales", uneven_rows(shape), M55)
     assert [x for x in result.after if x in ("conv2d", "linear")] == ["conv2d", "linear"]
     assert_same_function(result.old_outputs, result.new_outputs)
     assert gain("channel-scales", uneven_rows(shape), M55) > 6
+    assert result.golden == snapshot
 
 
 def test_even_rows_and_a_spec_that_wants_one_scale_keep_the_linear_kernel():
@@ -152,10 +154,11 @@ def with_loud_token(norm, peak=150):
 
 
 @pytest.mark.parametrize("norm", [nn.LayerNorm(64), nn.RMSNorm(64), nn.LayerNorm(64, elementwise_affine=False)])
-def test_a_norm_of_uneven_tokens_is_the_same_function_of_even_ones(norm):
+def test_a_norm_of_uneven_tokens_is_the_same_function_of_even_ones(norm, snapshot):
     result = rewritten("token-scales", with_loud_token(norm), U55, scheme="a16w8")
     assert "amax" in result.after
     assert_same_function(result.old_outputs, result.new_outputs, min_db=80)
+    assert result.golden == snapshot
 
 
 def test_a_loud_token_no_longer_spoils_the_others():

@@ -1,0 +1,88 @@
+"""Each pass on a PyTorch graph has a golden graph in `__snapshots__/`, which `--snapshot-update` rewrites.
+
+The other tests in this folder record one for the models that they rewrite anyway. The cases here cover the rest.
+"""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from qpipe.fixes.catalog import catalog
+from tests.passes.support import M55, U55, layer, model, rewritten
+from tests.support import zoo
+
+decomposed = torch.ops.quantized_decomposed
+
+
+def test_no_pass_lacks_a_golden_graph():
+    recorded = "".join(file.read_text() for file in Path(__file__).with_name("__snapshots__").glob("*.ambr"))
+    on_pytorch_graphs = {name for name, fix in catalog().items() if fix.point not in ("compiled", "vela", "program")}
+    assert set(re.findall(r"// after (\S+)", recorded)) == on_pytorch_graphs
+
+
+def looked_up():
+    return model(lambda table, x: table(x.argmax(-1)), nn.Embedding(4, 8), shape=(1, 3, 4))
+
+
+def from_unsigned(x):
+    for encoding in (0.1, 128, 0, 255, torch.uint8), (0.1, 0, -128, 127, torch.int8):
+        x = decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(x, *encoding), *encoding)
+    return x
+
+
+def remembering():
+    def forward(s, x):
+        s.last.copy_(y := s.l(torch.cat([s.last, x], 1)))
+        return y
+
+    torch.manual_seed(0)
+    return zoo("cases").Net(forward, l=nn.Linear(12, 4), last=torch.zeros(1, 4)), (torch.randn(1, 8),)
+
+
+def linear(function=lambda x: x):
+    torch.manual_seed(0)
+    return model(lambda part, x: function(part(x)), nn.Linear(4, 2), shape=(1, 4))
+
+
+CASES = {
+    "batch-pooling": (layer(nn.AvgPool2d(2), (2, 3, 4, 4)), U55, {}),
+    "choice-on-codes": (linear(lambda x: (x.argmax(-1), x > 0.25)), M55, {}),
+    "clamped-range": (model(lambda x: F.max_pool2d(x + x, 2).relu()), U55, {}),
+    "compound-activation": (layer(nn.GLU(1)), M55, {}),
+    "embedding-rows": (looked_up(), "xnnpack", {}),
+    "embedding-table": (looked_up(), M55, {}),
+    "input-grid": (linear(), M55, {"samples": [(x[None],) for x in (torch.arange(-20, 20) / 2).view(-1, 4)]}),
+    "input-normalization": (model(lambda conv, x: conv((x - 0.5) / 2), nn.Conv2d(4, 2, 3)), U55, {}),
+    "matrix-product": (model(lambda x: x @ x[0], shape=(2, 3, 3)), M55, {}),
+    "normalization": (layer(nn.LayerNorm(4), (2, 4)), M55, {}),
+    "output-scales": (linear(lambda x: x + 1000), U55, {}),
+    "pool-padding": (layer(nn.AvgPool2d((1, 3), 1, (0, 1)), (1, 3, 1, 6)), M55, {}),
+    "range-margin": (linear(), M55, {"samples": 24}),
+    "recurrent-layer": (layer(nn.RNN(2, 3), (2, 1, 2)), M55, {}),
+    "reduction": (model(lambda x: x.sum(1), shape=(2, 3, 4)), M55, {}),
+    "resize": (layer(nn.Upsample(scale_factor=3), (1, 2, 4, 4)), U55, {}),
+    "row-tiling": (layer(nn.Sequential(nn.Conv2d(1, 32, 3), nn.MaxPool2d(4)), (1, 1, 18, 18)), M55, {"most_bands": 2}),
+    "small-factors": (model(lambda x: x * (1 / 384)), U55, {"scheme": "a16w8"}),
+    "state-range": (remembering(), M55, {"earlier": ["state-read"]}),
+    "steep-table": (
+        model(torch.rsqrt, shape=(1, 2)),
+        U55,
+        {"scheme": "a16w8", "samples": [(torch.tensor([[1.0, 99]]),)]},
+    ),
+    "tensor-select": (model(lambda x: torch.where(x[0] > x[1], x[0], 2.0), shape=(2, 3)), U55, {}),
+    "tosa-table": (layer(nn.Mish(), (1, 4)), U55, {"earlier": ["pointwise-range"]}),
+    "transposed-convolution": (layer(nn.ConvTranspose1d(2, 3, 2, 2), (1, 2, 4)), M55, {}),
+    "uneven-pooling": (layer(nn.AdaptiveAvgPool1d(2), (1, 3, 5)), M55, {}),
+    "unsigned-codes": (model(from_unsigned, shape=(1, 4)), M55, {}),
+    "volume-layer": (layer(nn.Conv3d(2, 3, 2), (1, 2, 3, 4, 4)), M55, {}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pass(name, snapshot):
+    source, target, keys = CASES[name]
+    assert rewritten(name, source, target, **keys).golden == snapshot
