@@ -56,7 +56,7 @@ LEFT_ALONE = [
     ("batch-norm", layer(norm(track_running_stats=False)), M55, (), "its statistics are not constants"),
     ("batch-norm", layer(norm()), M55, ["batch_norm"], "the spec keeps it in float"),
     ("broadcast-operand", model(lambda x: x * x[:, :1]), M55, ["mul"], "the spec keeps it in float"),
-    ("canonical-op", model(torch.lgamma), U55, (), "it has no form in operators that the quantizer knows"),
+    ("canonical-op", model(torch.lgamma), U55, (), "it has no equivalent in operators that the quantizer knows"),
     ("canonical-op", model(lambda x: x.flip(1)), U85, (), None),
     ("canonical-op", model(lambda x: x.narrow(1, 1, 2)), "xnnpack", (), None),
     ("computed-weight", CASES.computed_weight(), U55, (), None),

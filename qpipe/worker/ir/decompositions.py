@@ -67,7 +67,7 @@ def _folded(traced: GraphModule) -> GraphModule:
         if node.op == "get_attr":
             values[node] = graphs.attribute(traced, node)
         elif node.op == "call_function" and all(x in values for x in node.all_input_nodes):
-            values[node] = node.target(*map_arg(node.args, values.get), **map_arg(node.kwargs, values.get))
+            values[node] = graphs.evaluate(node, values.get)
         elif graphs.is_call(node, "view", "unsafe_view"):
             node.target = torch.ops.aten.reshape.default
         elif graphs.is_call(node, "clone"):

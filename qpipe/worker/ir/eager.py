@@ -123,9 +123,7 @@ def with_weights_dequantized(module: GraphModule) -> GraphModule:
         if graphs.is_call(node, *CODED_EMBEDDINGS):
             _decode_table(module, node)
         elif qdq.is_dequantize(node) and node in fixed and all(x.op == "get_attr" for x in node.all_input_nodes):
-            target: Any = node.target
-            weight = target(*map_arg(node.args, lambda x: graphs.attribute(module, x)), **node.kwargs)
-            module.register_buffer(f"_{node.name}", weight)
+            module.register_buffer(f"_{node.name}", graphs.evaluate(node, lambda x: graphs.attribute(module, x)))
             node.op, node.target, node.args, node.kwargs = "get_attr", f"_{node.name}", (), {}
     module.graph.eliminate_dead_code()
     module.recompile()
@@ -138,10 +136,8 @@ def _decode_table(module: GraphModule, lookup: Node) -> None:
     target: Any = lookup.target
     module.register_buffer(f"_{lookup.name}", target(*table, torch.arange(len(table[0]))))
     with module.graph.inserting_before(lookup):
-        lookup.target, lookup.args = (
-            torch.ops.aten.embedding.default,
-            (module.graph.get_attr(f"_{lookup.name}"), indices),
-        )
+        decoded = module.graph.get_attr(f"_{lookup.name}")
+    lookup.target, lookup.args = torch.ops.aten.embedding.default, (decoded, indices)
 
 
 def activation_quantizers(module: GraphModule) -> list[Node]:

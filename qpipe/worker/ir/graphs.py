@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
+from torch.fx.node import map_arg
 from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
@@ -68,6 +69,11 @@ def source(node: Node) -> Node:
     return node.all_input_nodes[0]
 
 
+def users(node: Node) -> list[Node]:
+    """Lists a node's users, without the assertions of its type that export adds."""
+    return [user for user in node.users if not is_call(user, "assert_tensor_metadata")]
+
+
 def unobserved(node: Node) -> Node:
     while node.op == "call_module":
         node = source(node)
@@ -105,6 +111,10 @@ def mutates(node: Node) -> bool:
     return bool(schema(node) and schema(node).is_mutable)
 
 
+def writes_state(node: Node) -> bool:
+    return mutates(node) and storage(node).op == "get_attr"
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """Every argument of an operator by name, defaults included."""
     defaults = {name: list(x) if isinstance(x, list) else x for name, x in _defaults(node.target).items()}
@@ -114,6 +124,16 @@ def arguments(node: Node) -> dict[str, Any]:
 @functools.cache
 def _defaults(operator: Any) -> dict[str, Any]:
     return {argument.name: argument.default_value for argument in operator._schema.arguments}
+
+
+def set_arguments(node: Node, **changes: Any) -> None:
+    node.args, node.kwargs = tuple((arguments(node) | changes).values()), {}
+
+
+def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
+    """Calls a node's operator, with a value in the place of each of its input nodes."""
+    operator: Any = node.target
+    return operator(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
 
 
 def attribute(module: GraphModule, node: Node) -> Any:
@@ -143,8 +163,11 @@ def _aliases(node: Node) -> bool:
 
 
 def written_buffers(module: GraphModule) -> set[str]:
-    written = (storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes)
-    return {str(node.target) for node in written if node.op == "get_attr"}
+    return {str(node.target) for node in _overwritten(module) if node.op == "get_attr"}
+
+
+def _overwritten(module: GraphModule) -> set[Node]:
+    return {storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes}
 
 
 def live_state(module: GraphModule) -> list[str]:
@@ -156,9 +179,8 @@ def live_state(module: GraphModule) -> list[str]:
         return any(is_read(user) if qdq.is_conversion(user) else True for user in node.users.keys() - overwrites)
 
     buffers = module.graph.find_nodes(op="get_attr")
-    reads = module.graph.find_nodes(op="call_function", target=handovers.READ)
-    if any(node.target in handovers.ALL for node in calls(module)):
-        buffers = list(map(buffer_behind, reads))
+    if handovers.calls(module):
+        buffers = list(map(buffer_behind, handovers.calls(module, handovers.READ)))
     return sorted({node.target for node in buffers if node.target in written and is_read(node)})
 
 
@@ -177,9 +199,8 @@ def event_buffer(module: GraphModule) -> Node | None:
 
 def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:
     """The nodes whose values do not depend on inputs, state or chance. `lifted` names placeholders that are weights."""
-    written = written_buffers(module)
+    written, overwritten = written_buffers(module), _overwritten(module)
     found = {node for node in module.graph.find_nodes(op="placeholder") if node.name in lifted}
-    overwritten = {storage(source(node)) for node in calls(module) if mutates(node) and node.all_input_nodes}
     for node in module.graph.nodes:
         pure = node.op == "call_module" or ((schema(node) or is_call(node, "getitem")) and not node.is_impure())
         pure = pure and storage(node) not in overwritten and node.target not in handovers.ALL
@@ -197,21 +218,10 @@ def reachable(start: Node, neighbours: Callable[[Node], list[Node]]) -> list[Nod
     return list(found)
 
 
-def ancestors(ends: Iterable[Node]) -> set[Node]:
-    """Some nodes, and all that they are computed from."""
-    found = set(ends)
-    pending = list(found)
-    while pending:
-        new = [node for node in pending.pop().all_input_nodes if node not in found]
-        found.update(new)
-        pending += new
-    return found
-
-
 def erase_unread(nodes: Iterable[Node]) -> None:
     """Also those that write in place, or have their types asserted, which dead-code elimination would keep."""
     for node in sorted(set(nodes), reverse=True):
-        if all(is_call(user, "assert_tensor_metadata") for user in node.users):
+        if not users(node):
             for dead in (*node.users, node):
                 node.graph.erase_node(dead)
 

@@ -5,6 +5,7 @@ No pass or quantizer knows them, so they mark where the graph of a round is cut 
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 
 RESTART = -1
 """This event begins a sequence. Zero stands for no event, and those from 1 on number the commands to call first."""
@@ -32,3 +33,8 @@ for _operator in (_read, _write, _feed):
 
 READ, WRITE, FEED = (getattr(torch.ops.qpipe, name).default for name in ("read_state", "write_state", "fed_input"))
 ALL = (READ, WRITE, FEED)
+
+
+def calls(module: GraphModule, *operators: object) -> list[Node]:
+    """Lists the calls of some of these operators, or of all three."""
+    return [node for node in module.graph.nodes if node.target in (operators or ALL)]

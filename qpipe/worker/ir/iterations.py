@@ -34,7 +34,7 @@ def is_needed(signature: ProgramSignature) -> bool:
 
 def plain_writes(module: GraphModule) -> None:
     """Have a method give each buffer one whole value, which is a constant where it can be."""
-    stores = [x for x in graphs.calls(module) if graphs.mutates(x) and graphs.storage(x).op == "get_attr"]
+    stores = list(filter(graphs.writes_state, graphs.calls(module)))
     whole = [write for writes in state.writes(module).values() for write in writes]
     if len(whole) < len(stores) or any(map(state.is_seen_elsewhere, stores)):
         state.functionalize(module)
@@ -147,7 +147,7 @@ def _event_of(value: int) -> Tensor:
 
 def own_tensors(module: GraphModule) -> list[Node]:
     """Those that only the round has, which are never quantized: each buffer, its values in turn, and unused data."""
-    calls = [node for node in graphs.calls(module) if node.target in handovers.ALL]
+    calls = handovers.calls(module)
     chains = [x for node in calls for x in (graphs.source(node), *node.args[2:3]) if isinstance(x, Node)]
     chains += [x for x in calls if x.target is handovers.WRITE]
     return [*chains, *(user for node in chains for user in node.users if graphs.mutates(user))]
@@ -155,9 +155,9 @@ def own_tensors(module: GraphModule) -> list[Node]:
 
 def unhook(module: GraphModule) -> dict[Node, str]:
     """Take out all that joins the methods, so that each uses the buffers themselves. Gives each write's method."""
-    calls = [node for node in graphs.calls(module) if node.target in handovers.ALL]
+    calls = handovers.calls(module)
     buffers = {node: graphs.buffer_behind(node) for node in calls if node.target is not handovers.FEED}
-    for store in (x for x in graphs.calls(module) if graphs.mutates(x) and graphs.storage(x).op == "get_attr"):
+    for store in filter(graphs.writes_state, graphs.calls(module)):
         module.graph.erase_node(store)
     writes = {}
     for node in calls:
@@ -176,7 +176,7 @@ def cut(module: GraphModule, signature: ProgramSignature, writes: Mapping[Node, 
     for method in signature.methods:
         results = [outputs[index] for index in places(signature.outputs, method)]
         ends = [*results, *(write for write, writer in writes.items() if writer == method)]
-        needed = graphs.ancestors(ends)
+        needed = {node for end in ends for node in graphs.reachable(end, lambda x: x.all_input_nodes)}
         needed |= {inputs[index] for index in places(signature.inputs, method)}
         graph, copies = Graph(), dict[Node, Node]()
         for node in sorted(needed):

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
@@ -23,20 +23,15 @@ Run = tuple[int, int, int]
 
 def spell_out(node: Node, build: Builder) -> Any:
     """The nodes that replace one, or None if it would take too many."""
-    assert node.graph.owning_module
     sources = [x for x in node.all_input_nodes if graphs.is_float(x)]
-    constants = Constants(node.graph.owning_module) if len(sources) < len(node.all_input_nodes) else None
+    constants = Constants(build.module) if len(sources) < len(node.all_input_nodes) else None
     if not all(x in sources or (constants and x in constants) for x in node.all_input_nodes):
         return None  # indices that are only known at run time
     ends = list(itertools.accumulate((math.prod(graphs.shape(x)) for x in sources), initial=1))
     numbers = {
         x: torch.arange(ends[at], ends[at + 1]).double().reshape(graphs.shape(x)) for at, x in enumerate(sources)
     }
-    target: Any = node.target
-    args, kwargs = map_arg(
-        (node.args, node.kwargs), lambda x: numbers[x] if x in numbers or not constants else constants[x]
-    )
-    maps = target(*args, **kwargs)
+    maps = graphs.evaluate(node, lambda x: numbers[x] if x in numbers or not constants else constants[x])
     results = [_gather(build, sources, numbers, x) for x in (maps if isinstance(maps, list | tuple) else [maps])]
     if None in results:
         return None
@@ -57,12 +52,12 @@ def _gather(build: Builder, sources: list[Node], numbers: dict[Node, Tensor], wa
         if len({numbers[x].movedim(axis, 0).shape[1:] if axis < numbers[x].dim() else None for x in used}) == 1:
             joined = torch.cat([numbers[x] for x in used], axis)
             if plan := _by_axis(joined, wanted):
-                return _reshaped(build, _pick_by_axis(build, used, axis, plan), wanted)
+                return build.reshape(_pick_by_axis(build, used, axis, plan), wanted.shape)
     flat = torch.cat([numbers[x].flatten() for x in used])
     if not (plan := _by_axis(flat, wanted.flatten())):
         return None
     flattened = [build(aten.reshape.default, x, [-1]) for x in used]
-    return _reshaped(build, _pick_by_axis(build, flattened, 0, plan), wanted)
+    return build.reshape(_pick_by_axis(build, flattened, 0, plan), wanted.shape)
 
 
 def _by_axis(source: Tensor, wanted: Tensor) -> tuple[list[list[int]], list[int]] | None:
@@ -108,11 +103,8 @@ def _runs(indices: list[int]) -> list[Run]:
 def _repeats(indices: list[int]) -> int:
     """How often each index repeats, if they are 0, 0, 1, 1 and so on."""
     times = indices.count(0)
-    return (
-        times
-        if times > 1 and indices == [at // times for at in range(len(indices))] and not len(indices) % times
-        else 0
-    )
+    is_regular = times > 1 and indices == [at // times for at in range(len(indices))] and not len(indices) % times
+    return times if is_regular else 0
 
 
 def _pick_by_axis(build: Builder, sources: list[Node], joined_on: int, plan: tuple[list[list[int]], list[int]]) -> Node:
@@ -138,7 +130,3 @@ def _pick(build: Builder, sources: list[Node], axis: int, indices: list[int]) ->
                 piece = build(aten.slice.Tensor, piece, axis, start, start + (count - 1) * step + 1, step or 1)
             pieces += [piece] * (1 if step else count)
     return pieces[0] if len(pieces) == 1 else build(aten.cat.default, pieces, axis)
-
-
-def _reshaped(build: Builder, node: Node, wanted: Tensor) -> Node:
-    return node if graphs.shape(node) == list(wanted.shape) else build(aten.reshape.default, node, list(wanted.shape))

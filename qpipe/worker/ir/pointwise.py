@@ -86,15 +86,12 @@ def functions(module: GraphModule, may_join: Callable[[Node], bool], constants: 
             if len(found) == 1 and graphs.is_float(only := found.pop()) and graphs.shape(only) == graphs.shape(node):
                 arguments[node] = only
     for node in filter(graphs.is_float, arguments):
-        readers = (user for user in node.users if not graphs.is_call(user, "assert_tensor_metadata"))
-        if any(user not in arguments or _is_read_as_a_mask(user, arguments) for user in readers):
+        if _is_read_outside(node, arguments):
             function = function_of(node, arguments.__contains__, constants)
             assert function
             yield function
 
 
-def _is_read_as_a_mask(node: Node, inside: Container[Node]) -> bool:
-    if graphs.is_float(node):
-        return False
-    readers = (user for user in node.users if not graphs.is_call(user, "assert_tensor_metadata"))
-    return any(user not in inside or _is_read_as_a_mask(user, inside) for user in readers)
+def _is_read_outside(node: Node, inside: Container[Node]) -> bool:
+    """Tells whether anything outside reads a node's result, or a mask that is computed from it."""
+    return any(x not in inside or (not graphs.is_float(x) and _is_read_outside(x, inside)) for x in graphs.users(node))

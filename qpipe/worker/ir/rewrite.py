@@ -1,7 +1,8 @@
 """Tools for changing FX graphs that keep shapes and origins up to date."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -10,9 +11,14 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from qpipe.worker.ir import graphs
+from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.toolchain import private
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "debug_handle")
+
+
+def _fake(node: Node) -> Any:
+    return graphs.value(graphs.unobserved(node))
 
 
 class Builder:
@@ -27,14 +33,10 @@ class Builder:
         with self.graph.inserting_before(self.node):
             made = self.graph.call_function(target, args, kwargs)
         with self._mode:
-            return self._described(made, target(*map_arg(args, self._fake), **map_arg(kwargs, self._fake)))
-
-    @staticmethod
-    def _fake(node: Node) -> Any:
-        return graphs.value(graphs.unobserved(node))
+            return self._described(made, target(*map_arg(args, _fake), **map_arg(kwargs, _fake)))
 
     @property
-    def _module(self) -> GraphModule:
+    def module(self) -> GraphModule:
         assert self.graph.owning_module
         return self.graph.owning_module
 
@@ -44,25 +46,34 @@ class Builder:
         return made
 
     def _free_name(self, stem: str) -> str:
-        return next(name for index in itertools.count() if not hasattr(self._module, name := f"{stem}_{index}"))
+        return next(name for index in itertools.count() if not hasattr(self.module, name := f"{stem}_{index}"))
 
     def constant(self, tensor: Tensor) -> Node:
         tensor = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self._module.register_buffer(name := self._free_name("_constant"), tensor)
+        self.module.register_buffer(name := self._free_name("_constant"), tensor)
         with self.graph.inserting_before(self.node):
             return self._described(self.graph.get_attr(name), self._mode.from_tensor(tensor, static_shapes=True))
 
     def parameter(self, tensor: Tensor) -> Node:
         """A constant that the quantizer can fold a batch norm into."""
         node = self.constant(tensor)
-        stored = graphs.attribute(self._module, node)
-        setattr(self._module, str(node.target), torch.nn.Parameter(stored, requires_grad=False))
+        stored = graphs.attribute(self.module, node)
+        setattr(self.module, str(node.target), torch.nn.Parameter(stored, requires_grad=False))
         return node
 
+    def reshape(self, node: Node, shape: Sequence[int]) -> Node:
+        return node if graphs.shape(node) == list(shape) else self(torch.ops.aten.reshape.default, node, list(shape))
+
+    def quantize(self, node: Node, encoding: Encoding) -> Node:
+        return self(torch.ops.quantized_decomposed.quantize_per_tensor.default, node, *astuple(encoding))
+
+    def dequantize(self, codes: Node, encoding: Encoding) -> Node:
+        return self(torch.ops.quantized_decomposed.dequantize_per_tensor.default, codes, *astuple(encoding))
+
     def observe(self, node: Node, observer: torch.nn.Module) -> Node:
-        self._module.add_module(name := self._free_name("activation_post_process_added"), observer)
+        self.module.add_module(name := self._free_name("activation_post_process_added"), observer)
         with self.graph.inserting_before(self.node):
-            return self._described(self.graph.call_module(name, (node,)), self._fake(node))
+            return self._described(self.graph.call_module(name, (node,)), _fake(node))
 
     def inline(self, traced: GraphModule, inputs: list[Node]) -> Any:
         """Copy in a graph from `trace`, and give its result."""
@@ -103,27 +114,21 @@ class Constants:
     def __getitem__(self, node: Node) -> Any:
         if node.op != "call_function":
             return self._lifted[node.name] if node.op == "placeholder" else graphs.attribute(self.module, node)
-        target: Any = node.target
         with torch.no_grad():
-            return target(*map_arg(node.args, self.__getitem__), **map_arg(node.kwargs, self.__getitem__))
+            return graphs.evaluate(node, self.__getitem__)
 
 
 def fill_values(module: GraphModule) -> None:
     """Conversion, and many a user's pass, adds nodes without the values that say their shapes."""
     mode = private.fake_mode(module.graph)
-    for node in module.graph.nodes:
-        if (
-            graphs.value(node) is None
-            and node.op == "get_attr"
-            and isinstance(tensor := graphs.attribute(module, node), Tensor)
-        ):
+    for node in (x for x in module.graph.nodes if graphs.value(x) is None):
+        if node.op == "get_attr" and isinstance(tensor := graphs.attribute(module, node), Tensor):
             node.meta["val"] = mode.from_tensor(tensor, static_shapes=True)
-        elif graphs.value(node) is None and graphs.is_call(node, "getitem") and graphs.value(graphs.source(node)):
+        elif graphs.is_call(node, "getitem") and graphs.value(graphs.source(node)):
             node.meta["val"] = graphs.value(graphs.source(node))[node.args[1]]
-        elif graphs.value(node) is None and graphs.schema(node) and graphs.schema(node).returns:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: graphs.value(graphs.unobserved(x)))
+        elif graphs.schema(node) and graphs.schema(node).returns:
             with mode:
-                node.meta["val"] = node.target(*args, **kwargs)
+                node.meta["val"] = graphs.evaluate(node, _fake)
 
 
 def refresh_values(module: GraphModule, changed: Iterable[Node]) -> None:
@@ -150,9 +155,7 @@ def trace(node: Node, decompositions: dict[Any, Callable[..., Any]] | None = Non
     """What PyTorch itself does for one call, as a graph whose inputs are the node's."""
 
     def call(*tensors: Tensor) -> Any:
-        given = dict(zip(node.all_input_nodes, tensors, strict=True))
-        target: Any = node.target
-        return target(*map_arg(node.args, given.get), **map_arg(node.kwargs, given.get))
+        return graphs.evaluate(node, dict(zip(node.all_input_nodes, tensors, strict=True)).get)
 
     examples = [torch.zeros(x.shape, dtype=x.dtype) for x in map(graphs.value, node.all_input_nodes)]
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # or an LSTM is one kernel of the host's

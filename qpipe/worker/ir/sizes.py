@@ -20,9 +20,8 @@ def bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
         return size, size
     symbolic: Any = size.node
     found = symbolic.shape_env.bound_sympy(symbolic.expr)
-    return max(int(found.lower), 0) if found.lower.is_Integer else 0, int(
-        found.upper
-    ) if found.upper.is_Integer else None
+    least = max(int(found.lower), 0) if found.lower.is_Integer else 0
+    return least, int(found.upper) if found.upper.is_Integer else None
 
 
 def greatest(value: Tensor) -> list[int]:

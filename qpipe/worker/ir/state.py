@@ -46,29 +46,23 @@ def buffers(module: GraphModule) -> dict[str, StateBuffer]:
             name: StateBuffer([*(x for x in stored if x.target == name), *nodes], list(map(written, nodes)))
             for name, nodes in writes(module).items()
         }
-    found = {str(graphs.buffer_behind(node).target): StateBuffer() for node in _calls(module, handovers.READ)}
-    for node in graphs.calls(module):
-        if node.target is handovers.READ:
-            found[str(graphs.buffer_behind(node).target)].reads.append(node)
-        elif node.target is handovers.WRITE and (kept := found.get(str(graphs.buffer_behind(node).target))):
+    found: dict[str, StateBuffer] = {}
+    for node in handovers.calls(module, handovers.READ):
+        found.setdefault(str(graphs.buffer_behind(node).target), StateBuffer()).reads.append(node)
+    for node in handovers.calls(module, handovers.WRITE):
+        if kept := found.get(str(graphs.buffer_behind(node).target)):
             kept.values.append(written(node))
     return {name: kept for name, kept in found.items() if kept.values}
 
 
 def feeds(module: GraphModule) -> list[StateBuffer]:
     """Each input that an output feeds, with that output."""
-    return [
-        StateBuffer([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]])
-        for x in _calls(module, handovers.FEED)
-    ]
+    inputs = handovers.calls(module, handovers.FEED)
+    return [StateBuffer([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]]) for x in inputs]
 
 
 def has_handovers(module: GraphModule) -> bool:
-    return any(_calls(module, target) for target in handovers.ALL)
-
-
-def _calls(module: GraphModule, target: object) -> list[Node]:
-    return [node for node in module.graph.nodes if node.target is target]
+    return bool(handovers.calls(module))
 
 
 def is_seen_elsewhere(write: Node) -> bool:

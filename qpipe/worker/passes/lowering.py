@@ -1,6 +1,5 @@
 """What the lowerings share that replace an operator with a form."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
@@ -63,9 +62,8 @@ def lacks(node: Node, context: Context) -> bool:
 
 def _computes_reals(node: Node) -> bool:
     reals = [x for x in (node, *node.all_input_nodes) if graphs.is_float(x)]
-    writes_state = graphs.mutates(node) and graphs.storage(node).op == "get_attr"
     keeps_its_type = graphs.arguments(node).get("dtype") in (None, torch.float32)
-    return node in reals and len(reals) > 1 and keeps_its_type and not writes_state
+    return node in reals and len(reals) > 1 and keeps_its_type and not graphs.writes_state(node)
 
 
 def _surcharge(node: Node, before: Cost, after: Cost) -> str:
@@ -78,14 +76,11 @@ def _surcharge(node: Node, before: Cost, after: Cost) -> str:
     if before.products and after.products > 2 * before.products:
         parts.append(f"{after.products / before.products:.1f} times the multiplications")
     elif not before.products and after.weights > 2 * before.weights:
-        largest = max(math.prod(graphs.shape(x)) for x in (node, *node.all_input_nodes) if _is_tensor(x))
+        values = map(graphs.value, (node, *node.all_input_nodes))
+        largest = max(x.numel() for x in values if isinstance(x, torch.Tensor))
         if after.products > _MANY_PRODUCTS * largest:
             parts.append(f"{after.products // largest:,} multiplications for each element")
     return ", ".join(parts)
-
-
-def _is_tensor(node: Node) -> bool:
-    return isinstance(graphs.value(node), torch.Tensor)
 
 
 def _clamp_before_moving(result: Node, made: list[Node]) -> None:

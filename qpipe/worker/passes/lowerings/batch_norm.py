@@ -44,11 +44,9 @@ class BatchNorm(Fix):
             scale, shift = frozen
             build, shape = Builder(node), graphs.shape(source)
             picture = source if len(shape) == 4 else build(aten.reshape.default, source, [*shape[:2], -1, 1])
-            kernel = build.constant(scale.view(-1, 1, 1, 1))
-            result = build(
-                aten.conv2d.default, picture, kernel, build.constant(shift), [1, 1], [0, 0], [1, 1], shape[1]
-            )
-            result = result if len(shape) == 4 else build(aten.reshape.default, result, shape)
+            kernel, bias = build.constant(scale.view(-1, 1, 1, 1)), build.constant(shift)
+            result = build(aten.conv2d.default, picture, kernel, bias, [1, 1], [0, 0], [1, 1], shape[1])
+            result = build.reshape(result, shape)
             build.replace(result if node.target is aten.batch_norm.default else [result])
 
 

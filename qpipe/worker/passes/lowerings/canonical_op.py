@@ -60,7 +60,7 @@ class CanonicalOp(Fix):
                 continue
             build = Builder(node)
             if (result := _rewritten(node, build, context)) is None:
-                yield Declined(node, "it has no form in operators that the quantizer knows")
+                yield Declined(node, "it has no equivalent in operators that the quantizer knows")
                 hopeless |= set() if graphs.moves_data(node) or graphs.is_call(node, *_NOTHING) else {node.target}
                 continue
             if node.users or not graphs.is_call(node, "assert_tensor_metadata"):
@@ -70,19 +70,12 @@ class CanonicalOp(Fix):
 
 
 def _is_candidate(node: Node, context: Context) -> bool:
-    if graphs.is_call(node, "where", "masked_fill"):
-        return False  # the fix `scalar-select` has these
-    if qdq.is_conversion(node):
+    if qdq.is_conversion(node) or graphs.is_call(node, "where", "masked_fill"):  # `scalar-select` has the latter two
         return False
-    if (
-        not node.all_input_nodes
-        or not graphs.schema(node)
-        or context.stays_float(node)
-        or not graphs.is_float(graphs.source(node))
-    ):
+    if not (node.all_input_nodes and graphs.schema(node) and graphs.is_float(graphs.source(node))):
         return False
-    if graphs.mutates(node) and graphs.storage(node).op == "get_attr":
-        return False  # the write of a state
+    if context.stays_float(node) or graphs.writes_state(node):
+        return False
     if _omits_a_bound(node):
         return True
     if context.target.takes_float:  # then only these cost it anything
@@ -118,24 +111,21 @@ def _rewritten(node: Node, build: Builder, context: Context) -> Any:
         low, high = (None if abs(bound) == graphs.INFINITY else bound for bound in bounds)
         if (low, high) == (0, None):
             return build(aten.relu.default, source)
-        fits = aten.clamp.default in context.annotated or None not in (low, high)
-        return (
-            build(aten.clamp.default if None in (low, high) else aten.hardtanh.default, source, low, high)
-            if fits
-            else None
-        )
+        if None not in (low, high):
+            return build(aten.hardtanh.default, source, low, high)
+        return build(aten.clamp.default, source, low, high) if aten.clamp.default in context.annotated else None
     if graphs.mutates(node):
         name, _, overload = getattr(node.target, "__name__", "").partition(".")
         functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
-        is_alone = (
-            not any(user > node for user in source.users) and functional is not None and functional is not node.target
-        )
-        return build(functional, *node.args, **node.kwargs) if is_alone else None
+        is_replaceable = functional not in (None, node.target) and not any(user > node for user in source.users)
+        return build(functional, *node.args, **node.kwargs) if is_replaceable else None
     if _is_constant_pad(node):
         return _cropped(node, build)
     if graphs.is_call(node, "fill") and all(x is source or x.op == "get_attr" for x in node.all_input_nodes):
-        return _filled(node, build)
-    return _as_torch_has_it(node, build, context) or _as_moves(node, build, context)
+        fill: Any = node.args[1]
+        number = graphs.attribute(build.module, fill) if isinstance(fill, Node) else fill
+        return build.constant(torch.full(graphs.shape(node), float(number)))
+    return _as_torch_has_it(node, build, context) or (moves.spell_out(node, build) if graphs.moves_data(node) else None)
 
 
 def _does_nothing(node: Node) -> bool:
@@ -160,21 +150,10 @@ def _cropped(node: Node, build: Builder) -> Node:
     given, result = graphs.arguments(node), graphs.source(node)
     for axis, (before, after) in enumerate(zip(given["pad"][::2], given["pad"][1::2], strict=True), 1):
         if min(before, after) < 0:
-            result = build(
-                aten.slice.Tensor, result, -axis, max(0, -before), graphs.shape(result)[-axis] + min(0, after)
-            )
+            end = graphs.shape(result)[-axis] + min(0, after)
+            result = build(aten.slice.Tensor, result, -axis, max(0, -before), end)
     amounts = [max(0, amount) for amount in given["pad"]]
     return build(aten.pad.default, result, amounts, "constant", given["value"]) if any(amounts) else result
-
-
-def _filled(node: Node, build: Builder) -> Node:
-    value: Any = node.args[1]
-    module = node.graph.owning_module
-    return build.constant(
-        torch.full(
-            graphs.shape(node), float(graphs.attribute(module, value) if module and isinstance(value, Node) else value)
-        )
-    )
 
 
 def _as_torch_has_it(node: Node, build: Builder, context: Context) -> Any:
@@ -188,7 +167,3 @@ def _as_torch_has_it(node: Node, build: Builder, context: Context) -> Any:
         if known and (len(parts) == 1 or all(map(graphs.moves_data, parts))) and not any(map(graphs.mutates, parts)):
             return build.inline(traced, node.all_input_nodes)
     return None
-
-
-def _as_moves(node: Node, build: Builder, context: Context) -> Any:
-    return moves.spell_out(node, build) if graphs.moves_data(node) else None

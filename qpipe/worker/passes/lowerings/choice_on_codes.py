@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Iterator
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from qpipe.fixes import Context, Fix
 from qpipe.worker.ir import graphs, origins, qdq
 from qpipe.worker.ir.rewrite import Builder
 
-aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+aten = torch.ops.aten
 _ALWAYS_ON_CPU = ("argmin", "topk")
 
 
@@ -61,14 +60,11 @@ def _give_out_directly(values: Node) -> None:
 
 def _picked(node: Node, build: Builder) -> Any:
     source = graphs.source(node)
-
-    def real(codes: Node) -> Node:
-        return build(decomposed.dequantize_per_tensor.default, codes, *astuple(qdq.encoding(source)))
-
+    encoding = qdq.encoding(source)
     result = build(node.target, graphs.source(source), *node.args[1:], **node.kwargs)
     if graphs.is_call(node, "topk"):
-        return [real(build(operator.getitem, result, 0)), build(operator.getitem, result, 1)]
-    return real(result) if graphs.is_float(node) else result
+        return [build.dequantize(build(operator.getitem, result, 0), encoding), build(operator.getitem, result, 1)]
+    return build.dequantize(result, encoding) if graphs.is_float(node) else result
 
 
 def _compared(node: Node, build: Builder) -> Node | None:

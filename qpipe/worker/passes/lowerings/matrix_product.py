@@ -33,14 +33,9 @@ class MatrixProduct(Lowering):
             return decompositions.Opened(node.target)
         if name in ("matmul", "mm", "bmm", "mv", "dot"):
             return None if _is_taken(node, context) else lambda left, **others: _product(left, *others.values())
-        if name == "permute" and len(graphs.shape(node)) > 4 and _has_spare_axes(node):
+        if name == "permute" and len(graphs.shape(node)) > 4 and 1 in graphs.shape(node):  # `einsum` leaves such axes
             return lambda x, dims: _axes.permuted(x, [axis % x.dim() for axis in dims])
         return _FORMS.get(name) if lacks(node, context) else None
-
-
-def _has_spare_axes(node: Node) -> bool:
-    """As `einsum` leaves them."""
-    return 1 in graphs.shape(node)
 
 
 def _is_taken(node: Node, context: Context) -> bool:

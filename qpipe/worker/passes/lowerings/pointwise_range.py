@@ -32,8 +32,7 @@ class PointwiseRange(Fix):
         fixed = graphs.constants(module)
 
         def may_join(node: Node) -> bool:
-            writes_state = graphs.mutates(node) and graphs.storage(node).op == "get_attr"
-            return not (context.stays_float(node) or writes_state or _is_fused_clamp(node, fixed))
+            return not (context.stays_float(node) or graphs.writes_state(node) or _is_fused_clamp(node, fixed))
 
         for function in pointwise.functions(module, may_join, fixed):
             lacking = [node for node in function.calls if _has_no_kernel(node, context, fixed)]

@@ -1,5 +1,6 @@
 """Pooling in forms that the targets do not have."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.fx import GraphModule, Node
 from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs, patterns
 from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.passes.lowerings import _axes
 
 aten = torch.ops.aten
 _EVERYWHERE = ("avg_pool1d", "adaptive_avg_pool1d", "adaptive_max_pool1d", "adaptive_max_pool2d")
@@ -41,13 +43,9 @@ class Pooling(Fix):
                 continue
             yield node
             (shape, *geometry), build, result = plan, Builder(node), graphs.value(node)
-            pooled = graphs.source(node)
-            pooled = pooled if graphs.shape(pooled) == shape else build(aten.reshape.default, pooled, shape)
-            pooled = build(
-                aten.max_pool2d.default if "max" in str(node.target) else aten.avg_pool2d.default, pooled, *geometry
-            )
-            wanted = list((result if isinstance(result, torch.Tensor) else result[0]).shape)
-            pooled = pooled if graphs.shape(pooled) == wanted else build(aten.reshape.default, pooled, wanted)
+            pool = aten.max_pool2d.default if "max" in str(node.target) else aten.avg_pool2d.default
+            pooled = build(pool, build.reshape(graphs.source(node), shape), *geometry)
+            pooled = build.reshape(pooled, (result if isinstance(result, torch.Tensor) else result[0]).shape)
             build.replace(pooled if isinstance(result, torch.Tensor) else [pooled, pooled])
 
 
@@ -62,7 +60,7 @@ def _obstacle(node: Node, context: Context) -> str | None:
         if any(size % count for size, count in zip(shape[-len(counts) :], counts, strict=True)):
             return "its windows are not all of one size"
     if graphs.is_call(node, "mean"):
-        axes = _averaged_axes(node)
+        axes = _axes.listed(graphs.value(graphs.source(node)), given.get("dim"))
         if given["dtype"]:
             return "it changes the type"
         if not axes or axes[-1] - axes[0] != len(axes) - 1:
@@ -72,11 +70,6 @@ def _obstacle(node: Node, context: Context) -> str | None:
 
 def _pooled_axes(node: Node) -> int:
     return 1 if "1d" in str(node.target) else 2
-
-
-def _averaged_axes(node: Node) -> list[int]:
-    rank = len(graphs.shape(graphs.source(node)))
-    return sorted(axis % rank for axis in graphs.arguments(node).get("dim") or range(rank))
 
 
 def _pool(node: Node) -> tuple[Any, ...] | None:
@@ -91,19 +84,16 @@ def _pool(node: Node) -> tuple[Any, ...] | None:
         return picture, window, window
     (kernel,), (padding,) = graphs.per_axis(given["kernel_size"], 1), graphs.per_axis(given["padding"], 1)
     (stride,) = graphs.per_axis(given["stride"] or kernel, 1)
-    rest = (
-        ([1, *graphs.per_axis(given["dilation"], 1)], given["ceil_mode"])
-        if "dilation" in given
-        else (given["ceil_mode"], given["count_include_pad"])
-    )
-    return picture, [1, kernel], [1, stride], [0, padding], *rest
+    geometry = picture, [1, kernel], [1, stride], [0, padding]
+    if "dilation" in given:
+        return *geometry, [1, *graphs.per_axis(given["dilation"], 1)], given["ceil_mode"]
+    return *geometry, given["ceil_mode"], given["count_include_pad"]
 
 
 def _mean(node: Node) -> tuple[Any, ...] | None:
-    shape, axes = graphs.shape(graphs.source(node)), _averaged_axes(node)
+    source = graphs.source(node)
+    shape, axes = graphs.shape(source), _axes.listed(graphs.value(source), graphs.arguments(node).get("dim"))
     if (len(shape), axes) == (4, [2, 3]):
         return None
-    before, size, after = (
-        torch.Size(part).numel() for part in (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :])
-    )
+    before, size, after = map(math.prod, (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]))
     return [1, before, size, after], [size, 1], [1, 1]

@@ -47,16 +47,5 @@ class SamePadding(Fix):
             if any(uneven):  # all in one pad, which a backend may be able to fold into the convolution
                 amounts = [amount for total in reversed(totals) for amount in (total // 2, total - total // 2)]
                 source, padding = build(aten.pad.default, source, amounts), [0] * len(kernel)
-            stride = graphs.per_axis(given["stride"], len(kernel))
-            build.replace(
-                build(
-                    _NUMERIC[node.target],
-                    source,
-                    given["weight"],
-                    given["bias"],
-                    stride,
-                    padding,
-                    dilation,
-                    given["groups"],
-                )
-            )
+            geometry = graphs.per_axis(given["stride"], len(kernel)), padding, dilation, given["groups"]
+            build.replace(build(_NUMERIC[node.target], source, given["weight"], given["bias"], *geometry))

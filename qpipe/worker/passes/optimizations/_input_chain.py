@@ -5,9 +5,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.fx import Node, map_arg
+from torch.fx import Node
 
 from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 _MOVES = ("permute", "transpose", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "clone")
@@ -23,7 +24,7 @@ class InputChain:
     @classmethod
     def after(cls, start: Node, constants: Constants) -> Self:
         calls = [start]
-        while len(users := readers(calls[-1])) == 1 and _continues(users[0], calls[-1], constants):
+        while len(users := graphs.users(calls[-1])) == 1 and _continues(users[0], calls[-1], constants):
             calls.append(users[0])
         return cls(start, calls[1:])
 
@@ -51,22 +52,16 @@ class InputChain:
         """Whole numbers are taken as codes with a scale of 1, so that nothing has to cast them."""
         result = self.start
         if not graphs.is_float(result):
-            dtype, dequantize = graphs.value(result).dtype, torch.ops.quantized_decomposed.dequantize_per_tensor.default
-            result = Builder(self.calls[0])(
-                dequantize, result, 1.0, 0, torch.iinfo(dtype).min, torch.iinfo(dtype).max, dtype
-            )
+            limits = torch.iinfo(dtype := graphs.value(result).dtype)
+            result = Builder(self.calls[0]).dequantize(result, Encoding(1.0, 0, limits.min, limits.max, dtype))
         for node in filter(_is_move, self.calls):
             result = Builder(node)(node.target, result, *node.args[1:], **node.kwargs)
         return result
 
     def replace(self, result: Node) -> None:
-        for reader in readers(self.end):
+        for reader in graphs.users(self.end):
             reader.replace_input_with(self.end, result)
         graphs.erase_unread(self.calls)
-
-
-def readers(node: Node) -> list[Node]:
-    return [user for user in node.users if not graphs.is_call(user, "assert_tensor_metadata")]
 
 
 def _is_move(node: Node) -> bool:
@@ -96,8 +91,4 @@ def _continues(node: Node, source: Node, constants: Constants) -> bool:
 
 
 def _called(node: Node, x: Tensor, constants: Constants) -> Any:
-    def value(argument: Node) -> Tensor:
-        return (constants[argument].detach() if argument in constants else x).clone()
-
-    target: Any = node.target
-    return target(*map_arg(node.args, value), **map_arg(node.kwargs, value))
+    return graphs.evaluate(node, lambda operand: (constants[operand].detach() if operand in constants else x).clone())

@@ -131,10 +131,7 @@ class _Span:
                 for parameter in filter(None, _parameters(node, constants) or ()):
                     parameter.put(node, parameter.codes[is_live], is_live)
                 if node is not self.layer:
-                    node.args, node.kwargs = (
-                        tuple((graphs.arguments(node) | {"groups": int(is_live.sum())}).values()),
-                        {},
-                    )
+                    graphs.set_arguments(node, groups=int(is_live.sum()))
             elif graphs.is_call(node, "view", "reshape"):
                 batch, size, *others = graphs.shape(node)
                 node.update_arg(1, [batch, size // channels * int(is_live.sum()), *others])

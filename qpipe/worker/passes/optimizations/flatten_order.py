@@ -44,19 +44,15 @@ class FlattenOrder(Fix):
                     weight.put(layer, weight.codes.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1))
                 build, order = Builder(flatten), [0, *range(2, len(sizes) + 2), 1]
                 turned = layouts.transposed(build, graphs.source(picture), order, picture)
-                flatten.target = torch.ops.aten.reshape.default
-                flatten.args, flatten.kwargs = (
-                    (build(picture.target, turned, *picture.args[1:]), graphs.shape(flatten)),
-                    {},
-                )
+                arguments = build(picture.target, turned, *picture.args[1:]), graphs.shape(flatten)
+                flatten.target, flatten.args, flatten.kwargs = torch.ops.aten.reshape.default, arguments, {}
 
 
 def _comes_channels_last(node: Node) -> bool:
     if qdq.has_encoding(node) or graphs.clamp_bounds(node) or graphs.is_call(node, *_BESIDE):
         return _comes_channels_last(graphs.source(node))
-    return graphs.is_call(node, *_CHANNELS_LAST) and len(graphs.shape(node)) == (
-        3 if graphs.is_call(node, "conv1d") else 4
-    )
+    rank = 3 if graphs.is_call(node, "conv1d") else 4
+    return graphs.is_call(node, *_CHANNELS_LAST) and len(graphs.shape(node)) == rank
 
 
 def _readers(node: Node) -> Iterator[Node]:

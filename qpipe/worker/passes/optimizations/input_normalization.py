@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 from qpipe.fixes import Context, Declined, Fix, Repaired
 from qpipe.worker.ir import eager, graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
-from qpipe.worker.passes.optimizations._input_chain import InputChain, readers
+from qpipe.worker.passes.optimizations._input_chain import InputChain
 
 aten = torch.ops.aten
 _MOST_UNEVEN = 2
@@ -42,7 +42,7 @@ class InputNormalization(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
         for node in module.graph.find_nodes(op="placeholder"):
             chain = InputChain.after(node, constants := Constants(module))
-            behind = [_layer_behind(reader, constants) for reader in readers(chain.end)]
+            behind = [_layer_behind(reader, constants) for reader in graphs.users(chain.end)]
             if not (chain.computes and behind and all(behind)):
                 continue
             layers = list(filter(None, behind))
@@ -117,11 +117,10 @@ def _fold(layer: Node, gain: Tensor, offset: Tensor, constants: Constants) -> No
         product: Tensor = weight * rows.view(*rows.shape, *[1] * (weight.dim() - 2))
         return product
 
-    given["weight"] = build.parameter(times_weight(gain).float())
+    graphs.set_arguments(layer, weight=build.parameter(times_weight(gain).float()))
     if offset.any():
         bias = times_weight(offset).flatten(1).sum(1) + (constants[given["bias"]] if given["bias"] else 0)
-        given["bias"] = build.parameter(bias.float())
-    layer.args, layer.kwargs = tuple(given.values()), {}
+        graphs.set_arguments(layer, bias=build.parameter(bias.float()))
 
 
 def _depthwise(build: Builder, raw: Node, gain: Tensor, offset: Tensor) -> Node:
@@ -133,10 +132,8 @@ def _depthwise(build: Builder, raw: Node, gain: Tensor, offset: Tensor) -> Node:
     rows = math.gcd(sizes[0], pixels // count) if len(sizes) > 1 else 1
     wide = build(aten.permute.default, raw, [0, *range(2, rank), 1])
     wide = build(aten.reshape.default, wide, [batch, rows, pixels // count // rows, count * channels])
-    weight, bias = (
-        build.parameter(gain.repeat(count).view(-1, 1, 1, 1).float()),
-        build.parameter(offset.repeat(count).float()),
-    )
+    weight = build.parameter(gain.repeat(count).view(-1, 1, 1, 1).float())
+    bias = build.parameter(offset.repeat(count).float())
     result = build(aten.permute.default, wide, [0, 3, 1, 2])
     result = build(aten.conv2d.default, result, weight, bias, [1, 1], [0, 0], [1, 1], count * channels)
     result = build(aten.reshape.default, build(aten.permute.default, result, [0, 2, 3, 1]), [batch, *sizes, channels])

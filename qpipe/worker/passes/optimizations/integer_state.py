@@ -1,9 +1,7 @@
 """State that is kept in float between two quantized layers."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
 
-import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -11,8 +9,6 @@ from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs, qdq, rewrite, state
 from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder, Constants
-
-decomposed = torch.ops.quantized_decomposed
 
 
 class IntegerState(Fix):
@@ -36,7 +32,8 @@ class IntegerState(Fix):
                 continue
             initial, values = graphs.attribute(module, reads[0]), list(map(state.written, writes))
             stored = [initial, *(constants[x] for x in values if x in constants)]
-            codes = _of_readers(reads) or _of_writers([x for x in values if x not in constants], stored)
+            readers = [user for read in reads for user in _readers(read)]
+            codes = _only_one(readers) or _of_writers([x for x in values if x not in constants], stored)
             if not codes:
                 yield Declined(writes[0], "it is neither written nor read with one encoding")
                 continue
@@ -59,18 +56,11 @@ def _only_one(conversions: list[Node]) -> Encoding | None:
     return found.pop() if len(found) == 1 else None
 
 
-def _of_readers(reads: list[Node]) -> Encoding | None:
-    return _only_one([user for read in reads for user in _readers(read)])
-
-
 def _of_writers(values: list[Node], stored: list[Tensor]) -> Encoding | None:
     """It also has to hold the constants that the buffer may have."""
     codes = _only_one(values)
-    return (
-        codes
-        if codes and all((codes.decode(codes.encode(x)) - x).abs().le(codes.scale).all() for x in stored)
-        else None
-    )
+    fits = codes and all((codes.decode(codes.encode(x)) - x).abs().le(codes.scale).all() for x in stored)
+    return codes if fits else None
 
 
 def _encoded(value: Node, codes: Encoding, build: Builder, constants: Constants) -> Node:
@@ -78,7 +68,7 @@ def _encoded(value: Node, codes: Encoding, build: Builder, constants: Constants)
         return build.parameter(codes.encode(constants[value]))  # a buffer would need `state-copy`
     if qdq.has_encoding(value) and qdq.encoding(value) == codes:
         return graphs.source(value)
-    return build(decomposed.quantize_per_tensor.default, value, *astuple(codes))
+    return build.quantize(value, codes)
 
 
 def _decode(read: Node, codes: Encoding) -> None:
@@ -89,6 +79,4 @@ def _decode(read: Node, codes: Encoding) -> None:
             user.replace_all_uses_with(source)
             user.graph.erase_node(user)
         else:
-            user.replace_input_with(
-                read, Builder(user)(decomposed.dequantize_per_tensor.default, source, *astuple(codes))
-            )
+            user.replace_input_with(read, Builder(user).dequantize(source, codes))

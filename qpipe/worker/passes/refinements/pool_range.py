@@ -95,18 +95,16 @@ def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: Ser
 
 def _window(node: Node) -> tuple[list[int], list[int]] | None:
     """The kernel and the stride, of a plain average over one picture."""
-    if not graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d", "mean") or not graphs.is_float(
-        graphs.source(node)
-    ):
+    is_average = graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d", "mean")
+    if not (is_average and graphs.is_float(graphs.source(node))):
         return None
     given, shape = graphs.arguments(node), graphs.shape(graphs.source(node))
     if len(shape) != 4 or shape[0] != 1:
         return None
     if graphs.is_call(node, "avg_pool2d"):
         is_plain = not (any(graphs.per_axis(given["padding"], 2)) or given["ceil_mode"] or given["divisor_override"])
-        kernel, stride = (
-            graphs.per_axis(x, 2) for x in (given["kernel_size"], given["stride"] or given["kernel_size"])
-        )
+        kernel = graphs.per_axis(given["kernel_size"], 2)
+        stride = graphs.per_axis(given["stride"] or kernel, 2)
     else:
         axes = sorted(axis % 4 for axis in given.get("dim") or ())
         is_plain = axes == [2, 3] if graphs.is_call(node, "mean") else graphs.shape(node)[2:] == [1, 1]

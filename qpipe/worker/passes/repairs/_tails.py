@@ -28,8 +28,7 @@ def find(module: GraphModule) -> list[OutputTail]:
     inside: set[Node] = set()
 
     def is_last(node: Node) -> bool:
-        readers = (x for x in node.users if not graphs.is_call(x, "assert_tensor_metadata"))
-        return all(x in inside or (x.op == "output" and node in results) for x in readers)
+        return all(x in inside or (x.op == "output" and node in results) for x in graphs.users(node))
 
     for node in reversed(graphs.calls(module)):
         if node.users and node not in fixed and is_last(node) and _is_elementwise(node):

@@ -69,13 +69,9 @@ class LargeMask(Fix):
         depth = _DEPTHS[rung] if rung < len(_DEPTHS) else math.inf
         for set_depth in setters:
             set_depth(depth)
+        note = f"the mask is now {-depth:.3g}, so probabilities change by up to {self.leak}"
         for node, _ in masks:
-            yield Repaired(
-                node,
-                f"the mask is now {-depth:.3g}, so probabilities change by up to {self.leak}"
-                if depth < math.inf
-                else "no smaller mask does the same",
-            )
+            yield Repaired(node, note if depth < math.inf else "no smaller mask does the same")
 
 
 def _masks(softmax: Node, constants: Constants) -> Iterator[tuple[Node, int]]:
@@ -105,8 +101,8 @@ def _setter(node: Node, position: int, constants: Constants) -> Any:
     argument: Any = node.args[position]
     if not isinstance(argument, Node):
         return lambda depth: node.update_arg(position, max(-depth, min(depth, float(argument))))
-    original, module = constants[argument], constants.module
+    original = constants[argument]
     node.update_arg(position, own := Builder(node).constant(original))
-    return lambda depth: graphs.attribute(module, own).copy_(
+    return lambda depth: constants[own].copy_(
         torch.where(original.abs() >= _LARGE, original.clamp(-depth, depth), original)
     )

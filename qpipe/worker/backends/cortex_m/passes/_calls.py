@@ -48,11 +48,6 @@ def cropped(build: Builder, node: Node, axis: int, start: int, stop: int) -> Nod
     return build(aten.slice_copy.Tensor, node, axis, max(start, 0), min(stop, graphs.shape(node)[axis]))
 
 
-def padding(call: KernelCall) -> list[int]:
-    """Top, left, bottom and right."""
-    return (list(call.options["padding"]) * 2)[:4]
-
-
 def padded(build: Builder, node: Node, call: KernelCall, amounts: Sequence[int]) -> Node:
     """With the code of zero, as the convolution itself would pad."""
     top, left, bottom, right = amounts

@@ -41,7 +41,7 @@ class CancelledTransposes(Fix):
         orders, peak = _Orders(), None
         for node in module.graph.nodes:
             wanted = orders.describe(node)
-            if _copies(node, wanted) and orders.is_free(wanted, _is_private(node)):
+            if _copies(node, wanted) and orders.is_free(wanted, _is_private(graphs.source(node))):
                 peak = peak or max(Liveness(module, context).live)
                 build = Builder(node)
                 users = node.replace_all_uses_with(result := orders.make(build, wanted, graphs.shape(node)))
@@ -80,10 +80,9 @@ def _copies(node: Node, order: _Order) -> bool:
     return graphs.is_call(node, "transpose") or not is_needed
 
 
-def _is_private(reader: Node) -> bool:
-    """Whether the node that computes its operand has no other use."""
-    source = graphs.source(reader)
-    return len(source.users) == 1 and (not _only_reorders(source) or _is_private(source))
+def _is_private(node: Node) -> bool:
+    """Tells whether a tensor has only one use, through any reordering since it was computed."""
+    return len(node.users) == 1 and (not _only_reorders(node) or _is_private(graphs.source(node)))
 
 
 def _operands(node: Node) -> list[Node]:
@@ -95,11 +94,8 @@ def _operands(node: Node) -> list[Node]:
         return [graphs.source(node)] if len(shape) < 4 or shape[0] == 1 else []
     if graphs.is_call(node, "expand"):
         return [graphs.source(node)] if len(graphs.shape(graphs.source(node))) == len(shape) else []
-    tensors = (
-        [x for x in node.args if isinstance(x, Node)][: _ELEMENTWISE[origins.op_name(node)]]
-        if graphs.is_call(node, *_ELEMENTWISE)
-        else []
-    )
+    count = _ELEMENTWISE[origins.op_name(node)] if graphs.is_call(node, *_ELEMENTWISE) else 0
+    tensors = [x for x in node.args if isinstance(x, Node)][:count]
     return tensors if all(graphs.shape(x) == shape for x in tensors) else []
 
 
@@ -135,8 +131,7 @@ class _Orders:
             return True
         operands, permutation = _operands(wanted.root), _permutation(wanted) if wanted.axes else None
         return bool(may_redo and operands) and all(
-            self.is_free(self.describe(x, permutation), len(x.users) == 1 and (not _only_reorders(x) or _is_private(x)))
-            for x in operands
+            self.is_free(self.describe(x, permutation), _is_private(x)) for x in operands
         )
 
     def make(self, build: Builder, wanted: _Order, shape: Sequence[int]) -> Node:

@@ -6,6 +6,7 @@ from torch.fx import GraphModule
 
 from qpipe.fixes import Context, Fix, Repaired
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
+from qpipe.worker.backends.cortex_m.passes import _padding as padding
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -25,6 +26,6 @@ class DepthwisePadding(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
         for node, call in calls.needing(self.name, module, context):
             build = Builder(node)
-            source = calls.padded(build, graphs.source(node), call, calls.padding(call))
+            source = calls.padded(build, graphs.source(node), call, padding.of(node))
             yield Repaired(node, f"{graphs.value(source).numel():,} more bytes are copied")
             build.replace(calls.again(build, input=source, padding=[0, 0]))

@@ -31,13 +31,7 @@ class IntegerClamp(Fix):
             if bounds and ranges and not in_codes and graphs.value(graphs.source(node)).dtype == torch.int8:
                 yield node
                 codes = next(iter(ranges.values()))
-                low, high = (
-                    (torch.tensor(bounds) / codes.scale)
-                    .round()
-                    .add(codes.zp)
-                    .clamp(codes.qmin, codes.qmax)
-                    .int()
-                    .tolist()
-                )
+                steps = (torch.tensor(bounds) / codes.scale).round()
+                low, high = (steps + codes.zp).clamp(codes.qmin, codes.qmax).int().tolist()
                 build = Builder(node)
                 build.replace(build(ops.edge.aten.clamp.default, graphs.source(node), low, high))

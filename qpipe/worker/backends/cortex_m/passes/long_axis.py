@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix, Repaired
 from qpipe.worker.backends.cortex_m.limits import TRANSPOSED, KernelCall
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
+from qpipe.worker.backends.cortex_m.passes import _padding as padding
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
@@ -36,7 +36,7 @@ class LongAxis(Fix):
             piece = _transposed_piece if call.name == TRANSPOSED else _piece
             pieces = [piece(build, call, axis, start, min(start + count, length)) for start in range(0, length, count)]
             yield Repaired(node, f"it runs in {len(pieces)} pieces, and its input and its result are each copied")
-            build.replace(build(ops.edge.aten.cat.default, pieces, axis))
+            build.replace(build(calls.aten.cat.default, pieces, axis))
 
 
 def _geometry(call: KernelCall, axis: int) -> tuple[int, int]:
@@ -53,7 +53,7 @@ def _results_per_piece(call: KernelCall, axis: int, longest: int) -> int:
 
 def _piece(build: Builder, call: KernelCall, axis: int, start: int, stop: int) -> Node:
     """Some of a convolution's results. Its kernel cannot pad one end alone, so the piece comes padded."""
-    (stride, span), amounts = _geometry(call, axis), calls.padding(call)
+    (stride, span), amounts = _geometry(call, axis), padding.of(build.node)
     first, end = start * stride - amounts[axis - 1], (stop - 1) * stride + span - amounts[axis - 1]
     length = call.shapes["input"][axis]
     amounts[axis - 1], amounts[axis + 1] = max(0, -first), max(0, end - max(length, first))
@@ -62,9 +62,9 @@ def _piece(build: Builder, call: KernelCall, axis: int, start: int, stop: int) -
 
 
 def _transposed_piece(build: Builder, call: KernelCall, axis: int, start: int, stop: int) -> Node:
-    (stride, span), padding = _geometry(call, axis), list(call.options["padding"])
-    start, stop = start + padding[axis - 1], stop + padding[axis - 1]
-    first, padding[axis - 1] = max(0, (start - span + 1) // stride), 0
+    (stride, span), amounts = _geometry(call, axis), list(call.options["padding"])
+    start, stop = start + amounts[axis - 1], stop + amounts[axis - 1]
+    first, amounts[axis - 1] = max(0, (start - span + 1) // stride), 0
     source = calls.cropped(build, call.options["input"], axis, first, stop // stride + 1)
-    result = calls.again(build, input=source, padding=padding)
+    result = calls.again(build, input=source, padding=amounts)
     return calls.cropped(build, result, axis, start - first * stride, stop - first * stride)

@@ -30,9 +30,8 @@ class PortableForm(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         whole = cortex_m_edge_compile_config().preserve_ops
         for node in graphs.calls(module):
-            if (node.target in whole or graphs.is_call(node, *_MADE_OF_LINEAR_LAYERS)) and not patterns.is_annotated(
-                node
-            ):
+            lacks_a_kernel = node.target in whole or graphs.is_call(node, *_MADE_OF_LINEAR_LAYERS)
+            if lacks_a_kernel and not patterns.is_annotated(node):
                 yield node
                 build, parts = rewrite.Builder(node), rewrite.trace(node, default_decompositions().materialize())
                 build.replace(build.inline(parts, node.all_input_nodes))

@@ -35,15 +35,10 @@ class FoldPadding(Fix):
             if not (amounts := _zero_padding(pad := graphs.source(turn))):
                 continue
             total = [first + second for first, second in zip(own, amounts, strict=True)]
-            kernel = (
-                graphs.shape(weight)[:2]
-                if graphs.is_call(convolution, "DEPTHWISE_CONV2D")
-                else graphs.shape(weight)[1:3]
-            )
+            kernel = graphs.shape(weight)[0 if graphs.is_call(convolution, "DEPTHWISE_CONV2D") else 1 :]
             # The NPU pads by up to half a window, which is all that "same" needs.
-            if all(
-                amount <= (dilation[side // 2] * (kernel[side // 2] - 1) + 1) // 2 for side, amount in enumerate(total)
-            ):
+            limits = [(dilation[axis] * (kernel[axis] - 1) + 1) // 2 for axis in (0, 0, 1, 1)]
+            if all(amount <= limit for amount, limit in zip(total, limits, strict=True)):
                 yield pad
                 build = Builder(turn)
                 unpadded = build(turn.target, graphs.source(pad), _TO_NHWC)

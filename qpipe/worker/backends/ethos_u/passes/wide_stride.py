@@ -72,15 +72,10 @@ def _narrowed(stride: int, windows: int) -> int:
 
 def _backend_copes(node: Node, given: dict[str, Any], axes: int) -> bool:
     """Vela splits an ordinary convolution that is neither padded nor dilated, as in a vision transformer's stem."""
-    plain = not any(graphs.per_axis(given["padding"], axes)) and set(
-        graphs.per_axis(given.get("dilation", 1), axes)
-    ) == {1}
-    return (
-        graphs.is_call(node, "conv1d", "conv2d")
-        and plain
-        and given["groups"] == 1
-        and graphs.shape(given["input"])[1] > 1
-    )
+    if not graphs.is_call(node, "conv1d", "conv2d"):
+        return False
+    padding, dilation = (set(graphs.per_axis(given[key], axes)) for key in ("padding", "dilation"))
+    return (padding, dilation, given["groups"]) == ({0}, {1}, 1) and graphs.shape(given["input"])[1] > 1
 
 
 def _trimmed(build: Builder, source: Node, given: dict[str, Any], strides: list[int], counts: list[int]) -> Node:

@@ -13,7 +13,7 @@ from qpipe.worker.ir import eager, graphs, origins, qdq
 from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder
 
-aten, decomposed = torch.ops.aten, torch.ops.quantized_decomposed
+aten = torch.ops.aten
 
 _EXPONENTS = {"reciprocal": -1.0, "rsqrt": -0.5, "sqrt": 0.5}
 _CODES_PER_LINE = 128
@@ -79,17 +79,17 @@ def _power(
 ) -> Node:
     """The function of some codes, before its Q. The model's own codes are `steps` of these apart."""
     if smallest >= _THRESHOLD or steps >= _CODES_PER_LINE:
-        return _table(build, _real(build, codes, encoding))
+        return _table(build, build.dequantize(codes, encoding))
     power = _exponent(build.node)
     assert power
 
     relative = dataclasses.replace(encoding, scale=1 / _THRESHOLD)
-    at_least_one = _call(build, aten.clamp.default, _real(build, codes, relative), 1.0)
+    at_least_one = _call(build, aten.clamp.default, build.dequantize(codes, relative), 1.0)
     upper = _table(build, _rounded(build, at_least_one, relative))
 
     finer = dataclasses.replace(encoding, scale=encoding.scale / _RATIO)
-    small = _call(build, aten.clamp.default, _real(build, codes, encoding), None, _THRESHOLD * encoding.scale)
-    finer_codes = _coded(build, _rounded(build, small, encoding), finer)
+    small = _call(build, aten.clamp.default, build.dequantize(codes, encoding), None, _THRESHOLD * encoding.scale)
+    finer_codes = build.quantize(_rounded(build, small, encoding), finer)
     lower = _power(build, finer_codes, finer, smallest * _RATIO, largest_result, steps * _RATIO)
 
     def up_to(peak: float) -> Encoding:
@@ -111,13 +111,5 @@ def _call(build: Builder, target: Any, *arguments: Any) -> Node:
     return made
 
 
-def _coded(build: Builder, node: Node, encoding: Encoding) -> Node:
-    return build(decomposed.quantize_per_tensor.default, node, *dataclasses.astuple(encoding))
-
-
-def _real(build: Builder, codes: Node, encoding: Encoding) -> Node:
-    return build(decomposed.dequantize_per_tensor.default, codes, *dataclasses.astuple(encoding))
-
-
 def _rounded(build: Builder, node: Node, encoding: Encoding) -> Node:
-    return _real(build, _coded(build, node, encoding), encoding)
+    return build.dequantize(build.quantize(node, encoding), encoding)
