@@ -1,4 +1,4 @@
-"""Pooling in forms that the targets do not have."""
+"""Lowers pools to the one kind that has integer kernels: two-dimensional, over one image."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,9 @@ from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.passes.lowering import Lowering
 from qpipe.worker.passes.lowerings import _axes
 
 aten = torch.ops.aten
@@ -97,3 +99,21 @@ def _mean(node: Node) -> tuple[Any, ...] | None:
         return None
     before, size, after = map(math.prod, (shape[: axes[0]], shape[axes[0] : axes[-1] + 1], shape[axes[-1] + 1 :]))
     return [1, before, size, after], [size, 1], [1, 1]
+
+
+class BatchPooling(Lowering):
+    """Pools a batch of pictures, or one without a batch axis, as a single picture with all their channels.
+
+    The Ethos-U55 and U65 average only one picture at a time, and no integer kernel takes three axes.
+    """
+
+    name = "batch-pooling"
+
+    def decomposition(self, node: Node, context: Context) -> Decomposition | None:
+        if not graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d", "max_pool2d"):
+            return None
+        shape = graphs.shape(node)
+        if len(shape) == 4 and (shape[0] == 1 or context.target.takes_batches):
+            return None
+        pool: Any = node.target
+        return lambda x, **options: pool(x.reshape(1, -1, *x.shape[-2:]), **options).reshape(shape)

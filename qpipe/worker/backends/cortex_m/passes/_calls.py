@@ -1,13 +1,13 @@
 """Find the calls that break one of CMSIS-NN's limits, and make others in their place. Pictures are NHWC here."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from executorch.exir import memory
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context
+from qpipe.fixes import Context, Fix, Kind
 from qpipe.targets.cores import INSTRUCTION_SETS
 from qpipe.targets.cortex_m import CMSIS_NN
 from qpipe.worker.backends.cortex_m.limits import KernelCall, broken_limits
@@ -15,6 +15,21 @@ from qpipe.worker.ir import graphs, origins
 from qpipe.worker.ir.rewrite import Builder
 
 aten = ops.edge.aten
+
+
+class LimitFix(Fix):
+    """Rewrites the calls that break those of CMSIS-NN's limits which name it."""
+
+    point = "edge"
+    targets: ClassVar[tuple[str, ...]] = ("cortex-m",)
+    satisfies = "isa-contract"
+
+
+class KernelOptimization(Fix):
+    kind: ClassVar[Kind] = "optimization"
+    point = "edge"
+    targets: ClassVar[tuple[str, ...]] = ("cortex-m",)
+    satisfies = "budget"
 
 
 def of(node: Node, context: Context) -> KernelCall:

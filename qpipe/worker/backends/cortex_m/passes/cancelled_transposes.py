@@ -6,7 +6,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from qpipe.fixes import Context, Declined, Fix
+from qpipe.fixes import Context, Declined
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
 from qpipe.worker.backends.cortex_m.passes._liveness import Liveness
@@ -24,7 +24,7 @@ _ELEMENTWISE = {
 """With how many of their tensors they go through element by element."""
 
 
-class CancelledTransposes(Fix):
+class CancelledTransposes(calls.KernelOptimization):
     """Removes a transpose that undoes or repeats another, also across sums, products, activations and padding.
 
     Each convolution gets transposes around it, and ExecuTorch cancels only those in a plain chain. Others stay around a
@@ -32,10 +32,6 @@ class CancelledTransposes(Fix):
     """
 
     name = "cancelled-transposes"
-    kind = "optimization"
-    point = "edge"
-    targets = ("cortex-m",)
-    satisfies = "budget"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         orders, peak = _Orders(), None

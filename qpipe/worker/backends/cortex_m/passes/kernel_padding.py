@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Declined, Fix
+from qpipe.fixes import Context, Declined
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
 from qpipe.worker.ir import graphs
@@ -13,17 +13,13 @@ from qpipe.worker.ir.rewrite import Builder
 _TO_NHWC = [0, 2, 3, 1]
 
 
-class KernelPadding(Fix):
+class KernelPadding(calls.KernelOptimization):
     """Folds zero padding into the convolution after it, also where a transpose lies between them.
 
     It saves a copy of the picture, which at the input is often the largest tensor of all.
     """
 
     name = "kernel-padding"
-    kind = "optimization"
-    point = "edge"
-    targets = ("cortex-m",)
-    satisfies = "budget"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         for convolution in graphs.calls(module, *padding.CONVOLUTIONS):

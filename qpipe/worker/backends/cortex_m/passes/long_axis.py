@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Declined, Fix, Repaired
+from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.backends.cortex_m.limits import TRANSPOSED, KernelCall
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
@@ -12,7 +12,7 @@ from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
 
 
-class LongAxis(Fix):
+class LongAxis(calls.LimitFix):
     """Splits a convolution along a very long axis into several, and joins their results.
 
     The C kernels count positions in 16 bits. A depthwise convolution goes wrong past 32,767 of them, which is under a
@@ -20,9 +20,6 @@ class LongAxis(Fix):
     """
 
     name = "long-axis"
-    point = "edge"
-    targets = ("cortex-m",)
-    satisfies = "isa-contract"
     after = ("row-tiling", "few-pixels")  # their calls have to keep within the limits too
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired | Declined]:

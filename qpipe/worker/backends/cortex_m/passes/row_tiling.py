@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field
 from torch.fx import GraphModule, Node
 
-from qpipe.fixes import Context, Fix, Repaired
+from qpipe.fixes import Context, Repaired
 from qpipe.worker.backends.cortex_m.passes import _bands as bands
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
@@ -30,7 +30,7 @@ class _Tiling:
     runs: tuple[list[BandPiece], ...] = ()
 
 
-class RowTiling(Fix):
+class RowTiling(calls.KernelOptimization):
     """Runs some layers over one band of rows after another, so that their large results never exist whole.
 
     Bands overlap by the layers' windows, so the result is exact and some rows are computed twice. The runs and their
@@ -38,10 +38,6 @@ class RowTiling(Fix):
     """
 
     name = "row-tiling"
-    kind = "optimization"
-    point = "edge"
-    targets = ("cortex-m",)
-    satisfies = "budget"
     searched = True
 
     most_bands: Annotated[int, Field(ge=2)] = 8

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qpipe.worker.backends.ethos_u.passes._copies import CopyFix
 from qpipe.worker.backends.ethos_u.vela import rewrites, sites
 from qpipe.worker.backends.ethos_u.vela.compilation import Site
 from qpipe.worker.backends.ethos_u.vela.sites import SiteFix
@@ -25,7 +26,7 @@ class MergedTranspose(SiteFix):
                         yield sites.copied(reader, position)
 
 
-class ReductionSpace(SiteFix):
+class ReductionSpace(CopyFix):
     """Keeps a reduction apart from a sum before it, as in `x.sum(2).amax(-1)`.
 
     Vela reshapes both, so that the tensor between them has one channel, and stores that in bricks of 16. It sets aside
@@ -34,11 +35,8 @@ class ReductionSpace(SiteFix):
 
     name = "reduction-space"
 
-    def sites(self, block: Block) -> Iterator[Site]:
-        def is_risky(producer: Operator, reader: Operator) -> bool:
-            return sites.core(block, producer).op in sites.REDUCTIONS and sites.reduces(block, reader)
-
-        return sites.edges(block, is_risky)
+    def is_risky(self, block: Block, producer: Operator, reader: Operator) -> bool:
+        return sites.core(block, producer).op in sites.REDUCTIONS and sites.reduces(block, reader)
 
 
 class SplitKernel(SiteFix):

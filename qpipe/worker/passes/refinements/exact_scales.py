@@ -1,21 +1,23 @@
-"""Inputs that have been quantized once already."""
+"""Chooses scales at which an input or a constant is quantized without any rounding."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import HistogramObserver
 
 from qpipe.fixes import Context, Fix, Repaired
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, patterns
 from qpipe.worker.quantize import observers, ranges
 
 _STEPS = 255
 _FEWEST_LEVELS = 16
 """So many values do not lie on a grid by chance."""
-_TOLERANCE = 0.01
+_GRID_TOLERANCE = 0.01
 """Of a step."""
+_FACTOR_TOLERANCE = 1e-3
+_LEAST_FACTOR = 2**-20
 
 
 class InputGrid(Fix):
@@ -61,7 +63,7 @@ def _step(levels: Tensor) -> float | None:
     if not (count := span / float(levels.diff().min())) < _STEPS + 0.5:
         return None
     multiples = levels / (step := span / round(count))
-    return step if (multiples - multiples.round()).abs().max() < _TOLERANCE else None
+    return step if (multiples - multiples.round()).abs().max() < _GRID_TOLERANCE else None
 
 
 def _encoding(levels: Tensor, step: float) -> tuple[Tensor, Tensor]:
@@ -71,3 +73,35 @@ def _encoding(levels: Tensor, step: float) -> tuple[Tensor, Tensor]:
     if below:
         below += spare // 2 if above else spare
     return torch.tensor([step]), torch.tensor([below - 128], dtype=torch.int32)
+
+
+class SmallFactors(Fix):
+    """Gives a small constant factor a 16-bit scale of which it is a whole multiple.
+
+    Observers choose no 16-bit scale below 2^-12. The mean in a LayerNorm of 384 channels is a sum times 1/384, which
+    is then 3% off, in every norm and always the same way. Its code stays as small as it was, since the product of a
+    sum and a full-scale code can overflow.
+    """
+
+    name = "small-factors"
+    kind = "refinement"
+    point = "calibrated"
+    satisfies = "quantization-error"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        fixed = graphs.constants(module)
+        for observer, places in observers.groups(module).items():
+            if not (observers.is_calibrated(observer) and observer.dtype == torch.int16 and fixed.issuperset(places)):
+                continue
+            readers = [reader for place in places for reader in patterns.readers(place)]
+            is_factor = readers and all(graphs.is_call(reader, "mul") for reader in readers)
+            if (
+                is_factor
+                and observer.min_val == observer.max_val
+                and (size := abs(float(observer.max_val))) > _LEAST_FACTOR
+            ):
+                scale, zero_point = observer.calculate_qparams()
+                code = max(round(size / float(scale)), 1)
+                if abs(code * float(scale) - size) > _FACTOR_TOLERANCE * size:
+                    ranges.pin(observer, torch.full_like(scale, size / code), zero_point)
+                    yield readers[0]

@@ -1,4 +1,4 @@
-"""The copy of one buffer to another, which is dropped."""
+"""Keeps the toolchain from losing a mutable buffer's reads, writes or initial value."""
 
 import itertools
 from collections.abc import Iterator
@@ -12,6 +12,22 @@ from qpipe.worker.ir import graphs, state
 from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
+
+
+class StateRead(Fix):
+    """Joins the read of a mutable buffer to its write again.
+
+    Before annotating, a pass gives each use of a buffer a name of its own, and a quantizer may put an observer before
+    the write. Either way the buffer that is read looks constant, and conversion folds it, so every call sees the
+    initial value.
+    """
+
+    name = "state-read"
+    point = "prepared"
+    satisfies = "state"
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        return (write for write in filter(graphs.mutates, graphs.calls(module)) if state.rejoin(module, write))
 
 
 class StateCopy(Fix):
@@ -40,3 +56,22 @@ class StateCopy(Fix):
             yield write
             is_constant = value.target not in written
             write.update_arg(1, build.parameter(stored) if is_constant else build(aten.copy.default, buffer, value))
+
+
+class InitialState(Fix):
+    """Stores each mutable buffer's initial value in the program.
+
+    ExecuTorch stores only a mutable buffer's shape, so on the device it starts as whatever was in RAM, even if the
+    model starts it at zero. The value costs its size in flash.
+    """
+
+    name = "initial-state"
+    point = "edge"
+    satisfies = "state"
+    float_builds = True
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in module.graph.find_nodes(op="placeholder"):
+            if node.name in context.state:
+                node.meta["et_init_buffer"] = True  # what InitializedMutableBufferPass leaves for the emitter
+                yield node
