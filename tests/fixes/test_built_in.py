@@ -1,6 +1,6 @@
 """Each fix is needed on the pinned release. When one of these fails, upstream may have mended the fault.
 
-What each does to a graph is in tests/passes. The fixes of TOSA graphs are in tests/npu.
+What each does to a graph is in tests/passes/__snapshots__. The fixes of TOSA graphs are in tests/npu.
 """
 
 import pytest

@@ -1,4 +1,4 @@
-"""The passes of the float graph: what each makes of a graph, that the function stays, and why it declines."""
+"""Tests the passes of the float graph: what each makes of a graph, that the function stays, and why it declines."""
 
 import pytest
 import torch

@@ -20,7 +20,7 @@ def assert_same_codes(result):
 
 
 def normalizing(seed):
-    """Some arithmetic on an input, and a layer with any kind of padding."""
+    """Makes a model with some arithmetic on its input, and a layer with any kind of padding."""
     rng, axes = random.Random(seed), seed % 3
     channels = rng.choice([1, 3, 4])
     shape = [1 if axes else 2, channels, *(rng.choice([5, 6, 8]) for _ in range(axes))]

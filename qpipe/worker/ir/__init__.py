@@ -1,1 +1,1 @@
-"""FX graphs: reading, rewriting and running them, and where their nodes came from."""
+"""Holds the tools that read, rewrite, run and verify FX graphs."""

@@ -1,4 +1,4 @@
-"""Open up `scaled_dot_product_attention`, so that fixes can reach its mask and its softmax."""
+"""Decomposes `scaled_dot_product_attention`, so that passes can reach its mask and its softmax."""
 
 import math
 

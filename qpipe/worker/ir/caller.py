@@ -1,4 +1,4 @@
-"""Make the calls of a round as firmware does, on the user's module or on a program."""
+"""Calls each method in turn as firmware does, on the user's module or on a program."""
 
 from collections.abc import Callable, Sequence
 
@@ -10,7 +10,7 @@ from qpipe.worker.ir.handovers import RESTART
 
 
 class Caller:
-    """`call` takes a method's name and its inputs. `restart` gives all state its initial value."""
+    """Runs one iteration at a time. `call` takes a method's name and its inputs, and `restart` resets all state."""
 
     def __init__(
         self,
@@ -19,11 +19,11 @@ class Caller:
         restart: Callable[[], None],
     ) -> None:
         self._call, self._restart, self._commands, self._feeds = call, restart, signature.commands, signature.feeds
-        self._in_a_round = [name for name in signature.methods if name not in self._commands]
+        self._in_an_iteration = [name for name in signature.methods if name not in self._commands]
         self._inputs = {name: places(signature.inputs, name) for name in signature.methods}
         self._outputs = {name: places(signature.outputs, name) for name in signature.methods}
         self.fed: dict[int, Tensor] = {}
-        """By the place of an input, the latest value of the output that feeds it."""
+        """This holds the latest value of each output that feeds an input, by the input's position."""
 
     def __call__(self, inputs: Sequence[Tensor], event: int = 0) -> list[Tensor]:
         if event == RESTART:
@@ -31,10 +31,10 @@ class Caller:
             self.fed.clear()
         elif event:
             self._call(self._commands[event - 1], [])
-        return [result for method in self._in_a_round for result in self.one(method, inputs)]
+        return [result for method in self._in_an_iteration for result in self.one(method, inputs)]
 
     def one(self, method: str, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Call one method, on its part of a round's inputs."""
+        """Calls one method, on its part of an iteration's inputs."""
         results = self._call(method, [self.fed.get(at, inputs[at]).clone() for at in self._inputs[method]])
         for at, result in zip(self._outputs[method], results, strict=False):
             if at in self._feeds:

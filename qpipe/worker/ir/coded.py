@@ -1,4 +1,4 @@
-"""The weights of a quantized layer: codes in the graph, behind a DQ."""
+"""Reads and replaces the weights of a quantized layer, which are integer codes behind a DQ."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,12 +13,12 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 @dataclass(frozen=True)
 class Coded:
-    """Symmetric, with one scale or with one for each item of the first axis."""
+    """Holds a symmetric weight, which has one scale or one for each item of its first axis."""
 
     dequantize: Node
     codes: Tensor
     scales: Tensor
-    """One for each item, even if they are all one."""
+    """Each item has one here, even if the weight has a single scale."""
 
     @classmethod
     def behind(cls, node: object, constants: Constants) -> Self | None:
@@ -34,7 +34,7 @@ class Coded:
         return cls(node, codes, constants[given["scales"]])
 
     def put(self, layer: Node, codes: Tensor, kept: Tensor | None = None) -> None:
-        """Give a layer other codes. `kept` says which items of the first axis they are, if not all."""
+        """Gives a layer other codes. `kept` says which items of the first axis they are, if not all."""
         build, arguments = Builder(layer, like=self.dequantize), list(self.dequantize.args)
         arguments[0] = build.constant(codes)
         if kept is not None and not qdq.has_encoding(self.dequantize):

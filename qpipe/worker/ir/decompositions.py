@@ -1,7 +1,7 @@
-"""Forms: plain PyTorch functions that compute what an operator does, from simpler operators.
+"""Traces decompositions, which are plain PyTorch functions that compute an operator from simpler ones.
 
-A form takes the operator's first argument, and then those others that it names. A tensor that depends on no input
-comes as a `Parameter` with its real value, and whatever the form computes from those alone becomes a constant.
+A decomposition takes the operator's first argument, and then those others that it names. A tensor that depends on no
+input comes as a `Parameter` with its real value, and whatever is computed from those alone becomes a constant.
 """
 
 import inspect
@@ -24,7 +24,7 @@ Decomposition = Callable[..., Any]
 
 
 class Refused(Exception):
-    """A form does not hold for these arguments, or would be too large. The text says why."""
+    """Says why a decomposition does not hold for these arguments, or would be too large."""
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -33,7 +33,7 @@ def is_constant(tensor: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Opened:
-    """PyTorch's own form, for an operator that is composed of others."""
+    """Stands for PyTorch's own decomposition of a composite operator."""
 
     operator: Any
 
@@ -41,27 +41,27 @@ class Opened:
         return self.operator(first, **others)
 
 
-def trace(form: Decomposition, node: Node, constants: Constants) -> tuple[GraphModule, list[Node]]:
-    """The form as a graph, for the arguments of one call, and the nodes that are its inputs."""
+def trace(decomposition: Decomposition, node: Node, constants: Constants) -> tuple[GraphModule, list[Node]]:
+    """Gives the decomposition of one call as a graph, and the nodes that are its inputs."""
     variables = [x for x in node.all_input_nodes if x not in constants]
     known: dict[Node, Tensor] = {x: Parameter(constants[x], False) for x in node.all_input_nodes if x in constants}
     (_, first), *others = graphs.arguments(node).items()
-    names = inspect.signature(form).parameters
+    names = inspect.signature(decomposition).parameters
     takes_all = any(x.kind is x.VAR_KEYWORD for x in names.values())
     named = {name: value for name, value in others if takes_all or name in names}
 
     def call(*tensors: Tensor) -> Any:
         given = known | dict(zip(variables, tensors, strict=True))
-        return form(map_arg(first, given.get), **map_arg(named, given.get))
+        return decomposition(map_arg(first, given.get), **map_arg(named, given.get))
 
     examples = [torch.zeros(x.shape, dtype=x.dtype) for x in map(graphs.value, variables)]
-    # Before dispatch, a layer is still one call. The private flag lets a form look at the values of its constants.
-    tracer = make_fx(call, pre_dispatch=not isinstance(form, Opened), _error_on_data_dependent_ops=False)
+    # Before dispatch, a layer is still one call. The private flag lets it look at the values of its constants.
+    tracer = make_fx(call, pre_dispatch=not isinstance(decomposition, Opened), _error_on_data_dependent_ops=False)
     return _folded(tracer(*examples)), variables
 
 
 def _folded(traced: GraphModule) -> GraphModule:
-    """With whatever does not depend on the inputs computed, and with views that hold whatever the strides are."""
+    """Computes whatever does not depend on the inputs, and makes each view independent of strides."""
     values: dict[Node, Any] = {}
     for node in traced.graph.nodes:
         if node.op == "get_attr":

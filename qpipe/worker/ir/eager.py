@@ -1,4 +1,4 @@
-"""Run a graph in PyTorch, as the reference that a program is held to."""
+"""Runs a graph in PyTorch, as the reference that a program is compared with."""
 
 import copy
 import itertools
@@ -24,7 +24,7 @@ class _WithEvent(tuple[Tensor, ...]):
 
 
 def with_event(tensors: Iterable[Tensor], event: int) -> Sample:
-    """A sample that says what has to happen before it."""
+    """Makes a sample that carries the event which has to happen before it."""
     sample = _WithEvent(tensors)
     sample.event = event
     return sample
@@ -39,7 +39,7 @@ def tensors(results: object) -> Sample:
 
 
 def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any = None) -> Iterator[Sample]:
-    """Call a module on each sample in turn, then put its state back as it was."""
+    """Calls a module on each sample in turn, then puts its state back as it was."""
     restore, event = remembered(module), graphs.event_buffer(module) if isinstance(module, GraphModule) else None
     try:
         for sample in samples:
@@ -55,7 +55,7 @@ def run(module: torch.nn.Module, samples: Iterable[Sequence[Tensor]], call: Any 
 
 
 def remembered(module: torch.nn.Module) -> Callable[[], None]:
-    """A function that gives the module its present state again, whether calls write to a buffer or assign it anew."""
+    """Gives a function that restores the module's present state, whether calls write to a buffer or reassign it."""
     names: Iterable[str] = (name for name, _ in module.named_buffers(remove_duplicate=False))
     if isinstance(module, GraphModule):  # whose other buffers may be observers', and are meant to change
         names = graphs.written_buffers(module)
@@ -70,7 +70,7 @@ def remembered(module: torch.nn.Module) -> Callable[[], None]:
 
 
 def fork(module: GraphModule) -> GraphModule:
-    """A copy with a graph and a state of its own, which shares the weights."""
+    """Copies a module's graph and state, and shares its weights."""
     graph, copies = torch.fx.Graph(), dict[Node, Node]()
     graph.output(graph.graph_copy(module.graph, copies))
     for original, made in copies.items():
@@ -83,7 +83,7 @@ def fork(module: GraphModule) -> GraphModule:
 
 
 def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
-    """A copy whose outputs are the results of some nodes."""
+    """Makes a copy whose outputs are the results of some nodes."""
     module = fork(module)
     by_name = {node.name: node for node in module.graph.nodes}
     module.graph.output_node().args = (tuple(by_name[node.name] for node in nodes),)
@@ -94,7 +94,7 @@ def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
 def from_here_on(
     module: GraphModule, nodes: list[Node], samples: Iterable[Sample]
 ) -> tuple[GraphModule, Iterable[Sample]]:
-    """For running some calls and all later ones many times: a graph that begins with the first, and its samples.
+    """Gives the part of a graph from the first of some nodes on, and that part's inputs, for running it many times.
 
     Nodes keep their names. A graph that has state, or whose later part overwrites its earlier, is given whole.
     """
@@ -116,7 +116,7 @@ def from_here_on(
 
 
 def with_weights_dequantized(module: GraphModule) -> GraphModule:
-    """The same function, without redoing on every call what depends on the weights alone."""
+    """Makes a copy whose weights are dequantized once, and not on every call."""
     module = fork(module)
     fixed = graphs.constants(module)
     for node in graphs.calls(module):
@@ -146,7 +146,7 @@ def activation_quantizers(module: GraphModule) -> list[Node]:
 
 
 def tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:
-    """A copy in which the first argument of some nodes passes through a function, which may change it."""
+    """Makes a copy in which the first argument of some nodes passes through a function, which may change it."""
     by_name = {node.name: tap for node, tap in taps.items()}
     module = fork(module)
     for node in list(module.graph.nodes):
@@ -158,12 +158,12 @@ def tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:
 
 
 def rounding(step: Tensor | float, offset: Tensor | float = 0) -> Tap:
-    """To steps from an offset, with no end to the range."""
+    """Gives a function that rounds to multiples of a step from an offset, and never saturates."""
     return lambda x: ((x - offset) / step).round() * step + offset
 
 
 def with_results_tapped(module: GraphModule, taps: dict[Node, Tap]) -> GraphModule:
-    """A copy in which the results of some nodes pass through a function. The nodes are known by their names."""
+    """Makes a copy in which the results of some nodes pass through a function. Nodes are matched by name."""
     by_name = {node.name: tap for node, tap in taps.items()}
     module = fork(module)
     first_call = next(node for node in module.graph.nodes if node.op != "placeholder")

@@ -1,4 +1,4 @@
-"""Calls that stay in float although no rule of the spec names them."""
+"""Marks the calls that stay in float although no rule of the spec names them."""
 
 from collections.abc import Callable, Iterable
 
@@ -10,7 +10,7 @@ _MARK = "qpipe_float"
 
 
 def keep(nodes: Iterable[Node]) -> None:
-    """The mark is among the metadata that decomposing, exporting and saving a graph all carry along."""
+    """Marks nodes in the metadata that decomposing, exporting and saving a graph all carry along."""
     for node in nodes:
         node.meta["custom"] = {**node.meta.get("custom", {}), _MARK: True}
 
@@ -20,7 +20,7 @@ def is_kept(node: Node) -> bool:
 
 
 def unrounded(module: GraphModule, stays_float: Callable[[Node], bool], inputs: Iterable[Node]) -> set[Node]:
-    """The tensors that nothing has had to round: float inputs, results of float calls, and what only moves those."""
+    """Finds the tensors that were never rounded: float inputs, results of float calls, and what only moves those."""
     found, fixed = set(inputs), graphs.constants(module)
     for node in module.graph.nodes:
         only_moves = (graphs.moves_data(node) and not graphs.mutates(node)) or node.op == "call_module"

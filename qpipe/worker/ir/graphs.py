@@ -1,4 +1,4 @@
-"""Small tools for reading FX graphs, and for moving them between stages."""
+"""Reads FX graphs, and moves them between stages."""
 
 import functools
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -31,7 +31,7 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 def value(node: Node) -> Any:
-    """The fake tensor, or tensors, that stand for the node's result."""
+    """Gives the fake tensor, or tensors, that stand for the node's result."""
     return node.meta.get("val")
 
 
@@ -40,7 +40,7 @@ def shape(node: Node) -> list[int]:
 
 
 def per_axis(given: int | Sequence[int], axes: int) -> list[int]:
-    """A stride, padding or the like, which may be given once for all axes."""
+    """Expands a stride, a padding or the like, which may be given once for all axes."""
     each = [given] if isinstance(given, int) else list(given)
     return each * axes if len(each) == 1 else each
 
@@ -52,7 +52,7 @@ def is_float(node: object) -> bool:
 
 
 def calls(module: GraphModule, *names: str) -> list[Node]:
-    """The calls of some operators by their plain names, or all calls."""
+    """Lists the calls of some operators, given by their plain names, or all calls."""
     return [node for node in module.graph.nodes if node.op == "call_function" and (not names or op_name(node) in names)]
 
 
@@ -65,7 +65,7 @@ def moves_data(node: Node) -> bool:
 
 
 def source(node: Node) -> Node:
-    """The first tensor argument."""
+    """Gives the first tensor argument."""
     return node.all_input_nodes[0]
 
 
@@ -81,14 +81,14 @@ def unobserved(node: Node) -> Node:
 
 
 def described(node: Node) -> str:
-    """A tensor, in a message."""
+    """Names a tensor for a message."""
     if node.op == "call_function":
         return f"the result of {op_name(node)}"
     return f'input "{node.name}"' if node.op == "placeholder" else f'the weight "{decoded(str(node.target))}"'
 
 
 def inputs(module: GraphModule) -> list[Node]:
-    """The nodes that give the inputs' values."""
+    """Lists the nodes that give the inputs' values."""
     placeholders = module.graph.find_nodes(op="placeholder")
     return [next((user for user in node.users if user.target is handovers.FEED), node) for node in placeholders]
 
@@ -116,7 +116,7 @@ def writes_state(node: Node) -> bool:
 
 
 def arguments(node: Node) -> dict[str, Any]:
-    """Every argument of an operator by name, defaults included."""
+    """Gives every argument of a call by name, defaults included."""
     defaults = {name: list(x) if isinstance(x, list) else x for name, x in _defaults(node.target).items()}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
@@ -141,7 +141,7 @@ def attribute(module: GraphModule, node: Node) -> Any:
 
 
 def clamp_bounds(node: Node) -> tuple[float, float] | None:
-    """The bounds of an activation that only clamps, or None for any other node."""
+    """Gives the bounds of an activation that only clamps, or None for any other node."""
     if is_call(node, "relu", "relu6"):
         return 0.0, 6.0 if op_name(node) == "relu6" else INFINITY
     if not is_call(node, "hardtanh", "clamp", "clip", "clamp_min", "clamp_max") or len(node.all_input_nodes) > 1:
@@ -152,7 +152,7 @@ def clamp_bounds(node: Node) -> tuple[float, float] | None:
 
 
 def storage(node: Node) -> Node:
-    """The node that first made the memory which this one's result views or overwrites."""
+    """Finds the node that allocated the memory which this one's result views or overwrites."""
     while node.op == "call_module" or _aliases(source(node) if is_call(node, "getitem") else node):
         node = source(node)
     return node
@@ -171,7 +171,7 @@ def _overwritten(module: GraphModule) -> set[Node]:
 
 
 def live_state(module: GraphModule) -> list[str]:
-    """The buffers that a call writes, and whose earlier contents it uses."""
+    """Lists the buffers that a call writes, and whose earlier contents it uses."""
     written = written_buffers(module)
 
     def is_read(node: Node) -> bool:
@@ -185,20 +185,20 @@ def live_state(module: GraphModule) -> list[str]:
 
 
 def buffer_behind(handover: Node) -> Node:
-    """Where a round keeps the state that one of its methods reads or writes."""
+    """Finds the buffer that holds the state which a method reads or writes."""
     while handover.op != "get_attr":
         handover = source(handover)
     return handover
 
 
 def event_buffer(module: GraphModule) -> Node | None:
-    """In the graph of a round with commands."""
+    """Finds the buffer that holds the current event. Only an iteration with commands has one."""
     events = (node.args[2] for node in module.graph.find_nodes(op="call_function", target=handovers.WRITE))
     return next((event for event in events if isinstance(event, Node)), None)
 
 
 def constants(module: GraphModule, lifted: Container[str] = ()) -> set[Node]:
-    """The nodes whose values do not depend on inputs, state or chance. `lifted` names placeholders that are weights."""
+    """Finds the nodes that depend on no input, state or chance. `lifted` names the placeholders that are weights."""
     written, overwritten = written_buffers(module), _overwritten(module)
     found = {node for node in module.graph.find_nodes(op="placeholder") if node.name in lifted}
     for node in module.graph.nodes:
@@ -219,7 +219,7 @@ def reachable(start: Node, neighbours: Callable[[Node], list[Node]]) -> list[Nod
 
 
 def erase_unread(nodes: Iterable[Node]) -> None:
-    """Also those that write in place, or have their types asserted, which dead-code elimination would keep."""
+    """Erases the unread among some nodes. Dead-code elimination would keep in-place writes and asserted nodes."""
     for node in sorted(set(nodes), reverse=True):
         if not users(node):
             for dead in (*node.users, node):
@@ -227,7 +227,7 @@ def erase_unread(nodes: Iterable[Node]) -> None:
 
 
 def unlift(program: ExportedProgram) -> GraphModule:
-    """The program as a plain module that takes positional tensors, and gives a tensor or a tuple of them."""
+    """Makes a program a plain module that takes positional tensors, and gives a tensor or a tuple of them."""
     module = program.module(check_guards=False)
     graph = module.graph
     if program.call_spec.out_spec and program.call_spec.out_spec.is_leaf():

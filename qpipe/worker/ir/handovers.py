@@ -1,6 +1,6 @@
-"""The operators through which a value passes from one call of a method to another.
+"""Defines the operators through which a value passes from one call of a method to another.
 
-No pass or quantizer knows them, so they mark where the graph of a round is cut into its methods. See `rounds`.
+No pass or quantizer knows them, so they mark where an iteration's graph is cut into its methods. See `iterations`.
 """
 
 import torch
@@ -18,7 +18,7 @@ def _read(state: Tensor) -> Tensor:
 
 @torch.library.custom_op("qpipe::write_state", mutates_args=())
 def _write(state: Tensor, value: Tensor, event: Tensor | None, when: int, method: str) -> Tensor:
-    """A command's write counts only in a round that has its event."""
+    """A command's write counts only in an iteration that has its event."""
     return (value if event is None or int(event) == when else state).clone()
 
 

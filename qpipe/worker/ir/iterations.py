@@ -1,9 +1,9 @@
-"""One graph for a round: one call of each method in turn, with the copies that firmware makes between them.
+"""Joins a model's methods into one graph for an iteration: a call of each in turn, and firmware's copies between them.
 
 Everything up to lowering works on that graph. So a weight is rounded once for all methods, and each method is
 calibrated on the state and the inputs that the others really leave. Lowering cuts it into its methods again.
 
-A command, such as `reset`, would wipe the state in every round. Its writes therefore count only on its event.
+A command, such as `reset`, would wipe the state in every iteration. Its writes therefore count only on its event.
 """
 
 from collections.abc import Container, Mapping
@@ -20,7 +20,7 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
 _FIRMWARE = ""
-"""In the place of a method, for the write that keeps an output until it is fed."""
+"""This is the method's name in the write that keeps an output until it is fed."""
 _EVENT = "_event"
 _IGNORE_THEIR_TENSOR = (
     *("zero", "fill", "copy", "zeros_like", "ones_like", "full_like"),
@@ -33,7 +33,7 @@ def is_needed(signature: ProgramSignature) -> bool:
 
 
 def plain_writes(module: GraphModule) -> None:
-    """Have a method give each buffer one whole value, which is a constant where it can be."""
+    """Makes a method give each buffer one whole value, which is a constant where it can be."""
     stores = list(filter(graphs.writes_state, graphs.calls(module)))
     whole = [write for writes in state.writes(module).values() for write in writes]
     if len(whole) < len(stores) or any(map(state.is_seen_elsewhere, stores)):
@@ -49,7 +49,7 @@ def plain_writes(module: GraphModule) -> None:
 
 
 def join(methods: Mapping[str, GraphModule], signature: ProgramSignature, shared: Container[str]) -> GraphModule:
-    """`shared` names the module's own parameters and buffers. Any other attribute belongs to one method."""
+    """Joins the methods. `shared` names the model's parameters and buffers. Other attributes are one method's."""
     joiner = _Joiner(methods, signature, shared)
     for name in (*signature.commands, *(x for x in signature.methods if x not in signature.commands)):
         joiner.call(name, methods[name])
@@ -57,7 +57,7 @@ def join(methods: Mapping[str, GraphModule], signature: ProgramSignature, shared
 
 
 def state_writers(methods: Mapping[str, GraphModule]) -> dict[str, list[str]]:
-    """For each buffer that some method writes and some method reads."""
+    """Lists the methods that write each buffer, for the buffers that some method also reads."""
     writers: dict[str, list[str]] = {}
     for name, module in methods.items():
         for buffer in state.writes(module):
@@ -77,7 +77,7 @@ class _Joiner:
         self._attributes: dict[str, Any] = {}
         self._stored: dict[str, Node] = {}
         self._latest: dict[str, Node] = {}
-        """For each buffer that has been written, its value so far in the round."""
+        """This holds the latest value of each buffer that the iteration has written so far."""
         self._mutable = state_writers(methods)
         self._inputs = [self._graph.placeholder(f"input_{index}") for index in range(len(signature.inputs))]
         self._outputs: dict[int, Node] = {}
@@ -146,7 +146,7 @@ def _event_of(value: int) -> Tensor:
 
 
 def own_tensors(module: GraphModule) -> list[Node]:
-    """Those that only the round has, which are never quantized: each buffer, its values in turn, and unused data."""
+    """Lists the tensors that only join the methods, and are never quantized: buffers, their values, and unused data."""
     calls = handovers.calls(module)
     chains = [x for node in calls for x in (graphs.source(node), *node.args[2:3]) if isinstance(x, Node)]
     chains += [x for x in calls if x.target is handovers.WRITE]
@@ -154,7 +154,7 @@ def own_tensors(module: GraphModule) -> list[Node]:
 
 
 def unhook(module: GraphModule) -> dict[Node, str]:
-    """Take out all that joins the methods, so that each uses the buffers themselves. Gives each write's method."""
+    """Removes all that joins the methods, so that each uses the buffers themselves. Gives each write's method."""
     calls = handovers.calls(module)
     buffers = {node: graphs.buffer_behind(node) for node in calls if node.target is not handovers.FEED}
     for store in filter(graphs.writes_state, graphs.calls(module)):
@@ -170,7 +170,7 @@ def unhook(module: GraphModule) -> dict[Node, str]:
 
 
 def cut(module: GraphModule, signature: ProgramSignature, writes: Mapping[Node, str]) -> dict[str, GraphModule]:
-    """An unhooked graph, method by method."""
+    """Splits a graph into its methods, after `unhook`."""
     inputs, outputs = module.graph.find_nodes(op="placeholder"), graphs.outputs(module)
     mutable, methods = graphs.written_buffers(module), {}
     for method in signature.methods:

@@ -1,7 +1,7 @@
-"""Express any data movement with `slice`, `reshape`, `permute`, `expand` and `cat`, which every target has.
+"""Expresses any data movement with `slice`, `reshape`, `permute`, `expand` and `cat`, which every target has.
 
-The operator is run on element numbers instead of values, which gives the source of each element of its result. That
-map is then matched against forms of rising cost.
+The operator is run on element numbers instead of values, which gives the source of each element of its result. That map
+is then matched against patterns of rising cost.
 """
 
 import itertools
@@ -18,11 +18,11 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 aten = torch.ops.aten
 _MOST_PIECES = 32
 Run = tuple[int, int, int]
-"""A start, a count, and a step of zero or more."""
+"""A run has a start, a count, and a stride of zero or more."""
 
 
 def spell_out(node: Node, build: Builder) -> Any:
-    """The nodes that replace one, or None if it would take too many."""
+    """Builds the nodes that replace one, or gives None if it would take too many."""
     sources = [x for x in node.all_input_nodes if graphs.is_float(x)]
     constants = Constants(build.module) if len(sources) < len(node.all_input_nodes) else None
     if not all(x in sources or (constants and x in constants) for x in node.all_input_nodes):
@@ -61,7 +61,7 @@ def _gather(build: Builder, sources: list[Node], numbers: dict[Node, Tensor], wa
 
 
 def _by_axis(source: Tensor, wanted: Tensor) -> tuple[list[list[int]], list[int]] | None:
-    """Indices to pick along each of the source's axes, and an order for those axes, that give the wanted elements."""
+    """Finds the indices along each of the source's axes, and an order of those axes, that give the wanted elements."""
     place = torch.full((int(source.max()) + 1,), -1).index_put((source.flatten().long(),), torch.arange(source.numel()))
     coordinates = [x.flatten() for x in torch.unravel_index(place[wanted.long()], source.shape)]
     for order in itertools.permutations(range(source.dim())) if source.dim() <= 4 else [tuple(range(source.dim()))]:
@@ -77,7 +77,7 @@ def _by_axis(source: Tensor, wanted: Tensor) -> tuple[list[list[int]], list[int]
 
 
 def _shapes(source: Tensor, wanted: Tensor, coordinates: list[Tensor], order: tuple[int, ...]) -> list[list[int]]:
-    """Ways to see the result as having the source's rank: as it is, or with one axis taking up all repetition."""
+    """Lists shapes of the source's rank for the result: its own, and those in which one axis takes all repetition."""
     distinct = [len(coordinates[axis].unique()) for axis in order]
     shapes = [list(wanted.shape)] if wanted.dim() == source.dim() else []
     for at in range(len(order)):
@@ -90,18 +90,18 @@ def _shapes(source: Tensor, wanted: Tensor, coordinates: list[Tensor], order: tu
 def _runs(indices: list[int]) -> list[Run]:
     runs: list[Run] = []
     for index in indices:
-        start, count, step = runs[-1] if runs else (index + 1, 0, 0)
+        start, count, stride = runs[-1] if runs else (index + 1, 0, 0)
         if count == 1 and index >= start:
             runs[-1] = start, 2, index - start
-        elif count > 1 and index == start + count * step:
-            runs[-1] = start, count + 1, step
+        elif count > 1 and index == start + count * stride:
+            runs[-1] = start, count + 1, stride
         else:
             runs.append((index, 1, 1))
     return runs
 
 
 def _repeats(indices: list[int]) -> int:
-    """How often each index repeats, if they are 0, 0, 1, 1 and so on."""
+    """Tells how often each index repeats, if they are 0, 0, 1, 1 and so on."""
     times = indices.count(0)
     is_regular = times > 1 and indices == [at // times for at in range(len(indices))] and not len(indices) % times
     return times if is_regular else 0
@@ -124,9 +124,9 @@ def _pick(build: Builder, sources: list[Node], axis: int, indices: list[int]) ->
     starts = list(itertools.accumulate((graphs.shape(x)[axis] for x in sources), initial=0))
     pieces = []
     for at, group in itertools.groupby(indices, lambda index: sum(index >= start for start in starts) - 1):
-        for start, count, step in _runs([index - starts[at] for index in group]):
+        for start, count, stride in _runs([index - starts[at] for index in group]):
             piece = sources[at]
-            if (start, count if step else 1) != (0, graphs.shape(piece)[axis]):
-                piece = build(aten.slice.Tensor, piece, axis, start, start + (count - 1) * step + 1, step or 1)
-            pieces += [piece] * (1 if step else count)
+            if (start, count if stride else 1) != (0, graphs.shape(piece)[axis]):
+                piece = build(aten.slice.Tensor, piece, axis, start, start + (count - 1) * stride + 1, stride or 1)
+            pieces += [piece] * (1 if stride else count)
     return pieces[0] if len(pieces) == 1 else build(aten.cat.default, pieces, axis)

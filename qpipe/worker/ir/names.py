@@ -1,4 +1,4 @@
-"""Spell the names of layers and tensors so that torch can generate code from them, and load the graph that it saves.
+"""Encodes the names of layers and tensors so that torch can generate code from them, and load the graph that it saves.
 
 A module's parts may have any name, such as a class's label in a `ModuleDict`. Torch writes those into Python source and
 into comma-separated records as they are. So a graph holds them percent-encoded, and messages decode them again.

@@ -1,4 +1,4 @@
-"""Tie each node, however often it is decomposed and retraced, to the call in the model that it came from.
+"""Ties each node, however often it is decomposed and retraced, to the call in the model that it came from.
 
 A node's stack trace is the one piece of metadata that every pass and `torch.export.save` carry along, so the origin
 is written there, as a frame of its own. That also keeps paths and line numbers out of the cache's keys.
@@ -27,7 +27,7 @@ def op_name(node: Node) -> str:
 def stamp(
     module: GraphModule, source_line: Callable[[list[tuple[str, str]]], tuple[str, int]], method: str = FORWARD
 ) -> Lines:
-    """`source_line` picks the place to name, from the files and lines of a node's stack. It stays out of the graph."""
+    """Gives each node its origin. `source_line` picks a line from the node's stack, which stays out of the graph."""
     lines = {}
     for node in module.graph.nodes:
         if node.op in ("call_function", "placeholder"):
@@ -42,7 +42,7 @@ def stamp(
 
 
 def locate(module: GraphModule, lines: Lines) -> None:
-    """Put the lines back, for a tool of ExecuTorch's that shows them."""
+    """Puts the source lines back, for a tool of ExecuTorch's that shows them."""
     for node in module.graph.nodes:
         if (origin := of(node)) and (place := lines.get(origin.node)):
             _write(node, origin.model_copy(update={"file": place[0], "line": place[1]}))
@@ -63,18 +63,18 @@ def of(node: Node) -> Origin | None:
 
 
 def nearest(node: Node) -> Origin | None:
-    """For a node that a pass made up, the origin of what feeds it, or failing that of what it feeds."""
-    for step in (lambda node: node.all_input_nodes, lambda node: list(node.users)):
+    """Gives a node's origin. If it has none, it gives that of what feeds it, or else of what it feeds."""
+    for neighbours in (lambda node: node.all_input_nodes, lambda node: list(node.users)):
         current: Node | None = node
         while current:
             if origin := of(current):
                 return origin
-            current = next(iter(step(current)), None)
+            current = next(iter(neighbours(current)), None)
     return None
 
 
 def lineage(module: GraphModule) -> dict[Origin | None, list[str]]:
-    """For `restore`: the stamps of each call's inputs."""
+    """Records the stamps of each call's inputs, for `restore`."""
     return {of(node): [x.meta["stack_trace"] for x in node.all_input_nodes if of(x)] for node in module.graph.nodes}
 
 

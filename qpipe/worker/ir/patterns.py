@@ -1,4 +1,4 @@
-"""Patterns that more than one pass or check looks for."""
+"""Finds the patterns that more than one pass or check looks for."""
 
 from collections.abc import Callable, Iterator
 
@@ -12,7 +12,7 @@ Bounds = tuple[float, float]
 
 
 def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
-    """Each clamp that has no Q before it and whose Q does not do the clamping, with that Q.
+    """Yields each clamp that has no Q before it and whose Q does not do the clamping, with that Q.
 
     Backends fold such a clamp into the operator before it, trusting the output's range to do its work.
     """
@@ -40,7 +40,7 @@ def is_norm(node: Node) -> bool:
 
 
 def frozen_norm(node: Node, constants: Constants) -> tuple[Tensor, Tensor] | None:
-    """The gain and the offset that a batch norm amounts to, if its statistics are constants."""
+    """Gives the gain and the offset that a batch norm amounts to, if its statistics are constants."""
     given = graphs.arguments(node)
     parameters = [given[key] for key in ("weight", "bias", "running_mean", "running_var")]
     if given.get("training") or not all(parameters[2:]) or not all(x in constants for x in parameters if x):
@@ -51,7 +51,7 @@ def frozen_norm(node: Node, constants: Constants) -> tuple[Tensor, Tensor] | Non
 
 
 def takes_a_norm_in(node: Node) -> bool:
-    """Whether `prepare_pt2e` folds a batch norm of this result into the layer's weights. It does so unasked."""
+    """Tells whether `prepare_pt2e` folds a batch norm of this result into the layer's weights. It does so unasked."""
     if graphs.is_call(node, "linear"):
         return len(graphs.shape(node)) == 2
     return graphs.is_call(node, "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
@@ -62,17 +62,17 @@ def gives_indices(pool: Node) -> bool:
 
 
 def is_annotated(node: Node) -> bool:
-    """Whether one of Arm's quantizers took the node. A Q and a DQ around it may be just its neighbours'."""
+    """Tells whether one of Arm's quantizers took the node. A Q and a DQ around it may be just its neighbours'."""
     return bool(node.meta.get("custom", {}).get("_arm_annotation_info", {}).get("quantized"))
 
 
 def annotate(node: Node) -> None:
-    """Without this mark, Arm's backends leave a node in float."""
+    """Marks a node as quantized, or Arm's backends would leave it in float."""
     node.meta["custom"] = {"_arm_annotation_info": {"quantized": True}}
 
 
 def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> Iterator[Node]:
-    """Data movement in float, where only Q, DQ and the program's own edges surround it."""
+    """Yields the calls that move float data, where only Q, DQ and the program's inputs and outputs surround them."""
     fixed = graphs.constants(module)
 
     def is_quantized(node: Node) -> bool:
@@ -95,7 +95,7 @@ def float_islands(module: GraphModule, stays_float: Callable[[Node], bool]) -> I
 
 
 def readers(tensor: Node) -> list[Node]:
-    """What computes with a tensor's values, past all that only moves, rounds or picks the largest of them."""
+    """Lists the calls that compute with a tensor's values, past all that only move, round or max-pool them."""
 
     def passes_on(node: Node) -> bool:
         moves = graphs.moves_data(node) and not graphs.mutates(node)
@@ -111,7 +111,7 @@ def readers(tensor: Node) -> list[Node]:
 
 
 def bounds_that_matter(tensor: Node, of: Callable[[Node], Bounds | None] = graphs.clamp_bounds) -> Bounds | None:
-    """Beyond these, all its readers clamp a tensor anyway."""
+    """Gives the bounds beyond which all its readers clamp a tensor anyway."""
     bounds = list(map(of, readers(tensor)))
     known = [pair for pair in bounds if pair]
     if not known or len(known) < len(bounds):

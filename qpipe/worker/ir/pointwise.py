@@ -1,4 +1,4 @@
-"""Functions of one element of one tensor, which a table can compute."""
+"""Finds elementwise functions of one tensor, which a lookup table can compute."""
 
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _UNTAGGED = """
 
 
 def is_pointwise(node: Node, constants: Container[Node]) -> bool:
-    """A function of each element by itself, in which any constant is a single number."""
+    """Tells whether a call works on each element by itself, and each of its constants is a single number."""
     if not graphs.schema(node) or qdq.is_conversion(node) or node in constants:
         return False
     operator: Any = node.target
@@ -32,7 +32,7 @@ def is_pointwise(node: Node, constants: Container[Node]) -> bool:
 
 @dataclass(frozen=True)
 class Function:
-    """Some pointwise calls, whose last gives a function of one tensor."""
+    """Holds pointwise calls whose last result is a function of one tensor."""
 
     argument: Node
     calls: list[Node]
@@ -53,7 +53,7 @@ class Function:
         return GraphModule(numbers, graph)
 
     def of_values(self, constants: Constants) -> Callable[[torch.Tensor], torch.Tensor]:
-        """For a tensor of any shape, which the calls themselves may not take."""
+        """Gives the function for a tensor of any shape, which the calls themselves may not take."""
         function, rank = self.extracted(constants), len(graphs.shape(self.argument))
 
         def compute(values: torch.Tensor) -> torch.Tensor:
@@ -66,7 +66,7 @@ class Function:
 
 
 def function_of(result: Node, is_inside: Callable[[Node], bool], constants: Container[Node]) -> Function | None:
-    """All the calls inside that a result comes from, if those have just one argument."""
+    """Collects the calls inside that a result comes from, if they have just one argument."""
     upstream = graphs.reachable(
         result, lambda x: [y for y in x.all_input_nodes if y not in constants] if is_inside(x) else []
     )
@@ -78,7 +78,7 @@ def function_of(result: Node, is_inside: Callable[[Node], bool], constants: Cont
 
 
 def functions(module: GraphModule, may_join: Callable[[Node], bool], constants: Container[Node]) -> Iterator[Function]:
-    """Each longest function from one real tensor to another. They may overlap."""
+    """Yields each longest function from one float tensor to another. They may overlap."""
     arguments: dict[Node, Node] = {}
     for node in graphs.calls(module):
         if is_pointwise(node, constants) and may_join(node):

@@ -1,4 +1,4 @@
-"""Any convolution or linear layer, seen as a matrix product for each of its groups.
+"""Treats any convolution or linear layer as one matrix product for each of its groups.
 
 The weight is then `[groups, outputs, inputs]`, and what it is applied to is `[groups, inputs, positions]`.
 """
@@ -23,7 +23,7 @@ def groups(call: Node) -> int:
 
 
 def output_axis(call: Node) -> int:
-    """Of its weight."""
+    """Gives the axis of the weight that has the output channels."""
     return 1 if graphs.is_call(call, *_TRANSPOSED) or graphs.arguments(call).get("transposed") else 0
 
 
@@ -39,7 +39,7 @@ def as_weight(call: Node, matrices: Tensor, like: Tensor) -> Tensor:
 
 
 def patches(call: Node, weight: Tensor, x: Tensor) -> Tensor:
-    """What each position of the result is computed from. The layer itself finds that, with an identity for weights."""
+    """Gathers the inputs of each position of the result, by running the layer with an identity for weights."""
     if graphs.is_call(call, "linear"):
         return x.reshape(1, -1, x.shape[-1]).mT
     kernel, x, given = weight.shape[2:], _batched(x, weight), graphs.arguments(call)
@@ -52,7 +52,7 @@ def patches(call: Node, weight: Tensor, x: Tensor) -> Tensor:
 
 
 def _windows(x: Tensor, kernel: Sequence[int], dilation: list[int], padding: list[int], stride: list[int]) -> Tensor:
-    """As `im2col` gives them, with one copy at most."""
+    """Gathers windows as `im2col` does, with one copy at most."""
     if any(padding):
         x = functional.pad(x, (padding[1], padding[1], padding[0], padding[0]))
     for axis in (0, 1):
@@ -61,7 +61,7 @@ def _windows(x: Tensor, kernel: Sequence[int], dilation: list[int], padding: lis
 
 
 def results(call: Node, weight: Tensor, x: Tensor) -> Tensor:
-    """The result without its bias, as `[groups, outputs, positions]`."""
+    """Computes the result without its bias, as `[groups, outputs, positions]`."""
     if graphs.is_call(call, "linear"):
         return weight @ patches(call, weight, x)
     return _by_group(call, _applied(call, _batched(x, weight), weight).flatten(2))
@@ -77,6 +77,6 @@ def _applied(call: Node, x: Tensor, weight: Tensor, **changes: int) -> Tensor:
     return result
 
 
-def _by_group(call: Node, pictures: Tensor) -> Tensor:
+def _by_group(call: Node, images: Tensor) -> Tensor:
     count = groups(call)
-    return pictures.transpose(0, 1).reshape(count, pictures.shape[1] // count, -1)
+    return images.transpose(0, 1).reshape(count, images.shape[1] // count, -1)

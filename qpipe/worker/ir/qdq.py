@@ -1,4 +1,4 @@
-"""Q and DQ: the nodes that turn real values into codes, and codes back."""
+"""Reads and builds Q nodes, which quantize real values to integer codes, and DQ nodes, which dequantize them."""
 
 from dataclasses import astuple, dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from qpipe.worker.ir.origins import op_name
 
 @dataclass(frozen=True)
 class Encoding:
-    """How a tensor's codes stand for `(code - zero_point) * scale`. The fields are a Q's arguments, in order."""
+    """Maps a tensor's codes to `(code - zero_point) * scale`. The fields are a Q's arguments, in order."""
 
     scale: float
     zero_point: int
@@ -22,7 +22,7 @@ class Encoding:
 
     @property
     def range(self) -> tuple[float, float]:
-        """The real values that it can represent."""
+        """Gives the least and the greatest real value that it can represent."""
         return (self.lowest - self.zero_point) * self.scale, (self.highest - self.zero_point) * self.scale
 
     def encode(self, values: torch.Tensor) -> torch.Tensor:
@@ -47,28 +47,27 @@ def is_conversion(node: object) -> bool:
 
 
 def has_encoding(node: Node) -> bool:
-    """Whether it is a Q or a DQ with one scale for the whole tensor, which is known ahead of time."""
+    """Tells whether a node is a Q or a DQ with one scale for the whole tensor, which is known ahead of time."""
     return is_conversion(node) and op_name(node).endswith("_per_tensor") and not is_dynamic(node)
 
 
 def is_dynamic(node: Node) -> bool:
-    """Whether it is a Q or a DQ whose one scale is computed as the program runs."""
+    """Tells whether a node is a Q or a DQ whose one scale is computed as the program runs."""
     return is_conversion(node) and op_name(node).endswith("_per_tensor") and isinstance(node.args[1], Node)
 
 
 def encoding(node: Node) -> Encoding:
-    """Of a node that has one."""
     arguments: Any = node.args[1:6]
     return Encoding(*arguments)
 
 
 def quantizers(module: GraphModule) -> list[Node]:
-    """Each Q that has an encoding."""
+    """Lists each Q that has an encoding."""
     return [node for node in module.graph.nodes if is_quantize(node) and has_encoding(node)]
 
 
 def round_trip(source: Node, codes: Encoding, before: Node) -> Node:
-    """A new Q of a tensor, and its DQ, which is the result."""
+    """Inserts a Q of a tensor and a DQ of that, and gives the DQ."""
     decomposed, graph = torch.ops.quantized_decomposed, before.graph
     with graph.inserting_before(before):
         quantized = graph.call_function(decomposed.quantize_per_tensor.default, (source, *astuple(codes)))

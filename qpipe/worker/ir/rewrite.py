@@ -1,4 +1,4 @@
-"""Tools for changing FX graphs that keep shapes and origins up to date."""
+"""Changes FX graphs, and keeps shapes and origins up to date."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,7 +55,7 @@ class Builder:
             return self._described(self.graph.get_attr(name), self._mode.from_tensor(tensor, static_shapes=True))
 
     def parameter(self, tensor: Tensor) -> Node:
-        """A constant that the quantizer can fold a batch norm into."""
+        """Makes a constant that the quantizer can fold a batch norm into."""
         node = self.constant(tensor)
         stored = graphs.attribute(self.module, node)
         setattr(self.module, str(node.target), torch.nn.Parameter(stored, requires_grad=False))
@@ -76,7 +76,7 @@ class Builder:
             return self._described(self.graph.call_module(name, (node,)), _fake(node))
 
     def inline(self, traced: GraphModule, inputs: list[Node]) -> Any:
-        """Copy in a graph from `trace`, and give its result."""
+        """Copies in a graph from `trace`, and gives its result."""
         made: dict[Node, Any] = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
         for node in traced.graph.nodes:
             if node.op == "get_attr":
@@ -86,7 +86,7 @@ class Builder:
         return map_arg(traced.graph.output_node().args[0], made.get)
 
     def replace(self, result: Any) -> None:
-        """Put a node, or one for each of several results, in the place of the given one."""
+        """Replaces the builder's node with another, or with one for each of its results."""
         if isinstance(result, Node):
             self.node.replace_all_uses_with(result)
         else:
@@ -98,7 +98,7 @@ class Builder:
 
 
 class Constants:
-    """The nodes that depend on no input, and their values."""
+    """Knows the nodes that depend on no input, and computes their values."""
 
     def __init__(self, module: GraphModule, lifted: Mapping[str, Tensor] | None = None) -> None:
         self.module, self._lifted = module, lifted or {}
@@ -108,7 +108,7 @@ class Constants:
         return node in self._nodes
 
     def add(self, nodes: Iterable[Node]) -> None:
-        """Those that a pass has made since."""
+        """Registers constants that a pass has made since."""
         self._nodes.update(nodes)
 
     def __getitem__(self, node: Node) -> Any:
@@ -119,7 +119,7 @@ class Constants:
 
 
 def fill_values(module: GraphModule) -> None:
-    """Conversion, and many a user's pass, adds nodes without the values that say their shapes."""
+    """Gives a shape and a type to each node that has none. Conversion, and many a user's pass, adds such nodes."""
     mode = private.fake_mode(module.graph)
     for node in (x for x in module.graph.nodes if graphs.value(x) is None):
         if node.op == "get_attr" and isinstance(tensor := graphs.attribute(module, node), Tensor):
@@ -132,7 +132,7 @@ def fill_values(module: GraphModule) -> None:
 
 
 def refresh_values(module: GraphModule, changed: Iterable[Node]) -> None:
-    """After a change to the shapes of some results."""
+    """Infers shapes and types again, for the nodes whose results a pass has changed."""
     for node in changed:
         node.meta.pop("val", None)
         node.meta.pop("tensor_meta", None)
@@ -140,7 +140,7 @@ def refresh_values(module: GraphModule, changed: Iterable[Node]) -> None:
 
 
 def adopt(module: GraphModule, other: GraphModule) -> None:
-    """Give a module another's graph and tensors."""
+    """Gives a module another's graph and tensors."""
     for name, child in other.named_children():
         setattr(module, name, child)
     for node in other.graph.find_nodes(op="get_attr"):
@@ -152,7 +152,7 @@ def adopt(module: GraphModule, other: GraphModule) -> None:
 
 
 def trace(node: Node, decompositions: dict[Any, Callable[..., Any]] | None = None) -> GraphModule:
-    """What PyTorch itself does for one call, as a graph whose inputs are the node's."""
+    """Traces what PyTorch itself does for one call, into a graph whose inputs are the node's."""
 
     def call(*tensors: Tensor) -> Any:
         return graphs.evaluate(node, dict(zip(node.all_input_nodes, tensors, strict=True)).get)

@@ -1,4 +1,4 @@
-"""Sizes that vary, which are symbols in a graph."""
+"""Handles the sizes that vary, which are symbols in a graph."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ def is_fixed(value: object) -> bool:
 
 
 def bounds(size: int | torch.SymInt) -> tuple[int, int | None]:
-    """The greatest is None if nothing limits it."""
+    """Gives the least and the greatest size. The greatest is None if nothing limits it."""
     if isinstance(size, int):
         return size, size
     symbolic: Any = size.node
@@ -29,7 +29,7 @@ def greatest(value: Tensor) -> list[int]:
 
 
 def axes(value: Tensor) -> list[Axis]:
-    """Those that vary, named by their symbols. Tracing takes none to be 1, so the least may be lower than it says."""
+    """Lists the axes that vary, by their symbols. Tracing takes no size for 1, so the true least may be lower."""
     found = ((axis, size, *bounds(size)) for axis, size in enumerate(value.shape))
     return [
         Axis(axis=at, name=str(size), min=least, max=most) for at, size, least, most in found if most and least < most
@@ -37,7 +37,7 @@ def axes(value: Tensor) -> list[Axis]:
 
 
 def in_terms_of(inputs: Mapping[str, Axis], value: Tensor) -> list[Axis]:
-    """The axes of a result that follow from those of the inputs, which go by their symbols."""
+    """Lists the axes of a result that follow from those of the inputs, which are given by their symbols."""
     found = []
     for axis in axes(value):
         size: Any = value.shape[axis.axis]
@@ -50,7 +50,7 @@ def in_terms_of(inputs: Mapping[str, Axis], value: Tensor) -> list[Axis]:
 
 
 def for_export(examples: Iterable[Tensor], varying: Iterable[Sequence[Axis]]) -> Any:
-    """The `dynamic_shapes` of `torch.export`, for arguments that hold these tensors."""
+    """Gives the `dynamic_shapes` of `torch.export`, for arguments that hold these tensors."""
     shapes, known = ShapesCollection(), dict[str, Any]()
     for example, own in zip(examples, varying, strict=True):
         if own:

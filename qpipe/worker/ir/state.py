@@ -1,4 +1,4 @@
-"""The buffers that a graph keeps from call to call."""
+"""Finds the reads and writes of the buffers that a graph keeps from call to call."""
 
 from dataclasses import dataclass, field
 
@@ -11,13 +11,13 @@ from qpipe.worker.ir import graphs, handovers, rewrite
 @dataclass
 class StateBuffer:
     reads: list[Node] = field(default_factory=list)
-    """The nodes that give its value."""
+    """These nodes give the buffer's value."""
     values: list[Node] = field(default_factory=list)
-    """Those whose results it is given."""
+    """The results of these nodes are written to it."""
 
 
 def writes(module: GraphModule) -> dict[str, list[Node]]:
-    """By buffer, for those that only ever get a whole new value."""
+    """Lists the writes of each buffer that only ever gets a whole new value."""
     found: dict[str, list[Node]] = {}
     for node in graphs.calls(module):
         if graphs.mutates(node) and (buffer := graphs.storage(graphs.source(node))).op == "get_attr":
@@ -39,7 +39,7 @@ def written(write: Node) -> Node:
 
 
 def buffers(module: GraphModule) -> dict[str, StateBuffer]:
-    """A write gives the buffer's new value, so it is a read too. In a round, the methods' own accesses count."""
+    """A write gives the buffer's new value, so it is a read too. In an iteration, the methods' own accesses count."""
     if not has_handovers(module):
         stored = module.graph.find_nodes(op="get_attr")
         return {
@@ -56,7 +56,7 @@ def buffers(module: GraphModule) -> dict[str, StateBuffer]:
 
 
 def feeds(module: GraphModule) -> list[StateBuffer]:
-    """Each input that an output feeds, with that output."""
+    """Pairs each input that an output feeds with that output."""
     inputs = handovers.calls(module, handovers.FEED)
     return [StateBuffer([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]]) for x in inputs]
 
@@ -66,7 +66,7 @@ def has_handovers(module: GraphModule) -> bool:
 
 
 def is_seen_elsewhere(write: Node) -> bool:
-    """Whether a write in place shows through another name than its own result."""
+    """Tells whether a write in place shows through another name than its own result."""
     if "out" in write.kwargs:
         return True
     memory = graphs.storage(graphs.source(write))
@@ -77,12 +77,12 @@ def is_seen_elsewhere(write: Node) -> bool:
 
 
 def functionalize(module: GraphModule) -> None:
-    """All that is left of writes in place is one whole `copy_` to each buffer, at the end."""
+    """Removes all in-place writes but one whole `copy_` to each buffer, at the end."""
     rewrite.adopt(module, graphs.unlift(graphs.export(module).run_decompositions({})))
 
 
 def rejoin(module: GraphModule, write: Node) -> bool:
-    """Have a write and all reads of its buffer use one node. Gives whether they did not."""
+    """Makes a write and all reads of its buffer use one node, and tells whether that changed the graph."""
     buffer = graphs.unobserved(graphs.source(write))
     if buffer.op != "get_attr":
         return False

@@ -7,7 +7,7 @@ from qpipe.worker.ir import graphs, qdq
 
 
 def verify(module: GraphModule, *, has_values: bool = True) -> None:
-    """Each node is defined before its use and has a shape and a type, and each Q and DQ has a valid encoding."""
+    """Raises an `AssertionError` that names the first node which breaks an invariant."""
     module.graph.lint()
     for node in filter(graphs.schema, graphs.calls(module)) if has_values else ():
         assert "val" in node.meta or not graphs.schema(node).returns, f"{node.name} has no shape and type"

@@ -1,4 +1,4 @@
-"""What the lowerings share that replace an operator with a form."""
+"""Holds the base class of the passes that replace an operator with a decomposition."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -16,24 +16,23 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 _MANY_OPERATORS = 32
 _MANY_WEIGHTS = 1024
 _MANY_PRODUCTS = 16
-"""For each element of the result, of a layer that had none."""
+"""This counts for each element of the result, where the layer had no multiplications."""
 
 
 class Lowering(Fix):
     kind: ClassVar[Kind] = "lowering"
-    point = "float"
     requires: ClassVar[tuple[Feature, ...]] = ("integer-only",)
     satisfies = "cpu-fallback"
 
     @abstractmethod
     def decomposition(self, node: Node, context: Context) -> Decomposition | None:
-        """None for a call that the target can take as it is."""
+        """Gives the function that replaces a call, or None if the target can take the call as it is."""
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
         pending, constants = list(filter(graphs.schema, graphs.calls(module))), None
         while pending:
             node = pending.pop(0)
-            if not (_computes_reals(node) and (form := self.decomposition(node, context))):
+            if not (_computes_reals(node) and (decomposition := self.decomposition(node, context))):
                 continue
             constants = constants or Constants(module)
             if node in constants:
@@ -41,7 +40,7 @@ class Lowering(Fix):
             try:
                 if context.stays_float(node):
                     raise Refused("the spec keeps it in float")
-                traced, inputs = decompositions.trace(form, node, constants)
+                traced, inputs = decompositions.trace(decomposition, node, constants)
             except Refused as refusal:
                 yield Declined(node, str(refusal))
                 continue
@@ -56,7 +55,7 @@ class Lowering(Fix):
 
 
 def lacks(node: Node, context: Context) -> bool:
-    """Whether the target has no integer form of the operator at all."""
+    """Tells whether the target has no integer kernel for the operator at all."""
     return node.target not in context.annotated or graphs.is_call(node, *context.target.lacks)
 
 
@@ -67,7 +66,7 @@ def _computes_reals(node: Node) -> bool:
 
 
 def _surcharge(node: Node, before: Cost, after: Cost) -> str:
-    """Whatever is much more than the layer itself took."""
+    """Describes each cost of a decomposition that is far above the layer's own."""
     parts = []
     if after.operators > _MANY_OPERATORS:
         parts.append(f"{after.operators:,} operators in place of one")
@@ -84,7 +83,7 @@ def _surcharge(node: Node, before: Cost, after: Cost) -> str:
 
 
 def _clamp_before_moving(result: Node, made: list[Node]) -> None:
-    """A form may end in moves. A ReLU after it goes before those, where it is free and halves the layer's range."""
+    """Puts a ReLU before the data movement that ends a decomposition, where it is free and halves the layer's range."""
     clamp, layer = next(iter(result.users), result), result
     while layer in made and len(layer.users) == 1 and graphs.is_call(layer, "reshape", "permute", "slice"):
         layer = graphs.source(layer)

@@ -1,4 +1,4 @@
-"""Which rows of each picture a run of layers needs for one band of its result."""
+"""Works out which rows of each tensor a run of layers needs for one band of its result."""
 
 import itertools
 import math
@@ -9,15 +9,15 @@ T = TypeVar("T")
 
 
 class RowWindow(NamedTuple):
-    """How a layer goes down its input."""
+    """Describes how a layer's window slides down its input."""
 
     stride: int = 1
     span: int = 1
     above: int = 0
-    """The rows of padding."""
+    """So many rows of padding lie above the input."""
 
     def reach(self, rows: range) -> range:
-        """The rows that it reads for these, padding included."""
+        """Gives the rows of the input that some rows of the result need, padding included."""
         return range(rows.start * self.stride - self.above, (rows.stop - 1) * self.stride + self.span - self.above)
 
 
@@ -25,7 +25,7 @@ class TiledLayer(NamedTuple, Generic[T]):
     window: RowWindow
     operands: Sequence[T]
     height: int
-    """Of its operands."""
+    """Its operands have so many rows."""
 
     def reads(self, rows: range) -> range:
         reach = self.window.reach(rows)
@@ -37,11 +37,11 @@ def bands(height: int, count: int) -> Iterator[range]:
 
 
 def needed(run: Mapping[T, TiledLayer[T]], band: range) -> dict[T, range]:
-    """`run` has each layer under its result, in the order of running."""
+    """Gives the rows of each tensor that a band needs. `run` has each layer under its result, in running order."""
     rows = {list(run)[-1]: band}
-    for result, stage in reversed(list(run.items())):
-        for operand in stage.operands:
-            reads = stage.reads(rows[result])
+    for result, layer in reversed(list(run.items())):
+        for operand in layer.operands:
+            reads = layer.reads(rows[result])
             earlier = rows.get(operand, reads)
             rows[operand] = range(min(earlier.start, reads.start), max(earlier.stop, reads.stop))
     return rows

@@ -1,1 +1,1 @@
-"""Passes that rewrite an operator into what the target has."""
+"""Holds the passes that rewrite an operator into what the target has."""

@@ -1,4 +1,4 @@
-"""Work along some axes of a tensor, in the operators that every integer target has."""
+"""Works along some axes of a tensor, with the operators that every integer target has."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ def sliced(x: Tensor, axis: int, start: int, end: int) -> Tensor:
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
-    """With as few axes as will do, since integer kernels transpose at most four."""
+    """Permutes with as few axes as will do, since integer kernels transpose at most four."""
     kept = [axis for axis in range(x.dim()) if x.shape[axis] > 1]
     runs: list[list[int]] = []
     for axis in filter(kept.__contains__, order):
@@ -56,7 +56,7 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
 
 
 def as_rows(x: Tensor, axes: Axes) -> Tensor:
-    """A matrix whose rows hold the elements along these axes."""
+    """Makes a matrix whose rows hold the elements along these axes."""
     along = listed(x, axes)
     others = [axis for axis in range(x.dim()) if axis not in along]
     rows = math.prod(x.shape[axis] for axis in others)
@@ -69,7 +69,7 @@ def reduced_shape(x: Tensor, axes: Axes, keep: bool = True) -> list[int]:
 
 
 def row_sums(rows: Tensor, gain: float = 1) -> Tensor:
-    """As a linear layer, whose result has a range of its own. That of a pool would be its argument's."""
+    """Sums with a linear layer, whose result has a range of its own. That of a pool would be its argument's."""
     return functional.linear(rows, torch.full((1, rows.shape[-1]), float(gain)))
 
 
@@ -78,7 +78,7 @@ def centred(rows: Tensor) -> Tensor:
 
 
 def row_energies(rows: Tensor, by_dot_product: bool) -> Tensor:
-    """The sum of the squares in each row. A dot product does not round each square to a code."""
+    """Sums the squares in each row. A dot product does not round each square to a code."""
     if not by_dot_product:
         return row_sums(rows * rows)
     count, length = rows.shape
@@ -86,20 +86,20 @@ def row_energies(rows: Tensor, by_dot_product: bool) -> Tensor:
 
 
 def by_channel(x: Tensor, gain: Tensor, offset: Tensor | None = None) -> Tensor:
-    """`x * gain + offset` along the second axis, as a depthwise convolution."""
-    picture = x if x.dim() == 4 else x.reshape(*x.shape[:2], math.prod(x.shape[2:]), 1)
-    return reshaped(functional.conv2d(picture, gain.reshape(-1, 1, 1, 1), offset, groups=x.shape[1]), x.shape)
+    """Computes `x * gain + offset` along the second axis, as a depthwise convolution."""
+    image = x if x.dim() == 4 else x.reshape(*x.shape[:2], math.prod(x.shape[2:]), 1)
+    return reshaped(functional.conv2d(image, gain.reshape(-1, 1, 1, 1), offset, groups=x.shape[1]), x.shape)
 
 
 def identity(size: int, results: int) -> Tensor:
-    """A linear operator that is run on this gives its own matrix, transposed."""
+    """Makes an identity matrix, on which a linear operator gives its own matrix, transposed."""
     if size * max(size, results) > _LARGEST_MATRIX:
         raise Refused(f"it would take a matrix of {results:,} by {size:,}")
     return torch.eye(size)
 
 
 def multiplied(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
-    """Each line along an axis, times a matrix. One that is mostly zeros is cut into blocks that leave them out."""
+    """Multiplies each line along an axis by a matrix. A sparse one is cut into blocks that leave out its zeros."""
     if torch.equal(matrix, torch.eye(x.shape[axis])):
         return x
     blocks = matrix.chunk(min(_MOST_BLOCKS, math.ceil(matrix.shape[1] / _BLOCK)))

@@ -1,5 +1,3 @@
-"""What the lowerings of convolutions share."""
-
 from collections.abc import Iterator
 
 import torch
@@ -13,7 +11,7 @@ from qpipe.worker.passes.lowering import Lowering
 
 class ConvolutionLowering(Lowering):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
-        """A form may end in moves, across which the quantizer folds no batch norm. So that is done first."""
+        """Folds batch norms first, as the quantizer folds none across the data movement that ends a decomposition."""
         for norm in graphs.calls(module, "batch_norm"):
             layer = graphs.source(norm)
             is_convolution = graphs.schema(layer) and "groups" in graphs.arguments(layer) and len(layer.users) == 1

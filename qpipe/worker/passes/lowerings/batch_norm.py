@@ -1,5 +1,3 @@
-"""Batch norms with no convolution to fold into."""
-
 from collections.abc import Iterator
 
 import torch
@@ -13,18 +11,17 @@ aten = torch.ops.aten
 
 
 class BatchNorm(Fix):
-    """Turns a batch norm that cannot be folded into a depthwise convolution of size one.
+    """Turns a batch norm that cannot be folded into a 1x1 depthwise convolution.
 
     A batch norm normally disappears into the convolution before it. One that follows a `cat` or an addition, as in
     DenseNet and pre-activation ResNets, has none, and no integer kernel of its own.
 
     The quantizer also folds a norm into a convolution that has other readers, such as a skip connection, and they then
-    get the normalized values. Such a norm is turned on XNNPACK too, and where the spec keeps it in float.
+    get the normalized values. Such a norm is rewritten on XNNPACK too, and where the spec keeps it in float.
     """
 
     name = "batch-norm"
     kind = "lowering"
-    point = "float"
     requires = ("integer-kernels",)
     satisfies = "cpu-fallback"
     after = ("transposed-convolution", "volume-layer")  # they decide which convolutions take their norms in
@@ -43,9 +40,9 @@ class BatchNorm(Fix):
             yield node
             scale, shift = frozen
             build, shape = Builder(node), graphs.shape(source)
-            picture = source if len(shape) == 4 else build(aten.reshape.default, source, [*shape[:2], -1, 1])
+            image = source if len(shape) == 4 else build(aten.reshape.default, source, [*shape[:2], -1, 1])
             kernel, bias = build.constant(scale.view(-1, 1, 1, 1)), build.constant(shift)
-            result = build(aten.conv2d.default, picture, kernel, bias, [1, 1], [0, 0], [1, 1], shape[1])
+            result = build(aten.conv2d.default, image, kernel, bias, [1, 1], [0, 0], [1, 1], shape[1])
             result = build.reshape(result, shape)
             build.replace(result if node.target is aten.batch_norm.default else [result])
 
@@ -55,7 +52,7 @@ def _folds(source: Node) -> bool:
 
 
 def _would_be_misfolded(source: Node) -> bool:
-    """Into a layer that has other readers, or that has taken one norm in already."""
+    """Tells whether a norm would be folded into a layer that has other readers, or that has taken one in already."""
     if graphs.is_call(source, "getitem"):
         source = graphs.source(source)
     if patterns.is_norm(source):

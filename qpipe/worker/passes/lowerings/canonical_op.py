@@ -1,5 +1,3 @@
-"""Other spellings of operators that the quantizers know."""
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,7 +44,6 @@ class CanonicalOp(Fix):
 
     name = "canonical-op"
     kind = "lowering"
-    point = "float"
     requires = ("integer-kernels",)
     satisfies = "float-island"
     after = ("reduction",)  # the decompositions use any spelling of an operator
@@ -95,7 +92,7 @@ def _is_candidate(node: Node, context: Context) -> bool:
 
 
 def _omits_a_bound(node: Node) -> bool:
-    """Tracing drops one that is the default whole number, and the backends look for both by position."""
+    """Tracing drops a bound that is the default whole number, and the backends look for both by position."""
     return graphs.is_call(node, "hardtanh") and len(node.args) < 3
 
 
@@ -146,7 +143,7 @@ def _is_constant_pad(node: Node) -> bool:
 
 
 def _cropped(node: Node, build: Builder) -> Node:
-    """Negative padding is a slice."""
+    """Turns negative padding into a slice."""
     given, result = graphs.arguments(node), graphs.source(node)
     for axis, (before, after) in enumerate(zip(given["pad"][::2], given["pad"][1::2], strict=True), 1):
         if min(before, after) < 0:
@@ -157,7 +154,7 @@ def _cropped(node: Node, build: Builder) -> Node:
 
 
 def _as_torch_has_it(node: Node, build: Builder, context: Context) -> Any:
-    """An alias of one known operator, or a sequence of known moves."""
+    """Inlines PyTorch's own trace of a call, if that is one known operator or a sequence of known data movements."""
     if not all(isinstance(graphs.value(x), torch.Tensor) for x in node.all_input_nodes):
         return None
     tables = [None, default_decompositions().materialize()] if graphs.moves_data(node) else [None]

@@ -1,5 +1,3 @@
-"""Operators that only compare or pick values, and so need not know their scale."""
-
 import operator
 from collections.abc import Iterator
 from typing import Any
@@ -17,10 +15,10 @@ _ALWAYS_ON_CPU = ("argmin", "topk")
 
 
 class ChoiceOnCodes(Fix):
-    """Runs `argmax`, `topk`, a comparison or a lookup of rows on the codes, where the target has it only on the CPU.
+    """Runs `argmax`, `topk`, a comparison or a lookup of rows on the quantized integers, where only the CPU has it.
 
-    Codes are in the order of their values, so the result is the same, and firmware needs no float kernel for it. A
-    number that a tensor is compared with becomes a code too; ExecuTorch's Cortex-M backend would leave it as it is.
+    Quantizing keeps the order of values, so the result is the same, and firmware needs no float kernel for it. A number
+    that a tensor is compared with is quantized too; ExecuTorch's Cortex-M backend would leave it as it is.
     """
 
     name = "choice-on-codes"
@@ -47,12 +45,12 @@ class ChoiceOnCodes(Fix):
 
 
 def _is_within_a_table(mask: Node) -> bool:
-    """Then the quantizer has not seen it."""
+    """The quantizer has not seen a comparison that is part of a lookup table, and so has left no mark on it."""
     return "custom" not in mask.meta
 
 
 def _give_out_directly(values: Node) -> None:
-    """They are codes already. Rounding them again for an output would be a delegate of its own."""
+    """Makes quantized values the output themselves. Rounding them again would be a delegate of its own."""
     for quantize in list(filter(qdq.is_quantize, values.users)):
         for rounded in quantize.users:
             values.graph.output_node().replace_input_with(rounded, values)

@@ -1,5 +1,3 @@
-"""Activations that are more than a function of one element."""
-
 import math
 
 import torch
@@ -16,10 +14,10 @@ from qpipe.worker.passes.lowerings import _axes
 
 
 class CompoundActivation(Lowering):
-    """Spells out PReLU, RReLU, GLU and `log_softmax`.
+    """Rewrites PReLU, RReLU, GLU and `log_softmax` into operators that have integer kernels.
 
-    PReLU's slopes are a depthwise convolution, and GLU is two slices, a table and a multiplication. `log_softmax` is
-    `x - logsumexp(x)`, since the logarithm of an 8-bit probability knows nothing below 1 in 256.
+    PReLU's slopes are a depthwise convolution, and GLU is two slices, a lookup table and a multiplication.
+    `log_softmax` is `x - logsumexp(x)`, since the logarithm of an 8-bit probability knows nothing below 1 in 256.
     """
 
     name = "compound-activation"
@@ -27,7 +25,7 @@ class CompoundActivation(Lowering):
     def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         if graphs.is_call(node, "prelu") and math.prod(graphs.shape(graphs.arguments(node)["weight"])) == 1:
             return _leaky_relu if lacks(node, context) else None
-        return _FORMS.get(op_name(node)) if lacks(node, context) else None
+        return _BY_NAME.get(op_name(node)) if lacks(node, context) else None
 
 
 def _leaky_relu(x: Tensor, weight: Tensor) -> Tensor:
@@ -64,4 +62,4 @@ def _rrelu(x: Tensor, lower: float, upper: float, training: bool) -> Tensor:
     return functional.leaky_relu(x, (lower + upper) / 2)
 
 
-_FORMS: dict[str, Decomposition] = {"prelu": _prelu, "rrelu": _rrelu, "glu": _glu, "log_softmax": _log_softmax}
+_BY_NAME: dict[str, Decomposition] = {"prelu": _prelu, "rrelu": _rrelu, "glu": _glu, "log_softmax": _log_softmax}

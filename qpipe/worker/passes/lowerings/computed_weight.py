@@ -1,5 +1,3 @@
-"""Weights that are not plain parameters."""
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +22,6 @@ class ComputedWeight(Fix):
 
     name = "computed-weight"
     kind = "lowering"
-    point = "float"
     requires = ("integer-kernels",)
     satisfies = "cpu-fallback"
 
@@ -55,7 +52,7 @@ def _is_affected(node: Node, context: Context) -> bool:
 
 
 def _as_linear(node: Node, constants: Constants) -> tuple[Any, ...] | None:
-    """The input, the weight and any bias of the linear layer that a matrix product amounts to."""
+    """Gives the input, the weight and any bias of the linear layer that a matrix product amounts to."""
     if not graphs.is_call(node, "matmul", "mm", "addmm") or node.kwargs:
         return None
     operands: Any = node.args

@@ -1,5 +1,3 @@
-"""Embeddings."""
-
 from typing import Any
 
 import torch
@@ -15,7 +13,7 @@ from qpipe.worker.passes.lowerings import _axes
 
 
 class EmbeddingTable(Lowering):
-    """Stores an embedding's table as codes, and looks its rows up without converting them.
+    """Stores an embedding's table quantized, and looks its rows up without converting them to float.
 
     The table is a quarter of its float size, and its range covers the rows that no calibration sample has.
     """
@@ -23,7 +21,7 @@ class EmbeddingTable(Lowering):
     name = "embedding-table"
 
     def decomposition(self, node: Node, context: Context) -> Decomposition | None:
-        return _FORMS.get(op_name(node)) if lacks(node, context) else None
+        return _BY_NAME.get(op_name(node)) if lacks(node, context) else None
 
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:
@@ -52,4 +50,4 @@ def _bags(
     return [reduce(_rows(table, indices).reshape(len(offsets), size, -1), [1])]
 
 
-_FORMS: dict[str, Decomposition] = {"embedding": _rows, "embedding_bag": _bags}
+_BY_NAME: dict[str, Decomposition] = {"embedding": _rows, "embedding_bag": _bags}

@@ -1,5 +1,3 @@
-"""Products that are neither a linear layer nor a plain batch of matrices."""
-
 import math
 from typing import Any
 
@@ -19,7 +17,7 @@ _COMPOSED = ("einsum", "tensordot", "inner", "outer", "linalg_matmul", "linalg_v
 
 
 class MatrixProduct(Lowering):
-    """Rewrites `einsum`, `matmul` and their kin as a linear layer, or as a product of two equal batches.
+    """Rewrites `einsum`, `matmul` and the like as a linear layer, or as a product of two equal batches.
 
     Those are the two that have integer kernels. A constant on either side becomes a linear layer's weight. Vectors get
     a second axis, and batches that broadcast are expanded.
@@ -35,7 +33,7 @@ class MatrixProduct(Lowering):
             return None if _is_taken(node, context) else lambda left, **others: _product(left, *others.values())
         if name == "permute" and len(graphs.shape(node)) > 4 and 1 in graphs.shape(node):  # `einsum` leaves such axes
             return lambda x, dims: _axes.permuted(x, [axis % x.dim() for axis in dims])
-        return _FORMS.get(name) if lacks(node, context) else None
+        return _BY_NAME.get(name) if lacks(node, context) else None
 
 
 def _is_taken(node: Node, context: Context) -> bool:
@@ -88,4 +86,9 @@ def _bilinear(first: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     return result if bias is None else result + bias.expand(result.shape)
 
 
-_FORMS: dict[str, Decomposition] = {"baddbmm": _with_sum, "addmm": _with_sum, "addmv": _with_sum, "bilinear": _bilinear}
+_BY_NAME: dict[str, Decomposition] = {
+    "baddbmm": _with_sum,
+    "addmm": _with_sum,
+    "addmv": _with_sum,
+    "bilinear": _bilinear,
+}

@@ -1,5 +1,3 @@
-"""Norms that compute their statistics on every call."""
-
 import functools
 
 import torch
@@ -16,7 +14,7 @@ from qpipe.worker.passes.lowerings import _axes
 
 
 class Normalization(Lowering):
-    """Spells out a layer, RMS, group or instance norm as sums, a table and a multiplication.
+    """Rewrites a layer, RMS, group or instance norm as sums, a lookup table and a multiplication.
 
     The sums are linear layers, `1 / sqrt(variance + eps)` is one table, and the gain and the offset are a depthwise
     convolution. The variance has one range for all tokens, so one that is far quieter than the rest loses precision.
@@ -25,8 +23,8 @@ class Normalization(Lowering):
     name = "normalization"
 
     def decomposition(self, node: Node, context: Context) -> Decomposition | None:
-        if (form := _FORMS.get(op_name(node))) and lacks(node, context):
-            return functools.partial(form, by_dot_product=context.target.has_dot_products)
+        if (decomposition := _BY_NAME.get(op_name(node))) and lacks(node, context):
+            return functools.partial(decomposition, by_dot_product=context.target.has_dot_products)
         return None
 
 
@@ -35,7 +33,7 @@ def _to_unit_power(rows: Tensor, eps: float, by_dot_product: bool) -> Tensor:
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    """Along the second axis."""
+    """Applies a gain and an offset along the second axis."""
     given = [part for part in (weight, bias) if part is not None]
     if not all(map(decompositions.is_constant, given)):
         shape = [-1, *[1] * (x.dim() - 2)]
@@ -47,9 +45,9 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     offset = None if bias is None else bias.flatten()
     if x.dim() > 2:
         return _axes.by_channel(x, gain, offset)
-    # One picture with a pixel for each row, which channels-last kernels read as it lies.
-    picture = x.reshape(1, 1, *x.shape).permute(0, 3, 1, 2)
-    return _axes.by_channel(picture, gain, offset).permute(0, 2, 3, 1).reshape(x.shape)
+    # One image with a pixel for each row, which channels-last kernels read as it lies.
+    image = x.reshape(1, 1, *x.shape).permute(0, 3, 1, 2)
+    return _axes.by_channel(image, gain, offset).permute(0, 2, 3, 1).reshape(x.shape)
 
 
 def _layer_norm(
@@ -91,7 +89,7 @@ def _instance_norm(
     return _group_norm(x, x.shape[1], weight, bias, eps, by_dot_product)
 
 
-_FORMS: dict[str, Decomposition] = {
+_BY_NAME: dict[str, Decomposition] = {
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,

@@ -1,5 +1,3 @@
-"""Elementwise functions that the target has no kernel for."""
-
 from collections.abc import Container, Iterator
 
 from torch.fx import GraphModule, Node
@@ -11,7 +9,7 @@ from qpipe.worker.quantize import tables
 
 
 class PointwiseRange(Fix):
-    """Quantizes the argument and the result of a function of one tensor, and nothing between, ready for a table.
+    """Prepares an elementwise function of one tensor for a lookup table, by quantizing only its argument and result.
 
     It takes the longest such function around any operator that has no kernel: Mish, `where(x > 0, x, 0.2 * x)`, or on
     Cortex-M arithmetic with a number, as in `(1 - z) / 2`. There it takes any two operators in a row too.
@@ -23,7 +21,6 @@ class PointwiseRange(Fix):
 
     name = "pointwise-range"
     kind = "lowering"
-    point = "float"
     requires = ("integer-only",)
     satisfies = "cpu-fallback"
     after = ("output-scales",)  # it annotates nodes for the quantizer, so nothing may rewrite them later
@@ -42,7 +39,7 @@ class PointwiseRange(Fix):
 
 
 def _is_fused_clamp(node: Node, fixed: Container[Node]) -> bool:
-    """It is free, and narrows the range that the table has to cover."""
+    """A clamp that is fused into its layer is free, and narrows the range that the table has to cover."""
     if not graphs.clamp_bounds(node) or len((layer := graphs.source(node)).users) > 1:
         return False
     is_a_sum = graphs.is_call(layer, "add", "sub") and sum(x not in fixed for x in layer.all_input_nodes) == 2
@@ -60,7 +57,7 @@ def _has_no_kernel(node: Node, context: Context, fixed: Container[Node]) -> bool
 
 
 def _stands_alone(node: Node) -> bool:
-    """A `hardswish` with no layer of its own to be fused with."""
+    """Tells whether a call is a `hardswish` with no layer of its own to be fused with."""
     if not graphs.is_call(node, "hardswish"):
         return False
     layer = graphs.source(node)

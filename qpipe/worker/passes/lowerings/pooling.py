@@ -22,13 +22,12 @@ _ON_SOME_TARGETS = ("max_pool1d", "adaptive_avg_pool2d", "mean")
 class Pooling(Fix):
     """Rewrites one-dimensional and adaptive pooling, and on Cortex-M a mean, as two-dimensional pooling.
 
-    That is the only form with integer kernels. Adaptive pooling qualifies where its windows are all of one size, and
-    a mean where its axes are adjacent. `uneven-pooling` and `reduction` have the others.
+    No other pooling has integer kernels. Adaptive pooling qualifies where its windows are all of one size, and a mean
+    where its axes are adjacent. `uneven-pooling` and `reduction` have the others.
     """
 
     name = "pooling"
     kind = "lowering"
-    point = "float"
     requires = ("integer-only",)
     satisfies = "cpu-fallback"
     after = ("canonical-op",)  # it matches one spelling of each operator
@@ -75,18 +74,18 @@ def _pooled_axes(node: Node) -> int:
 
 
 def _pool(node: Node) -> tuple[Any, ...] | None:
-    """The shape to see the input as, and then the arguments of the 2-D operator. None if the target has it as it is."""
+    """Gives the shape for the input, then the 2-D operator's arguments, or None if the target has the pool as it is."""
     given, shape, axes = graphs.arguments(node), graphs.shape(graphs.source(node)), _pooled_axes(node)
-    picture = [*[1] * (axes + 2 - len(shape)), *shape[:-axes], *[1] * (2 - axes), *shape[-axes:]]
+    image = [*[1] * (axes + 2 - len(shape)), *shape[:-axes], *[1] * (2 - axes), *shape[-axes:]]
     if "output_size" in given:
         counts = [*[1] * (2 - axes), *graphs.per_axis(given["output_size"], axes)]
         if graphs.is_call(node, "adaptive_avg_pool2d") and counts == [1, 1]:
             return None
-        window = [size // count for size, count in zip(picture[2:], counts, strict=True)]
-        return picture, window, window
+        window = [size // count for size, count in zip(image[2:], counts, strict=True)]
+        return image, window, window
     (kernel,), (padding,) = graphs.per_axis(given["kernel_size"], 1), graphs.per_axis(given["padding"], 1)
     (stride,) = graphs.per_axis(given["stride"] or kernel, 1)
-    geometry = picture, [1, kernel], [1, stride], [0, padding]
+    geometry = image, [1, kernel], [1, stride], [0, padding]
     if "dilation" in given:
         return *geometry, [1, *graphs.per_axis(given["dilation"], 1)], given["ceil_mode"]
     return *geometry, given["ceil_mode"], given["count_include_pad"]
@@ -102,9 +101,9 @@ def _mean(node: Node) -> tuple[Any, ...] | None:
 
 
 class BatchPooling(Lowering):
-    """Pools a batch of pictures, or one without a batch axis, as a single picture with all their channels.
+    """Pools a batch of images, or one without a batch axis, as a single image with all their channels.
 
-    The Ethos-U55 and U65 average only one picture at a time, and no integer kernel takes three axes.
+    The Ethos-U55 and U65 average only one image at a time, and no integer kernel takes three axes.
     """
 
     name = "batch-pooling"

@@ -1,5 +1,3 @@
-"""RNN, GRU and LSTM."""
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +16,7 @@ from qpipe.worker.passes.lowering import Lowering, lacks
 from qpipe.worker.passes.lowerings import _axes
 
 State = list[Tensor] | None
-"""The hidden state, and an LSTM's cell state. None is all zeros."""
+"""This is the hidden state, and an LSTM's cell state. None stands for all zeros."""
 
 
 class Weights(NamedTuple):
@@ -29,29 +27,29 @@ class Weights(NamedTuple):
     projection: Tensor | None = None
 
 
-Step = Callable[[Tensor, State, Weights], list[Tensor]]
-"""From one step's input, already through its linear layer, to the next state."""
+Update = Callable[[Tensor, State, Weights], list[Tensor]]
+"""Computes the next state from one time step's input, which has been through its linear layer."""
 
 
 class RecurrentLayer(Lowering):
-    """Unrolls an RNN, a GRU or an LSTM, or one of their cells, into linear layers, tables and elementwise operators.
+    """Unrolls an RNN, a GRU or an LSTM, or one of their cells, into linear layers, lookup tables and arithmetic.
 
-    The inputs of all steps go through one linear layer. The weights are stored once, but each step adds a dozen or so
-    operators, and each of those takes flash and some of the runtime's RAM. For a long sequence, give the model a cell
-    and a state, and call it once for each step.
+    The inputs of all time steps go through one linear layer. The weights are stored once, but each time step adds a
+    dozen or so operators, and each of those takes flash and some of the runtime's RAM. For a long sequence, give the
+    model a cell and a state, and call it once for each time step.
     """
 
     name = "recurrent-layer"
 
     most_steps: int = 256
-    """Over all the layers and directions of one module. A longer one stops the build."""
+    """One module may have so many time steps, over all its layers and directions. A longer one stops the build."""
 
     def decomposition(self, node: Node, context: Context) -> Decomposition | None:
         name, given = op_name(node), graphs.arguments(node)
-        if not (step := _STEPS.get(name.removesuffix("_cell"))) or "batch_sizes" in given:
+        if not (update := _UPDATES.get(name.removesuffix("_cell"))) or "batch_sizes" in given:
             return None
         if name.endswith("_cell"):
-            return functools.partial(_cell, step=step)
+            return functools.partial(_cell, update=update)
         if not lacks(node, context) and not _projects(node):
             return None
         length = graphs.shape(given["input"])[given["batch_first"]]
@@ -63,7 +61,7 @@ class RecurrentLayer(Lowering):
                 hint=f"call a cell once for each step, or set fixes.options.{self.name}.most_steps to {steps}",
                 call=origin.node if origin else None,
             )
-        return functools.partial(_layers, step=step)
+        return functools.partial(_layers, update=update)
 
 
 def _first(state: Any) -> Any:
@@ -109,7 +107,7 @@ def _parts(gates: Tensor, count: int) -> list[Tensor]:
     return [gates[:, start : start + size] for start in range(0, gates.shape[1], size)]
 
 
-_STEPS: dict[str, Step] = {
+_UPDATES: dict[str, Update] = {
     "rnn_tanh": functools.partial(_plain, torch.tanh),
     "rnn_relu": functools.partial(_plain, torch.relu),
     "lstm": _lstm,
@@ -117,11 +115,11 @@ _STEPS: dict[str, Step] = {
 }
 
 
-def _gates(x: Tensor, weights: Weights, step: Step) -> Tensor:
-    """With both biases, but for the part that a GRU's reset gate multiplies."""
+def _gates(x: Tensor, weights: Weights, update: Update) -> Tensor:
+    """Applies the input weights and both biases, but for the part that a GRU's reset gate multiplies."""
     if weights.input_bias is None or weights.hidden_bias is None:
         return functional.linear(x, weights.input)
-    shared = len(weights.hidden_bias) * 2 // 3 if step is _gru else len(weights.hidden_bias)
+    shared = len(weights.hidden_bias) * 2 // 3 if update is _gru else len(weights.hidden_bias)
     hidden_bias = functional.pad(weights.hidden_bias[:shared], (0, len(weights.hidden_bias) - shared))
     return functional.linear(x, weights.input, weights.input_bias + hidden_bias)
 
@@ -132,10 +130,10 @@ def _initial(given: Tensor | list[Tensor]) -> State:
 
 
 def _cell(
-    x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, step: Step
+    x: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None, b_hh: Tensor | None, update: Update
 ) -> Tensor | list[Tensor]:
     weights = Weights(w_ih, w_hh, b_ih, b_hh)
-    state = step(_gates(x, weights, step), _initial(hx), weights)
+    state = update(_gates(x, weights, update), _initial(hx), weights)
     return state[0] if isinstance(hx, Tensor) else state
 
 
@@ -147,7 +145,7 @@ def _layers(
     num_layers: int,
     bidirectional: bool,
     batch_first: bool,
-    step: Step,
+    update: Update,
 ) -> list[Tensor]:
     directions = (1, -1) if bidirectional else (1,)
     initial, finals = _initial(hx), list[list[Tensor]]()
@@ -160,9 +158,9 @@ def _layers(
         for direction in directions:
             own = params[len(finals) * each :][:each]
             weights = Weights(*own) if has_biases else Weights(own[0], own[1], None, None, *own[2:])
-            gates, state, outputs = _gates(x, weights, step), initial and [part[len(finals)] for part in initial], []
+            gates, state, outputs = _gates(x, weights, update), initial and [part[len(finals)] for part in initial], []
             for time in range(length)[::direction]:
-                state = step(gates[time * batch : (time + 1) * batch], state, weights)
+                state = update(gates[time * batch : (time + 1) * batch], state, weights)
                 outputs.append(state[0])
             assert state
             finals.append(state)

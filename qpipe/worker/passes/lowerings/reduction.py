@@ -1,5 +1,3 @@
-"""Sums, extremes, norms and spreads along some axes."""
-
 import functools
 import math
 
@@ -19,9 +17,9 @@ _COMPOSED = ("pairwise_distance", "linalg_norm", "frobenius_norm")
 
 
 class Reduction(Lowering):
-    """Rewrites `sum`, `cumsum`, `var`, `std`, a vector norm or `logsumexp` as linear layers and tables.
+    """Rewrites `sum`, `cumsum`, `var`, `std`, a vector norm or `logsumexp` as linear layers and lookup tables.
 
-    `max` and `min`, over an axis or the whole tensor, become `amax` and `amin`, which work on codes.
+    `max` and `min`, over an axis or the whole tensor, become `amax` and `amin`, which work on quantized tensors.
     """
 
     name = "reduction"
@@ -32,17 +30,17 @@ class Reduction(Lowering):
             return functools.partial(_extreme if "dim" not in given else _extreme_and_place, is_max=name == "max")
         if name in ("amax", "amin") and not (isinstance(given["dim"], list) and given["dim"]):
             return functools.partial(_extreme, is_max=name == "amax")  # the runtime crashes on anything but a list
-        if name == "cosine_similarity":  # Arm's own form scales by the square of its eps, which no NPU can
+        if name == "cosine_similarity":  # Arm's own decomposition scales by the square of its eps, which no NPU can
             return functools.partial(_cosine, by_dot_product=context.target.has_dot_products)
         if not lacks(node, context) or (name == "mean" and _are_adjacent(given.get("dim"), node)):
-            return None  # the fix `pooling` has such a mean
+            return None  # `pooling` has such a mean
         if name in _COMPOSED:
             return decompositions.Opened(node.target)
         if name in ("var", "std", "var_mean", "std_mean"):
             return functools.partial(_spread, name=name, by_dot_product=context.target.has_dot_products)
         if name in ("linalg_vector_norm", "norm"):
             return functools.partial(_norm, by_dot_product=context.target.has_dot_products)
-        return _FORMS.get(name)
+        return _BY_NAME.get(name)
 
 
 def _are_adjacent(axes: Axes, node: Node) -> bool:
@@ -125,4 +123,4 @@ def _log_sum_exp(x: Tensor, dim: Axes, keepdim: bool) -> Tensor:
     return _axes.reshaped(peak + _axes.row_sums((rows - peak).exp()).log(), _axes.reduced_shape(x, dim, keepdim))
 
 
-_FORMS: dict[str, Decomposition] = {"sum": _sum, "mean": _mean, "cumsum": _running_sum, "logsumexp": _log_sum_exp}
+_BY_NAME: dict[str, Decomposition] = {"sum": _sum, "mean": _mean, "cumsum": _running_sum, "logsumexp": _log_sum_exp}

@@ -1,5 +1,3 @@
-"""Upsampling and interpolation."""
-
 import functools
 import math
 import re
@@ -28,7 +26,7 @@ _PLANAR = {
     "upsample_bicubic": aten.upsample_bicubic2d.default,
     "upsample_bicubic_aa": aten._upsample_bicubic2d_aa.default,
 }
-"""By an operator's name without its number of dimensions: the one that does the same to a column."""
+"""This maps an operator's name, without its number of dimensions, to one that does the same to a column."""
 _MOST_TAPS = 25
 _MOST_SLICES = 32
 
@@ -41,7 +39,7 @@ class ResizedAxis(NamedTuple):
 
     @property
     def factor(self) -> int | None:
-        """If it grows by a whole number."""
+        """Gives the factor by which the axis grows, if that is a whole number."""
         factor, rest = divmod(self.wanted, self.size)
         return factor if not rest and self.scale in (None, factor) else None
 
@@ -113,7 +111,7 @@ def _interpolated(x: Tensor, align_corners: bool, operator: Any, axes: list[Resi
 
 
 def _filter(factor: int) -> Tensor:
-    """What turns steps of that width into straight lines."""
+    """Gives the filter that turns nearest-neighbour upsampling by this factor into linear interpolation."""
     return torch.tensor([1.0] * factor if factor % 2 else [0.5, *[1.0] * (factor - 1), 0.5]) / factor
 
 

@@ -1,5 +1,3 @@
-"""Padding given by name."""
-
 from collections.abc import Iterator
 
 import torch
@@ -18,15 +16,15 @@ _NUMERIC = {
 
 
 class SamePadding(Fix):
-    """Spells out `padding="same"` and `padding="valid"` as numbers.
+    """Replaces `padding="same"` and `padding="valid"` with numbers.
 
-    A convolution with named padding is another operator, which some quantizers do not know. Where "same" is uneven,
-    it falls apart after quantization into a pad and a convolution with no Q between them, and both stay in float.
+    A convolution with named padding is another operator, which some quantizers do not know. Where "same" is uneven, it
+    falls apart after quantization into a pad and a convolution with no quantized tensor between them, and both stay in
+    float.
     """
 
     name = "same-padding"
     kind = "lowering"
-    point = "float"
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
@@ -36,8 +34,8 @@ class SamePadding(Fix):
             given, kernel = graphs.arguments(node), graphs.shape(graphs.arguments(node)["weight"])[2:]
             dilation = graphs.per_axis(given["dilation"], len(kernel))
             totals = [
-                step * (size - 1) if given["padding"] == "same" else 0
-                for size, step in zip(kernel, dilation, strict=True)
+                spacing * (size - 1) if given["padding"] == "same" else 0
+                for size, spacing in zip(kernel, dilation, strict=True)
             ]
             uneven = [amount for total in reversed(totals) for amount in (0, total % 2)]
             if node.target in context.annotated and not any(uneven):

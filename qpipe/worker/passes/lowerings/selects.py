@@ -29,7 +29,6 @@ class ScalarSelect(Fix):
 
     name = "scalar-select"
     kind = "lowering"
-    point = "float"
     requires = ("integer-only",)
     satisfies = "cpu-fallback"
 
@@ -63,14 +62,13 @@ class ScalarSelect(Fix):
 class TensorSelect(Fix):
     """Computes a mask as zeros and ones, and `where` as two multiplications and an addition.
 
-    Two tensors are compared by the sign of their difference, which is a table. The Ethos-U55 and U65 need all of that,
-    since they can neither compare nor select. Other targets need it for a mask that is used as a number. A choice that
-    depends on one tensor alone is left to be one table.
+    Two tensors are compared by the sign of their difference, which takes a lookup table. The Ethos-U55 and U65 need all
+    of that, since they can neither compare nor select. Other targets need it for a mask that is used as a number. A
+    choice that depends on one tensor alone is left to be one table.
     """
 
     name = "tensor-select"
     kind = "lowering"
-    point = "float"
     requires = ("integer-only",)
     satisfies = "cpu-fallback"
 

@@ -1,5 +1,3 @@
-"""Transposed convolutions that the target has no kernel for."""
-
 import functools
 import math
 from typing import Any
@@ -65,11 +63,11 @@ def _by_phase(
     # By output channel, and then by input channel within the group.
     kernel = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1)
     margins: list[tuple[int, int]] = []
-    for axis, step, crop, spacing in zip(
+    for axis, factor, crop, spacing in zip(
         range(2, 2 + axes), strides, graphs.per_axis(padding, axes), graphs.per_axis(dilation, axes), strict=True
     ):
-        kernel, first = _phases(kernel, axis, step, crop, spacing)
-        reach = math.ceil(sizes[axis - 2] / step) + first + kernel.shape[axis] - 1
+        kernel, first = _phases(kernel, axis, factor, crop, spacing)
+        reach = math.ceil(sizes[axis - 2] / factor) + first + kernel.shape[axis] - 1
         margins.append((-first, reach - x.shape[axis]))
     phases = math.prod(strides)
     biases = None if bias is None else bias.repeat_interleave(phases)
@@ -77,7 +75,7 @@ def _by_phase(
 
 
 def _phases(kernel: Tensor, axis: int, stride: int, padding: int, dilation: int) -> tuple[Tensor, int]:
-    """A kernel with an output channel for each channel and phase, and the offset of its first tap in the input."""
+    """Gives a kernel with an output channel for each channel and phase, and its first tap's offset in the input."""
     # Tap k takes input i to output i * stride - padding + k * dilation.
     places = [divmod(tap * dilation - padding, stride) for tap in range(kernel.shape[axis])]
     first, last = -places[-1][0], -places[0][0]
@@ -101,7 +99,7 @@ def _convolved(x: Tensor, kernel: Tensor, bias: Tensor | None, margins: list[tup
 
 
 def _interleaved(x: Tensor, strides: list[int], sizes: list[int]) -> Tensor:
-    """From the phases as channels to the phases side by side, an axis at a time so that four axes will do."""
+    """Moves the phases from channels to positions side by side, an axis at a time so that four axes will do."""
     batch, _, *lengths = x.shape
     for axis in reversed(range(len(strides))):
         if strides[axis] > 1:

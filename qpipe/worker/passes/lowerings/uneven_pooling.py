@@ -1,5 +1,3 @@
-"""Pools whose windows are not all alike."""
-
 import functools
 import math
 
@@ -18,7 +16,7 @@ from qpipe.worker.passes.lowerings import _axes
 _ADAPTIVE = {f"adaptive_{kind}_pool{axes}d": axes for kind in ("avg", "max") for axes in (1, 2, 3)}
 _AVERAGES = {"avg_pool1d": 1, "avg_pool2d": 2}
 _LARGEST_PADDED_WINDOW = 8
-"""Of an average that leaves its padding out of the count, on any Ethos-U."""
+"""No Ethos-U takes a larger window in an average that leaves its padding out of the count."""
 
 
 class UnevenPooling(Lowering):
@@ -37,7 +35,7 @@ class UnevenPooling(Lowering):
             sizes = graphs.shape(graphs.source(node))[-axes:]
             counts = graphs.per_axis(given["output_size"], axes)
             if (axes < 3 and not any(map(int.__mod__, sizes, counts))) or patterns.gives_indices(node):
-                return None  # the fix `pooling` has these
+                return None  # `pooling` has these
             return functools.partial(_adaptive_average if "avg" in name else _adaptive_maximum, counts=counts)
         if (axes := _AVERAGES.get(name)) and _is_uneven(node, axes):
             return functools.partial(_average, axes=axes)
@@ -97,9 +95,9 @@ def _average(
     geometry = zip(
         *(graphs.per_axis(given, axes) for given in (kernel_size, stride or kernel_size, padding)), strict=True
     )
-    for axis, (window, step, margin) in enumerate(geometry, -axes):
+    for axis, (window, hop, margin) in enumerate(geometry, -axes):
         units = _axes.identity(x.shape[axis], x.shape[axis])
-        matrix = functional.avg_pool1d(units, window, step, margin, ceil_mode, count_include_pad).T
+        matrix = functional.avg_pool1d(units, window, hop, margin, ceil_mode, count_include_pad).T
         if divisor_override:
             matrix = (matrix > 0) / (divisor_override if axis == -1 else 1)
         x = _axes.multiplied(x, axis, matrix)

@@ -1,5 +1,3 @@
-"""Convolutions and pools in three dimensions."""
-
 import functools
 import math
 from collections.abc import Callable
@@ -33,7 +31,7 @@ class VolumeLayer(ConvolutionLowering):
         if graphs.is_call(node, "pad") and len(graphs.shape(node)) > 4:
             given = graphs.arguments(node)
             return _padded if given["mode"] == "constant" and len(given["pad"]) <= 6 else None
-        return _FORMS.get(op_name(node)) if lacks(node, context) else None
+        return _BY_NAME.get(op_name(node)) if lacks(node, context) else None
 
 
 def _padded(x: Tensor, pad: list[int], value: float | None) -> Tensor:
@@ -50,7 +48,7 @@ def _convolution(
     dilation: list[int],
     groups: int,
 ) -> Tensor:
-    (step, *strides), (margin, *margins), (spacing, *spacings) = (
+    (depth_stride, *strides), (margin, *margins), (spacing, *spacings) = (
         graphs.per_axis(y, 3) for y in (stride, padding, dilation)
     )
     *leading, channels, depth, height, width = x.shape
@@ -58,13 +56,13 @@ def _convolution(
     frames = x.reshape(batch, channels, depth, height * width)
     if margin:
         frames = functional.pad(frames, (0, 0, margin, margin))
-    count = (depth + 2 * margin - spacing * (taps - 1) - 1) // step + 1
-    if taps > 1 or step > 1:
+    count = (depth + 2 * margin - spacing * (taps - 1) - 1) // depth_stride + 1
+    if taps > 1 or depth_stride > 1:
         starts = range(0, taps * spacing, spacing)
-        seen = [frames[:, :, start : start + (count - 1) * step + 1 : step] for start in starts]
+        seen = [frames[:, :, start : start + (count - 1) * depth_stride + 1 : depth_stride] for start in starts]
         frames = torch.cat(seen, 2).reshape(batch, channels * taps, count, -1)
-    pictures = _axes.permuted(frames, [0, 2, 1, 3]).reshape(batch * count, -1, height, width)
-    result = functional.conv2d(pictures, weight.flatten(1, 2), bias, strides, margins, spacings, groups)
+    images = _axes.permuted(frames, [0, 2, 1, 3]).reshape(batch * count, -1, height, width)
+    result = functional.conv2d(images, weight.flatten(1, 2), bias, strides, margins, spacings, groups)
     by_channel = _axes.permuted(result.reshape(batch, count, len(weight), -1), [0, 2, 1, 3])
     return by_channel.reshape(*leading, len(weight), count, *result.shape[2:])
 
@@ -92,7 +90,7 @@ def _pool(
     return result.reshape(*leading, -1, *frames.shape[2:])
 
 
-_FORMS: dict[str, Decomposition] = {
+_BY_NAME: dict[str, Decomposition] = {
     "conv3d": _convolution,
     "avg_pool3d": functools.partial(_pool, pool=functional.avg_pool2d),
     "max_pool3d": functools.partial(_pool, pool=functional.max_pool2d),

@@ -1,1 +1,1 @@
-"""Passes that make a right program cheaper."""
+"""Holds the passes that make a correct program cheaper."""

@@ -1,4 +1,4 @@
-"""The casts, moves and arithmetic with constants that follow an input, one after another."""
+"""Finds the chain of casts, data movement and arithmetic with constants that follows an input."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,8 +12,8 @@ from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 _MOVES = ("permute", "transpose", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "clone")
-_STEP = 1 << 16
-"""Large, so that single precision loses nothing of a small gain beside its offset."""
+_PROBE = 1 << 16
+"""This is large, so that single precision loses nothing of a small gain beside its offset."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class InputChain:
         return graphs.is_float(self.end) and (changes or not graphs.is_float(self.start))
 
     def affine_map(self, constants: Constants) -> tuple[Tensor, Tensor]:
-        """The gain and the offset of each element of the result."""
+        """Gives the gain and the offset of each element of the result."""
 
         def result(value: int) -> Tensor:
             x = torch.full(graphs.shape(self.start), value, dtype=torch.float32)
@@ -46,10 +46,10 @@ class InputChain:
                 x = x if _is_cast(node) else _called(node, x, constants)
             return x.double()
 
-        return (result(_STEP) - result(0)) / _STEP, result(0)
+        return (result(_PROBE) - result(0)) / _PROBE, result(0)
 
     def without_arithmetic(self) -> Node:
-        """Whole numbers are taken as codes with a scale of 1, so that nothing has to cast them."""
+        """Rebuilds only the data movement. Integers count as codes with a scale of 1, so nothing casts them."""
         result = self.start
         if not graphs.is_float(result):
             limits = torch.iinfo(dtype := graphs.value(result).dtype)

@@ -1,5 +1,3 @@
-"""Arenas with holes."""
-
 from collections.abc import Iterator
 
 from qpipe.facts import lifetimes
@@ -9,7 +7,7 @@ from qpipe.worker.pte import arena
 
 
 class ArenaPacking(Pass[EditableProgram]):
-    """Places the tensors anew, where the arena is larger than the most bytes that are ever live at once.
+    """Places tensors anew in the RAM that they share, the arena, where that is larger than they ever need at once.
 
     ExecuTorch tries one order of tensors, and can leave a third of the arena unused. This tries a fixed sequence of
     orders until one reaches that bound, and keeps the smallest.

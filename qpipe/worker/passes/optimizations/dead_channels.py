@@ -1,5 +1,3 @@
-"""Channels that never change, or that nothing reads."""
-
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,10 +21,10 @@ _FEWEST = 2
 
 
 class DeadChannels(Fix):
-    """Removes the channels of a layer that give one code for every input, or whose every weight in the next layer is 0.
+    """Removes the channels of a layer that give one value for every input, or whose weights in the next layer are 0.
 
     Training with weight decay leaves many such. They are found from the quantized weights alone, by the least and the
-    most that each value can be. A constant goes into the next layer's bias, so every output keeps its code.
+    most that each value can be. A constant goes into the next layer's bias, so no output changes.
     """
 
     name = "dead-channels"
@@ -58,7 +56,7 @@ def _parameters(layer: Node, constants: Constants) -> tuple[Coded, Coded | None]
 
 
 def _mixes_channels(layer: Node, constants: Constants) -> bool:
-    """Whether it is a quantized layer with its channels on axis 1, in which each result reads them all."""
+    """Tells whether a layer is quantized, has its channels on axis 1, and reads them all for each result."""
     parameters = _parameters(layer, constants)
     is_plain = graphs.arguments(layer).get("groups", 1) == 1
     return bool(parameters and is_plain and len(graphs.shape(layer)) == parameters[0].codes.dim())
@@ -86,7 +84,7 @@ def _keeps_channels(node: Node, source: Node, constants: Constants) -> bool:
 
 @dataclass
 class _Span:
-    """A layer's channels, from there through all that keeps them apart, to the layers that mix them again."""
+    """Follows a layer's channels through all that keeps them apart, to the layers that mix them again."""
 
     layer: Node
     between: list[Node] = field(default_factory=list)
@@ -144,7 +142,7 @@ def _weight(layer: Node, constants: Constants) -> Coded:
 
 
 def _steps_if_foldable(reader: Node, channels: int, known: dict[Node, Bounds], constants: Constants) -> Tensor:
-    """For each channel of its input: how many steps from zero it always is, or NaN if the reader has to read it."""
+    """Tells how many quantization steps from zero each input channel always is, or NaN if the layer has to read it."""
     source = graphs.source(reader)
     scale, (weight, bias) = qdq.encoding(source).scale, _parameters(reader, constants) or (None, None)
     low, high = ((x / scale).round().reshape(len(x), channels, -1) for x in known[source])

@@ -1,5 +1,3 @@
-"""A picture that is transposed only to be flattened."""
-
 from collections.abc import Iterator
 
 import torch
@@ -30,11 +28,11 @@ class FlattenOrder(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         constants = Constants(module)
         for flatten in graphs.calls(module, "flatten", "view", "reshape"):
-            picture = graphs.source(flatten)
-            if not (qdq.is_dequantize(picture) and qdq.has_encoding(picture) and _comes_channels_last(picture)):
+            image = graphs.source(flatten)
+            if not (qdq.is_dequantize(image) and qdq.has_encoding(image) and _comes_channels_last(image)):
                 continue
-            batch, channels, *sizes = graphs.shape(picture)
-            if channels == 1 or max(sizes) == 1 or graphs.shape(flatten) != [batch, graphs.value(picture)[0].numel()]:
+            batch, channels, *sizes = graphs.shape(image)
+            if channels == 1 or max(sizes) == 1 or graphs.shape(flatten) != [batch, graphs.value(image)[0].numel()]:
                 continue
             weights = {layer: _weight(layer, constants) for layer in _readers(flatten)}
             if weights and all(weights.values()):
@@ -43,8 +41,8 @@ class FlattenOrder(Fix):
                     assert weight
                     weight.put(layer, weight.codes.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1))
                 build, order = Builder(flatten), [0, *range(2, len(sizes) + 2), 1]
-                turned = layouts.transposed(build, graphs.source(picture), order, picture)
-                arguments = build(picture.target, turned, *picture.args[1:]), graphs.shape(flatten)
+                turned = layouts.transposed(build, graphs.source(image), order, image)
+                arguments = build(image.target, turned, *image.args[1:]), graphs.shape(flatten)
                 flatten.target, flatten.args, flatten.kwargs = torch.ops.aten.reshape.default, arguments, {}
 
 
@@ -56,7 +54,7 @@ def _comes_channels_last(node: Node) -> bool:
 
 
 def _readers(node: Node) -> Iterator[Node]:
-    """Past what treats all elements alike."""
+    """Yields a tensor's readers, past the calls that treat all elements alike."""
     for user in node.users:
         if qdq.has_encoding(user) or graphs.clamp_bounds(user) or graphs.is_call(user, "dropout"):
             yield from _readers(user)

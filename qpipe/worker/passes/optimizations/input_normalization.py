@@ -1,5 +1,3 @@
-"""Arithmetic on an input that the first layer can do with other weights."""
-
 import math
 from collections.abc import Iterator
 
@@ -14,9 +12,9 @@ from qpipe.worker.passes.optimizations._input_chain import InputChain
 
 aten = torch.ops.aten
 _MOST_UNEVEN = 2
-"""The largest gain over the smallest. Weights share a scale across their input's channels, so this costs a bit."""
+"""This limits the largest gain over the smallest. Weights share a scale across input channels, so it costs one bit."""
 _MOST_OFFSET = 4
-"""Over the largest normalised value. A weight's rounding error is multiplied by the offset too."""
+"""This limits the offset over the largest normalised value, since it multiplies a weight's rounding error too."""
 _LANES = 16
 _WIDEST = 96
 """The channels of the depthwise layer are a multiple of the first where they can be, and at most the second."""
@@ -29,7 +27,7 @@ class InputNormalization(Fix):
     or a batch norm. On the NPU, such arithmetic over three channels can take many times the layer's cycles.
 
     A padded convolution cannot take an offset in. It has to pad with the pixel that normalises to zero, which is
-    another in each channel, and a kernel has one code to pad with. There one depthwise layer normalises the input. On
+    another in each channel, and a kernel has one value to pad with. There one depthwise layer normalises the input. On
     the NPU, `input-layer` joins that with the input's transpose or its conversion from `uint8`.
     """
 
@@ -65,7 +63,7 @@ class InputNormalization(Fix):
 
 
 def _layer_behind(reader: Node, constants: Constants) -> Node | None:
-    """The convolution or linear layer that is this reader, or that it pads for."""
+    """Finds the convolution or linear layer that is this reader, or that it pads for."""
     is_pad = graphs.is_call(reader, "pad", "constant_pad_nd") and len(reader.users) == 1
     layer = next(iter(reader.users)) if is_pad else reader
     if not graphs.is_call(layer, "conv1d", "conv2d", "linear"):
@@ -100,7 +98,7 @@ def _cannot_fold(
 
 
 def _paddings(layer: Node, normalized: Node) -> Iterator[float]:
-    """The constants that it pads with. Padding with the picture's own values commutes with normalising."""
+    """Yields the constants that a layer pads with. Padding with the image's own values commutes with normalising."""
     if (pad := graphs.source(layer)) is not normalized and graphs.arguments(pad).get("mode", "constant") == "constant":
         yield graphs.arguments(pad)["value"] or 0.0
     own = graphs.arguments(layer).get("padding", "valid")
@@ -124,7 +122,7 @@ def _fold(layer: Node, gain: Tensor, offset: Tensor, constants: Constants) -> No
 
 
 def _depthwise(build: Builder, raw: Node, gain: Tensor, offset: Tensor) -> Node:
-    """It takes several pixels at a time, so that no lane is idle. Its transposes cancel with a backend's own."""
+    """Normalises several pixels at a time, so that no lane is idle. The transposes cancel with a backend's own."""
     batch, channels, *sizes = graphs.shape(raw)
     rank, pixels = len(sizes) + 2, math.prod(sizes)
     counts = [count for count in range(1, max(_WIDEST // channels, 1) + 1) if pixels % count == 0]

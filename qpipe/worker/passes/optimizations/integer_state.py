@@ -1,5 +1,3 @@
-"""State that is kept in float between two quantized layers."""
-
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -12,11 +10,11 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 
 class IntegerState(Fix):
-    """Keeps a mutable buffer as codes between calls.
+    """Keeps a mutable buffer quantized between calls.
 
     ExecuTorch keeps it in float, so each call quantizes it and dequantizes it again on the CPU, and it takes four times
-    the RAM. This applies where it changes no result: all that is written to the buffer has one encoding, or all that
-    read it give it one.
+    the RAM. This applies where it changes no result: all that is written to the buffer has one scale and zero point, or
+    all its readers quantize it alike.
     """
 
     name = "integer-state"
@@ -57,7 +55,7 @@ def _only_one(conversions: list[Node]) -> Encoding | None:
 
 
 def _of_writers(values: list[Node], stored: list[Tensor]) -> Encoding | None:
-    """It also has to hold the constants that the buffer may have."""
+    """Gives the one encoding of all that is written, if it can also represent the buffer's constant values."""
     codes = _only_one(values)
     fits = codes and all((codes.decode(codes.encode(x)) - x).abs().le(codes.scale).all() for x in stored)
     return codes if fits else None

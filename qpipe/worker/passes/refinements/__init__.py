@@ -1,1 +1,1 @@
-"""Passes that only gain precision."""
+"""Holds the passes that only gain precision."""

@@ -1,5 +1,3 @@
-"""Codes that are spent on values which a clamp then drops."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -10,13 +8,13 @@ from qpipe.worker.quantize import observers
 
 
 class ClampedRange(Fix):
-    """Leaves out of a range what a later ReLU, or any other clamp, drops anyway.
+    """Narrows a tensor's quantization range to what a later ReLU, or any other clamp, lets through.
 
     A quantizer does this only where it fuses the two, as with a convolution and the ReLU just after it. Elsewhere, as
-    after a residual sum, a concatenation or a max pool, half of the codes stand for negative values that nothing reads,
-    and the ReLU's result inherits the coarse scale.
+    after a residual sum, a concatenation or a max pool, half of the integers stand for negative values that nothing
+    reads, and the ReLU's result inherits the coarse scale.
 
-    It leaves alone the ranges of integer inputs and outputs, whose scales firmware may hold.
+    It leaves alone the ranges of integer inputs and outputs, whose scales firmware may have compiled in.
     """
 
     name = "clamped-range"

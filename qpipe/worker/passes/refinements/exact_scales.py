@@ -15,7 +15,7 @@ _STEPS = 255
 _FEWEST_LEVELS = 16
 """So many values do not lie on a grid by chance."""
 _GRID_TOLERANCE = 0.01
-"""Of a step."""
+"""A value may lie this share of a step off the grid."""
 _FACTOR_TOLERANCE = 1e-3
 _LEAST_FACTOR = 2**-20
 
@@ -28,7 +28,7 @@ class InputGrid(Fix):
     errors add up.
 
     It leaves alone the ranges of `minmax` and `percentile` observers, and those of integer inputs, whose scales
-    firmware may hold.
+    firmware may have compiled in.
     """
 
     name = "input-grid"
@@ -50,7 +50,7 @@ class InputGrid(Fix):
 
 
 def _levels(samples: Iterator[Tensor]) -> Tensor | None:
-    """The distinct values and zero, if codes can tell them all apart."""
+    """Lists the distinct values and zero, if codes can tell them all apart."""
     levels = torch.zeros(1)
     for sample in samples:
         if len(levels := torch.cat([levels, sample.flatten()]).unique()) > _STEPS + 1:
@@ -67,7 +67,7 @@ def _step(levels: Tensor) -> float | None:
 
 
 def _encoding(levels: Tensor, step: float) -> tuple[Tensor, Tensor]:
-    """Codes that are left over go to the ends that are not zero."""
+    """Gives the scale and the zero point. Codes that are left over go to the ends that are not zero."""
     below, above = round(-float(levels[0]) / step), round(float(levels[-1]) / step)
     spare = _STEPS - below - above
     if below:
@@ -78,9 +78,9 @@ def _encoding(levels: Tensor, step: float) -> tuple[Tensor, Tensor]:
 class SmallFactors(Fix):
     """Gives a small constant factor a 16-bit scale of which it is a whole multiple.
 
-    Observers choose no 16-bit scale below 2^-12. The mean in a LayerNorm of 384 channels is a sum times 1/384, which
-    is then 3% off, in every norm and always the same way. Its code stays as small as it was, since the product of a
-    sum and a full-scale code can overflow.
+    Calibration chooses no 16-bit scale below 2^-12. The mean in a LayerNorm of 384 channels is a sum times 1/384, which
+    is then 3% off, in every norm and always the same way. Its integer stays as small as it was, since the product of a
+    sum and a full-scale integer can overflow.
     """
 
     name = "small-factors"

@@ -1,5 +1,3 @@
-"""Averages that have to share the scale of the peaks that they are taken over."""
-
 import math
 from collections.abc import Iterator
 
@@ -18,16 +16,16 @@ from qpipe.worker.passes.lowerings import _axes
 from qpipe.worker.quantize import observers
 
 _LONGEST_WINDOW = 64
-"""An Ethos-U's limit for a kernel's height."""
+"""An Ethos-U takes no higher kernel."""
 _WORTHWHILE = 2
-"""How many times finer the scale has to get."""
+"""The scale has to get so many times finer."""
 
 
 class PoolRange(Lowering):
     """Gives the result of an average pool a scale of its own, where that of its input is too coarse for it.
 
     The pooling kernels cannot rescale. A global average is often a tenth of the largest value that goes into it, and so
-    gets a tenth of the codes. A layer with equal weights computes the same, and can have any scale.
+    uses a tenth of the integer range. A layer with equal weights computes the same, and can have any scale.
     """
 
     name = "pool-range"
@@ -64,13 +62,13 @@ class PoolRange(Lowering):
             return averaged(x, kernel)
 
         def by_axis(x: Tensor) -> Tensor:
-            """An NPU fetches far fewer weights so."""
+            """Averages one axis at a time, for which an NPU fetches far fewer weights."""
             for window in [kernel] if 1 in kernel else ([kernel[0], 1], [1, kernel[1]]):
                 x = averaged(x, window)
             return _axes.reshaped(x, shape)
 
         def by_row(x: Tensor) -> Tensor:
-            """It takes a transpose, but has no limit, and needs no scratch."""
+            """Averages with a linear layer, which takes a transpose, but has no limit and needs no scratch."""
             return _axes.row_sums(_axes.as_rows(x, (2, 3)), 1 / math.prod(kernel)).reshape(shape)
 
         if kernel != sides:
@@ -79,7 +77,7 @@ class PoolRange(Lowering):
 
 
 def _coarse_steps(module: GraphModule, pools: list[Node], samples: Series) -> dict[Node, float]:
-    """For the pools whose results are much smaller than their inputs, the step that they would share."""
+    """Gives the quantization step that each pool would share with its input, if its result is much smaller."""
     tensors = [x for pool in pools for x in (graphs.source(pool), pool)]
     reach = torch.zeros(len(tensors), 2)  # below zero, and above it
     for seen in eager.run(eager.revealing(module, tensors), samples):
@@ -94,7 +92,7 @@ def _db_when_rounded(module: GraphModule, steps: dict[Node, float], samples: Ser
 
 
 def _window(node: Node) -> tuple[list[int], list[int]] | None:
-    """The kernel and the stride, of a plain average over one picture."""
+    """Gives the kernel and the stride of a plain average over one image."""
     is_average = graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d", "mean")
     if not (is_average and graphs.is_float(graphs.source(node))):
         return None
@@ -120,7 +118,7 @@ def _has_bytes(node: Node, context: Context) -> bool:
 
 
 def _reaches(pool: Node, ports: set[Node]) -> bool:
-    """Whether it shares its scale with one of these."""
+    """Tells whether a pool shares its scale with one of these inputs and outputs."""
 
     def sharing(node: Node) -> list[Node]:
         shares = (

@@ -1,5 +1,3 @@
-"""Ranges that rest on too few values."""
-
 import math
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -15,18 +13,18 @@ from qpipe.worker.quantize import observers, ranges, tails
 _WORTHWHILE = 1.05
 """A range that would grow by less keeps the observer's choice, which also trims outliers."""
 _FLAT_BEYOND = {"softmax": (0, 0), "tanh": (3, 3), "sigmoid": (6, 6), "exp": (6, math.inf)}
-"""So far down and up, a clipped argument changes next to nothing."""
+"""Beyond these distances below and above zero, clipping the argument changes next to nothing."""
 
 
 class RangeMargin(Fix):
-    """Widens ranges that rest on so few values that new samples would be clipped.
+    """Widens quantization ranges that were calibrated on so few values that new samples would be clipped.
 
-    An observer's range ends at the furthest value that it has seen. For a tensor of four values and 64 samples, one new
+    A range ends at the furthest value that calibration has seen. For a tensor of four values and 64 samples, one new
     sample in thirty goes further, and that costs far more than rounding does. Each end is moved out to where clipping
     and rounding together are least, judged from how the furthest samples are spread.
 
     It leaves alone the ranges of `minmax` and `percentile` observers, and those of integer inputs and outputs, whose
-    scales firmware may hold.
+    scales firmware may have compiled in.
     """
 
     name = "range-margin"
@@ -53,12 +51,12 @@ class RangeMargin(Fix):
 
 
 def _ends(observer: Any) -> list[float]:
-    """How far down and up it has seen. A range always holds zero."""
+    """Tells how far below and above zero an observer has seen. A range always holds zero."""
     return [max(-float(observer.min_val), 0), max(float(observer.max_val), 0)]
 
 
 def _clipping_share(observer: Any, places: dict[Node, tails.Seen]) -> float:
-    """The noise over the signal. Tensors that share a range are mostly copies, so the worst counts."""
+    """Gives the clipping noise over the signal. Tensors that share a range are mostly copies, so the worst counts."""
 
     def noise(place: Node, seen: tails.Seen) -> float:
         sides = zip(seen.tails(), _ends(observer), _limits(place), strict=True)
@@ -79,7 +77,7 @@ def _widen(observer: Any, places: dict[Node, tails.Seen]) -> bool:
 
 
 def _limits(place: Node) -> tuple[float, float]:
-    """How far down and up a range is of any use."""
+    """Tells how far below and above zero a range is of any use."""
     maker = graphs.unobserved(place)
     low, high = graphs.clamp_bounds(maker) or (-math.inf, math.inf)
     if later := observers.bounds(place):
@@ -91,6 +89,6 @@ def _limits(place: Node) -> tuple[float, float]:
 
 
 def _function(user: Node, maker: Node) -> str:
-    """Arm's quantizer has taken a softmax apart by now."""
+    """Names the function that reads a tensor. Arm's quantizer has decomposed a softmax by now."""
     origin = origins.of(user)
     return "softmax" if origin and origin.op == "softmax" and origin != origins.of(maker) else origins.op_name(user)

@@ -1,5 +1,3 @@
-"""State that is written with one scale and read with another."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -10,7 +8,7 @@ from qpipe.worker.quantize import sharing
 
 
 class StateRange(Fix):
-    """Gives a mutable buffer one range, wherever it is read or written.
+    """Gives a mutable buffer one quantization range, wherever it is read or written.
 
     A quantizer takes the write and each read for tensors of their own. With different scales the state is rounded twice
     in every call, and the error is carried on to the next.

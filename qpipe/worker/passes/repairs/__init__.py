@@ -1,1 +1,1 @@
-"""Passes without which a program would be wrong."""
+"""Holds the passes without which a program would be wrong."""

@@ -1,4 +1,4 @@
-"""The end of a graph: its last layers, and the calls between those and the float outputs."""
+"""Finds the end of a graph: its last layers, and the calls between those and the float outputs."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -13,14 +13,14 @@ from qpipe.worker.quantize import observers
 
 @dataclass(frozen=True)
 class OutputTail:
-    """The calls that lead to some outputs element by element, and to no others."""
+    """Holds the calls that lead to some outputs element by element, and to no others."""
 
     outputs: list[int]
     calls: list[Node]
     sources: list[Node]
-    """The computed tensors that those calls or the outputs take."""
+    """The calls or the outputs take these computed tensors."""
     layers: dict[Node, Node]
-    """The sources that nothing else reads and that a convolution or a linear layer gives, each with that layer."""
+    """This has the convolution or linear layer that gives each source, if nothing else reads the source."""
 
 
 def find(module: GraphModule) -> list[OutputTail]:
@@ -61,7 +61,7 @@ def _is_elementwise(node: Node) -> bool:
 
 
 def _layer(result: Node, fixed: Container[Node]) -> Node | None:
-    """The one that gives a tensor, by itself or through a batch norm that will be folded into it."""
+    """Finds the layer that gives a tensor, by itself or through a batch norm that will be folded into it."""
     is_normed = result.target is torch.ops.aten.batch_norm.default and len(graphs.source(result).users) == 1
     layer = graphs.source(result) if is_normed else result
     has_fixed_weights = all(x in fixed for node in (layer, result) for x in node.all_input_nodes[1:])
@@ -69,11 +69,11 @@ def _layer(result: Node, fixed: Container[Node]) -> Node | None:
 
 
 def channel_axis(result: Node) -> int:
-    """Of a last layer's result. It is counted from the end, since a convolution may have no batch axis."""
+    """Gives the channel axis of a last layer's result, from the end, since a convolution may have no batch axis."""
     layer = graphs.source(result) if patterns.is_norm(result) else result
     return -1 if graphs.is_call(layer, "linear") else 1 - len(graphs.shape(graphs.arguments(layer)["weight"]))
 
 
 def by_channel(values: Tensor, result: Node) -> Tensor:
-    """One value for each channel, in a shape that broadcasts over that result."""
+    """Reshapes one value for each channel so that it broadcasts over a result."""
     return values.reshape(-1, *[1] * (-channel_axis(result) - 1))

@@ -1,5 +1,3 @@
-"""A fixed scale that has spread to other tensors."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -14,7 +12,7 @@ from qpipe.worker.quantize import observers
 class FixedScale(Fix):
     """Keeps softmax's fixed scale from spreading to what it is concatenated with.
 
-    The softmax kernel always gives a range of 0 to 1. `cat` and its kin share one range among all their tensors, so
+    The softmax kernel always gives a range of 0 to 1. `cat` and the like share one range among all their tensors, so
     the others are clipped to it. They get a calibrated range instead, and the probabilities are requantized to that.
     """
 

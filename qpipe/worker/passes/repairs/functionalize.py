@@ -1,5 +1,3 @@
-"""In-place writes that something else can see."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -11,13 +9,12 @@ from qpipe.worker.ir import graphs, state
 class Functionalize(Fix):
     """Turns in-place writes through a view into ordinary operators.
 
-    `y[:, :4] = ...` writes to a view of `y`. Quantizing puts a Q and a DQ between the two, so the write lands in a
-    copy and is lost. The same goes for updating a buffer in place. Where a write is visible through another name, the
-    graph is made functional before it is quantized.
+    `y[:, :4] = ...` writes to a view of `y`. Quantizing puts a quantize and a dequantize operator between the two, so
+    the write lands in a copy and is lost. The same goes for updating a buffer in place. Where a write is visible
+    through another name, the graph is made functional before it is quantized.
     """
 
     name = "functionalize"
-    point = "float"
     satisfies = "quantization-error"
     before = ("*",)  # every other pass takes a graph with no writes through views
 

@@ -1,5 +1,3 @@
-"""Masks that take the whole range before a softmax."""
-
 import bisect
 import math
 from collections.abc import Iterator
@@ -14,7 +12,7 @@ from qpipe.fixes import Context, Fix, Repaired
 from qpipe.worker.ir import attention, eager, graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
 
-_DEPTHS = [4 * 1.25**rung for rung in range(22)]
+_DEPTHS = [4 * 1.25**level for level in range(22)]
 _LARGE = 50
 _CARRIERS = ("add", "sub", "rsub", "mul", "div", "masked_fill", "where", "to", "type_as", "baddbmm", "full_like", "neg")
 
@@ -22,15 +20,14 @@ _CARRIERS = ("add", "sub", "rsub", "mul", "div", "masked_fill", "where", "to", "
 class LargeMask(Fix):
     """Makes a mask before a softmax just low enough to work.
 
-    A mask of -1e9 or -inf takes the whole quantized range, so every real logit rounds to the same code. The mask,
+    A mask of -1e9 or -inf takes the whole quantized range, so every real logit rounds to the same integer. The mask,
     whether filled in or added, and whether in `scaled_dot_product_attention` or not, is raised as far as it can be
-    without any probability changing by more than `leak` on any calibration sample. That is an approximation, and
-    the report gives the new value. A mask that comes in through an input as large numbers cannot be repaired; pass it
-    as booleans, or as zeros and ones.
+    without any probability changing by more than `leak` on any calibration sample. That is an approximation, and the
+    report gives the new value. A mask that comes in through an input as large numbers cannot be repaired; pass it as
+    booleans, or as zeros and ones.
     """
 
     name = "large-mask"
-    point = "float"
     requires = ("integer-only",)
     satisfies = "quantization-error"
     exact = False
@@ -38,7 +35,7 @@ class LargeMask(Fix):
     before = ("computed-weight",)  # while a mask is still a constant of its own
 
     leak: PositiveFloat = 5e-4
-    """The most that any probability may change by."""
+    """No probability may change by more than this."""
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired]:
         for node in graphs.calls(module, "scaled_dot_product_attention"):
@@ -64,9 +61,9 @@ class LargeMask(Fix):
                 for old, new in zip(*results, strict=True)
             )
 
-        # One rung more than these samples need, for the samples to come.
-        rung = bisect.bisect_left(_DEPTHS, True, key=is_deep_enough) + 1
-        depth = _DEPTHS[rung] if rung < len(_DEPTHS) else math.inf
+        # One level deeper than these samples need, for the samples to come.
+        level = bisect.bisect_left(_DEPTHS, True, key=is_deep_enough) + 1
+        depth = _DEPTHS[level] if level < len(_DEPTHS) else math.inf
         for set_depth in setters:
             set_depth(depth)
         note = f"the mask is now {-depth:.3g}, so probabilities change by up to {self.leak}"
@@ -75,7 +72,7 @@ class LargeMask(Fix):
 
 
 def _masks(softmax: Node, constants: Constants) -> Iterator[tuple[Node, int]]:
-    """Each argument on the way to a softmax that is a large constant, as a node and a position."""
+    """Yields each large constant on the way to a softmax, as a node and the position of its argument."""
 
     def carries(node: Node) -> bool:
         return node not in constants and (

@@ -17,9 +17,9 @@ aten = torch.ops.aten
 class StateRead(Fix):
     """Joins the read of a mutable buffer to its write again.
 
-    Before annotating, a pass gives each use of a buffer a name of its own, and a quantizer may put an observer before
-    the write. Either way the buffer that is read looks constant, and conversion folds it, so every call sees the
-    initial value.
+    Before quantizing, ExecuTorch gives each use of a buffer a name of its own, and a quantizer may put a calibration
+    node before the write. Either way the buffer that is read looks constant, and is folded into one, so every call sees
+    the initial value.
     """
 
     name = "state-read"

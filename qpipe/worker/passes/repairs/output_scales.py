@@ -1,5 +1,3 @@
-"""Float outputs whose one scale is spent on an offset, or on their largest columns."""
-
 import functools
 import math
 from collections.abc import Iterator
@@ -21,16 +19,16 @@ from qpipe.worker.passes.repairs._tails import OutputTail
 aten = torch.ops.aten
 
 _HIDDEN_DB = 10
-"""How far the output's plain SQNR lies above its worst figure, where an offset or a large column is to blame."""
+"""Where an offset or a large column is to blame, an output's plain SQNR lies so far above its worst figure."""
 _WORTHWHILE_DB = 10
 _FINER = 4
-"""How many times finer some channel's steps have to get, for a layer to be standardized."""
+"""A layer is standardized only if some channel's quantization step gets so many times finer."""
 _STEEPEST = 16
-"""How much more than the usual channel's weights one that hardly varies may have its own enlarged."""
+"""The weights of a channel that hardly varies may grow so many times more than those of the usual channel."""
 _Moments = tuple[Tensor, Tensor]
-"""Each channel's mean and standard deviation."""
+"""These are each channel's mean and standard deviation."""
 _STEPS = {"a8w8": 255, "a8w4": 255, "a16w8": 65534}
-"""How many a range is divided into. The other schemes leave activations in float."""
+"""Each scheme divides a range into so many steps. The others leave activations in float."""
 
 
 class OutputScales(Fix):
@@ -46,7 +44,6 @@ class OutputScales(Fix):
     """
 
     name = "output-scales"
-    point = "float"
     satisfies = "quantization-error"
     after = ("batch-norm", "tensor-select")  # the last layers have to be those that will be quantized
 
@@ -72,7 +69,7 @@ class OutputScales(Fix):
                 _standardize(result, *trial.standardized[result], constants)
 
     def _gaining(self, trial: "_Trial") -> set[int]:
-        """The outputs that need the repair, and that it helps."""
+        """Finds the outputs that need the repair, and that it helps."""
         repaired = functools.cache(trial.repaired)
 
         def gains(at: int, errors: Errors) -> bool:
@@ -92,7 +89,7 @@ def _worst_db(errors: Errors) -> float:
 
 
 class _Range:
-    """What passes one place on all samples, by channel if there is an axis."""
+    """Collects the range of one tensor over all samples, by channel if there is an axis."""
 
     def __init__(self, axis: int | None) -> None:
         self._axis, self._count = axis, 0
@@ -114,7 +111,7 @@ class _Range:
         return mean.float(), (power - mean.square()).clamp(min=0).sqrt().float()
 
     def step(self, steps: int, mean: Tensor | float = 0, deviation: Tensor | float = 1) -> float:
-        """Of one scale for all channels, once they are standardized so. A 16-bit range is symmetric."""
+        """Gives the step of one scale for all channels, once they are standardized. A 16-bit range is symmetric."""
         below, above = (
             max(float(((x - mean) * sign / deviation).max()), 0) for x, sign in ((self.low, -1), (self.high, 1))
         )
@@ -147,7 +144,7 @@ class _Trial:
             pass
         found = {x: self._standardized(x, constants) for x in layers if x in self._steps}
         self.standardized = {x: moments for x, moments in found.items() if moments}
-        """For the layers' results that gain by it."""
+        """This has the moments of the layers' results that gain by being standardized."""
 
     def _standardized(self, result: Node, constants: Constants) -> _Moments | None:
         own, steps = self._ranges[result], self._steps[result]
@@ -183,7 +180,7 @@ class _Trial:
 
 
 def _weight_sizes(result: Node, constants: Constants) -> Tensor:
-    """The norm of each channel's weights."""
+    """Gives the norm of each channel's weights."""
     layer = graphs.source(result) if patterns.is_norm(result) else result
     sizes: Tensor = products.as_matrices(layer, constants[graphs.arguments(layer)["weight"]]).flatten(0, 1).norm(dim=1)
     frozen = patterns.frozen_norm(result, constants) if layer is not result else None
@@ -191,7 +188,7 @@ def _weight_sizes(result: Node, constants: Constants) -> Tensor:
 
 
 def _standardize(result: Node, mean: Tensor, deviation: Tensor, constants: Constants) -> None:
-    """Have a layer or its batch norm give `(x - mean) / deviation`, and float operators make `x` of that."""
+    """Makes a layer or its batch norm give `(x - mean) / deviation`, and float operators turn that into `x`."""
     given, build = graphs.arguments(result), Builder(result)
     bias = constants[given["bias"]] if given["bias"] else torch.zeros_like(mean)
     weight = constants[given["weight"]] if given["weight"] else torch.ones_like(mean)

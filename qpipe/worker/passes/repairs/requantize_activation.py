@@ -1,5 +1,3 @@
-"""Clamps that the backends would fold away."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -9,9 +7,9 @@ from qpipe.worker.ir import graphs, patterns, qdq
 
 
 class RequantizeActivation(Fix):
-    """Puts a Q and a DQ before an activation whose output range does not do its clamping.
+    """Quantizes the input of a ReLU or other clamp, where the range of its output does not do the clamping.
 
-    Without them the backend folds the activation into the operator before it, and the clamp is lost. They use the
+    Otherwise the backend folds the activation into the operator before it, and the clamp is lost. The input gets the
     activation's own scale, so the quantized graph computes exactly what it did, and Vela fuses the clamp back in.
     """
 

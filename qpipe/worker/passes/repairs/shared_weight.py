@@ -1,5 +1,3 @@
-"""Weights that several layers use, where the toolchain takes each to have its own."""
-
 from collections import Counter
 from collections.abc import Iterator
 
@@ -21,7 +19,6 @@ class SharedWeight(Fix):
     """
 
     name = "shared-weight"
-    point = "float"
     satisfies = "export-mismatch"
     float_builds = True
     after = ("batch-norm",)  # each norm that is left will be folded

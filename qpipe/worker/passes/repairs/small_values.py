@@ -1,5 +1,3 @@
-"""Ranges that an observer's smallest scale is too coarse for."""
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +16,9 @@ _ENOUGH_STEPS = {torch.int8: 32, torch.uint8: 32, torch.int16: 1024}
 class SmallValues(Fix):
     """Lets a tensor of very small values have a scale to match.
 
-    Observers never choose a scale below their epsilon, which for 16-bit activations is 2^-12. Values around 0.001 then
-    get a handful of codes, and `a16w8` comes out worse than `a8w8`. The epsilon is lowered for such tensors, as far as
-    the 32-bit bias of the next layer allows.
+    Calibration never chooses a scale below a floor, which for 16-bit activations is 2^-12. Values around 0.001 then get
+    a handful of integers, and `a16w8` comes out worse than `a8w8`. The floor is lowered for such tensors, as far as the
+    32-bit bias of the next layer allows.
     """
 
     name = "small-values"
@@ -48,7 +46,7 @@ class SmallValues(Fix):
 
 
 def _small_peaks(module: GraphModule, groups: dict[Any, list[Node]], context: Context) -> dict[Any, float]:
-    """The largest magnitude on any sample, for the observers whose epsilon leaves it too few steps."""
+    """Gives the largest magnitude on any sample, for the observers whose epsilon leaves it too few steps."""
     peaks = dict.fromkeys(groups, 0.0)
     enough = {observer: float(observer.eps) * _ENOUGH_STEPS.get(observer.dtype, 0) for observer in groups}
 

@@ -1,4 +1,4 @@
-"""Plan how a run of kernels would go over a picture in bands of rows. Pictures are NHWC here."""
+"""Plans how a run of kernels would go over an image in bands of rows. Images are NHWC here."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,14 +19,14 @@ _ELEMENTWISE = ("quantized_add", "quantized_mul", "quantized_activation")
 
 @dataclass(frozen=True, eq=False)
 class BandPiece:
-    """Some rows of a node's result, and the call that makes them."""
+    """Stands for some rows of a node's result, and the call that makes them."""
 
     kind: Literal["given", "crop", "pad", "kernel", "join"]
     node: Node
     rows: range
     reads: tuple["BandPiece", ...] = ()
     amounts: tuple[int, ...] = ()
-    """For a pad, what it adds. For a convolution, its argument."""
+    """These are the amounts that a pad adds, or a convolution's `padding` argument."""
 
     @property
     def size(self) -> int:
@@ -36,8 +36,8 @@ class BandPiece:
         )
 
 
-def pictures(node: Node, held: Mapping[Node, int]) -> list[Node]:
-    """Its operands that are neither weights nor scratch."""
+def images(node: Node, held: Mapping[Node, int]) -> list[Node]:
+    """Lists the operands that are neither weights nor scratch."""
     return [x for x in node.all_input_nodes if x in held]
 
 
@@ -62,27 +62,27 @@ def _window(node: Node) -> RowWindow:
 
 
 def plan(source: Node, run: Sequence[Node], count: int, held: Mapping[Node, int]) -> list[BandPiece]:
-    """In the order of running. The run reads no picture but `source`, and only its last result is read later."""
-    stages = {x: TiledLayer(_window(x), pictures(x, held), graphs.shape(graphs.source(x))[1]) for x in run}
+    """Lists the pieces in running order. The run reads only `source`, and only its last result is read later."""
+    layers = {x: TiledLayer(_window(x), images(x, held), graphs.shape(graphs.source(x))[1]) for x in run}
     given, height = BandPiece("given", source, range(graphs.shape(source)[1])), graphs.shape(run[-1])[1]
     pieces, ends = [given], []
     for band in tiling.bands(height, count):
-        pieces += _band(given, stages, tiling.needed(stages, band))
+        pieces += _band(given, layers, tiling.needed(layers, band))
         ends.append(pieces[-1])
     return [*pieces, BandPiece("join", run[-1], range(height), tuple(ends))]
 
 
-def _band(given: BandPiece, stages: Mapping[Node, TiledLayer[Node]], needed: Mapping[Node, range]) -> list[BandPiece]:
+def _band(given: BandPiece, layers: Mapping[Node, TiledLayer[Node]], needed: Mapping[Node, range]) -> list[BandPiece]:
     made, pieces = {given.node: given}, list[BandPiece]()
 
     def add(piece: BandPiece) -> BandPiece:
         pieces.append(piece)
         return piece
 
-    for node, stage in stages.items():
-        reach, inside, argument = stage.window.reach(needed[node]), stage.reads(needed[node]), list[int]()
+    for node, layer in layers.items():
+        reach, inside, argument = layer.window.reach(needed[node]), layer.reads(needed[node]), list[int]()
         reads = [
-            made[x] if made[x].rows == inside else add(BandPiece("crop", x, inside, (made[x],))) for x in stage.operands
+            made[x] if made[x].rows == inside else add(BandPiece("crop", x, inside, (made[x],))) for x in layer.operands
         ]
         if graphs.is_call(node, *padding.CONVOLUTIONS):
             (_, left, _, right), (source,) = padding.of(node), reads
@@ -105,7 +105,7 @@ def peak(pieces: Sequence[BandPiece], scratch: Mapping[Node, int]) -> int:
 
 
 def work(pieces: Sequence[BandPiece]) -> int:
-    """The multiplications of its convolutions."""
+    """Counts the multiplications of the convolutions."""
     calls = (x for x in pieces if x.kind == "kernel" and graphs.is_call(x.node, *padding.CONVOLUTIONS))
     return sum(len(x.rows) * work_per_row(x.node) for x in calls)
 

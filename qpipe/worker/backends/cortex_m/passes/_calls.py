@@ -1,4 +1,4 @@
-"""Find the calls that break one of CMSIS-NN's limits, and make others in their place. Pictures are NHWC here."""
+"""Finds the calls that break one of CMSIS-NN's limits, and builds others in their place. Images are NHWC here."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -47,7 +47,7 @@ def needing(fix: str, module: GraphModule, context: Context) -> Iterator[tuple[N
 
 
 def again(build: Builder, **changes: Any) -> Node:
-    """The call with other arguments, and with scratch buffers of its own, which the backend sizes later."""
+    """Repeats a call with other arguments, and with scratch buffers of its own, which the backend sizes later."""
     given = graphs.arguments(build.like)
     scratch = {key: build(memory.alloc, *x.args) for key, x in given.items() if key.endswith("scratch")}
     return build(build.like.target, *(given | scratch | changes).values())
@@ -64,7 +64,7 @@ def cropped(build: Builder, node: Node, axis: int, start: int, stop: int) -> Nod
 
 
 def padded(build: Builder, node: Node, call: KernelCall, amounts: Sequence[int]) -> Node:
-    """With the code of zero, as the convolution itself would pad."""
+    """Pads with the code of zero, as the convolution itself would."""
     top, left, bottom, right = amounts
     if not any(amounts):
         return node

@@ -1,4 +1,4 @@
-"""Which padding CMSIS-NN's convolutions can do themselves. Pictures are NHWC here."""
+"""Knows which padding CMSIS-NN's convolutions can do themselves. Images are NHWC here."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -15,12 +15,12 @@ CONVOLUTIONS = ("quantized_conv2d_nhwc", "quantized_depthwise_conv2d_nhwc")
 
 
 def of(convolution: Node) -> list[int]:
-    """Top, left, bottom and right."""
+    """Gives the padding at the top, left, bottom and right."""
     return (list(graphs.arguments(convolution)["padding"]) * 2)[:4]
 
 
 def argument(convolution: Node, sizes: Sequence[int], amounts: Sequence[int]) -> list[int] | None:
-    """For an input of this height and width. A kernel pads both ends alike, or as TensorFlow's "same" does."""
+    """Gives the `padding` argument for some amounts. A kernel pads only both ends alike, or as "same" in TensorFlow."""
     given: dict[str, Any] = graphs.arguments(convolution)
     window = graphs.shape(given["weight"])[1:3]
     if any(amount >= window[side % 2] for side, amount in enumerate(amounts)):
@@ -30,7 +30,9 @@ def argument(convolution: Node, sizes: Sequence[int], amounts: Sequence[int]) ->
     if amounts[:2] == amounts[2:]:
         return list(amounts[:2])
     geometry = zip(sizes, window, given["stride"], given["dilation"], strict=True)
-    totals = [max((size - 1) // step * step + (taps - 1) * gap + 1 - size, 0) for size, taps, step, gap in geometry]
+    totals = [
+        max((size - 1) // stride * stride + (taps - 1) * gap + 1 - size, 0) for size, taps, stride, gap in geometry
+    ]
     return list(amounts) if list(amounts) == [*(x // 2 for x in totals), *(x - x // 2 for x in totals)] else None
 
 
@@ -46,7 +48,7 @@ def padded(build: Builder, node: Node, amounts: Sequence[int], value: int) -> No
 
 
 def added_by(pad: Node) -> tuple[list[int], list[int]]:
-    """Before and after each axis of its input. The call has four of each, in the order that it takes memory to have."""
+    """Gives the amounts before and after each axis of the input. The call has four of each, in memory order."""
     source, before, after, _ = graphs.arguments(pad).values()
     rank = len(graphs.shape(source))
     is_turned = rank == 4 and graphs.value(source).is_contiguous(memory_format=torch.channels_last)

@@ -1,5 +1,3 @@
-"""Broadcasts that CMSIS-NN's elementwise kernels cannot do."""
-
 from collections.abc import Iterator
 
 import torch
@@ -16,12 +14,11 @@ class BroadcastOperand(Fix):
     """Expands the smaller operand of an add, subtract, multiply or divide to the result's shape.
 
     CMSIS-NN's elementwise kernels take operands of one shape, so a squeeze-and-excite gate, a per-channel scale or a
-    position embedding stays in float. The expansion runs on the 8-bit codes, and costs one more tensor of RAM.
+    position embedding stays in float. The expansion runs on the 8-bit integers, and costs one more tensor of RAM.
     """
 
     name = "broadcast-operand"
     kind = "lowering"
-    point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
     before = ("output-scales",)
@@ -31,7 +28,7 @@ class BroadcastOperand(Fix):
             operands = node.all_input_nodes
             if len(operands) != 2 or not all(map(graphs.is_float, operands)):
                 continue
-            # A single constant is the fix `lookup-table`'s, which needs no memory for it.
+            # A single constant is left to `lookup-table`, which needs no memory for it.
             if any(x.op == "get_attr" and graphs.value(x).numel() == 1 for x in operands):
                 continue
             for operand in (x for x in operands if graphs.shape(x) != graphs.shape(node)):

@@ -1,5 +1,3 @@
-"""Transposes whose result the program has already, or could have for nothing."""
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -21,7 +19,7 @@ _ELEMENTWISE = {
     "quantized_activation": 1,
     "clamp": 1,
 }
-"""With how many of their tensors they go through element by element."""
+"""Each of these goes through so many of its tensors element by element."""
 
 
 class CancelledTransposes(calls.KernelOptimization):
@@ -53,7 +51,7 @@ class CancelledTransposes(calls.KernelOptimization):
 
 
 class _Order(NamedTuple):
-    """The values of a node that computes them, with its axes of more than one element in some order."""
+    """Stands for a computed tensor with its axes of more than one element in some order."""
 
     root: Node
     axes: tuple[int, ...]
@@ -68,7 +66,7 @@ def _only_reorders(node: Node) -> bool:
 
 
 def _copies(node: Node, order: _Order) -> bool:
-    """A transpose, or the clone that is left where ExecuTorch has cancelled one before a reshape."""
+    """Tells whether a node is a transpose, or the clone left where ExecuTorch has cancelled one before a reshape."""
     if not node.users or not _only_reorders(node) or graphs.is_call(node, "view"):
         return False
     # A program's inputs, state and outputs each need memory of their own.
@@ -82,7 +80,7 @@ def _is_private(node: Node) -> bool:
 
 
 def _operands(node: Node) -> list[Node]:
-    """Of a node that works in any order of axes. None for any other."""
+    """Lists the operands of a node that works in any order of axes, and none for any other node."""
     if not isinstance(graphs.value(node), Tensor) or not graphs.value(node).is_contiguous():
         return []
     shape = graphs.shape(node)
@@ -96,7 +94,7 @@ def _operands(node: Node) -> list[Node]:
 
 
 class _Orders:
-    """Which values the graph has in which orders, up to the node at hand."""
+    """Tracks which tensors the graph has in which orders, up to the current node."""
 
     def __init__(self) -> None:
         self._holders: dict[_Order, Node] = {}
@@ -111,7 +109,7 @@ class _Orders:
         return holder if holder and holder.users else None
 
     def describe(self, node: Node, permutation: Sequence[int] | None = None) -> _Order:
-        """Of its result, or of that after a further transpose."""
+        """Gives the order of a node's result, or of that after a further transpose."""
         if not isinstance(graphs.value(node), Tensor):
             return _Order(node, ())
         long = [axis for axis, size in enumerate(graphs.shape(node)) if size > 1]
@@ -155,5 +153,5 @@ class _Orders:
 
 
 def _permutation(order: _Order) -> list[int]:
-    """Of all of the root's axes, with those of one element first."""
+    """Gives the permutation of all of the root's axes, with those of one element first."""
     return [*(axis for axis in range(len(graphs.shape(order.root))) if axis not in order.axes), *order.axes]

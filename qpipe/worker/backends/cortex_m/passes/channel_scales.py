@@ -1,5 +1,3 @@
-"""Linear layers whose one scale is too coarse for most of their rows."""
-
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -13,7 +11,7 @@ from qpipe.worker.ir.rewrite import Constants
 from qpipe.worker.passes.lowering import Lowering
 
 _WORTHWHILE = 2
-"""How many times finer the steps have to get, on average."""
+"""The quantization steps have to get so many times finer, on average."""
 _FEWEST_INPUTS = 32
 """A channel's scale takes 8 bytes, which is then at most a quarter of what its weights do."""
 
@@ -22,7 +20,7 @@ class ChannelScales(Lowering):
     """Makes a linear layer a 1x1 convolution, which has a scale for each channel, where one scale loses too much.
 
     CMSIS-NN's linear kernel, as ExecuTorch calls it, has one scale for all its weights. A few large rows, as a folded
-    batch norm leaves, then take the codes from all others. The convolution costs 8 bytes for each channel.
+    batch norm leaves, then leave too few integers for all others. The convolution costs 8 bytes for each channel.
     """
 
     name = "channel-scales"
@@ -54,5 +52,5 @@ class ChannelScales(Lowering):
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    picture = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
-    return functional.conv2d(picture, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+    image = x.reshape(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+    return functional.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)

@@ -15,8 +15,8 @@ from qpipe.worker.ir.rewrite import Builder
 class ClampBounds(Fix):
     """Writes the bounds of `clamp(0, 6)` as floats.
 
-    The Cortex-M passes turn the bounds of some clamps into codes, and leave others as real values. Only their type
-    tells which, so a real bound that is written as a whole number would be taken for a code.
+    The Cortex-M passes quantize the bounds of some clamps, and leave others as real values. Only their type tells
+    which, so a real bound that is written as a whole number would be taken for a quantized one.
     """
 
     name = "clamp-bounds"
@@ -36,10 +36,10 @@ class ClampBounds(Fix):
 
 
 class IntegerClamp(Fix):
-    """Gives a ReLU or clamp on 8-bit codes its bounds as codes.
+    """Quantizes the bounds of a ReLU or a clamp that works on 8-bit integers.
 
-    ExecuTorch does this itself, but misses every activation downstream of a linear layer. `relu` then clamps at code
-    0, which is not the code for zero.
+    ExecuTorch does this itself, but misses every activation downstream of a linear layer. `relu` then clamps at the
+    integer 0, and not at the zero point.
     """
 
     name = "integer-clamp"

@@ -12,14 +12,14 @@ from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 _MANY_CHANNELS = 32
-"""From so many results for each pixel, gathering its window pays."""
+"""From so many output channels on, gathering each pixel's window pays."""
 _MOST_PIXELS = 2
 
 
 class SingleChannel(calls.KernelOptimization):
     """Runs a convolution of one input channel on the ordinary kernel, where that takes fewer instructions.
 
-    The first layer on a spectrogram or a grey picture has as many groups as channels, so ExecuTorch calls it depthwise.
+    The first layer on a spectrogram or a grey image has as many groups as channels, so ExecuTorch calls it depthwise.
     That kernel is the faster one only for two output channels, or for a few that come in fours.
     """
 

@@ -55,7 +55,7 @@ class ExtremumBroadcast(calls.LimitFix):
 
 
 class LongSoftmax(calls.LimitFix):
-    """Computes a softmax of 512 elements or more in float, from the same codes and to the same codes.
+    """Computes a softmax of 512 elements or more in float, between the same quantized input and output.
 
     Where such a row is nearly flat, the C kernel shifts by 32 bits or more, and from 4,096 elements its sum overflows.
     No samples can show that a flat row will never come.

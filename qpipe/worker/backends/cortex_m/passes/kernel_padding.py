@@ -1,5 +1,3 @@
-"""Padding that a kernel of CMSIS-NN could do itself."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -16,7 +14,7 @@ _TO_NHWC = [0, 2, 3, 1]
 class KernelPadding(calls.KernelOptimization):
     """Folds zero padding into the convolution after it, also where a transpose lies between them.
 
-    It saves a copy of the picture, which at the input is often the largest tensor of all.
+    It saves a copy of the image, which at the input is often the largest tensor of all.
     """
 
     name = "kernel-padding"
@@ -48,7 +46,7 @@ class KernelPadding(calls.KernelOptimization):
 
 
 def _turns(node: Node) -> bool:
-    """From NCHW to NHWC. For one channel that is a view."""
+    """Tells whether a node turns NCHW into NHWC. For one channel that is a view."""
     if graphs.is_call(node, "transpose"):
         return list(graphs.arguments(node)["perm"]) == _TO_NHWC
     before = graphs.shape(graphs.source(node)) if graphs.is_call(node, "view") else []

@@ -1,5 +1,3 @@
-"""Convolutions over more positions than CMSIS-NN can count."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -37,7 +35,7 @@ class LongAxis(calls.LimitFix):
 
 
 def _geometry(call: KernelCall, axis: int) -> tuple[int, int]:
-    """The stride, and how many positions one window spans."""
+    """Gives the stride, and how many positions one window spans."""
     return call.options["stride"][axis - 1], (call.window[axis - 1] - 1) * call.options["dilation"][axis - 1] + 1
 
 
@@ -49,7 +47,7 @@ def _results_per_piece(call: KernelCall, axis: int, longest: int) -> int:
 
 
 def _piece(build: Builder, call: KernelCall, axis: int, start: int, stop: int) -> Node:
-    """Some of a convolution's results. Its kernel cannot pad one end alone, so the piece comes padded."""
+    """Builds some of a convolution's results. Its kernel cannot pad one end alone, so the piece comes padded."""
     (stride, span), amounts = _geometry(call, axis), padding.of(build.node)
     first, end = start * stride - amounts[axis - 1], (stop - 1) * stride + span - amounts[axis - 1]
     length = call.shapes["input"][axis]

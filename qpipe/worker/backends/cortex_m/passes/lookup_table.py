@@ -1,5 +1,3 @@
-"""Float work between a DQ and a Q that a table can do."""
-
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +10,7 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 
 class LookupTable(Fix):
-    """Replaces any elementwise function between a DQ and a Q with a table of 256 bytes.
+    """Replaces any elementwise function from one 8-bit tensor to another with a lookup table of 256 bytes.
 
     An 8-bit tensor has 256 values, so scalar operands, activations with no kernel of their own, and plain changes of
     scale need no float arithmetic. The table holds exactly what the quantized graph would compute.

@@ -1,5 +1,3 @@
-"""Operators that are kept whole for CMSIS-NN, and then stay in float."""
-
 from collections.abc import Iterator
 
 from executorch.backends.cortex_m.edge_compile_config import cortex_m_edge_compile_config

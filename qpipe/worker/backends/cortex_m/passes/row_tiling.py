@@ -1,5 +1,3 @@
-"""Large pictures that are needed only for the next few layers."""
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
@@ -18,12 +16,12 @@ from qpipe.worker.ir.rewrite import Builder
 
 _LONGEST_RUN = 12
 _BYTES_PER_CALL = 200
-"""About what the runtime's method allocator needs for one more."""
+"""The runtime's method allocator needs about this much for one more call."""
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    """Of the graph up to some point."""
+    """Describes one way to tile the graph up to some call."""
 
     peak: int = 0
     added_calls: int = 0
@@ -41,9 +39,9 @@ class RowTiling(calls.KernelOptimization):
     searched = True
 
     most_bands: Annotated[int, Field(ge=2)] = 8
-    """For one run of layers."""
+    """One run of layers is cut into at most so many bands."""
     most_work: Annotated[float, Field(ge=1)] = 1.3
-    """The multiplications of a run in bands, over those without."""
+    """A run in bands may take at most so many times the multiplications that it takes whole."""
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
         graph = Liveness(module, context)
@@ -66,7 +64,7 @@ class RowTiling(calls.KernelOptimization):
     def _runs(self, graph: Liveness, starts: list[int], stop: int) -> Iterator[tuple[int, list[BandPiece]]]:
         for start in (x for x in starts if stop - _LONGEST_RUN <= x and x in graph.cuts and stop in graph.cuts):
             source, run = graph.cuts[start], graph.calls[start + 1 : stop + 1]
-            operands = {x for node in run if node in graph.held for x in bands.pictures(node, graph.held)}
+            operands = {x for node in run if node in graph.held for x in bands.images(node, graph.held)}
             if not all(bands.has_bands(node, graph.held) for node in run) or not operands <= {source, *run}:
                 continue
             whole = sum(

@@ -1,5 +1,3 @@
-"""Softmax that CMSIS-NN's kernel is not offered."""
-
 from collections.abc import Iterator
 
 import torch
@@ -21,7 +19,6 @@ class SoftmaxAxis(Fix):
 
     name = "softmax-axis"
     kind = "lowering"
-    point = "float"
     targets = ("cortex-m",)
     satisfies = "cpu-fallback"
     before = ("computed-weight",)  # opening attention up brings more constants

@@ -16,7 +16,7 @@ from qpipe.worker.passes.lowering import Lowering
 
 
 class PoolPadding(Lowering):
-    """Pads a picture of one row before it is averaged, as `AvgPool1d` with padding needs.
+    """Pads an image of one row before it is averaged, as `AvgPool1d` with padding needs.
 
     The Cortex-M backend adds such a pad itself, but takes a tensor of one row for channels-last. It then pads other
     axes, and fails or gives a result of the wrong shape.

@@ -1,5 +1,3 @@
-"""Unsigned inputs and outputs, for kernels that know only signed codes."""
-
 from collections.abc import Iterator
 
 import torch
@@ -14,10 +12,10 @@ aten = torch.ops.aten
 
 
 class UnsignedCodes(Fix):
-    """Converts between `uint8` and `int8` codes by flipping their top bit, without going through float.
+    """Converts between `uint8` and `int8` values by flipping their top bit, without going through float.
 
-    CMSIS-NN takes only signed codes, so two portable kernels pass over an unsigned input or output. Firmware that can
-    subtract 128 as it copies a picture in saves both, with `dtype: int8`.
+    CMSIS-NN takes only signed integers, so two portable kernels pass over an unsigned input or output. Firmware that
+    can subtract 128 as it copies an image in saves both, with `dtype: int8`.
     """
 
     name = "unsigned-codes"

@@ -1,5 +1,3 @@
-"""Operations that the NPU may start before their operands are written."""
-
 from collections.abc import Iterable
 
 from qpipe.fixes import Context

@@ -1,5 +1,3 @@
-"""The repair for faults of Vela's that have no pattern yet."""
-
 from collections.abc import Iterable
 
 from qpipe.fixes import Context
@@ -11,16 +9,16 @@ from qpipe.worker.backends.ethos_u.vela.trials import Trials
 from qpipe.worker.backends.tosa.neighbours import upstream
 
 _LAYERS = 4
-"""How far back from the first wrong layer a cause is looked for."""
+"""The search goes so many layers back from the first wrong one."""
 
 
 class EquivalentForm(VelaFix):
-    """Searches for a form of the graph that Vela gets right, when no other fix has made the stream exact.
+    """Searches for an equivalent graph that Vela gets right, when no other fix has made the command stream exact.
 
     It halves the graph until it has the layer with which the stream goes wrong. On that layer and those just before it,
-    it tries forms that give the same result, the cheapest first: an open clamp or a copy on an operand, padding done
-    apart, or a few output channels at a time. It keeps the first that is exact, and goes on to the next wrong layer.
-    If none is, `npu-mismatch` fails the build.
+    it tries rewrites that give the same result, the cheapest first: a clamp that limits nothing or a copy on an
+    operand, padding done apart, or a few output channels at a time. It keeps the first that is exact, and goes on to
+    the next wrong layer. If none is, `npu-mismatch` fails the build.
     """
 
     name = "equivalent-form"

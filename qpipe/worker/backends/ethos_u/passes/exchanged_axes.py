@@ -1,5 +1,3 @@
-"""A network of convolutions, run on the transposed picture."""
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -19,8 +17,8 @@ _FOLLOWERS = ("RESCALE", "CLAMP", "TABLE", "ADD", "SUB", "MUL", "MAXIMUM", "MINI
 class ExchangedAxes(TosaPass):
     """Exchanges height and width in all convolutions and pools, and in what lies between them.
 
-    The NPU works in blocks of a fixed width and height, so a narrow picture wastes more of them one way round than the
-    other. And Vela saves RAM by running layers a few rows at a time, which needs a picture with many rows.
+    The NPU works in blocks of a fixed width and height, so a narrow image wastes more of them one way round than the
+    other. And Vela saves RAM by running layers a few rows at a time, which needs an image with many rows.
     """
 
     name = "exchanged-axes"

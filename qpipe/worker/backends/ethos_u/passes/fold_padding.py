@@ -1,5 +1,3 @@
-"""Padding that the convolution after it could do for free."""
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,7 +48,7 @@ class FoldPadding(Fix):
 
 
 def _zero_padding(node: Node) -> list[int] | None:
-    """Top, bottom, left and right, if the node only adds zeros around a picture."""
+    """Gives the padding at the top, bottom, left and right, if the node only adds zeros around an image."""
     if not graphs.is_call(node, "pad", "constant_pad_nd"):
         return None
     given = graphs.arguments(node)

@@ -6,7 +6,7 @@ from qpipe.worker.backends.tosa.graph import Block, Operator
 from qpipe.worker.backends.tosa.neighbours import upstream
 
 _LONGEST_CHAIN = 8
-"""In layers: four operations, each with an activation."""
+"""This counts layers: four operations, each with an activation."""
 _REORDERING = ("TRANSPOSE", "REVERSE")
 
 
@@ -61,8 +61,8 @@ class TransposedWeights(CopyFix):
     """Keeps a convolution with a fused transpose and activation from writing into a concatenation or a pad.
 
     On the U85, Vela then takes the transposed result's depth for the number of output channels. If that is larger, it
-    encodes whatever follows the weights in its heap, and no two builds are alike. That need not show in a trial, so
-    this fix applies wherever its pattern occurs.
+    encodes whatever follows the weights in its heap, and no two builds are alike. That need not show when qpipe tests
+    the compiled stream, so this fix applies wherever its pattern occurs.
     """
 
     name = "transposed-weights"
@@ -84,7 +84,7 @@ class TransposedWeights(CopyFix):
 class UnsignedInput(CopyFix):
     """Keeps a rescale from an unsigned type from being fused into the operator after it.
 
-    Vela does that when the zero point between them is 0. Codes that the rescale would have saturated then pass whole.
+    Vela does that when the zero point between them is 0. Values that the rescale would have saturated then pass whole.
     """
 
     name = "unsigned-input"
@@ -97,8 +97,8 @@ class UnsignedInput(CopyFix):
 class WideningRescale(CopyFix):
     """Keeps a rescale to a wider or an unsigned type from being fused into the operator before it.
 
-    Vela does that when the zero point between them is 0. It then bounds the new codes by the range of the old type,
-    so a `uint8` output never exceeds 127. The U55's resize gets room for the old type only.
+    Vela does that when the zero point between them is 0. It then bounds the new values by the range of the old type, so
+    a `uint8` output never exceeds 127. The U55's resize gets room for the old type only.
     """
 
     name = "widening-rescale"

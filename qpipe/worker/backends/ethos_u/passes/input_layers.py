@@ -49,7 +49,7 @@ def _is_pointwise(block: Block, layer: Operator) -> bool:
 
 
 def _drops_sign(block: Block, operator: Operator) -> bool:
-    """Whether it turns each unsigned byte into the signed one that is 128 less."""
+    """Tells whether an operator turns each unsigned byte into the signed one that is 128 less."""
     if operator.op != "RESCALE" or not operator.attributes["input_unsigned"] or operator.attributes["per_channel"]:
         return False
     (multiplier,), (shift,), (before,), (after,) = map(block.values, operator.inputs[1:])
@@ -108,7 +108,7 @@ def _widened(build: TosaBuilder, conversion: Operator) -> str | None:
 
 
 class TransposingConvolution(TosaPass):
-    """Turns a picture of up to four planes into channels-last with a convolution whose weights are 0 and 1.
+    """Turns an image of up to four planes into channels-last with a convolution whose weights are 0 and 1.
 
     The U85 takes about eight cycles to transpose each pixel, and the convolution less than one. Its weights cost some
     flash. An `interface` with `layout: channels-last` needs neither.
@@ -137,7 +137,7 @@ class TransposingConvolution(TosaPass):
 
 
 def _planes_of(block: Block, transpose: Operator) -> int | None:
-    """How many planes it interleaves, if that is what it does and they are few."""
+    """Counts the planes that a transpose interleaves, if that is what it does and they are few."""
     source, rank = block.tensors[transpose.inputs[0]], len(transpose.attributes["perms"])
     if source.dtype != "int8" or rank < 3 or list(transpose.attributes["perms"]) != [0, *range(2, rank), 1]:
         return None
@@ -146,7 +146,7 @@ def _planes_of(block: Block, transpose: Operator) -> int | None:
 
 
 def _interleaved(build: TosaBuilder, source: str, gains: Array, biases: Array, zero_point: int) -> str:
-    """The sums of a depthwise layer over several pixels at a time, with a gain and a bias for each of its channels."""
+    """Builds a depthwise layer's sums over several pixels at a time, with a gain and a bias for each channel."""
     _, planes, *sizes = build.shape(source)
     count, channels = len(gains) // planes, np.arange(len(gains))
     columns = math.prod(sizes) // count

@@ -1,5 +1,3 @@
-"""Sums and products whose operands come in the other order."""
-
 from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass

@@ -29,8 +29,8 @@ class MergedTranspose(SiteFix):
 class ReductionSpace(CopyFix):
     """Keeps a reduction apart from a sum before it, as in `x.sum(2).amax(-1)`.
 
-    Vela reshapes both, so that the tensor between them has one channel, and stores that in bricks of 16. It sets aside
-    memory for the old shape, and the sum writes up to 16 times as much.
+    Vela reshapes both, so that the tensor between them has one channel, and stores that in blocks of 16 channels. It
+    sets aside memory for the old shape, and the sum writes up to 16 times as much.
     """
 
     name = "reduction-space"

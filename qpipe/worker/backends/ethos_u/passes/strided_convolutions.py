@@ -12,10 +12,10 @@ _MOST_CHANNELS = 16
 
 
 class FoldedStride(TosaPass):
-    """Takes each step of a convolution along its width as one pixel with more channels.
+    """Makes the pixels of one horizontal stride of a convolution a single pixel with more channels.
 
-    The NPU multiplies at least eight channels at a time, however few there are. In a channels-last picture the pixels
-    of one step lie side by side, so nothing is copied, and the window has fewer columns.
+    The NPU multiplies at least eight channels at a time, however few there are. In a channels-last image the pixels of
+    one stride lie side by side, so nothing is copied, and the window has fewer columns.
     """
 
     name = "folded-stride"
@@ -27,8 +27,8 @@ class FoldedStride(TosaPass):
             return None
         source, weight, *others = operator.inputs
         (batch, height, width, channels), window = build.shape(source), operator.attributes
-        (top, bottom, left, _), (down, step) = window["pad"], window["stride"]
-        if not 1 < step <= _MOST_CHANNELS // channels or width % step or window["dilation"][1] > 1:
+        (top, bottom, left, _), (down, across) = window["pad"], window["stride"]
+        if not 1 < across <= _MOST_CHANNELS // channels or width % across or window["dilation"][1] > 1:
             return None
         weights = array(build, weight)
         if operator.op == "DEPTHWISE_CONV2D":
@@ -36,13 +36,13 @@ class FoldedStride(TosaPass):
                 return None
             weights = weights.transpose(3, 0, 1, 2)
         outputs, rows, columns, _ = weights.shape
-        before, shift = math.ceil(left / step), -left % step
-        taps = math.ceil((shift + columns) / step)
-        if (after := build.shape(operator.output)[2] + taps - 1 - before - width // step) < 0:
+        before, shift = math.ceil(left / across), -left % across
+        taps = math.ceil((shift + columns) / across)
+        if (after := build.shape(operator.output)[2] + taps - 1 - before - width // across) < 0:
             return None
-        weights = np.pad(weights, ((0, 0), (0, 0), (shift, taps * step - shift - columns), (0, 0)))
+        weights = np.pad(weights, ((0, 0), (0, 0), (shift, taps * across - shift - columns), (0, 0)))
         operands = [
-            build.reshape(source, (batch, height, width // step, step * channels)),
+            build.reshape(source, (batch, height, width // across, across * channels)),
             build.constant(weights.reshape(outputs, rows, taps, -1), build.dtype(weight)),
             *others,
         ]

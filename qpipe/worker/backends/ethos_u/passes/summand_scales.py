@@ -1,5 +1,3 @@
-"""16-bit sums whose operands Vela scales in a way that the U55 does not have."""
-
 from collections.abc import Iterator
 
 from qpipe.worker.backends.ethos_u.vela import sites

@@ -1,5 +1,3 @@
-"""Strides that the Ethos-U55 and U65 cannot take."""
-
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +23,6 @@ class WideStride(Fix):
 
     name = "wide-stride"
     kind = "lowering"
-    point = "float"
     targets = ("u55",)
     satisfies = "cpu-fallback"
     after = ("pooling",)  # its pools may have wide strides too
@@ -57,9 +54,11 @@ class WideStride(Fix):
             ):
                 yield Declined(node, "ceil mode gives it a last window that a narrower stride does not have")
                 continue
-            for axis, count, step in zip(range(-axes, 0), counts, map(int.__floordiv__, strides, narrow), strict=True):
+            for axis, count, ratio in zip(range(-axes, 0), counts, map(int.__floordiv__, strides, narrow), strict=True):
                 if graphs.shape(result)[axis] != count:
-                    result = build(aten.slice.Tensor, result, axis, 0, (count - 1) * step + 1, step if count > 1 else 1)
+                    result = build(
+                        aten.slice.Tensor, result, axis, 0, (count - 1) * ratio + 1, ratio if count > 1 else 1
+                    )
             yield Repaired(node, f"{work:.1f} times the work, for a stride of {strides}") if work > 1 else node
             build.replace(result)
 
@@ -79,7 +78,7 @@ def _backend_copes(node: Node, given: dict[str, Any], axes: int) -> bool:
 
 
 def _trimmed(build: Builder, source: Node, given: dict[str, Any], strides: list[int], counts: list[int]) -> Node:
-    """Without the rows and columns that no window reaches, which a narrower stride would make windows of."""
+    """Crops the rows and columns that no window reaches, which a narrower stride would make windows of."""
     axes = len(strides)
     kernel = graphs.shape(given["weight"])[2:] if "weight" in given else graphs.per_axis(given["kernel_size"], axes)
     padding, dilation = (graphs.per_axis(given.get(key, 1), axes) for key in ("padding", "dilation"))

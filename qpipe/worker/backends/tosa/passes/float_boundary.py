@@ -1,5 +1,3 @@
-"""Partitions that end in the middle of an operator."""
-
 from collections.abc import Iterator
 
 from torch.fx import GraphModule, Node
@@ -11,11 +9,12 @@ _TAG = "delegation_tag"
 
 
 class FloatBoundary(Fix):
-    """Moves out of a partition each node that would cross its boundary as codes while declared float.
+    """Moves to the CPU each operator that would pass integers across a delegate's boundary where float is declared.
 
     An operator such as `roll` decomposes into views and a core. When the core is refused, a view ends the partition:
-    the program declares float32 there, and the blob, having folded the DQ into the view, writes int8. Such nodes go to
-    the CPU, until each boundary is a Q, a DQ, or a tensor that really is float.
+    the program declares float32 there, and the delegate, having folded the dequantize operator into the view, writes
+    int8. Such nodes go to the CPU, until each boundary is a quantize operator, a dequantize operator, or a tensor that
+    really is float.
     """
 
     name = "float-boundary"

@@ -1,5 +1,3 @@
-"""Negations whose two sides have different scales."""
-
 import dataclasses
 from collections.abc import Iterator
 
@@ -11,7 +9,7 @@ from qpipe.worker.ir import graphs, qdq
 
 
 class NegationScale(Fix):
-    """Has a negation keep its argument's scale, and rescales after it.
+    """Keeps a negation at its argument's scale, and rescales after it.
 
     TOSA's `NEGATE` cannot rescale, but the quantizer gives its result a range of its own. That is right only while one
     range mirrors the other. A ReLU or a concatenation after it, or a trimmed outlier, leaves every value off by the

@@ -1,5 +1,3 @@
-"""16-bit tables of functions that bend sharply near zero."""
-
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -18,7 +16,7 @@ aten = torch.ops.aten
 _EXPONENTS = {"reciprocal": -1.0, "rsqrt": -0.5, "sqrt": 0.5}
 _CODES_PER_LINE = 128
 _RATIO = 16
-"""Of the largest argument to the smallest, within which the table's lines are 0.1% from the function."""
+"""While the largest argument is at most so many times the smallest, the table is within 0.1% of the function."""
 _THRESHOLD = (1 << 15) // _RATIO
 _HEADROOM = 1.125
 """The line through the smallest argument starts above any result, and its start must not be clipped."""
@@ -27,9 +25,9 @@ _HEADROOM = 1.125
 class SteepTable(Fix):
     """Splits a 16-bit `rsqrt`, reciprocal or root into two or three, where its arguments differ greatly in size.
 
-    A 16-bit table joins 513 points with straight lines, which near zero are far from such a function. A LayerNorm or
-    an RMSNorm then collapses for every token but the largest. For a power, `f(x) = f(min(x, t)) * f(max(x, t) / t)`,
-    and each factor has a table for a narrow range. In a norm that is a few more operations for each token.
+    A 16-bit lookup table joins 513 points with straight lines, which near zero are far from such a function. A
+    LayerNorm or an RMSNorm then collapses for every token but the largest. For a power, `f(x) = f(min(x, t)) * f(max(x,
+    t) / t)`, and each factor has a table for a narrow range. In a norm that is a few more operations for each token.
     """
 
     name = "steep-table"
@@ -54,7 +52,7 @@ class SteepTable(Fix):
 
 
 def _exponent(node: Node) -> float | None:
-    """Of a power that is steep near zero."""
+    """Gives the exponent of a power that is steep near zero."""
     exponent = node.args[1] if graphs.is_call(node, "pow") else _EXPONENTS.get(origins.op_name(node))
     return exponent if isinstance(exponent, int | float) and exponent < 1 else None
 
@@ -77,7 +75,7 @@ def _smallest_codes(module: GraphModule, tables: list[Node], context: Context) -
 def _power(
     build: Builder, codes: Node, encoding: Encoding, smallest: int, largest_result: float, steps: int = 1
 ) -> Node:
-    """The function of some codes, before its Q. The model's own codes are `steps` of these apart."""
+    """Builds the function of some codes, before its Q. The model's own codes are `steps` of these apart."""
     if smallest >= _THRESHOLD or steps >= _CODES_PER_LINE:
         return _table(build, build.dequantize(codes, encoding))
     power = _exponent(build.node)
@@ -105,7 +103,7 @@ def _table(build: Builder, argument: Node) -> Node:
 
 
 def _call(build: Builder, target: Any, *arguments: Any) -> Node:
-    """With the quantizer's mark, without which the partitioner leaves it in float."""
+    """Builds a call with the quantizer's mark, without which the partitioner leaves it in float."""
     made = build(target, *arguments)
     made.meta["custom"] = dict(build.node.meta.get("custom", {}))
     return made

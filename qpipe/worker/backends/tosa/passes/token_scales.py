@@ -1,5 +1,3 @@
-"""Norms whose squares span more than 16 bits hold."""
-
 from collections.abc import Iterator
 
 import torch
@@ -13,17 +11,17 @@ from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.passes.lowering import Lowering
 
 _COARSE = 0.1
-"""The step of the squares, as a share of the quietest token's variance."""
+"""The squares are too coarse if their quantization step exceeds this share of the quietest token's variance."""
 _NEGLIGIBLE = 1e-3
-"""Likewise, of an epsilon."""
+"""An epsilon is negligible up to this share of the quietest token's variance."""
 
 
 class TokenScales(Lowering):
     """Divides each token by its largest value before a 16-bit LayerNorm or RMSNorm, where a few tokens are far louder.
 
-    A transformer keeps values in the hundreds in one or two tokens. Their squares then set a step that is larger than
-    the whole variance of any other token. A norm undoes any factor, so this one changes nothing but its epsilon, and
-    need not be precise. It costs four more operators for each such norm.
+    A transformer keeps values in the hundreds in one or two tokens. Their squares then set a quantization step that is
+    larger than the whole variance of any other token. A norm undoes any factor, so this one changes nothing but its
+    epsilon, and need not be precise. It costs four more operators for each such norm.
     """
 
     name = "token-scales"
@@ -64,7 +62,7 @@ def _has_wide_rows(norm: Node, context: Context) -> bool:
 
 
 def _uneven(module: GraphModule, norms: list[Node], context: Context) -> dict[Node, float]:
-    """For each norm whose squares would be too coarse, the variance of its quietest token that is not silent."""
+    """Gives the variance of the quietest token that is not silent, for each norm whose squares would be too coarse."""
     largest, quietest = dict.fromkeys(norms, 0.0), dict.fromkeys(norms, graphs.INFINITY)
     inputs = eager.revealing(module, list(map(graphs.source, norms)))
     for tensors in eager.run(inputs, context.samples()):

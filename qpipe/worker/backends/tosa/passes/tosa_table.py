@@ -1,5 +1,3 @@
-"""Float work between a DQ and a Q that a TOSA table can do."""
-
 from collections.abc import Iterator
 
 import torch
@@ -12,7 +10,7 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 
 class TosaTable(Fix):
-    """Replaces an elementwise function between a DQ and a Q, which the quantizer has left in float, with a table.
+    """Replaces an elementwise function that is left in float between two quantized tensors with a lookup table.
 
     ExecuTorch makes tables only for a list of operators, one at a time. At 8 bits this one holds exactly what the
     quantized graph would compute. At 16 bits it joins 513 points with straight lines.

@@ -1,5 +1,3 @@
-"""Embeddings, for a target that mixes float with codes."""
-
 from collections.abc import Iterator
 
 import torch
@@ -15,7 +13,7 @@ _GROUP = 32
 
 
 class EmbeddingRows(Fix):
-    """Stores an embedding's table as codes, with a scale for each row, and converts only the rows that are looked up.
+    """Stores an embedding's table quantized, with a scale for each row, and converts only the rows that are looked up.
 
     XNNPACK's quantizer leaves the table in float, and it is half of a small language model. With `weight_bits: 4`, each
     32 values of a row have a scale. Firmware needs ExecuTorch's quantized kernels for it.
@@ -56,6 +54,6 @@ def _in_bytes(table: Tensor) -> tuple[Tensor, Tensor, tuple[int, int]]:
 
 
 def _in_nibbles(table: Tensor) -> tuple[Tensor, Tensor, tuple[int, int]]:
-    """Two to a byte, the first in its upper half, and each moved up by 8."""
+    """Packs two codes into a byte, the first in its upper half, and each moved up by 8."""
     codes, scales = _rounded(table.unflatten(1, (-1, _GROUP)) if table.shape[1] % _GROUP == 0 else table, 7)
     return (16 * (codes[:, 0::2] + 8) + codes[:, 1::2] + 8).to(torch.uint8), scales, (-8, 7)
