@@ -12,10 +12,11 @@ def trace(
     from qpipe.pipeline import project, steps
     from qpipe.pipeline.builder import Build
     from qpipe.pipeline.session import Session
+    from qpipe.pipeline.tuner import Tuner
     from qpipe.report.views import tracing
 
     with Session(progress=cli.progress(verbose)) as session:
-        build = Build(project.load(spec, settings or ()), session)
+        build = Tuner(Build(project.load(spec, settings or ()), session)).tune(stop_early=False)
         build.verify(stop_early=False)
         facts = build.need(steps.trace).only(build.need(steps.serialize).choose(method))
         if as_json:

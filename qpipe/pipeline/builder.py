@@ -107,10 +107,6 @@ class Build:
         return verdict
 
     def verify(self, *, stop_early: bool = True) -> Verdict:
-        if not stop_early:  # only `qpipe trace` asks for this, and it does not call the tuner itself yet
-            from qpipe.pipeline.tuner import Tuner
-
-            vars(self).update(vars(Tuner(self).tune(stop_early=False)))
         try:
             is_complete = self.advance(steps.JUDGED, stop_early)
         finally:
