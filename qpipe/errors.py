@@ -74,6 +74,10 @@ KILLS = tuple(x for x in signal.Signals if x.name in ("SIGKILL", "SIGTERM", "SIG
 """These signals come from outside a process, unlike those of a crash. They go by name, since Windows lacks some."""
 
 
+class Interruption(StageError):
+    """A step was stopped by a kill, a full disk or a time limit, which says nothing about its input."""
+
+
 class Killed(BaseException):
     """A job's own process was ended from outside. No handler may take that for a result, so it is no `Exception`."""
 

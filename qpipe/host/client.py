@@ -11,8 +11,8 @@ from pathlib import Path
 
 from qpipe import targets
 from qpipe.cache import code, keys
-from qpipe.errors import QpipeError, StageError, ToolError
-from qpipe.host.children import ForkServer
+from qpipe.errors import KILLS, Interruption, QpipeError, StageError, ToolError
+from qpipe.host.children import Died, ForkServer
 from qpipe.jobs import EARLY, FIXED_VARIABLES, LATE, LOG, REMOTE_VARIABLE, Job, Order
 
 GENERAL = "qpipe.worker"
@@ -97,7 +97,8 @@ class Server:
         if error:
             log = (folder / LOG).read_text(errors="replace") if (folder / LOG).exists() else ""
             hint = "it may have run out of memory" if str(error) == "SIGKILL" else _last_line(log)
-            raise StageError(f"the worker died ({error})", hint=hint)
+            is_killed = isinstance(error, Died) and -error.status in KILLS
+            raise (Interruption if is_killed else StageError)(f"the worker died ({error})", hint=hint)
 
     @contextmanager
     def _supervisor(self, job: Job) -> Iterator[Connection]:
@@ -124,7 +125,7 @@ class Server:
         output = self._output.read().decode(errors="replace")
         if "Traceback" in output:
             return ToolError(f"the toolchain does not load: {_last_line(output)}", hint="run `qpipe doctor`")
-        return StageError("the worker was killed")
+        return Interruption("the worker was killed")
 
 
 def _importable() -> object:

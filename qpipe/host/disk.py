@@ -6,12 +6,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from qpipe.errors import StageError
+from qpipe.errors import Interruption, StageError
 
 _NEARLY_FULL = 1 << 20
 
 
-class Full(StageError):
+class Full(Interruption):
     """A full disk says nothing about the model or the file."""
 
 

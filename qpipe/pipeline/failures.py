@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qpipe.errors import QpipeError, StageError
+from qpipe.errors import Interruption, QpipeError
 
 Watch = Callable[[float], None]
 """A watch is told how long a job has been running, and stops the job by raising."""
 
 
-class TimeLimit(StageError):
+class TimeLimit(Interruption):
     """A sweep's trial took too long."""
 
 

@@ -1,9 +1,11 @@
 """Checks what the searches for a goal and for a precision have in common."""
 
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
 
+import qpipe
 from qpipe import StageError
 from qpipe.facts.precision import Precision, PrecisionFacts
 from qpipe.facts.search import GoalChoice, SearchFacts
@@ -40,3 +42,18 @@ def test_the_winner_is_another_build_with_the_locked_choices(spec):
     assert (winner.spec.schemes, winner.spec.fixes.disable) == ({"a8w8"}, ["few-pixels"])
     assert (winner.evidence[PrecisionFacts].chosen, winner.evidence[SearchFacts].chosen) == (precision, goal)
     assert winner.results[steps.export] is build.results[steps.export]
+
+
+def test_a_killed_trial_fails_the_build_and_decides_nothing(build):
+    Path("passes.py").write_text(
+        "import os, pathlib, signal\n"
+        "from qpipe.fixes import Fix\n"
+        "class Once(Fix):\n"
+        "    name, point = 'once', 'edge'\n"
+        "    def apply(self, module, context):\n"
+        "        if not (mark := pathlib.Path('killed')).exists():\n"
+        "            mark.touch()\n"
+        "            os.kill(os.getpid(), signal.SIGKILL)\n"
+    )
+    with pytest.raises(qpipe.StageError, match="SIGKILL"):
+        build(goal="ram", fixes={"enable": ["passes.py:Once"]})

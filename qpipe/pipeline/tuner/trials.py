@@ -6,14 +6,12 @@ from typing import ClassVar, Generic, TypeVar
 
 from qpipe.checks import Check, Finding
 from qpipe.checks.budget import Budget
-from qpipe.errors import StageError
+from qpipe.errors import Interruption, StageError
 from qpipe.facts import Facts
 from qpipe.facts.precision import PrecisionFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.facts.search import Figures, SearchFacts
-from qpipe.host.disk import Full
 from qpipe.pipeline.builder import Build, SpecChoice
-from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import Step
 
 
@@ -31,8 +29,8 @@ class TrialBuild:
         """Runs a step that makes the program. If the candidate makes it fail, that becomes its problem."""
         try:
             self.program = program = self.build.need(step)
-        except (Full, TimeLimit):
-            raise  # they say nothing about the candidate
+        except Interruption:
+            raise  # or chance would decide the search
         except StageError as error:
             self.problem = error.message
             return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch.fx import Node
 
-from qpipe.errors import Killed, Location, QpipeError, StageError, ToolError
+from qpipe.errors import Interruption, Killed, Location, QpipeError, StageError, ToolError
 from qpipe.worker.ir import origins
 from qpipe.worker.process import local
 
@@ -33,7 +33,7 @@ def summary(error: BaseException) -> str:
 
 def explain(error: BaseException) -> QpipeError:
     if isinstance(error, Killed):
-        return StageError(f"{error} was killed", hint="it may have run out of memory; run the command again")
+        return Interruption(f"{error} was killed", hint="it may have run out of memory; run the command again")
     errors = chain(error)
     if ours := next((error for error in errors if isinstance(error, QpipeError)), None):
         return ours
