@@ -227,7 +227,7 @@ class Serialize(Job):
     overlay: bool
 
 
-class Sketch(Serialize):
+class QuickSerialize(Serialize):
     """Gives the figures of a program that will not ship, so its streams are not checked."""
 
     processes = 1

@@ -63,7 +63,7 @@ def progress(verbose: bool = False, steps: bool = True) -> "Progress":
 
     class OnStderr(Progress):
         def step(self, name: str, stage: str) -> None:
-            if steps and name != "sketch":  # the search says what became of each
+            if steps and name != "estimate":  # the search says what became of each
                 self.say(f"{stage}..." if name == stage else f"{stage}: {name}...")
 
         def say(self, text: str) -> None:

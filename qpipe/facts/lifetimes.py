@@ -19,7 +19,7 @@ class Life:
 
     tensor: Tensor
     label: str
-    step: Instruction | None
+    writer: Instruction | None
     start: int
     end: int
 
@@ -29,8 +29,8 @@ class Life:
 
     def hands_over_to(self, later: "Life") -> bool:
         """Tells whether a delegate copies this tensor in before it copies the other out, so they may share memory."""
-        step = later.step
-        return bool(step and self.end == later.start > self.start and targets.delegate_kind(step.op).copies_io)
+        writer = later.writer
+        return bool(writer and self.end == later.start > self.start and targets.delegate_kind(writer.op).copies_io)
 
     def __str__(self) -> str:
         return f"{self.label} ({self.tensor} at offset {self.tensor.offset})"

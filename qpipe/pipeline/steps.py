@@ -158,8 +158,8 @@ def serialize(request: Request, **parents: Any) -> Job:
 
 
 @step("serialize", ProgramFacts, lower=lower)
-def sketch(request: Request, **parents: Any) -> Job:
-    return jobs.Sketch(probe=None, **_serializing(request.spec), **parents)
+def estimate(request: Request, **parents: Any) -> Job:
+    return jobs.QuickSerialize(probe=None, **_serializing(request.spec), **parents)
 
 
 _PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": serialize}

@@ -60,7 +60,7 @@ def words_of(stream):
 
 
 def operations(stream):
-    return [step for step in stream.interpreter.steps if isinstance(step, Operation)]
+    return [x for x in stream.interpreter.actions if isinstance(x, Operation)]
 
 
 def blockdeps(stream):

@@ -78,7 +78,7 @@ class GoalSearch(Trials[GoalChoice, TrialBuild]):
     def _try(self, choices: Iterable[GoalChoice]) -> None:
         """Takes the results in order, so that neither the number of cores nor the cache decides anything."""
         new = [choice for choice in choices if choice not in self.tried][: _MOST_TRIALS - len(self.tried)]
-        step = steps.serialize if _DEFAULT in self._finalists else steps.sketch
+        step = steps.serialize if _DEFAULT in self._finalists else steps.estimate
         with ThreadPoolExecutor(_THREADS) as threads:
             for choice, trial in zip(new, threads.map(lambda x: self._run_trial(x, step), new), strict=True):
                 self.tried[choice] = trial

@@ -57,7 +57,7 @@ class PrecisionTrials(Trials[Candidate, PrecisionTrial]):
 
     def estimate(self, candidate: Candidate) -> PrecisionTrial:
         if not (trial := self.measure(candidate)).is_compiled:
-            self._compile(candidate, steps.sketch)
+            self._compile(candidate, steps.estimate)
             size = f"{self.size(candidate):,} bytes" + (", over budget" if trial.over_budget else "")
             self._announce(candidate, trial.problem or size)
         return trial

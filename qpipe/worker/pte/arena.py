@@ -49,7 +49,7 @@ class ArenaPlan:
 def obstacle(method: Method) -> str | None:
     """Says why its lifetimes cannot be told from the file, if they cannot."""
     if method.branches or any(
-        step.is_primitive or not (step.namespace or step.delegate is not None) for step in method.instructions
+        call.is_primitive or not (call.namespace or call.delegate is not None) for call in method.instructions
     ):
         return "it branches, or has tensors that find their memory only as it runs"
     return None if len(method.arenas) in (2, 3) else "it has no arena, or more than two"
@@ -90,7 +90,7 @@ def _blocks(method: Method) -> list[_Block]:
             block.life.end = max(block.life.end, life.end)
         else:
             blocks[life.tensor.base] = _Block(life, [])
-    operands = (x for step in method.instructions for x in (*step.reads, *step.writes))
+    operands = (x for call in method.instructions for x in (*call.reads, *call.writes))
     for tensor in (*method.inputs, *method.state, *operands, *method.outputs):
         if tensor.base in blocks:
             blocks[tensor.base].ids += [tensor.id, tensor.base]
@@ -98,9 +98,9 @@ def _blocks(method: Method) -> list[_Block]:
 
 
 def _overwritten(life: Life) -> Tensor | None:
-    if not (life.step and life.step.name.endswith("_")):
+    if not (life.writer and life.writer.name.endswith("_")):
         return None
-    operands = (*life.step.reads, *life.step.writes)
+    operands = (*life.writer.reads, *life.writer.writes)
     place = life.tensor.arena, life.tensor.offset
     return next((x for x in operands if (x.arena, x.offset) == place and x.base != life.tensor.base), None)
 
@@ -109,12 +109,12 @@ def _keep_clear_of_scratch(block: _Block, method: Method) -> None:
     life = block.life
     if life.tensor in method.state:  # loading writes it, and then uses the temporary allocator
         block.barred.append((0, aligned(max(x.temporary for x in method.allocators.values()), CACHE_LINE)))
-    for step in method.instructions[max(life.start, 0) : life.end + 1]:
-        if step.delegate is None or life.start < step.index < life.end:
-            block.barred.append((0, aligned(method.temporary_bytes(step), CACHE_LINE)))
+    for call in method.instructions[max(life.start, 0) : life.end + 1]:
+        if call.delegate is None or life.start < call.index < life.end:
+            block.barred.append((0, aligned(method.temporary_bytes(call), CACHE_LINE)))
             continue
-        delegate = method.delegates[step.delegate]
-        tensors, slots = (step.writes, delegate.outputs) if life.start == step.index else (step.reads, delegate.inputs)
+        delegate = method.delegates[call.delegate]
+        tensors, slots = (call.writes, delegate.outputs) if life.start == call.index else (call.reads, delegate.inputs)
         for tensor, slot in zip(tensors, slots or (), strict=True):
             span = slot.offset or 0, (slot.offset or 0) + tensor.bytes
             (block.slots if tensor.id in block.ids else block.barred).append(span)

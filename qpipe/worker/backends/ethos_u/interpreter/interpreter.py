@@ -50,19 +50,19 @@ class Interpreter:
         regions = Regions(sizes | {INTERNAL: self.hardware.internal_bytes})
         self.inputs = [_place(slot, regions, f"input {index}") for index, slot in enumerate(blob.inputs)]
         self.outputs = [_place(slot, regions, f"output {index}") for index, slot in enumerate(blob.outputs)]
-        self.steps = planner.plan(stream, self.hardware, regions, blob.constants)
+        self.actions = planner.plan(stream, self.hardware, regions, blob.constants)
         self.sizes = {region: max(used, 1) for region, used in regions.used.items() if region != CONSTANTS}
         self._constants = np.frombuffer(blob.constants, np.uint8)[None]
         self._noises: dict[int, dict[int, Array]] = {}
 
     @property
     def branches(self) -> bool:
-        return any(isinstance(action, Jump) and action.to is not None for action in self.steps)
+        return any(isinstance(action, Jump) and action.to is not None for action in self.actions)
 
     @cached_property
     def hazards(self) -> list[Hazard]:
         """Lists where the NPU, which overlaps its operations, may give other results than `run` does."""
-        return find_hazards(self.steps, self.hardware)
+        return find_hazards(self.actions, self.hardware)
 
     def run(self, inputs: Sequence[Array], *, noise: int = 0, watch: Watcher | None = None) -> list[Array]:
         """Takes a stack of samples of any type for each input, and returns a stack of rows of bytes for each output.
@@ -107,7 +107,7 @@ class Interpreter:
     def _path(self, machine: Machine) -> Iterator[Operation]:
         index, iterations = 0, set[tuple[int, bytes]]()
         while True:
-            action, index = self.steps[index], index + 1
+            action, index = self.actions[index], index + 1
             if isinstance(action, Wait):  # each operation ends here before the next begins
                 continue
             if isinstance(action, Operation):

@@ -110,7 +110,7 @@ class _History:
 
 
 def _with_other_weights(interpreter: Interpreter, other_blob: bytes) -> str | None:
-    for ours, theirs in zip(interpreter.steps, Interpreter(Blob.read(other_blob)).steps, strict=False):
+    for ours, theirs in zip(interpreter.actions, Interpreter(Blob.read(other_blob)).actions, strict=False):
         if isinstance(ours, Operation) and isinstance(theirs, Operation) and ours.encoded != theirs.encoded:
             return f"{ours}, whose weights or scales change"
     return None
