@@ -19,6 +19,7 @@ from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Progress, Session
 from qpipe.pipeline.tuner import Tuner
+from qpipe.report.builds import LOG
 from qpipe.report.documents import REJECTED, Audit, PteFile, Report
 from qpipe.spec import merging, reader
 from qpipe.spec.target_section import TargetSpec
@@ -88,7 +89,7 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
     except StageError as error:
         with suppress(QpipeError):
             publish.write(out, publish.crash_files(tuner.build, error))
-            error.hint = (error.hint or "").replace("build.log", display(out / REJECTED / publish.LOG)) or None
+            error.hint = (error.hint or "").replace("build.log", display(out / REJECTED / LOG)) or None
             if dumps:
                 publish.write_dumps(dumps, tuner.build.dumps(error))
         raise

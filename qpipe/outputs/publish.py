@@ -11,7 +11,7 @@ from qpipe.outputs.folder import Content, Folder, Stored
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
-from qpipe.report.builds import LOG as LOG
+from qpipe.report.builds import LOG
 from qpipe.report.documents import REJECTED, REPORT, Report
 
 _DUMP = ".graph.txt"

@@ -8,6 +8,7 @@ from qpipe.errors import QpipeError, StageError
 from qpipe.outputs import publish
 from qpipe.outputs.folder import Folder
 from qpipe.pipeline import project
+from qpipe.report.builds import LOG
 from qpipe.report.documents import REJECTED, REPORT
 from qpipe.spec import merging
 
@@ -16,7 +17,7 @@ from qpipe.spec import merging
 def while_building(out: Path, name: str) -> Iterator[None]:
     """Checks that the folder is free for this program, and records any error but a `StageError`, which has a log."""
     try:
-        Folder(out, publish.program_file(name)).require_free([REPORT, publish.LOG])
+        Folder(out, publish.program_file(name)).require_free([REPORT, LOG])
         yield
     except (QpipeError, KeyboardInterrupt) as error:
         if not isinstance(error, StageError):
@@ -52,4 +53,4 @@ def _record(out: Path, name: str | None, error: BaseException) -> None:
         if folder.lists(REPORT):
             folder.require_free([])
             log = f"the build did not finish: {str(error) or 'it was interrupted'}\n"
-            publish.write(out, {f"{REJECTED}/{publish.LOG}": log.encode(errors="replace")})
+            publish.write(out, {f"{REJECTED}/{LOG}": log.encode(errors="replace")})

@@ -58,7 +58,7 @@ def summary(result: SweepResult) -> Text:
     rows = [
         (
             *("*" if trial.pareto else "", trial.number, *map(text, trial.params.values()), trial.status),
-            *(html.number(trial.metrics.get(name)) for name in metrics),
+            *(terminal.number(trial.metrics.get(name)) for name in metrics),
             trial.reason or (terminal.plural(trial.warnings, "warning") if trial.warnings else ""),
         )
         for trial in result.trials

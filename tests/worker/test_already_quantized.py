@@ -10,8 +10,9 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import qpipe
-from qpipe.fixes import Context, catalog
-from qpipe.spec.sections import FixesSpec
+from qpipe.fixes import Context
+from qpipe.fixes.catalog import catalog
+from qpipe.jobs import Selection
 from qpipe.worker import backends
 from qpipe.worker.backends.base import Choice, Plan
 from qpipe.worker.ir import eager, graphs, origins, rewrite
@@ -48,7 +49,9 @@ def lowered(program, target):
     origins.stamp(module, lambda frames: ("model.py", 1))
     known = backends.for_profile(profile).annotated()
     context = Context(profile.traits, known, list, lambda _: False, target=profile.capabilities)
-    passes = PassManager(loading.load(catalog.select(FixesSpec(), profile.traits, True, "float")), context)
+    passes = PassManager(
+        loading.load(Selection(references=[x.reference for x in catalog().values() if x.point == "float"])), context
+    )
     return already_quantized.lowered(module, passes), passes
 
 

@@ -10,7 +10,7 @@ from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
 from qpipe.report.documents import Report
 from qpipe.report.views import drawing, overrides, precision, terminal, tracing
-from qpipe.report.views.terminal import number as number
+from qpipe.report.views.terminal import number
 from qpipe.spec.sections import Spec
 
 _TEMPLATES = jinja2.Environment(
