@@ -1,6 +1,7 @@
-"""What the exported graph takes from a module: its hooks, its names and its weights."""
+"""Checks what the exported graph takes from a module: its hooks, its names and its weights."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,6 +90,24 @@ def test_a_write_that_the_graph_loses_shows_before_it_reaches_an_output():
     """
     report = qpipe.build(write("self.register_buffer('line', torch.zeros(50, 4))", forward))
     assert 'does not update the buffer "line"' in finding(report, "export-mismatch").message
+
+
+def test_it_is_the_saved_graph_that_is_compared_with_the_module(monkeypatch):
+    save = torch.export.save
+
+    def save_another_bias(program, file):
+        with mock.patch.dict(program.state_dict, {"layer.bias": torch.nn.Parameter(torch.full((4,), 9.0))}):
+            save(program, file)
+
+    assert exported()[0].sqnr_db[0] > 100
+    monkeypatch.setattr(torch.export, "save", save_another_bias)
+    assert exported()[0].sqnr_db[0] < 10
+
+
+def test_a_buffer_with_two_names_is_still_one_in_the_saved_graph():
+    facts, _ = exported("self.register_buffer('alias', self.kept)", "self.kept.add_(x)\nreturn x + self.alias")
+    assert facts.sqnr_db[0] > 100
+    assert not facts.buffers_db
 
 
 @pytest.mark.parametrize("skipped", ["x.clamp(-20, 20)", "x * (x.abs().max() > 0.02)"])

@@ -1,4 +1,4 @@
-"""Capture the model as a graph, and hold the graph to the module."""
+"""Captures the model as a graph, saves it, and compares the saved graph with the module."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from qpipe.errors import UsageError, listing
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.signature import ProgramSignature
-from qpipe.jobs import LINES, Export
+from qpipe.jobs import LINES, Artifact, Export
 from qpipe.worker.analysis import probing
 from qpipe.worker.frontend import feeding, loader
 from qpipe.worker.frontend.capture import Capture
@@ -50,7 +50,8 @@ def run(job: Export, out: Path) -> ExportFacts:
             untied = [feeding.untied(graph, signature.only(name), fed) for name, graph in methods.items()]
             module = _joined(model.module, methods, signature) if iterations.is_needed(signature) else methods[FORWARD]
             graphs.save(graphs.export(module), out)
-            agreement = probing.compare(model.module, captures, module, signature)
+            saved = graphs.unlift(graphs.load(Artifact(out, identity="")))  # as every later step will get it
+            agreement = probing.compare(model.module, captures, saved, signature)
 
     (out / LINES).write_text(json.dumps({name: x for own in captures.values() for name, x in own.lines.items()}))
     peaks = [float(x.float().abs().max()) for x in captures[FORWARD].examples]
@@ -77,7 +78,7 @@ def _calls(capture: Capture) -> Call:
 
 @contextmanager
 def _blaming(python_state: list[str]) -> Iterator[None]:
-    """State in Python is the likely cause if such a model cannot be exported. If it can, `export-mismatch` says so."""
+    """Blames a failed export on any state in Python. If the export succeeds, `export-mismatch` reports that state."""
     try:
         yield
     except Exception as error:
@@ -102,6 +103,6 @@ def _joined(model: torch.nn.Module, methods: dict[str, GraphModule], signature: 
 
 
 def _traced_modules(module: GraphModule) -> dict[str, str]:
-    """A .pt2 has no modules left, but its nodes remember them."""
+    """Reads the modules' classes from the nodes, since a model from a .pt2 file has no modules left."""
     stacks = [entry for node in module.graph.nodes for entry in node.meta.get("nn_module_stack", {}).values()]
     return {names.decoded(path): str(kind).rpartition(".")[2].strip("'>") for path, kind in stacks}
