@@ -1,4 +1,4 @@
-"""Cache keys. They hold contents and versions, never a place, a time or a file's metadata."""
+"""Computes cache keys from contents and versions, and never from a path, a time or a file's metadata."""
 
 import functools
 import hashlib
@@ -20,7 +20,7 @@ from qpipe.spec.sections import ModelSpec
 
 PACKAGE = Path(__file__).parent.parent
 _FORMAT = 3
-"""Of the entries. One whose observations have another form or meaning must not be found."""
+"""Raise this when observations change their layout or meaning, so that older entries are not found."""
 
 
 def digest(value: object) -> str:
@@ -45,7 +45,7 @@ def content_digest(path: Path) -> str:
 
 
 def leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
-    """The settings, files and artifacts inside a job, by dotted name."""
+    """Yields the settings, files and artifacts inside a job, by dotted name."""
     children: list[tuple[object, object]]
     if isinstance(value, Reference):
         yield name, value
@@ -64,13 +64,13 @@ def leaves(value: object, name: str = "") -> Iterator[tuple[str, object]]:
 
 
 def named_files(settings: object) -> dict[str, Path]:
-    """The files and folders that a spec or a part of one names, by dotted key."""
+    """Returns the files and folders that a spec or a part of one names, by dotted key."""
     values = ((name, _file_of(x) if isinstance(x, Reference) else x) for name, x in leaves(settings))
     return {name: value for name, value in values if isinstance(value, Path)}
 
 
 def _file_of(reference: Reference) -> Path | None:
-    """None for a module of an installed package, which counts as a whole."""
+    """Returns None for a module of an installed package, since the package counts as a whole."""
     if reference.file or _is_built_in(reference):
         return reference.file
     places = (reference.model_copy(update={"folder": folder}) for folder in (reference.folder, *search_path()))
@@ -78,7 +78,7 @@ def _file_of(reference: Reference) -> Path | None:
 
 
 def describe(job: BaseModel, further: Mapping[str, Path] | None = None) -> dict[str, str]:
-    """Each input of a job, and any further files, as text that changes exactly when the input does."""
+    """Describes each input of a job, and any further files, as text that changes exactly when the input does."""
 
     def text(value: object) -> str:
         match value:
@@ -98,7 +98,7 @@ def describe(job: BaseModel, further: Mapping[str, Path] | None = None) -> dict[
 
 
 def user_code(job: BaseModel) -> list[Reference]:
-    """The code in a job that may read anything, so that no key can tell what it will give."""
+    """Lists the code in a job that may read anything, so that no key can predict its result."""
     closed = [model.source for _, model in job if isinstance(model, ModelSpec) and _is_closed(model)]
     return [x for _, x in leaves(job) if isinstance(x, Reference) and not _is_built_in(x) and x not in closed]
 
@@ -108,7 +108,7 @@ def _is_built_in(reference: Reference) -> bool:
 
 
 def _is_closed(model: ModelSpec) -> bool:
-    """Whether the spec's files and the installed packages decide the model."""
+    """Tells whether the spec's files and the installed packages decide the model."""
     source, arguments = model.source, model.args
     if source.module == "timm":  # what a hub serves under one name may change
         downloads = arguments.get("pretrained", not model.weights) or ":" in (source.name or "")
@@ -118,17 +118,23 @@ def _is_closed(model: ModelSpec) -> bool:
 
 
 def code_folders(job: BaseModel) -> list[Path]:
-    """The folders that the job's local modules and source lines are named from."""
+    """Lists the folders to which the paths of the job's local modules and source lines are relative."""
     return [x.folder for _, x in leaves(job) if isinstance(x, Reference) and not _is_built_in(x)]
 
 
 def search_path() -> list[Path]:
-    """What PYTHONPATH adds for the worker."""
+    """Lists the folders that PYTHONPATH adds for the worker."""
     return [Path(entry).absolute() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def speed_ups_setting() -> str:
+    """Returns "0" if all speed-ups are off, "-NAME" if one is, and otherwise "1"."""
+    setting = os.environ.get("QPIPE_SPEED_UPS", "")
+    return setting if setting == "0" or setting.startswith("-") else "1"
 
 
 @functools.cache
 def surroundings() -> str:
-    """What every step depends on. The code that it runs is noted as it does so, in its observations."""
+    """Digests what every step depends on. The code that a step runs is recorded separately, in its observations."""
     sources = [content_digest(path) for path in plugins.sources()]
-    return digest([_FORMAT, sources, platform.python_version(), sys.platform, platform.machine()])
+    return digest([_FORMAT, sources, speed_ups_setting(), platform.python_version(), sys.platform, platform.machine()])

@@ -1,14 +1,21 @@
-"""Shortcuts give what the long way gives."""
+"""Checks that each speed-up gives what the code that it replaces gives."""
 
+import dataclasses
+import importlib
 import json
 import os
+import pkgutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qpipe
+from qpipe.cache import keys
+from qpipe.worker import toolchain
+from qpipe.worker.toolchain import patching
 from tests.support import QPIPE, zoo
 
 
@@ -29,11 +36,67 @@ def test_the_bytes_are_the_same_without_them(spec, model, target):
 
 
 def test_speed_ups_are_tied_to_the_tested_versions(monkeypatch):
-    from qpipe.worker.toolchain import speed_ups
+    assert patching.is_enabled.__wrapped__()
+    monkeypatch.setitem(patching.TESTED_VERSIONS, "torchao", "0.0.1")
+    assert not patching.is_enabled.__wrapped__()
 
-    assert speed_ups.speed_ups_apply()
-    monkeypatch.setitem(speed_ups.TESTED_VERSIONS, "torchao", "0.0.1")
-    assert not speed_ups.speed_ups_apply()
+
+def test_each_speed_up_finds_the_source_that_it_was_written_for():
+    for module in pkgutil.iter_modules(toolchain.__path__, f"{toolchain.__name__}."):
+        importlib.import_module(module.name)
+    speed_ups = patching.SPEED_UPS
+    assert all(patching._source(file) for x in speed_ups.values() for file in x.files)
+    assert {name: x.installed_digest() for name, x in speed_ups.items()} == {
+        name: x.digest for name, x in speed_ups.items()
+    }
+
+
+@pytest.fixture
+def upstream(monkeypatch):
+    """Installs a package whose module `upstream.code` is not imported yet, and returns that module's file."""
+    Path("upstream").mkdir()
+    Path("upstream/__init__.py").touch()
+    (file := Path("upstream/code.py")).write_text("VALUE = 1")
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield file
+    for name in ("upstream", "upstream.code"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("change", ["none", "edited", "removed", "turned off", "another turned off"])
+def test_a_speed_up_applies_only_to_its_own_source(upstream, monkeypatch, change):
+    applied = []
+    speed_up = patching.SpeedUp(applied.append, ["upstream/code.py"], "")
+    speed_up = dataclasses.replace(speed_up, digest=speed_up.installed_digest())
+    if change == "edited":
+        upstream.write_text("VALUE = 2")
+    elif change == "removed":
+        upstream.unlink()
+    elif change != "none":
+        monkeypatch.setenv("QPIPE_SPEED_UPS", "-append" if change == "turned off" else "-another")
+    speed_up("patched")
+    assert bool(applied) == (change in ("none", "another turned off"))
+
+
+def test_a_patch_waits_for_its_module(upstream):
+    seen = []
+    patching.after_import("upstream.code", lambda module: seen.append(module.VALUE))
+    assert not seen
+    assert "upstream" not in sys.modules
+    importlib.import_module("upstream.code")
+    assert seen == [1]
+    patching.after_import("upstream.code", lambda module: seen.append(module.VALUE))
+    assert seen == [1, 1]
+
+
+def test_the_setting_is_part_of_every_key(monkeypatch):
+    def surroundings(setting):
+        monkeypatch.setenv("QPIPE_SPEED_UPS", setting)
+        return keys.surroundings.__wrapped__()
+
+    assert len(set(map(surroundings, ["1", "0", "-recompile_lazily"]))) == 3
+    assert surroundings("") == surroundings("1")
 
 
 @pytest.mark.slow
@@ -75,54 +138,14 @@ def test_one_decomposition_gives_the_graph_that_three_give(monkeypatch, target):
     assert len(traces) - plain_traces < plain_traces
 
 
-def test_the_quick_histogram_search_chooses_the_same_range():
-    import torch
-    from torchao.quantization.pt2e import HistogramObserver
-
-    from qpipe.worker.toolchain.histograms import histogram_range
-
-    rng = np.random.default_rng(0)
-    for values in (
-        rng.normal(size=9999),
-        rng.standard_t(2, 200_000),
-        rng.exponential(size=50),
-        rng.normal(size=5000).clip(0),
-        rng.normal(size=300_000).clip(-0.5, 0.5),
-        [0, 1],
-    ):
-        observer = HistogramObserver()
-        observer(torch.tensor(values).float())
-        assert histogram_range(observer) == observer._non_linear_param_search()
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_quick_observer_keeps_the_same_histogram(seed):
-    import torch
-    from torchao.quantization.pt2e import HistogramObserver
-
-    from qpipe.worker.toolchain import histograms
-
-    class Quick(HistogramObserver):
-        forward, _upscale_histogram = histograms.observe, histograms.widened
-
-    rng, quick, plain = np.random.default_rng(seed), Quick(), HistogramObserver()
-    narrow = [np.full(9, 3.0), np.full(9, 3.0), 3 + rng.normal(size=99) * 1e-6][: seed % 4]
-    spread = (rng.normal(rng.normal(), rng.exponential(), 500) for _ in range(20))
-    for values in [*narrow, *spread, []]:
-        for observer in (quick, plain):
-            observer(torch.tensor(values).float())
-        torch.testing.assert_close(quick.state_dict(), plain.state_dict(), rtol=0, atol=0)
-
-
 def test_a_shape_that_is_worked_out_directly_is_torchs():
     import torch
     import torch.ao.quantization.fx._decomposed
     from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.utils._pytree import tree_map
 
     from qpipe.worker.toolchain import shapes
 
-    aten, coded, rng, answered = torch.ops.aten, torch.ops.quantized_decomposed, np.random.default_rng(0), set()
+    coded, rng, answered = torch.ops.quantized_decomposed, np.random.default_rng(0), set()
     for _ in range(600):
         shape = rng.integers(1, 4, rng.integers(2, 5)).tolist()
         order = rng.permutation(len(shape)).tolist() if rng.random() < 0.5 else list(range(len(shape)))
@@ -130,29 +153,25 @@ def test_a_shape_that_is_worked_out_directly_is_torchs():
             x, codes = (torch.empty(shape, dtype=dtype).permute(order) for dtype in (torch.float32, torch.int8))
             vector, limits = torch.empty(x.shape[1]), (-128, 127, torch.int8)
             for operator, *arguments in (
-                (aten.relu_.default, x),
-                (aten.hardtanh_.default, x, 0, 6),
-                (aten._native_batch_norm_legit_no_training.default, x, *[vector] * 4, 0.1, 1e-5),
                 (coded.quantize_per_tensor.default, x, 0.1, 3, *limits),
                 (coded.dequantize_per_tensor.default, codes, 0.1, 3, *limits),
                 (coded.dequantize_per_channel.default, codes, vector, None, 1, *limits),
             ):
                 if (quick := shapes.result_of(operator, mode, *arguments)) is not None:
                     answered.add(operator)
-                    ours, theirs = tree_map(_as_traced, (quick, operator(*arguments)))
-                    assert ours == theirs, (operator, x.shape, x.stride())
-    assert len(answered) == 6
+                    assert _as_traced(quick) == _as_traced(operator(*arguments)), (operator, x.shape, x.stride())
+    assert len(answered) == 3
 
 
 def _as_traced(x):
     return x.dtype, x.shape, x.stride(), x.device
 
 
-def test_the_quick_reader_and_writer_agree_with_torchs():
+def test_the_quick_reader_agrees_with_torchs():
     import torch
     from torch._export.serde import schema, serialize
 
-    from qpipe.worker.toolchain import storing
+    from qpipe.worker.toolchain import loading
 
     class Branching(torch.nn.Module):
         def forward(self, x):
@@ -161,9 +180,8 @@ def test_the_quick_reader_and_writer_agree_with_torchs():
     varying = torch.export.export(Branching(), (torch.ones(3),), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for program in (torch.export.export(*zoo("faults").every_ordinary_operator()), varying):
         stored = json.loads(serialize.serialize(program).exported_program)
-        read = storing._reader(schema.ExportedProgram)(stored)
+        read = loading._reader(schema.ExportedProgram)(stored)
         assert read == serialize._dict_to_dataclass(schema.ExportedProgram, stored)
-        assert storing._writer(serialize._dataclass_to_dict)(read) == stored
 
 
 @pytest.mark.parametrize("depthwise", [False, True])

@@ -1,1 +1,1 @@
-"""All that reaches into torch and ExecuTorch beyond their public names."""
+"""Contains the patches of torch and ExecuTorch, and wraps private names of theirs."""

@@ -1,4 +1,4 @@
-"""A speed-up: decompose only the calls that need it, and copy the others.
+"""Decomposes only the calls that need it, and copies the others.
 
 Torch runs a whole graph twice through AOTAutograd for this, though most of a quantized one is Q and DQ, which stay.
 """
@@ -10,7 +10,6 @@ import torch
 from executorch.exir.pass_base import ExportPass, ProxyValue
 from executorch.exir.program._program import _get_updated_graph_signature
 from torch import Tensor
-from torch._export.passes import replace_view_ops_with_view_copy_ops_pass as views
 from torch._export.utils import _check_valid_to_preserve, _is_cia_op
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -22,19 +21,19 @@ from qpipe.worker.toolchain import retracing
 Table = Mapping[Any, Callable[..., Any]]
 
 
-class _NotByCalls(Exception):
-    """It takes torch's functionalization after all."""
+class _NeedsFunctionalization(Exception):
+    """The graph needs torch's functionalization after all."""
 
 
 def decomposed(program: ExportedProgram, table: Table) -> ExportedProgram | None:
-    """For a graph of ordinary layers. None unless each write is to a result that nothing else reads."""
+    """Decomposes a graph of ordinary layers. Returns None unless each write is to a result that nothing else reads."""
     graph = program.graph
     if not all(map(_writes_unseen, graph.nodes)):
         return None
     retracing.trust(node for node in graph.nodes if node.op == "call_function")
     try:
         module = _Decomposing(table)(program.graph_module).graph_module
-    except _NotByCalls:
+    except _NeedsFunctionalization:
         return None
     module.graph.eliminate_dead_code()
     return ExportedProgram(
@@ -61,14 +60,6 @@ def _writes(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
-class ViewsAsCopies(ExportPass):  # type: ignore[misc]
-    """Torch's pass for this has a tracer of its own, which copies nothing."""
-
-    def call_operator(self, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
-        copying = views._NON_FUNCTIONAL_OPS_TO_FUNCTIONAL_OPS.get(op) or views.get_view_copy_of_view_op(op._schema)
-        return super().call_operator(copying or op, args, kwargs, meta)
-
-
 class _Decomposing(ExportPass):  # type: ignore[misc]
     def __init__(self, table: Table) -> None:
         super().__init__()
@@ -87,7 +78,7 @@ class _Decomposing(ExportPass):  # type: ignore[misc]
         return super().call_operator(op, args, kwargs, meta)
 
     def _decomposition(self, op: Any) -> Callable[..., Any] | None:
-        """No table can keep a composite whole whose result may be its input."""
+        """Looks in the table. A composite operator whose result may alias its input is decomposed in any case."""
         if op in self._table:
             return self._table[op]
         return op.decompose if _is_cia_op(op) and not _check_valid_to_preserve(op) else None
@@ -102,10 +93,10 @@ class _Recording(TorchDispatchMode):
         self._known: dict[int, ProxyValue] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace == "prim":  # which only asks about a tensor
+        if op.namespace == "prim":  # these only read a tensor's metadata
             return op(*args)
         if _writes(op):
-            raise _NotByCalls
+            raise _NeedsFunctionalization
         made = self._owner.call_operator(op, self.proxies(args), self.proxies(kwargs or {}), self._meta)
         if isinstance(made, ProxyValue) and isinstance(made.data, tuple):
             made = tuple(self._owner.call_getitem(made, index, self._meta) for index in range(len(made.data)))
@@ -123,7 +114,7 @@ class _Recording(TorchDispatchMode):
     def proxies(self, values: Any) -> Any:
         def proxy(x: Any) -> Any:
             if isinstance(x, Tensor) and id(x) not in self._known:
-                raise _NotByCalls
+                raise _NeedsFunctionalization
             return self._known[id(x)] if isinstance(x, Tensor) else x
 
         return map_aggregate(values, proxy)

@@ -1,4 +1,4 @@
-"""A speed-up: decompose a graph of ordinary layers once.
+"""Decomposes a graph of ordinary layers once.
 
 On its way to the edge dialect ExecuTorch traces a graph up to three times: to make it functional, to decompose all but
 what a partitioner may want whole, and to decompose those of them that it does not.
@@ -14,6 +14,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from qpipe.worker.toolchain import by_calls
+from qpipe.worker.toolchain.patching import replaces
 
 ORDINARY = frozenset(
     {
@@ -25,9 +26,10 @@ ORDINARY = frozenset(
         *("quantize_per_tensor", "dequantize_per_tensor", "dequantize_per_channel"),
     }
 )
-"""The operators for which a test shows that one trace gives the same graph."""
+"""For these operators, a test shows that one trace gives the same graph as three."""
 
 
+@replaces("executorch/exir/program/_program.py", "torch/export/exported_program.py", digest="009012e9e4dc")
 def decompose_once() -> None:
     to_edge, decompose = _program._gen_edge_manager_for_partitioners, ExportedProgram.run_decompositions
 
@@ -42,22 +44,19 @@ def decompose_once() -> None:
             results.append(by_calls.decomposed(program, table) or decompose(program, table))
             return results[-1]
 
-        with (
-            mock.patch.object(ExportedProgram, "run_decompositions", if_needed),
-            mock.patch.object(_program, "ReplaceViewOpsWithViewCopyOpsPass", by_calls.ViewsAsCopies),
-        ):
+        with mock.patch.object(ExportedProgram, "run_decompositions", if_needed):
             return to_edge(partitioners, programs, *others)
 
     _program._gen_edge_manager_for_partitioners = to_edge_quickly
 
 
 def _is_traced_again(program: ExportedProgram, partitioners: Iterable[Any]) -> bool:
-    """Whatever it holds. For a partitioner without a filter, that depends on what the first trace gave."""
+    """Tells whether a second trace is certain. Without a partitioner's filter, it depends on the first one's result."""
     return all(partitioner.ops_to_not_decompose(program)[1] for partitioner in partitioners)
 
 
 def _is_ordinary(program: ExportedProgram) -> bool:
-    """It has fixed sizes, and writes to nothing that outlasts a call."""
+    """Tells whether it has fixed sizes and ordinary operators, and writes to nothing that outlives a call."""
     schemas = {node: getattr(node.target, "_schema", None) for node in _calls(program)}
     if program.range_constraints or not all(x and x.name.partition("::")[2] in ORDINARY for x in schemas.values()):
         return False

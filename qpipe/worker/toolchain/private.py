@@ -1,4 +1,4 @@
-"""Private names of torch and ExecuTorch, for which there is no public one."""
+"""Wraps private names of torch and ExecuTorch that have no public equivalent."""
 
 import importlib
 from typing import Any
@@ -9,16 +9,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 
 def pte_format() -> Any:
-    """There is no public way to read a .pte into Python, or to write one back."""
+    """Returns the module that reads a .pte into Python objects and writes them back."""
     return importlib.import_module("executorch.exir._serialize._program")
 
 
 def fake_mode(graph: torch.fx.Graph) -> Any:
-    """New nodes need values from the same mode as their neighbours'."""
+    """Returns the mode of a graph's values, which the values of new nodes have to share."""
     inputs = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     return detect_fake_mode(inputs) or FakeTensorMode()
 
 
 def writes_to(tensor: torch.Tensor) -> int:
-    """How often it has been changed in place, other than through `.data`."""
+    """Counts how often a tensor has been changed in place, other than through `.data`."""
     return int(tensor._version)

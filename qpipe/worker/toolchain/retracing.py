@@ -1,6 +1,6 @@
-"""A speed-up: copy the calls that one of ExecuTorch's passes leaves alone.
+"""Copies the nodes that one of ExecuTorch's passes leaves alone, instead of tracing them.
 
-Each of dozens of passes traces the whole graph again, working out every shape anew, to change a few nodes or none.
+Each of dozens of passes traces the whole graph again, inferring every shape anew, to change a few nodes or none.
 """
 
 import operator
@@ -13,21 +13,22 @@ import torch
 from executorch.exir import pass_base
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import ProxyValue
-from executorch.exir.program import _program
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx import GraphModule, Interpreter, Node, Proxy, map_arg
+from torch.fx import Interpreter, Node, Proxy, map_arg
+
+from qpipe.worker.toolchain.patching import replaces
 
 
 @dataclass(frozen=True)
 class _Traced:
-    """What a call gave when it was last traced, and all that that depended on."""
+    """Records what a call gave when it was last traced, and everything that the result depended on."""
 
     target: Any
     args: Any
     kwargs: Any
-    """A node gets new ones whenever it is edited."""
+    """A node gets new `args` and `kwargs` objects whenever it is edited."""
     layouts: list[object]
-    """Of the inputs, and then of the result."""
+    """The inputs' layouts come first, and the result's is last."""
     result: Any
 
     @property
@@ -39,9 +40,10 @@ class _Traced:
 _traced = WeakKeyDictionary[Node, _Traced]()
 
 
+@replaces("executorch/exir/pass_base.py", "torch/fx/proxy.py", digest="b7513a744fcd")
 def copy_unchanged_calls() -> None:
     base, interpreter = pass_base._ExportPassBase, pass_base.ExportPass.ExportInterpreter
-    trace, interpret, describe = base._fx, interpreter.call_function, base.ExportTracer.set_metadata
+    trace, interpret = base._fx, interpreter.call_function
 
     def call_function(self: Any, target: Any, args: Any, kwargs: Any) -> Any:
         self.callback._offered = self, self.node, args, kwargs
@@ -56,58 +58,40 @@ def copy_unchanged_calls() -> None:
         _remember(made.node, self.tracer.root)
         return made
 
+    base._fx, interpreter.call_function = trace_or_copy, call_function
+
+
+@replaces("executorch/exir/pass_base.py", digest="b137d8763828")
+def copy_placeholders() -> None:
+    """Adds a pass's placeholders straight to its graph, without tracing them."""
+
     def placeholder(self: Any, name: str, given: Any, meta: Any) -> ProxyValue:
         node = self.tracer.graph.create_node("placeholder", name)
         node.meta = meta.data | {"val": given}
         return ProxyValue(given, Proxy(node, self.tracer))
 
+    pass_base._ExportPassBase.placeholder = placeholder
+
+
+@replaces("executorch/exir/pass_base.py", "torch/fx/interpreter.py", digest="0099dcdf7eb0")
+def skip_formatting_nodes() -> None:
+    """Keeps the current node's name for error messages, where a pass would format the whole node."""
+
     def run_node(self: Any, node: Node) -> Any:
-        self.node, self.callback.node_debug_str = node, node.name  # in the place of its whole text
+        self.node, self.callback.node_debug_str = node, node.name
         if node.op == "placeholder":
             return self.placeholder(node.target, node.args, node.kwargs)
         return Interpreter.run_node(self, node)
 
-    def set_metadata(self: Any, node: Node, result: Any) -> None:
-        if isinstance(result, FakeTensor):
-            node.meta.update(val=result, tensor_meta=None)
-        else:
-            describe(self, node, result)
-
-    base._fx, base.placeholder, base.ExportTracer.set_metadata = trace_or_copy, placeholder, set_metadata
-    interpreter.call_function, interpreter.run_node = call_function, run_node
+    pass_base.ExportPass.ExportInterpreter.run_node = run_node
 
 
 def trust(calls: Iterable[Node]) -> None:
-    """Say that their values are what tracing would give, as after an export. That leaves out who needs gradients."""
+    """Takes the calls' stored values as traced, as after an export. They do not show which results need gradients."""
     for call in calls:
         values = (x.meta.get("val") for x in call.all_input_nodes)
         if not (torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in values)):
             _remember(call, call.graph.owning_module)
-
-
-def trust_delegates() -> None:
-    """Tracing a delegate runs the whole graph that it was made of, whose results it has been given already."""
-    to_backend = _program.EdgeProgramManager.to_backend
-
-    def trusted(*arguments: Any, **options: Any) -> Any:
-        lowered = to_backend(*arguments, **options)
-        for graph in (lowered.exported_program(method).graph for method in lowered.methods):
-            trust(graph.find_nodes(op="call_function", target=pass_base.executorch_call_delegate))
-        return lowered
-
-    _program.EdgeProgramManager.to_backend = trusted
-
-
-def trust_graphs_to_annotate(passes: Any) -> None:
-    """For Arm's manager of passes. Its first pass would trace every layer, to replace one pool."""
-    transform = passes.transform_for_annotation_pipeline
-
-    @torch.no_grad()
-    def trusting(self: Any, graph_module: GraphModule) -> Any:
-        trust(node for node in graph_module.graph.nodes if node.op == "call_function")
-        return transform(self, graph_module)
-
-    passes.transform_for_annotation_pipeline = trusting
 
 
 def _remember(call: Node, root: Any) -> None:
@@ -118,7 +102,7 @@ def _remember(call: Node, root: Any) -> None:
 
 
 def _copied(current: Any, target: Any, args: Any, kwargs: Any, meta: Any) -> ProxyValue | None:
-    """If the pass asks for the very call that it was offered, and that would give what it gave before."""
+    """Copies the current node, if the pass asks for the same call and tracing would give the same result as before."""
     if not hasattr(current, "_offered"):
         return None
     interpreter, old, offered_args, offered_kwargs = current._offered
@@ -146,16 +130,16 @@ def _copied(current: Any, target: Any, args: Any, kwargs: Any, meta: Any) -> Pro
 
 
 def _kernel(target: Any) -> Any:
-    """An operator of the edge dialect is another name for one of torch's."""
+    """Returns the operator of torch that an operator of the edge dialect stands for."""
     return target._op if type(target) is EdgeOpOverload else target
 
 
 _INHERITED = (*torch.fx.proxy._COPY_META_FIELDS, "stack_trace")
-"""What tracing takes from the old node, whatever the pass gives."""
+"""Tracing takes these keys from the old node, whatever the pass gives."""
 
 
 def _is_same(given: Any, offered: Any) -> bool:
-    """A pass may have put the same things into new containers."""
+    """Compares by identity, except that a pass may have put the same objects into new containers."""
     if given is offered:
         return True
     if isinstance(given, dict) and isinstance(offered, dict):
@@ -165,7 +149,7 @@ def _is_same(given: Any, offered: Any) -> bool:
 
 
 def _depends_on_layouts_alone(target: Any) -> bool:
-    """A view also depends on the memory that it shares."""
+    """Excludes views, which also depend on the memory that they share."""
     if schema := getattr(target, "_schema", None):
         return not any(x.alias_info for x in (*schema.arguments, *schema.returns))
     return target is pass_base.executorch_call_delegate
@@ -178,7 +162,7 @@ def _value(root: Any, node: Node) -> Any:
 
 
 def _layout(value: Any) -> object:
-    """All that tracing can see of it. None where that is more than plain numbers."""
+    """Returns all that tracing can see of a value, or None if that includes symbols or the data itself."""
     if isinstance(value, list | tuple):
         return None if None in (parts := list(map(_layout, value))) else parts
     if isinstance(value, torch.nn.Module):
@@ -186,7 +170,7 @@ def _layout(value: Any) -> object:
     if isinstance(value, FakeTensor):
         if value.constant is not None or value._has_symbolic_sizes_strides:
             return None
-    elif type(value) not in (torch.Tensor, torch.nn.Parameter) or value.numel() < 2:  # whose number would be used
+    elif type(value) not in (torch.Tensor, torch.nn.Parameter) or value.numel() < 2:  # tracing reads a scalar's value
         return None
     gradients = value.requires_grad, torch.is_grad_enabled()
     return value.dtype, value.shape, value.stride(), value.storage_offset(), gradients

@@ -1,19 +1,20 @@
-"""A speed-up: the results' shapes of common operators whose result is just like their input.
-
-Torch's cache of shapes refuses Q and DQ, which are most nodes. It misses the others at each new size of tensor, and
-then works them out from a dozen smaller operators.
-"""
+"""Infers the results of Q and DQ directly. They are most of a graph's nodes, and torch's shape cache refuses them."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._mode_utils import no_dispatch
 
+from qpipe.worker.toolchain.patching import replaces
 
-def shape_directly() -> None:
+_QUANTIZE = "quantized_decomposed::quantize_per_tensor"
+_DEQUANTIZE = "quantized_decomposed::dequantize_per_tensor", "quantized_decomposed::dequantize_per_channel"
+
+
+@replaces("torch/_subclasses/fake_tensor.py", "torch/ao/quantization/fx/_decomposed.py", digest="971556c4d1ad")
+def shape_q_and_dq_directly() -> None:
     dispatch = FakeTensorMode._cached_dispatch_impl
 
     def directly(mode: FakeTensorMode, operator: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -23,56 +24,22 @@ def shape_directly() -> None:
     FakeTensorMode._cached_dispatch_impl = directly  # type: ignore[method-assign, assignment]
 
 
-def result_of(operator: Any, mode: FakeTensorMode, *args: Any) -> Any:
-    """None for a call that no rule is sure of."""
-    rule = _RULES.get(getattr(operator, "_name", ""))
-    return rule(*args) if rule and _is_plain(args[0]) and args[0].fake_mode is mode else None
+def result_of(operator: Any, mode: FakeTensorMode, *args: Any) -> FakeTensor | None:
+    """Returns None for any call but a Q or DQ of a plain tensor of the right type."""
+    if (name := getattr(operator, "_name", "")) != _QUANTIZE and name not in _DEQUANTIZE:
+        return None
+    x, coded = args[0], args[-1]
+    taken, given = (torch.float32, coded) if name == _QUANTIZE else (coded, torch.float32)
+    if not (_is_plain(x) and x.fake_mode is mode and x.dtype == taken):
+        return None
+    with no_dispatch():
+        empty = torch.empty_strided(x.shape, x.stride(), dtype=given, device="meta")
+    return FakeTensor(mode, empty, x.fake_device)
 
 
 def _is_plain(x: object) -> bool:
-    """`is_contiguous` would allow any stride along an axis of one, which a result does not inherit."""
     if type(x) is not FakeTensor or x.constant is not None or x._has_symbolic_sizes_strides:
         return False
+    # `is_contiguous` would allow any stride along an axis of size one, which a result does not inherit.
     shape = x.shape
     return x.stride() == tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _like(x: FakeTensor, dtype: torch.dtype) -> FakeTensor:
-    return _beside(x, x.shape, x.stride(), dtype)
-
-
-def _beside(x: FakeTensor, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> FakeTensor:
-    with no_dispatch():
-        empty = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    return FakeTensor(x.fake_mode, empty, x.fake_device)
-
-
-def _quantized(x: FakeTensor, *others: Any) -> FakeTensor | None:
-    return _like(x, others[-1]) if x.dtype == torch.float32 else None
-
-
-def _dequantized(x: FakeTensor, *others: Any) -> FakeTensor | None:
-    return _like(x, torch.float32) if x.dtype == others[-1] else None
-
-
-def _clamped_in_place(x: FakeTensor, low: float = -1, high: float = 1) -> FakeTensor | None:
-    return x if x.dtype == torch.float32 and low <= high else None
-
-
-def _normalized(x: FakeTensor, *others: Any) -> tuple[FakeTensor, ...] | None:
-    """On a CPU, a batch norm that is not training keeps no statistics."""
-    if x.dtype != torch.float32 or x.fake_device.type != "cpu":
-        return None
-    if not all(_is_plain(y) and y.shape == x.shape[1:2] for y in others[:4]):
-        return None
-    return _like(x, x.dtype), _beside(x, (0,), (1,), x.dtype), _beside(x, (0,), (1,), x.dtype)
-
-
-_RULES: dict[str, Callable[..., Any]] = {
-    "quantized_decomposed::quantize_per_tensor": _quantized,
-    "quantized_decomposed::dequantize_per_tensor": _dequantized,
-    "quantized_decomposed::dequantize_per_channel": _dequantized,
-    "aten::hardtanh_": _clamped_in_place,
-    "aten::relu_": _clamped_in_place,
-    "aten::_native_batch_norm_legit_no_training": _normalized,
-}

@@ -1,25 +1,21 @@
-"""Speed-ups that reach into torch and ExecuTorch.
+"""Imports torch and ExecuTorch, and patches them where they repeat work.
 
-They apply only to the versions that they were tested with, and `QPIPE_SPEED_UPS=0` turns them off. A test
-shows that the bytes are the same either way. Some act during the toolchain's import, so this module imports it late.
+A speed-up has to leave every program's bytes as they are, and to save at least 3% of some build's function calls, which
+benchmarks/speed_ups.py counts. Some act during the toolchain's import, so this module does not import it at the top.
 """
 
-import functools
-import importlib.util
+import importlib
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from importlib.metadata import version
-from types import ModuleType, SimpleNamespace
+from contextlib import ExitStack
+from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import yaml
 
-from qpipe.host import start_up
+from qpipe.worker.toolchain import patching, patterns
 
-TESTED_VERSIONS = {"torch": "2.15.0", "executorch": "1.6.0", "torchao": "0.18.0"}
 _IMPORTED_BY_EVERY_EXPORT = (
     "torch.export._trace",
     "torch.export._unlift",
@@ -33,106 +29,88 @@ _IMPORTED_BY_EVERY_EXPORT = (
     "torch.utils.serialization",
     "multiprocessing.synchronize",
 )
-_UNUSED = {
-    "triton": None,
-    "cuda": None,
-    "networkx": SimpleNamespace(DiGraph=object, __spec__=importlib.util.find_spec("networkx")),
-}
-"""Torch takes the first two for absent, and only names the last one's type until it trains a model."""
 
 
-def speed_ups_apply() -> bool:
-    tested = all(version(package).partition("+")[0] == wanted for package, wanted in TESTED_VERSIONS.items())
-    return tested and start_up.speed_ups_are_wanted()
-
-
-@functools.cache
 def import_torch() -> None:
-    """The first part of `import_toolchain`, for a caller that has something to start before the rest."""
-    if speed_ups_apply():
-        _find_modules_by_name()
-        with _importing():
-            importlib.import_module("torch")
+    """Imports torch alone, so that the caller can start other work before `import_toolchain`."""
+    if patching.is_enabled():
+        find_callers_directly()
+        importlib.import_module("torch")
 
 
 def import_toolchain() -> None:
-    if not speed_ups_apply():
+    if not patching.is_enabled():
         return
-    import_torch()
-    with _importing():
-        _import_exir_quickly()
-        for module in _IMPORTED_BY_EVERY_EXPORT:
-            importlib.import_module(module)
-    from qpipe.worker.toolchain import bookkeeping, decomposing, histograms, retracing, shapes, shortcuts, storing
+    with ExitStack() as while_importing:
+        parse_yaml_in_c(while_importing)
+        import_inductor_lazily(while_importing)
+        importlib.import_module("executorch.exir")
+    for module in _IMPORTED_BY_EVERY_EXPORT:
+        importlib.import_module(module)
+    from qpipe.worker.toolchain import decomposing, loading, retracing, shapes, shortcuts
 
-    retracing.copy_unchanged_calls()
-    retracing.trust_delegates()
     decomposing.decompose_once()
-    histograms.observe_quickly()
-    storing.save_and_load_quickly()
-    shapes.shape_directly()
-    shortcuts.take_all()
-    bookkeeping.make_nodes_quickly()
-    bookkeeping.trace_without_extras()
-    bookkeeping.describe_weights_once()
+    loading.read_schema_once()
+    loading.load_values_directly()
+    retracing.copy_unchanged_calls()
+    retracing.copy_placeholders()
+    retracing.skip_formatting_nodes()
+    shapes.shape_q_and_dq_directly()
+    shortcuts.recompile_lazily()
+    shortcuts.list_weights_quickly()
+    shortcuts.scan_dispatcher_once()
+    shortcuts.skip_argument_warning()
+    shortcuts.skip_canonicalizing()
 
 
 def import_backends() -> None:
-    if not speed_ups_apply():
-        return
-    from qpipe.worker.toolchain import bookkeeping, retracing, shortcuts
-
-    with _importing():
-        arm = importlib.import_module("executorch.backends.arm._passes")
-        shortcuts.skip_absent_xnnpack_patterns()
-    retracing.trust_graphs_to_annotate(arm.ArmPassManager)
-    bookkeeping.name_callers_quickly()
+    """Imports nothing itself. Each of these patches waits until its module is imported."""
+    if patching.is_enabled():
+        patterns.skip_qat_patterns()
+        patterns.skip_conv_bn_patterns()
+        patterns.skip_bilinear_patterns()
+        patterns.skip_attention_patterns()
 
 
-def _find_modules_by_name() -> None:
-    """Each operator notes the module that defines it, for which `inspect` goes through the files of all modules."""
-    search = inspect.getmodule
+@patching.replaces("torch/library.py", "torch/_library/utils.py", digest="c399e2d3bec5")
+def find_callers_directly() -> None:
+    """Reads from a frame which module registers an operator, where `inspect` searches the files of all modules."""
 
-    def module_of(thing: Any, file: str | None = None) -> ModuleType | None:
-        if inspect.isframe(thing) and thing.f_globals.get("__file__") == thing.f_code.co_filename:
-            return sys.modules.get(thing.f_globals["__name__"]) or search(thing, file)
-        return search(thing, file)
+    def get_source(stacklevel: int) -> str:
+        frame = sys._getframe(stacklevel)
+        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
-    inspect.getmodule = module_of  # type: ignore[assignment]
+    def getmodule(frame: FrameType) -> ModuleType | None:
+        is_in_module = frame.f_globals.get("__file__") == frame.f_code.co_filename
+        return (sys.modules.get(frame.f_globals["__name__"]) if is_in_module else None) or inspect.getmodule(frame)
 
-
-@contextmanager
-def _importing() -> Iterator[None]:
-    with _standing_in(_UNUSED), start_up.dataclass_methods_on_first_use():
-        yield
-
-
-@contextmanager
-def _standing_in(modules: Mapping[str, Any]) -> Iterator[None]:
-    absent = {name: module for name, module in modules.items() if name not in sys.modules}
-    sys.modules.update(absent)
-    try:
-        yield
-    finally:
-        for name in absent:
-            del sys.modules[name]
+    quick = patching.altered(inspect, getmodule=getmodule)
+    patching.after_import("torch.library", lambda module: vars(module).update(inspect=quick))
+    patching.after_import("torch._library.utils", lambda module: vars(module).update(get_source=get_source))
 
 
-def _import_exir_quickly() -> None:
-    """A second goes to parsing one YAML file in pure Python, and another to importing Inductor for one function."""
+@patching.replaces("executorch/exir/dialects/edge/_ops.py", digest="8642b389a10f")
+def parse_yaml_in_c(while_importing: ExitStack) -> None:
+    """Parses the edge dialect's operators with libyaml, where ExecuTorch uses a parser in pure Python."""
+    parser = SimpleNamespace(load=lambda text: yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
+    while_importing.enter_context(mock.patch("ruamel.yaml.YAML", lambda **_: parser))
+
+
+@patching.replaces(
+    "torch/export/_remove_auto_functionalized_pass.py", "torch/_inductor/fx_passes/post_grad.py", digest="287760d2f9b6"
+)
+def import_inductor_lazily(while_importing: ExitStack) -> None:
+    """Imports Inductor's passes only for a graph that needs the one function that torch.export takes from them."""
     import torch
 
     name = "torch._inductor.fx_passes.post_grad"
 
     def decompose_auto_functionalized(graph: torch.fx.Graph) -> None:
-        if any(
-            isinstance(node.target, torch._ops.HigherOrderOperator) and "functional" in node.name
-            for node in graph.nodes
-        ):
+        if any(isinstance(x.target, torch._ops.HigherOrderOperator) and "functional" in x.name for x in graph.nodes):
             importlib.import_module(name).decompose_auto_functionalized(graph)
 
-    stand_in = ModuleType(name)
-    vars(stand_in).update(decompose_auto_functionalized=decompose_auto_functionalized)
-    parser = SimpleNamespace(load=lambda text: yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-    with _standing_in({name: stand_in}), mock.patch("ruamel.yaml.YAML", lambda **_: parser):
-        importlib.import_module("executorch.exir")
+    if name not in sys.modules:
+        stand_in: Any = ModuleType(name)
+        stand_in.decompose_auto_functionalized = decompose_auto_functionalized
+        sys.modules[name] = stand_in
+        while_importing.callback(sys.modules.pop, name)

@@ -1,10 +1,10 @@
-"""A speed-up: save and load the same files, which each step does with its graph."""
+"""Speeds up loading a saved graph, which most steps start with."""
 
 import dataclasses
 import functools
 import typing
 from collections.abc import Callable
-from types import NoneType, UnionType
+from types import UnionType
 from typing import Annotated, Any, Union
 
 import torch
@@ -12,21 +12,20 @@ from torch._export.serde import schema, union
 from torch._export.serde import serialize as serde
 from torch._subclasses.fake_tensor import FakeTensor
 
+from qpipe.worker.toolchain.patching import replaces
+
 _Reader = Callable[[Any], Any]
 
 
-def save_and_load_quickly() -> None:
-    module: Any = serde
-    module.canonicalize = lambda *_: None  # saving only tries whether that can be done, on a deep copy
-    module._dict_to_dataclass = lambda kind, data: _reader(kind)(data)
-    module._dataclass_to_dict = _writer(serde._dataclass_to_dict)
-    union._Union.create = classmethod(_one_of)  # type: ignore[method-assign, assignment]
-    _make_values_directly(module.GraphModuleDeserializer)
+@replaces("torch/_export/serde/serialize.py", "torch/_export/serde/union.py", digest="9f477cfdd039")
+def read_schema_once() -> None:
+    """Builds one reader for each type of the schema, where torch inspects the type again for every node and number."""
+    vars(serde).update(_dict_to_dataclass=lambda kind, data: _reader(kind)(data))
 
 
 @functools.cache
 def _reader(kind: Any) -> _Reader:
-    """From JSON to a type of the schema. Torch studies the type anew for every node and number."""
+    """Returns a function that converts JSON to a type of the schema."""
     kind = serde._resolve_schema_cls(kind)
     origin, parts = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
@@ -47,49 +46,25 @@ def _reader(kind: Any) -> _Reader:
 
 def _record_reader(kind: Any) -> _Reader:
     hints = typing.get_type_hints(kind, vars(schema))
-    unset = _unset(kind)
-    field = functools.cache(lambda name: _reader(hints[name]))  # not yet, since a graph may hold graphs
+    unset = dict.fromkeys(field.name for field in dataclasses.fields(kind))
+    field = functools.cache(lambda name: _reader(hints[name]))  # lazily, since a graph may contain graphs
 
     def record(data: dict[str, Any]) -> Any:
         return kind(**{name: field(name)(value) for name, value in data.items() if name in unset})
 
     def one_of(data: dict[str, Any]) -> Any:
         ((name, value),) = data.items()
-        return _one_of(kind, **{name: field(name)(value)})
+        made = object.__new__(kind)
+        vars(made).update(unset | {name: field(name)(value)}, _type=union._UnionTag.create(name, kind))
+        return made
 
     return one_of if issubclass(kind, union._Union) else record
 
 
-@functools.cache
-def _unset(kind: Any) -> dict[str, None]:
-    return dict.fromkeys(field.name for field in dataclasses.fields(kind))
-
-
-def _one_of(kind: Any, /, **given: object) -> Any:
-    (name,), made = given, object.__new__(kind)
-    vars(made).update(_unset(kind), _type=union._UnionTag.create(name, kind), **given)
-    return made
-
-
-def _writer(anything: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """From a type of the schema to JSON, with the commonest kinds first."""
-
-    def written(value: Any) -> Any:
-        if (kind := type(value)) in (str, int, bool, NoneType):
-            return value
-        if kind is list:
-            return list(map(written, value))
-        if issubclass(kind, union._Union):
-            fields = vars(value)
-            return {fields["_type"]: written(fields[str(fields["_type"])])}
-        if dataclasses.is_dataclass(kind):
-            return {name: written(getattr(value, name)) for name in _unset(kind)}
-        return anything(value)
-
-    return written
-
-
-def _make_values_directly(deserializer: Any) -> None:
+@replaces("torch/_export/serde/serialize.py", digest="3bb8f79ed6b2")
+def load_values_directly() -> None:
+    """Makes each node's fake tensor without going through the fake mode's dispatcher."""
+    deserializer: Any = serde.GraphModuleDeserializer
     through_the_dispatcher = deserializer.deserialize_tensor_meta
 
     def value(self: Any, stored: Any) -> Any:
