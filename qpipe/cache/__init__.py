@@ -1,1 +1,1 @@
-"""The content-addressed cache: keys, the store, and the lock file."""
+"""Caches each step's files under a key that is computed from the step's inputs."""

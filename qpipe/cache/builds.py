@@ -1,4 +1,4 @@
-"""Which entries each spec's builds have used. One cache serves all of a user's projects, and a push must not."""
+"""Records which entries each spec's builds used, so that a push sends one project's entries and no other's."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -17,14 +17,14 @@ class _Record(BaseModel):
 
     spec: Path
     text: str
-    """The digest of the spec's file."""
+    """This is the digest of the spec's file."""
     started_in: Path
     entries: list[Path]
-    """From the store's home."""
+    """The paths are relative to the store's home."""
 
 
 def record(store: Store, spec: Path, settings: Sequence[str], entries: Iterable[Path]) -> None:
-    """It replaces that of the last build with the same settings."""
+    """Replaces the record of the last build with the same settings."""
     if own := sorted(entry.relative_to(store.home) for entry in entries if entry.is_relative_to(store.home)):
         with suppress(OSError, ValueError):
             used = _Record(spec=_real(spec), text=file_digest(spec), started_in=Path.cwd(), entries=own)
@@ -33,12 +33,12 @@ def record(store: Store, spec: Path, settings: Sequence[str], entries: Iterable[
 
 
 def entries_of(store: Store, spec: Path) -> list[Path]:
-    """Those of its last build with each `--set`, the latest last."""
+    """Lists the entries of the spec's last build with each `--set`, the latest build last."""
     return [store.home / entry for used in _records(_folder(store, spec)) for entry in used.entries]
 
 
 def specs_of_project(store: Store, here: Path) -> list[Path]:
-    """The built specs in a folder, and those below it that are not another project's."""
+    """Lists the built specs in a folder, and those below it that are not another project's."""
 
     def belongs(used: _Record) -> bool:
         if not (used.spec.is_relative_to(here) and used.spec.is_file() and _root(used.spec.parent) == root):
@@ -51,7 +51,7 @@ def specs_of_project(store: Store, here: Path) -> list[Path]:
 
 
 def _records(folder: Path) -> list[_Record]:
-    """Not those from before the spec was last rewritten, when another project may have been in its place."""
+    """Reads the records since the spec's last edit. Before that, another project may have been in its place."""
     found = []
     for file in sorted(folder.glob("*"), key=last_used):
         with suppress(OSError, ValueError):
@@ -60,7 +60,7 @@ def _records(folder: Path) -> list[_Record]:
 
 
 def _root(folder: Path) -> Path | None:
-    """The repository or Python project that a folder is in. A home folder may be a repository, but is no project."""
+    """Finds the repository or Python project around a folder. A home folder may be a repository, but is no project."""
     marked = (x for x in (folder, *folder.parents) if any((x / mark).exists() for mark in _PROJECT_MARKS))
     return next((x for x in marked if x != Path.home()), None)
 
@@ -70,5 +70,5 @@ def _folder(store: Store, spec: Path) -> Path:
 
 
 def _real(spec: Path) -> Path:
-    """The file itself may be a link to a spec that projects share."""
+    """Resolves only the folder, since the file may be a link to a spec that projects share."""
     return spec.parent.resolve() / spec.name

@@ -1,4 +1,4 @@
-"""The code that a step may run: qpipe's own files, and the installed packages. Each is read once in a command."""
+"""Digests the code that a step may run, which is qpipe's files and the installed packages, once in a command."""
 
 import functools
 import re
@@ -12,30 +12,29 @@ from qpipe.cache.keys import PACKAGE, digest, search_path
 
 _EVERY_PACKAGE = "*"
 _RUN = re.compile(rb"(\n([^/,\n]*)[^\n]*(?:\n\2/[^\n]*)*+)")
-"""In a RECORD: the lines in a row that are of one top-level file or folder, and its name."""
+"""This matches the consecutive lines of a RECORD under one top-level file or folder, and that name."""
 
 
 @dataclass(frozen=True)
 class Package:
     name: str
     digest: str
-    """Of its version and its installer's digests of its files. A version may be built and installed twice."""
+    """The digest covers the version and the files' digests, since one version may be built twice."""
 
 
 @functools.cache
 def sources() -> dict[str, str]:
-    """By path within qpipe, since a checkout changes without a new version number."""
+    """Digests each of qpipe's own files, since a checkout changes without a new version number."""
     files = (path for path in visible_files(PACKAGE) if path.suffix in (".py", ".cpp"))
     return {"/".join(path.parts[len(PACKAGE.parts) :]): digest(path.read_bytes()) for path in files}
 
 
 def source_of(file: str | Path) -> str:
-    """The digest of one of those files."""
     return sources()[Path(file).relative_to(PACKAGE).as_posix()]
 
 
 def providers(name: str) -> list[Package]:
-    """The packages that can be imported under a top-level name, or are called so."""
+    """Lists the packages that have a name, or that can be imported under it."""
     return _installed().get(normalized(name), [])
 
 
@@ -48,7 +47,7 @@ def normalized(name: str) -> str:
 
 
 def everything() -> str:
-    """Changes when any of the code does."""
+    """Digests qpipe's files and all installed packages together."""
     return digest([sources(), package_digest(_EVERY_PACKAGE)])
 
 
@@ -72,7 +71,7 @@ def _installed() -> dict[str, list[Package]]:
 
 
 def _record(info: Path) -> tuple[bytes, set[str]]:
-    """The lines of its RECORD that every machine has, and the top-level files and folders that they are of."""
+    """Returns the lines of a RECORD that are the same on every machine, and the top-level names in them."""
     record = _read(info / "RECORD")
     if b".pyc," in record:
         record = b"\n".join(line for line in record.split(b"\n") if b".pyc," not in line)
@@ -96,5 +95,5 @@ def _top_levels(info: Path, entries: set[str]) -> set[str]:
 def _read(file: Path) -> bytes:
     try:
         return file.read_bytes()
-    except OSError:  # as from some system packages
+    except OSError:  # some system packages lack these files
         return b""

@@ -1,4 +1,4 @@
-"""What a folder holds, without what editors, file managers and Python leave lying about."""
+"""Lists a folder's contents, without the files that editors, file managers and Python leave there."""
 
 import os
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ def _is_visible(name: str) -> bool:
 
 
 def _below(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[tuple[Path, bool]]:
-    """Each path, and whether it is a folder. Links are followed, unless they lead back up."""
+    """Yields each path, and whether it is a folder. Links are followed, unless they lead back up."""
     above = (*above, folder)
     with os.scandir(folder) as listing:
         entries = [entry for entry in listing if _is_visible(entry.name)]

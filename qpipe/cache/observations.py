@@ -1,4 +1,4 @@
-"""The code that a job imported. An entry serves only while all of that is as it was."""
+"""Records the code that a job imported. A cache entry is valid only while all of that code is unchanged."""
 
 import json
 import os
@@ -14,15 +14,15 @@ from qpipe.jobs import READS
 
 class Observation(NamedTuple):
     kind: Literal["source", "package", "module"]
-    """A file of qpipe's, an installed package, or a file of Python that is neither."""
+    """A source is one of qpipe's files, a package is installed, and a module is any other Python file."""
     name: str
     digest: str | None
-    """None for a package that was looked for and is not installed."""
+    """The digest is None for a package that was looked for and is not installed."""
     folder: int | None = None
-    """Which of the job's code folders a module's path starts from, if it is relative."""
+    """A module's relative path starts from the job's code folder with this index."""
 
     def file(self, folders: list[Path]) -> Path:
-        """Of a module."""
+        """Returns a module's file."""
         return Path(self.name if self.folder is None else os.path.normpath(folders[self.folder] / self.name))
 
     def holds(self, folders: list[Path]) -> bool:
@@ -34,7 +34,7 @@ class Observation(NamedTuple):
             return False
 
     def change(self) -> str:
-        """Why a step runs again."""
+        """Says what changed, as the reason why a step runs again."""
         if self.kind == "source":
             return f"qpipe's {self.name} changed"
         if self.kind == "module":
@@ -66,8 +66,8 @@ def parse(saved: str | bytes) -> list[Observation]:
     return [Observation(*fields) for fields in json.loads(saved)]
 
 
-def hold(seen: Iterable[Observation], folders: list[Path]) -> bool:
-    """Not if they are damaged."""
+def are_current(seen: Iterable[Observation], folders: list[Path]) -> bool:
+    """Tells whether all the code is unchanged. A damaged observation counts as a change."""
     try:
         return all(x.holds(folders) for x in seen)
     except (LookupError, TypeError, AttributeError, ValueError):

@@ -1,6 +1,6 @@
-"""A second cache, which a team shares: read on a miss, and written on request.
+"""Reads a second cache, which a team shares, after a miss, and writes to it on request.
 
-`<key>.json` lists a key's entries with their observations, since HTTP cannot list a folder. `<key>/<name>.zip` is one.
+Each entry is `<key>/<name>.zip`. `<key>.json` lists them with their observations, since HTTP cannot list a folder.
 """
 
 import json
@@ -25,27 +25,27 @@ from qpipe.jobs import READS, REMOTE_VARIABLE
 from qpipe.text import without_credentials
 
 T = TypeVar("T")
-_PATIENCE = "QPIPE_REMOTE_TIMEOUT"
+_TIMEOUT_VARIABLE = "QPIPE_REMOTE_TIMEOUT"
 _DEFAULT_SECONDS = 10
 _SLOWEST_BYTES_PER_SECOND = 250_000
 _ENTRIES_PER_KEY = 16
 _FOLDER = "qpipe-2"
 _MARKER = "README.txt"
-"""Every push writes it. Whoever can read it knows that a name which is refused is merely absent."""
+"""Every push writes this file. Whoever can read it knows that a name which is refused is merely absent."""
 _PAUSES = 0.25, 0.5, 1
-"""The seconds before each further attempt at a transfer."""
+"""A transfer waits this many seconds before each retry."""
 
 
 class Unreachable(Exception):
-    """Its text is safe to show. That of the cause may not be, since it can quote a URL or a signature."""
+    """The remote failed. This message is safe to show, but its cause may quote a URL or a signature."""
 
 
-class RemoteError(Unreachable):
-    """A 403, which is also what a bucket says of a missing name to someone who may not list it."""
+class Forbidden(Unreachable):
+    """The server answered 403, as a bucket also does for a missing name if the user may not list it."""
 
 
 class Empty(Exception):
-    """Nothing shows that it was ever pushed to."""
+    """Nothing shows that the remote was ever pushed to."""
 
 
 class Damaged(Exception):
@@ -62,16 +62,16 @@ class Remote:
     def configured(cls) -> Self | None:
         if not (url := os.environ.get(REMOTE_VARIABLE, "").strip()):
             return None
-        seconds = os.environ.get(_PATIENCE) or str(_DEFAULT_SECONDS)
+        seconds = os.environ.get(_TIMEOUT_VARIABLE) or str(_DEFAULT_SECONDS)
         if not re.fullmatch(r"\d*\.?\d+", seconds):
-            raise UsageError(f'{_PATIENCE} is "{seconds}", which is not a number of seconds')
+            raise UsageError(f'{_TIMEOUT_VARIABLE} is "{seconds}", which is not a number of seconds')
         return cls(url if "://" in url else str(Path(url).expanduser().absolute()), float(seconds))
 
     def fetch(self, key: str, code_folders: list[Path], scratch: Path) -> Path | None:
-        """An entry that serves here, in a folder within `scratch`."""
+        """Downloads an entry that is valid on this machine, into a folder within `scratch`."""
         self._require_marker(scratch)
         listed = self._listed(key, scratch).items()
-        if not (name := next((x for x, seen in listed if observations.hold(_parsed(seen), code_folders)), None)):
+        if not (name := next((x for x, seen in listed if observations.are_current(_parsed(seen), code_folders)), None)):
             return None
         if not self._get(f"{key}/{name}.zip", archive := scratch / "entry.zip"):
             raise Damaged
@@ -83,12 +83,12 @@ class Remote:
             raise Damaged from None
         archive.unlink()
         # The list has no digest, so the entry's own observations decide.
-        if not (is_whole and observations.hold(observations.load(folder), code_folders)):
+        if not (is_whole and observations.are_current(observations.load(folder), code_folders)):
             raise Damaged
         return folder
 
     def send(self, key: str, entries: list[Path], scratch: Path, *, replace: bool) -> list[Path]:
-        """Gives those that were not there. The list goes last, so it never names an entry that is not whole."""
+        """Uploads and returns the missing entries. The list goes last, so it never names an incomplete entry."""
         try:
             listed = {} if replace else self._listed(key, scratch)
         except Damaged:
@@ -103,21 +103,21 @@ class Remote:
         return missing
 
     def prepare(self, scratch: Path) -> None:
-        """For a push. A folder is made, but a bucket has to exist."""
+        """Writes the marker before a push. It creates a missing folder, but a bucket has to exist."""
         if self._is_folder:
             self._in_time(lambda: Path(self._url).mkdir(parents=True, exist_ok=True), Path(os.devnull))
         (scratch / _MARKER).write_text("This is a remote cache of qpipe's, which `qpipe cache push` fills.\n")
         self._put(scratch / _MARKER, _MARKER)
 
     def _require_marker(self, scratch: Path) -> None:
-        """Otherwise a wrong address, or a user who may read nothing, would look like one miss after another."""
+        """Reads the marker, so that a wrong address or a lack of rights does not look like a series of misses."""
         if not (self._is_folder or self._is_marked):
             if not self._get(_MARKER, scratch / _MARKER, may_be_hidden=not self.is_read_only):
                 raise Empty
             self._is_marked = True
 
     def _listed(self, key: str, scratch: Path) -> dict[str, str]:
-        """The observations of each entry by its name, the newest first."""
+        """Returns each entry's observations by its name, the newest first."""
         if not self._get(f"{key}.json", file := scratch / "list.json"):
             return {}
         with suppress(ValueError, LookupError, TypeError):
@@ -127,7 +127,7 @@ class Remote:
         raise Damaged
 
     def _get(self, name: str, file: Path, *, may_be_hidden: bool = True) -> bool:
-        """Whether it is there."""
+        """Downloads a file, and returns whether it exists."""
 
         def get() -> bool:
             system, path = self._place(name)
@@ -143,7 +143,7 @@ class Remote:
 
         try:
             return self._in_time(get, file)
-        except RemoteError:
+        except Forbidden:
             if may_be_hidden:
                 return False
             raise
@@ -180,7 +180,7 @@ class Remote:
         return found
 
     def _in_time(self, transfer: Callable[[], T], file: Path) -> T:
-        """The limit grows with the file. Nothing can stop a transfer that passes it, so its thread is left behind."""
+        """Runs a transfer with a time limit that grows with the file. A late one cannot be stopped, and is left."""
         result = Future[T]()
 
         def run() -> None:
@@ -210,21 +210,21 @@ def _with_retries(transfer: Callable[[], T]) -> T:
         try:
             return transfer()
         except Exception as error:
-            if not _may_pass(error):
+            if not _is_transient(error):
                 raise
         time.sleep(pause)
     return transfer()
 
 
-def _may_pass(error: Exception) -> bool:
-    """A busy server or a broken connection, as opposed to an answer."""
+def _is_transient(error: Exception) -> bool:
+    """Tells a busy server or a broken connection from a definite answer."""
     if status := _status(error):
         return status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
     return not isinstance(error, Unreachable | PermissionError | ValueError)
 
 
 def _s3_response(error: Exception) -> dict[str, Any]:
-    """s3fs raises a plain OSError from botocore's error, which has the server's answer."""
+    """Finds the server's answer in botocore's error, which s3fs wraps in a plain OSError."""
     response = getattr(error.__cause__, "response", None)
     return response if isinstance(response, dict) else {}
 
@@ -246,7 +246,7 @@ def _explained(error: Exception) -> Unreachable:
     if code == "NoSuchBucket":
         return Unreachable("there is no such bucket")
     if status:  # wrong or expired credentials are a 403 too, with another code
-        kind = RemoteError if status == HTTPStatus.FORBIDDEN and code in (None, "AccessDenied") else Unreachable
+        kind = Forbidden if status == HTTPStatus.FORBIDDEN and code in (None, "AccessDenied") else Unreachable
         return kind(f"HTTP status {status}" + (f", {code}" if code else ""))
     if isinstance(error, OSError) and error.errno and error.errno > 0:
         return Unreachable(os.strerror(error.errno))
@@ -254,7 +254,7 @@ def _explained(error: Exception) -> Unreachable:
 
 
 class Reader:
-    """One command's use of a remote. Whatever goes wrong there is a miss, and is said once."""
+    """Reads a remote for one command. Any failure is a miss, and only the first is reported."""
 
     def __init__(self, remote: Remote, local: store.Store, say: Callable[[str], None]) -> None:
         self._remote, self._local, self._say = remote, local, say
@@ -290,7 +290,7 @@ def writable() -> Remote:
 
 
 def push(local: store.Store, entries: list[Path], remote: Remote, scratch: Path) -> list[Path]:
-    """Send those of the entries that could serve elsewhere. Gives those that were not there."""
+    """Sends the entries that another machine could use, and returns those that the remote lacked."""
     sent = []
     try:
         remote.prepare(scratch)

@@ -1,4 +1,4 @@
-"""The cache on disk: `entries/<key>/<digest>/` holds one step's files.
+"""Keeps the cache on disk, with one step's files in each folder `entries/<key>/<digest>/`.
 
 An entry never changes but for its log, appears in one rename, and is named by the digest of its contents. A key has
 several entries when its runs imported other code, or when the user's code gave something else. Whatever goes wrong
@@ -27,7 +27,7 @@ from qpipe.text import without_credentials
 
 DEFAULT_LIMIT = 10 << 30
 UNSHARED = "own-"
-"""What a key starts with, if its entries have to stay on this machine."""
+"""A key starts with this if its entries have to stay on this machine."""
 _CIRCUMSTANCES = (READS, LINES)
 _SECONDS_BETWEEN_PRUNES = 600
 _IN_USE_SECONDS = 3600
@@ -43,7 +43,7 @@ def default_folder() -> Path:
 
 
 def identity(folder: Path) -> str:
-    """Of what a step gave, whatever it read for that. So the steps after it hit if it gives the same again."""
+    """Digests a step's results and not what it read, so that later steps stay cached if it gives the same again."""
     aside = [folder / name for name in (LOG, *_CIRCUMSTANCES)]
     files = sorted(path for path in folder.rglob("*") if path.is_file() and path not in aside)
     return digest([(path.relative_to(folder).as_posix(), file_digest(path)) for path in files])
@@ -79,7 +79,7 @@ class Store:
         self.home = root / "qpipe-store"
 
     def _entries(self, key: str) -> Iterator[tuple[Path, list[Observation]]]:
-        """Those under a key, last used first. They may yet be damaged."""
+        """Yields the entries under a key, most recently used first, without checking their digests."""
         for folder in sorted((self.home / "entries" / key).glob("*"), key=last_used, reverse=True):
             try:
                 yield folder, observations.load(folder)
@@ -89,13 +89,13 @@ class Store:
     def find(self, key: str, code_folders: list[Path]) -> Artifact | None:
         with suppress(OSError):
             for folder, seen in self._entries(key):
-                if observations.hold(seen, code_folders) and (entry := self.intact(folder)):
+                if observations.are_current(seen, code_folders) and (entry := self.intact(folder)):
                     _touch(folder)
                     return entry
         return None
 
     def intact(self, folder: Path) -> Artifact | None:
-        """A damaged entry is removed."""
+        """Checks an entry's digest, and removes the entry if it is damaged."""
         with suppress(OSError):
             if entry_name(folder, gave := identity(folder)) == folder.name:
                 return Artifact(folder, gave)
@@ -103,12 +103,12 @@ class Store:
         return None
 
     def changes(self, key: str, code_folders: list[Path]) -> list[str]:
-        """Why the entry that was last used under a key does not serve."""
+        """Says why the most recently used entry under a key is no longer valid."""
         seen = next((seen for folder, seen in self._entries(key) if self.intact(folder)), [])
         return [x.change() for x in seen if not x.holds(code_folders)]
 
     def add(self, key: str, folder: Path) -> Artifact:
-        """Move a finished folder in. If the cache cannot take it, it serves from where it is."""
+        """Moves a finished folder in. If the cache cannot take it, the folder is used where it is."""
         gave = identity(folder)
         entry = self.home / "entries" / key / entry_name(folder, gave)
         try:
@@ -124,7 +124,7 @@ class Store:
         return Artifact(entry, gave)
 
     def _replace_log(self, folder: Path, entry: Path) -> None:
-        """Code that gave the same as before may have printed something else."""
+        """Keeps the newer log, since code that gave the same result may have printed something else."""
         with self._aside() as aside:
             Path(shutil.copy(folder / LOG, aside)).replace(entry / LOG)
 
@@ -139,7 +139,7 @@ class Store:
 
     @contextmanager
     def _aside(self) -> Iterator[Path]:
-        """A scratch folder on the cache's own file system, from which a rename is atomic."""
+        """Makes a scratch folder on the cache's own file system, from which a rename is atomic."""
         (self.home / "partial").mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=self.home / "partial", ignore_cleanup_errors=True) as folder:
             yield Path(folder)
@@ -151,7 +151,7 @@ class Store:
 
     @contextmanager
     def lock(self, key: str) -> Iterator[None]:
-        """Saves doing one step twice. Correctness does not depend on it, so a read-only cache goes without."""
+        """Keeps two commands from running one step. That only saves time, so a read-only cache needs no lock."""
         from filelock import FileLock  # slow to import, and only a miss needs it
 
         with ExitStack() as held:
@@ -160,7 +160,7 @@ class Store:
             yield
 
     def recall(self, name: str) -> dict[str, dict[str, str]]:
-        """The inputs of each step in the last build of a spec, for `qpipe plan` to compare with."""
+        """Returns the inputs of each step in the last build of a spec, for `qpipe plan` to compare with."""
         with suppress(OSError, ValueError):
             steps = json.loads((self.home / "history" / digest(name)).read_bytes())
             return {step: dict(inputs) for step, inputs in dict(steps).items()}
@@ -172,7 +172,7 @@ class Store:
             (self.home / "history" / digest(name)).write_text(json.dumps(steps))
 
     def shareable(self, entries: Iterable[Path]) -> dict[str, list[Path]]:
-        """By key, those of the entries that are whole and could serve on another machine."""
+        """Groups by key the entries that are intact and that another machine could use."""
         found: dict[str, list[Path]] = {}
         for folder in dict.fromkeys(entries):
             if not (key := folder.parent.name).startswith(UNSHARED) and folder.is_dir() and self.intact(folder):
@@ -180,7 +180,7 @@ class Store:
         return found
 
     def mark_for_sending(self, key: str, *, marked: bool = True) -> None:
-        """A remote that lists an entry is otherwise trusted to have it."""
+        """Makes the next push send a key's entries, even if the remote lists them already."""
         with suppress(OSError):
             if marked:
                 (self.home / "resend").mkdir(parents=True, exist_ok=True)
@@ -192,7 +192,7 @@ class Store:
         return (self.home / "resend" / key).exists()
 
     def usage(self) -> dict[Path, int]:
-        """The size of each entry, least recently used first."""
+        """Returns the size of each entry, least recently used first."""
         return {folder: _size(folder) for folder in sorted(self.home.glob("entries/*/*"), key=last_used)}
 
     def prune(self, limit: int, spare_seconds: float = 0) -> None:
@@ -207,7 +207,7 @@ class Store:
                 shutil.rmtree(abandoned, ignore_errors=True)
 
     def prune_if_due(self, limit: int) -> None:
-        """Measuring a large cache takes seconds, which most builds should not pay."""
+        """Prunes only now and then, since measuring a large cache takes seconds."""
         stamp = self.home / f"pruned-to-{limit}"
         if not 0 <= time.time() - last_used(stamp) < _SECONDS_BETWEEN_PRUNES:
             with suppress(OSError):
