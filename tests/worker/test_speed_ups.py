@@ -90,6 +90,24 @@ def test_a_patch_waits_for_its_module(upstream):
     assert seen == [1, 1]
 
 
+BACKENDS_ON_DEMAND = """
+import sys
+from qpipe.worker.toolchain import patterns, speed_ups
+speed_ups.import_torch(), speed_ups.import_toolchain(), speed_ups.import_backends()
+assert not {"executorch.backends.arm", "executorch.backends.xnnpack"} & set(sys.modules)
+from executorch.backends.xnnpack._passes import ConvertToSDPAPass, ConvertToUpsampleBilinear2d
+from executorch.backends.xnnpack.quantizer.xnnpack_quantizer_utils import _do_annotate_conv_bn
+from torchao.quantization.pt2e.qat_utils import _fold_conv_bn_qat_helper
+patched = ConvertToSDPAPass.call, ConvertToUpsampleBilinear2d.call, _do_annotate_conv_bn, _fold_conv_bn_qat_helper
+assert {function.__module__ for function in patched} == {patterns.__name__}
+"""
+
+
+@pytest.mark.slow
+def test_a_backend_is_patched_only_once_something_imports_it():
+    subprocess.run([sys.executable, "-c", BACKENDS_ON_DEMAND], check=True)
+
+
 def test_the_setting_is_part_of_every_key(monkeypatch):
     def surroundings(setting):
         monkeypatch.setenv("QPIPE_SPEED_UPS", setting)
