@@ -1,23 +1,26 @@
 """Reads samples from WAV files. Nothing is resampled or mixed, since the device would not do it in the same way."""
 
 import math
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import numpy as np
 import soundfile
 
 from qpipe.errors import UsageError, listing
 from qpipe.text import with_folder
-from qpipe.worker.frontend.data import riff, sequences
+from qpipe.worker.frontend.data import sequences
 from qpipe.worker.frontend.data.query import Query
 from qpipe.worker.frontend.data.records import Array, Record
 
 SUFFIXES = (".wav", ".wave")
 _HIGHEST_PEAK = 2
 _COPY_AGAIN = "copy it again, or remove it"
+_LEFT_OPEN = 0x7FFF_0000
+"""Programs that write to a pipe cannot know the length, and give one from here up."""
 
 
 class Sounds:
@@ -107,7 +110,7 @@ def _as_codes(frames: Array, dtype: str, file: Path) -> Array:
 def _opened(file: Path) -> Iterator[Any]:
     try:
         with file.open("rb") as stream:
-            if missing := riff.missing_bytes(stream):
+            if missing := _missing_bytes(stream):
                 message = f"{with_folder(file)} was cut short: it lacks {missing:,} bytes that its header promises"
                 raise UsageError(message, hint=_COPY_AGAIN)
             stream.seek(0)
@@ -117,3 +120,24 @@ def _opened(file: Path) -> Iterator[Any]:
         raise UsageError(f"cannot read the sound {with_folder(file)}: {error.strerror}") from None
     except soundfile.LibsndfileError as error:
         raise UsageError(f"cannot read the sound {with_folder(file)}: {error.error_string}") from None
+
+
+def _missing_bytes(stream: IO[bytes]) -> int:
+    """Counts the bytes of sound that the header promises and the file lacks. A file of another format lacks none.
+
+    libsndfile reads such a file without an error. Its log does mention it, but a long comment fills the log first.
+    """
+    end = stream.seek(0, os.SEEK_END)
+    stream.seek(0)
+    if (magic := stream.read(12)[:4]) not in (b"RIFF", b"RIFX", b"RF64"):
+        return 0
+    order: Literal["big", "little"] = "big" if magic == b"RIFX" else "little"
+    long_size = 0
+    while len(header := stream.read(8)) == 8:
+        name, size, start = header[:4], int.from_bytes(header[4:], order), stream.tell()
+        if name == b"ds64":
+            long_size = int.from_bytes(stream.read(16)[8:], order)
+        if name == b"data":
+            return max(0, start + (size if size < _LEFT_OPEN else long_size) - end)
+        stream.seek(start + size + size % 2)
+    return 0
