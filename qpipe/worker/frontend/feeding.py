@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from qpipe.errors import UsageError, suggest
 from qpipe.facts import Port
@@ -48,15 +48,13 @@ def untied(graph: GraphModule, method: ProgramSignature, fed: set[str]) -> dict[
     """
     placeholders = graph.graph.find_nodes(op="placeholder")
     free = {node: port for node, port in zip(placeholders, method.inputs, strict=True) if port.label not in fed}
-    sources: dict[Node, set[Node]] = {}
-    for node in graph.graph.nodes:
-        sources[node] = {node} if node.op == "placeholder" else {x for y in node.all_input_nodes for x in sources[y]}
     found = {}
     for result, output in reversed(list(zip(graphs.outputs(graph), method.outputs, strict=True))):
+        sources = set(placeholders).intersection(graphs.reachable(result, lambda x: x.all_input_nodes))
         for node, port in reversed(free.items()):
             is_unlike = port.shape != method.inputs[0].shape and len(method.outputs) > 1
             is_likely = (is_unlike or _NAMES_OF_STATE.search(port.name)) and "float" in port.dtype and not port.varies
-            if is_likely and not output.feeds and _kind(port) == _kind(output) and {node} < sources[result]:
+            if is_likely and not output.feeds and _kind(port) == _kind(output) and {node} < sources:
                 found[output.label] = free.pop(node).label
                 break
     return dict(reversed(found.items()))
