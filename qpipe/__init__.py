@@ -27,7 +27,7 @@ del globals()["sweep"]
 
 
 def __getattr__(name: str) -> Any:
-    """The API loads on first use, so that `qpipe --help` and the worker do not pay for it."""
+    """Loads the API on first use, so that `qpipe --help` and the worker do not pay for it."""
     if name not in __all__:
         raise AttributeError(f"module 'qpipe' has no attribute {name!r}")
     from qpipe.host import platforms

@@ -59,13 +59,13 @@ class UsageError(QpipeError):
 
 
 class ToolError(QpipeError):
-    """A tool is missing, or the lock file does not match."""
+    """Reports a missing tool, or a lock file that does not match."""
 
     exit_status = 3
 
 
 class StageError(QpipeError):
-    """The model or the toolchain failed during a stage."""
+    """Reports that the model or the toolchain failed during a stage."""
 
     exit_status = 4
 
@@ -75,7 +75,7 @@ KILLS = tuple(x for x in signal.Signals if x.name in ("SIGKILL", "SIGTERM", "SIG
 
 
 class Interruption(StageError):
-    """A step was stopped by a kill, a full disk or a time limit, which says nothing about its input."""
+    """Reports that a kill, a full disk or a time limit stopped a step, which says nothing about the step's input."""
 
 
 class Killed(BaseException):

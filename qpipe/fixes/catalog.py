@@ -98,7 +98,7 @@ def undecided(spec: Spec, target: Profile) -> list[Declaration]:
 
 
 def validate(wanted: FixesSpec) -> None:
-    """The names in the spec. The values of options are for the worker, which has their types."""
+    """Refuses unknown fixes and options. The worker checks the values of options, since it has their types."""
     named: list[tuple[Key, object]] = [(("enable", index), name) for index, name in enumerate(wanted.enable)]
     named += [(("disable", index), name) for index, name in enumerate(wanted.disable)]
     if all(isinstance(fix, str) for fix in wanted.enable):

@@ -1,4 +1,4 @@
-"""Holds what a pass declares, in a form that the driver can read without importing the pass and torch with it."""
+"""Holds what a pass declares as plain data, which the driver can read without importing the pass and torch with it."""
 
 import inspect
 from collections.abc import Set
@@ -15,7 +15,7 @@ class Option(Facts):
 
 
 class Declaration(Facts):
-    """Its fields are those of `Pass`."""
+    """Records the attributes of a pass, which `Pass` describes."""
 
     name: str
     reference: str

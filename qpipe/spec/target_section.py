@@ -51,7 +51,6 @@ class TargetSpec(Section):
 
     @property
     def core(self) -> str | None:
-        """Names the Cortex-M that runs whatever is not delegated."""
         return self.family.core(self)
 
     @property

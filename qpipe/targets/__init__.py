@@ -58,7 +58,7 @@ def delegate_kinds() -> dict[str, DelegateKind]:
 
 
 def delegate_kind(id: str) -> DelegateKind:
-    """A kind that no target declares has no support, so it can be neither read nor run."""
+    """Finds a kind by its id. One that no target declares has no support, so it can be neither read nor run."""
     return delegate_kinds().get(id) or DelegateKind(id)
 
 

@@ -50,7 +50,7 @@ class Capabilities(BaseModel):
 
 
 class CompilerSettings(BaseModel):
-    """A backend's compiler gets these in the serialize stage."""
+    """Holds the settings that a backend's compiler gets in the serialize stage."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
@@ -60,7 +60,7 @@ class CompilerSettings(BaseModel):
 
 
 class HostDriver(Protocol):
-    """With this on the host, the runtime in ExecuTorch's wheel runs a delegate that qpipe would otherwise emulate."""
+    """Lets the runtime in ExecuTorch's wheel run a delegate that qpipe would otherwise emulate."""
 
     name: str
 
@@ -145,7 +145,7 @@ class NpuSetting:
 
 @dataclass(frozen=True)
 class Target:
-    """A plugin adds one through the entry point `qpipe.targets`."""
+    """Describes hardware to build for. A plugin adds a target through the entry point `qpipe.targets`."""
 
     name: str
     family: str

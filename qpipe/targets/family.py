@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Family:
-    """The base class stands for a plugin's own family, of which nothing is known but what its targets say."""
+    """Describes a family of targets. The base class itself stands for a plugin's family, of which nothing is known."""
 
     name: ClassVar[str] = ""
     targets: ClassVar[tuple[Target, ...]] = ()
@@ -52,7 +52,7 @@ class Family:
         return []
 
     def memory_limits(self, section: "TargetSpec", seen: Collection[int]) -> list[dict[str, Any]]:
-        """Lists those that a goal tries last, given the sizes of scratch that it has seen."""
+        """Lists the changes that a goal tries last, given the sizes of scratch that it has seen."""
         return []
 
     def core(self, section: "TargetSpec") -> str | None:

@@ -30,7 +30,7 @@ def _driver() -> str | None:
 
 
 class Vulkan:
-    """VGF runs natively with Arm's emulation layer and a Vulkan driver."""
+    """Runs VGF natively, with Arm's emulation layer and a Vulkan driver."""
 
     name = "Vulkan"
 
@@ -41,7 +41,6 @@ class Vulkan:
         return bool(_layer() and _driver())
 
     def library_path(self) -> dict[str, str]:
-        """The dynamic loader reads this only when a process starts."""
         if not (layer := _layer()):
             return {}
         return {
