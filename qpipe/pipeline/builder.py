@@ -21,7 +21,6 @@ from qpipe.facts.search import GoalChoice
 from qpipe.host.client import SERVER
 from qpipe.jobs import DUMPS, LINES, LOG, Artifact, Job
 from qpipe.pipeline import graph, plan, reruns, steps
-from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.graph import F, Request, Step
 from qpipe.pipeline.project import Project
 from qpipe.pipeline.session import Cancelled, Result, Session
@@ -183,7 +182,7 @@ class Build:
             if self._cancelled.is_set():
                 raise Cancelled
             if self.timeout and sum(list(self._seconds.values())) > self.timeout:
-                raise TimeLimit(f"it passed the time limit of {self.timeout:g} s")
+                raise reruns.TimeLimit(f"it passed the time limit of {self.timeout:g} s")
 
         if step in self.supplied:
             return self.supplied[step]

@@ -21,7 +21,7 @@ from qpipe.host.client import SERVER
 from qpipe.host.cores import Cores
 from qpipe.jobs import LOG, Artifact, Job
 from qpipe.pipeline import reruns
-from qpipe.pipeline.failures import Failures, Watch
+from qpipe.pipeline.reruns import Watch
 from qpipe.spec.fields import Size
 
 
@@ -75,7 +75,7 @@ class Session:
         shared = remote.Remote.configured() if cache else None
         self._remote = shared and remote.Reader(shared, self.store, self.progress.say)
         self._cores = Cores(jobs)
-        self.failures, self.given = Failures(), reruns.Given()
+        self.history = reruns.History()
         self.may_be_idle: bool | None = None
         """This says whether the user's code may be all that has to run. The first build to run any finds out."""
         self._turns = defaultdict[str, threading.Lock](threading.Lock)  # a read-only cache has no locks
@@ -118,7 +118,7 @@ class Session:
         """
         started = time.perf_counter()
         keyed = reruns.keyed(job, declared)
-        key, inputs, folders = keyed.key, keyed.inputs, keyed.folders
+        key, inputs = keyed.key, keyed.inputs
 
         def produce(folder: Path) -> None:
             if before:
@@ -126,7 +126,7 @@ class Session:
             if any(value == self._promised for _, value in keys.leaves(job) if isinstance(value, Artifact)):
                 with suppress(FileExistsError):
                     self._promised.folder.symlink_to(self.shim().folder)
-            with self.failures.once(key, folders, watch) if keep else nullcontext(watch) as watching:
+            with self.history.fail_once(keyed, watch) if keep else nullcontext(watch) as watching:
                 self._work(job, name or job.kind(), stage, folder, watching)
             if changed := [field for field, text in keys.describe(job, keyed.further).items() if text != inputs[field]]:
                 raise UsageError(f"{changed[0]} changed while it was being read", hint="run the command again")
@@ -134,13 +134,13 @@ class Session:
         def obtain() -> tuple[Artifact, bool]:
             if keyed.always_runs:
                 return self._made(key, produce), False
-            return self._through_cache(key, folders, produce)
+            return self._through_cache(key, keyed.folders, produce)
 
         if not keep:
             produce(folder := self.new_folder())
             artifact, cached = Artifact(folder, store.identity(folder)), False
         else:
-            artifact, cached = self.given.once(job.kind(), keyed, obtain) if keyed.has_user_code else obtain()
+            artifact, cached = self.history.run_once(job.kind(), keyed, obtain) if keyed.has_user_code else obtain()
         self.entries.add(artifact.folder)
         return Result(artifact, inputs, cached, time.perf_counter() - started)
 

@@ -20,7 +20,6 @@ from qpipe.host.tools import versions
 from qpipe.jobs import Artifact
 from qpipe.pipeline import inputs, project, reruns, steps
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.failures import Failures
 from qpipe.pipeline.graph import Step
 from qpipe.pipeline.session import Cancelled, Result, Session
 from qpipe.spec.fields import Reference
@@ -150,9 +149,9 @@ def _with_contents(path: Path) -> list[Path]:
 
 
 @functools.lru_cache(8)
-def _memory_of(sweep: str) -> tuple[Failures, reruns.Given]:
+def _history_of(sweep: str) -> reruns.History:
     """Holds what a sweep's trials share on a worker, where each has a session of its own."""
-    return Failures(), reruns.Given()
+    return reruns.History()
 
 
 def _attempt_on_worker(
@@ -169,9 +168,7 @@ def _attempt_on_worker(
     # This worker may have joined after the sweep began.
     _require_toolchain(f"{get_worker().name} ({get_worker().address})", toolchain(tools), wanted)
     with tempfile.TemporaryDirectory(prefix="qpipe-trial-") as name, Session() as session:
-        failures, earlier = _memory_of(sweep)
-        session.failures = dataclasses.replace(failures, home=Path(name))
-        session.given = dataclasses.replace(earlier, home=Path(name))
+        session.history = dataclasses.replace(_history_of(sweep), home=Path(name))
         for folder in folders:
             Path(name, folder).mkdir(parents=True, exist_ok=True)
         for (relative, mode), data in zip([*names, (_SPEC, 0o644)], [*contents, spec], strict=True):

@@ -10,8 +10,8 @@ from qpipe.errors import StageError, UsageError
 from qpipe.outputs import publish
 from qpipe.outputs.folder import Content
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.failures import TimeLimit
 from qpipe.pipeline.project import Project
+from qpipe.pipeline.reruns import TimeLimit
 from qpipe.pipeline.tuner import Tuner
 from qpipe.pipeline.tuner.trials import describe
 from qpipe.report.documents import Report

@@ -9,7 +9,7 @@ import pytest
 
 from qpipe import StageError, UsageError
 from qpipe.cache.store import Store
-from qpipe.pipeline.failures import TimeLimit
+from qpipe.pipeline.reruns import TimeLimit
 from qpipe.pipeline.session import Session
 from tests.pipeline.trivial import Answer, Echo, Wide
 from tests.support import Steps, wait_for

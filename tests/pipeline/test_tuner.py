@@ -12,7 +12,7 @@ from qpipe.facts.search import GoalChoice, SearchFacts
 from qpipe.host.disk import Full
 from qpipe.pipeline import project, steps
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.failures import TimeLimit
+from qpipe.pipeline.reruns import TimeLimit
 from qpipe.pipeline.session import Session
 from qpipe.pipeline.tuner import Tuner
 from qpipe.pipeline.tuner.trials import TrialBuild
