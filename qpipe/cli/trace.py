@@ -16,8 +16,8 @@ def trace(
     from qpipe.report.views import tracing
 
     with Session(progress=cli.progress(verbose)) as session:
-        build = Tuner(Build(project.load(spec, settings or ()), session)).tune(stop_early=False)
-        build.verify(stop_early=False)
+        build = Tuner(Build(project.load(spec, settings or ()), session, stop_early=False)).tune()
+        build.verify()
         facts = build.need(steps.trace).only(build.need(steps.serialize).choose(method))
         if as_json:
             cli.show_json(tracing.document(facts, build.spec))

@@ -38,6 +38,8 @@ class Build:
     session: Session
     _: KW_ONLY
     strict: bool = False
+    stop_early: bool = True
+    """A failed check then stops the build before the slow lowering. After that, more evidence comes cheaply."""
     timeout: float | None = None
     dump: bool = False
     """If this is set, the steps keep the graph after each pass."""
@@ -105,24 +107,21 @@ class Build:
                 self.session.progress.say(f"warning: report.html has no layers, because {error.message}")
         return verdict
 
-    def verify(self, *, stop_early: bool = True) -> Verdict:
+    def verify(self) -> Verdict:
         try:
-            is_complete = self.advance(steps.JUDGED, stop_early)
+            is_complete = self.advance(steps.JUDGED)
         finally:
             self.remember()
         self.evidence.why_missing = "verification is off" if is_complete else "the build stopped at an earlier error"
         return self.verdict()
 
-    def advance(self, goals: Iterable[Step[Facts]], stop_early: bool) -> bool:
-        """Runs the wanted goals and their ancestors, and returns whether the build may go on.
-
-        With `stop_early`, a failed check stops it before the slow lowering. After that, more evidence comes cheaply.
-        """
+    def advance(self, goals: Iterable[Step[Facts]]) -> bool:
+        """Runs the wanted goals and their ancestors, and returns whether the build may go on."""
         for wave in graph.waves(goals, self.spec):
             if not self._has_stopped and (left := [step for step in wave if step not in self.results]):
-                self._run_wave(left, stop_early)
-                self._has_stopped = self._is_doomed(stop_early)
-        self._has_stopped = self._has_stopped or self._is_doomed(stop_early)  # a trial may have run every step
+                self._run_wave(left)
+                self._has_stopped = self._is_doomed()
+        self._has_stopped = self._has_stopped or self._is_doomed()  # a trial may have run every step
         return not self._has_stopped
 
     def remember(self) -> None:
@@ -156,17 +155,17 @@ class Build:
             code_folders = keys.code_folders(job)
             yield from ((seen, code_folders) for seen in observations.load(folder) if seen.kind == "module")
 
-    def _is_doomed(self, stop_early: bool) -> bool:
-        return stop_early and steps.lower not in self.results and not self.verdict().passed
+    def _is_doomed(self) -> bool:
+        return self.stop_early and steps.lower not in self.results and not self.verdict().passed
 
-    def _run_wave(self, wave: list[Step[Facts]], stop_early: bool) -> None:
+    def _run_wave(self, wave: list[Step[Facts]]) -> None:
         """Runs the steps side by side, and cancels the others if the first one dooms the build."""
         first, *others = wave
         with ThreadPoolExecutor() as threads:
             beside = {step: threads.submit(self._execute, step) for step in others}
             try:
                 self.need(first)
-                if others and not self._is_doomed(stop_early):
+                if others and not self._is_doomed():
                     for step, future in beside.items():
                         self._record(step, future.result())
             finally:

@@ -20,7 +20,7 @@ class Tuner:
     locked_precision: Precision | None = None
     locked_goal: GoalChoice | None = None
 
-    def tune(self, *, stop_early: bool = True) -> Build:
+    def tune(self) -> Build:
         """Returns the winning build, ready to be verified. A model that already fails a check is not searched."""
         spec = self.build.spec
         if self.build.strict and not spec.verify.enabled:
@@ -28,9 +28,9 @@ class Tuner:
             hint = "a program that has not been run cannot pass every check; remove one of the two"
             raise UsageError("--strict and `verify: off` exclude each other", hint=hint, location=where)
         try:
-            if "auto" in spec.schemes and self.build.advance(steps.BEFORE_QUANTIZING, stop_early):
+            if "auto" in spec.schemes and self.build.advance(steps.BEFORE_QUANTIZING):
                 self.build = self._with_precision()
-            if spec.goal and self.build.advance(steps.BEFORE_LOWERING, stop_early):
+            if spec.goal and self.build.advance(steps.BEFORE_LOWERING):
                 self.build = self._with_goal(spec.goal)
         except BaseException:
             self.build.remember()
