@@ -11,7 +11,6 @@ from qpipe.facts.search import SearchFacts
 from qpipe.host.tools import versions
 from qpipe.outputs.lock_file import Lock
 from qpipe.pipeline.builder import Build
-from qpipe.pipeline.inputs import imported_files, named_paths
 from qpipe.pipeline.project import absolute
 from qpipe.report.assemble import applied_fixes
 from qpipe.report.flat import flatten
@@ -26,9 +25,9 @@ _OF_FIRMWARE = {"overlay", "constant_methods"}
 def describe(build: Build, earlier: Lock | None = None) -> Lock:
     """Describes as much of a build as has run. Any files that an `earlier` lock names are digested too."""
     spec, home = build.project.spec, build.project.path.parent
-    paths = [path for section in _DECIDE_THE_BYTES for path in named_paths(getattr(spec, section))]
+    paths = [path for section in _DECIDE_THE_BYTES for path in keys.named_files(getattr(spec, section)).values()]
     paths += filter(Path.exists, (absolute(home / name) for name in (earlier.inputs if earlier else ())))
-    inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in {*paths, *imported_files(build)}}
+    inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in {*paths, *build.imported_files()}}
     tools, program = versions(spec.target.family.tools), build.evidence.get(ProgramFacts)
     # Defaults are left out, so that a setting added by a later release does not break an old lock.
     included: dict[str, Any] = dict.fromkeys(_DECIDE_THE_BYTES, True) | {"firmware": _OF_FIRMWARE}

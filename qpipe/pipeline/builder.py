@@ -155,6 +155,10 @@ class Build:
             code_folders = keys.code_folders(job)
             yield from ((seen, code_folders) for seen in observations.load(folder) if seen.kind == "module")
 
+    def imported_files(self) -> list[Path]:
+        """Lists the modules that the user's code imported, except those of installed packages."""
+        return [seen.file(folders) for seen, folders in self.modules() if seen.folder is not None]
+
     def _is_doomed(self) -> bool:
         return self.stop_early and steps.lower not in self.results and not self.verdict().passed
 
@@ -211,7 +215,7 @@ class Build:
     def _may_be_idle(self) -> bool:
         if self.session.may_be_idle is None:
             SERVER.start(backends=False)  # which loads torch meanwhile
-            self.session.may_be_idle = self.session.has_remote or plan.is_up_to_date(self.project, self.session.store)
+            self.session.may_be_idle = bool(self.session.remote or plan.is_up_to_date(self.project, self.session.store))
         return self.session.may_be_idle
 
     def _lines(self) -> Lines:

@@ -18,7 +18,7 @@ class Request:
     """Holds everything that a job is made from, besides its parents' artifacts."""
 
     spec: Spec
-    shim: Callable[[], Artifact]
+    shim: Artifact
     runner_folder: str = ""
     """`verify.command` starts in this folder."""
     dump: bool = False

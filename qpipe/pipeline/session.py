@@ -73,7 +73,7 @@ class Session:
         self._scratch = tempfile.TemporaryDirectory(prefix="qpipe-", ignore_cleanup_errors=True)
         self.store = Store(store.default_folder() if cache else Path(self._scratch.name))
         shared = remote.Remote.configured() if cache else None
-        self._remote = shared and remote.Reader(shared, self.store, self.progress.say)
+        self.remote = shared and remote.Reader(shared, self.store, self.progress.say)
         self._cores = Cores(jobs)
         self.history = reruns.History()
         self.may_be_idle: bool | None = None
@@ -83,7 +83,8 @@ class Session:
         """These are the folders of the jobs that it has run or found."""
         self._grew = False
         self._shim: Artifact | None = None
-        self._promised = Artifact(Path(self._scratch.name, "shim"), shim_key())
+        self.promised_shim = Artifact(Path(self._scratch.name, "shim"), shim_key())
+        """This stands for the shim, which is compiled only once a job that has it misses the cache."""
 
     def __enter__(self) -> Self:
         return self
@@ -93,10 +94,6 @@ class Session:
         if self._grew:
             self.store.prune_if_due(self.limit)
         self._scratch.cleanup()
-
-    @property
-    def has_remote(self) -> bool:
-        return bool(self._remote)
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
@@ -123,9 +120,9 @@ class Session:
         def produce(folder: Path) -> None:
             if before:
                 before(keyed)
-            if any(value == self._promised for _, value in keys.leaves(job) if isinstance(value, Artifact)):
+            if any(value == self.promised_shim for _, value in keys.leaves(job)):
                 with suppress(FileExistsError):
-                    self._promised.folder.symlink_to(self.shim().folder)
+                    self.promised_shim.folder.symlink_to(self.shim().folder)
             with self.history.fail_once(keyed, watch) if keep else nullcontext(watch) as watching:
                 self._work(job, name or job.kind(), stage, folder, watching)
             if changed := [field for field, text in keys.describe(job, keyed.further).items() if text != inputs[field]]:
@@ -155,10 +152,6 @@ class Session:
             self._shim = Artifact(self.made_here(shim_key(), produce).folder, shim_key())
         return self._shim
 
-    def promised_shim(self) -> Artifact:
-        """Stands for the shim, which is compiled only once a job that has it misses the cache."""
-        return self._promised
-
     def made_here(self, key: str, produce: Callable[[Path], None]) -> Artifact:
         """Caches what the driver makes itself. That is code, so it never goes to another machine."""
         return self._through_cache(f"{store.UNSHARED}{key}", [], produce)[0]
@@ -169,7 +162,7 @@ class Session:
         with self._turns[key], self.store.lock(key):
             if found := self.store.find(key, folders):
                 return found, True
-            if self._remote and (fetched := self._remote.fetch(key, folders, self.new_folder())):
+            if self.remote and (fetched := self.remote.fetch(key, folders, self.new_folder())):
                 self._grew = True
                 return self.store.add(key, fetched), True
             return self._made(key, produce), False

@@ -39,7 +39,7 @@ def _passes(request: Request, target: Profile, *points: str) -> dict[str, Any]:
 def _host(request: Request) -> dict[str, Any]:
     """Gives the fields of a job that runs the program."""
     return {
-        "shim": request.shim() if request.spec.target.family.needs_shim else None,
+        "shim": request.shim if request.spec.target.family.needs_shim else None,
         "native": targets.runs_natively([_delegate(request.spec)]),
     }
 
@@ -59,8 +59,8 @@ def _preparing(request: Request, *points: str) -> dict[str, Any]:
         "profile": target,
         "keep_on_cpu": spec.partitioner.keep_on_cpu,
         "quantizer": spec.quantization,
+        "interface": spec.ports.only("dtype", "mean", "std"),
     }
-    fields["interface"] = spec.ports.only("dtype", "mean", "std")
     return fields | _passes(request, target, *points) if points else fields
 
 
@@ -92,9 +92,8 @@ def baseline(request: Request, **parents: Any) -> Job:
 @step("quantize", RangeFacts, wanted=lambda spec: spec.quantization, export=export, calibration=calibration)
 def calibrate(request: Request, **parents: Any) -> Job:
     fields = _preparing(request, "float", "prepared", "calibrated")
-    if all(
-        (x.module or "").startswith("qpipe.") for x in fields["fixes"].references
-    ):  # another fix may ask for a weight's bits
+    # A fix from elsewhere may ask for a weight's bits.
+    if all((x.module or "").startswith("qpipe.") for x in fields["fixes"].references):
         fields["quantizer"] = fields["quantizer"].for_calibration()
     return jobs.Calibrate(**fields, **parents)
 
@@ -137,17 +136,16 @@ def lower(request: Request, **parents: Any) -> Job:
 @step("serialize", Written, wanted=lambda spec: _delegate(spec).has_streams, samples=calibration, lower=lower)
 def probe(request: Request, samples: Artifact, lower: Artifact) -> Job:
     if request.spec.verify.enabled:
-        return jobs.Probe(lower=lower, samples=samples, shim=request.shim())
+        return jobs.Probe(lower=lower, samples=samples, shim=request.shim)
     return jobs.Probe(lower=lower, samples=None, shim=None)
 
 
 def _serializing(spec: Spec) -> dict[str, Any]:
     target = profile.for_lowering(spec)
-    fixes = catalog.select(spec, target, "compiled", "vela", "program")
     return {
         "profile": target,
         "compiler": spec.target.family.compiler_settings(spec.target),
-        "fixes": fixes,
+        "fixes": catalog.select(spec, target, "compiled", "vela", "program"),
         "overlay": spec.firmware.overlay,
     }
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from qpipe import plugins
+from qpipe.cache import keys
 from qpipe.cache.files import visible_files, visible_folders
 from qpipe.cache.observations import Observation
 from qpipe.errors import QpipeError
-from qpipe.pipeline import inputs, project
+from qpipe.pipeline import project
 from qpipe.pipeline.builder import Build
 from qpipe.spec import merging
 
@@ -41,7 +42,7 @@ class Watcher:
 
     def add(self, build: Build) -> None:
         """Follows the files that a build names, and the modules that it has imported so far."""
-        self._follow(inputs.named_paths(build.spec))
+        self._follow(keys.named_files(build.spec).values())
         self._modules += build.modules()
 
     def add_error(self, error: QpipeError) -> None:

@@ -18,7 +18,7 @@ from qpipe.errors import StageError, ToolError, UsageError
 from qpipe.facts import Facts
 from qpipe.host.tools import versions
 from qpipe.jobs import Artifact
-from qpipe.pipeline import inputs, project, reruns, steps
+from qpipe.pipeline import project, reruns, steps
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.graph import Step
 from qpipe.pipeline.session import Cancelled, Result, Session
@@ -135,8 +135,8 @@ def _inputs(build: Build) -> list[Path]:
         file for code in later for file in (code.file or code.local_file() or code.folder / "_").parent.glob("*.py")
     ]
     paths = [
-        *inputs.named_paths(build.spec),
-        *inputs.imported_files(build),
+        *keys.named_files(build.spec).values(),
+        *build.imported_files(),
         *neighbours,
         *runner_files(build.project).values(),
     ]

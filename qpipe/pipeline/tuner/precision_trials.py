@@ -19,7 +19,6 @@ from qpipe.pipeline.tuner.trials import TrialBuild, Trials, describe
 @dataclass(kw_only=True)
 class PrecisionTrial(TrialBuild):
     fidelity: Fidelity
-    is_compiled: bool = False
     is_judged: bool = False
     score: float | None = None
     judged_db: float = math.inf
@@ -56,7 +55,8 @@ class PrecisionTrials(Trials[Candidate, PrecisionTrial]):
         return self.tried[candidate]
 
     def estimate(self, candidate: Candidate) -> PrecisionTrial:
-        if not (trial := self.measure(candidate)).is_compiled:
+        trial = self.measure(candidate)
+        if not (trial.program or trial.problem):
             self._compile(candidate, steps.estimate)
             size = f"{self.size(candidate):,} bytes" + (", over budget" if trial.over_budget else "")
             self._announce(candidate, trial.problem or size)
@@ -81,7 +81,6 @@ class PrecisionTrials(Trials[Candidate, PrecisionTrial]):
 
     def _compile(self, candidate: Candidate, step: Step[ProgramFacts]) -> None:
         trial = self.tried[candidate]
-        trial.is_compiled = True
         if (program := trial.compile(step)) and candidate.widened and program.cpu_operators:
             narrow = self.estimate(Candidate(candidate.bits)).program
             if narrow and program.cpu_operators > narrow.cpu_operators:
