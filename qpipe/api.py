@@ -13,7 +13,7 @@ from qpipe.errors import QpipeError, StageError, UsageError
 from qpipe.facts import requirements
 from qpipe.facts.numerics import ExpectationFacts
 from qpipe.jobs import Expect
-from qpipe.outputs import lock_file, locking, publish, refusal
+from qpipe.outputs import lock_file, publish, refusal
 from qpipe.outputs.folder import Folder
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.builder import Build
@@ -72,11 +72,11 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
     if lock and locked:
         hint = "--lock writes the lock file; --locked checks it"
         raise UsageError("--lock and --locked exclude each other", hint=hint)
-    lock_path = lock_file.path_for(work.project.path)
+    lock_path = work.project.path.with_suffix(".lock")
     if dumps:
         Folder(dumps).require_free([])
     if expected := lock_file.read(lock_path) if locked else None:
-        expected.require(locking.describe(work, expected), lock_path)
+        expected.require(work, lock_path)
     if lock:
         lock_file.require_replaceable(lock_path)
     tuner = Tuner(work, expected.precision, expected.search) if expected else Tuner(work)
@@ -84,7 +84,7 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
         work = tuner.tune()
         verdict = work.run()
         if expected:
-            expected.require(locking.describe(work, expected), lock_path)
+            expected.require(work, lock_path)
         report, files = publish.render(work, verdict, out)
     except StageError as error:
         with suppress(QpipeError):
@@ -99,7 +99,7 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
     if dumps:
         publish.write_dumps(dumps, work.dumps())
     if lock and report.passed:
-        lock_file.write(lock_path, locking.describe(work))
+        lock_file.write(lock_path, lock_file.describe(work))
     return report
 
 

@@ -1,16 +1,30 @@
 """Reads, compares and writes lock files, which record what a build was made from and what came out."""
 
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from qpipe.cache import keys
 from qpipe.errors import ToolError, UsageError
 from qpipe.facts import Facts
-from qpipe.facts.precision import Precision
-from qpipe.facts.search import GoalChoice
+from qpipe.facts.precision import Precision, PrecisionFacts, RecoveryFacts
+from qpipe.facts.program import ProgramFacts
+from qpipe.facts.search import GoalChoice, SearchFacts
+from qpipe.host.tools import versions
+from qpipe.pipeline.builder import Build
+from qpipe.pipeline.project import absolute
+from qpipe.report.assemble import applied_fixes
+from qpipe.report.flat import flatten
+
+_DECIDE_THE_BYTES = (
+    *("seed", "model", "methods", "data", "target"),
+    *("quantizer", "interface", "partitioner", "goal", "fixes"),
+)
+_OF_FIRMWARE = {"overlay", "constant_methods"}
 
 
 class Lock(Facts):
@@ -50,15 +64,38 @@ class Lock(Facts):
         if now.pte and other_bytes:
             yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
-    def require(self, now: "Lock", path: Path) -> None:
-        if found := list(self.differences(now)):
+    def require(self, build: Build, path: Path) -> None:
+        if found := list(self.differences(describe(build, self.inputs))):
             raise ToolError(
                 f"{path.name} does not match: {'; '.join(found)}", hint="if that is intended, build with --lock"
             )
 
 
-def path_for(spec: Path) -> Path:
-    return spec.with_suffix(".lock")
+def describe(build: Build, further: Iterable[str] = ()) -> Lock:
+    """Describes as much of a build as has run. Those of the `further` files that exist are digested too."""
+    spec, home = build.project.spec, build.project.path.parent
+    paths = [path for section in _DECIDE_THE_BYTES for path in keys.named_files(getattr(spec, section)).values()]
+    paths += filter(Path.exists, (absolute(home / name) for name in further))
+    inputs = {os.path.relpath(path, home): keys.content_digest(path) for path in {*paths, *build.imported_files()}}
+    tools, program = versions(spec.target.family.tools), build.evidence.get(ProgramFacts)
+    # Defaults are left out, so that a setting added by a later release does not break an old lock.
+    included: dict[str, Any] = dict.fromkeys(_DECIDE_THE_BYTES, True) | {"firmware": _OF_FIRMWARE}
+    settings = spec.model_dump(mode="json", include=included, exclude_defaults=True, context=home)
+    settings["model"].pop("hermetic", None)  # it decides only what runs
+    if not settings.get("firmware"):
+        settings.pop("firmware", None)
+    found, precision = build.evidence.get(SearchFacts), build.evidence.get(PrecisionFacts)
+    recovery = build.evidence.get(RecoveryFacts)
+    return Lock(
+        tools=tools,
+        settings={key: json.dumps(value, ensure_ascii=False) for key, value in flatten(settings)},
+        inputs=dict(sorted(inputs.items())),
+        pte=program and program.sha256,
+        fixes=[fix.name for fix in applied_fixes(build.evidence)],
+        search=found and found.chosen,
+        precision=precision and precision.chosen,
+        recovered=bool(recovery and recovery.layers),
+    )
 
 
 def read(path: Path) -> Lock:

@@ -1,6 +1,5 @@
 """Compares two builds by their reports."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -22,7 +21,7 @@ def compare(first: Report, second: Report) -> dict[str, Any]:
     """Returns only what differs, in sections."""
     sections: dict[str, Any] = {
         "status": lambda report: {"status": report.status},
-        "settings": lambda report: {key: json.loads(text) for key, text in flatten(report.spec)},
+        "settings": lambda report: dict(flatten(report.spec)),
         "versions": lambda report: report.versions,
         "metrics": all_metrics,
     }
