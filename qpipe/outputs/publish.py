@@ -5,7 +5,6 @@ from pathlib import Path
 from qpipe import jobs
 from qpipe.checks import Verdict
 from qpipe.errors import QpipeError
-from qpipe.facts.numerics import TraceFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.outputs.folder import Content, Folder, Stored
 from qpipe.pipeline import steps
@@ -33,9 +32,7 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     if "html" in build.spec.outputs:
         from qpipe.report.views import html  # Jinja is slow to import
 
-        files[views["html"]] = html.build_page(
-            report, build.evidence.get(TraceFacts), build.spec, build.project.checks, build.trace_error
-        ).encode()
+        files[views["html"]] = html.build_page(report, build).encode()
     if "junit" in build.spec.outputs:
         from qpipe.report.views import junit
 

@@ -1,29 +1,15 @@
 """Lays out the trade-off plot."""
 
-from dataclasses import dataclass
-
 from qpipe.report.views import axes
-from qpipe.report.views.axes import PlotAxis
-from qpipe.sweep.results import SweepResult, Trial
+from qpipe.sweep.results import SweepResult
 
 
-@dataclass(frozen=True)
-class Plot:
-    x: PlotAxis
-    y: PlotAxis
-    dots: list[tuple[float, float, Trial]]
-    """The Pareto front comes last, so that it is drawn on top."""
-    labels: list[tuple[float, float, str]]
-    front: str
-    """This holds the points of a polyline. It is empty unless the front is a curve, which takes two objectives."""
-
-
-def draw(result: SweepResult) -> Plot | None:
+def draw(result: SweepResult) -> axes.Plot | None:
     """Plots the first objective against the second, or else against the trial's number."""
     names = list(filter(result.is_measured, result.objectives))
     pairs = [
         (trial.metrics.get(names[1]) if names[1:] else trial.number, trial.metrics.get(names[0]), trial)
-        for trial in sorted(result.trials, key=lambda trial: (trial.pareto, trial.status == "passed"))
+        for trial in sorted(result.trials, key=lambda trial: (trial.pareto, trial.status == "passed"))  # best on top
         if names
     ]
     if not (measured := [(x, y, trial) for x, y, trial in pairs if x is not None and y is not None]):
@@ -39,4 +25,5 @@ def draw(result: SweepResult) -> Plot | None:
     labels = [
         (x, y, ", ".join(numbers[:4]) + ("…" if len(numbers) > 4 else "")) for (x, y), numbers in sorted(best.items())
     ]
-    return Plot(across, up, dots, labels, " ".join(f"{x},{y}" for x, y, _ in labels) if len(names) == 2 else "")
+    front = labels if len(names) == 2 else []  # only two objectives make it a curve
+    return axes.Plot(across, up, dots, " ".join(f"{x},{y}" for x, y, _ in front), labels)

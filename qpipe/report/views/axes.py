@@ -1,6 +1,7 @@
-"""Lays out the axes of a plot, in the units of its SVG."""
+"""Lays out a plot and its axes, in the units of its SVG."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,6 +22,16 @@ class PlotAxis:
     def ticks(self) -> list[tuple[float, str]]:
         values = (self.low + index * self.step for index in range(round((self.high - self.low) / self.step) + 1))
         return [(self.at(value), f"{value:,.{max(0, -math.floor(math.log10(self.step)))}f}") for value in values]
+
+
+@dataclass(frozen=True)
+class Plot:
+    x: PlotAxis
+    y: PlotAxis
+    dots: Sequence[tuple[float, float, object]]
+    line: str
+    """This holds the points of an SVG polyline."""
+    labels: Sequence[tuple[float, float, str]] = ()
 
 
 def _spanning(title: str, values: list[float], start: int, end: int) -> PlotAxis:

@@ -4,14 +4,11 @@ from typing import Any
 
 import jinja2
 
-from qpipe.checks import Check
 from qpipe.checks.budget import Budget
-from qpipe.errors import QpipeError
 from qpipe.facts.numerics import TraceFacts
+from qpipe.pipeline.builder import Build
 from qpipe.report.documents import Report
 from qpipe.report.views import drawing, overrides, precision, terminal, tracing
-from qpipe.report.views.terminal import number
-from qpipe.spec.sections import Spec
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__ or ""),
@@ -20,34 +17,32 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": number, "yaml": overrides.block}
-_TEMPLATES.filters |= {"outcome": terminal.search_outcome, "figures": terminal.method_figures}
+_TEMPLATES.filters |= {"size": terminal.size, "decibels": terminal.decibels, "number": terminal.number}
+_TEMPLATES.filters |= {"outcome": terminal.search_outcome, "figures": terminal.method_figures, "yaml": overrides.block}
 
 
 def page(template: str, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{template}.html.jinja").render(values)
 
 
-def build_page(
-    report: Report, trace: TraceFacts | None, spec: Spec, checks: list[Check], trace_error: QpipeError | None
-) -> str:
-    budget, metrics = next(check for check in checks if isinstance(check, Budget)), report.metrics
+def build_page(report: Report, build: Build) -> str:
+    trace, budget, metrics = build.evidence.get(TraceFacts), build.project.check(Budget), report.metrics
     budgets = [
         ("Program", metrics["pte_bytes"], budget.pte, terminal.size),
         ("RAM for tensors", metrics["ram_bytes"], budget.ram, terminal.size),
         ("Total RAM", metrics.get("total_ram_bytes"), budget.total_ram, terminal.size),
-        ("NPU cycles", metrics["npu_cycles"], budget.npu_cycles, number),
+        ("NPU cycles", metrics["npu_cycles"], budget.npu_cycles, terminal.number),
     ]
     return page(
         "build",
         report=report,
         trace=trace,
-        trace_error=trace_error,
+        trace_error=build.trace_error,
         budgets=[row for row in budgets if row[1] is not None],
         picture=trace and drawing.draw(trace.layers),
         box=(drawing.BOX_WIDTH, drawing.BOX_HEIGHT),
         precision=precision,
         places=tracing.PLACES,
         worst=tracing.worst(trace) if trace else [],
-        suggestion=tracing.suggestion(trace, spec) if trace else [],
+        suggestion=tracing.suggestion(trace, build.spec) if trace else [],
     )

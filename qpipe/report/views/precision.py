@@ -1,30 +1,19 @@
 """Shows what `scheme: auto` tried and chose, in words and as a plot."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from qpipe.facts.precision import Attempt, PrecisionFacts
 from qpipe.report.views import axes, overrides
-from qpipe.report.views.axes import PlotAxis
 
 
-@dataclass(frozen=True)
-class PrecisionPlot:
-    x: PlotAxis
-    y: PlotAxis
-    dots: list[tuple[float, float, Attempt]]
-    curve: str
-    """This holds the points of an SVG polyline."""
-
-
-def draw(search: PrecisionFacts) -> PrecisionPlot | None:
+def draw(search: PrecisionFacts) -> axes.Plot | None:
     if not search.attempts:
         return None
     tried = [(x.pte_bytes, x.fidelity.sqnr_db) for x in search.attempts]
     across = axes.across("bytes of the .pte", [size for size, _ in (*tried, *search.curve)])
     up = axes.up("SQNR in dB, on calibration samples", [db for _, db in (*tried, *search.curve)])
     dots = [(across.at(size), up.at(db), attempt) for (size, db), attempt in zip(tried, search.attempts, strict=True)]
-    return PrecisionPlot(across, up, dots, " ".join(f"{across.at(size)},{up.at(db)}" for size, db in search.curve))
+    return axes.Plot(across, up, dots, " ".join(f"{across.at(size)},{up.at(db)}" for size, db in search.curve))
 
 
 def as_yaml(search: PrecisionFacts) -> str:
