@@ -12,15 +12,12 @@ from qpipe.worker.ir import origins
 from qpipe.worker.process import local
 
 
-def chain(error: BaseException) -> list[BaseException]:
+def chain(error: BaseException | None) -> list[BaseException]:
     """Lists the exceptions from the outermost to the root cause."""
-    errors = [error]
-    while (cause := error.__cause__ or (None if error.__suppress_context__ else error.__context__)) not in (
-        None,
-        *errors,
-    ):
-        assert cause
-        errors.append(error := cause)
+    errors: list[BaseException] = []
+    while error is not None and error not in errors:
+        errors.append(error)
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
     return errors
 
 
@@ -66,11 +63,7 @@ def _node(errors: list[BaseException]) -> Node | None:
     """Finds the node that the innermost pass or interpreter was working on."""
     for error in reversed(errors):
         for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            for name in ("node", "n"):
-                if (
-                    isinstance(node := frame.f_locals.get(name), Node)
-                    and node.op == "call_function"
-                    and origins.of(node)
-                ):
+            for node in map(frame.f_locals.get, ("node", "n")):
+                if isinstance(node, Node) and node.op == "call_function" and origins.of(node):
                     return node
     return None
