@@ -8,7 +8,7 @@ from qpipe.errors import QpipeError
 from qpipe.facts.program import StreamCheck
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
-from qpipe.worker.backends.ethos_u.vela import blame, comparison, ordering
+from qpipe.worker.backends.ethos_u.vela import blame, comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import NOISES, Expectation
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream, Vela
 from qpipe.worker.backends.tosa.graph import Graph
@@ -51,11 +51,10 @@ def _as_shipped(compiled: Stream, blob: bytes) -> Stream | None:
     """A build may have lowered BLOCKDEP in what Vela gave."""
     if compiled.blob == blob:
         return compiled
-    try:
-        edit = ordering.lowered_blockdep(compiled)
-    except StreamError:
-        return None
-    return edit.stream if edit and edit.stream.blob == blob else None
+    with suppress(StreamError):
+        if compiled.early_starts and (lowered := compiled.with_lowered_blockdep()).blob == blob:
+            return lowered
+    return None
 
 
 def _on_its_own(payload: Payload) -> StreamCheck:

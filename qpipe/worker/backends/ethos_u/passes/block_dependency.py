@@ -1,7 +1,6 @@
 from collections.abc import Iterable
 
 from qpipe.fixes import Context
-from qpipe.worker.backends.ethos_u.vela import ordering
 from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
 from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
 
@@ -18,6 +17,8 @@ class BlockDependency(VelaFix):
     after = ("equivalent-form",)  # it edits the stream that the others lead to
 
     def apply(self, compilation: Compilation, context: Context) -> Iterable[str]:
-        if not compilation.fault(but_blockdep=True) and (edit := ordering.lowered_blockdep(compilation.stream)):
-            compilation.stream, compilation.edits[self.name] = edit.stream, edit.notes
+        if not compilation.fault(but_blockdep=True) and (early := compilation.stream.early_starts):
+            lowest_last = sorted(early, key=lambda hazard: -hazard.safe)
+            notes = {x.chain[0].command.offset: f"BLOCKDEP {x.safe} in place of {x.blockdep}" for x in lowest_last}
+            compilation.stream, compilation.edits[self.name] = compilation.stream.with_lowered_blockdep(), notes
         return ()

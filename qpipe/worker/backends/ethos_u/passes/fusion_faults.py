@@ -1,7 +1,7 @@
 """Avoids the faults in which Vela fuses operators that the NPU cannot run as one."""
 
-from qpipe.worker.backends.ethos_u.passes._copies import CopyFix
 from qpipe.worker.backends.ethos_u.vela import sites
+from qpipe.worker.backends.ethos_u.vela.sites import CopyFix
 from qpipe.worker.backends.tosa.graph import Block, Operator
 from qpipe.worker.backends.tosa.neighbours import upstream
 

@@ -1,7 +1,7 @@
 """Avoids the faults in which Vela loses the offset of a slice, a concatenation or a pad."""
 
-from qpipe.worker.backends.ethos_u.passes._copies import CopyFix
 from qpipe.worker.backends.ethos_u.vela import sites
+from qpipe.worker.backends.ethos_u.vela.sites import CopyFix
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
 _UNARY = ("ABS", "CLZ", "BITWISE_NOT", "LOGICAL_NOT", "NEGATE", "CAST")

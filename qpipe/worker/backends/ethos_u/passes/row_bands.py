@@ -38,7 +38,7 @@ class RowBands(TosaPass):
         block, operators = module.block, module.block.computations
         live = block.dataflow(operators, block.outputs).live_sets()
         needs = [
-            sum(_bytes(block, x) for x in {*before, step.output}) for before, step in zip(live, operators, strict=False)
+            sum(_bytes(block, x) for x in {*before, call.output}) for before, call in zip(live, operators, strict=False)
         ]
         cuts = [at for at, names in enumerate(live) if len(names) == 1 and _is_stored(block, *names)]
         best: tuple[int, int, Run] = max(needs), 1, {}
@@ -134,11 +134,11 @@ def _sizes(block: Block, rows: Mapping[str, range], names: Sequence[str]) -> dic
 
 def _band(build: TosaBuilder, run: Run, band: range) -> str:
     rows, made, stem = tiling.needed(run, band), dict[str, str](), build.stem
-    for name, stage in run.items():
-        operator, inside, reach = build.block.producers[name], stage.reads(rows[name]), stage.window.reach(rows[name])
+    for name, layer in run.items():
+        operator, inside, reach = build.block.producers[name], layer.reads(rows[name]), layer.window.reach(rows[name])
         build.stem, parts = name, {}
-        for operand in stage.operands:
-            whole, has = (made[operand], rows[operand]) if operand in made else (operand, range(stage.height))
+        for operand in layer.operands:
+            whole, has = (made[operand], rows[operand]) if operand in made else (operand, range(layer.height))
             _, _, width, channels = build.shape(whole)
             start = [0, inside.start - has.start, 0, 0]
             parts[operand] = whole if has == inside else build.slice(whole, start, [1, len(inside), width, channels])

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 
-from qpipe.worker.backends.ethos_u.passes._copies import CopyFix
 from qpipe.worker.backends.ethos_u.vela import rewrites, sites
 from qpipe.worker.backends.ethos_u.vela.compilation import Site
-from qpipe.worker.backends.ethos_u.vela.sites import SiteFix
+from qpipe.worker.backends.ethos_u.vela.sites import CopyFix, SiteFix
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
 

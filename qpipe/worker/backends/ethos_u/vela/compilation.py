@@ -22,7 +22,7 @@ Repairs = dict[str, list[Rewrite]]
 class Site:
     operator: Operator
     rewrites: list[Rewrite]
-    """The cheapest first, and the surest last."""
+    """The cheapest comes first, and the surest last."""
 
 
 class Compilation(PassGraph):

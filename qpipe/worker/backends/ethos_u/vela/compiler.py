@@ -6,11 +6,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 from unittest import mock
+from xml.etree import ElementTree
 
 import numpy as np
 from executorch.backends.arm import arm_vela
@@ -19,7 +20,8 @@ from qpipe.errors import StageError, UsageError
 from qpipe.facts.program import Estimate
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
-from qpipe.worker.backends.ethos_u.vela import debug_database
+from qpipe.worker.backends.ethos_u.interpreter.editing import with_safe_blockdep
+from qpipe.worker.backends.ethos_u.interpreter.hazards import EarlyStart
 from qpipe.worker.backends.ethos_u.vela.process import BAD_FLAGS, HEAPS, LOG, SEE_LOG, VelaProcess
 from qpipe.worker.process import share
 
@@ -40,6 +42,14 @@ class Stream:
     @cached_property
     def interpreter(self) -> Interpreter:
         return Interpreter(Blob.read(self.blob), self.estimate.fast_scratch_bytes)
+
+    @property
+    def early_starts(self) -> list[EarlyStart]:
+        return [hazard for hazard in self.interpreter.hazards if isinstance(hazard, EarlyStart)]
+
+    def with_lowered_blockdep(self) -> Self:
+        blob = with_safe_blockdep(self.blob, self.early_starts)
+        return replace(self, blob=blob, other_blob=blob)
 
 
 @dataclass(frozen=True)
@@ -80,7 +90,7 @@ class Vela:
         """Maps the offset of each operator's last command to that operator's index in its block."""
         with self._started(graph, [*self.flags, "--enable-debug-db"], _PROCESSES[:1]) as (folder,):
             _require_success([folder], _PROCESSES[:1])
-            return debug_database.sources(folder / "output" / "out_debug.xml")
+            return _sources(folder / "output" / "out_debug.xml")
 
     @contextmanager
     def _streaming(self, graph: bytes, processes: Sequence[VelaProcess]) -> Iterator[Callable[[], Stream]]:
@@ -153,3 +163,14 @@ def _estimate(reports: Path) -> Estimate:
         dram_bytes=used("dram"),
         fast_scratch_bytes=fast_scratch,
     )
+
+
+def _sources(debug_database: Path) -> dict[int, int]:
+    tables = {
+        table.get("name"): list(csv.DictReader((table.text or "").strip().splitlines()))
+        for table in ElementTree.parse(debug_database).iter("table")
+    }
+    indices = {row["id"]: int(row["ext_key"]) for row in tables["source"] if row["ext_key"].isdigit()}
+    by_optimised = {row["id"]: indices[row["source_id"]] for row in tables["optimised"] if row["source_id"] in indices}
+    known = (row for row in tables["queue"] if row["optimised_id"] in by_optimised)
+    return {int(row["offset"]): by_optimised[row["optimised_id"]] for row in known}

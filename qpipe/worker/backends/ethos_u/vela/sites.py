@@ -1,7 +1,7 @@
 """Describes a fix for one of Vela's faults by the sites where its pattern occurs."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 from qpipe.fixes import Context, Pass
@@ -34,6 +34,19 @@ class SiteFix(VelaFix):
 
     @abstractmethod
     def sites(self, block: Block) -> Iterator[Site]: ...
+
+
+class CopyFix(SiteFix):
+    """Keeps two operators apart with a copy of the tensor between them, where Vela would get the pair wrong."""
+
+    def sites(self, block: Block) -> Iterator[Site]:
+        for reader in block.computations:
+            for position in rewrites.copyable_operands(block, reader):
+                if (producer := source(block, reader.inputs[position])) and self.is_risky(block, producer, reader):
+                    yield copied(reader, position)
+
+    @abstractmethod
+    def is_risky(self, block: Block, producer: Operator, reader: Operator) -> bool: ...
 
 
 def source(block: Block, name: str) -> Operator | None:
@@ -82,14 +95,6 @@ def behind(block: Block, operator: Operator, *ops: str) -> Operator | None:
         earlier = source(block, found.inputs[0])
         found = earlier and core(block, earlier)
     return found
-
-
-def edges(block: Block, is_risky: Callable[[Operator, Operator], bool]) -> Iterator[Site]:
-    """Proposes a copy for each operand for which `is_risky(producer, reader)` holds."""
-    for reader in block.computations:
-        for position in rewrites.copyable_operands(block, reader):
-            if (producer := source(block, reader.inputs[position])) and is_risky(producer, reader):
-                yield copied(reader, position)
 
 
 def copied(reader: Operator, position: int) -> Site:
