@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qpipe.targets import targets
-from qpipe.worker.backends.ethos_u.interpreter.scaling import Rounding, shift_right
+from qpipe.worker.backends.ethos_u.interpreter.operations.scales import Rounding, shift_right
 from tests.npu.support import U55, U65, U85, compiled, graph_of
 
 

@@ -41,7 +41,10 @@ class Blob:
 
     @classmethod
     def read(cls, data: bytes, named_data: Mapping[str, bytes] | None = None) -> Self:
-        blocks = _blocks(data, named_data or {})
+        blocks = {
+            name: (named_data or {}).get(content.decode(errors="replace")) if is_external else content
+            for name, content, is_external in _blocks(data)
+        }
         try:
             return cls(
                 driver_payload=blocks["cmd_data"],
@@ -57,14 +60,7 @@ class Blob:
             raise StreamError("the blob's sizes, inputs or outputs are not laid out as since ExecuTorch 1.0") from None
 
 
-def _blocks(data: bytes, named_data: Mapping[str, bytes]) -> dict[str, bytes | None]:
-    return {
-        name: named_data.get(content.decode(errors="replace")) if is_external else content
-        for name, content, is_external in _each_block(data)
-    }
-
-
-def _each_block(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
+def _blocks(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
     """Yields each block's name, its content, and whether that is only the key of data elsewhere."""
     position, key = 0, ""
     while key != "vela_end_stream":
@@ -80,7 +76,7 @@ def _each_block(data: bytes) -> Iterator[tuple[str, bytes, bool]]:
 def with_stream(data: bytes, stream: bytes) -> bytes:
     """Replaces the commands of a blob. It has to hold its own, in the format COP1, which ends with them."""
     blocks = []
-    for name, content, is_external in _each_block(data):
+    for name, content, is_external in _blocks(data):
         if name == "cmd_data":
             _, start, _ = _unwrap_actions(content)
             content = (

@@ -98,14 +98,6 @@ class FeatureMap:
         for piece in self.pieces:
             self._view(machine, piece)[...] = values[:, *piece.box].reshape(len(values), *piece.shape)
 
-    def addresses(self) -> Array:
-        """Lists the address of every byte."""
-        starts = [
-            piece.offset + np.tensordot(piece.strides, np.indices(piece.shape), 1).ravel() for piece in self.pieces
-        ]
-        addresses: Array = np.add.outer(np.concatenate(starts), np.arange(self.dtype.itemsize))
-        return addresses.ravel()
-
 
 def element_type(registers: Registers, name: str) -> np.dtype[Any]:
     precision = registers[f"{name}_PRECISION"]

@@ -155,7 +155,7 @@ def u85_kernel(sequences: list[Array], order: Traversal) -> Array:
     kernel = _Kernel(_interleaved(sequences, _OUTPUTS_PER_TURN * blocks.input_run), order.shape)
     stride = order.stride if order.depthwise or order.kernel_first else (1, 1)
     parts = [list(_snake(rows, columns, stride)) for columns in order.parts(1) for rows in order.parts(0)]
-    input_blocks = _cut(order.shape[2], blocks.input_block)
+    input_blocks = order.input_slices
     for outputs in _cut(order.shape[3], order.output_block):
         for inputs in input_blocks:
             for positions in parts:

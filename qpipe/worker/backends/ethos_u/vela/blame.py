@@ -10,6 +10,7 @@ import numpy as np
 
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob
+from qpipe.worker.backends.ethos_u.interpreter.footprints import Footprint
 from qpipe.worker.backends.ethos_u.interpreter.hazards import Hazard
 from qpipe.worker.backends.ethos_u.interpreter.memory import CONSTANTS, Array
 from qpipe.worker.backends.ethos_u.interpreter.operations import Operation
@@ -56,7 +57,7 @@ class _History:
         self.records: list[_Record] = []
         self.writers = {region: np.full(size, _NOBODY, np.int32) for region, size in interpreter.sizes.items()}
         for place in interpreter.inputs:
-            self.writers[place.region][place.addresses()] = _RUNTIME
+            self.writers[place.region][Footprint.of(place).addresses()] = _RUNTIME
         inputs = [expected.tensors[name] for name in block.inputs]
         self.outputs = interpreter.run(inputs, noise=comparison.NOISES[0], watch=self._note)
 
@@ -72,11 +73,12 @@ class _History:
 
     def _note(self, operation: Operation, result: Array | None) -> None:
         places = [operand.place for operand in operation.reads if operand.place.region != CONSTANTS]
-        sources = {int(x) for place in places for x in np.unique(self.writers[place.region][place.addresses()])}
+        writers = (self.writers[place.region][Footprint.of(place).addresses()] for place in places)
+        sources = {int(x) for each in writers for x in np.unique(each)}
         if self.records and self.records[-1].operation.writes is None:  # a chain, or kept accumulators
             sources.add(len(self.records) - 1)
         if operation.writes:
-            self.writers[operation.writes.region][operation.writes.addresses()] = len(self.records)
+            self.writers[operation.writes.region][Footprint.of(operation.writes).addresses()] = len(self.records)
         is_right = operation.is_dma or (
             result is not None and bool(np.isin(self._prints(result.view(f"i{result.itemsize}")), self.known).all())
         )
@@ -102,7 +104,7 @@ class _History:
         for place, result, name in zip(self.interpreter.outputs, self.outputs, names, strict=False):
             if result.shape[1] != (wanted := self.expected.tensors[name]).shape[1]:
                 continue
-            writers = self.writers[place.region][place.addresses()]
+            writers = self.writers[place.region][Footprint.of(place).addresses()]
             if (wrong := (result != wanted).any(0)).any() and writers.max() >= 0:
                 culprit = writers[wrong].max() if writers[wrong].max() >= 0 else writers.max()
                 return f"{self.records[culprit].operation}, which puts its result in the wrong place"

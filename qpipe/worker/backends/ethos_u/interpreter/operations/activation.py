@@ -8,9 +8,9 @@ import numpy as np
 
 from qpipe.worker.backends.ethos_u.interpreter.feature_maps import FeatureMap, element_type
 from qpipe.worker.backends.ethos_u.interpreter.memory import INTERNAL, Array, Machine
+from qpipe.worker.backends.ethos_u.interpreter.operations.scales import Rounding, shift_right
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import choose
-from qpipe.worker.backends.ethos_u.interpreter.scaling import Rounding, shift_right
 
 _U55_FIRST_TABLE = 16
 _U55_SLOT_BYTES = 256

@@ -31,16 +31,16 @@ def convolution(plan: Planning, *, depthwise: bool) -> Computation:
     patch = window.y.size * window.x.size * input_depth
 
     def accumulate(machine: Machine) -> Array:
-        spread = window.spread(read(machine))
+        patches = window.patches(window.spread(read(machine)))
         sums: Array
         if depthwise:
-            sums = np.einsum("nhwyxc,yxc->nhwc", window.patches(spread), kernel[:, :, 0])
+            sums = np.einsum("nhwyxc,yxc->nhwc", patches, kernel[:, :, 0])
         elif patch <= _WIDEST_PATCH or patch == input_depth:
-            sums = window.patches(spread).reshape(-1, patch) @ kernel.reshape(patch, depth)
+            sums = patches.reshape(-1, patch) @ kernel.reshape(patch, depth)
         else:
-            sums = np.zeros((len(spread) * height * width, depth), kernel.dtype)
-            for position, met in window.taps(spread):
-                sums += met.reshape(-1, input_depth) @ kernel[position]
+            sums = np.zeros((len(patches) * height * width, depth), kernel.dtype)
+            for row, column in np.ndindex(window.y.size, window.x.size):
+                sums += patches[:, :, :, row, column].reshape(-1, input_depth) @ kernel[row, column]
         return sums.reshape(-1, height, width, depth).astype(np.int64)
 
     return accumulate
@@ -60,8 +60,8 @@ def matrix_product(plan: Planning) -> Computation:
     read_weights = operands.tensor(plan, "IFM2", (1, plan.output_shape[2], input_depth), columns, np.float64)
 
     def accumulate(machine: Machine) -> Array:
-        ((_, met),) = window.taps(window.spread(read(machine)))
-        sums: Array = met @ read_weights(machine).swapaxes(2, 3)
+        pixels = window.patches(window.spread(read(machine)))[:, :, :, 0, 0]
+        sums: Array = pixels @ read_weights(machine).swapaxes(2, 3)
         return sums.astype(np.int64)
 
     return accumulate

@@ -8,9 +8,9 @@ import numpy as np
 from qpipe.worker.backends.ethos_u.interpreter.feature_maps import Shape, element_type
 from qpipe.worker.backends.ethos_u.interpreter.memory import Array, Machine
 from qpipe.worker.backends.ethos_u.interpreter.operations import Computation, operands, scales
+from qpipe.worker.backends.ethos_u.interpreter.operations.scales import Scale, shift_right
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import choose
-from qpipe.worker.backends.ethos_u.interpreter.scaling import Scale, shift_right
 
 U55_MODES = {0: "MUL", 1: "ADD", 2: "SUB", 3: "MIN", 4: "MAX", 6: "ABS", 7: "CLZ", 8: "SHR", 9: "SHL"}
 U85_MODES = U55_MODES | {

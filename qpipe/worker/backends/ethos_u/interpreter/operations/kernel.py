@@ -22,10 +22,9 @@ from qpipe.worker.backends.ethos_u.interpreter.operations import (
     scales,
 )
 from qpipe.worker.backends.ethos_u.interpreter.operations.activation import activation
-from qpipe.worker.backends.ethos_u.interpreter.operations.operands import Storage
+from qpipe.worker.backends.ethos_u.interpreter.operations.scales import Scale, wrapped
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import choose
-from qpipe.worker.backends.ethos_u.interpreter.scaling import Scale, wrapped
 
 _TRANSPOSES = {0: "HWC", 1: "WHC", 2: "HCW", 3: "WCH", 6: "CHW", 7: "CWH"}
 
@@ -126,9 +125,9 @@ def _kept(compute: Computation) -> Callable[[Machine], None]:
 
 def _destination(plan: Planning) -> tuple[Callable[[Machine, Array], None], Destination | None]:
     precision, kind = plan.registers["OFM_PRECISION"], operands.storage(plan, "OFM")
-    if kind is Storage.NONE:
+    if kind == "none":
         raise StreamError("has an output with no storage")
-    if kind is Storage.CHAINED:
+    if kind == "chained":
         buffer = plan.registers["OFM_REGION"].bits(0, 3)
         return lambda machine, result: machine.chain.update({buffer: result}), None
     order = choose(_TRANSPOSES, precision.bits(11, 3), "the transposition") if plan.hardware.is_u85 else "HWC"

@@ -1,6 +1,5 @@
 """Reads an operation's inputs, as 64-bit integers without their zero points."""
 
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -14,16 +13,9 @@ from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import choose
 
 
-class Storage(IntEnum):
-    TILES = 0
-    CHAINED = 2
-    NONE = 3
-
-
-def storage(plan: Planning, name: str) -> Storage:
-    if not plan.hardware.is_u85:
-        return Storage.TILES
-    return choose({kind: kind for kind in Storage}, plan.registers[f"{name}_PRECISION"].bits(14, 2), f"{name} storage")
+def storage(plan: Planning, name: str) -> str:
+    code = plan.registers[f"{name}_PRECISION"].bits(14, 2) if plan.hardware.is_u85 else 0
+    return choose({0: "tiles", 2: "chained", 3: "none"}, code, f"{name} storage")
 
 
 def _zero_point(plan: Planning, name: str) -> int:
@@ -36,9 +28,9 @@ def _zero_point(plan: Planning, name: str) -> int:
 def tensor(plan: Planning, name: str, shape: Shape, reach: Reach | None = None, dtype: Any = np.int64) -> Computation:
     """`name` is IFM or IFM2. Without a `reach`, each result needs the one element in its own place."""
     zero_point, kind = _zero_point(plan, name), storage(plan, name)
-    if kind is Storage.NONE:
+    if kind == "none":
         raise StreamError(f"reads its {name}, which has no storage")
-    if kind is Storage.CHAINED:
+    if kind == "chained":
         read = _chained(plan.registers[f"{name}_REGION"].bits(0, 3), shape)
     else:
         read = plan.reading(

@@ -1,4 +1,7 @@
-"""Reads the scales of an operation, from its registers or from ten bytes for each channel."""
+"""Reads an operation's scales, from its registers or from ten bytes for each channel, and multiplies by them."""
+
+from dataclasses import dataclass
+from enum import Enum
 
 import numpy as np
 
@@ -7,18 +10,76 @@ from qpipe.worker.backends.ethos_u.interpreter.errors import StreamError
 from qpipe.worker.backends.ethos_u.interpreter.memory import Array
 from qpipe.worker.backends.ethos_u.interpreter.planning import Planning
 from qpipe.worker.backends.ethos_u.interpreter.registers import choose
-from qpipe.worker.backends.ethos_u.interpreter.scaling import Rounding, Scale, wrapped
+
+
+class Rounding(Enum):
+    """The values are the U85's codes."""
+
+    DOUBLE = 0
+    """It rounds as TFLite does: naturally at bit 31, and symmetrically at the end."""
+    NATURAL = 1
+    """It rounds to the nearest, with halves upwards."""
+    DOUBLE_ASYMMETRIC = 2
+    """It rounds twice, naturally both times."""
+    SYMMETRIC = 3
+    """It rounds to the nearest, with halves away from zero."""
+    TOWARDS_ZERO = 4
+    DOWN = 5
+
 
 _U55_ROUNDINGS = dict(enumerate((Rounding.DOUBLE, Rounding.TOWARDS_ZERO, Rounding.NATURAL)))
-_U85_ROUNDINGS = {
-    0: Rounding.DOUBLE,
-    1: Rounding.NATURAL,
-    2: Rounding.DOUBLE_ASYMMETRIC,
-    3: Rounding.SYMMETRIC,
-    4: Rounding.TOWARDS_ZERO,
-    5: Rounding.DOWN,
-}
+_U85_ROUNDINGS = {rounding.value: rounding for rounding in Rounding}
 _RECORD_BYTES = 10
+
+
+def shift_right(values: Array, shift: Array | int, rounding: Rounding, first_at: int = 31) -> Array:
+    """`first_at` is the bit at which a double rounding does its first."""
+    dropped: Array = np.asarray(np.iinfo(np.int64).max >> 63 - np.asarray(shift))
+    half = dropped - (dropped >> 1)
+    nudge: Array | int = half
+    if rounding is Rounding.DOWN:
+        nudge = 0
+    elif rounding is Rounding.TOWARDS_ZERO:
+        nudge = np.where(values < 0, dropped, 0)
+    elif rounding is Rounding.SYMMETRIC:
+        nudge = np.where(values < 0, np.maximum(half - 1, 0), half)
+    elif rounding is not Rounding.NATURAL and np.any(np.greater(shift, first_at)):
+        early = np.where(np.greater(shift, first_at), 1 << first_at - 1, 0)
+        nudge = half + early
+        if rounding is Rounding.DOUBLE:  # as a mask, the sign is several times quicker than `where`
+            nudge = nudge - (values >> 63 & 2 * early)
+    result: Array = values + nudge >> shift
+    return result
+
+
+@dataclass(frozen=True)
+class Scale:
+    """A scale computes `(x + bias) * multiplier >> shift`, for the whole tensor or for each channel."""
+
+    multiplier: Array | int = 1
+    shift: Array | int = 0
+    rounding: Rounding = Rounding.NATURAL
+    bias: Array | None = None
+    first_rounding_at: int = 31
+
+    def __call__(self, values: Array) -> Array:
+        if self.bias is not None:
+            values = values + self.bias
+        if isinstance(self.multiplier, int) and self.multiplier == 1:
+            return shift_right(values, self.shift, self.rounding, self.first_rounding_at) if self.shift else values
+        return shift_right(_product(values, self.multiplier), self.shift, self.rounding, self.first_rounding_at)
+
+
+def _product(values: Array, multiplier: Array | int) -> Array:
+    largest = max(int(values.max()), -int(values.min()))
+    if largest * int(np.max(multiplier)) >= 1 << 63:
+        raise StreamError(f"scales {largest:,} to a product of more than 64 bits")
+    return values * multiplier
+
+
+def wrapped(values: Array, bits: int) -> Array:
+    """Wraps values as a signed register of that width would."""
+    return values << 64 - bits >> 64 - bits
 
 
 def u55_rounding(precision: Command) -> Rounding:

@@ -1,7 +1,7 @@
 """Describes the sliding window of convolutions and pools."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -42,11 +42,6 @@ class WindowAxis:
         """Finds the inputs that some outputs need, if they are upscaled by `factor`. The padding has indices too."""
         first, last = outputs[0] * self.stride - self.before, outputs[-1] * self.stride - self.before + self.reach - 1
         return range(first // factor, last // factor + 1)
-
-    def tap(self, index: int) -> slice:
-        """Selects what one position of the kernel meets, over all outputs."""
-        start = index * self.dilation
-        return slice(start, start + (self.outputs - 1) * self.stride + 1, self.stride)
 
 
 @dataclass(frozen=True)
@@ -115,8 +110,3 @@ class Window:
         y, x = self.y, self.x
         whole = np.lib.stride_tricks.sliding_window_view(spread, (1, y.reach, x.reach, 1))[..., 0, :, :, 0]
         return np.moveaxis(whole[:, :: y.stride, :: x.stride, :, :: y.dilation, :: x.dilation], 3, 5)
-
-    def taps(self, spread: Array) -> Iterator[tuple[tuple[int, int], Array]]:
-        for row in range(self.y.size):
-            for column in range(self.x.size):
-                yield (row, column), spread[:, self.y.tap(row), self.x.tap(column)]
