@@ -87,7 +87,7 @@ class Cost:
     operators: int
     weights: int
     products: int
-    """The multiplications in convolutions and linear layers."""
+    """This counts the multiplications in convolutions and linear layers."""
 
     @classmethod
     def of(cls, nodes: list[Node], constants: Constants) -> Self:

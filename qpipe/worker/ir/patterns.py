@@ -57,6 +57,11 @@ def takes_a_norm_in(node: Node) -> bool:
     return graphs.is_call(node, "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
 
 
+def is_constant_pad(node: Node) -> bool:
+    is_pad = graphs.is_call(node, "pad", "constant_pad_nd")
+    return is_pad and graphs.arguments(node).get("mode", "constant") == "constant"
+
+
 def gives_indices(pool: Node) -> bool:
     return any(graphs.is_call(user, "getitem") and user.args[1] == 1 and user.users for user in pool.users)
 

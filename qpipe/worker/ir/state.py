@@ -40,7 +40,7 @@ def written(write: Node) -> Node:
 
 def buffers(module: GraphModule) -> dict[str, StateBuffer]:
     """A write gives the buffer's new value, so it is a read too. In an iteration, the methods' own accesses count."""
-    if not has_handovers(module):
+    if not handovers.calls(module):
         stored = module.graph.find_nodes(op="get_attr")
         return {
             name: StateBuffer([*(x for x in stored if x.target == name), *nodes], list(map(written, nodes)))
@@ -59,10 +59,6 @@ def feeds(module: GraphModule) -> list[StateBuffer]:
     """Pairs each input that an output feeds with that output."""
     inputs = handovers.calls(module, handovers.FEED)
     return [StateBuffer([x], [graphs.outputs(module)[graphs.arguments(x)["output"]]]) for x in inputs]
-
-
-def has_handovers(module: GraphModule) -> bool:
-    return bool(handovers.calls(module))
 
 
 def is_seen_elsewhere(write: Node) -> bool:

@@ -1,4 +1,4 @@
-"""Holds the base class of the passes that replace an operator with a decomposition."""
+"""Holds the base classes of the passes that replace an operator with a decomposition."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix, Kind, Repaired
 from qpipe.targets.base import Feature
-from qpipe.worker.ir import decompositions, graphs
+from qpipe.worker.ir import decompositions, graphs, patterns, products
 from qpipe.worker.ir.decompositions import Cost, Decomposition, Refused
 from qpipe.worker.ir.rewrite import Builder, Constants
 
@@ -54,6 +54,18 @@ class Lowering(Fix):
             pending[:0] = (x for x in build.made if graphs.schema(x) and x.target is not node.target)
 
 
+class ConvolutionLowering(Lowering):
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Repaired | Declined]:
+        """Folds batch norms first, as the quantizer folds none across the data movement that ends a decomposition."""
+        for norm in graphs.calls(module, "batch_norm"):
+            layer = graphs.source(norm)
+            is_convolution = graphs.schema(layer) and "groups" in graphs.arguments(layer) and len(layer.users) == 1
+            is_lowered = is_convolution and self.decomposition(layer, context)
+            if is_lowered and not any(map(context.stays_float, (layer, norm))):
+                _fold_norm(norm, layer, Constants(module))
+        yield from super().apply(module, context)
+
+
 def lacks(node: Node, context: Context) -> bool:
     """Tells whether the target has no integer kernel for the operator at all."""
     return node.target not in context.annotated or graphs.is_call(node, *context.target.lacks)
@@ -92,3 +104,15 @@ def _clamp_before_moving(result: Node, made: list[Node]) -> None:
         (move,) = layer.users
         move.replace_input_with(layer, Builder(move, like=clamp)(clamp.target, layer, *clamp.args[1:], **clamp.kwargs))
         Builder(clamp).replace(result)
+
+
+def _fold_norm(norm: Node, layer: Node, constants: Constants) -> None:
+    given, affine = graphs.arguments(layer), patterns.frozen_norm(norm, constants)
+    if not affine or any(x not in constants for x in layer.all_input_nodes[1:]):
+        return
+    (gain, offset), weight, build = affine, constants[given["weight"]], Builder(layer)
+    matrices = products.as_matrices(layer, weight) * gain.view(given["groups"], -1, 1)
+    weight = products.as_weight(layer, matrices, weight)
+    bias = constants[given["bias"]] if given["bias"] else torch.zeros_like(gain)
+    graphs.set_arguments(layer, weight=build.constant(weight), bias=build.constant(bias * gain + offset))
+    Builder(norm).replace(layer)

@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 
 from qpipe.facts.interface import Ports
 from qpipe.spec.quantizer_section import QuantizerSpec
-from qpipe.worker.ir import eager, graphs, iterations, origins, rewrite, state
+from qpipe.worker.ir import eager, graphs, handovers, iterations, origins, rewrite, state
 from qpipe.worker.quantize import tables
 
 _ANNOTATION = "quantization_annotation"
@@ -53,7 +53,7 @@ class Adapted(Quantizer):  # type: ignore[misc]
         lineage, restore = origins.lineage(model), eager.remembered(model)
         origins.restore(model := self.inner.transform_for_annotation(model), lineage)
         restore()  # tracing really carries out a write that depends on no input
-        if state.has_handovers(model):  # a round cannot do without what `state-read` repairs
+        if handovers.calls(model):  # a round cannot do without what `state-read` repairs
             for write in filter(graphs.mutates, graphs.calls(model)):
                 state.rejoin(model, write)
             model.graph.eliminate_dead_code()

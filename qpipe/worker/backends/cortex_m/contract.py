@@ -106,7 +106,7 @@ def _isa_faults(call: Instruction, isa: str, derived: Derived) -> Iterator[Fault
 
 
 def _refusals(call: Instruction, shifts: Sequence[int]) -> Iterator[Fault]:
-    """What the C code of every instruction set cannot do."""
+    """Yields what the C code cannot do on any instruction set."""
     name, tensors, options = call.name.removesuffix("_nhwc"), call.tensors, call.options
     fails, first = "the C kernel fails or aborts", call.reads[0]
     narrow = ("int8", "int16") if call.converts or name == "quantized_div" else ("int8",)

@@ -7,20 +7,11 @@ from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
 from qpipe.worker.ir import graphs, moves, qdq, rewrite
+from qpipe.worker.ir.patterns import is_constant_pad
 from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
-_NOTHING = (
-    "detach",
-    "alias",
-    "lift_fresh",
-    "positive",
-    "resolve_conj",
-    "resolve_neg",
-    "to",
-    "type_as",
-    "assert_tensor_metadata",
-)
+_NOTHING = ("detach", "alias", "lift_fresh", "positive", "resolve_conj", "resolve_neg", "to", "type_as")
 _FALL_APART = (
     aten.unbind.int,
     aten.roll.default,
@@ -79,7 +70,7 @@ def _is_candidate(node: Node, context: Context) -> bool:
         return node.target not in context.annotated and bool(
             graphs.clamp_bounds(node) or _threshold_bounds(node) or graphs.is_call(node, "detach", "alias")
         )
-    padded_otherwise = min(graphs.arguments(node)["pad"]) < 0 if _is_constant_pad(node) else graphs.is_call(node, "pad")
+    padded_otherwise = min(graphs.arguments(node)["pad"]) < 0 if is_constant_pad(node) else graphs.is_call(node, "pad")
     refused = graphs.moves_data(node) and graphs.is_call(node, *context.target.lacks)
     return (
         node.target not in context.annotated
@@ -116,7 +107,7 @@ def _rewritten(node: Node, build: Builder, context: Context) -> Any:
         functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         is_replaceable = functional not in (None, node.target) and not any(user > node for user in source.users)
         return build(functional, *node.args, **node.kwargs) if is_replaceable else None
-    if _is_constant_pad(node):
+    if is_constant_pad(node):
         return _cropped(node, build)
     if graphs.is_call(node, "fill") and all(x is source or x.op == "get_attr" for x in node.all_input_nodes):
         fill: Any = node.args[1]
@@ -134,12 +125,6 @@ def _does_nothing(node: Node) -> bool:
 def _threshold_bounds(node: Node) -> tuple[float, float] | None:
     given = graphs.arguments(node) if graphs.is_call(node, "threshold") else None
     return (float(given["value"]), graphs.INFINITY) if given and given["threshold"] == given["value"] else None
-
-
-def _is_constant_pad(node: Node) -> bool:
-    return (
-        graphs.is_call(node, "pad", "constant_pad_nd") and graphs.arguments(node).get("mode", "constant") == "constant"
-    )
 
 
 def _cropped(node: Node, build: Builder) -> Node:

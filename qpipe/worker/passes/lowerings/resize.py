@@ -116,14 +116,14 @@ def _filter(factor: int) -> Tensor:
 
 
 def _smoothed(x: Tensor, factors: list[int]) -> Tensor:
-    steps = _axes.moved(x, 1, -1)
+    copies = _axes.moved(x, 1, -1)
     for axis, factor in reversed(list(enumerate(factors, 1))):
-        steps = _repeated(steps, axis, factor)
+        copies = _repeated(copies, axis, factor)
         if margin := factor // 2:
             first, last = (
-                _axes.sliced(steps, axis, start, start + margin) for start in (0, steps.shape[axis] - margin)
+                _axes.sliced(copies, axis, start, start + margin) for start in (0, copies.shape[axis] - margin)
             )
-            steps = torch.cat([first, steps, last], axis)
+            copies = torch.cat([first, copies, last], axis)
     kernel = functools.reduce(torch.outer, map(_filter, factors))
     convolve = functional.conv1d if len(factors) == 1 else functional.conv2d
-    return convolve(_axes.moved(steps, -1, 1), kernel.expand(x.shape[1], 1, *kernel.shape), groups=x.shape[1])
+    return convolve(_axes.moved(copies, -1, 1), kernel.expand(x.shape[1], 1, *kernel.shape), groups=x.shape[1])

@@ -11,9 +11,8 @@ from qpipe.fixes import Context
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.origins import op_name
-from qpipe.worker.passes.lowering import lacks
+from qpipe.worker.passes.lowering import ConvolutionLowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._convolutions import ConvolutionLowering
 
 _CONVOLUTIONS = {1: functional.conv1d, 2: functional.conv2d, 3: functional.conv3d}
 

@@ -12,9 +12,8 @@ from qpipe.fixes import Context
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.decompositions import Decomposition, Refused
 from qpipe.worker.ir.origins import op_name
-from qpipe.worker.passes.lowering import lacks
+from qpipe.worker.passes.lowering import ConvolutionLowering, lacks
 from qpipe.worker.passes.lowerings import _axes
-from qpipe.worker.passes.lowerings._convolutions import ConvolutionLowering
 
 
 class VolumeLayer(ConvolutionLowering):

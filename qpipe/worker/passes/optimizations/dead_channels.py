@@ -48,18 +48,22 @@ class DeadChannels(Fix):
                 constants = Constants(module)
 
 
-def _parameters(layer: Node, constants: Constants) -> tuple[Coded, Coded | None] | None:
+def _is_quantized(layer: Node, constants: Constants) -> bool:
     given = graphs.arguments(layer)
-    weight, bias = (Coded.behind(given[key], constants) for key in ("weight", "bias"))
-    is_quantized = qdq.is_dequantize(given["input"]) and qdq.has_encoding(given["input"])
-    return (weight, bias) if weight and is_quantized and (bias or not given["bias"]) else None
+    reads_codes = qdq.is_dequantize(given["input"]) and qdq.has_encoding(given["input"])
+    return reads_codes and all(Coded.behind(x, constants) for x in (given["weight"], given["bias"]) if x)
+
+
+def _parameters(layer: Node, constants: Constants) -> tuple[Coded, Coded | None]:
+    weight, bias = (Coded.behind(graphs.arguments(layer)[key], constants) for key in ("weight", "bias"))
+    assert weight
+    return weight, bias
 
 
 def _mixes_channels(layer: Node, constants: Constants) -> bool:
     """Tells whether a layer is quantized, has its channels on axis 1, and reads them all for each result."""
-    parameters = _parameters(layer, constants)
-    is_plain = graphs.arguments(layer).get("groups", 1) == 1
-    return bool(parameters and is_plain and len(graphs.shape(layer)) == parameters[0].codes.dim())
+    is_plain = _is_quantized(layer, constants) and graphs.arguments(layer).get("groups", 1) == 1
+    return is_plain and len(graphs.shape(layer)) == len(graphs.shape(graphs.arguments(layer)["weight"]))
 
 
 def _keeps_channels(node: Node, source: Node, constants: Constants) -> bool:
@@ -68,7 +72,7 @@ def _keeps_channels(node: Node, source: Node, constants: Constants) -> bool:
     rank = len(graphs.shape(source))
     if graphs.is_call(node, "conv1d", "conv2d"):
         is_depthwise = graphs.arguments(node)["groups"] == graphs.shape(source)[1] == graphs.shape(node)[1]
-        return is_depthwise and bool(_parameters(node, constants))
+        return is_depthwise and _is_quantized(node, constants)
     if graphs.is_call(node, "pad", "constant_pad_nd"):
         return len(graphs.arguments(node)["pad"]) <= 2 * (rank - 2)
     if graphs.is_call(node, "mean"):
@@ -109,7 +113,7 @@ class _Span:
         channels = graphs.shape(self.layer)[1]
         is_live = torch.zeros(channels, dtype=torch.bool)
         for reader in self.readers:
-            weight = _weight(reader, constants).codes
+            weight = _parameters(reader, constants)[0].codes
             is_read = weight.reshape(len(weight), channels, -1).any(2).any(0).bool()
             is_live |= is_read & _steps_if_foldable(reader, channels, known, constants).isnan()
         return is_live
@@ -117,8 +121,7 @@ class _Span:
     def keep(self, is_live: Tensor, known: dict[Node, Bounds], constants: Constants) -> None:
         channels = len(is_live)
         for reader in self.readers:
-            weight, bias = _parameters(reader, constants) or (None, None)
-            assert weight
+            weight, bias = _parameters(reader, constants)
             by_channel = weight.codes.reshape(len(weight.codes), channels, -1)
             steps = _steps_if_foldable(reader, channels, known, constants).nan_to_num().long()
             if bias and (added := by_channel.long().sum(2)[:, ~is_live] @ steps[~is_live]).any():
@@ -126,7 +129,7 @@ class _Span:
             weight.put(reader, by_channel[:, is_live].reshape(len(by_channel), -1, *weight.codes.shape[2:]))
         for node in (self.layer, *self.between):
             if graphs.is_call(node, *_LAYERS):
-                for parameter in filter(None, _parameters(node, constants) or ()):
+                for parameter in filter(None, _parameters(node, constants)):
                     parameter.put(node, parameter.codes[is_live], is_live)
                 if node is not self.layer:
                     graphs.set_arguments(node, groups=int(is_live.sum()))
@@ -135,19 +138,13 @@ class _Span:
                 node.update_arg(1, [batch, size // channels * int(is_live.sum()), *others])
 
 
-def _weight(layer: Node, constants: Constants) -> Coded:
-    weight = Coded.behind(graphs.arguments(layer)["weight"], constants)
-    assert weight
-    return weight
-
-
 def _steps_if_foldable(reader: Node, channels: int, known: dict[Node, Bounds], constants: Constants) -> Tensor:
     """Tells how many quantization steps from zero each input channel always is, or NaN if the layer has to read it."""
     source = graphs.source(reader)
-    scale, (weight, bias) = qdq.encoding(source).scale, _parameters(reader, constants) or (None, None)
+    scale, (weight, bias) = qdq.encoding(source).scale, _parameters(reader, constants)
     low, high = ((x / scale).round().reshape(len(x), channels, -1) for x in known[source])
     least, most = low.amin((0, 2)), high.amax((0, 2))
     padding = graphs.arguments(reader).get("padding", 0)
     pads = isinstance(padding, str) or any(graphs.per_axis(padding, 1))
-    in_sums = weight and bias and torch.allclose(bias.scales.double(), weight.scales.double() * scale, 1e-5, 0)
+    in_sums = bias and torch.allclose(bias.scales.double(), weight.scales.double() * scale, 1e-5, 0)
     return torch.where((least == most) & ((least == 0) | bool(in_sums and not pads)), least, torch.nan)

@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix, Repaired
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import eager, graphs, patterns
 from qpipe.worker.ir.rewrite import Builder, Constants
 from qpipe.worker.passes.optimizations._input_chain import InputChain
 
@@ -99,7 +99,7 @@ def _cannot_fold(
 
 def _paddings(layer: Node, normalized: Node) -> Iterator[float]:
     """Yields the constants that a layer pads with. Padding with the image's own values commutes with normalising."""
-    if (pad := graphs.source(layer)) is not normalized and graphs.arguments(pad).get("mode", "constant") == "constant":
+    if (pad := graphs.source(layer)) is not normalized and patterns.is_constant_pad(pad):
         yield graphs.arguments(pad)["value"] or 0.0
     own = graphs.arguments(layer).get("padding", "valid")
     if own == "same" or (own != "valid" and any(graphs.per_axis(own, 1))):

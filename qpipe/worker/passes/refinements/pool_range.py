@@ -54,17 +54,14 @@ class PoolRange(Lowering):
             return None
         (kernel, stride), (_, channels, *sides), shape = window, graphs.shape(graphs.source(node)), graphs.shape(node)
 
-        def averaged(x: Tensor, window: list[int]) -> Tensor:
+        def by_window(x: Tensor, window: list[int] = kernel) -> Tensor:
             weight = torch.full((channels, 1, *window), 1 / math.prod(window))
             return functional.conv2d(x, weight, stride=stride, groups=channels)
-
-        def by_window(x: Tensor) -> Tensor:
-            return averaged(x, kernel)
 
         def by_axis(x: Tensor) -> Tensor:
             """Averages one axis at a time, for which an NPU fetches far fewer weights."""
             for window in [kernel] if 1 in kernel else ([kernel[0], 1], [1, kernel[1]]):
-                x = averaged(x, window)
+                x = by_window(x, window)
             return _axes.reshaped(x, shape)
 
         def by_row(x: Tensor) -> Tensor:

@@ -18,7 +18,8 @@ class Liveness:
         inputs = [
             x for x in module.graph.find_nodes(op="placeholder") if x not in fixed and graphs.value(x) is not None
         ]
-        needed = _needed(module) - fixed
+        # A pass leaves its dead nodes until it ends.
+        needed = set(graphs.reachable(module.graph.output_node(), lambda node: node.all_input_nodes)) - fixed
         self.calls = [x for x in graphs.calls(module) if x in needed and x.target is not memory.alloc]
         self.held = {node: _bytes(node) for node in (*inputs, *self.calls)}
         self.scratch = {node: aligned(scratch.in_graph(node, isa)) for node in self.calls}
@@ -41,8 +42,3 @@ def _bytes(node: Node) -> int:
     return sum(
         aligned(x.numel() * x.element_size()) for x in pytree.tree_leaves(graphs.value(node)) if hasattr(x, "numel")
     )
-
-
-def _needed(module: GraphModule) -> set[Node]:
-    """A pass leaves its dead nodes until it ends."""
-    return set(graphs.reachable(module.graph.output_node(), lambda node: node.all_input_nodes))

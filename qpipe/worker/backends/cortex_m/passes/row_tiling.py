@@ -64,7 +64,7 @@ class RowTiling(calls.KernelOptimization):
     def _runs(self, graph: Liveness, starts: list[int], stop: int) -> Iterator[tuple[int, list[BandPiece]]]:
         for start in (x for x in starts if stop - _LONGEST_RUN <= x and x in graph.cuts and stop in graph.cuts):
             source, run = graph.cuts[start], graph.calls[start + 1 : stop + 1]
-            operands = {x for node in run if node in graph.held for x in bands.images(node, graph.held)}
+            operands = {x for node in run for x in bands.images(node, graph.held)}
             if not all(bands.has_bands(node, graph.held) for node in run) or not operands <= {source, *run}:
                 continue
             whole = sum(

@@ -4,7 +4,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, patterns
 from qpipe.worker.ir.rewrite import Builder
 
 _TO_NHWC = [0, 2, 3, 1]
@@ -49,10 +49,9 @@ class FoldPadding(Fix):
 
 def _zero_padding(node: Node) -> list[int] | None:
     """Gives the padding at the top, bottom, left and right, if the node only adds zeros around an image."""
-    if not graphs.is_call(node, "pad", "constant_pad_nd"):
+    if not patterns.is_constant_pad(node):
         return None
     given = graphs.arguments(node)
     amounts: list[int] = [*given["pad"], 0, 0]
     left, right, top, bottom, *others = amounts
-    plain = given.get("mode", "constant") == "constant" and not given["value"] and not any(others)
-    return [top, bottom, left, right] if plain and min(amounts) >= 0 else None
+    return None if given["value"] or any(others) or min(amounts) < 0 else [top, bottom, left, right]
