@@ -90,8 +90,6 @@ class StreamCheck(Facts):
 
     cases: int
     """The stream was compared with its graph on this many inputs."""
-    samples: int = 0
-    """This many of the cases came from the user's data."""
     fault: str | None = None
     operation: str | None = None
     """This is the first operation whose result differs."""

@@ -64,7 +64,7 @@ def _expectation(data: bytes, graph: Graph, count: int, recording: Callable[[], 
 
     inputs = comparison.random_cases(graph.main, 0 if comparison.loops(graph) else count, samples)
     random = list(comparison.completed(data, inputs))  # while the samples run
-    return Expectation.stacked(graph, [*samples(), *random], len(samples()))
+    return Expectation.stacked(graph, [*samples(), *random])
 
 
 def _macs(block: Block) -> int:

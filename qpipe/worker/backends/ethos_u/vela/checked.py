@@ -33,8 +33,7 @@ def check(compilation: Compilation, origins: Mapping[str, Origin]) -> StreamChec
         layer = trials.first_wrong_layer(compilation.rewrites)
         operation = blame.first_wrong_operation(stream, trials.expected)
         origin = origin_of(trials.block, layer, origins) if layer else None
-    cases, samples = len(trials.expected), trials.expected.samples
-    return StreamCheck(cases=cases, samples=samples, repairs=repairs, fault=fault, operation=operation, origin=origin)
+    return StreamCheck(cases=len(trials.expected), repairs=repairs, fault=fault, operation=operation, origin=origin)
 
 
 def _origins_at(

@@ -21,7 +21,6 @@ Case = Sequence[Array]
 """A case has the flat bytes of each input of a graph and, once they are known, of each output."""
 
 NOISES = 1, 2
-_SAMPLES = "number of samples"
 _STORED_TYPES = ("bool", "int8", "int16", "int32")
 
 
@@ -70,22 +69,19 @@ class Expectation:
 
     graph: Graph
     tensors: Mapping[str, Array]
-    samples: int = 0
-    """So many of the cases come from the user's data."""
 
     @classmethod
-    def stacked(cls, graph: Graph, cases: Iterable[Case], samples: int = 0) -> Self:
+    def stacked(cls, graph: Graph, cases: Iterable[Case]) -> Self:
         columns = [np.stack(column) for column in zip(*cases, strict=True)]
-        return cls(graph, dict(zip((*graph.main.inputs, *graph.main.outputs), columns, strict=False)), samples)
+        return cls(graph, dict(zip((*graph.main.inputs, *graph.main.outputs), columns, strict=False)))
 
     @classmethod
     def load(cls, graph: Graph, file: Path) -> Self:
         with np.load(file) as stored:
-            tensors = dict(stored)
-        return cls(graph, tensors, int(tensors.pop(_SAMPLES)))
+            return cls(graph, dict(stored))
 
     def save(self, file: Path) -> None:
-        np.savez(file, **self.tensors, **{_SAMPLES: self.samples})
+        np.savez(file, **self.tensors)
 
     def __len__(self) -> int:
         return len(next(iter(self.tensors.values()), ()))
