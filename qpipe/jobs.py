@@ -242,6 +242,7 @@ class Execution(Job):
 
     program: Input
     lower: Input
+    samples: Input
     shim: Input | None
     native: bool
 
@@ -249,14 +250,12 @@ class Execution(Job):
 class Evaluate(Execution):
     processes = 8
     export: Input
-    samples: Input
     baseline: Input
     measure: Input
     metric: Reference | None
 
 
 class Confirm(Execution):
-    samples: Input
     evaluate: Input
 
 
@@ -274,7 +273,7 @@ class Runner(Job):
 
 
 class Bundle(Execution):
-    samples: Input
+    pass
 
 
 class Feeds(Job):
@@ -284,7 +283,6 @@ class Feeds(Job):
 
 
 class SelfTest(Execution):
-    samples: Input
     measure: Input
 
 
@@ -297,7 +295,6 @@ class Sensitivity(Job):
 class Trace(Execution):
     sensitivity: Input
     quantize: Input
-    samples: Input
     diverges: bool
 
 

@@ -78,19 +78,11 @@ class Port(Facts):
         """Returns the name, prefixed with the method's unless that is `forward`."""
         return label(self.method, self.name)
 
-    @property
-    def model_shape(self) -> list[int]:
-        return [self.shape[0], self.shape[-1], *self.shape[1:-1]] if self.layout else self.shape
-
     def with_axis_moved(self, source: int, destination: int) -> Self:
         order = list(range(len(self.shape)))
         order.insert(destination % len(self.shape), order.pop(source))
         varies = [x.model_copy(update={"axis": order.index(x.axis)}) for x in self.varies]
         return self.model_copy(update={"shape": [self.shape[axis] for axis in order], "varies": varies})
-
-    def bare(self) -> Self:
-        """Drops the encoding, for values that already have the program's own type and layout."""
-        return self.model_copy(update=dict.fromkeys(("scale", "zero_point", "layout", "mean", "std")))
 
     @property
     def limits(self) -> tuple[int, int]:

@@ -113,17 +113,19 @@ class Drift(Facts):
     sqnr_db: float
 
 
-class FloatRewrites(Facts):
-    """Says what the passes did before calibration. `QuantizeFacts` repeats it, with what the later ones did."""
+class PassFacts(Facts):
+    """Says what the passes of the quantize stage did."""
 
     repairs: list[Repair] = []
     declines: list[Decline] = []
     drifts: list[Drift] = []
     prepared_db: float | None = None
+    """This compares the float graph after the quantizer's own rewrites with the graph before them."""
 
 
 class RangeFacts(Facts):
-    rewrites: FloatRewrites = FloatRewrites()
+    rewrites: PassFacts = PassFacts()
+    """These came before calibration. `QuantizeFacts` includes them."""
     repairs: list[Repair] = []
     """These changed only the ranges."""
 
@@ -145,19 +147,14 @@ class Island(Facts):
     op: str
 
 
-class QuantizeFacts(Facts):
+class QuantizeFacts(PassFacts):
     quantized: bool
-    repairs: list[Repair]
-    drifts: list[Drift]
     unfused: list[Unfused]
     islands: list[Island]
     kept_float: list[str]
     """The spec keeps these calls out of quantization. They go by `Origin.node`."""
     live_buffers: int
     """The quantized graph still reads so many mutable buffers. They are only counted, since passes rename them."""
-    declines: list[Decline] = []
-    prepared_db: float | None = None
-    """This compares the float graph after the quantizer's own rewrites with the graph before them."""
     pixels: dict[int, Port] = {}
     """At these positions the graph takes pixels, where the model takes normalised values."""
 

@@ -122,10 +122,13 @@ class BaselineFacts(Facts):
     score: Score | None = None
     first_layer_size: float | None = None
     """This is the root mean square of the first matrix product's result, after any batch norm."""
-    further_scores: dict[str, float] = {}
-    """This has the top-1 of each method besides `forward` whose data has labels."""
     further_chances: dict[str, Score] = {}
+    """This has the top-1 of each method besides `forward` whose data has labels."""
     overruns: list[Overrun] = []
+
+    @property
+    def further_scores(self) -> dict[str, float]:
+        return {name: score.value for name, score in self.further_chances.items()}
 
 
 class MeasureFacts(Facts):
@@ -271,6 +274,13 @@ class Tolerance(Facts):
     """An element passes if it is equal, or differs by less than this."""
     outliers: int = 0
     """This many elements may fail."""
+
+
+class FeedFacts(Facts):
+    """Records the initial values of the inputs that outputs feed."""
+
+    starts: dict[int, str]
+    """Each input's index maps to the bytes that verification began with, in hexadecimal. They repeat to fill it."""
 
 
 class SelfTestFacts(Facts):

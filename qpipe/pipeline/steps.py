@@ -4,11 +4,11 @@ from typing import Any
 
 from qpipe import jobs, targets
 from qpipe.facts import FORWARD
-from qpipe.facts.feeds import FeedFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
     BaselineFacts,
     ConfirmFacts,
+    FeedFacts,
     MeasureFacts,
     RunFacts,
     RunnerFacts,

@@ -12,10 +12,9 @@ from qpipe import targets
 from qpipe.cache.keys import PACKAGE
 from qpipe.checks import Evidence
 from qpipe.facts import Axis, Port, places, requirements
-from qpipe.facts.feeds import FeedFacts
 from qpipe.facts.lifetimes import ALIGNMENT, aligned
 from qpipe.facts.model import LowerFacts
-from qpipe.facts.numerics import SelfTestFacts
+from qpipe.facts.numerics import FeedFacts, SelfTestFacts
 from qpipe.facts.program import Method, ProgramFacts, Tensor
 from qpipe.facts.signature import ProgramSignature
 from qpipe.outputs.firmware import arrays, literals, names

@@ -39,13 +39,11 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
 
     if found := not_finite():
         return BaselineFacts(samples=len(samples), not_finite=found)
-    further = accuracy.further_chances(folder, results, ports)
     return BaselineFacts(
         samples=len(samples),
         constant=[port.label for port, varies in zip(ports, _vary(real), strict=True) if not varies],
         score=accuracy.against_chance(*labels.scored(folder, results, ports), job.metric),
-        further_scores={name: score.value for name, score in further.items()},
-        further_chances=further,
+        further_chances=accuracy.further_chances(folder, results, ports),
         overruns=overruns.find(module, model, calibration) if model.has_state else [],
         first_layer_size=_first_layer_size(module, calibration),
     )

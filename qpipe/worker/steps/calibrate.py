@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from qpipe.facts.model import CalibrationFacts, ExportFacts, FloatRewrites, RangeFacts
+from qpipe.facts.model import CalibrationFacts, ExportFacts, PassFacts, RangeFacts
 from qpipe.jobs import DUMPS, Calibrate
 from qpipe.worker.ir import graphs, state
 from qpipe.worker.quantize import observers, pixels, sharing, tails, unfolded
@@ -27,7 +27,7 @@ def run(job: Calibrate, out: Path) -> RangeFacts:
     pixels.keep_whole(module, {*work.pixels, *_given_as_pixels(job)})
     sharing.share_ranges(module, state.feeds(module))
     graphs.save(graphs.export(unfolded.convert(module)), out)
-    rewrites = FloatRewrites(
+    rewrites = PassFacts(
         repairs=passes.repairs[:earlier], declines=passes.declines, drifts=drifts, prepared_db=prepared_db
     )
     return RangeFacts(rewrites=rewrites, repairs=passes.repairs[earlier:])

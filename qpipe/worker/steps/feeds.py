@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from qpipe.facts.feeds import FeedFacts
 from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import FeedFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import Feeds
 from qpipe.worker.frontend.data.series import Series

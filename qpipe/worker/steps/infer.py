@@ -154,7 +154,7 @@ def _as_read(port: Port) -> Port:
 def _tensor(array: Array, port: Port, may_be_codes: bool) -> torch.Tensor:
     """Data of the input's own integer type may be its codes. Any other holds the model's values."""
     if may_be_codes and port.scale and array.dtype == port.dtype:
-        fits_either_order = port.layout and port.shape == port.model_shape
+        fits_either_order = port.layout and port.shape == _as_read(port).shape
         return as_tensor(np.moveaxis(array, -1, 1) if fits_either_order else array, port)
     values = as_tensor(records.normalised(array, port), _as_read(port))
     if port.mean and (interface.as_pixels(values, port) - 127.5).abs().max() > _FURTHEST_PIXEL:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch.fx import Node
 
-from qpipe.facts.model import FloatRewrites, Island, QuantizeFacts, RangeFacts, Unfused
+from qpipe.facts.model import Island, PassFacts, QuantizeFacts, RangeFacts, Unfused
 from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import DUMPS, Quantize
 from qpipe.worker.ir import floats, graphs, origins, patterns, qdq, rewrite
@@ -16,7 +16,7 @@ from qpipe.worker.steps.preparation import Preparation
 
 
 def run(job: Quantize, out: Path) -> QuantizeFacts:
-    work, earlier = Preparation(job), FloatRewrites()
+    work, earlier = Preparation(job), PassFacts()
     passes = work.passes(job.fixes, out / DUMPS if job.dump else None)
     if work.model.quantized:
         module = already_quantized.lowered(work.float_graph(), passes)
@@ -27,7 +27,7 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         unfolded.fold(module)
     else:
         module = work.float_graph()
-        earlier = FloatRewrites(drifts=DriftMeter(module, work.samples).run_float_passes(passes, module))
+        earlier = PassFacts(drifts=DriftMeter(module, work.samples).run_float_passes(passes, module))
     if job.quantizer:
         rewrite.fill_values(module)
         passes.run("converted", module)
