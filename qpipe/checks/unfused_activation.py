@@ -24,13 +24,7 @@ class UnfusedActivation(Check):
             raise Skip("nothing is quantized")
         suspects, lowered = evidence[QuantizeFacts].unfused, evidence[LowerFacts]
         instructions = evidence[ProgramFacts].instructions() if suspects else []
-        unharmed = {
-            origin
-            for call in instructions
-            if _keeps_its_clamp(call) and (placement := lowered.placement(call))
-            for origin in placement.origins
-            if not call.converts
-        }
+        unharmed = lowered.origins(call for call in instructions if _keeps_its_clamp(call) and not call.converts)
         for suspect in suspects:
             if suspect.origin not in unharmed:
                 producer = suspect.producer.op if suspect.producer else "the operator before it"

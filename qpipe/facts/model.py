@@ -1,5 +1,7 @@
 """Holds facts about the model, its data, and its quantized and lowered graphs."""
 
+from collections.abc import Iterable
+
 from qpipe.facts import Decline, Facts, Origin, Port, Repair
 from qpipe.facts.program import Instruction
 from qpipe.facts.signature import ProgramSignature
@@ -180,3 +182,7 @@ class LowerFacts(ProgramSignature):
 
     def placement(self, call: Instruction) -> Placement | None:
         return self.further_placements.get(call.method, self.placements).get(call.index)
+
+    def origins(self, calls: Iterable[Instruction]) -> list[Origin]:
+        placements = filter(None, map(self.placement, calls))
+        return list(dict.fromkeys(origin for placement in placements for origin in placement.origins))

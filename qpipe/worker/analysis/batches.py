@@ -32,8 +32,6 @@ def of_output(output: int, *series: Series) -> Iterator[list[Tensor]]:
 
 def _shaped(x: Tensor, shape: torch.Size) -> Tensor:
     """Reshapes a result, or returns all NaN if its size is wrong."""
-    if x.shape == shape:
-        return x
     return x.reshape(shape) if x.numel() == shape.numel() else torch.full(shape, torch.nan)
 
 

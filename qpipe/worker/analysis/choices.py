@@ -28,8 +28,7 @@ def deciding(output: Node) -> list[Node]:
 def _can_repeat(node: Node) -> bool:
     """Tells whether a call can be run again by itself, which a branch or a write to state cannot."""
     call = graphs.source(node) if graphs.is_call(node, "getitem") else node
-    writes_state = graphs.mutates(call) and graphs.storage(call).op == "get_attr"
-    return bool(graphs.schema(call)) and not writes_state
+    return bool(graphs.schema(call)) and not graphs.writes_state(call)
 
 
 def scores(module: GraphModule, output: Node) -> list[Node]:

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node, map_arg
+from torch.fx import GraphModule, Node
 from torch.utils import _pytree as pytree
 
 from qpipe.facts import Origin
@@ -106,10 +106,9 @@ def _numbers(node: Node, sources: list[Node], fixed: set[Node], known: dict[Node
     if node not in known:
         only_floats = all(map(graphs.is_float, node.all_input_nodes))
         if graphs.moves_data(node) and only_floats and not graphs.mutates(node) and node not in fixed:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: _numbers(x, sources, fixed, known))
-            target: Any = node.target
+            moved = graphs.evaluate(node, lambda x: _numbers(x, sources, fixed, known))
             # What a move fills in by itself, such as padding, is a constant.
-            moved, numbers = target(*args, **kwargs), torch.arange(len(sources) + 1.0)
+            numbers = torch.arange(len(sources) + 1.0)
             known[node] = pytree.tree_map_only(Tensor, lambda x: x.where(torch.isin(x, numbers), 0), moved)
         else:
             sources.append(node)

@@ -22,11 +22,7 @@ def call_ids(module: GraphModule) -> dict[Node, str]:
 def results_by_call(quantized: GraphModule) -> dict[str, Node]:
     """Maps each call whose result is quantized to its Q. A decomposed call has several, and the last counts."""
     ids = call_ids(quantized)
-    found: dict[str, Node] = {}
-    for node in eager.activation_quantizers(quantized):
-        if (source := graphs.source(node)) in ids:
-            found[ids[source]] = node
-    return found
+    return {ids[graphs.source(x)]: x for x in eager.activation_quantizers(quantized) if graphs.source(x) in ids}
 
 
 class _Recorder(Interpreter):

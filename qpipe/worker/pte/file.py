@@ -21,21 +21,11 @@ class Pte:
     def payload(self, delegate: Any) -> bytes:
         return bytes(self.program.backend_delegate_data[delegate.processed.index].data)
 
-    @staticmethod
-    def options(delegate: Any) -> dict[str, str]:
-        return {spec.key: bytes(spec.value).decode(errors="replace") for spec in delegate.compile_specs}
-
-    @property
-    def named_data(self) -> dict[str, bytes]:
-        store = self._file.named_data
-        return {key: bytes(store.buffers[x.buffer_index]) for key, x in store.pte_data.items()} if store else {}
-
     def payloads(self, folder: Path | None = None) -> list[Payload]:
-        """`folder` is the build's delegates/."""
-        named = self.named_data
-        return [
-            Payload(x.id, at, self.payload(x), self.options(x), named, folder) for at, x in enumerate(self.delegates)
-        ]
+        """Lists the delegates of all methods. `folder` is the build's delegates/."""
+        store = self._file.named_data
+        named = {key: bytes(store.buffers[x.buffer_index]) for key, x in store.pte_data.items()} if store else {}
+        return [Payload(x.id, at, self.payload(x), _options(x), named, folder) for at, x in enumerate(self.delegates)]
 
     def constant(self, tensor: Any) -> bytes:
         return bytes(self.program.constant_buffer[tensor.data_buffer_idx].storage)
@@ -66,3 +56,7 @@ class Pte:
 
 def _delegates(program: Any) -> list[Any]:
     return [delegate for plan in program.execution_plan for delegate in plan.delegates]
+
+
+def _options(delegate: Any) -> dict[str, str]:
+    return {spec.key: bytes(spec.value).decode(errors="replace") for spec in delegate.compile_specs}

@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 
 import torch
-from torch import Tensor
 from torch.fx import GraphModule
 
 from qpipe.facts.model import ExportFacts
@@ -41,7 +40,7 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
         return BaselineFacts(samples=len(samples), not_finite=found)
     return BaselineFacts(
         samples=len(samples),
-        constant=[port.label for port, varies in zip(ports, _vary(real), strict=True) if not varies],
+        constant=[port.label for at, port in enumerate(ports) if _is_constant(real, at)],
         score=accuracy.against_chance(*labels.scored(folder, results, ports), job.metric),
         further_chances=accuracy.further_chances(folder, results, ports),
         overruns=overruns.find(module, model, calibration) if model.has_state else [],
@@ -49,19 +48,11 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
     )
 
 
-def _vary(results: Series) -> list[bool]:
-    """Tells for each output whether it changes by more than float32 rounds."""
-    first, varies = results[0], [False] * len(results[0])
-    for other in results:
-        if all(varies):
-            break
-        pairs = zip(varies, first, other, strict=True)
-        varies = [known or _differ(x, y) for known, x, y in pairs]
-    return varies
-
-
-def _differ(one: Tensor, other: Tensor) -> bool:
-    return one.shape != other.shape or not torch.allclose(one.double(), other.double(), rtol=1e-6, atol=0)
+def _is_constant(results: Series, output: int) -> bool:
+    """Tells whether an output changes by no more than float32's rounding error."""
+    first = results[0][output].double()
+    each = (x.double() for (x,) in results.select(places=[output]))
+    return all(x.shape == first.shape and torch.allclose(first, x, rtol=1e-6, atol=0) for x in each)
 
 
 def _first_layer_size(module: GraphModule, samples: Series) -> float | None:

@@ -73,10 +73,8 @@ def compare(
     against_float, against_quantized = (scoring.sqnr_per_output(graph, shipped) for graph in (floats, quantized))
     outputs = []
     for index, output in enumerate(job.measure.facts(MeasureFacts).outputs[: len(ports)]):
-        if output.is_choice:
-            worst, allowance = ties.worst_deviation(measured, shipped, index, rows)
-        else:
-            worst, allowance = rounding.worst_deviation(measured, shipped, index, rows)
+        worst_deviation = ties.worst_deviation if output.is_choice else rounding.worst_deviation
+        worst, allowance = worst_deviation(measured, shipped, index, rows)
         outputs.append(
             ShippedOutput(
                 name=output.name,

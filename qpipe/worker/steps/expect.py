@@ -35,10 +35,9 @@ def run(job: Expect, out: Path) -> ExpectationFacts:
     if len(samples) != len(expected):
         raise UsageError(f"{job.data.name} has {len(samples)} inputs and {len(expected)} expected outputs")
     # Codes are compared as real values where the program says what they mean.
-    coded = [not x.is_floating_point() for x in expected[0]]
     expected_ports = [
-        port if is_coded else port.model_copy(update={"scale": None})
-        for port, is_coded in zip(outputs, coded, strict=True)
+        port.model_copy(update={"scale": None}) if x.is_floating_point() else port
+        for port, x in zip(outputs, expected[0], strict=True)
     ]
     try:
         if reason := program.unproven():

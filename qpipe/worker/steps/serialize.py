@@ -23,10 +23,10 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
     if any(delegate.id == backend.delegate for delegate in pte.delegates):
         (folder := out / DELEGATES).mkdir()
         options, origins = backend.compile_options(job.compiler, folder), _origins(pte, job.lower.facts(LowerFacts))
-        for index, delegate in enumerate(pte.delegates):
+        for index, payload in enumerate(pte.payloads()):
             partition = Partition(
-                graph=pte.payload(delegate),
-                options=pte.options(delegate) | options,
+                graph=payload.blob,
+                options=payload.options | options,
                 folder=folder,
                 expected=job.probe.folder / f"{index}.npz" if job.probe else None,
                 passes=passes,
@@ -51,8 +51,7 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
 def _origins(pte: Pte, lowered: LowerFacts) -> dict[int, dict[str, Origin]]:
     """Gives for each delegate the origins of its tensors, by their names."""
     program, found = contents.describe(pte), {}
-    placements = filter(None, map(lowered.placement, program.instructions()))
-    origins = {origin.node: origin for placement in placements for origin in placement.origins}
+    origins = {origin.node: origin for origin in lowered.origins(program.instructions())}
     for call in program.instructions():
         if call.delegate is not None and (placement := lowered.placement(call)):
             named = {tensor: origins[node] for tensor, node in placement.tensors.items() if node in origins}

@@ -38,9 +38,8 @@ def run(job: Trace, out: Path) -> TraceFacts:
     quantized = pixels.quantized_model(job.quantize)
     sample = tuple(Series(job.samples.folder / "inputs")[0])
     if suspects := divergence.first(execution.program_of(job), program, lowered, quantized, sample):
-        placements = filter(None, map(lowered.placement, suspects))
-        diverging = list(dict.fromkeys(origin for placement in placements for origin in placement.origins))
-        return facts.model_copy(update={"divergence": " or ".join(map(_named, suspects)), "diverging": diverging})
+        names = " or ".join(map(_named, suspects))
+        return facts.model_copy(update={"divergence": names, "diverging": lowered.origins(suspects)})
     return facts
 
 
@@ -59,7 +58,7 @@ def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
     """A call that is split goes by its slowest part."""
     calls = [call for call in program.instructions() if not call.converts]
     calls.sort(key=lambda call: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(call)))
-    return {x.node: _place(call) for call in calls if (found := lowered.placement(call)) for x in found.origins}
+    return {x.node: _place(call) for call in calls for x in lowered.origins([call])}
 
 
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
