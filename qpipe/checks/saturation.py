@@ -29,13 +29,11 @@ class Saturation(Check):
         causes = [tensor for tensor in clipping if tensor.upstream_share <= self.max_share]
         later = f"; {len(clipping) - len(causes)} more clip further on" if len(clipping) > len(causes) else ""
         for tensor in causes:
-            ranges = "its range is {:.3g} to {:.3g}, and it reaches {:.3g} to {:.3g}".format(
-                *tensor.range, *tensor.seen
-            )
+            (low, high), (least, most) = tensor.range, tensor.seen
             yield Finding(
                 severity="warning",
                 message=f"{tensor.tensor} clips {tensor.share:.0%} of its values",
-                why=ranges + later,
+                why=f"its range is {low:.3g} to {high:.3g}, and it reaches {least:.3g} to {most:.3g}{later}",
                 hint="calibrate on samples like the real inputs, or try quantizer: {observer: minmax}",
                 origin=tensor.origin,
             )

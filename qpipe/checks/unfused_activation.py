@@ -28,11 +28,10 @@ class UnfusedActivation(Check):
         for suspect in suspects:
             if suspect.origin not in unharmed:
                 producer = suspect.producer.op if suspect.producer else "the operator before it"
+                (low, high), (least, most) = suspect.clamp, suspect.output_range
                 yield Finding(
                     message=f"{suspect.op} is folded into {producer}, whose output range does not do its clamping",
-                    why="it should give {:g} to {:g}, and on the device it gives {:.3g} to {:.3g}".format(
-                        *suspect.clamp, *suspect.output_range
-                    ),
+                    why=f"it should give {low:g} to {high:g}, and on the device it gives {least:.3g} to {most:.3g}",
                     hint=evidence.fix_hint("requantize-activation") or "give the activation an output range of its own",
                     origin=suspect.origin,
                 )

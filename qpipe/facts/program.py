@@ -257,9 +257,8 @@ class ProgramFacts(Facts):
 
         def constant(index: int, key: str) -> Any:
             name = f"{side}{index}_{key}"
-            return self.constants.get(
-                f"{method.name}_{name}", self.constants.get(name) if method is self.main else None
-            )
+            unprefixed = self.constants.get(name) if method is self.main else None
+            return self.constants.get(f"{method.name}_{name}", unprefixed)
 
         return [
             Port(

@@ -23,11 +23,8 @@ def cost(program: ProgramFacts) -> int:
 
 
 def copied_by(instruction: Instruction) -> int:
-    moves = (
-        instruction.namespace
-        and not instruction.is_primitive
-        and plain_name(instruction.name) in (*DATA_MOVEMENT, "to_dim_order")
-    )
+    is_kernel = instruction.namespace and not instruction.is_primitive
+    moves = is_kernel and plain_name(instruction.name) in (*DATA_MOVEMENT, "to_dim_order")
     return sum(tensor.bytes for tensor in instruction.writes) if moves else 0
 
 

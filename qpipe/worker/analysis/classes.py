@@ -52,9 +52,8 @@ def _chance(misses: int, trials: int, rate: float) -> float:
 def by_labels(floats: Series, actual: Series, labels: Series) -> list[LostClass]:
     """Finds the lost classes of the first output by its labels. Without labels, none is lost."""
     tally = _Tally()
-    for (expected,), (got,), (label,) in zip(
-        floats.select(places=[0]), actual.select(places=[0]), labels, strict=False
-    ):
+    sides = floats.select(places=[0]), actual.select(places=[0]), labels
+    for (expected,), (got,), (label,) in zip(*sides, strict=False):
         (in_float, right), (found, _) = (accuracy.classes(scores, label) for scores in (expected, got))
         tally.add(right, in_float == right, found == right)
     return tally.lost()

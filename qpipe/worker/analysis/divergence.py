@@ -53,9 +53,8 @@ def first(
 def _with_hidden_sources(last: Instruction, method: Method, seen: dict[int, Tensor]) -> list[Instruction]:
     chain = [last]
     for instruction in reversed([x for x in method.instructions if x.index < last.index]):
-        if {x.base for x in instruction.writes if x.base not in seen} & {
-            x.base for later in chain for x in later.reads
-        }:
+        hidden = {x.base for x in instruction.writes if x.base not in seen}
+        if any(x.base in hidden for later in chain for x in later.reads):
             chain.insert(0, instruction)
     return chain
 

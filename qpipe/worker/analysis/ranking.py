@@ -46,17 +46,15 @@ def measure(
             sources, probe = leaves | errors, targets.probe(values, generator)
             if not probe.requires_grad:
                 continue
-            gradients = dict(
-                zip(sources, torch.autograd.grad(probe, [*sources.values()], materialize_grads=True), strict=True)
-            )
+            found = torch.autograd.grad(probe, [*sources.values()], materialize_grads=True)
+            gradients = dict(zip(sources, found, strict=True))
             for place, error in errors.items():
                 noise[place] += _effect(gradients[place], error) ** 2
             for weight, choices in options.items():
                 for bits, rounded in choices.items():
                     effect = sum(_effect(gradients[x], rounded.value - weight.value) for x in weight.places)
-                    noise[weight, bits] += (
-                        effect + sum(_effect(gradients[x], rounded.bias_change) for x in weight.biases)
-                    ) ** 2
+                    effect += sum(_effect(gradients[x], rounded.bias_change) for x in weight.biases)
+                    noise[weight, bits] += effect**2
     return Noises(
         {place: noise[place] for place in simulation.roundings},
         {weight: {bits: noise[weight, bits] for bits in choices} for weight, choices in options.items()},

@@ -110,11 +110,9 @@ class Attribution:
                 bounds = self._bounds[name]  # a range may leave out what a later clamp drops
                 meters.accumulated.add(floats[name].clamp(*bounds), free.results[name].clamp(*bounds))
                 local = (taught.before_rounding if only_weights_of else taught.results)[name]
-                outputs = (
-                    exact
-                    if torch.equal(local, floats[name])
-                    else self._run(_Recorder(self.exported, (self.nodes[name], local)), sample)
-                )
+                outputs = exact
+                if not torch.equal(local, floats[name]):
+                    outputs = self._run(_Recorder(self.exported, (self.nodes[name], local)), sample)
                 meters.alone = meters.alone or [scoring.Sqnr() for _ in exact]
                 for meter, *pair in zip(meters.alone, exact, outputs, strict=True):
                     meter.add(*pair)

@@ -48,9 +48,8 @@ class ArenaPlan:
 
 def obstacle(method: Method) -> str | None:
     """Says why its lifetimes cannot be told from the file, if they cannot."""
-    if method.branches or any(
-        call.is_primitive or not (call.namespace or call.delegate is not None) for call in method.instructions
-    ):
+    on_the_cpu = (call for call in method.instructions if call.delegate is None)
+    if method.branches or any(call.is_primitive or not call.namespace for call in on_the_cpu):
         return "it branches, or has tensors that find their memory only as it runs"
     return None if len(method.arenas) in (2, 3) else "it has no arena, or more than two"
 
@@ -65,11 +64,8 @@ def place(method: Method, *, overlay: bool) -> ArenaPlan:
                 other.neighbours.append(index)
         if overlay:
             _keep_clear_of_scratch(block, method)
-    bound = (
-        max((x.scratch_bytes for x in method.delegates), default=0)
-        if overlay
-        else lifetimes.peak(x.life for x in blocks)
-    )
+    scratch = max((x.scratch_bytes for x in method.delegates), default=0)
+    bound = scratch if overlay else lifetimes.peak(x.life for x in blocks)
     best = None
     for order in _orders(blocks):
         placement = _first_fit(blocks, order)

@@ -75,10 +75,7 @@ class _MethodReader:
 
     def _find_views(self) -> None:
         """A static view has no instruction. It is a later tensor in the same bytes, which nothing writes."""
-        written = {
-            *self.plan.inputs,
-            *(tensor.id for instruction in self._instructions() for tensor in instruction.writes),
-        }
+        written = {*self.plan.inputs, *(x.id for instruction in self._instructions() for x in instruction.writes)}
         owners: dict[tuple[int, int, int, str], int] = {}
         for index, tensor in self.tensors.items():
             if tensor.arena is not None:
@@ -135,11 +132,8 @@ class _MethodReader:
         for index, call in enumerate(self.calls):
             if isinstance(call, schema.KernelCall):
                 instruction = self._kernel(index, call)
-                yield (
-                    library.describe(instruction, self._array)
-                    if (library := support.for_kernel(instruction.op))
-                    else instruction
-                )
+                library = support.for_kernel(instruction.op)
+                yield library.describe(instruction, self._array) if library else instruction
             elif isinstance(call, schema.DelegateCall):
                 yield self._delegate(index, call, seen)
             elif isinstance(call, schema.MoveCall):

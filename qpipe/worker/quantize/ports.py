@@ -41,11 +41,10 @@ def convert(module: GraphModule, wanted: Ports) -> None:
                 user.replace_input_with(node, converted)
     results = graphs.outputs(module)
     for index, (node, port) in enumerate(zip(results, wanted.outputs, strict=True)):
-        is_converted = port.dtype in _CODES and qdq.is_dequantize(node) and qdq.has_encoding(node)
-        if is_converted and (outer := taken.get(port.feeds) or _recoded(qdq.encoding(node), port)) != qdq.encoding(
-            node
-        ):
-            results[index] = qdq.round_trip(node, outer, module.graph.output_node())
+        if port.dtype in _CODES and qdq.is_dequantize(node) and qdq.has_encoding(node):
+            outer = taken.get(port.feeds) or _recoded(qdq.encoding(node), port)
+            if outer != qdq.encoding(node):
+                results[index] = qdq.round_trip(node, outer, module.graph.output_node())
     graphs.set_outputs(module, results)
     rewrite.fill_values(module)
     module.recompile()

@@ -35,9 +35,8 @@ def share_ranges(calibrated: GraphModule, states: Iterable[StateBuffer]) -> list
         own = [x for place in places(state) if (x := calibrated.get_submodule(str(place.target))) in choosing]
         met = [group for group in groups if set(own).intersection(group[1])]
         groups = [group for group in groups if not set(own).intersection(group[1])]
-        groups.append(
-            ([*(x for group in met for x in group[0]), state], [*(x for group in met for x in group[1]), *own])
-        )
+        earlier, theirs = [x for members, _ in met for x in members], [x for _, group in met for x in group]
+        groups.append(([*earlier, state], [*theirs, *own]))
     return [state for members, group in groups if _share(list(dict.fromkeys(group))) for state in members]
 
 

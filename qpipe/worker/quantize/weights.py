@@ -59,14 +59,13 @@ class Weight:
         for quantize in dict.fromkeys(map(graphs.source, self.places)):
             quantize.update_arg(0, Builder(quantize).parameter(value))
         for bias in dict.fromkeys(unfolded.quantizer_of(x) or x for x in self.biases):
+            changed = (
+                graphs.attribute(self.module, graphs.source(bias) if qdq.is_quantize(bias) else bias) + bias_change
+            )
             if qdq.is_quantize(bias):
-                bias.update_arg(
-                    0, Builder(bias).parameter(graphs.attribute(self.module, graphs.source(bias)) + bias_change)
-                )
+                bias.update_arg(0, Builder(bias).parameter(changed))
             else:
-                bias.replace_all_uses_with(
-                    Builder(min(bias.users)).parameter(graphs.attribute(self.module, bias) + bias_change)
-                )
+                bias.replace_all_uses_with(Builder(min(bias.users)).parameter(changed))
 
     def narrow(self) -> None:
         """Has it rounded to its bits. TOSA packs weights whose limits are 7, if activations have 8 bits."""

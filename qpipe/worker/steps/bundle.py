@@ -27,10 +27,8 @@ def run(job: Bundle, out: Path) -> Written:
         if not (own := lowered.only(method.name)).outputs:
             continue
         # A runner may start at any case, so with state only the first has a known answer.
-        count, given = (
-            1 if method.state or own.feeds else _CASES,
-            samples.select(places=places(lowered.inputs, method.name)),
-        )
+        count = 1 if method.state or own.feeds else _CASES
+        given = samples.select(places=places(lowered.inputs, method.name))
         try:
             results = list(execution.outputs(execution.program_of(job), given, own, count))
         except Failed as failure:

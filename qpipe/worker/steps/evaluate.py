@@ -59,9 +59,8 @@ def compare(
 ) -> dict[str, Any]:
     """`rows` are the numbers of the samples that were run. The ports may be only the first few."""
     measured, places = job.measure.folder, range(len(ports))
-    floats, quantized = (
-        Series(x).select(rows, places) for x in (job.baseline.folder / OUTPUTS, measured / "quantized")
-    )
+    floats = Series(job.baseline.folder / OUTPUTS).select(rows, places)
+    quantized = Series(measured / "quantized").select(rows, places)
 
     def decoded(results: list[Tensor], expected: Sequence[Tensor]) -> list[Tensor]:
         if [result.numel() for result in results] != [x.numel() for x in expected]:

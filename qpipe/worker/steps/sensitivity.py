@@ -1,5 +1,6 @@
 """Measures each layer's share of the quantization error, and its saturation. It needs no program."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch.fx import Node
@@ -19,10 +20,8 @@ _WORST = 8
 
 def run(job: Sensitivity, out: Path) -> SensitivityFacts:
     quantized = pixels.quantized_model(job.quantize)
-    attribution, series = (
-        Attribution(graphs.unlift(graphs.load(job.export)), quantized),
-        Series(job.samples.folder / "inputs"),
-    )
+    attribution = Attribution(graphs.unlift(graphs.load(job.export)), quantized)
+    series = Series(job.samples.folder / "inputs")
     # The work grows with the square of the depth.
     samples = list(series.first(_SAMPLES if len(attribution.watched) < 40 else _SAMPLES // 4))
     errors = attribution.measure(samples)
@@ -51,8 +50,8 @@ def run(job: Sensitivity, out: Path) -> SensitivityFacts:
     return SensitivityFacts(samples=len(samples), layers=layers)
 
 
-def _layers(attribution: Attribution) -> list[tuple[list[str], list[str]]]:
-    """Gives each layer's calls, and the layers that feed it. A call with no Q joins the activation after it."""
+def _layers(attribution: Attribution) -> Iterator[tuple[list[str], list[str]]]:
+    """Yields each layer's calls, and the layers that feed it. A call with no Q joins the activation after it."""
     ids, fixed = call_ids(attribution.exported), graphs.constants(attribution.exported)
     quantized, layer_of = set(attribution.watched.values()), dict[Node, Node]()
     members: dict[Node, list[Node]] = {}
@@ -68,10 +67,6 @@ def _layers(attribution: Attribution) -> list[tuple[list[str], list[str]]]:
         )
         layer_of[node] = layer_of[source] if joins and source else node
         members.setdefault(layer_of[node], []).append(node)
-    return [
-        (
-            [ids[node] for node in nodes],
-            list(dict.fromkeys(ids[layer_of[x]] for x in first.all_input_nodes if x in layer_of)),
-        )
-        for first, nodes in members.items()
-    ]
+    for first, nodes in members.items():
+        inputs = dict.fromkeys(ids[layer_of[x]] for x in first.all_input_nodes if x in layer_of)
+        yield [ids[node] for node in nodes], list(inputs)

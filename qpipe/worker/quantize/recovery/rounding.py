@@ -126,10 +126,8 @@ def _damped(covariance: Tensor, count: int) -> Tensor:
 def _rounded(block: _Block, steps: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """Gives the block's weights in their own order, and each output's loss. Candidates lie side by side, as outputs."""
     copies = steps.shape[2] // block.wanted.shape[2]
-    wanted, limits = (
-        block.wanted.repeat(1, 1, copies) / steps,
-        torch.where(block.is_live, limit, 0.0).repeat(1, 1, copies),
-    )
+    wanted = block.wanted.repeat(1, 1, copies) / steps
+    limits = torch.where(block.is_live, limit, 0.0).repeat(1, 1, copies)
     lowest, aims, codes, errors = -limits, wanted.clone(), torch.empty_like(wanted), torch.empty_like(wanted)
     for start in range(0, wanted.shape[1], _STRIP):
         strip = slice(start, min(start + _STRIP, wanted.shape[1]))
