@@ -58,7 +58,7 @@ class Artifact:
     identity: str
 
     def facts(self, kind: type[F], lines: Lines | None = None) -> F:
-        """With `lines`, its origins have their files and lines."""
+        """Reads the step's facts. With `lines`, their origins get their files and lines."""
         return kind.model_validate_json((self.folder / FACTS).read_bytes(), context=lines)
 
 

@@ -30,8 +30,6 @@ class Product(NamedTuple):
 
 
 class Access(NamedTuple, Generic[Value]):
-    """Lists what one operation reads and writes."""
-
     reads: Collection[Value]
     writes: Collection[Value]
 

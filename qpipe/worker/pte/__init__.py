@@ -1,1 +1,1 @@
-"""Reads and rewrite the bytes of a .pte."""
+"""Reads and rewrites the bytes of a .pte."""

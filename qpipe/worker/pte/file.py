@@ -44,7 +44,7 @@ class Pte:
         return bytes(private.pte_format().serialize_pte_binary(edited))
 
     def serialized(self, *, segments: bool) -> bytes:
-        """Includes whatever has been changed in `program`."""
+        """Writes the file anew, with whatever has been changed in `program`."""
         return bytes(private.pte_format().serialize_pte_binary(self._file, extract_delegate_segments=segments))
 
     def with_backends_renamed(self, names: dict[str, str]) -> bytes:

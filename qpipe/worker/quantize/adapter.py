@@ -34,7 +34,7 @@ _OBSERVERS = {"minmax": MinMaxObserver, "percentile": PercentileObserver}
 def with_observers(
     module: GraphModule, quantizer: Any, settings: QuantizerSpec, ports: Ports | None = None
 ) -> GraphModule:
-    """`ports` are those that the spec asks for, if they are not all of the type that `settings` has."""
+    """Places the observers. `ports` are given only if they are not all of the type that `settings` has."""
     hidden = tables.hide(module)
     prepared: GraphModule = prepare_pt2e(module, Adapted(quantizer, settings, ports))
     rewrite.fill_values(prepared)
@@ -89,7 +89,6 @@ class Adapted(Quantizer):  # type: ignore[misc]
 
 
 def is_annotated(node: Node) -> bool:
-    """Tells whether the quantizer has taken the node."""
     return bool(_ANNOTATION in node.meta and node.meta[_ANNOTATION]._annotated)
 
 

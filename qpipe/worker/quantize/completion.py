@@ -21,7 +21,7 @@ _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 
 
 def complete(module: GraphModule, old: Container[Node]) -> list[Node]:
-    """Gives the new nodes for which there is no exact way."""
+    """Quantizes the new nodes, and returns those for which there is no exact way."""
     added = [node for node in graphs.calls(module) if node not in old and graphs.is_float(node)]
     inexact = [node for node in added if not _complete(node, module)]
     module.graph.eliminate_dead_code()
@@ -60,7 +60,7 @@ def _keeps_codes(node: Node) -> bool:
 
 
 def _encodings_after(node: Node) -> set[Encoding | None]:
-    """Yields the encoding of each Q that a result reaches past what commutes with rounding, and else None."""
+    """Collects the encoding of each Q that a result reaches past what commutes with rounding, and else None."""
     found: set[Encoding | None] = set()
     for user in node.users:
         if qdq.has_encoding(user):
@@ -73,7 +73,7 @@ def _encodings_after(node: Node) -> set[Encoding | None]:
 
 
 def _quantize_weights(layer: Node, module: GraphModule) -> None:
-    """Quantizes them if they are float constants that codes can hold exactly."""
+    """Quantizes a layer's weight and bias if they are float constants that codes can hold exactly."""
     given = graphs.arguments(layer)
     nodes = [x for x in (given["weight"], given["bias"]) if x]
     if any(x.op != "get_attr" for x in nodes):

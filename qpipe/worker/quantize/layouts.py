@@ -13,7 +13,7 @@ from qpipe.worker.toolchain import private
 
 
 def apply(module: GraphModule, ports: Ports) -> bool:
-    """Tells whether any port has a layout."""
+    """Adds the transposes, and tells whether any port needed one."""
     for node, port in zip(module.graph.find_nodes(op="placeholder"), ports.inputs, strict=True):
         if port.layout:
             _take(module, node, len(port.shape))

@@ -94,7 +94,7 @@ def calibrate(module: GraphModule, samples: Iterable[eager.Sample]) -> None:
 
 
 def _with_weights_observed(copy: GraphModule) -> GraphModule:
-    """Once is enough for the least and the greatest of what never changes."""
+    """Shows each weight to its min-max observer once, which is enough, and bypasses that observer."""
     fixed = graphs.constants(copy)
     for observer, places in groups(copy).items():
         are_weights = all(place in fixed and graphs.source(place).op == "get_attr" for place in places)

@@ -1,7 +1,7 @@
 """Makes a program take and give integer codes.
 
-The Q after each input and the DQ before each output go before lowering, while every backend still has them in one
-form. ExecuTorch's own passes work afterwards, and only where the partitioner happened to leave those nodes out.
+The Q after each input and the DQ before each output go before lowering, while every backend still has them as the same
+operators. ExecuTorch's own passes work afterwards, and only where the partitioner happened to leave those nodes out.
 """
 
 from collections.abc import Sequence

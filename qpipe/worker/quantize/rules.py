@@ -1,4 +1,4 @@
-"""Matchs the spec's `overrides` and `keep_on_cpu` rules against nodes."""
+"""Matches the spec's `overrides` and `keep_on_cpu` rules against nodes."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -60,7 +60,7 @@ class Rules(Generic[R]):
             self.last_match(node)
 
     def require_matches(self, *, spare_operators: bool = False) -> None:
-        """An operator may be named as the edge graph has it, so `spare_operators` leaves those rules for later."""
+        """Refuses an unused rule. `spare_operators` leaves for later those that may name an edge graph's operator."""
         for index, rule in enumerate(self.rules):
             if index in self._used or (spare_operators and rule.op):
                 continue
@@ -78,7 +78,7 @@ class Rules(Generic[R]):
         return suggest(rule.type, sorted(set(self.modules.values())))
 
     def require_among(self, nodes: Iterable[Node], these: Callable[[R], object], what: str) -> None:
-        """Some rules mean something only for some nodes."""
+        """Refuses any of `these` rules that matches none of the nodes for which it means something."""
         matched = {index for node in nodes for index in self._matching(node)}
         for index, rule in enumerate(self.rules):
             if these(rule) and index not in matched:

@@ -11,7 +11,7 @@ from qpipe.worker.quantize import observers, ranges
 
 
 def places(state: StateBuffer) -> list[Node]:
-    """Finds the observers' calls that are nearest to it, past any moves in float."""
+    """Finds the observers' calls that are nearest to a state, past any moves in float."""
 
     def after(node: Node) -> list[Node]:
         return list(node.users) if node in state.reads or _only_moves(node) else []
@@ -29,7 +29,7 @@ def _only_moves(node: Node) -> bool:
 
 
 def share_ranges(calibrated: GraphModule, states: Iterable[StateBuffer]) -> list[StateBuffer]:
-    """Gives those whose observers have changed. Two states that meet in one observer get one range."""
+    """Shares each state's range, and lists the states that this changed. Two that meet in an observer get one range."""
     choosing, groups = set(ranges.choosing(calibrated)), list[tuple[list[StateBuffer], list[Any]]]()
     for state in states:
         own = [x for place in places(state) if (x := calibrated.get_submodule(str(place.target))) in choosing]

@@ -19,7 +19,7 @@ def request(function: pointwise.Function) -> None:
 
 
 def hide(module: GraphModule) -> list[GraphModule]:
-    """Gives what `reveal` needs."""
+    """Puts a stand-in in the place of each requested function, and returns the functions for `reveal`."""
     requested = [node.meta.pop(_FUNCTION) for node in graphs.calls(module) if _FUNCTION in node.meta]
     if not requested:
         return []

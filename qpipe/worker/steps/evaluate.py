@@ -57,7 +57,7 @@ def _repeats(results: Series, before: range, after: range) -> bool:
 def compare(
     job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Port], rows: Sequence[int], out: Path
 ) -> dict[str, Any]:
-    """`rows` are the numbers of the samples that were run. The ports may be only the first few."""
+    """Compares raw outputs with both graphs', on the samples numbered in `rows`. `ports` may be only the first few."""
     measured, places = job.measure.folder, range(len(ports))
     floats = Series(job.baseline.folder / OUTPUTS).select(rows, places)
     quantized = Series(measured / "quantized").select(rows, places)

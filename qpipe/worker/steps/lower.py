@@ -1,4 +1,4 @@
-"""Partition, select kernels and plan memory. Arm delegates hold their TOSA graphs until the serialize stage."""
+"""Partitions, selects kernels and plans memory. Arm delegates hold their TOSA graphs until the serialize stage."""
 
 import dataclasses
 import itertools
@@ -99,7 +99,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
 
 
 def _as_it_is(program: ExportedProgram, model: ExportFacts, asked: Ports, fixes: PassManager) -> tuple[Programs, Ports]:
-    """It is exported again only if it has to be."""
+    """Gives the program its ports, and exports it again only if a layout or a pass has changed it."""
     given = Ports(model.inputs, model.outputs)
     exposed = given if asked == given else ports.expose_codes(program, asked, given)
     module = graphs.unlift(program)

@@ -62,7 +62,7 @@ def run(job: Samples, out: Path) -> SampleFacts:
 
 
 def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Path) -> _Read:
-    """The ports are the interface's, which say how to normalise pictures."""
+    """Reads one method's data. The ports are the interface's, which say how to normalise pictures."""
     model, scored = job.export.facts(ExportFacts), []
     key: Key = ("data", job.role) if method == FORWARD else ("methods", method, "data", job.role)
     if data.labels and data.random:

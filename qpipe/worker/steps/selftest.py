@@ -46,7 +46,7 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
     choices = [] if is_exact else [index for index, port in enumerate(ports.outputs) if _is_choice(port)]
     flips = {index: _flips(job.measure.folder, index) for index in choices}
     if flips:
-        candidates = [min(candidates, key=lambda rounds: sum(_most(x, rounds) for x in flips.values()))]
+        candidates = [min(candidates, key=lambda iterations: sum(_most(x, iterations) for x in flips.values()))]
 
     program = execution.program_of(job)
     if program.handlers() and not job.shim:
@@ -95,7 +95,7 @@ def _best_calls(
 
     def recordings(period: int | None) -> Iterator[Recording]:
         given = functools.partial(_as_given, samples, ports=ports, methods=methods, period=period)
-        return (recorder.record(map(given, rounds)) for rounds in candidates)
+        return (recorder.record(map(given, iterations)) for iterations in candidates)
 
     real, is_exact = max(recordings(None), key=lambda x: x.spread), all(map(exactness.is_exact, methods))
     periods = [period for period in _PERIODS if is_exact and any(_is_large(port, period) for port in ports.inputs)]
@@ -121,7 +121,7 @@ def _is_large(port: Port, period: int) -> bool:
 
 
 def _repeated_excerpt(x: Tensor, period: int) -> Tensor:
-    """Picks the excerpt that varies most."""
+    """Fills a tensor with copies of its excerpt that varies most."""
     excerpts = x.flatten().unfold(0, period, period)
     return excerpts[excerpts.double().var(1).argmax()][torch.arange(x.numel()) % period].view(x.shape)
 
@@ -162,5 +162,5 @@ def _flips(measured: Path, output: int) -> list[int]:
     return list(map(int, (nudged != expected).any(0).unsqueeze(-1).flatten(1).sum(1)))
 
 
-def _most(flips: list[int], rounds: list[int]) -> int:
-    return max(flips[index] for index in rounds if index < len(flips))
+def _most(flips: list[int], iterations: list[int]) -> int:
+    return max(flips[index] for index in iterations if index < len(flips))

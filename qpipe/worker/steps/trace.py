@@ -55,7 +55,7 @@ def _place(instruction: Instruction) -> str:
 
 
 def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
-    """A call that is split goes by its slowest part."""
+    """Says where each call runs. One that is split goes by its slowest part."""
     calls = [call for call in program.instructions() if not call.converts]
     calls.sort(key=lambda call: ("delegate", "npu", "cpu-int", "cpu-float").index(_place(call)))
     return {x.node: _place(call) for call in calls for x in lowered.origins([call])}
