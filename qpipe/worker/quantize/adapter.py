@@ -53,7 +53,7 @@ class Adapted(Quantizer):  # type: ignore[misc]
         lineage, restore = origins.lineage(model), eager.remembered(model)
         origins.restore(model := self.inner.transform_for_annotation(model), lineage)
         restore()  # tracing really carries out a write that depends on no input
-        if handovers.calls(model):  # a round cannot do without what `state-read` repairs
+        if handovers.calls(model):  # an iteration cannot do without what `state-read` repairs
             for write in filter(graphs.mutates, graphs.calls(model)):
                 state.rejoin(model, write)
             model.graph.eliminate_dead_code()
