@@ -1,4 +1,4 @@
-"""Compile random TOSA graphs, hold each stream to its graph and to the NPU's order, and count the repairs.
+"""Compile random TOSA graphs, check each stream against its graph and the NPU's order, and count the repairs.
 
 Usage: python -m benchmarks.hunt FIRST END
 

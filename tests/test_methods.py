@@ -1,4 +1,4 @@
-"""Further entry points, each held to the user's module by none of qpipe's own measurements."""
+"""Further entry points, each compared with the user's module by none of qpipe's own measurements."""
 
 import shutil
 from pathlib import Path
