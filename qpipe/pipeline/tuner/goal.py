@@ -14,7 +14,7 @@ from qpipe.fixes import catalog
 from qpipe.pipeline import profile, steps
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.graph import Step
-from qpipe.pipeline.tuner.trials import TrialBuild, Trials
+from qpipe.pipeline.tuner.trials import SearchTrials, TrialBuild
 from qpipe.spec.sections import Goal
 
 _MOST_TRIALS = 30
@@ -24,7 +24,7 @@ _IDLE = "its pattern does not occur"
 _DEFAULT = GoalChoice()
 
 
-class GoalSearch(Trials[GoalChoice, TrialBuild]):
+class GoalSearch(SearchTrials[GoalChoice, TrialBuild]):
     label = "search"
     judges_model = False
 

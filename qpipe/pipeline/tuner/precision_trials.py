@@ -13,7 +13,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.pipeline import steps
 from qpipe.pipeline.graph import Step
 from qpipe.pipeline.tuner.candidates import Candidate, PrecisionCandidates
-from qpipe.pipeline.tuner.trials import TrialBuild, Trials, describe
+from qpipe.pipeline.tuner.trials import SearchTrials, TrialBuild, describe
 
 
 @dataclass(kw_only=True)
@@ -37,7 +37,7 @@ class PrecisionTrial(TrialBuild):
         return min(found, key=lambda x: x.severity != "error", default=None)
 
 
-class PrecisionTrials(Trials[Candidate, PrecisionTrial]):
+class PrecisionTrials(SearchTrials[Candidate, PrecisionTrial]):
     label = "precision"
     judges_model = True
 

@@ -51,7 +51,7 @@ C = TypeVar("C")
 T = TypeVar("T", bound=TrialBuild)
 
 
-class Trials(Generic[C, T]):
+class SearchTrials(Generic[C, T]):
     """Keeps a trial for each candidate, in the order tried. Every trial continues from `base`."""
 
     label: ClassVar[str]
