@@ -9,7 +9,7 @@ from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
 from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
 from qpipe.worker.backends.ethos_u.vela.compiler import Vela
-from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela.trials import VelaTrials
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from tests.zoo.random_tosa import vela_flags
@@ -25,7 +25,7 @@ def graph_of(write, **options):
 
 def trials(graph, flags):
     cases = comparison.completed(graph.serialized(), comparison.random_cases(graph.main, 4))
-    return Trials(Vela(flags, Path()), Expectation.stacked(graph, cases))
+    return VelaTrials(Vela(flags, Path()), Expectation.stacked(graph, cases))
 
 
 def compiled(graph, target, *settings):

@@ -20,7 +20,7 @@ from qpipe.worker.backends.ethos_u.vela import checked, encoder
 from qpipe.worker.backends.ethos_u.vela.comparison import Expectation
 from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
 from qpipe.worker.backends.ethos_u.vela.compiler import CONFIG, Vela
-from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela.trials import VelaTrials
 from qpipe.worker.backends.tosa.graph import Graph
 from qpipe.worker.backends.tosa.lowering import Tosa
 from qpipe.worker.backends.tosa.rewriting import TosaModule
@@ -66,7 +66,7 @@ class EthosU(Tosa):
             stream = vela.estimate(graph)
             return Compiled(stream.blob, stream.estimate, graph)
         with vela.compiling(graph) as compiled, edges.weighing(vela, partition.graph, passes) as transposes_of:
-            trials = Trials(vela, Expectation.load(Graph.read(graph), partition.expected))
+            trials = VelaTrials(vela, Expectation.load(Graph.read(graph), partition.expected))
             passes.run("vela", compilation := Compilation(trials, graph, compiled))
             check, stream = checked.check(compilation, partition.origins), compilation.stream
             return Compiled(stream.blob, stream.estimate, compilation.graph, check, transposes_of(stream))

@@ -5,7 +5,7 @@ from qpipe.worker.backends.ethos_u.vela import rewrites
 from qpipe.worker.backends.ethos_u.vela.compilation import Compilation
 from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite
 from qpipe.worker.backends.ethos_u.vela.sites import VelaFix
-from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela.trials import VelaTrials
 from qpipe.worker.backends.tosa.neighbours import upstream
 
 _LAYERS = 4
@@ -30,7 +30,7 @@ class EquivalentForm(VelaFix):
             compilation.repairs[self.name] = found
         return ()
 
-    def _search(self, trials: Trials, settled: list[Rewrite]) -> list[Rewrite]:
+    def _search(self, trials: VelaTrials, settled: list[Rewrite]) -> list[Rewrite]:
         found: list[Rewrite] = []
         layer = None
         while not trials.is_exact(so_far := [*settled, *found]):

@@ -10,7 +10,7 @@ from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.compiler import Stream
 from qpipe.worker.backends.ethos_u.vela.process import CRASHED
 from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite, rewritten
-from qpipe.worker.backends.ethos_u.vela.trials import Trials
+from qpipe.worker.backends.ethos_u.vela.trials import VelaTrials
 from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.passes.graph import PassGraph
 
@@ -32,7 +32,7 @@ class Compilation(PassGraph):
     cure another's site. What a repair costs is known only at the end, so `checked.py` reports the repairs.
     """
 
-    def __init__(self, trials: Trials, graph: bytes, compiled: Callable[[], Stream]) -> None:
+    def __init__(self, trials: VelaTrials, graph: bytes, compiled: Callable[[], Stream]) -> None:
         """`compiled` waits for the stream of the graph as it is, or raises what Vela said of it."""
         self.trials, self._graph, self._compiled = trials, graph, compiled
         self._proposals: list[tuple[str, Iterable[Site], bool]] = []

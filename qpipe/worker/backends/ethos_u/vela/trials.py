@@ -14,7 +14,7 @@ from qpipe.worker.backends.tosa.neighbours import downstream, upstream
 
 
 @dataclass(frozen=True)
-class Trials:
+class VelaTrials:
     vela: Vela
     expected: Expectation
 
