@@ -127,7 +127,7 @@ def _changes(step: str, inputs: dict[str, str], last: dict[str, str] | None) -> 
         return ["it has not been built yet"]
     changed = [name for name in inputs | last if inputs.get(name) != last.get(name)]
     if "surroundings" in changed:
-        return ["Python or a plugin changed"]
+        return ["Python, a plugin or QPIPE_SPEED_UPS changed"]
 
     def spelled(name: str) -> str:
         head, dot, rest = name.replace('"', "").partition(".")

@@ -254,7 +254,7 @@ def test_a_plugin_that_is_edited_in_place():
     subprocess.run([*QPIPE, "build", spec], env=environment, check=True, capture_output=True)
     assert planned() == []
     write("site-packages/layers/tuning.json", "{}")
-    assert planned() == ["Python or a plugin changed"]
+    assert planned() == ["Python, a plugin or QPIPE_SPEED_UPS changed"]
 
 
 @pytest.mark.slow

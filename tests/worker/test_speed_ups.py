@@ -237,3 +237,23 @@ def test_the_quick_convolution_is_upstreams_reference(depthwise):
     expected = getattr(torch.ops.cortex_m, name)(*arguments)
     emulation.call(f"cortex_m::{name}.out", [*arguments, out := torch.empty_like(expected), out])
     assert torch.equal(out, expected)
+
+
+def test_the_quick_histogram_search_chooses_the_same_range():
+    import torch
+    from torchao.quantization.pt2e import HistogramObserver
+
+    from qpipe.worker.toolchain.histograms import histogram_range
+
+    rng = np.random.default_rng(0)
+    for values in (
+        rng.normal(size=9999),
+        rng.standard_t(2, 200_000),
+        rng.exponential(size=50),
+        rng.normal(size=5000).clip(0),
+        rng.normal(size=300_000).clip(-0.5, 0.5),
+        [0, 1],
+    ):
+        observer = HistogramObserver()
+        observer(torch.tensor(values).float())
+        assert histogram_range(observer) == observer._non_linear_param_search()

@@ -47,9 +47,10 @@ def import_toolchain() -> None:
         importlib.import_module("executorch.exir")
     for module in _IMPORTED_BY_EVERY_EXPORT:
         importlib.import_module(module)
-    from qpipe.worker.toolchain import decomposing, loading, retracing, shapes, shortcuts
+    from qpipe.worker.toolchain import decomposing, histograms, loading, retracing, shapes, shortcuts
 
     decomposing.decompose_once()
+    histograms.bisect_histograms()
     loading.read_schema_once()
     loading.load_values_directly()
     retracing.copy_unchanged_calls()
