@@ -40,7 +40,7 @@ class Budget(Check):
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not self.is_set:
             raise Skip("no budget is set")
-        program, npu = evidence[ProgramFacts], evidence.target.family.npu_setting(evidence.target)
+        program, npu = evidence[ProgramFacts], evidence.target.kind.npu
         total, resident = program.total_ram_bytes(evidence.target), program.resident_bytes(evidence.target)
         spec = None if evidence.is_audit else evidence.spec
         tensors = (

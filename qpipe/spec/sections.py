@@ -334,7 +334,7 @@ class Spec(Section):
         self._can_have_interface(target)
         require_possible(self.model.inputs, ("model", "inputs"), target)
         self._can_call_methods(target)
-        if self.goal == "cycles" and target.delegates and not self.target.family.npu_setting(self.target):
+        if self.goal == "cycles" and target.delegates and not target.npu:
             hint = "choose ram or flash, or remove the goal"
             raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
         return self

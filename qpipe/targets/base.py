@@ -181,6 +181,13 @@ class Target:
         return self.hardware or self.name
 
     @property
+    def npu(self) -> bool:
+        """Tells whether its delegate runs command streams on an NPU."""
+        from qpipe import targets
+
+        return bool((delegate := targets.delegate_of(self)) and delegate.has_streams)
+
+    @property
     def has_narrow_weights(self) -> bool:
         return "a8w4" in self.schemes
 

@@ -22,10 +22,10 @@ KILLED_AT = """
 import os, pathlib, signal, sys, qpipe
 name, calls = sys.argv[2], iter(range(int(sys.argv[3]), -1, -1))
 original = getattr(pathlib.Path, name)
-def dying(*arguments):
-    if not next(calls):
+def dying(*arguments, **keys):
+    if (name != "open" or "wb" in arguments) and not next(calls):
         os.kill(os.getpid(), signal.SIGKILL)
-    return original(*arguments)
+    return original(*arguments, **keys)
 setattr(pathlib.Path, name, dying)
 qpipe.build(sys.argv[1])
 """
@@ -55,7 +55,7 @@ def test_a_build_killed_while_it_fills_the_cache(spec, own_cache):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("call", "count"), [("write_bytes", 1), ("replace", 0), ("replace", 1), ("replace", 2), ("replace", 4)]
+    ("call", "count"), [("open", 1), ("replace", 0), ("replace", 1), ("replace", 2), ("replace", 4)]
 )
 def test_a_build_killed_while_it_writes_its_output(spec, call, count):
     new, old = (qpipe.build(spec(target=target)).pte for target in ("cortex-m4", "cortex-m55"))
