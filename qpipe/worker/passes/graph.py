@@ -81,7 +81,8 @@ class FxGraph(PassGraph):
         self.module.recompile()
 
     def verify(self) -> None:
-        verifier.verify(self.module, has_values=self._point != "tosa")
+        # ExecuTorch's own edge passes record the result of a table as float until they trace the graph again.
+        verifier.verify(self.module, has_values=self._point != "tosa", has_types=self._point != "edge")
 
     def _snapshot(self) -> dict[Node, object]:
         """Takes only the nodes that the results depend on, so an attempt that a pass abandons is no change."""
