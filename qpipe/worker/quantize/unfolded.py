@@ -42,7 +42,15 @@ def convert(calibrated: GraphModule) -> GraphModule:
         if _quantizes(node) and node.name not in earlier:
             found = next((notes[x.name] for x in node.meta.get("from_node", ()) if x.name in notes), ObserverNote(-1))
             node.meta["custom"] = {**node.meta.get("custom", {}), _KEY: dataclasses.asdict(found)}
+    _untie_state(module)
     return module
+
+
+def _untie_state(module: GraphModule) -> None:
+    """A quantizer may give each reader of a buffer its own name for it. Exporting would join those and hide that."""
+    for name in graphs.written_buffers(module):
+        owner, _, attribute = name.rpartition(".")
+        setattr(holder := module.get_submodule(owner), attribute, getattr(holder, attribute).clone())
 
 
 def _note(group: int, observer: Any, place: Node) -> ObserverNote:
