@@ -133,7 +133,10 @@ def test_a_dynamic_layer_is_held_to_a_graph_that_rounds_as_it_does():
         ({"scheme": "dynamic", "overrides": [{"module": "head", "per_channel": False}]}, "a scale for each channel"),
         ({"overrides": [{"module": "head", "weight_bits": 4}]}, "stores every weight in 8 bits"),
         slow({"overrides": [{"type": "LayerNorm", "scheme": "a8w8"}]}, "does not quantize layer_norm"),
-        slow({"scheme": "dynamic", "overrides": [{"op": "mean", "weight_bits": 4}]}, "does not quantize mean"),
+        slow(
+            {"scheme": "dynamic", "overrides": [{"op": "mean", "weight_bits": 4}]},
+            "matches no quantized convolution or linear layer",
+        ),
     ],
 )
 def test_an_override_that_cannot_be_honoured_is_an_error(quantizer, text):

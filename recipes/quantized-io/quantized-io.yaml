@@ -8,3 +8,5 @@ data:
   evaluation: {source: model.py:samples, args: {seed: 2}}
 target: ethos-u55-128
 quantizer: {io: int8}
+checks:
+  state: {allow_untied: true}  # the report is about ports that have scales of their own

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from qpipe.errors import Killed, StageError
+from qpipe.errors import Interruption, Killed
 from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.process import failure
@@ -38,4 +38,4 @@ def test_a_kill_fails_the_step_and_so_is_never_cached():
     with pytest.raises(Killed) as killed:
         ended_by(signal.SIGKILL)
     error = failure.explain(killed.value)
-    assert (type(error), error.message) == (StageError, "the runtime was killed")
+    assert (type(error), error.message) == (Interruption, "the runtime was killed")
