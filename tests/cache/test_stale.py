@@ -5,7 +5,6 @@ import os
 import py_compile
 import shutil
 import subprocess
-import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -289,12 +288,9 @@ def test_watch_follows(helper, change):
         with suppress(qpipe.StageError):
             (build := Build(project.load(spec), session)).need(steps.export)
         watcher.add(build)
-    (waiting := threading.Thread(target=watcher.wait, daemon=True)).start()
-    waiting.join(1)
-    assert waiting.is_alive()
+    assert not watcher.has_changed()
     change()
-    waiting.join(30)
-    assert not waiting.is_alive()
+    assert watcher.has_changed()
 
 
 def test_loops_and_pipes_in_a_folder_are_passed_over(cli):

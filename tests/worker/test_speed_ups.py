@@ -20,19 +20,19 @@ from tests.support import QPIPE, zoo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("model", "target"),
-    [
-        ("faults:every_ordinary_operator", "ethos-u55-128"),
-        ("faults:every_kernel", "cortex-m55"),
-        ("faults:xnnpack_patterns", "xnnpack"),
-        ("spellings:preactivation", "xnnpack"),
-    ],
-)
-def test_the_bytes_are_the_same_without_them(spec, model, target):
-    file, plain = spec(model, target, verify="off"), os.environ | {"QPIPE_SPEED_UPS": "0"}
-    subprocess.run([*QPIPE, "build", file, "--no-cache", "--out", "plain"], check=True, capture_output=True, env=plain)
-    assert Path(qpipe.build(file).pte.path).read_bytes() == Path("plain/model.pte").read_bytes()
+def test_the_bytes_are_the_same_without_them(spec):
+    """One command builds them all, since the toolchain takes long to import without the speed-ups."""
+    targets = {
+        "faults:every_ordinary_operator": "ethos-u55-128",
+        "faults:every_kernel": "cortex-m55",
+        "faults:xnnpack_patterns": "xnnpack",
+        "spellings:preactivation": "xnnpack",
+    }
+    files = [spec(*x, file=f"{at}.yaml", name=f"model{at}", verify="off") for at, x in enumerate(targets.items())]
+    command = [*QPIPE, "build", *files, "--no-cache", "--json"]
+    plain = subprocess.run(command, check=True, capture_output=True, env=os.environ | {"QPIPE_SPEED_UPS": "0"})
+    expected = [report["pte"]["sha256"] for report in json.loads(plain.stdout)["builds"]]
+    assert [qpipe.build(file).pte.sha256 for file in files] == expected
 
 
 def test_speed_ups_are_tied_to_the_tested_versions(monkeypatch):
