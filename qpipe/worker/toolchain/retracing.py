@@ -61,18 +61,6 @@ def copy_unchanged_calls() -> None:
     base._fx, interpreter.call_function = trace_or_copy, call_function
 
 
-@replaces("executorch/exir/pass_base.py", digest="b137d8763828")
-def copy_placeholders() -> None:
-    """Adds a pass's placeholders straight to its graph, without tracing them."""
-
-    def placeholder(self: Any, name: str, given: Any, meta: Any) -> ProxyValue:
-        node = self.tracer.graph.create_node("placeholder", name)
-        node.meta = meta.data | {"val": given}
-        return ProxyValue(given, Proxy(node, self.tracer))
-
-    pass_base._ExportPassBase.placeholder = placeholder
-
-
 @replaces("executorch/exir/pass_base.py", "torch/fx/interpreter.py", digest="0099dcdf7eb0")
 def skip_formatting_nodes() -> None:
     """Keeps the current node's name for error messages, where a pass would format the whole node."""

@@ -54,7 +54,6 @@ def import_toolchain() -> None:
     loading.read_schema_once()
     loading.load_values_directly()
     retracing.copy_unchanged_calls()
-    retracing.copy_placeholders()
     retracing.skip_formatting_nodes()
     shapes.shape_q_and_dq_directly()
     shortcuts.recompile_lazily()
