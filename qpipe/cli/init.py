@@ -79,7 +79,7 @@ def _shape(text: str) -> list[int]:
 
 def _starter(source: str, target: str, shapes: list[str], weights: Path | None, data: Path | None, out: Path) -> str:
     """Fills in the template and validates the result, so that `validate` never refuses what `init` wrote."""
-    from qpipe.outputs.firmware.literals import identifier
+    from qpipe.c_api.literals import identifier
     from qpipe.pipeline import project
     from qpipe.spec import merging, reader
     from qpipe.spec.target_section import TargetSpec

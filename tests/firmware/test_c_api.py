@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qpipe
-from qpipe.outputs.firmware import literals
+from qpipe.c_api import literals
 from qpipe.worker.pte import contents
 from qpipe.worker.pte.file import Pte
 from tests.firmware.toolchain import (

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import qpipe
+from qpipe.c_api import names
 from qpipe.facts import Axis, Port
 from qpipe.facts.signature import ProgramSignature
-from qpipe.outputs.firmware import names
 from tests.firmware.toolchain import HEADERS, OUT, STRICT, WARNINGS, output, run_on_the_host, tool
 from tests.support import slow
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from qpipe.outputs.firmware import literals
+from qpipe.c_api import literals
 from tests.firmware.toolchain import CORES, HEADERS, HERE, OUT, STRICT, WARNINGS, output, run_on_the_host, tool
 from tests.support import slow
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from qpipe.c_api import literals
 from qpipe.cache import code, keys
-from qpipe.outputs.firmware import literals
 from qpipe.outputs.folder import Stored
 from qpipe.pipeline.session import Session
 

@@ -4,10 +4,11 @@ import itertools
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import Self
 
-from qpipe.facts import FORWARD
+from qpipe.c_api import literals
+from qpipe.facts import FORWARD, Facts
 from qpipe.facts.signature import ProgramSignature
-from qpipe.outputs.firmware import literals
 from qpipe.spec.sections import Spec
 
 _BEHIND_STDINT = ("stdint", "stdint-gcc", "features", "features-time64", "stdc-predef", "picolibc", "newlib")
@@ -25,19 +26,31 @@ class Scope:
     prefix: str
 
 
-def symbol(spec: Spec) -> str:
+class Naming(Facts):
+    """Holds the names of one program: `symbol` begins its functions, and `stem` its files."""
+
+    symbol: str
+    stem: str
+    header: str
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        return cls(symbol=_symbol(spec), stem=stem(spec.name), header=_header(spec))
+
+
+def _symbol(spec: Spec) -> str:
     plain = literals.identifier(spec.name)
     return f"{plain}_model" if "c-api" in spec.outputs and _HAS_AN_INIT.fullmatch(plain) else plain
 
 
-def stem(spec: Spec) -> str:
+def stem(name: str) -> str:
     """Returns the stem of the files' names. It appears in an #include, so only a plain name is kept as it is."""
-    return spec.name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", spec.name, re.ASCII) else literals.identifier(spec.name)
+    return name if re.fullmatch(r"[A-Za-z0-9][\w.+-]*", name, re.ASCII) else literals.identifier(name)
 
 
-def header(spec: Spec) -> str:
+def _header(spec: Spec) -> str:
     taken = (*_BEHIND_STDINT, *(["model_pte"] if "model-pte-header" in spec.outputs else []))
-    return f"{stem(spec)}_model.h" if stem(spec).lower() in taken else f"{stem(spec)}.h"
+    return f"{stem(spec.name)}_model.h" if stem(spec.name).lower() in taken else f"{stem(spec.name)}.h"
 
 
 def in_macros(name: str, siblings: Collection[str]) -> str:
