@@ -1,7 +1,5 @@
 """Gives each planned tensor of a method its place."""
 
-import random
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,27 +8,17 @@ from executorch.exir import schema
 from qpipe.errors import UsageError
 from qpipe.facts import lifetimes
 from qpipe.facts.lifetimes import PERSISTENT_ARENA, Life, aligned
+from qpipe.facts.packing import Allocation, pack
 from qpipe.facts.program import Method, Tensor
 
-Span = tuple[int, int]
-"""A span has a start and an end, in bytes."""
-
-_ATTEMPTS = 300
-_PAIRS = 2_000_000
-"""Large programs get fewer attempts: as many as look at this many pairs of tensors."""
 CACHE_LINE = 32
 
 
-@dataclass
-class _Block:
+@dataclass(kw_only=True)
+class _Block(Allocation):
     life: Life
-    ids: list[int]
+    ids: list[int] = field(default_factory=list)
     """These tensors share its bytes: itself, its views, and what is written over it in place."""
-    barred: list[Span] = field(default_factory=list)
-    slots: list[Span] = field(default_factory=list)
-    """A delegate copies it to or from these places. It lies exactly there, or clear of them."""
-    neighbours: list[int] = field(default_factory=list)
-    """These blocks are needed at the same time."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +43,7 @@ def obstacle(method: Method) -> str | None:
 
 
 def place(method: Method, *, overlay: bool) -> ArenaPlan:
-    """Places tensors by first fit, in one order after another until the arena is as small as the live bytes allow."""
+    """Places tensors so that the arena is as small as the live bytes allow, or nearly."""
     blocks = _blocks(method)
     for index, block in enumerate(blocks):
         for earlier, other in enumerate(blocks[:index]):
@@ -66,15 +54,8 @@ def place(method: Method, *, overlay: bool) -> ArenaPlan:
             _keep_clear_of_scratch(block, method)
     scratch = max((x.scratch_bytes for x in method.delegates), default=0)
     bound = scratch if overlay else lifetimes.peak(x.life for x in blocks)
-    best = None
-    for order in _orders(blocks):
-        placement = _first_fit(blocks, order)
-        if best is None or placement.size < best.size:
-            best = placement
-        if best.size <= bound:
-            break
-    assert best
-    return best
+    offsets, size = pack(blocks, bound)
+    return ArenaPlan({x: offset for block, offset in zip(blocks, offsets, strict=True) for x in block.ids}, size)
 
 
 def _blocks(method: Method) -> list[_Block]:
@@ -85,7 +66,7 @@ def _blocks(method: Method) -> list[_Block]:
             blocks[life.tensor.base] = block = blocks[overwritten.base]
             block.life.end = max(block.life.end, life.end)
         else:
-            blocks[life.tensor.base] = _Block(life, [])
+            blocks[life.tensor.base] = _Block(life.size, life=life)
     operands = (x for call in method.instructions for x in (*call.reads, *call.writes))
     for tensor in (*method.inputs, *method.state, *operands, *method.outputs):
         if tensor.base in blocks:
@@ -114,40 +95,6 @@ def _keep_clear_of_scratch(block: _Block, method: Method) -> None:
         for tensor, slot in zip(tensors, slots or (), strict=True):
             span = slot.offset or 0, (slot.offset or 0) + tensor.bytes
             (block.slots if tensor.id in block.ids else block.barred).append(span)
-
-
-def _orders(blocks: list[_Block]) -> Iterator[list[int]]:
-    """Puts the largest first, and then perturbs the sizes ever more. It gives the same sequence every time."""
-    generator, pairs = random.Random(0), sum(len(block.neighbours) + 1 for block in blocks)
-    for attempt in range(max(2, min(_ATTEMPTS, _PAIRS // max(pairs, 1)))):
-        weights = [block.life.size * generator.uniform(1, 1 + attempt / 8) for block in blocks]
-        yield sorted(range(len(blocks)), key=weights.__getitem__, reverse=True)
-
-
-def _first_fit(blocks: list[_Block], order: list[int]) -> ArenaPlan:
-    spans: dict[int, Span] = {}
-    for index in order:
-        block = blocks[index]
-        taken = [*block.barred, *(spans[other] for other in block.neighbours if other in spans)]
-        offset = _lowest_free(block, taken)
-        spans[index] = offset, offset + block.life.size
-    offsets = {tensor: spans[index][0] for index, block in enumerate(blocks) for tensor in block.ids}
-    return ArenaPlan(offsets, max((end for _, end in spans.values()), default=0))
-
-
-def _lowest_free(block: _Block, taken: list[Span]) -> int:
-    """Prefers the block's own slot, where the runtime's copy has nothing to move."""
-    size = block.life.size
-    for own in block.slots:
-        others = (*taken, *(slot for slot in block.slots if slot != own))
-        if own[0] == aligned(own[0]) and all(end <= own[0] or own[0] + size <= start for start, end in others):
-            return own[0]
-    offset = 0
-    for start, end in sorted((*taken, *block.slots)):
-        if offset + size <= start:
-            break
-        offset = max(offset, aligned(end))
-    return offset
 
 
 def overlay(plan: Any, method: Method) -> None:
