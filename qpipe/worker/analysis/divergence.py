@@ -13,15 +13,14 @@ from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.analysis import sensitivity
 from qpipe.worker.ir import eager, graphs, qdq
 from qpipe.worker.quantize import interface
-from qpipe.worker.runtime.bridge import Handler
-from qpipe.worker.runtime.program import Program
+from qpipe.worker.runtime.executable import Executable
 
 _LARGEST_DISTANCE = 0.3
 """Rounding moves single codes, but hardly moves their sorted order on average."""
 
 
 def first(
-    program: Program, facts: ProgramFacts, lowered: LowerFacts, quantized: GraphModule, sample: eager.Sample
+    program: Executable, facts: ProgramFacts, lowered: LowerFacts, quantized: GraphModule, sample: eager.Sample
 ) -> list[Instruction]:
     """Returns the first instruction whose result is wrong, after any that feed it through unobservable tensors.
 
@@ -75,25 +74,18 @@ def _distance(actual: Tensor, candidates: list[Tensor]) -> float | None:
 
 
 def _observe(
-    program: Program, facts: ProgramFacts, signature: ProgramSignature, inputs: list[Tensor]
+    program: Executable, facts: ProgramFacts, signature: ProgramSignature, inputs: list[Tensor]
 ) -> dict[str, dict[int, Tensor]]:
-    """Runs one iteration, and returns by method the outputs and every tensor that a Python kernel or delegate sees."""
-    handlers, seen = program.handlers(), dict[str, dict[int, Tensor]]()
-    instructions = (x for x in facts.instructions() if x.op in handlers and x.method not in signature.commands)
+    """Runs one iteration, and returns by method the outputs and every tensor that the host can read."""
+    seen: dict[str, dict[int, Tensor]] = {}
 
-    def watching(handler: Handler) -> Handler:
-        def call(blob: bytes, values: list[Any]) -> None:
-            instruction, tensors = next(instructions), [value for value in values if isinstance(value, Tensor)]
-            declared = list(instruction.tensors.values()) or [*instruction.reads, *instruction.writes]
-            try:
-                handler(blob, values)
-            finally:
-                now = {x.base: value.clone() for x, value in zip(declared, tensors, strict=False)}
-                seen[instruction.method] = now | seen.get(instruction.method, {})
+    def watch(instruction: Instruction, values: list[Any]) -> None:
+        declared = list(instruction.tensors.values()) or [*instruction.reads, *instruction.writes]
+        tensors = (value for value in values if isinstance(value, Tensor))
+        now = {x.base: value.clone() for x, value in zip(declared, tensors, strict=False)}
+        seen[instruction.method] = now | seen.get(instruction.method, {})
 
-        return call
-
-    program.load({name: watching(handler) for name, handler in handlers.items()})
+    program.load_watched(facts.methods, watch)
     results = iter(program.caller(signature)(inputs))
     return {
         method.name: {x.base: value for x, value in zip(method.outputs, results, strict=False)}

@@ -20,9 +20,9 @@ from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
-from qpipe.worker.pte import contents
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
+from qpipe.worker.runtime.executable import Executable
 from qpipe.worker.runtime.program import Program
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def program_of(job: Execution) -> Program:
 
 
 def outputs(
-    program: Program, samples: Series, signature: ProgramSignature, count: int | None = None
+    program: Executable, samples: Series, signature: ProgramSignature, count: int | None = None
 ) -> Iterator[list[Tensor]]:
     """Yields the program's raw outputs for the first `count` iterations, from one unbroken run if it has state."""
 
@@ -54,18 +54,18 @@ def outputs(
 
     indices = range(min(count or len(samples), len(samples)))
     chunks = [indices[start : start + _CHUNK] for start in indices[::_CHUNK]]
-    has_state = signature.feeds or any(method.state for method in contents.describe(program.pte).methods)
+    has_state = signature.feeds or program.has_state
     for results in _in_forks(program, run, chunks, 1 if has_state or len(chunks) < 3 else share.cores):
         yield from ([torch.from_numpy(array) for array in arrays] for arrays in results)
 
 
-def isolated(program: Program, work: Callable[[], T]) -> T:
+def isolated(program: Executable, work: Callable[[], T]) -> T:
     """Calls a function that loads the program and runs it."""
     (result,) = _in_forks(program, lambda _: work(), [None], 1)
     return result
 
 
-def _in_forks(program: Program, work: Callable[[Any], T], items: Sequence[object], processes: int) -> Iterator[T]:
+def _in_forks(program: Executable, work: Callable[[Any], T], items: Sequence[object], processes: int) -> Iterator[T]:
     """Yields the results in order. The forks take the items in turns."""
     program.prepare()
     with ExitStack() as stack:
@@ -84,7 +84,7 @@ def _in_forks(program: Program, work: Callable[[Any], T], items: Sequence[object
 
 
 @contextmanager
-def _explained(program: Program) -> Iterator[None]:
+def _explained(program: Executable) -> Iterator[None]:
     try:
         with captured() as output:
             yield
@@ -94,5 +94,4 @@ def _explained(program: Program) -> Iterator[None]:
         # The runtime logs its reason, and raises only a number.
         print(output.getvalue())
         reasons = re.findall(r"^\[[\w.]+:\d+\] (.*(?:fail|not found|Missing|must|Expected).*)", output.getvalue(), re.M)
-        ours = program.bridge and program.bridge.error
-        raise Failed(failure.summary(error) if ours or not reasons else reasons[0].strip()) from None
+        raise Failed(failure.summary(error) if program.error or not reasons else reasons[0].strip()) from None

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,18 @@ from torch import Tensor
 
 from qpipe import targets
 from qpipe.facts import FORWARD
-from qpipe.facts.signature import ProgramSignature
+from qpipe.facts.program import Instruction, Method
 from qpipe.host import shim
 from qpipe.jobs import Artifact
-from qpipe.worker.ir.caller import Caller
 from qpipe.worker.pte import contents, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import CannotRun, Runner
 from qpipe.worker.runtime.bridge import Bridge, Handler
+from qpipe.worker.runtime.executable import Executable, Watcher
 from qpipe.worker.runtime.overlay import overlaid
 
 
-class Program:
+class Program(Executable):
     """A program runs each delegate and kernel that the runtime lacks through that one's support class.
 
     `graphs` is the build's delegates/. Only `methods` are loaded, and by default only the main one.
@@ -54,16 +54,24 @@ class Program:
         operators = sorted({f"{op.name}.{op.overload}" for name in self.methods for op in self._plans[name].operators})
         self.kernels = {op: library for op in operators if (library := support.for_kernel(op))}
         self.bridge: Bridge | None = None
+        self._watched: dict[str, list[Instruction]] = {}
+        self._pending: Iterator[Instruction] = iter(())
 
     @property
     def engines(self) -> list[str]:
-        """Names what computes the outputs, for the report."""
         libraries = dict.fromkeys(library.engine for library in self.kernels.values())
         delegates = (support.for_delegate(id).engine(native=id not in self.emulated) or id for id in self.backends)
         return ["the ExecuTorch runtime", *libraries, *delegates, *(["the overlay"] if self.overlay else [])]
 
+    @property
+    def has_state(self) -> bool:
+        return any(method.state for method in contents.describe(self.pte).methods)
+
+    @property
+    def error(self) -> Exception | None:
+        return self.bridge.error if self.bridge else None
+
     def unproven(self) -> str | None:
-        """Says why some delegate's graph is not the one behind its blob, if it is not."""
         return next(filter(None, (support.for_delegate(x.id).unproven(x) for x in self.payloads)), None)
 
     @functools.cached_property
@@ -90,11 +98,12 @@ class Program:
         return lambda blob, values: each[self._running](blob, values)
 
     def prepare(self) -> None:
-        """Finds all that the host needs, and makes each delegate's runner once for any number of forks."""
         missing = [id for id in self.backends if id not in (*self.emulated, *_in_the_runtime())]
         missing += [op for op in self.kernels if not kernels.operator(op)]
         if missing:
             raise CannotRun(f"this machine has nothing to run {missing[0]} with")
+        if self.handlers() and not self.shim:
+            raise CannotRun("running the program needs a C++ compiler")
         _ = self._runners
 
     def load(self, handlers: dict[str, Handler] | None = None) -> None:
@@ -103,8 +112,7 @@ class Program:
         if renamed := {id: f"Emulated{id}" for id in _in_the_runtime() if id in handlers}:
             data = self.pte.with_backends_renamed(renamed)
         if handlers:
-            if not self.shim:
-                raise CannotRun("running it needs a C++ compiler")
+            assert self.shim
             self.bridge = Bridge(self.shim.folder / shim.LIBRARY)
             for name, handler in handlers.items():
                 self.bridge.register(renamed.get(name, name), handler)
@@ -114,21 +122,34 @@ class Program:
         self._loaded = data
         self.restart()
 
+    def load_watched(self, methods: Sequence[Method], watcher: Watcher) -> None:
+        """The watcher sees the kernels and delegates that the host emulates, in methods that do not branch."""
+
+        def watched(handler: Handler) -> Handler:
+            def call(blob: bytes, values: list[Any]) -> None:
+                handler(blob, values)
+                if instruction := next(self._pending, None):
+                    watcher(instruction, values)
+
+            return call
+
+        handlers = self.handlers()
+        self._watched = {x.name: [y for y in x.instructions if y.op in handlers] for x in methods if not x.branches}
+        self.load({name: watched(handler) for name, handler in handlers.items()})
+
     def restart(self) -> None:
         """Loads all methods before any runs, since loading is what gives state its initial value."""
         self._program = Runtime.get().load_program(self._loaded)
         self._methods = {name: self._program.load_method(name) for name in self.methods}
 
-    def caller(self, signature: ProgramSignature) -> Caller:
-        return Caller(signature, self.call, self.restart)
-
     def call(self, method: str, inputs: Sequence[Tensor]) -> list[Tensor]:
         plan, self._running = self._plans[method], method
+        self._pending = iter(self._watched.get(method, ()))
         declared = [plan.values[index].val for index in plan.inputs]
         try:
             results = self._methods[method].execute([_laid_out(*pair) for pair in zip(inputs, declared, strict=True)])
         except RuntimeError as error:
-            raise ((self.bridge and self.bridge.error) or error) from None
+            raise self.error or error from None
         return [result for result in results if isinstance(result, Tensor)]
 
 

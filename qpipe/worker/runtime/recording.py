@@ -4,7 +4,7 @@ import statistics
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,7 @@ from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.ir import eager
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.runtime import raw
-from qpipe.worker.runtime.bridge import Handler
-from qpipe.worker.runtime.program import Program
+from qpipe.worker.runtime.executable import Executable
 
 _LEAST_SPREAD = 1e-6
 
@@ -48,17 +47,15 @@ class Recording:
 
 
 class Recorder:
-    """A recorder sees the results of the kernels and delegates that the host emulates."""
+    """A recorder sees the inner results that the host can read."""
 
-    def __init__(self, program: Program, methods: list[Method], signature: ProgramSignature) -> None:
+    def __init__(self, program: Executable, methods: list[Method], signature: ProgramSignature) -> None:
         self._program, self._signature = program, signature
         self._methods = {method.name: method for method in methods}
-        self._handlers = {name: self._watched(handler) for name, handler in program.handlers().items()}
-        self._pending: list[Instruction] = []
         self._checksums: list[Checksum] = []
         self._calls: list[RecordedCall] = []
         self._spreads: list[float] = []
-        program.load(self._handlers)
+        program.load_watched(methods, self._see)
 
     def record(self, iterations: Iterable[eager.Sample]) -> Recording:
         """Runs the iterations from the initial state."""
@@ -72,21 +69,12 @@ class Recorder:
 
     def _call(self, name: str, inputs: list[Tensor]) -> list[Tensor]:
         method, self._checksums = self._methods[name], []
-        self._pending = [] if method.branches else [x for x in method.instructions if x.op in self._handlers]
         given = list(map(raw.laid_out, inputs, method.inputs))
         outputs = self._program.call(name, inputs)
         self._spreads += [_spread(x) for x in outputs if x.is_floating_point() and x.numel()]
         got = list(map(raw.laid_out, outputs, method.outputs))
         self._calls.append(RecordedCall(method, given, self._checksums, got, list(map(_peak, outputs))))
         return outputs
-
-    def _watched(self, handler: Handler) -> Handler:
-        def call(blob: bytes, values: list[Any]) -> None:
-            handler(blob, values)
-            if self._pending:
-                self._see(self._pending.pop(0), values)
-
-        return call
 
     def _see(self, instruction: Instruction, values: list[Tensor]) -> None:
         # A kernel's other results are scratch.

@@ -28,7 +28,7 @@ from qpipe.worker.ir import eager
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import exactness, execution, raw
-from qpipe.worker.runtime.program import Program
+from qpipe.worker.runtime.executable import Executable
 from qpipe.worker.runtime.recording import RecordedCall, Recorder, Recording
 
 _LAST_BITS = 2**-20
@@ -49,8 +49,6 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
         candidates = [min(candidates, key=lambda iterations: sum(_most(x, iterations) for x in flips.values()))]
 
     program = execution.program_of(job)
-    if program.handlers() and not job.shim:
-        return SelfTestFacts(cannot_run="running the program needs a C++ compiler")
     try:
         calls = execution.isolated(program, lambda: _best_calls(program, facts.methods, ports, samples, candidates))
     except CannotRun as reason:
@@ -84,7 +82,7 @@ def _with_state(samples: Series) -> list[int]:
 
 
 def _best_calls(
-    program: Program, methods: list[Method], ports: ProgramSignature, samples: Series, candidates: list[list[int]]
+    program: Executable, methods: list[Method], ports: ProgramSignature, samples: Series, candidates: list[list[int]]
 ) -> list[RecordedCall]:
     """Gives the calls of the candidate whose results are furthest from saturation.
 
