@@ -10,6 +10,7 @@ from pathlib import Path
 from qpipe.cache.files import visible_files
 from qpipe.cache.keys import PACKAGE, digest, search_path
 
+_CODE = (".py", ".cpp", ".c", ".h", ".ld", ".jinja")
 _EVERY_PACKAGE = "*"
 _RUN = re.compile(rb"(\n([^/,\n]*)[^\n]*(?:\n\2/[^\n]*)*+)")
 """This matches the consecutive lines of a RECORD under one top-level file or folder, and that name."""
@@ -25,7 +26,7 @@ class Package:
 @functools.cache
 def sources() -> dict[str, str]:
     """Digests each of qpipe's own files, since a checkout changes without a new version number."""
-    files = (path for path in visible_files(PACKAGE) if path.suffix in (".py", ".cpp"))
+    files = (path for path in visible_files(PACKAGE) if path.suffix in _CODE)
     return {"/".join(path.parts[len(PACKAGE.parts) :]): digest(path.read_bytes()) for path in files}
 
 

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import DistributionFinder
 from importlib.util import resolve_name
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -102,12 +102,22 @@ def own_modules() -> dict[str, str]:
     return {f"{PACKAGE.name}/{file[:-3]}".removesuffix("/__init__").replace("/", "."): file for file in files}
 
 
+@functools.cache
+def _resources() -> dict[str, list[str]]:
+    """Lists the templates and C files under the `__init__.py` of the nearest package, with which they count."""
+    found: dict[str, list[str]] = {}
+    for file in (file for file in code.sources() if not file.endswith(".py")):
+        packages = (str(folder / "__init__.py") for folder in PurePosixPath(file).parents)
+        found.setdefault(next(x for x in packages if x in code.sources()), []).append(file)
+    return found
+
+
 def _observed(modules: set[str]) -> Iterator[Observation]:
     tops = {name.partition(".")[0] for name in modules}
     for name in tops - sys.stdlib_module_names - {"", "__main__", PACKAGE.name}:
         yield of_package(name)
     for name in modules & own_modules().keys():  # `sys.modules` lacks what only a fork of the job has imported
-        yield of_source(own_modules()[name])
+        yield from map(of_source, [own_modules()[name], *_resources().get(own_modules()[name], ())])
 
 
 def _absolute(name: str, package: str | None) -> str:
