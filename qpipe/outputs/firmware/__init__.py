@@ -8,7 +8,7 @@ from typing import Any
 from qpipe import c_api, targets
 from qpipe.c_api.names import Naming
 from qpipe.checks import Evidence
-from qpipe.facts import Axis, Port, places, requirements
+from qpipe.facts import requirements
 from qpipe.facts.lifetimes import ALIGNMENT
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import FeedFacts, SelfTestFacts
