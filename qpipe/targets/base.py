@@ -1,6 +1,7 @@
 """Defines what the driver knows of a target, of its delegate and of its kernels."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -13,6 +14,8 @@ ALL_IO = ("float", "int8", "uint8", "int16")
 Feature = Literal["integer-kernels", "integer-only", "microcontroller", "tosa-delegate"]
 """A pass may require a target that computes on codes; that falls back to slow portable kernels for any float work;
 that is a microcontroller; or whose delegate takes TOSA graphs."""
+CodeSize = int | tuple[int, int, int]
+"""Code takes so many bytes of flash: one figure for all instruction sets, or one for each of `INSTRUCTION_SETS`."""
 
 
 class Capabilities(BaseModel):
@@ -109,6 +112,8 @@ class DelegateKind:
     """Its backend takes further memory, which qpipe cannot count."""
     option: str | None = None
     """This option of ExecuTorch's builds `library`."""
+    flash_bytes: CodeSize = 0
+    """Its backend adds this to a microcontroller's firmware, without the hardware's driver."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +130,8 @@ class KernelLibrary:
     support: str | None = None
     """This is the `module:Class` of the worker's `KernelSupport`, if the runtime in ExecuTorch's wheel lacks them."""
     takes_codes: bool = False
+    flash_bytes: Mapping[str, CodeSize] = field(default_factory=dict, hash=False)
+    """A kernel, such as `add.out`, adds this to firmware that has no other. One that is not listed gets the median."""
 
     def has(self, op: str) -> bool:
         return op.startswith(f"{self.namespace}::")

@@ -10,6 +10,28 @@ if TYPE_CHECKING:
     from qpipe.spec.target_section import TargetSpec
 
 
+_FLASH = {
+    "dequantize_per_tensor.out": (2496, 1264, 1444),
+    "maximum.out": (2896, 2472, 3228),
+    "minimum.out": (2896, 2472, 3228),
+    "pad.out": (1332, 1216, 1328),
+    "quantize_per_tensor.out": (4876, 1464, 1596),
+    "quantized_activation.out": (620, 688, 736),
+    "quantized_add.out": (1720, 3368, 1600),
+    "quantized_avg_pool2d_nhwc.out": (2688, 2232, 2832),
+    "quantized_batch_matmul.out": (3872, 4792, 3328),
+    "quantized_conv2d_nhwc.out": (8204, 9008, 5328),
+    "quantized_depthwise_conv2d_nhwc.out": (6948, 8512, 11468),
+    "quantized_div.out": (4268, 1192, 872),
+    "quantized_linear.out": (3872, 4784, 2712),
+    "quantized_max_pool2d_nhwc.out": (2968, 2872, 2680),
+    "quantized_mul.out": (1276, 1832, 1048),
+    "quantized_transpose_conv2d_nhwc.out": (8948, 9152, 7316),
+    "softmax.out": (6052, 5160, 5720),
+    "transpose.out": (1988, 1736, 2424),
+}
+"""These include CMSIS-NN's code. A kernel's twin without `_nhwc` is within 100 bytes of it."""
+
 CMSIS_NN = KernelLibrary(
     "cortex_m",
     "cortex_m_kernels",
@@ -17,6 +39,7 @@ CMSIS_NN = KernelLibrary(
     "backends/cortex_m/ops/operators.yaml",
     "qpipe.worker.backends.cortex_m.kernels:Cmsis",
     takes_codes=True,
+    flash_bytes=_FLASH | {name.replace("_nhwc", ""): sizes for name, sizes in _FLASH.items()},
 )
 
 LONGEST_SOFTMAX = 511

@@ -92,6 +92,7 @@ class EthosUFamily(Family):
         handle_bytes=64,
         uses_heap=False,
         option="EXECUTORCH_BUILD_ARM_BAREMETAL",
+        flash_bytes=2528,
     )
 
     def capabilities(self, target: Target) -> Capabilities:
