@@ -134,3 +134,7 @@ def test_no_buffer_is_written_straight_from_another(snapshot):
     assert len(done.notes) == 1
     assert_same_function(done.old_outputs, done.new_outputs, min_db=200)
     assert done.golden == snapshot
+
+
+def test_a_choice_beside_a_table_stays_an_integer(snapshot):
+    assert rewritten("selected-table", FAULTS.selected_tanh(), "ethos-u85-256").golden == snapshot

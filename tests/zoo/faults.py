@@ -164,3 +164,8 @@ def every_kind_of_value():
         return tuple(torch.topk(y, 3))
 
     return Net(forward, rows=torch.tensor([0, 3, 2])), torch.randn(1, 2, 4, 4)
+
+
+@case
+def selected_tanh():
+    return Net(lambda s, x: torch.where(x > 0, s.l(x).tanh(), s.l(x) * 0.5), l=nn.Linear(8, 8)), torch.randn(4, 8)
