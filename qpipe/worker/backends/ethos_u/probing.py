@@ -1,18 +1,17 @@
 """Works out what each Ethos-U partition has to give on samples and on random inputs, whatever Vela's settings."""
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 from torch import Tensor
 
 from qpipe.facts.model import LowerFacts
 from qpipe.host.children import Child, Died
 from qpipe.jobs import PROGRAM, Probe
+from qpipe.worker.analysis.representatives import representatives
 from qpipe.worker.backends.ethos_u.vela import comparison
 from qpipe.worker.backends.ethos_u.vela.comparison import Case, Expectation
 from qpipe.worker.backends.tosa import delegate, reference_model
@@ -70,24 +69,6 @@ def _expectation(data: bytes, graph: Graph, count: int, recording: Callable[[], 
 def _macs(block: Block) -> int:
     """Counts any other operator as one multiplication for each result."""
     return sum(block.macs(x) or math.prod(block.tensors[x.output].shape) for x in block.computations)
-
-
-def representatives(samples: Series, count: int) -> Series:
-    """Chooses samples by their contents, so that their order in a file decides nothing.
-
-    A fault that only some inputs show is most often one of saturation, so the extremes of each input come first.
-    """
-    described = sorted((*_described(sample), row) for row, sample in enumerate(samples))
-    extremes = np.argmax([figures for _, figures, _ in described], axis=0)
-    ranks = dict.fromkeys([*extremes.T.ravel().tolist(), *range(min(count, len(described)))])
-    return samples.select([described[rank][2] for rank in list(ranks)[:count]])
-
-
-def _described(sample: eager.Sample) -> tuple[bytes, list[tuple[float, ...]]]:
-    """Returns a sample's digest, and for each input how high, how low, how loud and how quiet it is."""
-    arrays = [tensor.numpy().astype(np.float64) if tensor.numel() else np.zeros(1) for tensor in sample]
-    digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
-    return digest, [(x.max(), -x.min(), loudness := abs(x).mean(), -loudness) for x in arrays]
 
 
 def _recorded(job: Probe, count: int) -> Recording:
