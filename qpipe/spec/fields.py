@@ -146,6 +146,35 @@ Size = Annotated[int, Field(ge=0), BeforeValidator(_size), WithJsonSchema({"type
 """A size counts bytes. `k`, `KB` and `KiB` all mean 1024, as they do in a linker script."""
 
 
+def _quantity(what: str, units: dict[str, float], examples: str) -> BeforeValidator:
+    """Reads a number with a unit. A bare number is refused, since users would mean different units by it."""
+
+    def read(value: Any) -> float:
+        match = re.fullmatch(r"(\d{1,12}(?:\.\d+)?(?:e-?\d\d?)?)\s*(\w+)", str(value).strip().casefold())
+        if not match or match[2] not in units or not float(match[1]):
+            raise Invalid(f'"{value}" is not a {what}', f"write it with its unit, like {examples}")
+        return float(match[1]) * units[match[2]]
+
+    return BeforeValidator(read)
+
+
+_AS_TEXT = WithJsonSchema({"type": "string"})
+Frequency = Annotated[
+    float,
+    _quantity("frequency", {"hz": 1, "khz": 1e3, "mhz": 1e6, "ghz": 1e9}, "80MHz"),
+    PlainSerializer(lambda hertz: f"{hertz / 1e6:.12g}MHz"),
+    _AS_TEXT,
+]
+"""A frequency counts hertz."""
+Duration = Annotated[
+    float,
+    _quantity("time", {"s": 1e3, "ms": 1, "us": 1e-3, "\N{GREEK SMALL LETTER MU}s": 1e-3}, "50ms, 800us or 1.5s"),
+    PlainSerializer(lambda milliseconds: f"{milliseconds:.12g}ms"),
+    _AS_TEXT,
+]
+"""A duration counts milliseconds."""
+
+
 class Reference(BaseModel):
     """Names something in the user's code, as `file.py:name`, `package.module:name` or a bare file."""
 

@@ -40,8 +40,14 @@ def _version(version: Any) -> Any:
     return 1
 
 
+def _command(text: Any) -> Any:
+    """A bare name is looked for on the PATH, and any other is a path like the spec's others."""
+    return str(existing_path(text)) if isinstance(text, str) and "/" in text else text
+
+
 FileName = Annotated[str, AfterValidator(_file_name)]
 LinkerSection = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")]
+Command = Annotated[str, Field(min_length=1), BeforeValidator(_command)]
 FormatVersion = Annotated[Literal[1], BeforeValidator(_version)]
 
 
@@ -216,7 +222,8 @@ class VerifySpec(Section):
     metric: Reference | None = None
     """This function of `(outputs, labels)` replaces top-1 accuracy. Higher is better."""
     command: list[str] = []
-    """This command runs the program with your own runner. It has the placeholders `{pte}`, `{input}` and `{output}`."""
+    """This command runs the program with your own runner. It has the placeholders `{input}`, `{output}` and `{pte}`,
+    or for a standalone program `{sources}`, which is the folder of its C files."""
     timeout: PositiveFloat = 600
     """Each call of `command` may take this many seconds."""
     samples: PositiveInt = 8
@@ -226,8 +233,11 @@ class VerifySpec(Section):
 class FirmwareSpec(Section):
     """Configures the generated C, and what firmware may count on."""
 
+    compiler: Command | None = None
+    """For a standalone program, this compiler links the firmware that is measured and run, such as `arm-none-eabi-gcc`.
+    By default it is the clang that qpipe installs."""
     section: LinkerSection | None = None
-    """The program's array goes into this linker section."""
+    """The program's array, or a standalone program's weights, go into this linker section."""
     alignment: Literal[16, 32, 64, 128, 256, 512, 1024, 2048, 4096] = 16
     """The array is aligned to this many bytes."""
     arena_section: LinkerSection | None = None
@@ -309,6 +319,10 @@ class Spec(Section):
         return {FORWARD: self.data} | {name: method.data for name, method in self.methods.items()}
 
     @property
+    def has_c_api(self) -> bool:
+        return self.target.is_standalone or "c-api" in self.outputs
+
+    @property
     def is_held_out(self) -> bool:
         """Tells whether every method is verified on other samples than it is calibrated on."""
         return bool(self.data.evaluation) and all(x.evaluation for x in self.datasets.values() if x.calibration)
@@ -324,9 +338,7 @@ class Spec(Section):
         if self.partitioner.keep_on_cpu and not target.delegates:
             hint = "to run an operator in float, use quantizer.overrides with scheme: float"
             raise Invalid(f"everything runs on the CPU on {target.name}", hint, ("partitioner", "keep_on_cpu"))
-        if self.verify.command and not all(f"{{{word}" in " ".join(self.verify.command) for word in ("pte", "output")):
-            hint = 'for example, [runner, -m, "{pte}", -i, "{input}", -o, "{output}"]'
-            raise Invalid("the command needs the placeholders {pte} and {output}", hint, ("verify", "command"))
+        self._suits_the_runtime()
         if quantizer:
             self._can_quantize(quantizer, target)
         elif not target.runs_float:
@@ -338,6 +350,16 @@ class Spec(Section):
             hint = "choose ram or flash, or remove the goal"
             raise Invalid(f"nothing estimates the cycles of a program for {target.name}", hint, ("goal",))
         return self
+
+    def _suits_the_runtime(self) -> None:
+        program = "{sources}" if self.target.is_standalone else "{pte}"
+        if self.verify.command and not all(word in " ".join(self.verify.command) for word in (program, "{output")):
+            hint = f'for example, [runner, -m, "{program}", -i, "{{input}}", -o, "{{output}}"]'
+            raise Invalid(f"the command needs the placeholders {program} and {{output}}", hint, ("verify", "command"))
+        for index, output in enumerate(self.outputs):
+            if self.target.is_standalone and output in ("model-pte-header", "bundled", "etrecord"):
+                hint = "remove it, or build with `runtime: executorch`"
+                raise Invalid(f"{output} is for a .pte, and a standalone program is C", hint, ("outputs", index))
 
     def _can_have_interface(self, target: targets.Target) -> None:
         possible = (*target.io, *self.target.family.converted_io)

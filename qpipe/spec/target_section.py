@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, model_validator
 
 from qpipe import targets
 from qpipe.errors import Invalid, suggest
-from qpipe.spec.fields import ExistingFile, Listed, Lower, Section
+from qpipe.spec.fields import ExistingFile, Frequency, Listed, Lower, Section
 from qpipe.targets.cores import CORES
 from qpipe.targets.family import Family
 
@@ -21,6 +21,10 @@ class TargetSpec(Section):
 
     name: Name
     """`qpipe targets` lists the names."""
+    runtime: Annotated[Literal["executorch", "standalone"], Lower] = "executorch"
+    """The build gives a .pte for ExecuTorch's runtime or, on a Cortex-M, plain C that needs no runtime."""
+    clock: Frequency | None = None
+    """The core or the NPU runs at this frequency, such as `80MHz`. It turns cycles into `latency_ms`."""
     cpu: Name | None = None
     """On Ethos-U, this core sits beside the NPU. It defaults to cortex-m55, or to cortex-m85 beside a U85."""
     isa: Annotated[Isa, Lower] | None = None
@@ -41,9 +45,17 @@ class TargetSpec(Section):
 
     @property
     def kind(self) -> targets.Target:
-        if found := targets.find(self.name):
-            return found
-        raise Invalid(f'unknown target "{self.name}"', suggest(self.name, targets.targets()), ("name",))
+        if not (found := targets.find(self.name)):
+            raise Invalid(f'unknown target "{self.name}"', suggest(self.name, targets.targets()), ("name",))
+        if not (adopted := targets.under(self.runtime, found)):
+            hint = "choose a Cortex-M, or remove the runtime"
+            raise Invalid(f"{self.name} has no {self.runtime} runtime", hint, ("runtime",))
+        return adopted
+
+    @property
+    def is_standalone(self) -> bool:
+        """Tells whether the program is plain C, and not a .pte."""
+        return self.runtime != "executorch"
 
     @property
     def family(self) -> Family:
@@ -59,7 +71,7 @@ class TargetSpec(Section):
 
     @model_validator(mode="after")
     def _can_work(self) -> Self:
-        for option in sorted(self.model_fields_set - {"name", *self.kind.options}):
+        for option in sorted(self.model_fields_set - {"name", "runtime", "clock", *self.kind.options}):
             options = ", ".join(self.kind.options) or "no options"
             hint = f"remove it, or set it to null if it is inherited; {self.name} takes {options}"
             raise Invalid(f"{option} does not apply to {self.name}", hint, (option,))

@@ -32,6 +32,13 @@ def find(name: str) -> Target | None:
     return targets().get(name) or built_in(name)
 
 
+def under(runtime: str, target: Target) -> Target | None:
+    """Gives a target as it is under a runtime, if that can run there."""
+    if runtime == family_of(target).runtime:
+        return target
+    return next(filter(None, (family.adopt(target) for family in FAMILIES if family.runtime == runtime)), None)
+
+
 def family_of(target: Target) -> Family:
     return next((family for family in FAMILIES if family.name == target.family), _UNKNOWN)
 

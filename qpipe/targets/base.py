@@ -29,6 +29,8 @@ class Capabilities(BaseModel):
     """It has no integer kernel for these operators, whatever its quantizer says. They go by their plain names."""
     takes_float: bool = False
     """Its delegate mixes float with codes, so what stays in float costs no trip to the CPU."""
+    decomposes_floats: bool = False
+    """It has no kernels to fall back on, so layers that stay in float need the lowerings too."""
     folds_constants: bool = False
     """Its own lowering computes ahead of time what depends on weights alone."""
     shares_weights: bool = True

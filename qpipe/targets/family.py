@@ -23,6 +23,8 @@ class Family:
     """Describes a family of targets. The base class itself stands for a plugin's family, of which nothing is known."""
 
     name: ClassVar[str] = ""
+    runtime: ClassVar[str] = "executorch"
+    """This value of `target.runtime` runs its programs."""
     targets: ClassVar[tuple[Target, ...]] = ()
     features: ClassVar[tuple[Feature, ...]] = ()
     delegate: ClassVar[DelegateKind | None] = None
@@ -36,6 +38,10 @@ class Family:
 
     def find(self, name: str) -> Target | None:
         return next((target for target in self.targets if target.name == name), None)
+
+    def adopt(self, target: Target) -> Target | None:
+        """Gives another family's target as it is under this family's runtime, if that can run there."""
+        return None
 
     def capabilities(self, target: Target) -> Capabilities:
         return Capabilities()
