@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, InstanceOf
 
+from qpipe.c_api.names import Naming
 from qpipe.facts import Facts, Lines
 from qpipe.facts.model import Reading
 from qpipe.facts.signature import ProgramSignature
@@ -16,7 +17,7 @@ from qpipe.spec.fields import Reference
 from qpipe.spec.inputs import InputSpec
 from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.quantizer_section import QuantizerSpec, Rule
-from qpipe.spec.sections import DataSpec, ModelSpec, Preprocess
+from qpipe.spec.sections import DataSpec, FirmwareSpec, ModelSpec, Preprocess
 from qpipe.targets import Capabilities
 from qpipe.targets.base import CompilerSettings
 
@@ -29,6 +30,8 @@ LINES = "lines.json"
 """This file says where each call of the exported graph is in the user's code. It is no part of the step's result."""
 GRAPH = "graph.pt2"
 PROGRAM = "program.pte"
+SOURCES = "sources"
+HOST_LIBRARY = "host.so"
 DELEGATES = "delegates"
 ETRECORD = "etrecord.bin"
 BUNDLE = "program.bpte"
@@ -237,6 +240,30 @@ class QuickSerialize(Serialize):
         return Serialize.function()
 
 
+class Generate(Job):
+    processes = 2
+    lower: Input
+    samples: Input
+    feeds: Input | None
+    profile: Profile
+    naming: Naming
+    target: str
+    core: str
+    isa: str
+    firmware: FirmwareSpec
+    c_compiler: str | None
+    compiler_version: str | None
+    qemu: str | None
+    """This is its version, if the instruction set needs it and it is installed."""
+
+
+class Emulate(Job):
+    program: Input
+    lower: Input
+    samples: Input
+    profile: Profile
+
+
 class Execution(Job):
     """Every job that runs a built program has these fields."""
 
@@ -277,7 +304,6 @@ class Bundle(Execution):
 
 
 class Feeds(Job):
-    program: Input
     lower: Input
     samples: Input
 
@@ -296,6 +322,7 @@ class Trace(Execution):
     sensitivity: Input
     quantize: Input
     diverges: bool
+    clock: float | None
 
 
 class Read(Job):
@@ -318,10 +345,23 @@ class Expect(Job):
     native: bool
 
 
-class Infer(Job):
-    processes = 8
+class PteProgram(Settings):
     pte: Path
     graphs: Path | None
+    shim: Input | None
+    native: bool
+
+
+class SourceProgram(Settings):
+    files: list[Path]
+    symbol: str
+    signature: ProgramSignature
+    """It has all methods, on which the names of functions depend."""
+
+
+class Infer(Job):
+    processes = 8
+    program: PteProgram | SourceProgram
     data: DataSpec | None
     as_built: list[DataSpec] = []
     """These are the same data with each of the build's settings. The first that fits it is used in its place."""
@@ -334,5 +374,3 @@ class Infer(Job):
     preprocess: Preprocess | None
     raw: bool
     has_state: bool
-    shim: Input | None
-    native: bool

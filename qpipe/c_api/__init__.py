@@ -15,8 +15,9 @@ from qpipe.facts.signature import ProgramSignature
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t", "float16": "uint16_t", "bfloat16": "uint16_t"}
 _HERE = Path(__file__).parent
+LOADER = jinja2.FileSystemLoader([_HERE / "templates", *_HERE.parent.glob("worker/backends/*/firmware")])
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader([_HERE / "templates", *_HERE.parent.glob("worker/backends/*/firmware")]),
+    loader=LOADER,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     lstrip_blocks=True,
@@ -35,7 +36,7 @@ def describe(
         "prefix": naming.symbol.upper(),
         "program": program,
         "varies": signature.varies,
-        "methods": [_method(method, signature, scopes) for method in program.methods],
+        "methods": [_method(x, signature, scopes) | {"calls": program.calls(x.name)} for x in program.methods],
         "starts": [_input(signature, at, scopes) | {"bytes": bytes.fromhex(x)} for at, x in starts.items()],
     }
 

@@ -3,13 +3,13 @@
 import re
 import unicodedata
 
-__all__ = ["byte_rows", "c_float", "c_text", "cmake_text", "identifier", "token"]
+__all__ = ["byte_rows", "c_float", "c_text", "cmake_text", "comment", "identifier", "token"]
 
 
-def identifier(name: str) -> str:
+def identifier(name: str, otherwise: str = "model") -> str:
     plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
     words = re.sub(r"[^A-Za-z0-9]+", "_", plain).strip("_").lower()
-    return words if words[:1].isalpha() else f"model_{words}".rstrip("_")
+    return words if words[:1].isalpha() else f"{otherwise}_{words}".rstrip("_")
 
 
 def token(name: str) -> str:
@@ -28,6 +28,11 @@ def cmake_text(text: str) -> str:
 
 def c_float(value: float) -> str:
     return f"{value:.9e}f"
+
+
+def comment(text: str) -> str:
+    """Makes text fit for one line of a C comment."""
+    return re.sub(r"[^\w .,:+()\[\]-]", "_", text)
 
 
 def byte_rows(data: bytes) -> str:

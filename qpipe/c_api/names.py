@@ -40,7 +40,7 @@ class Naming(Facts):
 
 def _symbol(spec: Spec) -> str:
     plain = literals.identifier(spec.name)
-    return f"{plain}_model" if "c-api" in spec.outputs and _HAS_AN_INIT.fullmatch(plain) else plain
+    return f"{plain}_model" if spec.has_c_api and _HAS_AN_INIT.fullmatch(plain) else plain
 
 
 def stem(name: str) -> str:

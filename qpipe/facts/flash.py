@@ -18,6 +18,8 @@ _UNSHARED = 0.85
 
 def estimate(program: ProgramFacts, target: TargetSpec) -> int | None:
     """Adds the runtime, backends and kernels to the size of the .pte. Returns None if there is no microcontroller."""
+    if program.firmware:
+        return program.bytes  # as linked
     if target.core is None or target.instruction_set is None:
         return None
     column = INSTRUCTION_SETS.index(target.instruction_set)

@@ -167,6 +167,8 @@ class Placement(Facts):
     origins: list[Origin]
     requested: bool = False
     """The spec asked for it to be in float or on the CPU."""
+    kept: list[str] = []
+    """Within a delegate, it asked so for these calls. They go by `Origin.node`."""
     refusal: str | None = None
     """The partitioner left it out for this reason."""
     tensors: dict[str, str] = {}
@@ -181,6 +183,8 @@ class LowerFacts(ProgramSignature):
     declines: list[Decline] = []
 
     def placement(self, call: Instruction) -> Placement | None:
+        if call.kernel:
+            return Placement(origins=list(dict.fromkeys([*call.kernel.in_float, *call.kernel.origins])))
         return self.further_placements.get(call.method, self.placements).get(call.index)
 
     def origins(self, calls: Iterable[Instruction]) -> list[Origin]:

@@ -235,6 +235,12 @@ class Layer(Facts):
     """This is `alone_db` with only the layer's weights quantized. Only the worst layers have it."""
     saturation: float | None = None
     cycles: int | None = None
+    instructions: int | None = None
+    latency_ms: float | None = None
+    flash_bytes: int | None = None
+    """In a standalone program, its weights take so much. Layers share the code."""
+    ram_bytes: int | None = None
+    """So much of the arena is in use while it runs."""
     method: str = FORWARD
 
     @property
@@ -258,13 +264,28 @@ class SensitivityFacts(Facts):
     layers: list[Layer]
 
 
+class Residence(Facts):
+    """Says where a tensor lies in the arena, and from which call of its method to which."""
+
+    method: str
+    layer: str
+    """This names what writes it."""
+    offset: int
+    bytes: int
+    first: int
+    last: int
+
+
 class TraceFacts(SensitivityFacts):
+    arena: list[Residence] = []
+    """Only a standalone program has these."""
     divergence: str | None = None
     """This names the first partition or kernel whose result is not the quantized graph's."""
     diverging: list[Origin] = []
 
     def only(self, method: str) -> Self:
-        return self.model_copy(update={"layers": [layer for layer in self.layers if layer.method == method]})
+        own = {key: [x for x in getattr(self, key) if x.method == method] for key in ("layers", "arena")}
+        return self.model_copy(update=own)
 
 
 class Tolerance(Facts):

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Self
 
 from qpipe import targets
-from qpipe.errors import UsageError, suggest
 from qpipe.facts import FORWARD, Axis, Facts, Origin, Port, Repair, operators, temporary
-from qpipe.facts.signature import ProgramSignature
+from qpipe.facts.firmware import CpuCost, Firmware, GeneratedCall
+from qpipe.facts.signature import ProgramSignature, choose_method
 from qpipe.spec.target_section import TargetSpec
 
 _PRIMITIVES_OF_ATEN = ("sym_size", "sym_numel", "_local_scalar_dense")
@@ -159,6 +159,8 @@ class Instruction(Facts):
     """The kernel walks raw memory, and assumes these orders for its tensors."""
     needs: list[Requirement] = []
     method: str = FORWARD
+    kernel: GeneratedCall | None = None
+    """In a program that is plain C, every instruction is such a call."""
 
     @property
     def namespace(self) -> str:
@@ -173,6 +175,11 @@ class Instruction(Facts):
     def is_primitive(self) -> bool:
         """Tells whether the runtime itself has the operator, as it does arithmetic on sizes and views that vary."""
         return self.namespace == "executorch_prim" or self.name in _PRIMITIVES_OF_ATEN
+
+    @property
+    def is_in_place(self) -> bool:
+        """Tells whether its result may lie where an operand does."""
+        return self.kernel.overwrites if self.kernel else self.name.endswith("_")
 
     @property
     def quantizes(self) -> bool:
@@ -214,6 +221,7 @@ class Method(Facts):
     allocators: dict[int, Allocators]
     """The keys are the bits in a pointer: 32 and 64."""
     branches: bool
+    cost: CpuCost | None = None
 
     def temporary_bytes(self, call: Instruction) -> int:
         return call.temporary_bytes if call.delegate is None else self.delegates[call.delegate].scratch_bytes
@@ -237,16 +245,15 @@ class ProgramFacts(Facts):
     """The arena and the temporary allocator start at one address. The .pte itself does not record this."""
     repairs: list[Repair] = []
     """These are the optimizations of the partitions' graphs, and of the file itself."""
+    firmware: Firmware | None = None
+    """If this is set, the program is plain C. `bytes` is then its flash, and `sha256` a digest of its text."""
 
     @property
     def main(self) -> Method:
         return next((method for method in self.methods if method.name == FORWARD), self.methods[0])
 
     def choose(self, name: str | None) -> str:
-        """Validates the name of the method that a user asks for. None means the main one."""
-        if name is not None and name not in (known := [method.name for method in self.methods]):
-            raise UsageError(f'the program has no method "{name}"', hint=suggest(name, known))
-        return name or self.main.name
+        return choose_method(name, [method.name for method in self.methods])
 
     def only(self, name: str) -> Self:
         """Returns the program as if it had no other method."""
@@ -294,6 +301,15 @@ class ProgramFacts(Facts):
         for method in self.methods:
             yield from method.instructions
 
+    def calls(self, method: str) -> range:
+        """Numbers a method's instructions among those of all methods."""
+        first = sum(len(x.instructions) for x in itertools.takewhile(lambda x: x.name != method, self.methods))
+        return range(first, first + len(self.only(method).main.instructions))
+
+    def offset(self, tensor: Tensor) -> int:
+        """Gives a planned tensor's place, with the arenas laid end to end."""
+        return sum(self.arenas[: (tensor.arena or 1) - 1]) + tensor.offset
+
     @property
     def delegates(self) -> list[Delegate]:
         return [delegate for method in self.methods for delegate in method.delegates]
@@ -316,7 +332,7 @@ class ProgramFacts(Facts):
     def cpu_operators(self) -> int:
         """Counts the calls of kernels, without conversions to and from float."""
         operators = self.operators
-        return sum(call.op in operators and not call.converts for call in self.instructions())
+        return sum(bool(call.kernel or call.op in operators) and not call.converts for call in self.instructions())
 
     @property
     def arenas(self) -> list[int]:
@@ -359,7 +375,9 @@ class ProgramFacts(Facts):
 
     @property
     def runtime_ram_bytes(self) -> int:
-        """Returns what the allocators add to `ram_bytes` on a 32-bit core."""
+        """Returns what the allocators add to `ram_bytes` on a 32-bit core, or in plain C the stack and variables."""
+        if self.firmware:
+            return max(self.firmware.static_bytes - self.ram_bytes, 0) + self.firmware.stack_bytes
         allocators = self.allocators(32)
         counted = self.ram_bytes - self.fast_scratch_bytes if self.overlay else self.scratch_bytes
         return allocators.method + max(allocators.temporary - counted, 0)
@@ -381,3 +399,12 @@ class ProgramFacts(Facts):
         """Returns the cycles of the slowest method."""
         each = (sum(x.estimate.cycles for x in method.delegates if x.estimate) for method in self.methods)
         return max(each) if self.estimates else None
+
+    @property
+    def cpu_cycles(self) -> int | None:
+        """Returns the cycles of the slowest method, if the program is plain C."""
+        return max((method.cost.cycles for method in self.methods if method.cost), default=None)
+
+    def latency_ms(self, target: TargetSpec) -> float | None:
+        cycles = self.cpu_cycles or self.npu_cycles
+        return cycles / target.clock * 1000 if cycles and target.clock else None

@@ -20,6 +20,8 @@ NEW_KERNELS: dict[Release, tuple[str, ...]] = {
 
 
 def of(program: ProgramFacts) -> dict[str, str]:
+    if program.firmware:
+        return {}
     release, _ = executorch(program)
     needs = sorted((x.library, x.release) for call in program.instructions() for x in call.needs)
     others = {library: ".".join(map(str, least)) for library, least in needs if library != EXECUTORCH}

@@ -3,8 +3,10 @@
 from typing import Any, Literal, Self
 
 from qpipe.facts import Facts, work
+from qpipe.facts.flash import estimate as estimate_flash
 from qpipe.facts.program import ProgramFacts
 from qpipe.spec.sections import Goal, Spec
+from qpipe.spec.target_section import TargetSpec
 
 
 class GoalChoice(Facts):
@@ -39,15 +41,18 @@ class Figures(Facts):
     """Gives a program's cost for each goal."""
 
     cycles: int
-    """The NPU takes these for one call of each method. Without an NPU, they are `macs` plus 4 times `copied_bytes`."""
+    """One call of each method takes these. Without an estimate, they are `macs` plus 4 times `copied_bytes`."""
     ram: int
     """This is the sum of `ram_bytes` and `runtime_ram_bytes`."""
     flash: int
+    """This is `flash_bytes`, or the size of the .pte if there is no microcontroller."""
 
     @classmethod
-    def of(cls, program: ProgramFacts) -> Self:
-        cycles = work.cost(program) if program.npu_cycles is None else sum(x.cycles for x in program.estimates)
-        return cls(cycles=cycles, ram=program.ram_bytes + program.runtime_ram_bytes, flash=program.bytes)
+    def of(cls, program: ProgramFacts, target: TargetSpec) -> Self:
+        estimates = [*(x.cycles for x in program.estimates), *(x.cost.cycles for x in program.methods if x.cost)]
+        cycles = sum(estimates) if estimates else work.cost(program)
+        size = estimate_flash(program, target) or program.bytes
+        return cls(cycles=cycles, ram=program.ram_bytes + program.runtime_ram_bytes, flash=size)
 
     def __getitem__(self, goal: Goal) -> int:
         return int(getattr(self, goal))
@@ -71,4 +76,4 @@ class SearchFacts(Facts):
     gain: float | None = None
     """The chosen program saves this share of the default's figure."""
     added_kernels: list[str] = []
-    """The chosen program calls these, and the default does not. Their code takes flash, which no figure counts."""
+    """The chosen program calls these, and the default does not."""

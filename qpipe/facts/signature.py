@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from qpipe.errors import UsageError, suggest
 from qpipe.facts import FORWARD, Facts, Port, own
 
 
@@ -30,3 +31,10 @@ class ProgramSignature(Facts):
     def only(self, method: str) -> Self:
         ports = {"inputs": own(self.inputs, method), "outputs": own(self.outputs, method)}
         return self.model_copy(update={"methods": [method], **ports})
+
+
+def choose_method(name: str | None, known: list[str]) -> str:
+    """Validates the name of the method that a user asks for. None means the main one."""
+    if name is not None and name not in known:
+        raise UsageError(f'the program has no method "{name}"', hint=suggest(name, known))
+    return name or (FORWARD if FORWARD in known else known[0])

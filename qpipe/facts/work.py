@@ -10,7 +10,8 @@ MACS_PER_COPIED_BYTE = 4
 
 def macs(program: ProgramFacts) -> int:
     """Counts the multiplications of convolutions and matrix products."""
-    return sum(product.macs for product in map(_product, program.instructions()) if product)
+    generated = sum(call.kernel.macs for call in program.instructions() if call.kernel)
+    return generated + sum(product.macs for product in map(_product, program.instructions()) if product)
 
 
 def copied_bytes(program: ProgramFacts) -> int:
@@ -23,9 +24,10 @@ def cost(program: ProgramFacts) -> int:
 
 
 def copied_by(instruction: Instruction) -> int:
-    is_kernel = instruction.namespace and not instruction.is_primitive
+    is_kernel = (instruction.namespace or instruction.kernel) and not instruction.is_primitive
     moves = is_kernel and plain_name(instruction.name) in (*DATA_MOVEMENT, "to_dim_order")
-    return sum(tensor.bytes for tensor in instruction.writes) if moves else 0
+    is_a_piece = instruction.kernel and not instruction.kernel.tensor
+    return sum(tensor.bytes for tensor in instruction.writes) if moves and not is_a_piece else 0
 
 
 def _product(call: Instruction) -> Product | None:
