@@ -72,7 +72,11 @@ def _order(point: str, general: list[Declaration], added: list[Declaration]) -> 
 def available(spec: Spec, target: Profile, points: Collection[str]) -> list[Declaration]:
     """Lists the passes at some points that suit a build, whether or not its spec enables them."""
     found = (x for x in catalog().values() if x.point in points and suits(x, target.traits, target.capabilities))
-    return [x for x in found if spec.quantization or x.float_builds]
+    return [x for x in found if spec.quantization or x.float_builds or _lowers_floats(x, target)]
+
+
+def _lowers_floats(fix: Declaration, target: Profile) -> bool:
+    return target.capabilities.decomposes_floats and (fix.kind, fix.point) == ("lowering", "float")
 
 
 def select(spec: Spec, target: Profile, *points: str) -> Selection:

@@ -8,9 +8,9 @@ from typing import Literal
 from qpipe import targets
 from qpipe.cache import store
 from qpipe.facts import Facts
-from qpipe.host import shim
+from qpipe.host import qemu, shim
 
-_NEEDED = ("qpipe", "torch", "executorch", "torchao", "ethos-u-vela", "tosa-tools")
+_NEEDED = ("qpipe", "torch", "executorch", "torchao", "ethos-u-vela", "tosa-tools", "ziglang", "unicorn")
 _EXTRAS = {
     "ai-ml-sdk-model-converter": "vgf",
     "timm": "timm",
@@ -45,6 +45,9 @@ def examine() -> Iterator[Diagnosis]:
         status="ok" if compiler else "failed",
         detail=" ".join(compiler or ["install g++ or clang++, or set CXX"]),
     )
+    found = qemu.version()
+    lacking = f"standalone programs with MVE need it: {qemu.HOW_TO_GET}"
+    yield Diagnosis(name="QEMU", status="ok" if found else "absent", detail=found or lacking)
     for driver in targets.host_drivers():
         yield Diagnosis(name=driver.name, status="ok" if driver.is_available() else "absent", detail=driver.describe())
     folder = store.default_folder()

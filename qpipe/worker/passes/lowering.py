@@ -38,7 +38,7 @@ class Lowering(Fix):
             if node in constants:
                 continue
             try:
-                if context.stays_float(node):
+                if context.stays_float(node) and not context.target.decomposes_floats:
                     raise Refused("the spec keeps it in float")
                 traced, inputs = decompositions.trace(decomposition, node, constants)
             except Refused as refusal:

@@ -19,7 +19,7 @@ class EditableProgram(PassGraph):
         return "\n".join(str(life) for method in self.facts.methods for life in lifetimes.lives(method))
 
     def plan(self, method: str) -> Any:
-        return next(plan for plan in self.pte.program.execution_plan if plan.name == method)
+        return self.pte.plan(method)
 
     def tidy(self) -> None:
         self.pte = Pte(self.pte.serialized(segments=self._segments))

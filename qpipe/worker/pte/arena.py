@@ -75,7 +75,7 @@ def _blocks(method: Method) -> list[_Block]:
 
 
 def _overwritten(life: Life) -> Tensor | None:
-    if not (life.writer and life.writer.name.endswith("_")):
+    if not (life.writer and life.writer.is_in_place):
         return None
     operands = (*life.writer.reads, *life.writer.writes)
     place = life.tensor.arena, life.tensor.offset

@@ -19,7 +19,7 @@ def describe(pte: Pte) -> ProgramFacts:
     delegates = map(_delegate, pte.payloads())
     methods, constants = [], {}
     for plan in pte.program.execution_plan:
-        reader = _MethodReader(pte, plan, [next(delegates) for _ in plan.delegates])
+        reader = MethodReader(pte, plan, [next(delegates) for _ in plan.delegates])
         results = [reader.value(index) for index in plan.outputs]
         if not plan.inputs and len(results) == 1 and isinstance(results[0], int | float):
             constants[plan.name] = results[0]
@@ -46,7 +46,7 @@ def _tensors(value: object) -> list[Tensor]:
     return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Tensor)]
 
 
-class _MethodReader:
+class MethodReader:
     def __init__(self, pte: Pte, plan: Any, delegates: list[Delegate]) -> None:
         self.pte, self.plan, self.delegates = pte, plan, delegates
         self.calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
@@ -133,7 +133,9 @@ class _MethodReader:
             if isinstance(call, schema.KernelCall):
                 instruction = self._kernel(index, call)
                 library = support.for_kernel(instruction.op)
-                yield library.describe(instruction, self._array) if library else instruction
+                yield (
+                    library.describe(instruction, lambda x: self.array(x).astype(np.int64)) if library else instruction
+                )
             elif isinstance(call, schema.DelegateCall):
                 yield self._delegate(index, call, seen)
             elif isinstance(call, schema.MoveCall):
@@ -171,6 +173,13 @@ class _MethodReader:
             options=options,
         )
 
-    def _array(self, tensor: Tensor) -> Any:
+    def arguments(self, instruction: Instruction) -> dict[str, Any] | None:
+        """Names all arguments of a kernel's call, if its signature is known."""
+        if not isinstance(call := self.calls[instruction.index], schema.KernelCall) or instruction.is_primitive:
+            return None
+        return kernels.bind(instruction.op, list(map(self.value, call.args)))
+
+    def array(self, tensor: Tensor) -> Any:
+        """Gives the values of a constant, or the initial ones of state."""
         data = self.pte.constant(self.plan.values[tensor.id].val)
-        return np.frombuffer(data, tensor.dtype, tensor.elements).reshape(tensor.shape).astype(np.int64)
+        return np.frombuffer(data, tensor.dtype, tensor.elements).reshape(tensor.shape)

@@ -28,7 +28,11 @@ class Pte:
         return [Payload(x.id, at, self.payload(x), _options(x), named, folder) for at, x in enumerate(self.delegates)]
 
     def constant(self, tensor: Any) -> bytes:
-        return bytes(self.program.constant_buffer[tensor.data_buffer_idx].storage)
+        buffers = self._file.mutable_data if tensor.allocation_info else self.program.constant_buffer
+        return bytes(buffers[tensor.data_buffer_idx].storage)
+
+    def plan(self, method: str) -> Any:
+        return next(plan for plan in self.program.execution_plan if plan.name == method)
 
     def with_payloads(self, blobs: list[bytes], options: dict[str, str]) -> bytes:
         """Gives the bytes that the emitter would have written, had the delegates had these blobs and compile specs."""

@@ -49,10 +49,10 @@ def bind(name: str, values: Sequence[T]) -> dict[str, T] | None:
     return dict(zip(names, values, strict=False)) if len(names) in (count, len(values)) else None
 
 
-def written(name: str) -> set[str]:
+def written(name: str) -> list[str]:
     """Names the arguments that a kernel writes to."""
     arguments = operator(name)._schema.arguments
-    return {x.name for x in arguments if (x.alias_info and x.alias_info.is_write) or x.name.endswith("scratch")}
+    return [x.name for x in arguments if (x.alias_info and x.alias_info.is_write) or x.name.endswith("scratch")]
 
 
 def has_its_types(name: str, bound: Mapping[str, Any]) -> bool:

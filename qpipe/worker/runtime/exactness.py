@@ -27,6 +27,8 @@ def input_scales(method: Method) -> dict[int, float]:
 
 
 def _is_exact(instruction: Instruction, method: Method) -> bool:
+    if instruction.kernel:
+        return instruction.kernel.is_exact
     if instruction.delegate is not None:
         return targets.delegate_kind(instruction.op).has_streams
     if instruction.quantizes:

@@ -15,13 +15,14 @@ from qpipe.facts.model import LowerFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.facts.signature import ProgramSignature
 from qpipe.host.children import Child, Died
-from qpipe.jobs import DELEGATES, PROGRAM, Execution
+from qpipe.jobs import DELEGATES, HOST_LIBRARY, PROGRAM, Execution
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
+from qpipe.worker.runtime.c_program import CProgram, signature_of
 from qpipe.worker.runtime.executable import Executable
 from qpipe.worker.runtime.program import Program
 
@@ -31,10 +32,13 @@ _CHUNKS_AHEAD = 16
 """Each fork is sent only so many at a time, or both sides could block on a full socket."""
 
 
-def program_of(job: Execution) -> Program:
-    folder, overlay = job.program.folder, job.program.facts(ProgramFacts).overlay
+def program_of(job: Execution) -> Executable:
+    folder, facts = job.program.folder, job.program.facts(ProgramFacts)
+    if facts.firmware:
+        has_state = any(method.state for method in facts.methods)
+        return CProgram(folder / HOST_LIBRARY, facts.firmware.symbol, signature_of(facts), has_state, facts)
     methods = job.lower.facts(LowerFacts).methods
-    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.native, overlay=overlay, methods=methods)
+    return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.native, overlay=facts.overlay, methods=methods)
 
 
 def outputs(
@@ -88,8 +92,8 @@ def _explained(program: Executable) -> Iterator[None]:
     try:
         with captured() as output:
             yield
-    except (MemoryError, OSError):
-        raise  # the machine's failures, not the program's
+    except (Failed, MemoryError, OSError):
+        raise  # the last two are the machine's failures, not the program's
     except Exception as error:
         # The runtime logs its reason, and raises only a number.
         print(output.getvalue())

@@ -102,8 +102,6 @@ class Program(Executable):
         missing += [op for op in self.kernels if not kernels.operator(op)]
         if missing:
             raise CannotRun(f"this machine has nothing to run {missing[0]} with")
-        if self.handlers() and not self.shim:
-            raise CannotRun("running the program needs a C++ compiler")
         _ = self._runners
 
     def load(self, handlers: dict[str, Handler] | None = None) -> None:
@@ -112,7 +110,8 @@ class Program(Executable):
         if renamed := {id: f"Emulated{id}" for id in _in_the_runtime() if id in handlers}:
             data = self.pte.with_backends_renamed(renamed)
         if handlers:
-            assert self.shim
+            if not self.shim:
+                raise CannotRun("running the program needs a C++ compiler")
             self.bridge = Bridge(self.shim.folder / shim.LIBRARY)
             for name, handler in handlers.items():
                 self.bridge.register(renamed.get(name, name), handler)
