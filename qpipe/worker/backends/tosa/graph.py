@@ -23,6 +23,11 @@ _PRODUCTS |= dict.fromkeys(("CONV2D", "CONV3D", "DEPTHWISE_CONV2D"), "convolutio
 _LISTED = ("axis", "perms", "pad", "out_pad", "stride", "dilation", "input_unsigned", "output_unsigned")
 
 
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    """Gives the type that holds a value of a TOSA type in memory."""
+    return np.dtype({"int4": "int8", "int48": "int64", SHAPE: "int64"}.get(dtype, dtype.replace("fp", "float")))
+
+
 @dataclass(frozen=True)
 class TosaTensor:
     name: str
@@ -71,10 +76,13 @@ class Block:
     def is_constant(self, name: str) -> bool:
         return name in self.producers and self.producers[name].op in CONSTANTS
 
-    def values(self, constant: str) -> list[int]:
+    def array(self, constant: str) -> Array:
         read = self.tensors[constant].values
         assert read
-        return list(map(int, read()))
+        return np.reshape(read(), self.tensors[constant].shape)
+
+    def values(self, constant: str) -> list[int]:
+        return list(map(int, self.array(constant).ravel()))
 
     def holds_codes(self, name: str) -> bool:
         """Tells whether layers pass the tensor on. Wider ones lie inside a layer, where Vela mostly fuses them."""
@@ -215,7 +223,7 @@ def _unpacked(data: bytes, dtype: str) -> Array:
         return np.column_stack([pairs << 4 >> 4, pairs >> 4]).reshape(-1)
     if dtype == "int48":
         return np.array([int.from_bytes(data[at : at + 6], "little", signed=True) for at in range(0, len(data), 6)])
-    return np.frombuffer(data, "int64" if dtype == SHAPE else dtype)
+    return np.frombuffer(data, numpy_type(dtype))
 
 
 def _fields(attributes: Any) -> Iterator[tuple[str, Any]]:

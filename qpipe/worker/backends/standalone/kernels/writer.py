@@ -1,0 +1,97 @@
+"""Collects the parts of a kernel. Its numbers are named parameters, so that layers which differ in those share it."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpipe.worker.backends.standalone.views import Buffer, View
+
+C_TYPES = {"bool": "uint8_t", "int4": "int8_t", "int48": "int64_t", "fp32": "float"}
+C_TYPES |= {f"int{bits}": f"int{bits}_t" for bits in (8, 16, 32, 64)}
+
+
+@dataclass(frozen=True)
+class CVariable:
+    name: str
+    c_type: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Holds the text of a C function. Calls with equal kernels share one."""
+
+    name: str
+    pointers: tuple[CVariable, ...]
+    """These are its arguments. The last is the result."""
+    parameters: tuple[CVariable, ...]
+    body: str
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    kernel: Kernel
+    pointers: tuple[tuple[Buffer, int], ...]
+    """Each points into a buffer, at an element."""
+    parameters: tuple[int | float, ...]
+
+
+class KernelWriter:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._names: set[str] = set()
+        self._parameters: dict[CVariable, int | float] = {}
+        self._pointers: dict[tuple[Buffer, int], CVariable] = {}
+
+    def name(self, wanted: str) -> str:
+        numbered = (f"{wanted}{number}" for number in itertools.count(2))
+        self._names.add(name := next(x for x in itertools.chain([wanted], numbered) if x not in self._names))
+        return name
+
+    def parameter(self, wanted: str, value: int | float, dtype: str = "int32") -> str:
+        c_type = C_TYPES[dtype] if dtype in ("fp32", "int48", "int64") else "int32_t"
+        self._parameters[variable := CVariable(self.name(wanted), c_type)] = value
+        return variable.name
+
+    def parameters(self, **values: int) -> None:
+        """Adds parameters for a template, which uses them by these very names."""
+        for name, value in values.items():
+            assert self.parameter(name, value) == name
+
+    def pointer(self, wanted: str, view: View) -> str:
+        if (key := (view.buffer, view.offset)) not in self._pointers:
+            self._pointers[key] = CVariable(self.name(wanted), f"const {C_TYPES[view.dtype]}")
+        return self._pointers[key].name
+
+    def index(self, stem: str, counters: Sequence[str], strides: Sequence[int]) -> str:
+        terms = (
+            counter if stride == 1 else f"{counter} * {self.parameter(f'{stem}_stride_{counter}', stride)}"
+            for counter, stride in zip(counters, strides, strict=True)
+            if stride
+        )
+        return " + ".join(terms) or "0"
+
+    def finish(self, name: str, destination: View) -> KernelUse:
+        pointers = *self._pointers.values(), CVariable("output", C_TYPES[destination.dtype])
+        kernel = Kernel(name, pointers, tuple(self._parameters), _indented("\n".join(self.lines)))
+        places = *self._pointers, (destination.buffer, destination.offset)
+        return KernelUse(kernel, places, tuple(self._parameters.values()))
+
+
+def c_number(value: int | float) -> str:
+    """Spells an integer, or a float of single precision. Infinity and NaN need math.h."""
+    if isinstance(value, int):
+        return "INT64_MIN" if value == -(1 << 63) else str(int(value))
+    if math.isfinite(value):
+        return f"{np.float32(value)!s}f"
+    return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+
+
+def _indented(text: str) -> str:
+    lines, depth = [], 1
+    for line in filter(None, map(str.strip, text.splitlines())):
+        lines.append("  " * (depth - line.startswith("}")) + line)
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines)
