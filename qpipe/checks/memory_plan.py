@@ -52,7 +52,7 @@ def _faults(method: Method) -> Iterator[tuple[Life, str]]:
             yield life, f"leaves arena {tensor.arena}, which has {size} bytes"
         live = [other for other in live if other.end >= life.start and not method.branches]
         for other in live:
-            in_place = life.writer and life.writer.name.endswith("_") and other.tensor.offset == tensor.offset
+            in_place = life.writer and life.writer.is_in_place and other.tensor.offset == tensor.offset
             if _overlap(other.tensor, tensor) and not (in_place or other.hands_over_to(life)):
                 yield life, f"overlaps {other}, which is still needed"
         live.append(life)

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import BeforeValidator
 
 from qpipe import targets
-from qpipe.checks._base import Check, Evidence, Finding
+from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts.program import ProgramFacts
 
 _Operators = BeforeValidator(lambda given: re.findall(r"[^\s,;]+", given) if isinstance(given, str) else given)
@@ -32,6 +32,8 @@ class MissingKernels(Check):
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         program, why = evidence[ProgramFacts], "the program fails to load on the device"
+        if program.firmware:
+            raise Skip("a standalone program brings its own kernels")
         for op in program.operators:
             first = next(call for call in program.instructions() if call.op == op)
             finding = functools.partial(Finding, why=why, origin=evidence.origin(first), method=first.method)

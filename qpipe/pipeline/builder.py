@@ -97,7 +97,7 @@ class Build:
         verdict = self.verify()
         if verdict.passed and "bundled" in self.spec.outputs:
             self.need(steps.bundle)
-        if verdict.passed and "c-api" in self.spec.outputs and (reason := self.need(steps.self_test).cannot_run):
+        if verdict.passed and self.spec.has_c_api and (reason := self.need(steps.self_test).cannot_run):
             self.session.progress.say(f"warning: the C interface has no self-test, because {reason}")
         if steps.serialize in self.results and "html" in self.spec.outputs:
             try:
@@ -140,7 +140,11 @@ class Build:
 
     def job(self, step: Step[Facts]) -> Job:
         done: dict[Step[Facts], Artifact] = {x: self.results[x].artifact for x in step.parents(self.spec).values()}
-        return step.job(self._request, done)
+        try:
+            return step.job(self._request, done)
+        except QpipeError as error:
+            self.project.locate(error)
+            raise
 
     def folder(self, step: Step[Facts]) -> Path:
         return self.results[step].artifact.folder

@@ -22,6 +22,10 @@ ALWAYS = "runs in every command"
 _SPEC_KEYS = {
     "profile": "target",
     "compiler": "target",
+    **dict.fromkeys(("core", "isa"), "target"),
+    **dict.fromkeys(("c_compiler", "compiler_version"), "firmware.compiler"),
+    "naming": "name",
+    "qemu": "QEMU",
     "io": "quantizer.io",
     "metric": "verify.metric",
     "keep_on_cpu": "partitioner.keep_on_cpu",

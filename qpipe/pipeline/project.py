@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from qpipe import checks
 from qpipe.checks import Check
+from qpipe.checks.budget import Budget
 from qpipe.errors import QpipeError, UsageError, suggest
 from qpipe.fixes import catalog
 from qpipe.spec import merging
@@ -57,7 +58,13 @@ def from_tree(path: Path, tree: Node) -> Project:
     except UsageError as error:
         error.location = tree.nearest(error.key or ()).location
         raise
-    return Project(path, tree, spec, configure_checks(tree))
+    loaded = Project(path, tree, spec, configure_checks(tree))
+    if loaded.check(Budget).latency and not spec.target.clock:
+        where = tree.nearest(("checks", "budget", "latency")).location
+        raise UsageError(
+            "a budget for latency needs the clock", hint="add it to target, as clock: 80MHz", location=where
+        )
+    return loaded
 
 
 def configure_checks(tree: Node) -> list[Check]:

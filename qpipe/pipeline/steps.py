@@ -3,7 +3,9 @@
 from typing import Any
 
 from qpipe import jobs, targets
+from qpipe.c_api.names import Naming
 from qpipe.facts import FORWARD
+from qpipe.facts.firmware import EmulationFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
     BaselineFacts,
@@ -20,7 +22,7 @@ from qpipe.facts.numerics import (
 from qpipe.facts.precision import RankingFacts, RecoveryFacts
 from qpipe.facts.program import ProgramFacts
 from qpipe.fixes import catalog
-from qpipe.host import shim
+from qpipe.host import clang, qemu, shim
 from qpipe.jobs import Artifact, Job, Profile
 from qpipe.pipeline import profile
 from qpipe.pipeline.graph import Request, step
@@ -140,6 +142,15 @@ def probe(request: Request, samples: Artifact, lower: Artifact) -> Job:
     return jobs.Probe(lower=lower, samples=None, shim=None)
 
 
+def _has_feeds_in_c(spec: Spec) -> bool:
+    return bool(spec.ports.feeds) and (spec.has_c_api or "c-array" in spec.outputs)
+
+
+@step("serialize", FeedFacts, wanted=_has_feeds_in_c, samples=_SAMPLES, lower=lower)
+def feeds(request: Request, **parents: Any) -> Job:
+    return jobs.Feeds(**parents)
+
+
 def _serializing(spec: Spec) -> dict[str, Any]:
     target = profile.for_lowering(spec)
     return {
@@ -150,14 +161,38 @@ def _serializing(spec: Spec) -> dict[str, Any]:
     }
 
 
-@step("serialize", ProgramFacts, probe=probe, lower=lower)
-def serialize(request: Request, **parents: Any) -> Job:
-    return jobs.Serialize(**_serializing(request.spec), **parents)
+def _generating(request: Request, **parents: Any) -> Job:
+    spec, target = request.spec, request.spec.target
+    compiler = spec.firmware.compiler
+    return jobs.Generate(
+        profile=profile.for_lowering(spec),
+        naming=Naming.of(spec),
+        target=target.name,
+        core=target.core,
+        isa=target.instruction_set,
+        firmware=spec.firmware.model_copy(update={"compiler": None}),
+        c_compiler=compiler,
+        compiler_version=compiler and clang.version(compiler),
+        qemu=qemu.version() if target.instruction_set == "mve" else None,
+        **parents,
+    )
 
 
-@step("serialize", ProgramFacts, lower=lower)
+_LOWERED: dict[str, Any] = {"samples": calibration, "lower": lower, "feeds": feeds}
+
+
+@step("serialize", ProgramFacts, probe=probe, **_LOWERED)
+def serialize(request: Request, probe: Artifact | None, **parents: Any) -> Job:
+    if request.spec.target.is_standalone:
+        return _generating(request, **parents)
+    return jobs.Serialize(probe=probe, lower=parents["lower"], **_serializing(request.spec))
+
+
+@step("serialize", ProgramFacts, **_LOWERED)
 def estimate(request: Request, **parents: Any) -> Job:
-    return jobs.QuickSerialize(probe=None, **_serializing(request.spec), **parents)
+    if request.spec.target.is_standalone:
+        return _generating(request, **parents)
+    return jobs.QuickSerialize(probe=None, lower=parents["lower"], **_serializing(request.spec))
 
 
 _PROGRAM: dict[str, Any] = {"samples": _SAMPLES, "lower": lower, "program": serialize}
@@ -169,6 +204,15 @@ _REFERENCES: dict[str, Any] = {"baseline": baseline, "measure": measure}
 @step("verify", RunFacts, wanted=lambda spec: spec.verify.enabled, export=export, **_REFERENCES, **_PROGRAM)
 def evaluate(request: Request, **parents: Any) -> Job:
     return jobs.Evaluate(metric=request.spec.verify.metric, **_host(request), **parents)
+
+
+def _is_emulated(spec: Spec) -> bool:
+    return spec.verify.enabled and spec.target.is_standalone
+
+
+@step("verify", EmulationFacts, wanted=_is_emulated, samples=calibration, lower=lower, program=serialize)
+def emulate(request: Request, **parents: Any) -> Job:
+    return jobs.Emulate(profile=profile.for_lowering(request.spec), **parents)
 
 
 def _needs_confirming(spec: Spec) -> bool:
@@ -204,15 +248,6 @@ def bundle(request: Request, **parents: Any) -> Job:
     return jobs.Bundle(**_host(request), **parents)
 
 
-def _has_feeds_in_c(spec: Spec) -> bool:
-    return bool(spec.ports.feeds and {"c-array", "c-api"}.intersection(spec.outputs))
-
-
-@step("serialize", FeedFacts, wanted=_has_feeds_in_c, **_PROGRAM)
-def feeds(request: Request, **parents: Any) -> Job:
-    return jobs.Feeds(**parents)
-
-
 @step("serialize", SelfTestFacts, measure=measure, **_PROGRAM)
 def self_test(request: Request, **parents: Any) -> Job:
     if not (request.spec.verify.enabled or shim.compiler()):
@@ -228,6 +263,7 @@ def sensitivity(request: Request, **parents: Any) -> Job:
 @step("verify", TraceFacts, sensitivity=sensitivity, quantize=quantize, evaluate=evaluate, **_PROGRAM)
 def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
     outputs = evaluate.facts(RunFacts).outputs if evaluate else []
+    parents["clock"] = request.spec.target.clock
     if any(output.worst.steps > output.worst.rounding for output in outputs):
         return jobs.Trace(diverges=True, **_host(request), **parents)
     return jobs.Trace(diverges=False, shim=None, native=False, **parents)
@@ -235,5 +271,5 @@ def trace(request: Request, evaluate: Artifact | None, **parents: Any) -> Job:
 
 BEFORE_QUANTIZING = (export, calibration, evaluation, baseline)
 BEFORE_LOWERING = (*BEFORE_QUANTIZING, measure)
-JUDGED = (*BEFORE_LOWERING, serialize, evaluate, confirm, runner, feeds)
+JUDGED = (*BEFORE_LOWERING, serialize, evaluate, emulate, confirm, runner, feeds)
 """These, where they are wanted, and their ancestors give the facts for a verdict, and for the headers."""

@@ -163,11 +163,15 @@ class PrecisionSearch:
             margins.append(10 * math.log10(max(_SAFE_SHARE * self._allowed_drop, 1e-9) / fidelity.top1_loss))
         return min(margins) + (db(candidate) - db(nearest) - _CLOSE_DB / 2 if nearest != candidate else 0)
 
+    def _most_bytes(self) -> float:
+        built = (trial.program for trial in self._trials.tried.values() if trial.program)
+        return self._budget.most_bytes(next(built, None), self._spec.target)
+
     def _last_that_fits(self, path: Sequence[Candidate]) -> Candidate | None:
         """Follows the predicted sizes as long as size is what exceeds the budget, and otherwise bisects."""
         fits, misses, wrong_guesses = -1, len(path), 0
-        limit = (self._budget.pte if self._budget.is_set else None) or math.inf
         for _ in range(_MOST_ESTIMATES):
+            limit = self._most_bytes()
             between = range(fits + 1, misses)
             likely = [at for at in between if self._trials.size(path[at]) <= (1 - _CLOSE_IN_SIZE) * limit]
             gain = self._candidates.db(path[likely[-1]]) - self._candidates.db(path[fits]) if likely else 0
@@ -178,6 +182,6 @@ class PrecisionSearch:
             if (trial := self._trials.estimate(path[at])).fits:
                 fits = at
             else:
-                is_too_large = trial.program and trial.program.bytes > limit
+                is_too_large = trial.program and trial.program.bytes > self._most_bytes()
                 misses, wrong_guesses = at, wrong_guesses + 1 if is_too_large else _MOST_GUESSES
         return path[fits] if fits >= 0 else None

@@ -34,7 +34,7 @@ class TrialBuild:
         except StageError as error:
             self.problem = error.message
             return None
-        self.figures = Figures.of(program)
+        self.figures = Figures.of(program, self.build.project.spec.target)
         self.over_budget = self.build.project.check(Budget).excess(program, self.build.project.spec.target)
         return program
 

@@ -1,5 +1,6 @@
 """Defines what a backend is. The base class is the portable target, with no quantizer and no delegate."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +15,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 
 from qpipe.facts import Origin
+from qpipe.facts.firmware import EmulationFacts
 from qpipe.facts.precision import Choice
-from qpipe.facts.program import EdgeTransposes, Estimate, StreamCheck
-from qpipe.jobs import Profile
+from qpipe.facts.program import EdgeTransposes, Estimate, ProgramFacts, StreamCheck
+from qpipe.jobs import Emulate, Generate, Profile
 from qpipe.targets.base import CompilerSettings
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
@@ -126,6 +128,17 @@ class Backend:
     def compile_partition(self, partition: Partition) -> Compiled:
         """A backend overrides this to run passes on the TOSA graph, and to check its compiler."""
         return self.compile(partition.graph, partition.options, partition.folder)
+
+
+class SourceBackend(Backend, ABC):
+    """Compiles the lowered program to C, in place of a .pte."""
+
+    @abstractmethod
+    def generate(self, job: Generate, out: Path) -> ProgramFacts:
+        """Writes the files that ship into `jobs.SOURCES`, and their build for the host to `jobs.HOST_LIBRARY`."""
+
+    @abstractmethod
+    def emulate(self, job: Emulate) -> EmulationFacts: ...
 
 
 class _Hooked(Partitioner):  # type: ignore[misc]

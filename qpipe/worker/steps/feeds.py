@@ -4,7 +4,6 @@ from pathlib import Path
 
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import FeedFacts
-from qpipe.facts.program import ProgramFacts
 from qpipe.jobs import Feeds
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.quantize import interface
@@ -13,10 +12,9 @@ from qpipe.worker.runtime import raw
 
 def run(job: Feeds, out: Path) -> FeedFacts:
     ports = job.lower.facts(LowerFacts)
-    layouts = [tensor for method in job.program.facts(ProgramFacts).methods for tensor in method.inputs]
     first = interface.encode(Series(job.samples.folder / "inputs")[0], ports.inputs)
 
     def start(place: int) -> str:
-        return raw.repeating_unit(raw.laid_out(first[place], layouts[place]), [first[place].itemsize]).hex()
+        return raw.repeating_unit(first[place].numpy().tobytes(), [first[place].itemsize]).hex()
 
     return FeedFacts(starts={place: start(place) for place in ports.feeds.values()})

@@ -12,7 +12,7 @@ import torch
 from qpipe.errors import StageError, UsageError, listing
 from qpipe.facts import Port, columns
 from qpipe.facts.numerics import InferenceFacts
-from qpipe.jobs import OUTPUTS, Infer
+from qpipe.jobs import HOST_LIBRARY, OUTPUTS, Infer, SourceProgram
 from qpipe.spec.sections import DataSpec, Preprocess
 from qpipe.worker.frontend.data import readers, records
 from qpipe.worker.frontend.data.query import Query
@@ -22,6 +22,9 @@ from qpipe.worker.ir import eager
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import execution
+from qpipe.worker.runtime.c_program import CProgram
+from qpipe.worker.runtime.executable import Executable
+from qpipe.worker.runtime.machine import compile_for_host
 from qpipe.worker.runtime.program import Program
 
 _FURTHEST_PIXEL = 1024
@@ -32,7 +35,11 @@ _AS_PIXELS = Preprocess(std=[1 / 255])
 
 def run(job: Infer, out: Path) -> InferenceFacts:
     signature = job.signature
-    program = Program(job.pte, job.graphs, job.shim, job.native, methods=signature.methods)
+    if isinstance(given := job.program, SourceProgram):
+        compile_for_host((file for file in given.files if file.suffix == ".c"), out / HOST_LIBRARY)
+        program: Executable = CProgram(out / HOST_LIBRARY, given.symbol, given.signature, job.has_state)
+    else:
+        program = Program(given.pte, given.graphs, given.shim, given.native, methods=signature.methods)
     samples = Series.write(out / "inputs", _samples(job, job.data) if job.data else [()])
     try:
         if reason := program.unproven():
@@ -41,7 +48,7 @@ def run(job: Infer, out: Path) -> InferenceFacts:
         decoded = raw if job.raw else (interface.decode(x, signature.outputs) for x in raw)
         results = Series.write(out / "outputs", decoded)
     except CannotRun as reason:
-        raise UsageError(f"cannot run {job.pte.name}: {reason}", hint="build it again") from None
+        raise UsageError(f"cannot run the program: {reason}", hint="build it again") from None
     except Failed as failure:
         raise StageError(f"the program does not run: {failure}") from None
     # `numpy.savez` takes the names as keywords, among its own.

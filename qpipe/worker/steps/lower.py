@@ -82,6 +82,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
             node.meta["debug_handle"]: Placement(
                 origins=origins.distinct(covered) or list(filter(None, [origins.nearest(node)])),
                 requested=requested(node),
+                kept=[x.node for x in origins.distinct(filter(requested, covered))],
                 refusal=refusals.get((origins.of(node), origins.op_name(node))),
                 tensors=_names_within(covered, hooks) if node.target is executorch_call_delegate else {},
             )

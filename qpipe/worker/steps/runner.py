@@ -15,7 +15,7 @@ from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import RunnerFacts
 from qpipe.facts.program import ProgramFacts, element_bytes
-from qpipe.jobs import DELEGATES, PROGRAM, Runner
+from qpipe.jobs import DELEGATES, PROGRAM, SOURCES, Runner
 from qpipe.worker.analysis import accuracy
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
@@ -46,9 +46,10 @@ def _outputs(job: Runner, rows: list[int]) -> Iterator[list[Tensor]]:
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             # A copy, so that no runner can damage the cache.
-            shutil.copyfile(job.program.folder / PROGRAM, folder / PROGRAM)
-            if (job.program.folder / DELEGATES).exists():
-                shutil.copytree(job.program.folder / DELEGATES, folder / DELEGATES)
+            if (job.program.folder / PROGRAM).exists():
+                shutil.copyfile(job.program.folder / PROGRAM, folder / PROGRAM)
+            for part in (part for part in (DELEGATES, SOURCES) if (job.program.folder / part).exists()):
+                shutil.copytree(job.program.folder / part, folder / part)
             inputs = [folder / f"input-{index}.bin" for index in range(len(sample))]
             for file, tensor in zip(inputs, interface.encode(sample, ports.inputs), strict=True):
                 file.write_bytes(tensor.numpy().tobytes())
@@ -60,7 +61,8 @@ def _outputs(job: Runner, rows: list[int]) -> Iterator[list[Tensor]]:
 def expand(command: list[str], pte: Path, inputs: list[Path], output: Path) -> list[str]:
     """A word with `{input}` repeats for each input, together with the flag before it if there is one."""
     words: list[str] = []
-    values = {"{pte}": pte, "{output}": output} | {f"{{input{index}}}": file for index, file in enumerate(inputs)}
+    values = {"{pte}": pte, "{sources}": pte.with_name(SOURCES), "{output}": output}
+    values |= {f"{{input{index}}}": file for index, file in enumerate(inputs)}
     for word in command:
         for placeholder, value in values.items():
             word = word.replace(placeholder, str(value))

@@ -29,6 +29,7 @@ from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import exactness, execution, raw
 from qpipe.worker.runtime.executable import Executable
+from qpipe.worker.runtime.program import Program
 from qpipe.worker.runtime.recording import RecordedCall, Recorder, Recording
 
 _LAST_BITS = 2**-20
@@ -49,6 +50,8 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
         candidates = [min(candidates, key=lambda iterations: sum(_most(x, iterations) for x in flips.values()))]
 
     program = execution.program_of(job)
+    if isinstance(program, Program) and program.handlers() and not job.shim:
+        return SelfTestFacts(cannot_run="running the program needs a C++ compiler")
     try:
         calls = execution.isolated(program, lambda: _best_calls(program, facts.methods, ports, samples, candidates))
     except CannotRun as reason:

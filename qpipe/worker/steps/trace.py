@@ -9,7 +9,7 @@ from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import Layer, SensitivityFacts, TraceFacts
 from qpipe.facts.program import Instruction, ProgramFacts
 from qpipe.jobs import DELEGATES, PROGRAM, Trace
-from qpipe.worker.analysis import divergence
+from qpipe.worker.analysis import divergence, layer_costs
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte import support
 from qpipe.worker.pte.file import Pte
@@ -19,20 +19,24 @@ from qpipe.worker.runtime import execution
 
 def run(job: Trace, out: Path) -> TraceFacts:
     program, lowered = job.program.facts(ProgramFacts), job.lower.facts(LowerFacts)
-    places, cycles = _places(program, lowered), _cycles(job, program, lowered)
+    places = _places(program, lowered)
+    cycles = Counter[str]() if program.firmware else _cycles(job, program, lowered)
     owners = {f"input {index}": port.method for index, port in enumerate(lowered.inputs)}
     measured = job.sensitivity.facts(SensitivityFacts)
+
+    kernel_costs = layer_costs.by_layer(program, measured.layers)
 
     def placed(layer: Layer) -> Layer:
         calls = [origin.node for origin in layer.members if origin.op != "input"]
         counts = [cycles[call] for call in calls if call in cycles]
         runs_on = next((places[call] for call in calls if call in places), layer.runs_on)
         method = owners.get(layer.id, layer.members[0].method)
-        return layer.model_copy(
-            update={"runs_on": runs_on, "cycles": sum(counts) if counts else None, "method": method}
-        )
+        figures = kernel_costs.get(layer.id) or {"cycles": sum(counts) if counts else None}
+        latency = figures["cycles"] / job.clock * 1000 if figures["cycles"] and job.clock else None
+        return layer.model_copy(update={"runs_on": runs_on, "method": method, "latency_ms": latency, **figures})
 
-    facts = TraceFacts(samples=measured.samples, layers=list(map(placed, measured.layers)))
+    arena = list(layer_costs.residences(program)) if program.firmware else []
+    facts = TraceFacts(samples=measured.samples, layers=list(map(placed, measured.layers)), arena=arena)
     if not job.diverges:
         return facts
     quantized = pixels.quantized_model(job.quantize)
@@ -51,6 +55,8 @@ def _named(call: Instruction) -> str:
 def _place(instruction: Instruction) -> str:
     if instruction.delegate is not None:
         return targets.delegate_kind(instruction.op).place
+    if instruction.kernel:
+        return "cpu-int" if instruction.kernel.is_exact else "cpu-float"
     return "cpu-float" if any(tensor.is_float for tensor in instruction.reads) else "cpu-int"
 
 

@@ -1,0 +1,3 @@
+from qpipe.worker.backends.standalone.lowering import Standalone
+
+__all__ = ["Standalone"]

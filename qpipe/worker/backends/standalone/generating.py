@@ -1,0 +1,108 @@
+"""Generates a program's C, links it for its core, and measures that firmware."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from qpipe import c_api
+from qpipe.c_api.names import Naming
+from qpipe.cache.keys import digest
+from qpipe.errors import StageError
+from qpipe.facts import places
+from qpipe.facts.firmware import Firmware
+from qpipe.facts.lifetimes import ALIGNMENT
+from qpipe.facts.model import LowerFacts
+from qpipe.facts.numerics import FeedFacts
+from qpipe.facts.program import ProgramFacts
+from qpipe.facts.signature import ProgramSignature
+from qpipe.host import clang
+from qpipe.jobs import HOST_LIBRARY, PROGRAM, SOURCES, Generate
+from qpipe.spec.sections import FirmwareSpec
+from qpipe.worker.backends.standalone import joining
+from qpipe.worker.backends.standalone.device import cpus, linking, measuring
+from qpipe.worker.backends.standalone.joining import MethodGraph
+from qpipe.worker.backends.standalone.output import SourceWriter
+from qpipe.worker.backends.standalone.program import compile_program
+from qpipe.worker.backends.tosa.graph import Graph
+from qpipe.worker.frontend.data.series import Series
+from qpipe.worker.ir import eager
+from qpipe.worker.pte.file import Pte
+from qpipe.worker.pte.support import Failed
+from qpipe.worker.quantize import interface
+from qpipe.worker.runtime import machine
+from qpipe.worker.runtime.c_program import entry_points
+
+ELF = "firmware.elf"
+
+
+def generate(job: Generate, out: Path) -> ProgramFacts:
+    lowered, cpu = job.lower.facts(LowerFacts), cpus.choose(job.core, job.isa, has_qemu=bool(job.qemu))
+    graphs = joining.join(Pte((job.lower.folder / PROGRAM).read_bytes()), lowered)
+    for number, graph in enumerate(graphs):
+        graph_file(out, number).write_bytes(Graph((graph.block,)).serialized())
+    fed = job.feeds.facts(FeedFacts) if job.feeds else None
+    generated = GeneratedProgram(graphs, lowered, job.naming, fed, job.target, job.firmware)
+    facts, sources = generated.facts, generated.write(out / SOURCES)
+    with ThreadPoolExecutor() as threads:
+        on_host = threads.submit(machine.compile_for_host, sources, out / HOST_LIBRARY)
+        image = linking.link(sources, cpu, job.c_compiler, entry_points(job.naming.symbol, lowered), job.naming.symbol)
+        (out / ELF).write_bytes(image.elf)
+        try:
+            with measuring.emulator_for(image, cpu, facts) as emulator:
+                inputs = encoded(Series(job.samples.folder / "inputs")[0], lowered)
+                facts = measuring.measured(facts, emulator, job.core, inputs)
+        except Failed as failure:
+            raise StageError(f"the firmware does not run on the emulator: {failure}") from None
+        on_host.result()
+    assert facts.firmware
+    tools = {
+        "compiler": job.compiler_version or clang.version(*clang.command()),
+        "cpu": cpu.name,
+        "lacks_qemu": job.isa == "mve" and not job.qemu,
+    }
+    generated.facts = facts.model_copy(update={"firmware": facts.firmware.model_copy(update=tools)})
+    generated.write(out / SOURCES)  # whose header now has the measured RAM
+    return generated.facts
+
+
+class GeneratedProgram:
+    """Holds a program's C."""
+
+    def __init__(
+        self,
+        graphs: Sequence[MethodGraph],
+        signature: ProgramSignature,
+        naming: Naming,
+        fed: FeedFacts | None,
+        target: str,
+        settings: FirmwareSpec,
+    ) -> None:
+        program = compile_program(graphs, signature)
+        self._writer, self._signature, self._naming, self._fed = SourceWriter(program), signature, naming, fed
+        self._settings = {"target": {"name": target}, "firmware": settings, "npu": None, "temp_alignment": ALIGNMENT}
+        firmware = Firmware(symbol=naming.symbol, files=self._writer.files(naming), needs_libm=self._writer.needs_libm)
+        methods = list(map(program.describe, program.methods))
+        facts = ProgramFacts(sha256="", bytes=0, methods=methods, constants={}, without_kernel=[], firmware=firmware)
+        # The digest is of the text without any figures, so that it is the same whichever compiler measures them.
+        self.facts = facts.model_copy(update={"sha256": digest(self._texts(facts))})
+
+    def _texts(self, facts: ProgramFacts) -> dict[str, str]:
+        values = c_api.describe(self._naming, facts, self._signature, self._fed)
+        return self._writer.render(self._naming, {**values, **self._settings})
+
+    def write(self, folder: Path) -> list[Path]:
+        """Writes all files, and lists those to compile."""
+        folder.mkdir(exist_ok=True)
+        for name, text in (texts := self._texts(self.facts)).items():
+            (folder / name).write_text(text, "utf-8")
+        return [folder.absolute() / name for name in texts if name.endswith(".c")]
+
+
+def graph_file(folder: Path, number: int) -> Path:
+    return folder / f"{number}.tosa"
+
+
+def encoded(sample: eager.Sample, signature: ProgramSignature) -> dict[str, list[bytes]]:
+    """Gives the raw inputs of each method."""
+    inputs = [x.numpy().tobytes() for x in interface.encode(sample, signature.inputs)]
+    return {method: [inputs[at] for at in places(signature.inputs, method)] for method in signature.methods}

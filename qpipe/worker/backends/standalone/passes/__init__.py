@@ -1,0 +1,3 @@
+"""Holds the passes that only the standalone runtime needs."""
+
+ORDER = "both-branches", "negative-index"
