@@ -95,7 +95,7 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
         raise
     finally:
         builds.record(work.session.store, work.project.path, work.project.settings, work.entries())
-    publish.write(out, files)
+    publish.write(out, files, report.name)
     if dumps:
         publish.write_dumps(dumps, work.dumps())
     if lock and report.passed:

@@ -8,14 +8,15 @@ import numpy as np
 
 from qpipe import jobs
 from qpipe.errors import UsageError
+from qpipe.facts import FORWARD
 from qpipe.facts.model import Reading
 from qpipe.facts.numerics import InferenceFacts
-from qpipe.facts.signature import ProgramSignature
+from qpipe.facts.signature import ProgramSignature, choose_method
 from qpipe.outputs import as_built
 from qpipe.pipeline import audit, project
 from qpipe.pipeline.session import Session
 from qpipe.report import builds
-from qpipe.report.documents import REPORT, Report
+from qpipe.report.documents import REPORT, MethodSummary, Report, SourceFiles
 from qpipe.report.views.inference import Inference
 from qpipe.spec.sections import DataSpec
 from qpipe.text import display
@@ -41,11 +42,18 @@ def infer(
     if out and out.exists():
         raise UsageError(f"{out} exists already", hint="move it away, or choose another --out")
     path, report = _find(build)
-    program = audit.read(path, session)
-    name = program.choose(method)
+    if report and report.sources and path.is_dir():
+        whole, name = _signature(report), choose_method(method, list(report.methods) or [FORWARD])
+        signature, sha256, has_state = whole.only(name), report.sha256, report.sources.has_state
+        runnable: jobs.PteProgram | jobs.SourceProgram = _sources(path, report.sources, report, whole)
+    else:
+        program = audit.read(path, session)
+        name, sha256 = program.choose(method), program.sha256
+        signature, has_state = program.signature(name), bool(program.only(name).main.state)
+        runnable = jobs.PteProgram(**audit.execution(path, program, session))
     given = DataSpec(path=project.absolute(data), columns=list(columns), header=header) if data else None
-    signature, preprocess, ways, readings = program.signature(name), None, list[DataSpec](), list[Reading]()
-    if report and report.pte and report.pte.sha256 == program.sha256:
+    preprocess, ways, readings = None, list[DataSpec](), list[Reading]()
+    if report and report.sha256 == sha256:
         described = report.methods.get(name, report)
         signature = ProgramSignature(methods=[name], inputs=described.inputs, outputs=described.outputs)
         preprocess, readings = described.preprocess, list(described.data.values())
@@ -68,8 +76,8 @@ def infer(
         signature=signature,
         preprocess=preprocess,
         raw=raw,
-        has_state=bool(program.only(name).main.state or signature.feeds),
-        **audit.execution(path, program, session),
+        has_state=has_state or bool(signature.feeds),
+        program=runnable,
     )
     result = session.run(job, "run", keep=False).artifact
     try:
@@ -90,4 +98,18 @@ def _find(build: Path) -> tuple[Path, Report | None]:
     if build.suffix == ".pte" and not build.is_dir():
         return project.absolute(build), Report.find(build)[0] if build.with_name(REPORT).exists() else None
     report, folder = Report.find(build)
-    return project.absolute(folder / f"{report.name}.pte"), report
+    return project.absolute(folder if report.sources else folder / f"{report.name}.pte"), report
+
+
+def _signature(report: Report) -> ProgramSignature:
+    methods: dict[str, Report | MethodSummary] = dict(report.methods) or {FORWARD: report}
+    inputs, outputs = ([x for own in methods.values() for x in getattr(own, side)] for side in ("inputs", "outputs"))
+    return ProgramSignature(methods=list(methods), inputs=inputs, outputs=outputs)
+
+
+def _sources(folder: Path, sources: SourceFiles, report: Report, signature: ProgramSignature) -> jobs.SourceProgram:
+    """Only the report says what the inputs and outputs of C are, so the files have to be the ones that it describes."""
+    files = [folder / name for name in sources.files]
+    if wrong := builds.changed_source(report, folder) or next((x for x in files if not x.is_file()), None):
+        raise UsageError(f"{wrong} has been changed or removed since the build", hint="build it again")
+    return jobs.SourceProgram(files=files, symbol=sources.symbol, signature=signature)

@@ -14,7 +14,8 @@ from qpipe.cache.keys import digest, file_digest
 from qpipe.errors import StageError, UsageError
 
 MANIFEST = ".qpipe-files.json"
-_RESULTS = ("*.pte", "results.json")
+SOURCES_MARK = "_program.h"
+_RESULTS = ("*.pte", f"*{SOURCES_MARK}", "results.json")
 """A folder is there for one of these: a program, or the results of a sweep."""
 _PARTIAL = ".qpipe-partial"
 _CHUNK = 1 << 20
@@ -59,11 +60,11 @@ Content = bytes | Stored
 class Folder:
     """Keeps the digests of what qpipe wrote in a manifest. A file that has been edited since is the user's.
 
-    `result` names the .pte or the results.json that the folder is for. A folder that holds another is refused.
+    `results` name the program or the results.json that the folder is for. A folder that holds another is refused.
     """
 
-    def __init__(self, path: Path, result: str | None = None) -> None:
-        self.path, self._result = path, result
+    def __init__(self, path: Path, *results: str) -> None:
+        self.path, self._results = path, results
 
     def lists(self, name: str) -> bool:
         return name in self._manifest()
@@ -88,9 +89,9 @@ class Folder:
             if blocker := next((x for x in (self.path, *self.path.parents) if x.exists() and not x.is_dir()), None):
                 raise UsageError(f"cannot write to {self.path}: {blocker} is a file", hint="choose another --out")
             if other := next(self._other_results(manifest), None):
-                stem = Path(other).stem
+                stem = _stem(other)
                 hint = f"give each its own --out, such as a folder within this one; or remove {stem}.* from it"
-                raise UsageError(f"{self.path} holds {other}, whose files {self._result} would replace", hint=hint)
+                raise UsageError(f"{self.path} holds {other}, whose files {self._results[0]} would replace", hint=hint)
             for name in names:
                 if os.path.lexists(self.path / name) and not self._is_ours(name, manifest):
                     what = "has been changed since qpipe wrote it" if name in manifest else "was not written by qpipe"
@@ -98,9 +99,9 @@ class Folder:
 
     def _other_results(self, manifest: Mapping[str, list[str]]) -> Iterator[str]:
         """Yields the other results of which any file is left, such as a program's C array."""
-        for name in manifest if self._result else ():
-            if name != self._result and "/" not in name and any(map(Path(name).match, _RESULTS)):
-                own = (x for x in manifest if x.startswith(f"{Path(name).stem}."))
+        for name in manifest if self._results else ():
+            if name not in self._results and "/" not in name and any(map(Path(name).match, _RESULTS)):
+                own = (x for x in manifest if x.startswith(f"{_stem(name)}."))
                 if any((self.path / x).exists() for x in own):
                     yield name
 
@@ -172,6 +173,10 @@ class Folder:
             yield
         except OSError as error:
             raise UsageError(f"cannot write to {self.path}: {error.strerror}", hint="choose another --out") from None
+
+
+def _stem(result: str) -> str:
+    return result.removesuffix(SOURCES_MARK) if result.endswith(SOURCES_MARK) else Path(result).stem
 
 
 def _write(file: Path, content: Content) -> None:

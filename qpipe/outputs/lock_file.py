@@ -34,6 +34,7 @@ class Lock(Facts):
     inputs: dict[str, str]
     """This holds the digests of files and folders, by their paths relative to the spec."""
     pte: str | None
+    """This is the digest of the .pte, or of a standalone program's C."""
     fixes: list[str] = []
     """These fixes were applied."""
     search: GoalChoice | None = None
@@ -62,7 +63,8 @@ class Lock(Facts):
         if other_bytes and "fixes" in self.model_fields_set:
             yield from (f"the fix {name} now applies" for name in now.fixes if name not in self.fixes)
         if now.pte and other_bytes:
-            yield f"the .pte's sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
+            program = "the C" if "target.runtime" in now.settings else "the .pte"
+            yield f"{program}'s sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
     def require(self, build: Build, path: Path) -> None:
         if found := list(self.differences(describe(build, self.inputs))):

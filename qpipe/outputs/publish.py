@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from qpipe import jobs
+from qpipe.c_api import names
 from qpipe.checks import Verdict
 from qpipe.errors import QpipeError
 from qpipe.facts.program import ProgramFacts
-from qpipe.outputs.folder import Content, Folder, Stored
+from qpipe.outputs.folder import SOURCES_MARK, Content, Folder, Stored
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
@@ -16,8 +17,9 @@ from qpipe.report.documents import REJECTED, REPORT, Report
 _DUMP = ".graph.txt"
 
 
-def program_file(name: str) -> str:
-    return f"{name}.pte"
+def program_files(name: str) -> tuple[str, str]:
+    """Names the file that marks a folder as a program's, under ExecuTorch and standalone."""
+    return f"{name}.pte", f"{names.stem(name)}{SOURCES_MARK}"
 
 
 def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str, Content]]:
@@ -27,8 +29,8 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
         files |= _firmware_files(build)
     prefix = "" if verdict.passed else f"{REJECTED}/"
     views = {"html": "report.html", "junit": "junit.xml"}
-    names = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
-    report = assemble(build, verdict, out / prefix).model_copy(update={"files": names})
+    written = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
+    report = assemble(build, verdict, out / prefix).model_copy(update={"files": written})
     if "html" in build.spec.outputs:
         from qpipe.report.views import html  # Jinja is slow to import
 
@@ -41,11 +43,14 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     return report, {prefix + name: data for name, data in files.items()}
 
 
-def write(out: Path, files: dict[str, Content]) -> None:
-    """Writes a build's files. A failure replaces only the last failure, and a success replaces everything."""
+def write(out: Path, files: dict[str, Content], name: str | None = None) -> None:
+    """Writes a build's files. `name` is its program's, if it has one.
+
+    A failure replaces only the last failure, and a success replaces everything.
+    """
     failed = all(name.startswith(f"{REJECTED}/") for name in files)
-    program = next((Path(name).name for name in files if name.endswith(".pte")), None)
-    Folder(out, program).write(files, supersedes=lambda name: not failed or name.startswith(f"{REJECTED}/"))
+    own = program_files(name) if name else ()
+    Folder(out, *own).write(files, supersedes=lambda file: not failed or file.startswith(f"{REJECTED}/"))
 
 
 def write_dumps(folder: Path, dumps: list[Path]) -> None:
@@ -59,9 +64,11 @@ def crash_files(build: Build, error: QpipeError) -> dict[str, Content]:
 
 
 def _program_files(build: Build) -> dict[str, Content]:
+    if firmware := build.evidence[ProgramFacts].firmware:
+        return {name: Stored.at(build.folder(steps.serialize) / jobs.SOURCES / name) for name in firmware.files}
     graphs = sorted(build.folder(steps.serialize).glob(f"{jobs.DELEGATES}/*"))
     files: dict[str, Content] = {f"{jobs.DELEGATES}/{x.name}": Stored.at(x) for x in graphs}
-    return files | {program_file(build.spec.name): _program(build)}
+    return files | {f"{build.spec.name}.pte": _program(build)}
 
 
 def _program(build: Build) -> Stored:
@@ -70,9 +77,11 @@ def _program(build: Build) -> Stored:
 
 def _firmware_files(build: Build) -> dict[str, Content]:
     spec, files = build.spec, dict[str, Content]()
-    if {"c-array", "c-api", "model-pte-header"}.intersection(spec.outputs):
+    if spec.has_c_api or {"c-array", "model-pte-header"}.intersection(spec.outputs):
         from qpipe.outputs import firmware
 
+        if spec.target.is_standalone:
+            return firmware.beside_sources(build.evidence, build.folder(steps.self_test) / jobs.CALLS)
         calls = build.folder(steps.self_test) / jobs.CALLS if "c-api" in spec.outputs else None
         files = firmware.render(build.evidence, _program(build), calls, build.session)
     if "bundled" in spec.outputs:

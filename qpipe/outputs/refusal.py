@@ -17,7 +17,7 @@ from qpipe.spec import merging
 def while_building(out: Path, name: str) -> Iterator[None]:
     """Checks that the folder is free for this program, and records any error but a `StageError`, which has a log."""
     try:
-        Folder(out, publish.program_file(name)).require_free([REPORT, LOG])
+        Folder(out, *publish.program_files(name)).require_free([REPORT, LOG])
         yield
     except (QpipeError, KeyboardInterrupt) as error:
         if not isinstance(error, StageError):
@@ -49,7 +49,7 @@ def _name(spec: Path, settings: Iterable[str]) -> str | None:
 def _record(out: Path, name: str | None, error: BaseException) -> None:
     """Writes the error to a log, but only beside an earlier build of the same program."""
     with suppress(QpipeError, OSError, ValueError):
-        folder = Folder(out, name and publish.program_file(name))
+        folder = Folder(out, *(publish.program_files(name) if name else ()))
         if folder.lists(REPORT):
             folder.require_free([])
             log = f"the build did not finish: {str(error) or 'it was interrupted'}\n"

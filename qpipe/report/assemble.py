@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from qpipe.cache.keys import file_digest
 from qpipe.checks import Evidence, Verdict
 from qpipe.facts import FORWARD, places, requirements
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
@@ -13,6 +14,7 @@ from qpipe.facts.program import ProgramFacts
 from qpipe.facts.search import SearchFacts
 from qpipe.fixes.catalog import catalog
 from qpipe.host.tools import versions
+from qpipe.jobs import SOURCES
 from qpipe.pipeline import steps
 from qpipe.pipeline.builder import Build
 from qpipe.report import edges, metrics
@@ -24,6 +26,7 @@ from qpipe.report.documents import (
     OutputQuality,
     PteFile,
     Report,
+    SourceFiles,
     Stage,
 )
 from qpipe.spec.sections import Preprocess
@@ -34,6 +37,7 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
     program, methods = evidence.get(ProgramFacts), {name: _method(build, name) for name in spec.datasets}
     values, provenance = metrics.gather(evidence)
     pte = program and PteFile(path=str(folder / f"{spec.name}.pte"), sha256=program.sha256, bytes=program.bytes)
+    sources = program and _sources(build, program)
     return Report(
         status="passed" if verdict.passed else "failed",
         checks=verdict.checks,
@@ -41,7 +45,8 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
         requires=requirements.of(program) if program else {},
         name=spec.name,
         target=spec.target.name,
-        pte=pte,
+        pte=None if sources else pte,
+        sources=sources,
         stages=list(_stages(build)),
         fixes=list(applied_fixes(evidence)),
         notes=list(edges.notes(evidence)),
@@ -61,11 +66,19 @@ def assemble(build: Build, verdict: Verdict, folder: Path) -> Report:
     )
 
 
+def _sources(build: Build, program: ProgramFacts) -> SourceFiles | None:
+    if not (firmware := program.firmware):
+        return None
+    files = {name: file_digest(build.folder(steps.serialize) / SOURCES / name) for name in firmware.files}
+    has_state = any(method.state for method in program.methods)
+    return SourceFiles(sha256=program.sha256, symbol=firmware.symbol, files=files, has_state=has_state)
+
+
 def _method(build: Build, name: str) -> MethodSummary:
     evidence = build.evidence
     ports = (evidence.get(LowerFacts) or evidence[ExportFacts]).only(name)
     program = whole.only(name) if (whole := evidence.get(ProgramFacts)) else None
-    kernels = (call.op for call in program.instructions() if call.op in program.operators) if program else ()
+    kernels = (x.op for x in program.instructions() if x.kernel or x.op in program.operators) if program else ()
     delegates = program.delegates if program else ()
     return MethodSummary(
         inputs=[port.model_copy(update={"dim_order": list(range(len(port.shape)))}) for port in ports.inputs],

@@ -18,7 +18,16 @@ def report_of(path: Path) -> Report:
     if path.suffix != ".json" and program.is_file() and file_digest(program) != (report.pte and report.pte.sha256):
         hint = "keep a copy of a build's report.json, or of its whole folder, to compare with"
         raise UsageError(f"{program} is not the program that {folder / REPORT} describes", hint=hint)
+    if path.is_dir() and (changed := changed_source(report, folder)):
+        hint = "compare with its report.json instead, or build it again"
+        raise UsageError(f"{changed} is not the file that {folder / REPORT} describes", hint=hint)
     return report
+
+
+def changed_source(report: Report, folder: Path) -> Path | None:
+    """Finds a file of a standalone program that is there, and is no longer as it was built."""
+    files = {folder / name: digest for name, digest in report.sources.files.items()} if report.sources else {}
+    return next((file for file, digest in files.items() if file.is_file() and file_digest(file) != digest), None)
 
 
 def later_failure(path: Path) -> Path | None:

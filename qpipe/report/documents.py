@@ -27,6 +27,18 @@ class PteFile(Facts):
     bytes: int
 
 
+class SourceFiles(Facts):
+    """Describes a standalone program."""
+
+    sha256: str
+    """This digest of its C is the same whichever compiler measured it."""
+    symbol: str
+    """The names of its functions begin with this."""
+    files: dict[str, str]
+    """These are the digests of the files that compute, by their names."""
+    has_state: bool
+
+
 class Stage(Facts):
     name: str
     cached: bool
@@ -108,7 +120,8 @@ class Report(Judged):
     name: str
     target: str
     pte: PteFile | None
-    """This is None if the build stopped before there was a program."""
+    """This is None for a standalone program, and if the build stopped before there was a program."""
+    sources: SourceFiles | None = None
     stages: list[Stage]
     fixes: list[AppliedFix]
     notes: list[Note] = []
@@ -136,6 +149,12 @@ class Report(Judged):
     """These paths are relative to `folder`."""
     spec: dict[str, Any] = {}
     versions: dict[str, str] = {}
+
+    @property
+    def sha256(self) -> str | None:
+        """Gives the program's digest, if there is a program."""
+        program = self.pte or self.sources
+        return program.sha256 if program else None
 
     @classmethod
     def find(cls, path: Path) -> tuple[Self, Path]:

@@ -12,7 +12,7 @@ from qpipe.errors import UsageError, suggest
 from qpipe.facts import FORWARD, Facts
 from qpipe.report.documents import Report
 from qpipe.report.metrics import METRICS
-from qpipe.spec.fields import Size
+from qpipe.spec.fields import Duration, Size
 
 _SYNTAX = re.compile(r"([\w.]+)\s*:\s*([+\-\N{MINUS SIGN}]?)\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%|[a-z]*)", re.IGNORECASE)
 _HIGHER_IS_BETTER = ("top1", "score", "_db")
@@ -66,6 +66,9 @@ class RegressionLimit:
 def _amount(metric: str, number: str, unit: str) -> float:
     if unit in ("", "%") or (unit.lower() == "db" and metric.endswith("_db")):
         return float(number) / 100 if unit == "%" else float(number)
+    if metric.endswith("_ms"):
+        with suppress(ValidationError):
+            return TypeAdapter[float](Duration).validate_python(number + unit)
     if metric.endswith("_bytes"):
         with suppress(ValidationError):
             return TypeAdapter[int](Size).validate_python(number + unit)

@@ -4,22 +4,26 @@ from collections.abc import Iterator
 
 from qpipe import targets
 from qpipe.checks import Evidence
-from qpipe.facts import FORWARD, places, work
+from qpipe.facts import FORWARD, flash, places, work
+from qpipe.facts.firmware import Firmware
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
 from qpipe.facts.program import ProgramFacts
+from qpipe.spec.target_section import TargetSpec
 
 Metric = tuple[str, int | float | None, str]
 METRICS = (
     *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
     *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
     *("pte_bytes", "ram_bytes", "runtime_ram_bytes", "total_ram_bytes", "arena_bytes"),
+    *("flash_bytes", "stack_bytes", "instructions", "cpu_cycles", "latency_ms"),
     *("delegates", "cpu_operators", "macs", "copied_bytes", "npu_cycles", "npu_macs"),
     *("npu_scratch_bytes", "npu_fast_scratch_bytes", "npu_sram_bytes", "npu_flash_bytes", "npu_dram_bytes"),
 )
 _MEANINGLESS = ""
 """This is the source of a metric that the model cannot have. The metric is null, so that its key is there."""
 _FILE = "read from the .pte"
+_SOURCES = "read from the generated C"
 _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte_bytes")
 
 
@@ -77,6 +81,9 @@ def _work(evidence: Evidence, method: str) -> Iterator[Metric]:
     if not (whole := evidence.get(ProgramFacts)):
         return
     program = whole.only(method)
+    if program.firmware:
+        yield from _work_of_firmware(program, program.firmware, evidence.target)
+        return
     yield "delegates", len(program.delegates), _FILE
     yield "cpu_operators", program.cpu_operators, f"{_FILE}, without conversions to and from float"
     yield "macs", work.macs(program), f"{_FILE}: the convolutions and matrix products outside any delegate"
@@ -84,13 +91,49 @@ def _work(evidence: Evidence, method: str) -> Iterator[Metric]:
     summed = f"{targets.estimator(x.backend for x in program.delegates)}'s estimate, summed over the partitions"
     for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes") if program.estimates else ():
         yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), summed
+    yield (
+        "latency_ms",
+        program.latency_ms(evidence.target),
+        "an estimate: npu_cycles at the clock, without the CPU's work",
+    )
+
+
+def _work_of_firmware(program: ProgramFacts, firmware: Firmware, target: TargetSpec) -> Iterator[Metric]:
+    cost = program.main.cost
+    yield "delegates", 0, _SOURCES
+    yield "cpu_operators", program.cpu_operators, f"{_SOURCES}: its calls of kernels"
+    yield "macs", work.macs(program), f"{_SOURCES}: its convolutions and matrix products"
+    yield "copied_bytes", work.copied_bytes(program), f"{_SOURCES}: the results of kernels that only move data"
+    yield (
+        "instructions",
+        cost.instructions if cost else None,
+        f"counted by {firmware.emulator}, on a calibration sample",
+    )
+    model = f"an estimate: those instructions at the costs of a {target.core}, without wait states"
+    yield "cpu_cycles", program.cpu_cycles, model
+    yield "latency_ms", program.latency_ms(target), "an estimate: cpu_cycles at the clock"
+
+
+def _memory_of_firmware(program: ProgramFacts, firmware: Firmware, target: TargetSpec) -> Iterator[Metric]:
+    linked = f"the firmware as linked for a {firmware.cpu} by {firmware.compiler}"
+    yield "flash_bytes", program.bytes, f"the code and constants of {linked}"
+    yield "arena_bytes", program.arena_bytes, _SOURCES
+    yield "ram_bytes", program.ram_bytes, f"{_SOURCES}: its arena"
+    yield "stack_bytes", firmware.stack_bytes, f"the deepest on {firmware.emulator}, on a calibration sample"
+    yield "runtime_ram_bytes", program.runtime_ram_bytes, "stack_bytes, and the variables besides the arena"
+    yield "total_ram_bytes", program.total_ram_bytes(target), f"stack_bytes, and the static memory of {linked}"
 
 
 def _memory(evidence: Evidence) -> Iterator[Metric]:
     if not (program := evidence.get(ProgramFacts)):
         return
+    if program.firmware:
+        yield from _memory_of_firmware(program, program.firmware, evidence.target)
+        return
     tool = targets.estimator(x.backend for x in program.delegates)
     yield "pte_bytes", program.bytes, _FILE
+    measured = "an estimate: the .pte, and measured sizes of the runtime and its kernels"
+    yield "flash_bytes", flash.estimate(program, evidence.target), measured
     yield "arena_bytes", program.arena_bytes, _FILE
     tensors = (
         "the larger of the .pte's arena and NPU scratch" if program.overlay else "the .pte's arenas and NPU scratch"

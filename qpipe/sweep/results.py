@@ -7,7 +7,7 @@ from pydantic import ValidationError
 
 from qpipe.errors import UsageError
 from qpipe.facts import Facts
-from qpipe.report.documents import PteFile
+from qpipe.report.documents import PteFile, SourceFiles
 
 RESULTS = "results.json"
 Direction = Literal["max", "min"]
@@ -21,6 +21,8 @@ class Trial(Facts):
     reason: str | None = None
     warnings: int = 0
     pte: PteFile | None = None
+    sources: SourceFiles | None = None
+    """A standalone program's files are beside its `spec`."""
     spec: str | None = None
     """`qpipe build` makes the same bytes from this file."""
     metrics: dict[str, int | float | None] = {}

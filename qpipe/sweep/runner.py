@@ -4,6 +4,7 @@ Trials need no scheduler of their own to share work. Each runs in a thread, a lo
 do a step while the others wait for it, and the session lets only so many steps use a core at once.
 """
 
+import dataclasses
 import re
 import threading
 from collections.abc import Callable
@@ -45,6 +46,11 @@ def run(
     space: Space, out: Path, session: Session, *, scheduler: str | None, shard: str | None, strict: bool
 ) -> SweepResult:
     part, points, spec = _shard(shard, space), space.points(), space.spec
+    if "objectives" not in spec.model_fields_set and any(
+        x.project and x.project.spec.target.is_standalone for x in points
+    ):
+        spec = spec.model_copy(update={"objectives": {"sqnr_db": "max", "flash_bytes": "min"}})
+        space = dataclasses.replace(space, spec=spec)
     if part:  # a shard takes consecutive points, since neighbours share the most work
         points = points[len(points) * (part[0] - 1) // part[1] : len(points) * part[0] // part[1]]
     Folder(out, RESULTS).require_free(tables.FILES)
@@ -111,7 +117,8 @@ class _Sweep:
             )
             if report := outcome.report:
                 warnings = sum(finding.severity == "warning" for finding in report.findings)
-                trial = trial.model_copy(update={"pte": report.pte, "metrics": report.metrics, "warnings": warnings})
+                program = {"pte": report.pte, "sources": report.sources}
+                trial = trial.model_copy(update=program | {"metrics": report.metrics, "warnings": warnings})
         with self._guard:
             self.trials.append(trial)
             params = " ".join(f"{axis}={tables.text(value)}" for axis, value in trial.params.items())

@@ -58,7 +58,8 @@ class SweepSpec(Section):
     """A point is left out if it has all the values of one of these maps."""
     search: Search = Search()
     objectives: dict[str, Annotated[Direction, Lower]] = {"sqnr_db": "max", "pte_bytes": "min"}
-    """Each objective is a metric of the report, with `max` or `min`. The plot shows the first two."""
+    """Each objective is a metric of the report, with `max` or `min`. The plot shows the first two. If any point is
+    standalone, the default has `flash_bytes` in place of `pte_bytes`."""
     timeout: PositiveFloat | None = None
     """A trial is stopped after this many seconds of work."""
 

@@ -24,7 +24,7 @@ def text(value: Any) -> str:
 
 
 def _headline_metrics(result: SweepResult) -> list[str]:
-    usual = filter(result.is_measured, ("top1", "sqnr_db", "npu_cycles", "ram_bytes", "pte_bytes"))
+    usual = filter(result.is_measured, ("top1", "sqnr_db", "npu_cycles", "cpu_cycles", "ram_bytes", "pte_bytes"))
     return list(dict.fromkeys([*result.objectives, *usual]))
 
 
@@ -42,7 +42,7 @@ def as_csv(result: SweepResult) -> bytes:
     writer.writerow(map(_cell, header))
     for trial in result.trials:
         outcome = trial.status, trial.pareto, *map(trial.metrics.get, metrics), trial.warnings, trial.reason
-        files = trial.pte and trial.pte.path, trial.pte and trial.pte.sha256, trial.spec
+        files = trial.pte and trial.pte.path, (program := trial.pte or trial.sources) and program.sha256, trial.spec
         writer.writerow(map(_cell, (trial.number, *trial.params.values(), *outcome, *files)))
     return out.getvalue().encode("ascii" if out.getvalue().isascii() else "utf-8-sig")  # Excel needs the mark
 

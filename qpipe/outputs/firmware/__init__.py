@@ -52,6 +52,20 @@ def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session
     return {name: arrays.filled(x, pte, session) if arrays.PLACE in x else x.encode() for name, x in texts.items()}
 
 
+def beside_sources(evidence: Evidence, calls: Path) -> dict[str, Content]:
+    """Renders the self-test and the CMake file of a standalone program."""
+    program, naming = evidence[ProgramFacts], Naming.of(evidence.spec)
+    assert program.firmware
+    files = {f"{naming.stem}_self_test.c": "self_test.c", f"{naming.stem}.cmake": "sources.cmake"}
+    values = c_api.describe(naming, program, evidence[LowerFacts], None) | {
+        "target": evidence.target,
+        "self_test": evidence[SelfTestFacts],
+        "calls": calls.read_bytes(),
+        "sources": [name for name in (*program.firmware.files, *files) if name.endswith(".c")],
+    }
+    return {name: c_api.TEMPLATES.get_template(f"{x}.jinja").render(values).encode() for name, x in files.items()}
+
+
 def _linking(program: ProgramFacts) -> dict[str, Any]:
     used = {delegate.backend for delegate in program.delegates}
     return {

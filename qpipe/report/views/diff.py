@@ -32,7 +32,7 @@ def compare(first: Report, second: Report) -> dict[str, Any]:
     }
     return {
         "format": 1,
-        "same_program": bool(first.pte and second.pte and first.pte.sha256 == second.pte.sha256),
+        "same_program": bool(first.sha256) and first.sha256 == second.sha256,
         **{name: _changed(part(first), part(second)) for name, part in sections.items()},
         **{name: _changed(part(first), part(second), 0) for name, part in counts.items()},
     }
@@ -45,7 +45,7 @@ def _shown(value: Any) -> str:
 def _change(name: str, first: Any, second: Any) -> str:
     if not (isinstance(first, int | float) and isinstance(second, int | float)):
         return ""
-    is_relative = first and name.endswith(("bytes", "cycles", "macs"))
+    is_relative = first and name.endswith(("bytes", "cycles", "macs", "instructions", "_ms"))
     return f"{(second - first) / first:+.1%}" if is_relative else f"{second - first:+.4g}"
 
 

@@ -10,7 +10,7 @@ def draw(search: PrecisionFacts) -> axes.Plot | None:
     if not search.attempts:
         return None
     tried = [(x.pte_bytes, x.fidelity.sqnr_db) for x in search.attempts]
-    across = axes.across("bytes of the .pte", [size for size, _ in (*tried, *search.curve)])
+    across = axes.across("bytes of the program", [size for size, _ in (*tried, *search.curve)])
     up = axes.up("SQNR in dB, on calibration samples", [db for _, db in (*tried, *search.curve)])
     dots = [(across.at(size), up.at(db), attempt) for (size, db), attempt in zip(tried, search.attempts, strict=True)]
     return axes.Plot(across, up, dots, " ".join(f"{across.at(size)},{up.at(db)}" for size, db in search.curve))

@@ -144,7 +144,7 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
             yield label, f"{quantized:.4f} as a quantized graph, {against}"
     for output in report.quality:
         links = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
-        if report.pte and not output.is_choice:
+        if report.sha256 and not output.is_choice:
             links.append(f"quantized to shipped {decibels(output.quantized_to_shipped_db)}")
         if links:
             yield "SQNR", f"{'the scores behind ' if output.is_choice else ''}{output.name}: {', '.join(links)}"
@@ -155,6 +155,8 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
 
 def _runs_as(summary: Report | MethodSummary) -> str:
     operators = int(summary.metrics["cpu_operators"] or 0)
+    if "instructions" in summary.metrics:
+        return f"{plural(operators, 'call')} of generated kernels"
     return f"{plural(len(summary.delegates), 'delegate')}, {plural(operators, 'CPU operator')}"
 
 
@@ -162,6 +164,7 @@ def method_figures(method: MethodSummary) -> str:
     metrics = method.metrics
     parts = [_runs_as(method)]
     parts += [f"{metrics['npu_cycles']:,} NPU cycles"] if "npu_cycles" in metrics else []
+    parts += [f"{metrics['instructions']:,} instructions"] if "instructions" in metrics else []
     parts += [f"{decibels(metrics['sqnr_db'])} from float"] if "sqnr_db" in metrics else []
     parts += [f"top-1 {metrics['top1']:.4f}"] if "top1" in metrics else []
     return ", ".join(parts)
@@ -170,7 +173,8 @@ def method_figures(method: MethodSummary) -> str:
 def _ram(report: Report) -> str:
     tensors, runtime = (report.metrics.get(name) or 0 for name in ("ram_bytes", "runtime_ram_bytes"))
     total = report.metrics.get("total_ram_bytes") or tensors
-    parts = {"tensors": tensors, "the runtime": runtime, "the program": total - tensors - runtime}
+    rest = "the stack and variables" if report.sources else "the runtime"
+    parts = {"tensors": tensors, rest: runtime, "the program": total - tensors - runtime}
     shares = ", ".join(f"{size(count)} for {what}" for what, count in parts.items() if count)
     uses_heap = any(targets.delegate_kind(x.backend).uses_heap for x in report.delegates)
     ports = (*report.inputs, *(port for method in report.methods.values() for port in method.inputs))
@@ -184,23 +188,32 @@ def search_outcome(search: SearchFacts) -> str:
         return f"{search.goal}: {search.chosen}, as the lock file says"
     change = f", {abs(search.gain):.1%} {'less' if search.gain > 0 else 'more'} than the default" if search.gain else ""
     if search.added_kernels:
-        change += f"; it adds the kernels {listing(search.added_kernels)}, whose flash no figure counts"
+        change += f"; it adds the kernels {listing(search.added_kernels)}"
     return f"{search.goal}: the best of {len(search.trials)} is {search.chosen}{change}"
 
 
 def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     metrics = {name: value for name, value in report.metrics.items() if value is not None}
-    if not report.pte:
+    if not report.sha256:
         yield "report", display(Path(report.folder, "report.json"))
         yield from (*_precision_rows(report), *_data_rows(report), *_quality_rows(report))
         return
-    yield "program" if report.passed else "rejected", f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
+    if report.pte:
+        program = f"{display(Path(report.pte.path))} ({size(report.pte.bytes)})"
+    else:
+        program = f"the C files in {display(Path(report.folder))}"
+    yield "program" if report.passed else "rejected", program
     yield "runs as", _runs_as(report)
     yield from requirements(report)
+    if "flash_bytes" in metrics:
+        yield "flash", size(metrics["flash_bytes"]) + (", with an estimate for the runtime" if report.pte else "")
     yield "RAM", _ram(report)
+    latency = f", or {metrics['latency_ms']:,.4g} ms" if "latency_ms" in metrics else ""
+    if "instructions" in metrics:
+        yield "CPU", f"{metrics['instructions']:,} instructions; an estimated {metrics['cpu_cycles']:,} cycles{latency}"
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
-        yield "NPU", f"{metrics['npu_cycles']:,} cycles, by {tool}'s estimate"
+        yield "NPU", f"{metrics['npu_cycles']:,} cycles{latency}, by {tool}'s estimate"
     yield from _precision_rows(report)
     if report.search:
         yield "goal", search_outcome(report.search)

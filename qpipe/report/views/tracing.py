@@ -9,7 +9,7 @@ from qpipe.errors import listing
 from qpipe.facts import Origin
 from qpipe.facts.numerics import Layer, TraceFacts
 from qpipe.facts.operators import DATA_MOVEMENT
-from qpipe.report.views import overrides, terminal
+from qpipe.report.views import arena, overrides, terminal
 from qpipe.spec.sections import Spec
 
 PLACES = {
@@ -85,25 +85,48 @@ def document(trace: TraceFacts, spec: Spec) -> dict[str, Any]:
         "samples": trace.samples,
         "layers": list(map(entry, trace.layers)),
         "worst": list(map(entry, worst(trace))),
+        "arena": trace.arena,
         "overrides": suggestion(trace, spec),
         "divergence": trace.divergence and {"where": trace.divergence, "origins": trace.diverging},
     }
 
 
+COSTS = {
+    "flash_bytes": "weights",
+    "ram_bytes": "arena",
+    "instructions": "instructions",
+    "cycles": "cycles",
+    "latency_ms": "ms",
+}
+
+
+def costs(trace: TraceFacts) -> dict[str, str]:
+    """Gives the titles of the figures that any layer has, by their fields."""
+    return {key: title for key, title in COSTS.items() if key == "cycles" or any(getattr(x, key) for x in trace.layers)}
+
+
+def estimated(trace: TraceFacts) -> str:
+    return "cycles and times are estimates from the instructions" if trace.arena else "cycles are Vela's estimate"
+
+
 def render(trace: TraceFacts, spec: Spec) -> Text:
+    figures = costs(trace)
     rows = [
         (
             *(layer.label, layer.operators, PLACES[layer.runs_on]),
             *(terminal.decibels(layer.accumulated_db), terminal.decibels(layer.alone_db)),
             "-" if layer.saturation is None else f"{layer.saturation:.1%}",
-            "-" if layer.cycles is None else f"{layer.cycles:,}",
+            *(terminal.number(getattr(layer, key)) or "-" for key in figures),
         )
         for layer in trace.layers
     ]
-    text = terminal.table(
-        [("layer", "operators", "runs on", "accumulated", "alone", "clipped", "cycles"), *rows], header=True
-    )
-    text.append(f"\n\nSQNR by PyTorch on {terminal.plural(trace.samples, 'sample')}; cycles are Vela's estimate.")
+    header = "layer", "operators", "runs on", "accumulated", "alone", "clipped", *figures.values()
+    text = terminal.table([header, *rows], header=True)
+    text.append(f"\n\nSQNR by PyTorch on {terminal.plural(trace.samples, 'sample')}; {estimated(trace)}.")
+    if trace.arena:
+        size = terminal.size(arena.extent(trace.arena)[1])
+        text.append(f"\n\nThe arena of {size}, call by call; # is being written, and = is still needed:\n", "bold")
+        text.append(terminal.table(arena.rows(trace.arena), indent="  "))
     if trace.divergence:
         covers = listing(f"{origin.op} at {origin}" for origin in trace.diverging)
         text.append(f"\n\nThe program first diverges from the quantized graph in {trace.divergence}", "bold red")
