@@ -10,7 +10,7 @@ import qpipe
 from tests.support import ROOT, zoo, zoo_spec
 
 PAGE = ROOT / "docs" / "reference" / "layers.md"
-TARGETS = ("cortex-m55", "ethos-u55-128", "ethos-u85-256")
+TARGETS = ("cortex-m55", "ethos-u55-128", "ethos-u85-256", "standalone")
 SECTIONS = zoo("torch_layers").SECTIONS
 HEAD = """\
 # Layers
@@ -23,8 +23,8 @@ What a default build makes of each layer of `torch.nn`. `python -m tests.layer_t
 | float | It builds, and `cpu-fallback` warns of it |
 | refused | The build fails, and says why |
 
-The U65 is like the U55, and every Cortex-M like the M55. [Fixes](../fixes.md#lowerings) has the functions that are
-lowered too, and what it costs.
+The U65 is like the U55, and every Cortex-M like the M55, or under `runtime: standalone` like the last column.
+[Fixes](../fixes.md#lowerings) has the functions that are lowered too, and what it costs.
 """
 
 
@@ -32,7 +32,8 @@ def outcomes(texts, target):
     """They are built side by side in one model, and in halves if that fails."""
     with tempfile.TemporaryDirectory() as folder:
         spec = Path(folder, "layers.yaml")
-        spec.write_text(yaml.safe_dump(zoo_spec("torch_layers:several", target, args={"texts": texts})))
+        section = {"name": "cortex-m4", "runtime": target} if target == "standalone" else target
+        spec.write_text(yaml.safe_dump(zoo_spec("torch_layers:several", section, args={"texts": texts})))
         try:
             report = qpipe.build(spec, out=Path(folder, "out"))
         except qpipe.StageError:

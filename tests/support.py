@@ -110,10 +110,15 @@ def run(report, inputs):
     """The shipped file's outputs, as `qpipe run` gives them."""
     np.savez("inputs.npz", *inputs)
     with Session() as session:
-        return list(infer(Path(report.pte.path), Path("inputs.npz"), None, False, session).outputs.values())
+        return list(
+            infer(
+                Path(report.pte.path if report.pte else report.folder), Path("inputs.npz"), None, False, session
+            ).outputs.values()
+        )
 
 
 def decibels(expected, actual):
+    expected, actual = np.asarray(expected, float), np.asarray(actual, float)
     return 10 * np.log10(np.square(expected).sum() / max(np.square(expected - actual).sum(), 1e-30))
 
 

@@ -1,5 +1,6 @@
 """The commands in the manual work as written."""
 
+import glob
 import os
 import re
 import shlex
@@ -7,11 +8,12 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from tests.firmware.toolchain import run_on_the_host
+from tests.firmware.toolchain import output, run_on_the_host
 from tests.support import ROOT
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")]
@@ -29,7 +31,7 @@ def follow(cli, page):
             Path(named[1]).write_text(block)
         if language == "text":
             assert block in result.out
-        for line in block.splitlines() if language == "sh" else ():
+        for line in block.replace("\\\n", "").splitlines() if language == "sh" else ():
             words, expected = shlex.split(line, comments=True), re.search(r"# exit (\d)(?:: (.*))?", line)
             if words[0] == "qpipe":
                 result, commands = cli(*words[1:]), commands + 1
@@ -37,6 +39,9 @@ def follow(cli, page):
                 assert all(f"[{check}]" in result.out for check in ((expected and expected[2]) or "").split()), (
                     result.out
                 )
+            elif words[0] in ("arm-none-eabi-gcc", "qemu-system-arm"):
+                expanded = [name for word in words[1:] for name in sorted(glob.glob(word)) or [word]]  # noqa: PTH207
+                result = SimpleNamespace(out=output(words[0], *expanded))
             elif words[0] == "cd":
                 os.chdir(words[1])
             elif words[0] in ("cp", "mkdir", "python"):

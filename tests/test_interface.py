@@ -50,6 +50,7 @@ def raw_outputs(report, data):
         slow(M55, "int8", "float", {"fixes": "none"}),
         slow(U85, "int16", "int16", {"quantizer": {"io": "uint8"}}),
         slow(U85, "uint8", "uint8", {"quantizer": "a16w8"}),
+        slow({"name": "cortex-m4", "runtime": "standalone"}, "uint8", "uint8", {}),
         slow("xnnpack", "int8", "int8", {}),
         slow("portable", "float", "float", {}),
     ],

@@ -1,5 +1,6 @@
 """Ordinary layers build in integers and are right, and the manual's table of them is true."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -32,9 +33,13 @@ def test_functions_build_in_integers(text, target):
 
 @pytest.mark.parametrize("title", layer_table.SECTIONS)
 def test_the_table_of_layers_is_what_builds_give(title):
-    """But for the U85's column, which would take as long again as either of these."""
+    """But for the U85's column, which would take as long again as any of these."""
     page = layer_table.PAGE.read_text()
     stale = [row for row in layer_table.rows(title, (M55, U55)) if f"\n{row}" not in page]
+    alone = layer_table.outcomes(texts := list(layer_table.SECTIONS[title]), "standalone")
+    stale += [
+        x for x, word in zip(texts, alone, strict=True) if not re.search(rf"`{re.escape(x)}` .* {word} \|\n", page)
+    ]
     assert not stale, "run python -m tests.layer_table"
 
 

@@ -18,6 +18,8 @@ TARGETS = (
     *("cortex-m55", "ethos-u55-128", "cortex-m4", "ethos-u85-256", "cortex-m55", "tosa-1.0+int+fp", "xnnpack"),
     *("vgf", "portable", "ethos-u65-256", "cortex-m0plus"),
 )
+STANDALONE = (0, 4, 10)
+"""Seeds for these places in `TARGETS` are built as plain C too."""
 OUTCOMES = dict.fromkeys(range(14), "right") | {2: "refused by cpu-fallback"}
 
 
@@ -42,7 +44,7 @@ def optimized(seed, target):
     }
 
 
-def outcome(seed):
+def outcome(seed, runtime="executorch"):
     target = TARGETS[seed % len(TARGETS)]
     settings = {"fixes": "none" if seed % 3 == 2 else "auto"}
     if seed % 4 == 3 and "int8" in targets.find(target).io:
@@ -51,7 +53,9 @@ def outcome(seed):
         settings |= optimized(seed, targets.find(target))
     if seed >= 4 and seed % 3 == 1:  # a search takes these only where they pay, which in so small a graph is seldom
         settings["fixes"] = {"enable": [name for name, fix in catalog().items() if fix.searched]}
-    Path("spec.yaml").write_text(yaml.safe_dump(zoo_spec(MODEL, target, args={"seed": seed}) | settings))
+    Path("spec.yaml").write_text(
+        yaml.safe_dump(zoo_spec(MODEL, {"name": target, "runtime": runtime}, args={"seed": seed}) | settings)
+    )
     try:
         report = qpipe.build("spec.yaml")
     except qpipe.StageError as error:
@@ -70,8 +74,14 @@ def test_a_build_is_refused_warns_or_is_right(seed):
     assert found != "silently wrong"
     if seed in OUTCOMES:
         assert found == OUTCOMES[seed]
+    if seed % len(TARGETS) in STANDALONE:
+        assert outcome(seed, "standalone") in (
+            ("right",) if seed in OUTCOMES else ("right", "says that it is inexact", found)
+        )
 
 
 def test_every_target_has_a_seed_that_is_right():
     assert {TARGETS[seed % len(TARGETS)] for seed, pinned in OUTCOMES.items() if pinned == "right"} == set(TARGETS)
-    assert {targets.find(name).family for name in TARGETS} == {family.name for family in targets.FAMILIES}
+    assert {targets.find(name).family for name in TARGETS} | {"standalone"} == {
+        family.name for family in targets.FAMILIES
+    }

@@ -11,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from qpipe.checks import Evidence, judge
-from qpipe.facts import model, numerics, program
+from qpipe.facts import firmware, model, numerics, program
 from qpipe.pipeline import project
 from qpipe.pipeline.builder import Build
 from qpipe.pipeline.session import Session
@@ -23,10 +23,12 @@ M55, U55 = "cortex-m55", "ethos-u55-128"
 KINDS = (
     *(model.ExportFacts, model.CalibrationFacts, model.EvaluationFacts, model.QuantizeFacts, model.LowerFacts),
     *(numerics.BaselineFacts, numerics.MeasureFacts, numerics.RunFacts, numerics.ConfirmFacts, program.ProgramFacts),
+    firmware.EmulationFacts,
 )
 HEALTHY = {
     "npu": ("cases:plain_cnn", U55),
     "kernels": ("faults:every_kernel", M55),
+    "standalone": ("cases:running_state", {"name": "cortex-m4", "runtime": "standalone"}),
     "state": ("cases:running_state", M55),
 }
 FAULTY = {

@@ -44,7 +44,10 @@ def output(name, *arguments):
 
 
 def run_on_the_host(main, folder=OUT, name="model", *flags, driver="emulated"):
-    """What a C file prints, linked with a build's C interface and run on the wheel's runtime."""
+    """What a C file prints, linked with a build's C interface and run on the wheel's runtime, if it needs one."""
+    if not (folder / f"{name}.pte").exists():
+        output("cc", "-std=c99", *STRICT, f"-I{folder}", *flags, main, *folder.glob("*.c"), "-lm", "-o", "main")
+        return output("./main")
     output("cc", "-std=c99", *STRICT, "-fPIC", f"-I{folder}", *flags, "-c", main, folder / f"{name}.c")
     objects = f"{Path(main).stem}.o", f"{name}.o"
     output(

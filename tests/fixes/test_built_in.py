@@ -12,11 +12,13 @@ from tests.support import IMPROVEMENTS, applied, fired, sqnr_on_new_inputs
 pytestmark = pytest.mark.slow
 
 M55, U55, U85 = "cortex-m55", "ethos-u55-128", "ethos-u85-256"
+STANDALONE = {"name": "cortex-m4", "runtime": "standalone"}
 WIDE = {"scheme": "a16w8", "observer": "minmax"}
 DEMANDING = {"checks": {"quantization-error": {"warning_db": 35}}}
 NEEDED_BY = {
     "batch-norm": ("spellings:preactivation", M55, {}),
     "batch-pooling": ("layers:batch_pooling", U55, {}),
+    "both-branches": ("counting:branching", STANDALONE, {}),
     "broadcast-operand": ("spellings:squeeze_and_excite", M55, {}),
     "canonical-op": ("cases:narrow_input", U55, {}),
     "choice-on-codes": ("layers:best_two", M55, {}),
@@ -39,6 +41,7 @@ NEEDED_BY = {
     "matrix-product": ("layers:einsum_graph", M55, {}),
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
     "negation-scale": ("faults:joined_negation", U55, {}),
+    "negative-index": ("counting:ring_buffer", STANDALONE, {}),
     "normalization": ("layers:layer_norm", M55, {}),
     "output-scales": ("uneven:pressure_forecast", U55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
@@ -53,6 +56,7 @@ NEEDED_BY = {
     "row-convolution": ("cases:strided_row_conv", M55, {}),
     "same-padding": ("cases:same_padding", M55, {}),
     "scalar-select": ("cases:masked_softmax", M55, {}),
+    "selected-table": ("faults:selected_tanh", U85, {}),
     "shared-weight": ("miscompiled:tower_with_two_norms", U55, {}),
     "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
     "softmax-axis": ("faults:other_axes", M55, {}),
@@ -85,6 +89,8 @@ ELSEWHERE |= dict.fromkeys(("few-pixels", "single-channel"), "tests/passes/test_
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {
+    "both-branches": "a branch or a loop",
+    "selected-table": "matching dtypes",
     "pool-padding": "is invalid for input",
     "computed-weight": "symmetric weight",
     "wide-stride": "could not run on NPU",

@@ -112,7 +112,8 @@ def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), samples=
 
 @functools.cache
 def target_settings(target, scheme):
-    keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}, "target": {"name": target}}
+    section = {"name": "cortex-m4", "runtime": target} if target == "standalone" else {"name": target}
+    keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}, "target": section}
     spec = Spec.model_validate({"qpipe": 1, "quantizer": scheme and {"scheme": scheme}, **keys})
     return profile.for_lowering(spec), spec.quantization
 

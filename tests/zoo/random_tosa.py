@@ -37,10 +37,10 @@ def draw(seed):
     target = f"ethos-{family}-{rng.choice(FAMILIES[family])}"
     more = rng.choice([[], [], ["--optimise=Size"], [f"--arena-cache-size={rng.choice([2048, 8192, 32768])}"]])
     flags = vela_flags(target, rng.choice(_SYSTEMS[family][1]), *more)
-    return Draw(_Drawing(rng, family == "u85").graph(), target, flags)
+    return Draw(Drawing(rng, family == "u85").graph(), target, flags)
 
 
-class _Drawing:
+class Drawing:
     def __init__(self, rng, is_u85):
         self.rng, self.is_u85 = rng, is_u85
         weights = rng.choice(["dense", "dense", "dense", "4-bit", "ternary", "2:4"])

@@ -1,0 +1,83 @@
+"""Models with integer arithmetic, indices and control flow, which Arm's partitioner leaves to portable kernels."""
+
+import torch
+from cases import Net, Net2, case
+from torch import nn
+
+
+@case
+def every_fourth():
+    """The counter of the manual's page on state."""
+
+    def step(s, x):
+        s.frames.copy_((s.frames + 1) % 4)
+        s.kept.copy_(torch.where(s.frames == 0, s.l(x), s.kept))
+        return s.kept + s.l(x)
+
+    return Net(step, l=nn.Linear(8, 6), frames=torch.zeros(1, dtype=torch.int32), kept=torch.zeros(1, 6)), torch.randn(
+        1, 8
+    )
+
+
+@case
+def ring_buffer():
+    def step(s, x):
+        s.ring[s.at] = s.l(x)
+        s.at.copy_((s.at + 1) % 5)
+        return s.head(s.ring.flatten()[None]) + s.ring[s.at - 1][:, :3]
+
+    buffers = {"ring": torch.zeros(5, 6), "at": torch.zeros(1, dtype=torch.int64)}
+    return Net(step, l=nn.Linear(8, 6), head=nn.Linear(30, 3), **buffers), torch.randn(1, 8)
+
+
+@case
+def index_arithmetic():
+    def step(s, x, i):
+        j = i - 7
+        parts = (
+            j % 3,
+            j // -2,
+            torch.fmod(j, 4),
+            (-j).clamp(-2, 5),
+            j.abs() * 1000,
+            torch.where(j != 1, i, j),
+            j & 6,
+        )
+        return s.l(x), torch.stack(parts).int(), (j < 0) | (j >= 3), s.e(i)
+
+    return Net2(step, l=nn.Linear(8, 4), e=nn.Embedding(12, 4)), torch.randn(1, 8), torch.arange(12).view(2, 6)
+
+
+@case
+def choices():
+    def step(s, x):
+        y = s.l(x)
+        return y.argmax(-1), y.argmin(-1), y.argmax(), y > 0.1
+
+    return Net(step, l=nn.Linear(8, 10)), torch.randn(3, 8)
+
+
+@case
+def top_three():
+    return Net(lambda s, x: s.l(x).topk(3), l=nn.Linear(8, 10)), torch.randn(2, 8)
+
+
+@case
+def branching():
+    def step(s, x):
+        return torch.cond(x.sum() > 0, lambda y: y.tanh(), lambda y: y * 0.5, (s.l(x),))
+
+    return Net(step, l=nn.Linear(8, 4)), torch.randn(1, 8)
+
+
+@case
+def unchanged():
+    """Its outputs are its input, a view of it, and one tensor twice."""
+    return Net(lambda s, x: (x, x.t(), y := s.l(x), y), l=nn.Linear(8, 4)), torch.randn(2, 8)
+
+
+@case
+def sorting():
+    return Net(lambda s, x: s.rank(s.l(x)), l=nn.Linear(8, 4), rank=Net(lambda _, y: y.sort(-1).values)), torch.randn(
+        1, 8
+    )
