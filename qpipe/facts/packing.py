@@ -22,6 +22,8 @@ class Allocation:
     barred: list[Extent] = field(default_factory=list)
     slots: list[Extent] = field(default_factory=list)
     """A delegate copies it to or from these places. It lies exactly there, or clear of them."""
+    leads: dict[int, int] = field(default_factory=dict)
+    """It may overlap each of these neighbours, if it starts at least so many bytes before it."""
 
 
 def pack(allocations: Sequence[Allocation], bound: int) -> tuple[list[int], int]:
@@ -39,6 +41,9 @@ def pack(allocations: Sequence[Allocation], bound: int) -> tuple[list[int], int]
 
 def _orders(allocations: Sequence[Allocation]) -> Iterator[list[int]]:
     """Puts the largest first, and then perturbs the sizes ever more. It gives the same sequence every time."""
+    if any(x.leads for x in allocations):
+        # Each of a run of such allocations lies below the one before it, so the last comes first.
+        yield sorted(range(len(allocations)), key=lambda at: (not allocations[at].leads, -at))
     generator, pairs = random.Random(0), sum(len(x.neighbours) + 1 for x in allocations)
     for attempt in range(max(2, min(_ATTEMPTS, _PAIRS // max(pairs, 1)))):
         weights = [x.size * generator.uniform(1, 1 + attempt / 8) for x in allocations]
@@ -49,7 +54,12 @@ def _first_fit(allocations: Sequence[Allocation], order: list[int]) -> tuple[lis
     extents: dict[int, Extent] = {}
     for index in order:
         allocation = allocations[index]
-        taken = [*allocation.barred, *(extents[other] for other in allocation.neighbours if other in extents)]
+        taken = list(allocation.barred)
+        for other in (x for x in allocation.neighbours if x in extents):
+            start, end = extents[other]
+            if other in allocation.leads:
+                start += allocation.size - allocation.leads[other]
+            taken.append((start, start + allocations[other].leads[index] if index in allocations[other].leads else end))
         offset = _lowest_free(allocation, taken)
         extents[index] = offset, offset + allocation.size
     return [extents[index][0] for index in sorted(extents)], max((end for _, end in extents.values()), default=0)
