@@ -18,6 +18,7 @@ from qpipe.spec.inputs import InputSpec
 from qpipe.spec.interface_section import InterfaceSpec
 from qpipe.spec.quantizer_section import QuantizerSpec, Rule
 from qpipe.spec.sections import DataSpec, FirmwareSpec, ModelSpec, Preprocess
+from qpipe.spec.target_section import Optimise
 from qpipe.targets import Capabilities
 from qpipe.targets.base import CompilerSettings
 
@@ -255,6 +256,9 @@ class Generate(Job):
     compiler_version: str | None
     qemu: str | None
     """This is its version, if the instruction set needs it and it is installed."""
+    optimise: Optimise
+    most_ram: int | None
+    most_total_ram: int | None
 
 
 class Emulate(Job):

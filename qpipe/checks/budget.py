@@ -74,7 +74,7 @@ class Budget(Check):
             less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
         is_auto = bool(spec and "auto" in spec.schemes)
         narrowing = "demand less accuracy, or try a smaller model" if is_auto else "try quantizer: {scheme: auto}"
-        fewer_bits = narrowing if evidence.target.kind.has_narrow_weights and not program.firmware else smaller
+        fewer_bits = narrowing if evidence.target.kind.has_narrow_weights else smaller
         estimator = f"by {targets.estimator(x.backend for x in program.delegates)}'s estimate"
         runtime = None if program.firmware else f"{program.bytes:,} are the .pte, and the rest is an estimate"
         slowest = _in_slowest(program)

@@ -52,7 +52,8 @@ def _faults(method: Method) -> Iterator[tuple[Life, str]]:
             yield life, f"leaves arena {tensor.arena}, which has {size} bytes"
         live = [other for other in live if other.end >= life.start and not method.branches]
         for other in live:
-            in_place = life.writer and life.writer.is_in_place and other.tensor.offset == tensor.offset
+            is_free = life.writer and (other.end == life.start or not life.writer.kernel)
+            in_place = is_free and life.writer and life.writer.may_overlap(tensor, other.tensor)
             if _overlap(other.tensor, tensor) and not (in_place or other.hands_over_to(life)):
                 yield life, f"overlaps {other}, which is still needed"
         live.append(life)

@@ -10,25 +10,41 @@ class CpuCost(Facts):
     """These are an estimate, from a cost for each class of instruction."""
 
 
-class GeneratedCall(Facts):
-    """Describes one call of a generated kernel."""
+class CallPart(Facts):
+    """Describes what one kernel does in a call."""
 
     origins: list[Origin]
     """It computes these calls of the model. The first is the main one."""
+    macs: int
+    weight_bytes: int
+    """It is the first to use so many bytes of constants."""
+    share: float
+    """It takes this share of the call's time, by estimate."""
+
+
+class GeneratedCall(Facts):
+    """Describes one call of a generated kernel, or of several that take turns row by row."""
+
+    parts: list[CallPart]
     in_float: list[Origin] = []
     """It computes these in float, though the spec does not ask for that."""
     tensor: str | None
     """After the call, its result holds this tensor of the TOSA graph. It is None if later calls write more of it."""
-    overwrites: bool = False
-    """Its result may take the place of an operand."""
+    leads: list[int | None]
+    """Its result may overlap each operand that dies here, if it starts at least so many bytes before it."""
     is_exact: bool = True
     """It has no float arithmetic but conversions, so it gives the same bits everywhere."""
     has_ties: bool = False
     """It compares or rounds floats that it has computed, so their last bit can change a result by much."""
-    macs: int = 0
-    weight_bytes: int = 0
-    """It is the first to use so many bytes of constants."""
     cost: CpuCost | None = None
+
+    @property
+    def origins(self) -> list[Origin]:
+        return list(dict.fromkeys(origin for part in self.parts for origin in part.origins))
+
+    @property
+    def macs(self) -> int:
+        return sum(part.macs for part in self.parts)
 
 
 class Firmware(Facts):

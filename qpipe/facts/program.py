@@ -178,8 +178,14 @@ class Instruction(Facts):
 
     @property
     def is_in_place(self) -> bool:
-        """Tells whether its result may lie where an operand does."""
-        return self.kernel.overwrites if self.kernel else self.name.endswith("_")
+        return self.name.endswith("_")
+
+    def may_overlap(self, result: Tensor, operand: Tensor) -> bool:
+        """Tells whether it reads each part of an operand before it writes that part of its result."""
+        if not self.kernel:
+            return self.is_in_place and result.offset == operand.offset
+        lead = {x.id: lead for x, lead in zip(self.reads, self.kernel.leads, strict=True)}.get(operand.id)
+        return result.id == self.writes[0].id and lead is not None and result.offset + lead <= operand.offset
 
     @property
     def quantizes(self) -> bool:

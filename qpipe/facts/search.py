@@ -13,7 +13,7 @@ class GoalChoice(Facts):
     """Holds the settings that a search adds to a spec. None of them changes what the program computes."""
 
     fixes: tuple[str, ...] = ()
-    optimise: Literal["size"] | None = None
+    optimise: Literal["size", "flash"] | None = None
     vela_flags: tuple[str, ...] = ()
     disabled: tuple[str, ...] = ()
     """These fixes are left out, though a build runs them by default."""

@@ -13,6 +13,7 @@ from pathlib import Path
 from qpipe.cache import keys, observations
 from qpipe.cache.observations import Observation
 from qpipe.checks import Evidence, Verdict, judge
+from qpipe.checks.budget import Budget
 from qpipe.errors import Location, QpipeError, UsageError
 from qpipe.facts import Facts, Lines, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
@@ -55,7 +56,7 @@ class Build:
     def __post_init__(self) -> None:
         spec = functools.reduce(lambda spec, choice: choice.applied_to(spec), self.choices, self.project.spec)
         runner_folder = str(self.project.tree.nearest(("verify", "command")).folder)
-        self._request = Request(spec, self.session.promised_shim, runner_folder, self.dump)
+        self._request = Request(spec, self.session.promised_shim, self.project.check(Budget), runner_folder, self.dump)
         self.results: dict[Step[Facts], Result] = {}
         self.evidence = Evidence(self.project.spec.target, self.project.spec)
         self.trace_error: QpipeError | None = None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar, get_args
 
+from qpipe.checks.budget import Budget
 from qpipe.facts import Facts
 from qpipe.jobs import Artifact, Job
 from qpipe.spec.sections import Spec
@@ -19,6 +20,7 @@ class Request:
 
     spec: Spec
     shim: Artifact
+    budget: Budget
     runner_folder: str = ""
     """`verify.command` starts in this folder."""
     dump: bool = False

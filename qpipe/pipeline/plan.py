@@ -105,7 +105,7 @@ def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
         spec = GoalChoice.model_validate_json(last["search"]["chosen"]).applied_to(spec)
     elif spec.goal:
         reasons["serialize"] = [f"the search for the least {spec.goal} runs"]
-    request = Request(spec, Artifact(cache.root, shim_key()))
+    request = Request(spec, Artifact(cache.root, shim_key()), project.check(Budget))
     for step in chain.from_iterable(graph.waves(steps.JUDGED, project.spec)):
         why = reasons.setdefault(step.stage, [])
         if waiting := [parent.stage for parent in step.parents(project.spec).values() if parent not in done]:

@@ -163,7 +163,7 @@ def _serializing(spec: Spec) -> dict[str, Any]:
 
 def _generating(request: Request, **parents: Any) -> Job:
     spec, target = request.spec, request.spec.target
-    compiler = spec.firmware.compiler
+    compiler, budget = spec.firmware.compiler, request.budget
     return jobs.Generate(
         profile=profile.for_lowering(spec),
         naming=Naming.of(spec),
@@ -174,6 +174,9 @@ def _generating(request: Request, **parents: Any) -> Job:
         c_compiler=compiler,
         compiler_version=compiler and clang.version(compiler),
         qemu=qemu.version() if target.instruction_set == "mve" else None,
+        optimise=target.optimise,
+        most_ram=budget.ram if budget.is_set else None,
+        most_total_ram=budget.total_ram if budget.is_set else None,
         **parents,
     )
 

@@ -11,6 +11,7 @@ from qpipe.targets.cores import CORES
 from qpipe.targets.family import Family
 
 Isa = Literal["scalar", "dsp", "mve"]
+Optimise = Literal["performance", "size", "flash"]
 Name = Annotated[
     str, Lower, BeforeValidator(lambda name: "cortex-m0plus" if str(name).lower() == "cortex-m0+" else name)
 ]
@@ -33,8 +34,9 @@ class TargetSpec(Section):
     """On Ethos-U, this names a System_Config section of Vela's configuration."""
     memory_mode: str | None = None
     """On Ethos-U, this names a Memory_Mode section of Vela's configuration."""
-    optimise: Annotated[Literal["performance", "size"], Lower] = "performance"
-    """On Ethos-U, `performance` lets Vela spend RAM to save cycles."""
+    optimise: Annotated[Optimise, Lower] = "performance"
+    """On Ethos-U and in a standalone program, `performance` spends RAM to save cycles, and `size` does not. A
+    standalone program also has `flash`, which takes the smallest kernels, however slow."""
     vela_config: ExistingFile | None = None
     """On Ethos-U, Vela reads this file of yours instead of the default vela.ini."""
     vela_flags: Annotated[list[str], Listed] = []

@@ -129,6 +129,8 @@ class EthosUFamily(Family):
     def validate(self, section: "TargetSpec") -> None:
         for index, flag in enumerate(section.vela_flags):
             _check_flag(flag, ("vela_flags", index))
+        if section.optimise == "flash":
+            raise Invalid("Vela cannot optimise for flash", "choose from: performance, size", ("optimise",))
         vela_system(section)
 
     def compiler_settings(self, section: "TargetSpec") -> CompilerSettings:

@@ -1,7 +1,7 @@
 """Describes the standalone runtime, which compiles a model for a Cortex-M to plain C."""
 
 import dataclasses
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from qpipe.targets.base import ALL_IO, ALL_SCHEMES, Capabilities, Target
 from qpipe.targets.cores import CORES
@@ -30,6 +30,7 @@ class StandaloneFamily(Family):
             backend="qpipe.worker.backends.standalone:Standalone",
             schemes=ALL_SCHEMES,
             io=ALL_IO,
+            options=(*target.options, "optimise"),
             capabilities=None,
         )
 
@@ -38,6 +39,10 @@ class StandaloneFamily(Family):
         return Capabilities(
             lacks=("celu", "selu", "log_softmax", "max_pool1d"), folds_constants=True, decomposes_floats=True
         )
+
+    def strategies(self, section: "TargetSpec") -> list[dict[str, Any]]:
+        is_given = "optimise" in section.model_fields_set
+        return [] if is_given else [{"optimise": strategy} for strategy in (None, "size", "flash")]
 
     def core(self, section: "TargetSpec") -> str:
         return section.kind.chip

@@ -170,7 +170,7 @@ def test_a_named_module_in_another_checkout_on_the_search_path(monkeypatch):
 def test_which_sources_run_in_every_command(model, runs):
     write("net.pt2", "")
     spec = project.load(linear(model=model)).spec
-    assert reruns.keyed(steps.export.job(Request(spec, None), {}), reruns.declared(spec)).always_runs == runs
+    assert reruns.keyed(steps.export.job(Request(spec, None, None), {}), reruns.declared(spec)).always_runs == runs
 
 
 def test_an_unchanged_build_runs_only_the_users_code_and_adds_nothing_to_the_cache(own_cache, cli):

@@ -13,17 +13,20 @@ from qpipe.facts.program import Method, Tensor
 from qpipe.facts.signature import ProgramSignature
 from qpipe.host import qemu
 from qpipe.spec.sections import FirmwareSpec
+from qpipe.targets.cores import CORES
 from qpipe.worker.backends.standalone import comparison
 from qpipe.worker.backends.standalone.device import linking, measuring
 from qpipe.worker.backends.standalone.device.cpus import CPUS
 from qpipe.worker.backends.standalone.generating import GeneratedProgram
 from qpipe.worker.backends.standalone.joining import MethodGraph
+from qpipe.worker.backends.standalone.kernels.stage import CoreModel
+from qpipe.worker.backends.standalone.program import Tuning
 from qpipe.worker.backends.tosa.graph import Graph, numpy_type
 from qpipe.worker.runtime.c_program import CInterface, entry_points, signature_of
 from tests.zoo import random_tosa
 from tests.zoo.tosa_layers import Layers
 
-M0, M4, M55 = "cortex-m0plus", "cortex-m4", "cortex-m55"
+M0, M3, M4, M55 = "cortex-m0plus", "cortex-m3", "cortex-m4", "cortex-m55"
 WARNINGS = "-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wdouble-promotion", "-pedantic", "-Werror"
 needs_qemu = pytest.mark.skipif(not qemu.version(), reason="QEMU is not installed")
 
@@ -35,7 +38,7 @@ def standalone(core=M4, **keys):
 class Compiled:
     """A graph as C in a folder of its own."""
 
-    def __init__(self, graph, folder="c"):
+    def __init__(self, graph, folder="c", core=M4, **tuning):
         self.block = block = Graph.read(graph.serialized()).main
         sides = [[self._tensor(at, name) for at, name in enumerate(side)] for side in (block.inputs, block.outputs)]
         inputs, outputs = ([Port(name=f"x{x.id}", shape=x.shape, dtype=x.dtype) for x in side] for side in sides)
@@ -48,6 +51,7 @@ class Compiled:
             None,
             "a test",
             FirmwareSpec(),
+            Tuning(CoreModel(core, CORES[core][-1]), **tuning),
         )
         self.facts, self.sources, self.text = generated.facts, generated.write(Path(folder)), Path(folder, "model.c")
 
@@ -70,6 +74,15 @@ class Compiled:
     def on(self, processor, cases=None):
         program = CInterface(processor, "model", signature_of(self.facts))
         return comparison.Comparison(self.facts, {"forward": self.block}).on(program, cases or self.cases())
+
+    def results(self, processor, cases=None):
+        program, found = CInterface(processor, "model", signature_of(self.facts)), []
+        program.init()
+        for case in cases or self.cases():
+            program.write_inputs("forward", case.inputs)
+            program.run("forward")
+            found.append(program.read_outputs("forward"))
+        return found
 
     def emulated(self, *toolchain):
         with self.emulator(*toolchain) as emulator:

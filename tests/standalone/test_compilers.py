@@ -11,7 +11,6 @@ from unicorn import riscv_const
 
 from qpipe.host import clang
 from qpipe.worker.backends.standalone.device.cpus import CPUS
-from qpipe.worker.runtime.c_program import CInterface, signature_of
 from qpipe.worker.runtime.machine import HEADERS, Processor
 from tests.firmware.toolchain import output, tool
 from tests.standalone.support import M0, M4, M55, WARNINGS, Compiled, needs_qemu, random_graph
@@ -38,16 +37,6 @@ int main(void) {
 """
 
 
-def results(compiled, processor):
-    program, found = CInterface(processor, "model", signature_of(compiled.facts)), []
-    program.init()
-    for case in compiled.cases():
-        program.write_inputs("forward", case.inputs)
-        program.run("forward")
-        found.append(program.read_outputs("forward"))
-    return found
-
-
 def without_libm(graph):
     """Libraries differ in the last bit."""
     block, of_libm = graph.main, ("COS", "ERF", "EXP", "LOG", "POW", "SIGMOID", "SIN", "TANH")
@@ -58,12 +47,12 @@ def without_libm(graph):
 @pytest.mark.parametrize("kind", GRAPHS)
 def test_every_compiler_and_level_gives_the_same_bits_without_a_warning(kind, core):
     tool(GCC, "--version")
-    compiled, found = Compiled(without_libm(GRAPHS[kind]())), []
+    compiled, found = Compiled(without_libm(GRAPHS[kind]()), core=core), []
     for compiler in (None, GCC):
         for level in ("-O0", "-O2", "-Os"):
             # In GNU's dialect, GCC would fuse multiplications with additions.
             with compiled.emulator(core, compiler, level, "-std=gnu99", *WARNINGS) as emulator:
-                found.append(results(compiled, emulator))
+                found.append(compiled.results(emulator))
     assert all(other == found[0] for other in found)
 
 

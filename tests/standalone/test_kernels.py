@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from qpipe.host import qemu
 from qpipe.worker.backends.standalone import joining
 from qpipe.worker.backends.standalone.comparison import Case
 from qpipe.worker.runtime.machine import Host, compile_for_host
@@ -25,7 +26,8 @@ def pytest_generate_tests(metafunc):
 
 def test_random_graphs(seeds):
     """For a long run: make test ARGS="tests/standalone/test_kernels.py --slow --graphs 0:2000"."""
-    found = {seed: Compiled(random_graph(seed), f"c{seed}").emulated((M4, M0, M4)[seed % 3]) for seed in seeds}
+    cores = {seed: (M4, M0, M55 if qemu.version() else M4)[seed % 3] for seed in seeds}
+    found = {seed: Compiled(random_graph(seed), f"c{seed}", core).emulated(core) for seed, core in cores.items()}
     assert {seed: x.fault for seed, x in found.items() if x.fault} == {}
     assert sum(bool(x.cases) for x in found.values()) >= 7, "the reference model has to give results"
 
@@ -33,7 +35,7 @@ def test_random_graphs(seeds):
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("kind", GRAPHS)
 def test_every_kernel(kind, core):
-    found = Compiled(GRAPHS[kind]()).emulated(core)
+    found = Compiled(GRAPHS[kind](), core=core).emulated(core)
     assert (found.fault, found.cases) == (None, 5)
 
 
@@ -49,11 +51,13 @@ def test_a_fault_in_any_one_kernel_is_found(kind, tmp_path):
     compiled = Compiled(GRAPHS[kind]())
     text = compiled.text.read_text()
     kernels = list(
-        re.finditer(r"KERNEL \w+ (\w+)_\d+\(.*?(\w+)\* output\b.*?\{\n(.*?)\n(  return 0;\n)?\}\n", text, re.DOTALL)
+        re.finditer(
+            r"KERNEL \w+ (\w+)_\d{1,3}\([^)]*?(\w+)\* output\b.*?\{\n(.*?)\n(  return 0;\n)?\}\n", text, re.DOTALL
+        )
     )
     for number, kernel in reversed(list(enumerate(kernels))):
-        change = "+= 0.5f + *first * *first" if kernel[2] == "float" else "^= 3" if kind == "float" else "^= 1"
-        body = f"{kernel[2]}* first = output;\n{kernel[3]}\nif (planted == {number}) *first {change};"
+        change = "+= 0.5f + *victim * *victim" if kernel[2] == "float" else "^= 3" if kind == "float" else "^= 1"
+        body = f"{kernel[2]}* victim = output;\n{kernel[3]}\nif (planted == {number}) *victim {change};"
         text = text[: kernel.start(3)] + body + text[kernel.end(3) :]
     compiled.text.write_text(f"static int planted;\nvoid plant(int number) {{ planted = number; }}\n{text}")
     compile_for_host(compiled.sources, tmp_path / "host.so")
@@ -87,8 +91,8 @@ def test_an_access_outside_the_program_is_a_fault(core, statement, problem):
 
 
 def test_a_result_that_depends_on_what_the_arena_held_is_a_fault():
-    compiled = Compiled(graph_of(lambda f: f.pool(f.input(1, 4, 4, 8), "MAX", (2, 2), (2, 2))))
-    compiled.edit("int8_t result = INT8_MIN;", "int8_t result = *output < -100 ? INT8_MAX : INT8_MIN;")
+    compiled = Compiled(graph_of(lambda f: f.pool(f.input(1, 4, 4, 8), "MAX", (4, 4))))
+    compiled.edit("result = 0x80808080u;", "result = output[c] < -100 ? 0x7f7f7f7fu : 0x80808080u;")
     assert "change with what the arena held" in compiled.emulated().fault.problem
 
 

@@ -84,10 +84,24 @@ def test_budgets_take_every_figure_and_judge_a_cached_build(build):
     assert [name for name in FIGURES if "estimate" in report.provenance[name]] == ["cpu_cycles", "latency_ms"]
     assert f"_TOTAL_RAM_BYTES {metrics['total_ram_bytes']}u" in Path(report.folder, "model.h").read_text()
     for excess in (0, 1):
-        budget = {name.removesuffix("_bytes"): metrics[name] - excess for name in FIGURES[:-1]}
+        budget = {name.removesuffix("_bytes"): metrics[name] - excess for name in FIGURES[:-1] if "ram" not in name}
         budget["latency"] = f"{1000 * metrics['latency_ms'] + 1 - 2 * excess:.3f}us"
         judged = build(target=standalone(clock="80MHz"), checks={"budget": budget}, **INT8)
-        assert ([x.check for x in judged.findings], rerun(judged)) == (["budget"] * 6 * excess, [])
+        assert ([x.check for x in judged.findings], rerun(judged)) == (["budget"] * 5 * excess, [])
+
+
+@pytest.mark.slow
+def test_a_budget_for_ram_gets_the_fastest_program_that_fits(build):
+    def figures(**keys):
+        report = build("optimizable:tall_residual", target=standalone(), **keys, **INT8)
+        return report.passed, report.metrics["total_ram_bytes"], report.metrics["cpu_cycles"]
+
+    (_, most, fastest), (_, least, slowest) = figures(), figures(goal="ram")
+    assert least < 0.8 * most
+    for budget in (most, (least + most) // 2, least):
+        passed, ram, cycles = figures(checks={"budget": {"total_ram": budget}})
+        assert passed and ram <= budget and fastest <= cycles <= slowest
+    assert figures(checks={"budget": {"total_ram": least - 64}})[:2] == (False, least)
 
 
 def test_executorch_gets_a_figure_for_flash_to_compare(build):
@@ -148,7 +162,7 @@ def test_a_miscompiled_kernel_fails_the_build_and_is_named(build):
     """The host's build is right, so only the run of the machine code can tell."""
     tool("arm-none-eabi-gcc", "--version")
     script = f'#!/bin/sh\nexec arm-none-eabi-gcc -include {Path("fault.h").absolute()} "$@"\n'
-    Path("fault.h").write_text("#include <stdint.h>\n#undef INT8_MAX\n#define INT8_MAX 100\n")
+    Path("fault.h").write_text(r'__asm__(".macro sxtb16 operands:vararg\n uxtb16 \\operands\n .endm");')
     Path("faulty-gcc").write_text(script)
     Path("faulty-gcc").chmod(0o755)
     report = build(target=standalone(), firmware={"compiler": "./faulty-gcc"}, **INT8)
@@ -162,7 +176,7 @@ def test_the_self_test_notices_a_wrong_weight_and_a_wrong_kernel(build):
     Path("main.c").write_text(SELF_TEST)
     assert run_on_the_host("main.c") == "0"
     for name, old, new, expected in (
-        ("model.c", "+ 1) >> 1", "+ 0) >> 1", "-6"),
+        ("model.c", ">> shift >> 1;", ">> shift >> 2;", "-6"),
         ("model_weights.c", "{\n    ", "{\n    1 + ", "-5"),
     ):
         (folder / name).write_text((folder / name).read_text().replace(old, new, 1))
@@ -263,7 +277,7 @@ def test_an_edited_kernel_is_generated_again(spec):
         spec(target=standalone(), **INT8),
     )
     output(*command)
-    template = copy / "worker/backends/standalone/kernels/conv.c.jinja"
-    template.write_text(template.read_text().replace("int32_t k = 0", "int32_t k = 1"))
+    template = copy / "worker/backends/standalone/kernels/windows/band.c.jinja"
+    template.write_text(template.read_text().replace("row * stride_y - pad_y", "row * stride_y - pad_y + 1"))
     result = tool(*command)
-    assert (result.returncode, "the kernel conv2d is wrong" in result.stdout) == (1, True)
+    assert (result.returncode, "is wrong: " in result.stdout) == (1, True)

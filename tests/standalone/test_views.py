@@ -52,7 +52,7 @@ def attention_scores(f):
 @pytest.mark.parametrize(
     ("write", "kernels", "arena"),
     [
-        (residual, ["conv2d", "add"], 2048),
+        (residual, ["conv2d_to_add"], 2752),
         (attention_scores, ["matmul"], 256 + 64),
         (lambda f: f.reduce("SUM", f.table(f.input(32, 32)), 0), ["reduce_sum"], 1024 + 32),
         (lambda f: f.table(f.transpose(f.negate(f.input(8, 8)), 1, 0)), ["negate_table"], 128),
@@ -65,5 +65,6 @@ def test_wide_tensors_and_views_take_no_memory(write, kernels, arena):
 
 
 def test_layers_that_differ_in_numbers_share_a_kernel_and_only_used_kernels_are_there():
-    text = Compiled(graph_of(lambda f: f.conv(f.conv(f.input(1, 9, 9, 4), 8, (3, 3)), 6, (2, 2)))).text.read_text()
-    assert (text.count("\nKERNEL "), text.count("      conv2d_1("), "interpolate" in text) == (1, 2, False)
+    text = Compiled(graph_of(lambda f: f.conv(f.conv(f.input(1, 3, 3, 8), 8), 6))).text.read_text()
+    counts = text.count("\nASSEMBLY "), text.count("      fully_connected_1("), text.count("_2(")
+    assert (counts, "interpolate" in text) == ((1, 2, 0), False)

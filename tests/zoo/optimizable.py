@@ -95,3 +95,10 @@ class Residual(nn.Module):
 def residual():
     torch.manual_seed(0)
     return _built(Residual(), 1, 4, 8, 8)
+
+
+def tall_residual():
+    """Most of its RAM is tensors that can be computed row by row."""
+    torch.manual_seed(0)
+    ends = nn.Conv2d(4, 16, 3, padding=1), nn.ReLU(), nn.Conv2d(16, 16, 3, padding=1), nn.AdaptiveAvgPool2d(1)
+    return _built(nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), Residual(), *ends), 1, 1, 64, 24)

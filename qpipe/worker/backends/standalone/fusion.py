@@ -1,7 +1,9 @@
 """Decides which tensors of a graph are stored. All others are computed inside the kernels that read them."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
+
+import numpy as np
 
 from qpipe.worker.backends.standalone.kernels.elementwise import ELEMENTWISE
 from qpipe.worker.backends.tosa.graph import Block, Operator, numpy_type
@@ -10,6 +12,8 @@ VIEWS = ("IDENTITY", "RESHAPE", "REVERSE", "SLICE", "TRANSPOSE")
 PIECEWISE = ("CONCAT", "PAD")
 """These write their result in pieces, each with a call of its own."""
 REDUCTIONS = ("ARGMAX", *(f"REDUCE_{x}" for x in ("ALL", "ANY", "MAX", "MIN", "PRODUCT", "SUM")))
+
+_WITH_FAST_KERNELS = ("AVG_POOL2D", "CONV2D", "DEPTHWISE_CONV2D", "MATMUL", "MAX_POOL2D")
 
 
 def stored_tensors(block: Block) -> set[str]:
@@ -50,10 +54,34 @@ def _end_of_epilogue(block: Block, anchor: Operator, fixed: set[str]) -> str:
     while (name := chain[-1]) not in block.outputs and len(readers := block.readers(name)) == 1:
         (reader,) = readers
         is_alone = fixed.issuperset(set(reader.inputs) - {name})
-        if not (reader.op in ELEMENTWISE and is_alone and _size(block, reader.output) == _size(block, name)):
+        if not (
+            reader.op in _fusable(block, anchor, name)
+            and is_alone
+            and _size(block, reader.output) == _size(block, name)
+        ):
             break
         chain.append(reader.output)
+    if not any(map(block.holds_codes, chain[1:2])) and has_narrow_sums(block, anchor):
+        return anchor.output  # a fast kernel can still store the bare sums
     return min(reversed(chain), key=lambda name: _width(block, name))
+
+
+def has_narrow_sums(block: Block, operator: Operator) -> bool:
+    """Tells whether an operator is an integer convolution whose sums fit in 32 bits for every input."""
+    if operator.op != "CONV2D" or not block.holds_codes(operator.inputs[0]):
+        return False
+    if not all(map(block.is_constant, operator.inputs[1:3])):
+        return False
+    weights, bias = (np.abs(block.array(name).astype(np.int64)) for name in operator.inputs[1:3])
+    largest = 255 if _width(block, operator.inputs[0]) == 1 else 1 << 15
+    return bool((weights.sum((1, 2, 3)) * largest + bias).max() < 1 << 31)
+
+
+def _fusable(block: Block, anchor: Operator, name: str) -> Collection[str]:
+    """The fast kernels of integer layers take only a requantization. Anything else then runs faster by itself."""
+    if anchor.op not in _WITH_FAST_KERNELS or block.tensors[anchor.output].dtype == "fp32":
+        return ELEMENTWISE
+    return () if "POOL" in anchor.op else ("CLAMP",) if block.holds_codes(name) else ELEMENTWISE
 
 
 def _only_widens(block: Block, operator: Operator) -> bool:

@@ -1,7 +1,9 @@
 """Generates a program's C, links it for its core, and measures that firmware."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from qpipe import c_api
@@ -19,10 +21,12 @@ from qpipe.host import clang
 from qpipe.jobs import HOST_LIBRARY, PROGRAM, SOURCES, Generate
 from qpipe.spec.sections import FirmwareSpec
 from qpipe.worker.backends.standalone import joining
+from qpipe.worker.backends.standalone.describing import describe
 from qpipe.worker.backends.standalone.device import cpus, linking, measuring
 from qpipe.worker.backends.standalone.joining import MethodGraph
+from qpipe.worker.backends.standalone.kernels.stage import CoreModel
 from qpipe.worker.backends.standalone.output import SourceWriter
-from qpipe.worker.backends.standalone.program import compile_program
+from qpipe.worker.backends.standalone.program import Tuning, compile_program
 from qpipe.worker.backends.tosa.graph import Graph
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager
@@ -36,12 +40,33 @@ ELF = "firmware.elf"
 
 
 def generate(job: Generate, out: Path) -> ProgramFacts:
-    lowered, cpu = job.lower.facts(LowerFacts), cpus.choose(job.core, job.isa, has_qemu=bool(job.qemu))
+    lowered, has_qemu = job.lower.facts(LowerFacts), bool(job.qemu)
     graphs = joining.join(Pte((job.lower.folder / PROGRAM).read_bytes()), lowered)
     for number, graph in enumerate(graphs):
         graph_file(out, number).write_bytes(Graph((graph.block,)).serialized())
+    # A program has only kernels that the build can run.
+    isa = "dsp" if job.isa == "mve" and not has_qemu else job.isa
+    tuning = Tuning(CoreModel(job.core, isa), job.optimise)
+    facts = _built(job, graphs, tuning, out)
+    # Only a run shows the stack, and so what a budget leaves for the arena.
+    while (limit := _arena_limit(job, facts)) < min(facts.ram_bytes, tuning.arena_bytes or math.inf):
+        if job.optimise == "size" or facts.ram_bytes > (tuning.arena_bytes or math.inf):
+            break
+        facts = _built(job, graphs, tuning := replace(tuning, arena_bytes=int(limit)), out)
+    return facts
+
+
+def _arena_limit(job: Generate, facts: ProgramFacts) -> float:
+    limits = [
+        x for x in (job.most_ram, job.most_total_ram and job.most_total_ram - facts.runtime_ram_bytes) if x is not None
+    ]
+    return max(min(limits, default=math.inf), 1)
+
+
+def _built(job: Generate, graphs: Sequence[MethodGraph], tuning: Tuning, out: Path) -> ProgramFacts:
+    lowered, cpu = job.lower.facts(LowerFacts), cpus.choose(job.core, job.isa, has_qemu=bool(job.qemu))
     fed = job.feeds.facts(FeedFacts) if job.feeds else None
-    generated = GeneratedProgram(graphs, lowered, job.naming, fed, job.target, job.firmware)
+    generated = GeneratedProgram(graphs, lowered, job.naming, fed, job.target, job.firmware, tuning)
     facts, sources = generated.facts, generated.write(out / SOURCES)
     with ThreadPoolExecutor() as threads:
         on_host = threads.submit(machine.compile_for_host, sources, out / HOST_LIBRARY)
@@ -76,12 +101,13 @@ class GeneratedProgram:
         fed: FeedFacts | None,
         target: str,
         settings: FirmwareSpec,
+        tuning: Tuning,
     ) -> None:
-        program = compile_program(graphs, signature)
+        program = compile_program(graphs, signature, tuning)
         self._writer, self._signature, self._naming, self._fed = SourceWriter(program), signature, naming, fed
         self._settings = {"target": {"name": target}, "firmware": settings, "npu": None, "temp_alignment": ALIGNMENT}
         firmware = Firmware(symbol=naming.symbol, files=self._writer.files(naming), needs_libm=self._writer.needs_libm)
-        methods = list(map(program.describe, program.methods))
+        methods = [describe(program, method) for method in program.methods]
         facts = ProgramFacts(sha256="", bytes=0, methods=methods, constants={}, without_kernel=[], firmware=firmware)
         # The digest is of the text without any figures, so that it is the same whichever compiler measures them.
         self.facts = facts.model_copy(update={"sha256": digest(self._texts(facts))})

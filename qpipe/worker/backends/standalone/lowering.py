@@ -53,7 +53,8 @@ class Standalone(Tosa, SourceBackend):
     partitioner_class = _Partitioner
 
     def weight_bytes(self, codes: Tensor, bits: int, *, is_depthwise: bool) -> int:
-        return codes.numel()  # narrow weights take a byte each
+        """Only the kernels of full convolutions and linear layers unpack narrow weights."""
+        return codes.numel() if is_depthwise or bits > 4 else codes.numel() // (4 if bits <= 2 else 2)
 
     # The generator is imported late, so that a change to it leaves the earlier steps cached.
     def generate(self, job: Generate, out: Path) -> ProgramFacts:

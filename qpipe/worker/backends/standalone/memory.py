@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from qpipe.facts.dataflow import Access, Dataflow
 from qpipe.facts.lifetimes import aligned
 from qpipe.facts.packing import Allocation, pack
+from qpipe.worker.backends.standalone.chains import Chain
+from qpipe.worker.backends.standalone.kernels.loops import LoopStage
 from qpipe.worker.backends.standalone.schedule import Call, Schedule
+from qpipe.worker.backends.standalone.tradeoffs import Tradeoff
 from qpipe.worker.backends.standalone.views import Buffer, View
 
 
 @dataclass(frozen=True)
 class MethodPlan:
-    calls: list[Call]
-    """These are the schedule's, and then any that copy state to its place."""
+    chains: list[Chain]
+    """These compute the schedule's calls, and then any that copy state to its place."""
     offsets: dict[Buffer, int]
     """These buffers lie in the first part."""
     persistent: dict[Buffer, Buffer]
@@ -21,56 +24,49 @@ class MethodPlan:
     size: int
 
 
-def plan(scheduled: Schedule, state: int, fed: Sequence[int]) -> MethodPlan:
+def plan(scheduled: Schedule, state: int, fed: Sequence[int], chosen: Tradeoff) -> MethodPlan:
     """Plans a method whose last `state` inputs and outputs are its state. Outputs feed the inputs at `fed`."""
     old, new = (buffers[len(buffers) - state :] for buffers in (scheduled.inputs, scheduled.outputs))
     persistent = {x: x for x in (*old, *(scheduled.inputs[at] for at in fed))}
-    calls, ranges = list(scheduled.calls), _live_ranges(scheduled.inputs, scheduled.calls, scheduled.outputs)
+    chains = list(chosen.chains)
+    ranges = _live_ranges(scheduled, chains)
     for before, after in zip(old, new, strict=True):
-        if after is not before and _may_replace(after, before, calls, ranges):
+        if after is not before and _may_replace(after, before, chains, ranges):
             persistent[after] = before
         elif after is not before:
             destination = View.of(Buffer(after.name, after.dtype, after.shape))
-            calls.append(Call(View.of(after), destination, after.name))
+            chains.append(Chain([LoopStage(Call(View.of(after), destination, after.name), chains[0].stages[0].core)]))
             persistent[destination.buffer] = before
-    ranges = _live_ranges(scheduled.inputs, calls, scheduled.outputs)
-    offsets, size = _place(calls, {buffer: span for buffer, span in ranges.items() if buffer not in persistent})
-    return MethodPlan(calls, offsets, persistent, size)
+    ranges = {buffer: span for buffer, span in _live_ranges(scheduled, chains).items() if buffer not in persistent}
+    offsets, size = _place(chains, ranges, aligned(chosen.peak_bytes - sum(x.bytes for x in {*persistent.values()})))
+    return MethodPlan(chains, offsets, persistent, size)
 
 
 Ranges = Mapping[Buffer, tuple[int, int]]
 
 
-def _live_ranges(inputs: list[Buffer], calls: list[Call], outputs: list[Buffer]) -> Ranges:
-    return Dataflow(inputs, [Access(call.reads, [call.destination.buffer]) for call in calls], outputs).live_ranges()
+def _live_ranges(scheduled: Schedule, chains: list[Chain]) -> Ranges:
+    accesses = [Access(x.reads, [x.result, *filter(None, [x.scratch])]) for x in chains]
+    return Dataflow(scheduled.inputs, accesses, scheduled.outputs).live_ranges()
 
 
-def _may_replace(new: Buffer, old: Buffer, calls: list[Call], ranges: Ranges) -> bool:
+def _may_replace(new: Buffer, old: Buffer, chains: list[Chain], ranges: Ranges) -> bool:
     first_write, last_read = ranges[new][0], ranges[old][1]
-    return last_read < first_write or (last_read == first_write and calls[first_write].may_overwrite(old))
+    return last_read < first_write or (last_read == first_write and chains[first_write].leads.get(old) == 0)
 
 
-def _place(calls: list[Call], ranges: Ranges) -> tuple[dict[Buffer, int], int]:
-    """Gives each buffer its offset. One that is written over a dying operand shares that one's allocation."""
-    shared: dict[Buffer, int] = {}
-    allocations: list[Allocation] = []
-    spans: list[tuple[int, int]] = []
-    for buffer, (start, end) in ranges.items():
-        operands = calls[start].reads if start >= 0 else []
-        dying = (
-            x for x in operands if x in ranges and ranges[x][1] == start and _may_replace(buffer, x, calls, ranges)
-        )
-        if overwritten := next(dying, None):
-            shared[buffer] = index = shared[overwritten]
-            spans[index] = spans[index][0], end
-        else:
-            shared[buffer] = len(allocations)
-            allocations.append(Allocation(aligned(buffer.bytes)))
-            spans.append((start, end))
-    for index, (start, _) in enumerate(spans):
-        for earlier in (other for other in range(index) if spans[other][1] >= start):
-            allocations[index].neighbours.append(earlier)
-            allocations[earlier].neighbours.append(index)
-    live = (x.size + sum(allocations[y].size for y in x.neighbours if y < at) for at, x in enumerate(allocations))
-    offsets, size = pack(allocations, max(live, default=0))
-    return {buffer: offsets[index] for buffer, index in shared.items()}, size
+def _place(chains: list[Chain], ranges: Ranges, bound: int) -> tuple[dict[Buffer, int], int]:
+    """Gives each buffer its offset. A result may overlap an operand that dies in the same call."""
+    allocations = [Allocation(aligned(buffer.bytes)) for buffer in ranges]
+    live: dict[int, Buffer] = {}
+    for index, (buffer, (start, _)) in enumerate(ranges.items()):
+        live = {at: other for at, other in live.items() if ranges[other][1] >= start}
+        leads = chains[start].leads if start >= 0 and chains[start].result is buffer else {}
+        for at, other in live.items():
+            allocations[index].neighbours.append(at)
+            allocations[at].neighbours.append(index)
+            if other in leads and ranges[other][1] == start:
+                allocations[index].leads[at] = min(aligned(leads[other]), allocations[index].size)
+        live[index] = buffer
+    offsets, size = pack(allocations, bound)
+    return dict(zip(ranges, offsets, strict=True)), size

@@ -1,36 +1,45 @@
 """Compiles the graphs of a program's methods to calls, and gives every tensor its place in the arena."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from qpipe.facts import Origin, places
-from qpipe.facts.firmware import GeneratedCall
-from qpipe.facts.lifetimes import PERSISTENT_ARENA, aligned
-from qpipe.facts.program import Allocators, Instruction, Method, Tensor
+from qpipe.facts.lifetimes import aligned
 from qpipe.facts.signature import ProgramSignature
-from qpipe.worker.backends.standalone import expressions, memory
-from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise
+from qpipe.spec.target_section import Optimise
+from qpipe.worker.backends.standalone import expressions, memory, selection, tradeoffs
 from qpipe.worker.backends.standalone.joining import MethodGraph
-from qpipe.worker.backends.standalone.kernels import loops
+from qpipe.worker.backends.standalone.kernels.stage import OVERREAD, CoreModel, KernelStage
 from qpipe.worker.backends.standalone.kernels.writer import KernelUse
+from qpipe.worker.backends.standalone.memory import MethodPlan
 from qpipe.worker.backends.standalone.schedule import Call, Schedule, schedule
+from qpipe.worker.backends.standalone.tradeoffs import Tradeoff
 from qpipe.worker.backends.standalone.views import Buffer
-from qpipe.worker.backends.tosa.graph import Array, numpy_type
+from qpipe.worker.backends.tosa.graph import Array
 
 _CACHE_LINE = 32
 """The arena is whole cache lines, which are also the units that a memory protection unit guards."""
-_ONLY_PICK = ("GATHER", "SCATTER", "SELECT")
-_WITH_TIES = ("ARGMAX", "CEIL", "EQUAL", "FLOOR", "GREATER", "GREATER_EQUAL")
+_PACKING_LOSS = 1.15
+"""An arena is seldom larger than its peak by more than this factor."""
 _BETWEEN_TYPES = ("CAST", "CLAMP", "RESCALE")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    core: CoreModel
+    optimise: Optimise = "performance"
+    arena_bytes: int | None = None
+    """The program is the fastest whose arena has at most this size or, if there is none, the one with the smallest."""
 
 
 @dataclass(frozen=True)
 class CompiledMethod:
     graph: MethodGraph
     scheduled: Schedule
-    plan: memory.MethodPlan
-    uses: list[KernelUse]
-    """There is one for each of the plan's calls."""
+    plan: MethodPlan
+    uses: list[list[KernelUse]]
+    """There is one for each stage of each of the plan's chains."""
     slots: dict[Buffer, int]
     """These buffers lie at these offsets in the persistent part of the arena."""
 
@@ -41,6 +50,7 @@ class CompiledProgram:
     transient_bytes: int
     persistent_bytes: int
     """This part of the arena follows the other."""
+    isa: str
 
     def offset(self, method: CompiledMethod, buffer: Buffer) -> int:
         return self.transient_bytes + method.slots[buffer] if buffer in method.slots else method.plan.offsets[buffer]
@@ -55,67 +65,61 @@ class CompiledProgram:
             if buffer.name in method.graph.initial
         }
 
-    def describe(self, method: CompiledMethod) -> Method:
-        """Describes a method in the terms of a .pte, so that the same checks judge both."""
-        lowered, scheduled, plan = method.graph.lowered, method.scheduled, method.plan
-        ids = {buffer: id for id, buffer in enumerate([*plan.offsets, *plan.persistent])}
 
-        def tensor(buffer: Buffer, like: Tensor | None = None) -> Tensor:
-            shape = like.shape if like else list(buffer.shape)
-            return Tensor(
-                id=ids[plan.persistent.get(buffer, buffer)],
-                dtype=like.dtype if like else numpy_type(buffer.dtype).name,
-                shape=shape,
-                dim_order=list(range(len(shape))),
-                arena=PERSISTENT_ARENA if buffer in method.slots else 1,
-                offset=(method.slots if buffer in method.slots else plan.offsets)[buffer],
-                has_data=bool(like and like in lowered.state and like.has_data),
-            )
-
-        weight_bytes = _first_uses(method.uses)
-        instructions = [
-            Instruction(
-                index=index,
-                op=use.kernel.name,
-                reads=list(map(tensor, call.reads)),
-                writes=[tensor(call.destination.buffer)],
-                kernel=_kernel_call(call, method.graph, weight_bytes[index]),
-                method=lowered.name,
-            )
-            for index, (call, use) in enumerate(zip(plan.calls, method.uses, strict=True))
-        ]
-        inputs = list(map(tensor, scheduled.inputs, [*lowered.inputs, *lowered.state]))
-        return Method(
-            name=lowered.name,
-            inputs=inputs[: len(lowered.inputs)],
-            outputs=list(map(tensor, scheduled.outputs, lowered.outputs)),
-            state=inputs[len(lowered.inputs) :],
-            instructions=instructions,
-            delegates=[],
-            arenas=[0, self.transient_bytes, *filter(None, [self.persistent_bytes])],
-            allocators=dict.fromkeys((32, 64), Allocators(method=0, temporary=0, announced=0)),
-            branches=False,
-        )
-
-
-def compile_program(graphs: Sequence[MethodGraph], signature: ProgramSignature) -> CompiledProgram:
-    methods, size = [], 0
+def compile_program(graphs: Sequence[MethodGraph], signature: ProgramSignature, tuning: Tuning) -> CompiledProgram:
+    schedules, size = [schedule(graph.block) for graph in graphs], 0
     slots: dict[tuple[int | None, int], int] = {}
-    for graph in graphs:
-        lowered, scheduled = graph.lowered, schedule(graph.block)
-        own = places(signature.inputs, lowered.name)
-        fed = [own.index(place) for place in signature.feeds.values() if place in own]
-        plan, offsets = memory.plan(scheduled, len(lowered.state), fed), {}
-        tensors = dict(zip(scheduled.inputs, [*lowered.inputs, *lowered.state], strict=True))
-        for buffer, holder in plan.persistent.items():
+    holders: list[dict[Buffer, int]] = []
+    for graph, scheduled in zip(graphs, schedules, strict=True):
+        tensors, first_state = [*graph.lowered.inputs, *graph.lowered.state], len(graph.lowered.inputs)
+        holders.append({})
+        for at in (*range(first_state, len(tensors)), *_fed(graph, signature)):
             # Methods share a buffer by giving it one place in the .pte.
-            if (place := (tensors[holder].arena, tensors[holder].offset)) not in slots:
-                slots[place], size = size, size + aligned(buffer.bytes)
-            offsets[buffer] = slots[place]
-        uses = [loops.write(call, _kernel_name(call, graph)) for call in plan.calls]
-        methods.append(CompiledMethod(graph, scheduled, plan, uses, offsets))
-    whole = aligned(max(1, size + max(method.plan.size for method in methods)), _CACHE_LINE)
-    return CompiledProgram(methods, whole - size, size)
+            if (place := (tensors[at].arena, tensors[at].offset)) not in slots:
+                slots[place], size = size, size + aligned(scheduled.inputs[at].bytes)
+            holders[-1][scheduled.inputs[at]] = slots[place]
+    methods, slack = [], 0
+    candidates = selection.candidates([x.calls for x in schedules], tuning.core, for_flash=tuning.optimise == "flash")
+    for graph, scheduled, stages, own in zip(graphs, schedules, candidates, holders, strict=True):
+        planner = functools.partial(memory.plan, scheduled, len(graph.lowered.state), _fed(graph, signature))
+        plan = _chosen(planner, scheduled, stages, tuning, size)
+        uses = [
+            [x.write(_kernel_name(x.call, graph), by_rows=bool(chain.clocks)) for x in chain.stages]
+            for chain in plan.chains
+        ]
+        methods.append(CompiledMethod(graph, scheduled, plan, uses, {x: own[y] for x, y in plan.persistent.items()}))
+        slack = max(slack, _slack(plan))
+    whole = aligned(max(1, size + max(method.plan.size for method in methods) + slack), _CACHE_LINE)
+    size += slack if size else 0
+    return CompiledProgram(methods, whole - size, size, tuning.core.isa)
+
+
+def _fed(graph: MethodGraph, signature: ProgramSignature) -> list[int]:
+    own = places(signature.inputs, graph.lowered.name)
+    return [own.index(place) for place in signature.feeds.values() if place in own]
+
+
+def _slack(plan: MethodPlan) -> int:
+    return OVERREAD * any(stage.overreads for chain in plan.chains for stage in chain.stages)
+
+
+def _chosen(
+    planner: Callable[[Tradeoff], MethodPlan],
+    scheduled: Schedule,
+    stages: list[list[KernelStage]],
+    tuning: Tuning,
+    persistent: int,
+) -> MethodPlan:
+    limit = 0 if tuning.optimise == "size" else tuning.arena_bytes
+    front = tradeoffs.front(scheduled, stages, spends_time=limit is not None)
+    if limit is None:
+        return planner(front[0 if tuning.optimise == "flash" else -1])  # fusing costs little time, but some code
+    plans = []
+    for tradeoff in (x for x in front if x.peak_bytes <= max(limit, front[-1].peak_bytes * _PACKING_LOSS)):
+        plans.append(plan := planner(tradeoff))
+        if aligned(persistent + plan.size + _slack(plan), _CACHE_LINE) <= limit:
+            return plan
+    return min(plans, key=lambda plan: plan.size)
 
 
 def origins(call: Call, graph: MethodGraph) -> list[Origin]:
@@ -127,40 +131,8 @@ def origins(call: Call, graph: MethodGraph) -> list[Origin]:
 
 def _kernel_name(call: Call, graph: MethodGraph) -> str:
     if anchor := expressions.anchor_of(call.value):
-        return "fully_connected" if anchor.op == "CONV2D" and anchor.term else anchor.op.lower()
+        is_linear = anchor.op == "CONV2D" and graph.block.tensors[anchor.operator.inputs[1]].shape[1:3] == (1, 1)
+        return "fully_connected" if is_linear else anchor.op.lower()
     names = list(dict.fromkeys(graph.conversions.get(node.tensor, node.op) for node in call.operations))
     main = [name for name in names if name not in _BETWEEN_TYPES] or names[-1:] or ["copy" if call.reads else "fill"]
     return "_".join(main[:2]).lower()
-
-
-def _first_uses(uses: list[KernelUse]) -> list[int]:
-    """Counts for each call the bytes of the constants that no earlier one has. Equal constants are stored once."""
-    seen: set[bytes] = set()
-    counts = []
-    for use in uses:
-        own = {buffer.values.tobytes() for buffer, _ in use.pointers if buffer.values is not None}
-        counts.append(sum(map(len, own - seen)))
-        seen |= own
-    return counts
-
-
-def _kernel_call(call: Call, graph: MethodGraph, weight_bytes: int) -> GeneratedCall:
-    floats = [x for x in call.operations if _has_floats(x) and x.tensor not in graph.conversions]
-    rounding = [x for x in floats if x.op not in _ONLY_PICK]
-    in_float = dict.fromkeys(graph.origins[x.tensor] for x in floats if x.tensor in graph.origins)
-    anchor = expressions.anchor_of(call.value)
-    return GeneratedCall(
-        origins=origins(call, graph),
-        in_float=[origin for origin in in_float if origin not in graph.requested],
-        tensor=call.tensor if call.completes else None,
-        overwrites=any(map(call.may_overwrite, call.reads)),
-        is_exact=not rounding,
-        has_ties=any(x.op in _WITH_TIES or (x.op, x.dtype) == ("CAST", "int32") for x in rounding[1:]),
-        macs=graph.block.macs(anchor.operator) if anchor else 0,
-        weight_bytes=weight_bytes,
-    )
-
-
-def _has_floats(node: Elementwise | Anchor) -> bool:
-    operands = [node.term] if isinstance(node, Anchor) and node.term else node.operands
-    return any(x.dtype == "fp32" for x in (node, *operands))

@@ -5,14 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from qpipe.worker.backends.standalone import expressions, fusion
+from qpipe.worker.backends.standalone import expressions, folding, fusion
 from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise, Expression
 from qpipe.worker.backends.standalone.kernels.elementwise import ELEMENTWISE
 from qpipe.worker.backends.standalone.views import Buffer, View
 from qpipe.worker.backends.tosa.graph import Block, Operator
 
-_MOST_NODES = 64
+_MOST_OPERATORS = 24
 """A larger expression is stored, since each view of it is a copy of its nodes."""
+_FEWEST_TO_TRANSPOSE = 8
+"""From so many rows and terms on, it pays to copy an integer matrix so that the terms of a sum lie side by side."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Call:
     tensor: str
     """The destination's buffer holds this tensor of the graph."""
     completes: bool = True
-    """No later call writes another piece of the tensor."""
+    """After it, the buffer holds all of the tensor, in the graph's own order."""
 
     @property
     def operations(self) -> list[Elementwise | Anchor]:
@@ -33,15 +35,17 @@ class Call:
         views = *expressions.loads(self.value), *expressions.lookups(self.value)
         return list(dict.fromkeys(view.buffer for view in views if not view.buffer.is_constant))
 
-    def may_overwrite(self, buffer: Buffer) -> bool:
+    def is_in_step(self, buffer: Buffer) -> bool:
         """Tells whether it reads each element of a buffer only just before it writes the same element of its result."""
-        result = self.destination
-        # C lets only a character type share memory with another type.
-        may_alias = result.dtype == buffer.dtype or result.buffer.element_bytes == buffer.element_bytes == 1
         own = [view for view in expressions.loads(self.value) if view.buffer is buffer]
         is_looked_up = any(view.buffer is buffer for view in expressions.lookups(self.value))
-        is_in_step = all(view.is_whole and view.shape == result.shape for view in own)
-        return may_alias and result.is_whole and is_in_step and not is_looked_up
+        return not is_looked_up and all(view.is_whole and view.shape == self.destination.shape for view in own)
+
+    def may_overwrite(self, buffer: Buffer) -> bool:
+        result = self.destination
+        # C lets only a character type share memory with another type.
+        may_alias = result.dtype == buffer.dtype or result.buffer.element_bytes == 1
+        return may_alias and result.is_whole and self.is_in_step(buffer)
 
 
 @dataclass
@@ -58,7 +62,7 @@ def schedule(block: Block) -> Schedule:
 
 class _Scheduler:
     def __init__(self, block: Block) -> None:
-        self.block = block
+        self.known, self.block = block.tensors, folding.folded(block)
         self.result = Schedule([self._buffer(name) for name in block.inputs])
         self.values: dict[str, Expression] = {x.name: View.of(x) for x in self.result.inputs}
 
@@ -66,12 +70,20 @@ class _Scheduler:
         stored = fusion.stored_tensors(self.block)
         for operator in self.block.computations:
             self.values[operator.output] = value = self._expression(operator)
-            is_large = len(expressions.nodes(value)) > _MOST_NODES and not expressions.anchor_of(value)
-            if operator.output in stored or is_large:
+            is_large = len(list(expressions.operations(value))) > _MOST_OPERATORS and not expressions.anchor_of(value)
+            if operator.output in stored or is_large or self._ends_a_layer(operator):
                 self._view(operator.output)
         for name in self.block.outputs:
             self.result.outputs.append(self._output(name))
         return self.result
+
+    def _ends_a_layer(self, operator: Operator) -> bool:
+        """The constants of one integer add or product fit in registers, and those of two do not."""
+        name, block = operator.output, self.block
+        if operator.op not in ELEMENTWISE or not block.holds_codes(name):
+            return False
+        is_widened = any(x.op == "RESCALE" and not block.holds_codes(x.output) for x in block.readers(name))
+        return is_widened and any(x.op in ("ADD", "SUB", "MUL") for x in expressions.operations(self.values[name]))
 
     def _buffer(self, name: str) -> Buffer:
         return Buffer(name, self.block.tensors[name].dtype, self._shape(name))
@@ -85,8 +97,17 @@ class _Scheduler:
         return self.values[name]
 
     def _store(self, name: str) -> View:
-        destination = View.of(self._buffer(name))
-        self.result.calls.append(Call(self._value(name), destination, name))
+        value, buffer = self._value(name), self._buffer(name)
+        if (
+            buffer.dtype == "int48"
+            and name not in self.block.outputs
+            and fusion.has_narrow_sums(self.block, self.block.producers[name])
+        ):
+            value = Elementwise("CAST", "int32", (value,), name)
+        destination = View.of(Buffer(name, value.dtype if buffer.dtype == "int48" else buffer.dtype, buffer.shape))
+        self.result.calls.append(
+            Call(value, destination, name, name in self.known and destination.dtype == buffer.dtype)
+        )
         self.values[name] = destination
         return destination
 
@@ -136,8 +157,7 @@ class _Scheduler:
             case "PAD":
                 return self._pad(operator)
             case "MATMUL":
-                left, right = self._view(source), self._view(operator.inputs[1])
-                return self._products(operator, _unsqueezed(left, 2), _unsqueezed(right.transposed([0, 2, 1]), 1))
+                return self._matrix_product(operator)
             case "CONV2D" | "CONV3D" | "DEPTHWISE_CONV2D" | "TRANSPOSE_CONV2D":
                 return self._convolution(operator)
             case op if op in fusion.REDUCTIONS:
@@ -165,13 +185,23 @@ class _Scheduler:
     def _convolution(self, operator: Operator) -> Elementwise:
         source, weights, bias, *zero_points = operator.inputs
         shape, dtype = self._shape(operator.output), self._dtype(operator)
-        is_pointwise = operator.op == "CONV2D" and self._shape(weights)[1:3] == (1, 1)
+        is_pointwise = (operator.op, dtype) == ("CONV2D", "fp32") and self._shape(weights)[1:3] == (1, 1)
         if is_pointwise and self._shape(source)[:3] == shape[:3] and not any(operator.attributes["pad"]):
             matrix = self._view(weights).transposed([1, 2, 0, 3])
             sums = self._products(operator, _unsqueezed(self._view(source), 3), matrix)
         else:
             sums = Anchor(operator, dtype, tuple(map(self._dense, (source, weights, *zero_points))))
         return Elementwise("BIAS", dtype, (sums, self._view(bias).broadcast(shape)), operator.output)
+
+    def _matrix_product(self, operator: Operator) -> Anchor:
+        left, columns = self._view(operator.inputs[0]), self._view(operator.inputs[1]).transposed([0, 2, 1])
+        if self._dtype(operator) != "fp32" and min(left.shape[1:]) >= _FEWEST_TO_TRANSPOSE:
+            left = left if left.strides[2] == 1 else self._dense(operator.inputs[0])
+            if columns.strides[2] != 1 and not columns.buffer.is_constant:
+                dense = View.of(Buffer(f"{operator.output}_columns", columns.dtype, columns.shape))
+                self.result.calls.append(Call(columns, dense, operator.inputs[1], completes=False))
+                columns = dense
+        return self._products(operator, _unsqueezed(left, 2), _unsqueezed(columns, 1))
 
     def _products(self, operator: Operator, left: View, right: View) -> Anchor:
         """Sums the products of two views along their last axis."""

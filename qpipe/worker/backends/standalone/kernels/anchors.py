@@ -1,21 +1,17 @@
 """Fills in the templates of anchors. Each leaves its element in `result`, inside loops that are named for it."""
 
 import math
-from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 import tosa_serializer as ts
 
-from qpipe.worker.backends.standalone.expressions import Anchor
+from qpipe.worker.backends.standalone import expressions
+from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise
 from qpipe.worker.backends.standalone.kernels import elementwise
-from qpipe.worker.backends.standalone.kernels.writer import C_TYPES, KernelWriter
+from qpipe.worker.backends.standalone.kernels.writer import C_TYPES, KernelWriter, render
 from qpipe.worker.backends.standalone.views import View
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent), undefined=jinja2.StrictUndefined, trim_blocks=True
-)
 _CONVOLUTIONS = ("CONV2D", "CONV3D", "DEPTHWISE_CONV2D", "TRANSPOSE_CONV2D")
 _FOLDS = {
     "REDUCE_ALL": "LOGICAL_AND",
@@ -32,6 +28,40 @@ ANCHORS = {*_CONVOLUTIONS, *_FOLDS, "ARGMAX", "AVG_POOL2D", "GATHER", "MATMUL", 
 def counters(rank: int) -> list[str]:
     """Names the loops around an anchor that indexes its operands itself."""
     return ["n", "row", "c"] if rank == 3 else ["n", *"zyx"[5 - rank :], "c"]
+
+
+def terms(anchor: Anchor) -> int:
+    """Counts the values that make one element."""
+    if anchor.term:
+        return next(expressions.loads(anchor.term)).shape[-1]
+    if anchor.op in _CONVOLUTIONS:
+        shape = anchor.operands[1].shape
+        return math.prod(shape[:2] if anchor.op == "DEPTHWISE_CONV2D" else shape[1:])
+    return math.prod(anchor.operator.attributes.get("kernel", ()))
+
+
+def reciprocal(count: int) -> tuple[int, int]:
+    """Gives the multiplier and the shift by which TOSA's average divides."""
+    bits = (count - 1).bit_length()
+    return ((1 << 30) + 1 << bits) // count, 30 + bits
+
+
+def dense_factors(anchor: Anchor) -> list[View]:
+    """Gives the two operands of a product of integer matrices, if both lie densely along the axis that is summed."""
+    if anchor.op != "MATMUL" or anchor.dtype == "fp32" or not isinstance(anchor.term, Elementwise):
+        return []
+    factors = [x for x in anchor.term.operands[:2] if isinstance(x, View) and x.strides[-1] == 1]
+    return factors if len(factors) == 2 else []
+
+
+def dot_product(anchor: Anchor, rows: list[str], writer: KernelWriter) -> str:
+    """Spells such a product, of the rows at two addresses."""
+    assert isinstance(anchor.term, Elementwise)
+    arguments = [*rows, writer.parameter("length", terms(anchor))]
+    if anchor.dtype == "int48":
+        return f"const int64_t result = dot_halfwords({', '.join(arguments)});"
+    arguments += [writer.parameter("zero", _scalar(x)) for x in anchor.term.operands[2:] if isinstance(x, View)]
+    return f"const int32_t result = dot_bytes({', '.join(arguments)});"
 
 
 def reduction(anchor: Anchor, length: int, lines: list[str], term: str, writer: KernelWriter) -> str:
@@ -60,7 +90,7 @@ def indexing(anchor: Anchor, writer: KernelWriter) -> str:
 
 
 def _render(template: str, dtype: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(f"{template}.c.jinja").render(values, T=C_TYPES[dtype], is_float=dtype == "fp32")
+    return render(f"{template}.c", **values, T=C_TYPES[dtype], is_float=dtype == "fp32")
 
 
 def _by_axis(name: str, axes: list[str], values: Any) -> dict[str, int]:
@@ -123,8 +153,7 @@ def _average(anchor: Anchor, writer: KernelWriter) -> dict[str, Any]:
     writer.parameters(input_zero=_scalar(input_zero), output_zero=_scalar(output_zero))
     most = math.prod(anchor.operator.attributes["kernel"])
     counts = range(1, most + 1) if any(anchor.operator.attributes["pad"]) else [most]
-    shifts = [30 + (count - 1).bit_length() for count in counts]
-    multipliers = [((1 << 30) + 1 << shift - 30) // count for count, shift in zip(counts, shifts, strict=True)]
+    multipliers, shifts = zip(*map(reciprocal, counts), strict=True)
     values = {"limits": elementwise.limits(anchor.dtype), "counts": len(counts) > 1}
     for name, dtype, numbers in (("multiplier", "int32", multipliers), ("shift", "int8", shifts)):
         if len(counts) > 1:

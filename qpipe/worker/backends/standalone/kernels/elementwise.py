@@ -61,6 +61,14 @@ _ON_FLOATS = _ON_ANY_TYPE | {
     "SUB": "{0} - {1}",
     "TANH": "tanhf({0})",
 }
+_REDUCED = {
+    "HIGH_WORD": ("high_word({0}, {1}, {2})", "multiplier", "addend"),
+    "MULTIPLY_ADD": ("{0} * {1} + {2}", "factor", "addend"),
+    "OFFSET": ("{0} + {1}", "addend"),
+    "ROUNDED_HIGH_WORD": ("rounded_high_word({0}, {1}, {2})", "multiplier", "addend"),
+    "SHIFT_RIGHT": ("{0} >> {1}", "shift"),
+}
+"""strength.py makes these. Each has a formula, and names for its constants. A missing addend is 0."""
 ELEMENTWISE = {*_ON_INTEGERS, *_ON_FLOATS, "ARITHMETIC_RIGHT_SHIFT", "CAST", "CLAMP", "RESCALE", "TABLE"}
 
 
@@ -73,6 +81,12 @@ def spell(node: Elementwise, operand: Operand, writer: KernelWriter) -> str:
         case "PRODUCT":
             left, right = operand(0, "input"), operand(1, "weights")
             return product(left, right, lambda at, name: operand(2 + at, name), node.dtype)
+        case op if op in _REDUCED:
+            text, *names = _REDUCED[op]
+            named = zip(range(len(node.operands)), ["input", *names], strict=False)
+            return text.format(*(operand(*pair) for pair in named), 0)
+        case "SATURATE":
+            text = f"clamp({operand(0, 'input')}, {node.attributes['low']}, {node.attributes['high']})"
         case "CLAMP":
             return _clamp(node, operand(0, "input"), writer)
         case "CAST":
@@ -125,17 +139,26 @@ def ignores_nan(attributes: Mapping[str, Any]) -> bool:
     return bool(attributes.get("nan_mode") == ts.NanPropagationMode.IGNORE)
 
 
+def clamp_bounds(node: Elementwise) -> list[int | float]:
+    return [
+        np.frombuffer(bytes(node.attributes[key]), numpy_type(node.dtype), 1).item() for key in ("min_val", "max_val")
+    ]
+
+
+def rounds_once(rescale: Elementwise) -> bool:
+    """Tells whether a RESCALE is of the usual kind, which also has signed codes."""
+    options = rescale.attributes
+    is_signed = not (options["input_unsigned"] or options["output_unsigned"])
+    return is_signed and options["rounding_mode"] == ts.RoundingMode.SINGLE_ROUND
+
+
 def limits(dtype: str, is_unsigned: bool = False) -> str:
     return f"0, U{dtype.upper()}_MAX" if is_unsigned else f"{dtype.upper()}_MIN, {dtype.upper()}_MAX"
 
 
 def _clamp(node: Elementwise, value: str, writer: KernelWriter) -> str:
-    low, high = (
-        writer.parameter(name, np.frombuffer(bytes(node.attributes[key]), numpy_type(node.dtype), 1).item(), node.dtype)
-        for name, key in (("low", "min_val"), ("high", "max_val"))
-    )
-    if node.dtype != "fp32":
-        return converted(f"clamp({value}, {low}, {high})", node.dtype)
+    """strength.py has replaced every integer CLAMP."""
+    low, high = (writer.parameter(*pair, node.dtype) for pair in zip(("low", "high"), clamp_bounds(node), strict=True))
     is_low = f"!({value} > {low})" if ignores_nan(node.attributes) else f"{value} < {low}"
     return f"{is_low} ? {low} : {value} > {high} ? {high} : {value}"
 

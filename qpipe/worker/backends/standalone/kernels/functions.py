@@ -40,6 +40,7 @@ class CFunction:
     def __str__(self) -> str:
         kernel, varying = self.kernel, self.varying
         arguments = [f"{x.c_type}* {x.name}" for x in kernel.pointers]
+        arguments += ["int32_t first", "int32_t end"] if kernel.takes_rows else []
         arguments += [f"const struct {self.name}_layer* layer"] if varying else []
         head = wrapped(f"KERNEL {'int' if self.may_fail else 'void'} {self.name}(", arguments, ") {")
         lines = [head, *self._parameters(), kernel.body, *(["  return 0;"] if self.may_fail else []), "}"]
@@ -80,7 +81,7 @@ def helpers(text: str) -> list[str]:
     """Lists the functions of helpers.c that some C calls, directly or not. Each calls only those before it."""
     needed: list[str] = []
     for helper in reversed(Path(__file__).with_name("helpers.c").read_text().strip().split("\n\n")):
-        (name,) = re.findall(r"static inline \w+ (\w+)\(", helper)
+        (name,) = re.findall(r"(?:static inline|KERNEL) \w+ (\w+)\(", helper)
         if re.search(rf"\b{name}\(", "".join([text, *needed])):
             needed.insert(0, helper)
     return needed

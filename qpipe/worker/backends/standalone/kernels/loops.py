@@ -1,48 +1,124 @@
-"""Writes the loops of a call, with its expression as their body."""
+"""Writes the general kernel of any call: a nest of loops, with the call's expression as their body."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Mapping, Sequence
 
 from qpipe.worker.backends.standalone import expressions, views
 from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise, Expression
-from qpipe.worker.backends.standalone.kernels import anchors, elementwise
+from qpipe.worker.backends.standalone.kernels import anchors, elementwise, strength, vectors
+from qpipe.worker.backends.standalone.kernels.stage import KernelStage, RowAccess
 from qpipe.worker.backends.standalone.kernels.writer import C_TYPES, KernelUse, KernelWriter
-from qpipe.worker.backends.standalone.schedule import Call
-from qpipe.worker.backends.standalone.views import View
+from qpipe.worker.backends.standalone.views import Buffer, View
+
+_NODE_CYCLES, _PRODUCT_CYCLES = 3, 10
+"""These are rough. They only have to show that any other stage is faster, and what share of a chain this one is."""
 
 
-def write(call: Call, name: str) -> KernelUse:
-    return _Nest(call).write(name)
+class LoopStage(KernelStage):
+    @functools.cached_property
+    def row_access(self) -> RowAccess | None:
+        """An integer expression runs by rows if each load is in step with the result, or the same for every row."""
+        value, result = self.call.value, self.call.destination
+        axes = [axis for axis, size in enumerate(result.shape) if size > 1]
+        has_floats = any(node.dtype == "fp32" for node in expressions.nodes(value))
+        if expressions.anchor_of(value) or has_floats or len(axes) < 2 or not result.is_whole:
+            return None
+        walked = {view.buffer for view in expressions.loads(value) if view.strides[axes[0]]}
+        if any(buffer.is_constant or not self.call.is_in_step(buffer) for buffer in walked):
+            return None
+        rows = result.shape[axes[0]]
+        return RowAccess(rows, {x: x.bytes // rows for x in (*walked, result.buffer)}, is_narrow=len(axes) == 2)
+
+    @property
+    def leads(self) -> Mapping[Buffer, int]:
+        return {buffer: 0 for buffer in self.call.reads if self.call.may_overwrite(buffer)}
+
+    @property
+    def follows(self) -> bool:
+        return True
+
+    def cycles(self, rows_at_once: int | None = None) -> float:
+        each = _NODE_CYCLES * (len(self.call.operations) + 1)
+        if anchor := expressions.anchor_of(self.call.value):
+            each += _PRODUCT_CYCLES * anchors.terms(anchor)
+        return each * math.prod(self.call.destination.shape)
+
+    def write(self, name: str, *, by_rows: bool) -> KernelUse:
+        rows = self.row_access.rows if by_rows and self.row_access else None
+        return _Nest(strength.reduced(self.call.value), self.call.destination, self.core.isa).write(name, rows)
 
 
 class _Nest:
-    def __init__(self, call: Call) -> None:
-        self.call, self.writer = call, KernelWriter()
-        self.shape, anchor = call.destination.shape, expressions.anchor_of(call.value)
+    def __init__(self, value: Expression, destination: View, isa: str) -> None:
+        self.value, self.destination, self.isa, self.writer = value, destination, isa, KernelWriter()
+        self.shape, anchor = destination.shape, expressions.anchor_of(value)
         if anchor and not anchor.term:
             self.counters = anchors.counters(len(self.shape))
         else:
-            self.shape = views.coalesced(self.shape, [call.destination, *expressions.loads(call.value)])
+            self.shape = views.coalesced(self.shape, [destination, *self._varying(value)])
             self.counters = ["i"] if len(self.shape) == 1 else [f"i{axis}" for axis in range(len(self.shape))]
         self.spelled: dict[Expression, str] = {}
 
-    def write(self, name: str) -> KernelUse:
-        writer, destination = self.writer, self._walked(self.call.destination)
-        for counter, size in zip(self.counters, self.shape, strict=True):
-            limit = writer.parameter(f"size_{counter}", size)
-            writer.lines.append(f"for (int32_t {counter} = 0; {counter} < {limit}; ++{counter}) {{")
-        if anchor := expressions.anchor_of(self.call.value):
-            writer.lines.append(self._anchor(anchor))  # first, since its template has fixed names
-        value = self._value(self.call.value, "input" if self.call.reads else "constant", writer.lines)
-        if destination.is_dense and len(self.shape) > 1:
-            writer.lines.append(f"*output++ = {value};")
+    @staticmethod
+    def _varying(value: Expression) -> list[View]:
+        return [view for view in expressions.loads(value) if view.scalar is None]
+
+    def write(self, name: str, rows: int | None) -> KernelUse:
+        """With `rows`, the kernel takes only some of so many."""
+        writer, destination = self.writer, self._walked(self.destination)
+        sizes = [self.shape[0] // (rows or 1), *self.shape[1:]]
+        limits = [writer.parameter(f"size_{counter}", size) for counter, size in zip(self.counters, sizes, strict=True)]
+        if rows:
+            writer.take_rows()
+            limits[0] = f"(end - first) * {limits[0]}"
+        *outer, (counter, limit) = zip(self.counters, limits, strict=True)
+        writer.lines += (f"for (int32_t {x} = 0; {x} < {end}; ++{x}) {{" for x, end in outer)
+        body: list[str] = []
+        if anchor := expressions.anchor_of(self.value):
+            body.append(self._anchor(anchor))  # first, since its template has fixed names
+        has_vectors = self.isa == "mve" and self._suits_vectors(destination)
+        is_in_order = destination.is_dense and outer and not has_vectors
+        result = "*output++" if is_in_order else f"output[{writer.index('output', self.counters, destination.strides)}]"
+        value = self._value(self.value, "input" if self._varying(self.value) or anchor else "constant", body)
+        body.append(
+            f"{result} = ({C_TYPES[self.value.dtype]}){value};"
+            if self._is_number(self.value)
+            else f"{result} = {value};"
+        )
+        if has_vectors:
+            # The scalar loop takes the rest, or all if the compiler has no MVE.
+            lanes = vectors.VectorBody(writer, lambda view: self.spelled[view], self._is_dense)
+            loop = f"for (; {counter} < ({limit} & -{vectors.LANES}); {counter} += {vectors.LANES}) {{"
+            has_rest = sizes[-1] % vectors.LANES > 0
+            writer.lines += f"int32_t {counter} = 0;", "#if HAS_MVE", loop, *lanes.storing(self.value, result), "}"
+            writer.lines += (
+                "#endif" if has_rest else "#else",
+                f"for (; {counter} < {limit}; ++{counter}) {{",
+                *body,
+                "}",
+            )
+            writer.lines += [] if has_rest else ["#endif"]
         else:
-            writer.lines.append(f"output[{writer.index('output', self.counters, destination.strides)}] = {value};")
-        writer.lines += "}" * len(self.shape)
+            writer.lines += f"for (int32_t {counter} = 0; {counter} < {limit}; ++{counter}) {{", *body, "}"
+        writer.lines += "}" * len(outer)
         return writer.finish(name, destination)
+
+    def _suits_vectors(self, destination: View) -> bool:
+        if self.shape[-1] < 2 * vectors.LANES or destination.strides[-1] != 1 or not vectors.can_spell(self.value):
+            return False
+        return all(self._walked(view).strides[-1] in (0, 1) for view in self._varying(self.value))
+
+    def _is_dense(self, view: View) -> bool:
+        return view.scalar is None and self._walked(view).strides[-1] == 1
+
+    @staticmethod
+    def _is_number(node: Expression) -> bool:
+        return isinstance(node, View) and node.scalar is not None
 
     def _walked(self, view: View) -> View:
         """Gives a view the shape of the loops. That of a term keeps its last axis."""
-        walked = view.reshaped((*self.shape, *view.shape[len(self.call.destination.shape) :]))
+        walked = view.reshaped((*self.shape, *view.shape[len(self.destination.shape) :]))
         assert walked
         return walked
 
@@ -58,23 +134,27 @@ class _Nest:
 
     def _value(self, node: Expression, name: str, lines: list[str]) -> str:
         if isinstance(node, View):
-            return self._load(node, name)
+            if node not in self.spelled:
+                self.spelled[node] = self._load(node, name)
+            return self.spelled[node]
         if isinstance(node, Anchor):
             return "result"
         operands: Sequence[Expression] = node.operands
         return elementwise.spell(node, lambda at, name: self._operand(operands[at], name, lines), self.writer)
 
-    def _load(self, view: View, name: str) -> str:
+    def _load(self, view: View, name: str, counters: Sequence[str] = ("k",)) -> str:
         if view.scalar is not None:
-            variable = self.writer.parameter(name, view.scalar, view.dtype)
-            return f"({C_TYPES[view.dtype]}){variable}" if view is self.call.value else variable
+            return self.writer.parameter(name, view.scalar, view.dtype)
         walked, pointer = self._walked(view), self.writer.pointer(name, view)
-        counters = [*self.counters, "k"][: len(walked.shape)]
-        return f"{pointer}[{self.writer.index(pointer, counters, walked.strides)}]"
+        counters = [*self.counters, *counters][: len(walked.shape)]
+        return f"{pointer}[{self.writer.index(pointer, counters, walked.strides[: len(counters)])}]"
 
     def _anchor(self, anchor: Anchor) -> str:
         if not anchor.term:
             return anchors.indexing(anchor, self.writer)
-        lines, length = list[str](), next(expressions.loads(anchor.term)).shape[-1]
+        lines, length = list[str](), anchors.terms(anchor)
+        if self.isa != "scalar" and (factors := anchors.dense_factors(anchor)):
+            rows = [f"&{self._load(view, name, ())}" for view, name in zip(factors, ("left", "right"), strict=True)]
+            return anchors.dot_product(anchor, rows, self.writer)
         term = self._value(anchor.term, "input", lines)
         return anchors.reduction(anchor, length, lines, term, self.writer)

@@ -2,15 +2,25 @@
 
 import itertools
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+import jinja2
 import numpy as np
 
 from qpipe.worker.backends.standalone.views import Buffer, View
 
 C_TYPES = {"bool": "uint8_t", "int4": "int8_t", "int48": "int64_t", "fp32": "float"}
 C_TYPES |= {f"int{bits}": f"int{bits}_t" for bits in (8, 16, 32, 64)}
+SCRATCH = Buffer("scratch", "int8", ())
+"""This stands for the memory that a kernel has to itself."""
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent), undefined=jinja2.StrictUndefined, trim_blocks=True
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,9 @@ class Kernel:
     """These are its arguments. The last is the result."""
     parameters: tuple[CVariable, ...]
     body: str
+    routines: tuple[str, ...]
+    """It calls these C functions."""
+    takes_rows: bool
 
 
 @dataclass(frozen=True)
@@ -44,6 +57,8 @@ class KernelWriter:
         self._names: set[str] = set()
         self._parameters: dict[CVariable, int | float] = {}
         self._pointers: dict[tuple[Buffer, int], CVariable] = {}
+        self._routines: list[str] = []
+        self._takes_rows = False
 
     def name(self, wanted: str) -> str:
         numbered = (f"{wanted}{number}" for number in itertools.count(2))
@@ -65,6 +80,19 @@ class KernelWriter:
             self._pointers[key] = CVariable(self.name(wanted), f"const {C_TYPES[view.dtype]}")
         return self._pointers[key].name
 
+    def scratch(self) -> None:
+        self._pointers[SCRATCH, 0] = CVariable(self.name("scratch"), C_TYPES[SCRATCH.dtype])
+
+    def take_rows(self) -> None:
+        """Adds the arguments `first` and `end`."""
+        self._takes_rows = True
+
+    def routine(self, stem: str, text: str) -> str:
+        """Adds a C function, with a name in place of `$name`. Equal functions get equal names."""
+        name = f"{stem}_{zlib.crc32(text.encode()):08x}"
+        self._routines.append(_indented(text.replace("$name", name), 0))
+        return name
+
     def index(self, stem: str, counters: Sequence[str], strides: Sequence[int]) -> str:
         terms = (
             counter if stride == 1 else f"{counter} * {self.parameter(f'{stem}_stride_{counter}', stride)}"
@@ -75,9 +103,14 @@ class KernelWriter:
 
     def finish(self, name: str, destination: View) -> KernelUse:
         pointers = *self._pointers.values(), CVariable("output", C_TYPES[destination.dtype])
-        kernel = Kernel(name, pointers, tuple(self._parameters), _indented("\n".join(self.lines)))
+        body = _indented("\n".join(self.lines), 1)
+        kernel = Kernel(name, pointers, tuple(self._parameters), body, tuple(self._routines), self._takes_rows)
         places = *self._pointers, (destination.buffer, destination.offset)
         return KernelUse(kernel, places, tuple(self._parameters.values()))
+
+
+def render(template: str, /, **values: Any) -> str:
+    return _TEMPLATES.get_template(f"{template}.jinja").render(values, render=render)
 
 
 def c_number(value: int | float) -> str:
@@ -89,9 +122,12 @@ def c_number(value: int | float) -> str:
     return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
 
 
-def _indented(text: str) -> str:
-    lines, depth = [], 1
+def _indented(text: str, depth: int) -> str:
+    lines = []
     for line in filter(None, map(str.strip, text.splitlines())):
-        lines.append("  " * (depth - line.startswith("}")) + line)
-        depth += line.count("{") - line.count("}")
+        if line.startswith(("#", '"')):  # a directive, or assembly
+            lines.append(line if line.startswith("#") else "    " + line)
+        else:
+            lines.append("  " * (depth - line.startswith("}")) + line)
+            depth += line.count("{") - line.count("}")
     return "\n".join(lines)

@@ -9,14 +9,17 @@ import jinja2
 import numpy as np
 
 from qpipe import c_api
-from qpipe.c_api import literals
+from qpipe.c_api import literals as literals
 from qpipe.c_api.names import Naming
-from qpipe.facts import Origin
+from qpipe.facts import Origin as Origin
 from qpipe.worker.backends.standalone.kernels import functions
-from qpipe.worker.backends.standalone.kernels.functions import CFunction
-from qpipe.worker.backends.standalone.kernels.writer import C_TYPES, KernelUse
+from qpipe.worker.backends.standalone.kernels.functions import CFunction as CFunction
+from qpipe.worker.backends.standalone.kernels.writer import C_TYPES as C_TYPES
+from qpipe.worker.backends.standalone.kernels.writer import KernelUse as KernelUse
+from qpipe.worker.backends.standalone.output.calls import CallWriter
 from qpipe.worker.backends.standalone.output.weights import WeightStruct
-from qpipe.worker.backends.standalone.program import CompiledMethod, CompiledProgram, origins
+from qpipe.worker.backends.standalone.program import CompiledMethod, CompiledProgram
+from qpipe.worker.backends.standalone.program import origins as origins
 from qpipe.worker.backends.tosa.graph import Array
 
 _TEMPLATES = c_api.TEMPLATES.overlay(
@@ -28,8 +31,10 @@ _OF_LIBM = re.compile(r"\b(INFINITY|NAN|(ceil|cos|erf|exp|floor|log|pow|sin|sqrt
 class SourceWriter:
     def __init__(self, program: CompiledProgram) -> None:
         self._program, self.weights = program, WeightStruct()
-        self._functions = functions.functions(use for method in program.methods for use in method.uses)
-        self._kernels = "\n\n".join(map(str, self._functions.values()))
+        self._functions = functions.functions(use for x in program.methods for uses in x.uses for use in uses)
+        routines = dict.fromkeys(routine for kernel in self._functions for routine in kernel.routines)
+        self._kernels = "\n\n".join([*routines, *map(str, self._functions.values())])
+        self._chains: list[str] = []
         self.needs_libm = bool(_OF_LIBM.search(self._kernels))
         self._calls = [list(self._method_calls(method)) for method in program.methods]
         self._state = [
@@ -43,8 +48,12 @@ class SourceWriter:
 
     def render(self, naming: Naming, values: Mapping[str, Any]) -> dict[str, str]:
         """Gives the text of each file by its name. `values` describe the interface."""
+        helpers = functions.helpers("".join([self._kernels, *self._chains]))
         own = {
-            "helpers": functions.helpers(self._kernels),
+            "helpers": helpers,
+            "chains": self._chains,
+            "isa": self._program.isa,
+            "has_intrinsics": bool(re.search(r"q_s\d", "".join([self._kernels, *helpers]))),
             "kernels": self._kernels,
             "needs_libm": self.needs_libm,
             "has_floats": "float" in self._kernels,
@@ -55,20 +64,14 @@ class SourceWriter:
         return {name: _TEMPLATES.get_template(x).render({**values, **own}) for name, x in _templates(naming).items()}
 
     def _method_calls(self, method: CompiledMethod) -> Iterator[dict[str, str]]:
-        for call, use in zip(method.plan.calls, method.uses, strict=True):
-            layers, function = origins(call, method.graph), self._functions[use.kernel]
-            arguments = [*self._pointers(method, use, layers), *function.layer(use)]
-            yield {"layers": _comment(layers), "statement": _statement(function, arguments)}
-
-    def _pointers(self, method: CompiledMethod, use: KernelUse, layers: list[Origin]) -> Iterator[str]:
-        for variable, (buffer, start) in zip(use.kernel.pointers, use.pointers, strict=True):
-            if buffer.values is None:
-                offset = self._program.offset(method, buffer) + start * buffer.element_bytes
-                yield f"AT({C_TYPES[buffer.dtype]}, {offset})"
+        for number, chain in enumerate(method.plan.chains):
+            writer = CallWriter(self._program, method, number, self._functions, self.weights)
+            if chain.clocks:
+                self._chains.append(writer.by_rows())
+                statement = f"      chain_{len(self._chains)}(arena, weights);\n      break;"
+                yield {"layers": f"from {writer.comment(0)}, by rows", "statement": statement}
             else:
-                layer = literals.identifier(f"{layers[0].module or layers[0].op}" if layers else "", "layer")
-                member = self.weights.add(f"{layer}_{variable.name}", buffer.values)
-                yield f"weights->{member}" + (f" + {start}" if start else "")
+                yield {"layers": writer.comment(0), "statement": writer.whole()}
 
 
 def _templates(naming: Naming) -> dict[str, str]:
@@ -76,17 +79,6 @@ def _templates(naming: Naming) -> dict[str, str]:
     files = {naming.header: "model.h", f"{naming.stem}.c": "program.c"}
     files |= {f"{naming.stem}_{part}": part for part in ("api.h", "api.c", "program.h", "weights.c")}
     return {name: f"{template}.jinja" for name, template in files.items()}
-
-
-def _comment(layers: list[Origin]) -> str:
-    texts = dict.fromkeys(f"{x.op} in {x.module}" if x.module else x.op for x in layers)
-    return literals.comment(", ".join(texts) or "an input, an output or state")
-
-
-def _statement(function: CFunction, arguments: list[str]) -> str:
-    if function.may_fail:
-        return functions.wrapped(f"      return {function.name}(", arguments, ");")
-    return functions.wrapped(f"      {function.name}(", arguments, ");") + "\n      break;"
 
 
 def _period(values: Array) -> Array:
