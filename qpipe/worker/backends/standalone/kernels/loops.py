@@ -73,36 +73,32 @@ class _Nest:
             writer.take_rows()
             limits[0] = f"(end - first) * {limits[0]}"
         *outer, (counter, limit) = zip(self.counters, limits, strict=True)
-        writer.lines += (f"for (int32_t {x} = 0; {x} < {end}; ++{x}) {{" for x, end in outer)
-        body: list[str] = []
-        if anchor := expressions.anchor_of(self.value):
-            body.append(self._anchor(anchor))  # first, since its template has fixed names
         has_vectors = self.isa == "mve" and self._suits_vectors(destination)
         is_in_order = destination.is_dense and outer and not has_vectors
         result = "*output++" if is_in_order else f"output[{writer.index('output', self.counters, destination.strides)}]"
-        value = self._value(self.value, "input" if self._varying(self.value) or anchor else "constant", body)
-        body.append(
-            f"{result} = ({C_TYPES[self.value.dtype]}){value};"
-            if self._is_number(self.value)
-            else f"{result} = {value};"
-        )
+        inner = [f"for ({'' if has_vectors else f'int32_t {counter} = 0'}; {counter} < {limit}; ++{counter}) {{"]
+        inner += *self._body(result), "}"
         if has_vectors:
             # The scalar loop takes the rest, or all if the compiler has no MVE.
-            lanes = vectors.VectorBody(writer, lambda view: self.spelled[view], self._is_dense)
-            loop = f"for (; {counter} < ({limit} & -{vectors.LANES}); {counter} += {vectors.LANES}) {{"
-            has_rest = sizes[-1] % vectors.LANES > 0
-            writer.lines += f"int32_t {counter} = 0;", "#if HAS_MVE", loop, *lanes.storing(self.value, result), "}"
-            writer.lines += (
-                "#endif" if has_rest else "#else",
-                f"for (; {counter} < {limit}; ++{counter}) {{",
-                *body,
-                "}",
+            loop = vectors.VectorLoop(writer, self.spelled.__getitem__, self._is_dense).storing(
+                self.value, result, limit
             )
-            writer.lines += [] if has_rest else ["#endif"]
-        else:
-            writer.lines += f"for (int32_t {counter} = 0; {counter} < {limit}; ++{counter}) {{", *body, "}"
-        writer.lines += "}" * len(outer)
+            rest = [f"{counter} = {limit} & -{vectors.LANES};", "#endif", *inner]
+            loop += rest if sizes[-1] % vectors.LANES else ["#else", *inner, "#endif"]
+            inner = [f"int32_t {counter} = 0;", "#if HAS_MVE", *loop]
+        writer.lines += (
+            *(f"for (int32_t {x} = 0; {x} < {end}; ++{x}) {{" for x, end in outer),
+            *inner,
+            *"}" * len(outer),
+        )
         return writer.finish(name, destination)
+
+    def _body(self, result: str) -> list[str]:
+        anchor = expressions.anchor_of(self.value)
+        lines = [self._anchor(anchor)] if anchor else []  # first, since its template has fixed names
+        is_number = isinstance(self.value, View) and self.value.scalar is not None
+        value = self._value(self.value, "constant" if is_number else "input", lines)
+        return [*lines, f"{result} = {f'({C_TYPES[self.value.dtype]})' if is_number else ''}{value};"]
 
     def _suits_vectors(self, destination: View) -> bool:
         if self.shape[-1] < 2 * vectors.LANES or destination.strides[-1] != 1 or not vectors.can_spell(self.value):
@@ -111,10 +107,6 @@ class _Nest:
 
     def _is_dense(self, view: View) -> bool:
         return view.scalar is None and self._walked(view).strides[-1] == 1
-
-    @staticmethod
-    def _is_number(node: Expression) -> bool:
-        return isinstance(node, View) and node.scalar is not None
 
     def _walked(self, view: View) -> View:
         """Gives a view the shape of the loops. That of a term keeps its last axis."""

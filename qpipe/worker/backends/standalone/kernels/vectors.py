@@ -46,17 +46,27 @@ def _has_formula(node: Expression) -> bool:
     return node.op in _OF_ONE_VECTOR or (node.op in _OF_VECTORS and node.dtype == "int32")
 
 
-class VectorBody:
+class VectorLoop:
     """`element` spells a view's first lane, and `is_dense` tells whether the next lanes follow it or repeat it."""
 
     def __init__(self, writer: KernelWriter, element: Callable[[View], str], is_dense: Callable[[View], bool]) -> None:
         self._writer, self._element, self._is_dense = writer, element, is_dense
         self._lines: list[str] = []
+        self._pointers: dict[str, str] = {}
         self._spelled: dict[Expression, str] = {}
 
-    def storing(self, root: Expression, result: str) -> list[str]:
-        value = self._vector(root)
-        return [*self._lines, f"vstr{_WIDTHS[root.dtype]}q_s32(&{result}, {value});"]
+    def storing(self, root: Expression, result: str, count: str) -> list[str]:
+        """Spells the loop over all whole vectors among `count` elements."""
+        store = f"vstr{_WIDTHS[root.dtype]}q_s32({self._walking(f'{root.dtype}_t', result)}, {self._vector(root)});"
+        steps = "".join(f", {pointer} += {LANES}" for pointer in self._pointers)
+        loop = f"for (int32_t left = {count} / {LANES}; left > 0; --left{steps}) {{"
+        return [*self._pointers.values(), loop, *self._lines, store, "}"]
+
+    def _walking(self, c_type: str, element: str) -> str:
+        """With an index instead, GCC would compute each address by itself."""
+        name = self._writer.name("next")
+        self._pointers[name] = f"{c_type}* {name} = &{element};"
+        return name
 
     def _vector(self, node: Expression) -> str:
         if isinstance(node, Elementwise) and node.op == "CAST":
@@ -69,7 +79,9 @@ class VectorBody:
 
     def _load(self, view: View) -> str:
         element = self._element(view)
-        return f"vldr{_WIDTHS[view.dtype]}q_s32(&{element})" if self._is_dense(view) else f"vdupq_n_s32({element})"
+        if not self._is_dense(view):
+            return f"vdupq_n_s32({element})"
+        return f"vldr{_WIDTHS[view.dtype]}q_s32({self._walking(f'const {view.dtype}_t', element)})"
 
     def _operator(self, node: Expression) -> str:
         assert isinstance(node, Elementwise)
