@@ -102,6 +102,11 @@ KERNEL void copy_bytes(void* destination, const void* source, int32_t size) {
     memcpy(to, &a, 4), memcpy(to + 4, &b, 4), memcpy(to + 8, &c, 4), memcpy(to + 12, &d, 4);
   }
   size &= 15;
+#elif defined(__GNUC__)
+  typedef uint32_t __attribute__((may_alias)) Word;
+  if (((uintptr_t)to | (uintptr_t)from) % 4 == 0) {
+    for (; size >= 4; size -= 4, to += 4, from += 4) *(Word*)(void*)to = *(const Word*)(const void*)from;
+  }
 #endif
   while (size-- > 0) *to++ = *from++;
 #endif

@@ -26,9 +26,10 @@ class CoreModel:
         return COSTS[self.name]
 
     @property
-    def has_few_registers(self) -> bool:
-        """Tells whether its arithmetic reaches only eight."""
-        return self.name in ("cortex-m0", "cortex-m0plus", "cortex-m23")
+    def dialect(self) -> str:
+        """Names the assembly that it runs. The arithmetic of the smallest cores reaches only eight registers."""
+        is_small = self.name in ("cortex-m0", "cortex-m0plus", "cortex-m23")
+        return self.isa if self.isa != "scalar" else "thumb1" if is_small else "thumb2"
 
     @property
     def byte_copy(self) -> float:

@@ -10,10 +10,10 @@ from qpipe.worker.backends.standalone.device.thumb import Decoded, InstructionCl
 _C = InstructionClass
 _CLASSES = {
     r"pop": _C.RETURN,
-    r"push|vpush|vpop|ldm|ldrd|strd": _C.MULTIPLE,
+    r"push|vpush|vpop|ldm|stm|ldrd|strd": _C.MULTIPLE,
     r"ldr.*": _C.LOAD,
     r"str.*": _C.STORE,
-    r"sm.*|mls": _C.MULTIPLY_ADD,
+    r"sm.*|ml[as]": _C.MULTIPLY_ADD,
     r"b|bne": _C.BRANCH,
     r"le": _C.LOOP_END,
     r"v(ldr|str).*": _C.VECTOR_MEMORY,

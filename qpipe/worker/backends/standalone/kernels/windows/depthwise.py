@@ -81,6 +81,10 @@ class Depthwise(Microkernel):
         summed = self._summed if self.core.isa == "mve" else 2 if self.core.isa == "dsp" else 1
         return self._values(width=self.width, repeats=self.repeats, rest=self.rest, summed=summed)
 
+    def _assembly(self, stem: str, values: dict[str, Any]) -> str:
+        """A value is multiplied only once, so without an extension there is little that a compiler could lose."""
+        return "" if self.core.isa == "scalar" else super()._assembly(stem, values)
+
     def cycles(self, pixels: int) -> float:
         costs, groups = self.core.costs, len(self.groups)
         if self.core.isa == "scalar":

@@ -19,7 +19,7 @@ from qpipe.worker.backends.tosa.graph import Array
 
 _TILES = {
     "thumb1": ((1, 4),),
-    "scalar": ((2, 4), (1, 4)),
+    "thumb2": ((3, 2), (1, 4)),
     "dsp": ((3, 2), (2, 2), (1, 4), (1, 2)),
     "mve": ((2, 4), (1, 8), (1, 4)),
 }
@@ -27,6 +27,8 @@ _TILES = {
 _UNROLLED, _MOST_STRAIGHT = 4, 6
 """A loop takes the first so many blocks at a time. There is no loop for up to the second."""
 _CALL_CYCLES = 12
+_RESULT_CYCLES = 20
+"""Without an extension, C finishes each result, in about so many cycles."""
 _WIDENING = 1.5
 """Copying a value to the panel takes about so many cycles."""
 
@@ -37,10 +39,7 @@ def variants(layer: WindowLayer, core: CoreModel, *, shares: bool) -> list[Micro
     bits = next((bits for bits in (2, 4) if -(1 << bits - 1) <= least and most < 1 << bits - 1), 8)
     may_pair = (core.isa, bits, layer.input_size) == ("dsp", 8, 1)
     formats = [(bits, True), (bits, False)] if may_pair else [(bits, False), (8, False)]
-    tiles = (
-        (Gemm(layer, core, *tile, *format, shares) for format in formats)
-        for tile in _TILES["thumb1" if core.has_few_registers else core.isa]
-    )
+    tiles = ((Gemm(layer, core, *tile, *format, shares) for format in formats) for tile in _TILES[core.dialect])
     return list(filter(None, (next((x for x in each if x.is_exact), None) for each in tiles)))
 
 
@@ -79,8 +78,8 @@ class Gemm(Microkernel):
     @functools.cached_property
     def requantization(self) -> Requantization:
         assert self.layer.requantization
-        # Without MVE, a narrow weight is masked out at the top of a byte.
-        gains = np.arange(self.channels) % 2 * 8 if self.is_paired else 0 if self.core.isa == "mve" else 8 - self.bits
+        # For SXTB16, a narrow weight is masked out at the top of a byte.
+        gains = np.arange(self.channels) % 2 * 8 if self.is_paired else 8 - self.bits if self.core.isa == "dsp" else 0
         return self.layer.requantization.of(self.groups).gained(gains)
 
     @property
@@ -123,6 +122,8 @@ class Gemm(Microkernel):
         if self.core.isa == "mve":
             # A vector's bytes have a field for each of some channels.
             by_field = blocks.reshape(count, -1, fields, self.block).swapaxes(2, 3)
+        elif self.core.isa == "scalar":
+            by_field = blocks.swapaxes(2, 3)
         else:
             # A pair of channels has two words of halfwords. Narrow weights put the second word into the first's bytes.
             pairs = blocks[..., self._lanes].reshape(count, -1, 2, 2, 2)
@@ -135,13 +136,15 @@ class Gemm(Microkernel):
     @property
     def _lanes(self) -> list[int]:
         """SXTB16 widens the even bytes of a word, or the odd ones."""
-        return [0, 2, 1, 3] if self.core.isa == "dsp" and self.layer.input_size == 1 else [0, 1, 2, 3]
+        return [0, 2, 1, 3] if self.layer.input_size == 1 else [0, 1, 2, 3]
 
     def _tile(self, pixels: int) -> dict[str, Any]:
         blocks = self.depth // self.block
         loop = {"unrolled": _UNROLLED if blocks > _MOST_STRAIGHT else blocks, "loops": blocks > _MOST_STRAIGHT}
         skipped = -blocks % _UNROLLED if loop["loops"] else 0
         own = {"bits": self.bits, "is_paired": self.is_paired, "has_panel": self.has_panel, "block": self.block}
+        if self.core.isa == "scalar":
+            loop, skipped = {}, 0
         return self._values(pixels=pixels, skipped=skipped, shares=self.shares, **loop, **own)
 
     def cycles(self, pixels: int) -> float:
@@ -150,12 +153,13 @@ class Gemm(Microkernel):
 
     def _tile_cycles(self, pixels: int) -> float:
         costs, groups = self.core.costs, len(self.groups)
+        code = self._assembly("gemm", self._tile(pixels))
         if self.core.isa == "scalar":
-            step = (pixels + self.channels) * costs.further_load + pixels * self.channels * costs.multiply_add
-            return groups * self.depth * step
+            products = assembly.estimate(code, {"1": self.depth / self.block}, costs)
+            return _CALL_CYCLES + groups * (products + pixels * self.channels * _RESULT_CYCLES)
         trips = {"1": groups, "2": self.depth / self.block / _UNROLLED}
         widening = _WIDENING * pixels * self.depth * self.has_panel
-        return _CALL_CYCLES + widening + assembly.estimate(self._assembly("gemm", self._tile(pixels)), trips, costs)
+        return _CALL_CYCLES + widening + assembly.estimate(code, trips, costs)
 
     def statements(self, kernel: KernelWriter, counts: Collection[int], steps: tuple[int, int]) -> str:
         kernel.parameters(depth=self.depth)

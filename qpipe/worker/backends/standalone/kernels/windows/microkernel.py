@@ -92,6 +92,7 @@ class Microkernel(ABC):
         layer, scale = self.layer, self.requantization
         return own | {
             "isa": self.core.isa,
+            "dialect": self.core.dialect,
             "channels": self.channels,
             "stored": min(self.channels, layer.output_channels),
             "In": C_TYPES[layer.source.dtype],
@@ -105,7 +106,7 @@ class Microkernel(ABC):
         }
 
     def _assembly(self, stem: str, values: dict[str, Any]) -> str:
-        return "" if self.core.isa == "scalar" else writer.render(f"windows/{stem}_{self.core.isa}.s", **values)
+        return writer.render(f"windows/{stem}_{self.core.dialect}.s", **values)
 
     def _routine(self, kernel: KernelWriter, stem: str, values: dict[str, Any]) -> str:
         """Adds the micro-kernel to a program, and gives its name."""
