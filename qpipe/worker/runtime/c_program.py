@@ -126,16 +126,17 @@ class CProgram(Executable):
             for number, instruction in zip(
                 self._facts.calls(method), self._facts.only(method).instructions(), strict=True
             ):
-                require_ok(0 if self._interface.step(number) else _INDEX_ERROR)
-                self._show(instruction, self._facts, self._watcher)
+                self._watch(number, instruction, self._facts, self._watcher)
         else:
             self._interface.run(method)
         return list(map(_tensor, self._interface.read_outputs(method), own(self._signature.outputs, method)))
 
-    def _show(self, instruction: Instruction, facts: ProgramFacts, watcher: Watcher) -> None:
+    def _watch(self, number: int, instruction: Instruction, facts: ProgramFacts, watcher: Watcher) -> None:
+        """Makes a call, whose result may overwrite its operands."""
+        operands = [_tensor(self._interface.read(facts, x), x) for x in instruction.reads]
+        require_ok(0 if self._interface.step(number) else _INDEX_ERROR)
         if instruction.kernel and instruction.kernel.tensor:
-            tensors = *instruction.reads, *instruction.writes
-            watcher(instruction, [_tensor(self._interface.read(facts, x), x) for x in tensors])
+            watcher(instruction, [*operands, *(_tensor(self._interface.read(facts, x), x) for x in instruction.writes)])
 
 
 def _bytes(port: Port) -> int:
