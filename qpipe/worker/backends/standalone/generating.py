@@ -1,6 +1,5 @@
 """Generates a program's C, links it for its core, and measures that firmware."""
 
-import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -48,19 +47,16 @@ def generate(job: Generate, out: Path) -> ProgramFacts:
     isa = "dsp" if job.isa == "mve" and not has_qemu else job.isa
     tuning = Tuning(CoreModel(job.core, isa), job.optimise)
     facts = _built(job, graphs, tuning, out)
-    # Only a run shows the stack, and so what a budget leaves for the arena.
-    while (limit := _arena_limit(job, facts)) < min(facts.ram_bytes, tuning.arena_bytes or math.inf):
-        if job.optimise == "size" or facts.ram_bytes > (tuning.arena_bytes or math.inf):
-            break
-        facts = _built(job, graphs, tuning := replace(tuning, arena_bytes=int(limit)), out)
+    # Only a run shows the stack, and so what a budget leaves for the arena. Another program has another stack.
+    limit = facts.ram_bytes if job.optimise != "size" else 0
+    while facts.ram_bytes <= limit and (room := _room_for_arena(job, facts)) < facts.ram_bytes:
+        facts = _built(job, graphs, replace(tuning, arena_bytes=(limit := room)), out)
     return facts
 
 
-def _arena_limit(job: Generate, facts: ProgramFacts) -> float:
-    limits = [
-        x for x in (job.most_ram, job.most_total_ram and job.most_total_ram - facts.runtime_ram_bytes) if x is not None
-    ]
-    return max(min(limits, default=math.inf), 1)
+def _room_for_arena(job: Generate, facts: ProgramFacts) -> int:
+    budgets = (job.most_ram, 0), (job.most_total_ram, facts.runtime_ram_bytes)
+    return min((most - rest for most, rest in budgets if most is not None), default=facts.ram_bytes)
 
 
 def _built(job: Generate, graphs: Sequence[MethodGraph], tuning: Tuning, out: Path) -> ProgramFacts:
