@@ -38,7 +38,7 @@ def standalone(core=M4, **keys):
 class Compiled:
     """A graph as C in a folder of its own."""
 
-    def __init__(self, graph, folder="c", core=M4, **tuning):
+    def __init__(self, graph, folder="c", core=M4, isa=None, **tuning):
         self.block = block = Graph.read(graph.serialized()).main
         sides = [[self._tensor(at, name) for at, name in enumerate(side)] for side in (block.inputs, block.outputs)]
         inputs, outputs = ([Port(name=f"x{x.id}", shape=x.shape, dtype=x.dtype) for x in side] for side in sides)
@@ -51,7 +51,7 @@ class Compiled:
             None,
             "a test",
             FirmwareSpec(),
-            Tuning(CoreModel(core, CORES[core][-1]), **tuning),
+            Tuning(CoreModel(core, isa or CORES[core][-1]), **tuning),
         )
         self.facts, self.sources, self.text = generated.facts, generated.write(Path(folder)), Path(folder, "model.c")
 

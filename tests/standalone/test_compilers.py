@@ -1,6 +1,7 @@
 """The generated C is clean, and gives the same bits under every compiler and on another architecture."""
 
 import io
+import random
 import subprocess
 from pathlib import Path
 
@@ -13,8 +14,9 @@ from qpipe.host import clang
 from qpipe.worker.backends.standalone.device.cpus import CPUS
 from qpipe.worker.runtime.machine import HEADERS, Processor
 from tests.firmware.toolchain import output, tool
-from tests.standalone.support import M0, M4, M55, WARNINGS, Compiled, needs_qemu, random_graph
+from tests.standalone.support import M0, M3, M4, M55, WARNINGS, Compiled, needs_qemu, random_graph
 from tests.zoo.tosa_kernels import GRAPHS
+from tests.zoo.window_layers import EdgeLayers, random_layer, random_network
 
 pytestmark = pytest.mark.slow
 GCC = "arm-none-eabi-gcc"
@@ -56,12 +58,34 @@ def test_every_compiler_and_level_gives_the_same_bits_without_a_warning(kind, co
     assert all(other == found[0] for other in found)
 
 
+@pytest.mark.parametrize("core", [M0, M3, M4, pytest.param(M55, marks=needs_qemu)])
+@pytest.mark.parametrize("compiler", [None, GCC])
+def test_the_assembly_builds_at_every_level_with_or_without_a_frame_pointer(compiler, core):
+    tool(GCC, "--version")
+    f, draw = EdgeLayers(), random.Random(0)
+    graph = f.graph(random_network(f, draw), *(random_layer(f, draw) for _ in range(10)))
+    compiled, found = Compiled(graph, core=core, optimise="size"), []
+    for flags in ("-O0", "-O1 -fomit-frame-pointer", "-O3 -fno-omit-frame-pointer", "-Os -fno-omit-frame-pointer"):
+        with compiled.emulator(core, compiler, *flags.split(), *WARNINGS) as emulator:
+            found.append(compiled.results(emulator))
+    assert all(other == found[0] for other in found)
+    assert compiled.emulated(core, compiler).fault is None
+
+
+def test_a_compiler_without_the_extension_takes_the_twins_and_says_so():
+    tool(GCC, "--version")
+    compiled = Compiled(GRAPHS["int8"](), core=M55)
+    assert compiled.emulated(M4, GCC).fault is None
+    assert "several times slower" in tool(GCC, "-mcpu=cortex-m55", "-fsyntax-only", compiled.text).stderr
+
+
 @pytest.mark.parametrize("core", CPUS)
 def test_every_core_runs_float_and_integer_kernels(core):
     if not CPUS[core].unicorn:
         tool("qemu-system-arm", "--version")
+    name, _, without = core.partition("+")
     for kind in ("float", "int16"):
-        found = Compiled(GRAPHS[kind](), kind).emulated(core, None, *WARNINGS)
+        found = Compiled(GRAPHS[kind](), kind, name, "scalar" if without else None).emulated(core, None, *WARNINGS)
         assert (found.fault, found.cases) == (None, 5)
 
 
@@ -70,9 +94,14 @@ def test_newlibs_functions_are_within_the_tolerance():
     assert Compiled(GRAPHS["float"]()).emulated(M0, GCC, *WARNINGS).fault is None
 
 
-@pytest.mark.parametrize("kind", [*GRAPHS, *range(6)])
+@pytest.mark.parametrize("kind", [*GRAPHS, *range(6), M3, M4, M55])
 def test_the_sanitizers_find_nothing(kind):
-    compiled = Compiled(GRAPHS[kind]() if kind in GRAPHS else random_graph(kind))
+    if kind in CPUS:
+        f, draw = EdgeLayers(1), random.Random(1)
+        graph = f.graph(random_network(f, draw), *(random_layer(f, draw) for _ in range(20)))
+        compiled = Compiled(graph, core=kind, optimise="size")
+    else:
+        compiled = Compiled(GRAPHS[kind]() if kind in GRAPHS else random_graph(kind))
     method = compiled.facts.main
     reads = (f"fread(model_input_{at}(), MODEL_INPUT_{at}_BYTES, 1, stdin)" for at in range(len(method.inputs)))
     writes = (f"fwrite(model_output_{at}(), MODEL_OUTPUT_{at}_BYTES, 1, stdout);" for at in range(len(method.outputs)))
