@@ -54,6 +54,10 @@ class Firmware(Facts):
     """The names of its functions begin with this."""
     files: list[str]
     needs_libm: bool
+    needs_driver: bool = False
+    """It calls Arm's driver for an Ethos-U."""
+    weights_file: str | None = None
+    """This one of `files` has the weights, if they are not part of the C."""
     static_bytes: int = 0
     """This is all of its RAM but the stack."""
     stack_bytes: int = 0

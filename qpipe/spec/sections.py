@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -25,7 +25,8 @@ from qpipe.spec.quantizer_section import QuantizerSpec, Recover, Rule
 from qpipe.spec.target_section import TargetSpec
 
 Goal = Literal["cycles", "ram", "flash"]
-Output = Literal["c-array", "c-api", "model-pte-header", "bundled", "etrecord", "html", "junit"]
+Package = Literal["zephyr", "cmsis-pack", "arduino"]
+Output = Literal["c-array", "c-api", "model-pte-header", "bundled", "etrecord", "html", "junit", "validation", Package]
 
 
 def _file_name(name: str) -> str:
@@ -236,6 +237,8 @@ class FirmwareSpec(Section):
     compiler: Command | None = None
     """For a standalone program, this compiler links the firmware that is measured and run, such as `arm-none-eabi-gcc`.
     By default it is the clang that qpipe installs."""
+    weights: Annotated[Literal["embedded", "separate"], Lower] = "embedded"
+    """A standalone program's weights are part of its C, or a file whose address firmware passes to `init`."""
     section: LinkerSection | None = None
     """The program's array, or a standalone program's weights, go into this linker section."""
     alignment: Literal[16, 32, 64, 128, 256, 512, 1024, 2048, 4096] = 16
@@ -360,6 +363,13 @@ class Spec(Section):
             if self.target.is_standalone and output in ("model-pte-header", "bundled", "etrecord"):
                 hint = "remove it, or build with `runtime: executorch`"
                 raise Invalid(f"{output} is for a .pte, and a standalone program is C", hint, ("outputs", index))
+            if not self.target.is_standalone and output in get_args(Package):
+                raise Invalid(
+                    f"{output} is for a standalone program", "set target.runtime to standalone", ("outputs", index)
+                )
+        if self.firmware.weights == "separate" and not self.target.is_standalone:
+            hint = "set target.runtime to standalone; a .pte is a file of its own already"
+            raise Invalid("only a standalone program has separate weights", hint, ("firmware", "weights"))
 
     def _can_have_interface(self, target: targets.Target) -> None:
         possible = (*target.io, *self.target.family.converted_io)
