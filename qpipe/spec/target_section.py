@@ -49,7 +49,7 @@ class TargetSpec(Section):
     def kind(self) -> targets.Target:
         if not (found := targets.find(self.name)):
             raise Invalid(f'unknown target "{self.name}"', suggest(self.name, targets.targets()), ("name",))
-        if not (adopted := targets.under(self.runtime, found)):
+        if not (adopted := targets.under("standalone" if self.is_standalone else "executorch", found)):
             hint = "choose a Cortex-M, or remove the runtime"
             raise Invalid(f"{self.name} has no {self.runtime} runtime", hint, ("runtime",))
         return adopted
@@ -57,7 +57,7 @@ class TargetSpec(Section):
     @property
     def is_standalone(self) -> bool:
         """Tells whether the program is plain C, and not a .pte."""
-        return self.runtime != "executorch"
+        return self.runtime == "standalone"
 
     @property
     def family(self) -> Family:
