@@ -1,6 +1,7 @@
 """Turns a finished build into files. It starts no job, so nothing here can change the verdict."""
 
 from pathlib import Path
+from typing import get_args
 
 from qpipe import jobs
 from qpipe.c_api import names
@@ -13,6 +14,7 @@ from qpipe.pipeline.builder import Build
 from qpipe.report.assemble import assemble
 from qpipe.report.builds import LOG
 from qpipe.report.documents import REJECTED, REPORT, Report
+from qpipe.spec.sections import Package
 
 _DUMP = ".graph.txt"
 
@@ -27,6 +29,7 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     files = _program_files(build) if steps.serialize in build.results else {}
     if verdict.passed:
         files |= _firmware_files(build)
+        files |= _packages(build, files)
     prefix = "" if verdict.passed else f"{REJECTED}/"
     views = {"html": "report.html", "junit": "junit.xml"}
     written = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]
@@ -89,3 +92,11 @@ def _firmware_files(build: Build) -> dict[str, Content]:
     if "etrecord" in spec.outputs:
         files[f"{spec.name}.etrecord"] = Stored.at(build.folder(steps.lower) / jobs.ETRECORD)
     return files
+
+
+def _packages(build: Build, files: dict[str, Content]) -> dict[str, Content]:
+    if set(get_args(Package)).isdisjoint(build.spec.outputs):
+        return {}
+    from qpipe.outputs import packages
+
+    return packages.render(build.evidence, files)
