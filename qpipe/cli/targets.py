@@ -2,10 +2,11 @@ from qpipe.cli import _common as cli
 
 
 def targets(as_json: cli.Json = False) -> None:
-    """List the targets and the presets."""
+    """List the targets, the boards and the presets."""
     from qpipe import targets
     from qpipe.report.views import terminal
     from qpipe.spec import merging
+    from qpipe.spec.boards import boards
 
     rows = [
         {
@@ -20,9 +21,21 @@ def targets(as_json: cli.Json = False) -> None:
         {"name": name, "about": file.read_text().partition("\n")[0].lstrip("# ")}
         for name, file in merging.presets().items()
     ]
+    known = [
+        {
+            "name": x.name,
+            "target": x.target["name"],
+            "clock": x.target.get("clock"),
+            "flash": x.budget.get("flash"),
+            "total_ram": x.budget.get("total_ram"),
+        }
+        for x in boards().values()
+    ]
     if as_json:
-        cli.show_json({"format": 1, "targets": rows, "presets": presets})
+        cli.show_json({"format": 1, "targets": rows, "boards": known, "presets": presets})
         return
     cells = [(row["name"], *(" ".join(row[key]) for key in ("schemes", "io", "options"))) for row in rows]
     cli.show(terminal.table([("target", "quantizer", "io", "options"), *cells], header=True).append("\n"))
+    cells = [tuple(value or "" for value in board.values()) for board in known]
+    cli.show(terminal.table([("init --board", "target", "clock", "flash", "RAM"), *cells], header=True).append("\n"))
     cli.show(terminal.table([("extends", ""), *((f"preset:{x['name']}", x["about"]) for x in presets)], header=True))
