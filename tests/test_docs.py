@@ -58,10 +58,10 @@ def test_commands(cli, page):
 
 
 @pytest.mark.slow
-def test_the_tutorial_ends_with_a_main_that_classifies(cli):
+def test_the_tutorials_main_classifies_under_both_runtimes(cli):
     follow(cli, "docs/tutorial.md")
     assert np.load("evaluation.npz")["label"][0] == 6
-    assert run_on_the_host("main.c", Path("build/digits"), "digits") == "6\n"
+    assert run_on_the_host("main.c", Path("npu"), "digits") == "6\n"
 
 
 def test_make_demo_builds_the_digits():
