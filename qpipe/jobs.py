@@ -20,7 +20,7 @@ from qpipe.spec.quantizer_section import QuantizerSpec, Rule
 from qpipe.spec.sections import DataSpec, FirmwareSpec, ModelSpec, Preprocess
 from qpipe.spec.target_section import Optimise
 from qpipe.targets import Capabilities
-from qpipe.targets.base import CompilerSettings
+from qpipe.targets.base import CompilerSettings, NpuSetting
 
 F = TypeVar("F", bound=Facts)
 
@@ -83,6 +83,8 @@ class Profile(Settings):
     words: tuple[str, ...] = ()
     """The family adds these traits."""
     capabilities: Capabilities = Capabilities()
+    cpu: "Profile | None" = None
+    """In a standalone program, this backend takes what the NPU's leaves."""
 
     @property
     def traits(self) -> frozenset[str]:
@@ -241,9 +243,15 @@ class QuickSerialize(Serialize):
         return Serialize.function()
 
 
+class CompileStreams(Serialize):
+    """Without `probe`, it gives streams that will not ship, and does not check them."""
+
+
 class Generate(Job):
     processes = 2
     lower: Input
+    streams: Input | None
+    npu: NpuSetting | None
     samples: Input
     feeds: Input | None
     profile: Profile
@@ -361,6 +369,7 @@ class SourceProgram(Settings):
     symbol: str
     signature: ProgramSignature
     """It has all methods, on which the names of functions depend."""
+    delegates: list[str] = []
 
 
 class Infer(Job):

@@ -61,7 +61,7 @@ def _fallbacks(method: Method, target: Target) -> Iterator[Instruction]:
     for call in method.instructions:
         tensors = [*call.reads, *call.writes]
         at_edge = any(tensor.base in edges for tensor in tensors)
-        if call.kernel and call.kernel.in_float:
+        if call.kernel and (call.kernel.in_float or (target.delegates and call.kernel.on_cpu)):
             yield call
         if not call.namespace or call.is_primitive:
             continue
@@ -112,7 +112,8 @@ def _finding(calls: list[Instruction], evidence: Evidence) -> Finding:
     kernels = list(dict.fromkeys(origin.op if x.kernel and origin else plain_name(x.name) for x in calls))
     op = origin.op if origin and origin.op != "input" else kernels[0]
     subject = op if kernels == [op] else f"{op} (as {', '.join(kernels)})"
-    in_float = bool(calls[0].kernel) or any(x.is_float for call in calls for x in (*call.reads, *call.writes))
+    has_floats = any(x.is_float for call in calls for x in (*call.reads, *call.writes))
+    in_float = bool(calls[0].kernel.in_float) if calls[0].kernel else has_floats
     splits = ", splitting the delegated work in two" if _splits(calls[0], program.only(calls[0].method).main) else ""
     refusal = _refusal(calls, evidence) or f"{evidence.target.name} has no integer form of it, as it is used here"
     heavy = MATRIX_PRODUCTS.intersection(kernels) or any(call.op in program.without_kernel for call in calls)

@@ -28,6 +28,8 @@ class GeneratedCall(Facts):
     parts: list[CallPart]
     in_float: list[Origin] = []
     """It computes these in float, though the spec does not ask for that."""
+    on_cpu: list[Origin] = []
+    """It computes these, which an NPU's target should not leave to the CPU unless the spec asks for that."""
     tensor: str | None
     """After the call, its result holds this tensor of the TOSA graph. It is None if later calls write more of it."""
     leads: list[int | None]

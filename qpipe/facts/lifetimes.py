@@ -48,7 +48,7 @@ def lives(method: Method) -> list[Life]:
     given = list(known)
     for call in method.instructions:
         names = {x.id: name for name, x in call.tensors.items() if name.endswith("scratch")}
-        names |= {x.id: "scratch" for x in call.writes[1:] if call.kernel}
+        names |= {x.id: "scratch" for x in call.writes[1:] if call.kernel and call.delegate is None}
         for x in call.writes:
             known.setdefault(x.base, (x, f"the {names.get(x.id, 'result')} of {call.name}", call))
     accesses = [Access([x.base for x in call.reads], [x.base for x in call.writes]) for call in method.instructions]

@@ -184,7 +184,9 @@ class LowerFacts(ProgramSignature):
 
     def placement(self, call: Instruction) -> Placement | None:
         if call.kernel:
-            return Placement(origins=list(dict.fromkeys([*call.kernel.in_float, *call.kernel.origins])))
+            return Placement(
+                origins=list(dict.fromkeys([*call.kernel.in_float, *call.kernel.on_cpu, *call.kernel.origins]))
+            )
         return self.further_placements.get(call.method, self.placements).get(call.index)
 
     def origins(self, calls: Iterable[Instruction]) -> list[Origin]:

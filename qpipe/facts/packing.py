@@ -26,11 +26,14 @@ class Allocation:
     """It may overlap each of these neighbours, if it starts at least so many bytes before it."""
 
 
-def pack(allocations: Sequence[Allocation], bound: int) -> tuple[list[int], int]:
-    """Gives the offsets and the arena's size. It tries first fit in one order after another, until `bound` is met."""
+def pack(allocations: Sequence[Allocation], bound: int, first: Sequence[int] = ()) -> tuple[list[int], int]:
+    """Gives the offsets and the arena's size. It tries first fit in one order after another, until `bound` is met.
+
+    Each order begins with the allocations in `first`.
+    """
     best = None
     for order in _orders(allocations):
-        offsets, size = _first_fit(allocations, order)
+        offsets, size = _first_fit(allocations, list(dict.fromkeys([*first, *order])))
         if best is None or size < best[1]:
             best = offsets, size
         if size <= bound:

@@ -338,7 +338,9 @@ class ProgramFacts(Facts):
     def cpu_operators(self) -> int:
         """Counts the calls of kernels, without conversions to and from float."""
         operators = self.operators
-        return sum(bool(call.kernel or call.op in operators) and not call.converts for call in self.instructions())
+        return sum(
+            bool(x.kernel or x.op in operators) and not x.converts for x in self.instructions() if x.delegate is None
+        )
 
     @property
     def arenas(self) -> list[int]:
@@ -383,7 +385,7 @@ class ProgramFacts(Facts):
     def runtime_ram_bytes(self) -> int:
         """Returns what the allocators add to `ram_bytes` on a 32-bit core, or in plain C the stack and variables."""
         if self.firmware:
-            return max(self.firmware.static_bytes - self.ram_bytes, 0) + self.firmware.stack_bytes
+            return max(self.firmware.static_bytes - self.arena_bytes, 0) + self.firmware.stack_bytes
         allocators = self.allocators(32)
         counted = self.ram_bytes - self.fast_scratch_bytes if self.overlay else self.scratch_bytes
         return allocators.method + max(allocators.temporary - counted, 0)
@@ -412,5 +414,11 @@ class ProgramFacts(Facts):
         return max((method.cost.cycles for method in self.methods if method.cost), default=None)
 
     def latency_ms(self, target: TargetSpec) -> float | None:
-        cycles = self.cpu_cycles or self.npu_cycles
+        cycles = (self.cpu_cycles or 0) + (self.npu_cycles or 0)
         return cycles / target.clock * 1000 if cycles and target.clock else None
+
+
+class CompiledStreams(Facts):
+    """Describes the .pte from which a standalone program takes its NPU's command streams."""
+
+    program: ProgramFacts

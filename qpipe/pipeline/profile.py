@@ -17,4 +17,16 @@ def for_quantizing(spec: Spec) -> Profile:
 
 
 def for_lowering(spec: Spec) -> Profile:
-    return for_quantizing(spec).model_copy(update={"isa": spec.target.family.lowers_for(spec.target)})
+    return for_quantizing(spec).model_copy(
+        update={
+            "cpu": for_generating(spec) if spec.target.is_standalone and spec.target.kind.npu else None,
+            "isa": spec.target.family.lowers_for(spec.target),
+        }
+    )
+
+
+def for_generating(spec: Spec) -> Profile:
+    """Gives the profile of the core that runs a standalone program's C, which may sit beside an NPU."""
+    target = spec.target
+    core = target.model_copy(update={"name": target.core}) if target.kind.npu else target
+    return for_quantizing(spec.model_copy(update={"target": core}))

@@ -20,7 +20,7 @@ from qpipe.facts.numerics import (
     Written,
 )
 from qpipe.facts.precision import RankingFacts, RecoveryFacts
-from qpipe.facts.program import ProgramFacts
+from qpipe.facts.program import CompiledStreams, ProgramFacts
 from qpipe.fixes import catalog
 from qpipe.host import clang, qemu, shim
 from qpipe.jobs import Artifact, Job, Profile
@@ -157,7 +157,7 @@ def _serializing(spec: Spec) -> dict[str, Any]:
         "profile": target,
         "compiler": spec.target.family.compiler_settings(spec.target),
         "fixes": catalog.select(spec, target, "compiled", "vela", "program"),
-        "overlay": spec.firmware.overlay,
+        "overlay": spec.firmware.overlay and not spec.target.is_standalone,
     }
 
 
@@ -165,7 +165,8 @@ def _generating(request: Request, **parents: Any) -> Job:
     spec, target = request.spec, request.spec.target
     compiler, budget = spec.firmware.compiler, request.budget
     return jobs.Generate(
-        profile=profile.for_lowering(spec),
+        profile=profile.for_generating(spec),
+        npu=target.family.npu_setting(target),
         naming=Naming.of(spec),
         target=target.name,
         core=target.core,
@@ -184,14 +185,28 @@ def _generating(request: Request, **parents: Any) -> Job:
 _LOWERED: dict[str, Any] = {"samples": calibration, "lower": lower, "feeds": feeds}
 
 
-@step("serialize", ProgramFacts, probe=probe, **_LOWERED)
+def _is_standalone_with_npu(spec: Spec) -> bool:
+    return spec.target.is_standalone and _delegate(spec).has_streams
+
+
+@step("serialize", CompiledStreams, wanted=_is_standalone_with_npu, probe=probe, lower=lower)
+def streams(request: Request, **parents: Any) -> Job:
+    return jobs.CompileStreams(**_serializing(request.spec), **parents)
+
+
+@step("serialize", CompiledStreams, wanted=_is_standalone_with_npu, lower=lower)
+def unchecked_streams(request: Request, **parents: Any) -> Job:
+    return jobs.CompileStreams(probe=None, **_serializing(request.spec), **parents)
+
+
+@step("serialize", ProgramFacts, probe=probe, streams=streams, **_LOWERED)
 def serialize(request: Request, probe: Artifact | None, **parents: Any) -> Job:
     if request.spec.target.is_standalone:
         return _generating(request, **parents)
     return jobs.Serialize(probe=probe, lower=parents["lower"], **_serializing(request.spec))
 
 
-@step("serialize", ProgramFacts, **_LOWERED)
+@step("serialize", ProgramFacts, streams=unchecked_streams, **_LOWERED)
 def estimate(request: Request, **parents: Any) -> Job:
     if request.spec.target.is_standalone:
         return _generating(request, **parents)
@@ -215,7 +230,7 @@ def _is_emulated(spec: Spec) -> bool:
 
 @step("verify", EmulationFacts, wanted=_is_emulated, samples=calibration, lower=lower, program=serialize)
 def emulate(request: Request, **parents: Any) -> Job:
-    return jobs.Emulate(profile=profile.for_lowering(request.spec), **parents)
+    return jobs.Emulate(profile=profile.for_generating(request.spec), **parents)
 
 
 def _needs_confirming(spec: Spec) -> bool:

@@ -88,9 +88,7 @@ def _work(evidence: Evidence, method: str) -> Iterator[Metric]:
     yield "cpu_operators", program.cpu_operators, f"{_FILE}, without conversions to and from float"
     yield "macs", work.macs(program), f"{_FILE}: the convolutions and matrix products outside any delegate"
     yield "copied_bytes", work.copied_bytes(program), f"{_FILE}: the results of CPU kernels that only move data"
-    summed = f"{targets.estimator(x.backend for x in program.delegates)}'s estimate, summed over the partitions"
-    for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes") if program.estimates else ():
-        yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), summed
+    yield from _estimates(program)
     yield (
         "latency_ms",
         program.latency_ms(evidence.target),
@@ -98,9 +96,23 @@ def _work(evidence: Evidence, method: str) -> Iterator[Metric]:
     )
 
 
+def _estimates(program: ProgramFacts) -> Iterator[Metric]:
+    summed = f"{targets.estimator(x.backend for x in program.delegates)}'s estimate, summed over the partitions"
+    for field in ("cycles", "macs", "sram_bytes", "flash_bytes", "dram_bytes") if program.estimates else ():
+        yield f"npu_{field}", sum(getattr(estimate, field) for estimate in program.estimates), summed
+
+
+def _scratch(program: ProgramFacts, source: str) -> Iterator[Metric]:
+    if program.estimates:
+        tool = targets.estimator(x.backend for x in program.delegates)
+        yield "npu_scratch_bytes", program.scratch_bytes, f"{source}; the largest of any partition"
+        yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, f"{tool}; the largest of any partition"
+
+
 def _work_of_firmware(program: ProgramFacts, firmware: Firmware, target: TargetSpec) -> Iterator[Metric]:
     cost = program.main.cost
-    yield "delegates", 0, _SOURCES
+    yield "delegates", len(program.delegates), _SOURCES
+    yield from _estimates(program)
     yield "cpu_operators", program.cpu_operators, f"{_SOURCES}: its calls of kernels"
     yield "macs", work.macs(program), f"{_SOURCES}: its convolutions and matrix products"
     yield "copied_bytes", work.copied_bytes(program), f"{_SOURCES}: the results of kernels that only move data"
@@ -111,14 +123,24 @@ def _work_of_firmware(program: ProgramFacts, firmware: Firmware, target: TargetS
     )
     model = f"an estimate: those instructions at the costs of a {target.core}, without wait states"
     yield "cpu_cycles", program.cpu_cycles, model
-    yield "latency_ms", program.latency_ms(target), "an estimate: cpu_cycles at the clock"
+    yield (
+        "latency_ms",
+        program.latency_ms(target),
+        f"an estimate: cpu_cycles{' and npu_cycles' * bool(program.delegates)} at the clock",
+    )
 
 
 def _memory_of_firmware(program: ProgramFacts, firmware: Firmware, target: TargetSpec) -> Iterator[Metric]:
     linked = f"the firmware as linked for a {firmware.cpu} by {firmware.compiler}"
+    linked += ", without the NPU's driver" * firmware.needs_driver
+    yield from _scratch(program, _SOURCES)
     yield "flash_bytes", program.bytes, f"the code and constants of {linked}"
     yield "arena_bytes", program.arena_bytes, _SOURCES
-    yield "ram_bytes", program.ram_bytes, f"{_SOURCES}: its arena"
+    yield (
+        "ram_bytes",
+        program.ram_bytes,
+        f"{_SOURCES}: its arena" + ", and the fast scratch" * bool(program.fast_scratch_bytes),
+    )
     yield "stack_bytes", firmware.stack_bytes, f"the deepest on {firmware.emulator}, on a calibration sample"
     yield "runtime_ram_bytes", program.runtime_ram_bytes, "stack_bytes, and the variables besides the arena"
     yield "total_ram_bytes", program.total_ram_bytes(target), f"stack_bytes, and the static memory of {linked}"
@@ -147,6 +169,4 @@ def _memory(evidence: Evidence) -> Iterator[Metric]:
     if program.heap_user:
         total += f"; without the heap that {program.heap_user} takes"
     yield "total_ram_bytes", program.total_ram_bytes(evidence.target), total
-    if program.estimates:
-        yield "npu_scratch_bytes", program.scratch_bytes, f"{_FILE}; the largest of any partition"
-        yield "npu_fast_scratch_bytes", program.fast_scratch_bytes, f"{tool}; the largest of any partition"
+    yield from _scratch(program, _FILE)

@@ -139,8 +139,7 @@ class KernelLibrary:
         return op.startswith(f"{self.namespace}::")
 
 
-@dataclass(frozen=True)
-class NpuSetting:
+class NpuSetting(BaseModel):
     """Says what a program was compiled for, and what firmware therefore has to be configured for."""
 
     name: str

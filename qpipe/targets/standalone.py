@@ -23,7 +23,7 @@ class StandaloneFamily(Family):
 
     def adopt(self, target: Target) -> Target | None:
         if target.chip not in CORES:
-            return None
+            return target if target.npu else None  # an NPU keeps its own backend, and its core gets this one
         return dataclasses.replace(
             target,
             family=self.name,

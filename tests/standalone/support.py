@@ -53,7 +53,8 @@ class Compiled:
             FirmwareSpec(),
             Tuning(CoreModel(core, isa or CORES[core][-1]), **tuning),
         )
-        self.facts, self.sources, self.text = generated.facts, generated.write(Path(folder)), Path(folder, "model.c")
+        self.facts, self.text = generated.facts, Path(folder, "model.c")
+        self.sources = [file for file in generated.write(Path(folder)) if file.suffix == ".c"]
 
     def _tensor(self, id, name):
         shape, dtype = list(self.block.tensors[name].shape), numpy_type(self.block.tensors[name].dtype).name

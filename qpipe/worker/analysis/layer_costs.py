@@ -15,7 +15,7 @@ def by_layer(program: ProgramFacts, layers: Sequence[Layer]) -> dict[str, dict[s
         lives = lifetimes.lives(method)
         latest = next((layer.id for layer in layers if layer.members[0].method == method.name), None)
         for call in method.instructions:
-            if not (call.kernel and call.kernel.cost):
+            if not (call.kernel and call.kernel.cost) or call.delegate is not None:
                 continue
             ram = _covered((program.offset(x.tensor), x.tensor.bytes) for x in lives if x.start <= call.index <= x.end)
             for part in call.kernel.parts:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from qpipe.facts.precision import Choice
 from qpipe.facts.program import EdgeTransposes, Estimate, ProgramFacts, StreamCheck
 from qpipe.jobs import Emulate, Generate, Profile
 from qpipe.targets.base import CompilerSettings
+from qpipe.worker import backends
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.pte.support import DelegateSupport, Payload, Signature
 from qpipe.worker.quantize.plan import Plan
@@ -38,6 +39,8 @@ class Hooks:
     partitioned: Callable[[GraphModule], object]
     tosa: Callable[[GraphModule], bool]
     keeps_on_cpu: Callable[[Node], bool]
+    only_copies: Callable[[Node], bool]
+    """No delegate takes these nodes, even one that runs on the CPU."""
     options: dict[str, Any]
     """These are further arguments for `to_edge_transform_and_lower`."""
     refusals: dict[Node, str] = field(default_factory=dict)
@@ -107,11 +110,14 @@ class Backend:
         return None
 
     def lower(self, program: Programs, hooks: Hooks) -> EdgeProgramManager:
-        partitioner = self.partitioner(hooks)
+        partitioners = [self.partitioner(hooks)]
+        if self.profile.cpu:
+            rest = replace(hooks, keeps_on_cpu=hooks.only_copies)
+            partitioners.append(backends.for_profile(self.profile.cpu).partitioner(rest))
         return to_edge_transform_and_lower(
             program,
             transform_passes=ExportedProgramPassManager([hooks.edge_pass()()]),
-            partitioner=[_Hooked(partitioner, hooks)] if partitioner else None,
+            partitioner=[_Hooked(x, hooks) for x in partitioners if x] or None,
             compile_config=EdgeCompileConfig(_check_ir_validity=False),
             **hooks.options,
         )

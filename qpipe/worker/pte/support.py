@@ -2,6 +2,7 @@
 
 import functools
 import pkgutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -58,6 +59,37 @@ class Signature:
     least_release: tuple[int, int] | None = None
 
 
+@dataclass(frozen=True)
+class DriverJob:
+    """Holds what an NPU's driver needs to run a delegate, whose inputs and outputs lie in its scratch."""
+
+    payload: bytes
+    constants: bytes
+    scratch_bytes: int
+    input_offsets: list[int]
+    output_offsets: list[int]
+
+
+class AddressSpace(ABC):
+    @abstractmethod
+    def read(self, address: int, size: int) -> bytes: ...
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> None: ...
+
+
+class StandInDriver(ABC):
+    """Takes the place of an NPU and its driver while a standalone program runs."""
+
+    engine: ClassVar[str]
+    folder: ClassVar[Path]
+    """This has the driver's header, and C that turns each job into a request."""
+
+    @abstractmethod
+    def serve(self, memory: AddressSpace, request: int) -> None:
+        """Does the job that lies at an address, or raises `Failed`."""
+
+
 class DelegateSupport:
     """Each hook is optional, but for `runner` where the runtime in ExecuTorch's wheel lacks the delegate."""
 
@@ -87,6 +119,13 @@ class DelegateSupport:
 
     def probe(self, job: Probe, out: Path) -> None:
         """For a kind with streams, writes what each partition has to give, as `<index>.npz`."""
+
+    def driver_job(self, payload: Payload) -> DriverJob | None:
+        """For a kind with streams, takes a blob apart for a standalone program."""
+        return None
+
+    def driver(self) -> StandInDriver | None:
+        return None
 
     def check_stream(self, payload: Payload) -> StreamCheck | None:
         """For a kind with streams, checks one in a file from elsewhere."""

@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,7 @@ from qpipe.c_api import names
 from qpipe.facts import Port, own, program
 from qpipe.facts.program import Instruction, Method, ProgramFacts, element_bytes
 from qpipe.facts.signature import ProgramSignature
-from qpipe.worker.pte.support import Failed
+from qpipe.worker.pte.support import Failed, StandInDriver
 from qpipe.worker.runtime.executable import Executable, Watcher
 from qpipe.worker.runtime.machine import Host, Processor
 
@@ -31,7 +31,8 @@ class CInterface:
         return f"{self._scopes[method].symbol}_{name}"
 
     def init(self) -> None:
-        require_ok(self.machine.call(f"{self.symbol}_init"))
+        weights = [self.machine.call(name) for name in [f"{self.symbol}_weights_file"] if self.machine.has(name)]
+        require_ok(self.machine.call(f"{self.symbol}_init", *weights))
         self.arena = self.machine.call(f"{self.symbol}_arena")
 
     def write_inputs(self, method: str, inputs: Sequence[bytes]) -> None:
@@ -57,9 +58,11 @@ class CInterface:
         return self.machine.read(self.arena + facts.offset(tensor), tensor.bytes)
 
 
-def entry_points(symbol: str, signature: ProgramSignature) -> Iterator[str]:
+def entry_points(symbol: str, signature: ProgramSignature, *, has_weights_file: bool = False) -> Iterator[str]:
     """Names the functions that any firmware calls, and those that stepping through a method takes."""
-    yield from (f"{symbol}_{name}" for name in ("init", "arena", "call"))
+    yield from (
+        f"{symbol}_{name}" for name in ("init", "arena", "call", *(["weights_file"] if has_weights_file else []))
+    )
     for method, scope in names.scopes(symbol, signature).items():
         yield f"{scope.symbol}_run"
         for side, ports in (("input", signature.inputs), ("output", signature.outputs)):
@@ -88,15 +91,16 @@ class CProgram(Executable):
         symbol: str,
         signature: ProgramSignature,
         has_state: bool,
+        driver: StandInDriver | None,
         facts: ProgramFacts | None = None,
     ) -> None:
-        self._connect: Callable[[], CInterface] = lambda: CInterface(Host(library), symbol, signature)
+        self._library, self._symbol, self._driver = library, symbol, driver
         self._signature, self._has_state, self._facts = signature, has_state, facts
         self._watcher: Watcher | None = None
 
     @property
     def engines(self) -> list[str]:
-        return ["the generated C, compiled for the host"]
+        return ["the generated C, compiled for the host", *([self._driver.engine] if self._driver else [])]
 
     @property
     def has_state(self) -> bool:
@@ -106,7 +110,8 @@ class CProgram(Executable):
         pass
 
     def load(self) -> None:
-        self._interface = self._connect()
+        self._interface = CInterface(Host(self._library), self._symbol, self._signature)
+        self._interface.machine.attach(self._driver)
         self.restart()
 
     def load_watched(self, methods: Sequence[Method], watcher: Watcher) -> None:

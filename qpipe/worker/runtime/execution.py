@@ -22,6 +22,7 @@ from qpipe.worker.process import failure, share
 from qpipe.worker.process.console import captured
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
+from qpipe.worker.runtime import harness
 from qpipe.worker.runtime.c_program import CProgram, signature_of
 from qpipe.worker.runtime.executable import Executable
 from qpipe.worker.runtime.program import Program
@@ -36,7 +37,8 @@ def program_of(job: Execution) -> Executable:
     folder, facts = job.program.folder, job.program.facts(ProgramFacts)
     if facts.firmware:
         has_state = any(method.state for method in facts.methods)
-        return CProgram(folder / HOST_LIBRARY, facts.firmware.symbol, signature_of(facts), has_state, facts)
+        driver = harness.driver_for(x.backend for x in facts.delegates)
+        return CProgram(folder / HOST_LIBRARY, facts.firmware.symbol, signature_of(facts), has_state, driver, facts)
     methods = job.lower.facts(LowerFacts).methods
     return Program(folder / PROGRAM, folder / DELEGATES, job.shim, job.native, overlay=facts.overlay, methods=methods)
 

@@ -2,23 +2,40 @@
 
 import ctypes
 import tempfile
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 
 from qpipe.host import clang
+from qpipe.worker.pte.support import AddressSpace, StandInDriver
 
 HEADERS = Path(__file__).with_name("libc")
 
 
-class Processor(ABC):
+class Processor(AddressSpace):
     name: str
+    _driver: StandInDriver | None = None
+    _refusal: Exception | None = None
+
+    def attach(self, driver: StandInDriver | None) -> None:
+        """Lets a driver serve the program's requests."""
+        self._driver = driver
+
+    def _serve(self, request: int) -> None:
+        """An exception cannot pass through the program, so it waits for `_raise_refusal`."""
+        assert self._driver
+        try:
+            self._driver.serve(self, request)
+        except Exception as error:
+            self._refusal = self._refusal or error
+
+    def _raise_refusal(self) -> None:
+        refusal, self._refusal = self._refusal, None
+        if refusal:
+            raise refusal
 
     @abstractmethod
-    def read(self, address: int, size: int) -> bytes: ...
-
-    @abstractmethod
-    def write(self, address: int, data: bytes) -> None: ...
+    def has(self, function: str) -> bool: ...
 
     @abstractmethod
     def call(self, function: str, *arguments: int) -> int:
@@ -33,6 +50,17 @@ class Host(Processor):
     def __init__(self, library: Path) -> None:
         self._library = ctypes.CDLL(str(library))
 
+    def attach(self, driver: StandInDriver | None) -> None:
+        super().attach(driver)
+        if driver:
+            self._callback = ctypes.CFUNCTYPE(None, ctypes.c_size_t)(self._serve)
+            ctypes.c_void_p.in_dll(self._library, "qpipe_request").value = ctypes.cast(
+                self._callback, ctypes.c_void_p
+            ).value
+
+    def has(self, function: str) -> bool:
+        return hasattr(self._library, function)
+
     def read(self, address: int, size: int) -> bytes:
         return ctypes.string_at(address, size)
 
@@ -42,10 +70,12 @@ class Host(Processor):
     def call(self, function: str, *arguments: int) -> int:
         entry = getattr(self._library, function)
         entry.restype = ctypes.c_size_t
-        return int(entry(*map(ctypes.c_size_t, arguments)))
+        result = int(entry(*map(ctypes.c_size_t, arguments)))
+        self._raise_refusal()
+        return result
 
 
-def compile_for_host(sources: Iterable[Path], library: Path) -> None:
+def compile_for_host(sources: Iterable[str | Path], library: Path) -> None:
     """Makes a shared library, which takes `memcpy` and libm from the process that loads it."""
     with tempfile.TemporaryDirectory() as name:
         # Without the last two, a name such as `model_init` could resolve to another library's.

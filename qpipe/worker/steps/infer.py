@@ -21,7 +21,7 @@ from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager
 from qpipe.worker.pte.support import CannotRun, Failed
 from qpipe.worker.quantize import interface
-from qpipe.worker.runtime import execution
+from qpipe.worker.runtime import execution, harness
 from qpipe.worker.runtime.c_program import CProgram
 from qpipe.worker.runtime.executable import Executable
 from qpipe.worker.runtime.machine import compile_for_host
@@ -36,8 +36,9 @@ _AS_PIXELS = Preprocess(std=[1 / 255])
 def run(job: Infer, out: Path) -> InferenceFacts:
     signature = job.signature
     if isinstance(given := job.program, SourceProgram):
-        compile_for_host((file for file in given.files if file.suffix == ".c"), out / HOST_LIBRARY)
-        program: Executable = CProgram(out / HOST_LIBRARY, given.symbol, given.signature, job.has_state)
+        driver = harness.driver_for(given.delegates)
+        compile_for_host(harness.completed(given.files, given.symbol, driver, out), out / HOST_LIBRARY)
+        program: Executable = CProgram(out / HOST_LIBRARY, given.symbol, given.signature, job.has_state, driver)
     else:
         program = Program(given.pte, given.graphs, given.shim, given.native, methods=signature.methods)
     samples = Series.write(out / "inputs", _samples(job, job.data) if job.data else [()])

@@ -63,6 +63,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         partitioned=lambda module: fixes.run("partitioned", module),
         tosa=lambda module: fixes.run("tosa", module),
         keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node),
+        only_copies=_only_copies,
         options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
     )
     planner = MemoryPlanningPass(share_mutable_buffers=iterations.is_needed(model) and bool(model.state))

@@ -24,6 +24,9 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
         (folder := out / DELEGATES).mkdir()
         options, origins = backend.compile_options(job.compiler, folder), _origins(pte, job.lower.facts(LowerFacts))
         for index, payload in enumerate(pte.payloads()):
+            if payload.id != backend.delegate:  # a standalone program's C is generated from this one
+                compiled.append(Compiled(payload.blob))
+                continue
             partition = Partition(
                 graph=payload.blob,
                 options=payload.options | options,

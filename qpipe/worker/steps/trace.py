@@ -11,7 +11,7 @@ from qpipe.facts.program import Instruction, ProgramFacts
 from qpipe.jobs import DELEGATES, PROGRAM, Trace
 from qpipe.worker.analysis import divergence, layer_costs
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.pte import support
+from qpipe.worker.pte import contents, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import pixels
 from qpipe.worker.runtime import execution
@@ -20,7 +20,7 @@ from qpipe.worker.runtime import execution
 def run(job: Trace, out: Path) -> TraceFacts:
     program, lowered = job.program.facts(ProgramFacts), job.lower.facts(LowerFacts)
     places = _places(program, lowered)
-    cycles = Counter[str]() if program.firmware else _cycles(job, program, lowered)
+    cycles = _cycles(job, program, lowered) if program.delegates else Counter[str]()
     owners = {f"input {index}": port.method for index, port in enumerate(lowered.inputs)}
     measured = job.sensitivity.facts(SensitivityFacts)
 
@@ -70,7 +70,11 @@ def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
     """Sums the cycles by call. A compiler names each of its operators after a tensor, at times with a suffix."""
     cycles = Counter[str]()
-    payloads = Pte((job.program.folder / PROGRAM).read_bytes()).payloads(job.program.folder / DELEGATES)
+    pte = Pte((job.program.folder / PROGRAM).read_bytes())
+    payloads, program = (
+        pte.payloads(job.program.folder / DELEGATES),
+        contents.describe(pte) if program.firmware else program,
+    )
     for instruction in program.instructions():
         if instruction.delegate is None or not (placement := lowered.placement(instruction)):
             continue

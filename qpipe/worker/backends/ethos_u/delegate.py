@@ -10,19 +10,20 @@ from qpipe.facts.program import Slot, StreamCheck
 from qpipe.jobs import Probe
 from qpipe.targets.ethos_u import accelerator
 from qpipe.worker.backends.ethos_u import audit, probing
+from qpipe.worker.backends.ethos_u.driver import EthosUDriver
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, unwrap
 from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.backends.tosa.delegate import memory
 from qpipe.worker.backends.tosa.graph import Block, Graph
-from qpipe.worker.pte.support import DelegateSupport, Failed, Payload, Runner, Signature
+from qpipe.worker.pte.support import DelegateSupport, DriverJob, Failed, Payload, Runner, Signature
 
 _ACTIVATIONS = ("Clamp", "LUT")
 
 
 class CommandStreams(DelegateSupport):
     def engine(self, native: bool) -> str:
-        return "qpipe's interpreter for the Ethos-U command streams"
+        return EthosUDriver.engine
 
     def read(self, blob: bytes) -> Signature:
         parts = Blob.read(blob)
@@ -50,6 +51,15 @@ class CommandStreams(DelegateSupport):
 
     def probe(self, job: Probe, out: Path) -> None:
         probing.probe(job, out)
+
+    def driver_job(self, payload: Payload) -> DriverJob:
+        blob = Blob.read(payload.blob, dict(payload.named_data))
+        assert blob.driver_payload and blob.constants is not None
+        inputs, outputs = ([slot.offset for slot in side] for side in (blob.inputs, blob.outputs))
+        return DriverJob(blob.driver_payload, blob.constants, blob.scratch_bytes, inputs, outputs)
+
+    def driver(self) -> EthosUDriver:
+        return EthosUDriver()
 
     def check_stream(self, payload: Payload) -> StreamCheck:
         return audit.check(payload)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from qpipe import targets
 from qpipe.facts.model import LowerFacts
 from qpipe.host.children import Child, Died
 from qpipe.jobs import PROGRAM, Probe
@@ -33,8 +34,8 @@ _MACS = 200_000_000
 
 def probe(job: Probe, out: Path) -> None:
     pte = Pte((job.lower.folder / PROGRAM).read_bytes())
-    payloads = [pte.payload(delegate) for delegate in pte.delegates]
-    graphs = {data: Graph.read(data) for data in payloads}
+    payloads = {x.index: x.blob for x in pte.payloads() if targets.delegate_kind(x.id).has_streams}
+    graphs = {data: Graph.read(data) for data in payloads.values()}
     macs = sum(_macs(graph.main) for graph in graphs.values())
     count = min(max(_MACS // max(macs, 1), _FEWEST), _MOST)
     with Child(lambda: _recorded(job, count)) as child:
@@ -43,7 +44,7 @@ def probe(job: Probe, out: Path) -> None:
         if share.cores == 1:
             recording()
         expected = {data: _expectation(data, graph, count, recording) for data, graph in graphs.items()}
-    for index, data in enumerate(payloads):
+    for index, data in payloads.items():
         expected[data].save(out / f"{index}.npz")
 
 

@@ -14,7 +14,7 @@ from typing import Self
 import numpy as np
 
 from qpipe.facts.lifetimes import aligned
-from qpipe.worker.backends.standalone.kernels.stage import KernelStage, RowAccess
+from qpipe.worker.backends.standalone.kernels.stage import KernelStage, Overlay, RowAccess
 from qpipe.worker.backends.standalone.views import Buffer
 from qpipe.worker.backends.tosa.graph import Array
 
@@ -69,8 +69,18 @@ class Chain:
     def result(self) -> Buffer:
         return self.stages[-1].call.destination.buffer
 
+    @property
+    def writes(self) -> list[Buffer]:
+        return [*self.stages[-1].call.writes, *filter(None, [self.scratch])]
+
+    @property
+    def overlay(self) -> Overlay | None:
+        return self.stages[0].overlay
+
     @functools.cached_property
     def reads(self) -> list[Buffer]:
+        if self.overlay:  # one for each slot
+            return [buffer for buffer, _ in self.overlay.inputs]
         own = {stage.call.destination.buffer for stage in self.stages[:-1]}
         return list(dict.fromkeys(x for stage in self.stages for x in stage.call.reads if x not in own))
 

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from qpipe.facts import Origin
 from qpipe.facts.firmware import CallFault, EmulationFacts
 from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
 from qpipe.worker.backends.tosa import reference_model
 from qpipe.worker.backends.tosa.graph import Array, Block, Graph
-from qpipe.worker.pte.support import Failed
+from qpipe.worker.pte.support import Failed, Runner
 from qpipe.worker.runtime.c_program import CInterface
 
 _OF_THE_RESULT, _OF_THE_OPERANDS = 1e-3, 1e-5
@@ -86,10 +87,10 @@ def _run(graph: bytes, *inputs: bytes) -> list[bytes]:
 
 
 class Comparison:
-    """`blocks` has the graph of each method."""
+    """`blocks` has the graph of each method, whose last inputs are the NPU's results. `runners` compute those."""
 
-    def __init__(self, facts: ProgramFacts, blocks: Mapping[str, Block]) -> None:
-        self._facts, self._noise = facts, np.random.default_rng(0)
+    def __init__(self, facts: ProgramFacts, blocks: Mapping[str, Block], runners: Sequence[Runner] = ()) -> None:
+        self._facts, self._runners, self._noise = facts, runners, np.random.default_rng(0)
         self._references = {method.name: _Reference(blocks[method.name], method) for method in facts.methods}
 
     def on(self, program: CInterface, cases: Iterable[Case]) -> EmulationFacts:
@@ -112,7 +113,7 @@ class Comparison:
         state, reference = list(map(read, method.state)), self._references[case.method]
         self._start(program, case, state)
         try:
-            stored, peaks = self._stepped(program, method, case)
+            stored, peaks, from_npu = self._stepped(program, method, case)
         except IndexError:
             return False
         results = [*program.read_outputs(case.method), *map(read, method.state)]
@@ -121,7 +122,7 @@ class Comparison:
         if [*program.read_outputs(case.method), *map(read, method.state)] != results:
             raise _Wrong("its results change with what the arena held")
         try:
-            expected = reference([*case.inputs, *state], stored)
+            expected = reference([*case.inputs, *state, *from_npu], stored)
         except reference_model.Undefined as error:
             if case.is_real and not reference.inexact:
                 raise _Wrong(f"an integer leaves its range on a real sample ({error})") from None
@@ -146,12 +147,15 @@ class Comparison:
             program.machine.write(program.arena + self._facts.offset(tensor), data)
         program.write_inputs(case.method, case.inputs)
 
-    def _stepped(self, program: CInterface, method: Method, case: Case) -> tuple[dict[str, bytes], dict[str, float]]:
-        """Gives each tensor as its last call left it, and the largest float that its calls read."""
-        stored, peaks, peak = {}, {}, 0.0
+    def _stepped(
+        self, program: CInterface, method: Method, case: Case
+    ) -> tuple[dict[str, bytes], dict[str, float], list[bytes]]:
+        """Gives each tensor as its last call left it, the largest float that its calls read, and the NPU's results."""
+        stored, peaks, peak, from_npu = {}, {}, 0.0, list[bytes]()
         for number, call in zip(self._facts.calls(method.name), method.instructions, strict=True):
             floats = (np.frombuffer(program.read(self._facts, x), x.dtype) for x in call.reads if x.is_float)
             peak = max([peak, *map(_peak, floats)])
+            expected = self._on_npu(program, call)
             try:
                 is_in_range = program.step(number)
             except Failed as error:
@@ -160,7 +164,19 @@ class Comparison:
                 raise _Wrong("an index is out of range on a real sample", call) if case.is_real else IndexError
             if call.kernel and (name := call.kernel.tensor):
                 stored[name], peaks[name], peak = program.read(self._facts, call.writes[0]), peak, 0
-        return stored, peaks
+            if any(program.read(self._facts, x) != data for x, data in zip(call.writes, expected, strict=False)):
+                raise _Wrong(f"partition {call.delegate} gives other results than its command stream by itself", call)
+            from_npu += expected
+        return stored, peaks, from_npu
+
+    def _on_npu(self, program: CInterface, call: Instruction) -> list[bytes]:
+        """Gives the results that a call has to have, if it is the NPU's. `npu-mismatch` holds those to the graph."""
+        if call.delegate is None:
+            return []
+        memories = [*(program.read(self._facts, x) for x in call.reads), *(bytes(x.bytes) for x in call.writes)]
+        values = [torch.from_numpy(np.frombuffer(data, np.uint8).copy()) for data in memories]
+        self._runners[self._facts.delegate_number(call)](values)
+        return [x.numpy().tobytes() for x in values[len(call.reads) :]]
 
 
 def _peak(values: Array) -> float:

@@ -9,6 +9,8 @@ from qpipe.worker.backends.standalone.kernels.elementwise import ELEMENTWISE
 from qpipe.worker.backends.tosa.graph import Block, Operator, numpy_type
 
 VIEWS = ("IDENTITY", "RESHAPE", "REVERSE", "SLICE", "TRANSPOSE")
+NPU = "NPU"
+"""This operator is a command stream, and the only one with several outputs."""
 PIECEWISE = ("CONCAT", "PAD")
 """These write their result in pieces, each with a call of its own."""
 REDUCTIONS = ("ARGMAX", *(f"REDUCE_{x}" for x in ("ALL", "ANY", "MAX", "MIN", "PRODUCT", "SUM")))
@@ -50,6 +52,8 @@ def _is_anchor(operator: Operator) -> bool:
 
 def _end_of_epilogue(block: Block, anchor: Operator, fixed: set[str]) -> str:
     """Follows the elementwise operators that need only an anchor's result, and picks the last narrowest tensor."""
+    if anchor.op == NPU:
+        return anchor.output
     chain = [anchor.output]
     while (name := chain[-1]) not in block.outputs and len(readers := block.readers(name)) == 1:
         (reader,) = readers
@@ -93,7 +97,7 @@ def _fixed(block: Block) -> set[str]:
     """Finds the tensors that depend on no input."""
     fixed: set[str] = set()
     for operator in block.operators:
-        if fixed.issuperset(operator.inputs):
+        if fixed.issuperset(operator.inputs) and operator.op != NPU:
             fixed.update(operator.outputs)
     return fixed
 

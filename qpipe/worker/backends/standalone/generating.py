@@ -1,5 +1,6 @@
 """Generates a program's C, links it for its core, and measures that firmware."""
 
+import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -11,14 +12,14 @@ from qpipe.cache.keys import digest
 from qpipe.errors import StageError
 from qpipe.facts import places
 from qpipe.facts.firmware import Firmware
-from qpipe.facts.lifetimes import ALIGNMENT
 from qpipe.facts.model import LowerFacts
 from qpipe.facts.numerics import FeedFacts
-from qpipe.facts.program import ProgramFacts
+from qpipe.facts.program import CompiledStreams, ProgramFacts
 from qpipe.facts.signature import ProgramSignature
 from qpipe.host import clang
-from qpipe.jobs import HOST_LIBRARY, PROGRAM, SOURCES, Generate
+from qpipe.jobs import DELEGATES, HOST_LIBRARY, PROGRAM, SOURCES, Generate
 from qpipe.spec.sections import FirmwareSpec
+from qpipe.targets.base import NpuSetting
 from qpipe.worker.backends.standalone import joining
 from qpipe.worker.backends.standalone.describing import describe
 from qpipe.worker.backends.standalone.device import cpus, linking, measuring
@@ -32,7 +33,7 @@ from qpipe.worker.ir import eager
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import Failed
 from qpipe.worker.quantize import interface
-from qpipe.worker.runtime import machine
+from qpipe.worker.runtime import harness, machine
 from qpipe.worker.runtime.c_program import entry_points
 
 ELF = "firmware.elf"
@@ -40,33 +41,43 @@ ELF = "firmware.elf"
 
 def generate(job: Generate, out: Path) -> ProgramFacts:
     lowered, has_qemu = job.lower.facts(LowerFacts), bool(job.qemu)
-    graphs = joining.join(Pte((job.lower.folder / PROGRAM).read_bytes()), lowered)
+    compiled = job.streams.facts(CompiledStreams).program if job.streams else None
+    graphs = joining.join(Pte(((job.streams or job.lower).folder / PROGRAM).read_bytes()), lowered, compiled)
+    if job.streams and compiled and compiled.estimates:  # later steps run the streams, and ask Vela about their graphs
+        shutil.copyfile(job.streams.folder / PROGRAM, out / PROGRAM)
+        shutil.copytree(job.streams.folder / DELEGATES, out / DELEGATES)
     for number, graph in enumerate(graphs):
-        graph_file(out, number).write_bytes(Graph((graph.block,)).serialized())
+        graph_file(out, number).write_bytes(Graph((graph.reference,)).serialized())
     # A program has only kernels that the build can run.
     isa = "dsp" if job.isa == "mve" and not has_qemu else job.isa
-    tuning = Tuning(CoreModel(job.core, isa), job.optimise)
+    tuning = Tuning(CoreModel(job.core, isa), job.optimise, separates_weights=job.firmware.weights == "separate")
     facts = _built(job, graphs, tuning, out)
     # Only a run shows the stack, and so what a budget leaves for the arena. Another program has another stack.
-    limit = facts.ram_bytes if job.optimise != "size" else 0
-    while facts.ram_bytes <= limit and (room := _room_for_arena(job, facts)) < facts.ram_bytes:
+    limit = facts.arena_bytes if job.optimise != "size" else 0
+    while facts.arena_bytes <= limit and (room := _room_for_arena(job, facts)) < facts.arena_bytes:
         facts = _built(job, graphs, replace(tuning, arena_bytes=(limit := room)), out)
-    return facts
+    return facts.model_copy(update={"repairs": compiled.repairs if compiled else []})
 
 
 def _room_for_arena(job: Generate, facts: ProgramFacts) -> int:
     budgets = (job.most_ram, 0), (job.most_total_ram, facts.runtime_ram_bytes)
-    return min((most - rest for most, rest in budgets if most is not None), default=facts.ram_bytes)
+    return (
+        min((most - rest for most, rest in budgets if most is not None), default=facts.ram_bytes)
+        - facts.fast_scratch_bytes
+    )
 
 
 def _built(job: Generate, graphs: Sequence[MethodGraph], tuning: Tuning, out: Path) -> ProgramFacts:
     lowered, cpu = job.lower.facts(LowerFacts), cpus.choose(job.core, job.isa, has_qemu=bool(job.qemu))
     fed = job.feeds.facts(FeedFacts) if job.feeds else None
-    generated = GeneratedProgram(graphs, lowered, job.naming, fed, job.target, job.firmware, tuning)
-    facts, sources = generated.facts, generated.write(out / SOURCES)
+    generated = GeneratedProgram(graphs, lowered, job.naming, fed, job.target, job.firmware, tuning, job.npu)
+    facts, symbol = generated.facts, job.naming.symbol
+    driver = harness.driver_for(x.backend for x in facts.delegates)
+    sources = harness.completed(generated.write(out / SOURCES), symbol, driver, out)
+    roots = entry_points(symbol, lowered, has_weights_file=tuning.separates_weights)
     with ThreadPoolExecutor() as threads:
         on_host = threads.submit(machine.compile_for_host, sources, out / HOST_LIBRARY)
-        image = linking.link(sources, cpu, job.c_compiler, entry_points(job.naming.symbol, lowered), job.naming.symbol)
+        image = linking.link(sources, cpu, job.c_compiler, roots, symbol)
         (out / ELF).write_bytes(image.elf)
         try:
             with measuring.emulator_for(image, cpu, facts) as emulator:
@@ -98,26 +109,38 @@ class GeneratedProgram:
         target: str,
         settings: FirmwareSpec,
         tuning: Tuning,
+        npu: NpuSetting | None = None,
     ) -> None:
         program = compile_program(graphs, signature, tuning)
-        self._writer, self._signature, self._naming, self._fed = SourceWriter(program), signature, naming, fed
-        self._settings = {"target": {"name": target}, "firmware": settings, "npu": None, "temp_alignment": ALIGNMENT}
-        firmware = Firmware(symbol=naming.symbol, files=self._writer.files(naming), needs_libm=self._writer.needs_libm)
         methods = [describe(program, method) for method in program.methods]
-        facts = ProgramFacts(sha256="", bytes=0, methods=methods, constants={}, without_kernel=[], firmware=firmware)
+        has_npu = any(method.delegates for method in methods)
+        self._writer = writer = SourceWriter(program, naming, has_npu=has_npu, is_separate=tuning.separates_weights)
+        self._signature, self._naming, self._fed = signature, naming, fed
+        self._settings = {"target": {"name": target}, "firmware": settings, "npu": npu if has_npu else None}
+        firmware = Firmware(
+            symbol=naming.symbol,
+            files=writer.files,
+            needs_libm=writer.needs_libm,
+            needs_driver=has_npu,
+            weights_file=writer.weights_file,
+        )
+        self.facts = self._bare = ProgramFacts(
+            sha256="", bytes=0, methods=methods, constants={}, without_kernel=[], overlay=has_npu, firmware=firmware
+        )
         # The digest is of the text without any figures, so that it is the same whichever compiler measures them.
-        self.facts = facts.model_copy(update={"sha256": digest(self._texts(facts))})
+        texts = {name: digest(content) for name, content in self._contents().items()}
+        self.facts = self._bare.model_copy(update={"sha256": digest(texts)})
 
-    def _texts(self, facts: ProgramFacts) -> dict[str, str]:
-        values = c_api.describe(self._naming, facts, self._signature, self._fed)
-        return self._writer.render(self._naming, {**values, **self._settings})
+    def _contents(self) -> dict[str, bytes]:
+        bare, own = (c_api.describe(self._naming, x, self._signature, self._fed) for x in (self._bare, self.facts))
+        return self._writer.render(own | self._settings, bare | self._settings)
 
     def write(self, folder: Path) -> list[Path]:
-        """Writes all files, and lists those to compile."""
+        """Writes all files, and lists them."""
         folder.mkdir(exist_ok=True)
-        for name, text in (texts := self._texts(self.facts)).items():
-            (folder / name).write_text(text, "utf-8")
-        return [folder.absolute() / name for name in texts if name.endswith(".c")]
+        for name, content in (contents := self._contents()).items():
+            (folder / name).write_bytes(content)
+        return [folder.absolute() / name for name in contents]
 
 
 def graph_file(folder: Path, number: int) -> Path:

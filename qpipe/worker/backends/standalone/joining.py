@@ -11,15 +11,17 @@ from qpipe.errors import StageError
 from qpipe.facts import Origin
 from qpipe.facts.model import LowerFacts, Placement
 from qpipe.facts.operators import plain_name
-from qpipe.facts.program import Instruction, Method, Tensor
+from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
 from qpipe.worker.backends.standalone import fusion, portable
+from qpipe.worker.backends.standalone.fusion import NPU
 from qpipe.worker.backends.standalone.kernels.anchors import ANCHORS
 from qpipe.worker.backends.standalone.kernels.elementwise import ELEMENTWISE
 from qpipe.worker.backends.standalone.kernels.writer import C_TYPES
 from qpipe.worker.backends.standalone.portable import Inexpressible, PortableBuilder, TypedTensor
 from qpipe.worker.backends.tosa.graph import CONSTANTS, SHAPE, Array, Block, Graph, Operator, TosaTensor
-from qpipe.worker.pte import contents, kernels
+from qpipe.worker.pte import contents, kernels, support
 from qpipe.worker.pte.file import Pte
+from qpipe.worker.pte.support import DriverJob
 
 COMPILED = {*CONSTANTS, *fusion.VIEWS, *fusion.PIECEWISE, "TILE", *ELEMENTWISE, *ANCHORS}
 
@@ -36,17 +38,36 @@ class MethodGraph:
     conversions: dict[str, str]
     """These tensors are part of a `quantize` or a `dequantize`."""
     requested: set[Origin]
-    """The spec asks for these in float."""
+    """The spec asks for these in float, or on the CPU."""
+    on_npu: dict[str, "NpuPartition"] = dataclasses.field(default_factory=dict)
+    """The keys are the first outputs of the graph's NPU operators."""
+
+    @property
+    def reference(self) -> Block:
+        """Gives a graph of TOSA alone, in which the results of the NPU are further inputs."""
+        calls = [x for x in self.block.operators if x.op == NPU]
+        inputs = *self.block.inputs, *(name for call in calls for name in call.outputs)
+        return dataclasses.replace(
+            self.block, inputs=inputs, operators=tuple(x for x in self.block.operators if x.op != NPU)
+        )
 
 
-def join(pte: Pte, lowered: LowerFacts) -> list[MethodGraph]:
-    program = contents.describe(pte)
-    graphs = iter(Graph.read(payload.blob) for payload in pte.payloads())
+@dataclass(frozen=True)
+class NpuPartition:
+    call: Instruction
+    """This is its instruction in the .pte."""
+    origins: list[Origin]
+
+
+def join(pte: Pte, lowered: LowerFacts, program: ProgramFacts | None = None) -> list[MethodGraph]:
+    """`program` describes the .pte, if its compiler knew more than its bytes say."""
+    program = program or contents.describe(pte)
+    graphs = iter(support.for_delegate(x.id).driver_job(x) or Graph.read(x.blob) for x in pte.payloads())
     return [_Joiner(pte, method, [next(graphs) for _ in method.delegates], lowered).run() for method in program.methods]
 
 
 class _Joiner:
-    def __init__(self, pte: Pte, method: Method, delegates: list[Graph], lowered: LowerFacts) -> None:
+    def __init__(self, pte: Pte, method: Method, delegates: list[Graph | DriverJob], lowered: LowerFacts) -> None:
         self.method, self.delegates, self.lowered = method, delegates, lowered
         self.reader = contents.MethodReader(pte, pte.plan(method.name), method.delegates)
         self.build = PortableBuilder(Block("main", (), (), (), {}), "")
@@ -55,6 +76,7 @@ class _Joiner:
         self.origins: dict[str, Origin] = {}
         self.conversions: dict[str, str] = {}
         self.requested: set[Origin] = set()
+        self.on_npu: dict[str, NpuPartition] = {}
 
     def run(self) -> MethodGraph:
         method, build = self.method, self.build
@@ -77,7 +99,7 @@ class _Joiner:
             _require_kernel(block, operator, origins.get(operator.output))
         state = zip(method.state, inputs[len(method.inputs) :], strict=True)
         initial = {name: self.reader.array(tensor) for tensor, name in state if tensor.has_data}
-        return MethodGraph(method, block, initial, origins, self.conversions, self.requested)
+        return MethodGraph(method, block, initial, origins, self.conversions, self.requested, self.on_npu)
 
     def _input(self, tensor: Tensor) -> str:
         try:
@@ -104,7 +126,10 @@ class _Joiner:
         if instruction.delegate is not None:
             origins = {name: known[node] for name, node in placement.tensors.items() if node in known}
             operands = [self._read(tensor).name for tensor in instruction.reads]
-            results = self._inline(self.delegates[instruction.delegate].main, operands, origins)
+            if isinstance(delegate := self.delegates[instruction.delegate], Graph):
+                results = self._inline(delegate.main, operands, origins)
+            else:
+                results = self._npu_call(NpuPartition(instruction, placement.origins), delegate, operands)
         elif arguments := self.reader.arguments(instruction):
             unread = () if instruction.is_in_place else kernels.written(instruction.op)
             given = {key: self._argument(value) for key, value in arguments.items() if key not in unread}
@@ -118,6 +143,16 @@ class _Joiner:
         else:
             raise Inexpressible("a branch or a loop" if self.method.branches else plain_name(instruction.op))
         self.names |= {tensor.base: name for tensor, name in zip(instruction.writes, results, strict=True)}
+
+    def _npu_call(self, partition: NpuPartition, job: DriverJob, operands: list[str]) -> list[str]:
+        build, tensors = self.build, partition.call.writes
+        names = [f"{build.stem}_npu_{at}" for at in range(len(tensors))]
+        for name, tensor in zip(names, tensors, strict=True):
+            build.tensors[name] = TosaTensor(name, tuple(tensor.shape), portable.tosa_type(tensor.dtype))
+        build.operators.append(Operator(NPU, tuple(operands), tuple(names), {"job": job}))
+        self.on_npu[names[0]] = partition
+        self.origins |= dict.fromkeys(names, partition.origins[-1]) if partition.origins else {}
+        return names
 
     def _inline(self, block: Block, operands: Iterable[str], origins: dict[str, Origin]) -> list[str]:
         """Copies a block under new names, and gives those of its outputs."""
@@ -145,7 +180,7 @@ def _completed(block: Block, known: dict[str, Origin]) -> dict[str, Origin]:
 
 
 def _require_kernel(block: Block, operator: Operator, origin: Origin | None) -> None:
-    if operator.op not in COMPILED:
+    if operator.op not in (*COMPILED, NPU):
         raise _refusal(Inexpressible(f"TOSA's {operator.op}"), origin)
     if (dtype := block.tensors[operator.output].dtype) not in (*C_TYPES, SHAPE):
         raise _refusal(Inexpressible(f"{dtype} tensors"), origin)

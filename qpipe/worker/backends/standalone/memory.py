@@ -12,6 +12,9 @@ from qpipe.worker.backends.standalone.schedule import Call, Schedule
 from qpipe.worker.backends.standalone.tradeoffs import Tradeoff
 from qpipe.worker.backends.standalone.views import Buffer, View
 
+CACHE_LINE = 32
+"""Each part of the arena is whole cache lines, which are also the units that a memory protection unit guards."""
+
 
 @dataclass(frozen=True)
 class MethodPlan:
@@ -46,7 +49,7 @@ Ranges = Mapping[Buffer, tuple[int, int]]
 
 
 def _live_ranges(scheduled: Schedule, chains: list[Chain]) -> Ranges:
-    accesses = [Access(x.reads, [x.result, *filter(None, [x.scratch])]) for x in chains]
+    accesses = [Access(x.reads, x.writes) for x in chains]
     return Dataflow(scheduled.inputs, accesses, scheduled.outputs).live_ranges()
 
 
@@ -62,11 +65,27 @@ def _place(chains: list[Chain], ranges: Ranges, bound: int) -> tuple[dict[Buffer
     for index, (buffer, (start, _)) in enumerate(ranges.items()):
         live = {at: other for at, other in live.items() if ranges[other][1] >= start}
         leads = chains[start].leads if start >= 0 and chains[start].result is buffer else {}
+        is_copied = start >= 0 and chains[start].overlay  # so the operands are free by the time that it is written
         for at, other in live.items():
+            if is_copied and ranges[other][0] < ranges[other][1] == start:
+                continue
             allocations[index].neighbours.append(at)
             allocations[at].neighbours.append(index)
             if other in leads and ranges[other][1] == start:
                 allocations[index].leads[at] = min(aligned(leads[other]), allocations[index].size)
         live[index] = buffer
-    offsets, size = pack(allocations, bound)
-    return dict(zip(ranges, offsets, strict=True)), size
+        _keep_clear_of_overlays(allocations[index], buffer, ranges[buffer], chains)
+    offsets, size = pack(allocations, bound, first=[at for at, x in enumerate(allocations) if x.slots])
+    return dict(zip(ranges, offsets, strict=True)), max([size, *(aligned(x.overlay.size) for x in chains if x.overlay)])
+
+
+def _keep_clear_of_overlays(allocation: Allocation, buffer: Buffer, span: tuple[int, int], chains: list[Chain]) -> None:
+    start, end = span
+    for at, chain in enumerate(chains[: end + 1]):
+        if at < start or not (overlay := chain.overlay):
+            continue
+        if start < at < end:
+            allocation.barred.append((0, aligned(overlay.size, CACHE_LINE)))
+        else:
+            for other, offset in overlay.outputs if start == at else overlay.inputs:
+                (allocation.slots if other is buffer else allocation.barred).append((offset, offset + other.bytes))

@@ -9,17 +9,16 @@ from qpipe.facts.lifetimes import aligned
 from qpipe.facts.signature import ProgramSignature
 from qpipe.spec.target_section import Optimise
 from qpipe.worker.backends.standalone import expressions, memory, selection, tradeoffs
+from qpipe.worker.backends.standalone.expressions import Anchor
 from qpipe.worker.backends.standalone.joining import MethodGraph
 from qpipe.worker.backends.standalone.kernels.stage import OVERREAD, CoreModel, KernelStage
 from qpipe.worker.backends.standalone.kernels.writer import KernelUse
-from qpipe.worker.backends.standalone.memory import MethodPlan
+from qpipe.worker.backends.standalone.memory import CACHE_LINE, MethodPlan
 from qpipe.worker.backends.standalone.schedule import Call, Schedule, schedule
 from qpipe.worker.backends.standalone.tradeoffs import Tradeoff
 from qpipe.worker.backends.standalone.views import Buffer
 from qpipe.worker.backends.tosa.graph import Array
 
-_CACHE_LINE = 32
-"""The arena is whole cache lines, which are also the units that a memory protection unit guards."""
 _PACKING_LOSS = 1.15
 """An arena is seldom larger than its peak by more than this factor."""
 _BETWEEN_TYPES = ("CAST", "CLAMP", "RESCALE")
@@ -31,6 +30,7 @@ class Tuning:
     optimise: Optimise = "performance"
     arena_bytes: int | None = None
     """The program is the fastest whose arena has at most this size or, if there is none, the one with the smallest."""
+    separates_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,12 @@ def compile_program(graphs: Sequence[MethodGraph], signature: ProgramSignature, 
             [x.write(_kernel_name(x.call, graph), by_rows=bool(chain.clocks)) for x in chain.stages]
             for chain in plan.chains
         ]
+        if tuning.separates_weights:
+            uses = [[use.with_learned_as_weights() for use in own] for own in uses]
         methods.append(CompiledMethod(graph, scheduled, plan, uses, {x: own[y] for x, y in plan.persistent.items()}))
         slack = max(slack, _slack(plan))
-    whole = aligned(max(1, size + max(method.plan.size for method in methods) + slack), _CACHE_LINE)
-    size += slack if size else 0
-    return CompiledProgram(methods, whole - size, size, tuning.core.isa)
+    transient = aligned(max(1, max(method.plan.size for method in methods) + slack), CACHE_LINE)
+    return CompiledProgram(methods, transient, size and aligned(size + slack, CACHE_LINE), tuning.core.isa)
 
 
 def _fed(graph: MethodGraph, signature: ProgramSignature) -> list[int]:
@@ -117,13 +118,15 @@ def _chosen(
     plans = []
     for tradeoff in (x for x in front if x.peak_bytes <= max(limit, front[-1].peak_bytes * _PACKING_LOSS)):
         plans.append(plan := planner(tradeoff))
-        if aligned(persistent + plan.size + _slack(plan), _CACHE_LINE) <= limit:
+        if sum(aligned(part + _slack(plan), CACHE_LINE) for part in (persistent, plan.size) if part) <= limit:
             return plan
     return min(plans, key=lambda plan: plan.size)
 
 
 def origins(call: Call, graph: MethodGraph) -> list[Origin]:
     """Lists the calls of the model that a kernel computes, with the main one first."""
+    if call.tensor in graph.on_npu and isinstance(call.value, Anchor):
+        return graph.on_npu[call.tensor].origins
     anchor = expressions.anchor_of(call.value)
     tensors = [*([anchor.tensor] if anchor else []), *(node.tensor for node in call.operations), call.tensor]
     return list(dict.fromkeys(graph.origins[name] for name in tensors if name in graph.origins))

@@ -25,6 +25,12 @@ class Call:
     """The destination's buffer holds this tensor of the graph."""
     completes: bool = True
     """After it, the buffer holds all of the tensor, in the graph's own order."""
+    further: tuple[View, ...] = ()
+    """An NPU writes these too."""
+
+    @property
+    def writes(self) -> list[Buffer]:
+        return [view.buffer for view in (self.destination, *self.further)]
 
     @property
     def operations(self) -> list[Elementwise | Anchor]:
@@ -69,6 +75,9 @@ class _Scheduler:
     def run(self) -> Schedule:
         stored = fusion.stored_tensors(self.block)
         for operator in self.block.computations:
+            if operator.op == fusion.NPU:
+                self._call_npu(operator)
+                continue
             self.values[operator.output] = value = self._expression(operator)
             is_large = len(list(expressions.operations(value))) > _MOST_OPERATORS and not expressions.anchor_of(value)
             if operator.output in stored or is_large or self._ends_a_layer(operator):
@@ -76,6 +85,15 @@ class _Scheduler:
         for name in self.block.outputs:
             self.result.outputs.append(self._output(name))
         return self.result
+
+    def _call_npu(self, operator: Operator) -> None:
+        views = ((name, self._view(name)) for name in operator.inputs)
+        operands = tuple(x if x.is_whole and not x.buffer.is_constant else self._store(name) for name, x in views)
+        first, *further = results = [View.of(self._buffer(name)) for name in operator.outputs]
+        self.result.calls.append(
+            Call(Anchor(operator, first.dtype, operands), first, operator.output, True, tuple(further))
+        )
+        self.values.update(zip(operator.outputs, results, strict=True))
 
     def _ends_a_layer(self, operator: Operator) -> bool:
         """The constants of one integer add or product fit in registers, and those of two do not."""

@@ -3,10 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from qpipe.worker.backends.standalone import expressions
-from qpipe.worker.backends.standalone.expressions import Elementwise
+from qpipe.worker.backends.standalone import expressions, fusion
+from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise
 from qpipe.worker.backends.standalone.kernels import windows
 from qpipe.worker.backends.standalone.kernels.loops import LoopStage
+from qpipe.worker.backends.standalone.kernels.npu import NpuStage
 from qpipe.worker.backends.standalone.kernels.stage import CoreModel, KernelStage
 from qpipe.worker.backends.standalone.schedule import Call
 from qpipe.worker.backends.standalone.views import View
@@ -19,6 +20,8 @@ def candidates(methods: Sequence[Sequence[Call]], core: CoreModel, *, for_flash:
     users = Counter(_weights(call) for calls in methods for call in calls)
 
     def of(call: Call) -> list[KernelStage]:
+        if isinstance(call.value, Anchor) and call.value.op == fusion.NPU:
+            return [NpuStage(call, core)]
         general, special = LoopStage(call, core), windows.stages(call, core, shares_weights=users[_weights(call)] > 1)
         return [min([general, *special], key=_flash)] if special and for_flash else special or [general]
 

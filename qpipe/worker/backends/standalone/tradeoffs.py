@@ -30,7 +30,7 @@ def front(scheduled: Schedule, candidates: Sequence[Sequence[KernelStage]], *, s
 class _Search:
     def __init__(self, scheduled: Schedule, candidates: Sequence[Sequence[KernelStage]], spends_time: bool) -> None:
         self.candidates, self.spends_time = candidates, spends_time
-        accesses = [Access(call.reads, [call.destination.buffer]) for call in scheduled.calls]
+        accesses = [Access(call.reads, call.writes) for call in scheduled.calls]
         flow = Dataflow(scheduled.inputs, accesses, scheduled.outputs)
         self.ranges, self.live = flow.live_ranges(), flow.live_sets()
         self.results = [call.destination.buffer for call in scheduled.calls]
@@ -72,7 +72,9 @@ class _Search:
         def saved(buffer: Buffer, lead: int) -> int:
             return min(buffer.bytes, chain.result.bytes - lead) if self.ranges[buffer][1] < end else 0
 
-        buffers = {*self.live[start], chain.result, *filter(None, [chain.scratch])}
+        if chain.overlay:
+            return chain.overlay.size + sum(x.bytes for x in self.live[start] & self.live[end])
+        buffers = {*self.live[start], *chain.writes}
         return sum(x.bytes for x in buffers) - max([0, *(saved(*pair) for pair in chain.leads.items())])
 
 

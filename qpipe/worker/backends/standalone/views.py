@@ -18,6 +18,8 @@ class Buffer:
     dtype: str
     shape: tuple[int, ...]
     values: Array | None = None
+    alignment: int = 1
+    """A constant lies on a multiple of this, or of the size of its elements."""
 
     @property
     def is_constant(self) -> bool:

@@ -33,6 +33,9 @@ class Emulator(Processor, AbstractContextManager["Emulator"]):
     def profile(self, function: str, *arguments: int, period: int = 0) -> CallProfile:
         """An emulator that cannot see every instruction samples about one in `period`, and with 0 none."""
 
+    def has(self, function: str) -> bool:
+        return function in self.image.symbols
+
     def call(self, function: str, *arguments: int) -> int:
         return self.profile(function, *arguments).result
 

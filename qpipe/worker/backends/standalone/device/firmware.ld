@@ -4,7 +4,7 @@ SECTIONS {
   .monitor 0x00001000 : { KEEP(*monitor.o(.text .text.* .rodata .rodata.*)) }
   .monitor_data 0x20000000 (NOLOAD) : { *monitor.o(.bss .bss.*) }
 
-  .text 0x60000000 : { *(.text .text.*) }
+  .text 0x60000000 : { *(.text .text.*) harness_start = .; *(.harness.*) harness_end = .; }
   .rodata 0x61000000 : { *(.rodata .rodata.*) }
   .data 0x70000000 : { *(.data .data.*) *(.bss .bss.* COMMON) }
   .arena 0x80000000 (NOLOAD) : { *(.arena) }

@@ -54,11 +54,13 @@ class Image:
             return Segment(section["sh_addr"], section["sh_size"], data.rstrip(b"\0"))
 
         code, constants, data, arena = map(segment, (".text", ".rodata", ".data", ".arena"))
-        return cls(code, constants, data, arena, _symbols(file), elf, code.size + constants.size + len(data.data))
+        symbols = _symbols(file)
+        own_code = code.size - (symbols["harness_end"] - symbols["harness_start"])
+        return cls(code, constants, data, arena, symbols, elf, own_code + constants.size + len(data.data))
 
 
 def link(
-    sources: Sequence[Path],
+    sources: Sequence[str | Path],
     cpu: Cpu,
     compiler: str | None,
     roots: Iterable[str],

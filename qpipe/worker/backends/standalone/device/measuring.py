@@ -10,6 +10,7 @@ from qpipe.worker.backends.standalone.device.emulator import Emulator
 from qpipe.worker.backends.standalone.device.linking import Image
 from qpipe.worker.backends.standalone.device.on_qemu import Qemu
 from qpipe.worker.backends.standalone.device.on_unicorn import Unicorn
+from qpipe.worker.runtime import harness
 from qpipe.worker.runtime.c_program import CInterface, require_ok, signature_of
 
 _SAMPLES = 1000
@@ -22,7 +23,9 @@ def emulator_for(image: Image, cpu: Cpu, facts: ProgramFacts) -> Emulator:
         x.kernel.macs + 50 * sum(y.elements for y in (*x.reads, *x.writes)) for x in facts.instructions() if x.kernel
     )
     limit = 10**7 + 1000 * sum(work) + 100 * image.flash_bytes
-    return Unicorn(image, cpu, limit) if cpu.unicorn else Qemu(image, limit)
+    emulator = Unicorn(image, cpu, limit) if cpu.unicorn else Qemu(image, limit)
+    emulator.attach(harness.driver_for(x.backend for x in facts.delegates))
+    return emulator
 
 
 def measured(facts: ProgramFacts, emulator: Emulator, core: str, inputs: Mapping[str, Sequence[bytes]]) -> ProgramFacts:

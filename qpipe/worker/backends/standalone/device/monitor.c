@@ -20,9 +20,10 @@
 #define COUNTER_HIGH REGISTER(0x5810000c)
 
 enum { SYS_OPEN = 1, SYS_WRITE = 5, SYS_READ = 6, SYS_EXIT = 0x18 };
-enum { READ, WRITE, PROTECT, CALL };
+enum { READ, WRITE, PROTECT, CALL, RESUME };
 
 static uint32_t commands, answers, stack[256];
+static uint64_t paused;
 static struct {
   uint32_t count, addresses[1 << 16];
 } samples __attribute__((used));
@@ -70,16 +71,44 @@ static void on_fault(void) {
 __attribute__((naked)) void monitor_return(void) { __asm__("bx lr"); }
 
 static void call(const uint32_t* arguments) {
-  samples.count = 0;
+  samples.count = 0, paused = 0;
   SYST_RVR = arguments[4], SYST_CVR = 0;
   const uint64_t start = now();
   SYST_CSR = 7, MPU_CTRL = 1;
   const uint32_t result = call_on(arguments[0], arguments[1], arguments[2], arguments[3]);
   MPU_CTRL = 0, SYST_CSR = 0;
-  const uint64_t ticks = now() - start;
+  const uint64_t ticks = now() - start - paused;
   const uint32_t answer[] = {0, result, (uint32_t)ticks, (uint32_t)(ticks >> 32), samples.count};
   transfer(SYS_WRITE, (uintptr_t)answer, sizeof(answer));
   transfer(SYS_WRITE, (uintptr_t)samples.addresses, 4 * samples.count);
+}
+
+static void obey(void) {
+  for (uint32_t command[6];;) {
+    transfer(SYS_READ, (uintptr_t)command, sizeof(command));
+    if (command[0] == READ) transfer(SYS_WRITE, command[1], command[2]);
+    if (command[0] == WRITE) transfer(SYS_READ, command[1], command[2]);
+    if (command[0] == PROTECT) MPU_RNR = command[1], MPU_RBAR = command[2], MPU_RLAR = command[3];
+    if (command[0] == CALL) call(command + 1);
+    if (command[0] == RESUME) return;
+  }
+}
+
+/* The firmware asks the host to be its NPU. That time is not the firmware's. */
+__attribute__((used)) static void on_request(uint32_t request) {
+  MPU_CTRL = 0;
+  const uint64_t start = now();
+  const uint32_t answer[] = {1, request, 0, 0, 0};
+  transfer(SYS_WRITE, (uintptr_t)answer, sizeof(answer));
+  obey();
+  paused += now() - start;
+  MPU_CTRL = 1;
+}
+
+/* It runs on the part of the monitor's stack that a call leaves free. */
+__attribute__((naked)) static void on_supervisor_call(void) {
+  __asm__("ldr r0, [sp]\n mov r1, sp\n ldr r2, =stack + 512\n mov sp, r2\n push {r1, lr}\n bl on_request\n"
+          "pop {r1, lr}\n mov sp, r1\n bx lr");
 }
 
 static void serve(void) {
@@ -87,15 +116,9 @@ static void serve(void) {
   __asm__ volatile("isb" ::: "memory");
   commands = semihost(SYS_OPEN, (uintptr_t) "/dev/stdin", 1, 10);
   answers = semihost(SYS_OPEN, (uintptr_t) "/dev/stdout", 5, 11);
-  for (uint32_t command[6];;) {
-    transfer(SYS_READ, (uintptr_t)command, sizeof(command));
-    if (command[0] == READ) transfer(SYS_WRITE, command[1], command[2]);
-    if (command[0] == WRITE) transfer(SYS_READ, command[1], command[2]);
-    if (command[0] == PROTECT) MPU_RNR = command[1], MPU_RBAR = command[2], MPU_RLAR = command[3];
-    if (command[0] == CALL) call(command + 1);
-  }
+  obey();
 }
 
 __attribute__((section(".vectors"), used)) static const void* const vectors[] = {
-    stack + 256, serve, on_fault, on_fault, [15] = on_tick,
+    stack + 256, serve, on_fault, on_fault, [11] = on_supervisor_call, [15] = on_tick,
 };

@@ -14,7 +14,7 @@ from qpipe.worker.backends.standalone.device.emulator import STACK, CallProfile,
 from qpipe.worker.backends.standalone.device.linking import Image, Segment
 from qpipe.worker.pte.support import Failed
 
-_READ, _WRITE, _PROTECT, _CALL = range(4)
+_READ, _WRITE, _PROTECT, _CALL, _RESUME = range(5)
 _MONITOR, _MONITOR_DATA = Segment(0x1000, 0x1000), Segment(0x2000_0000, 0x4_1000)
 _SHIFT = 7
 _TICKS = (1 << _SHIFT) * 32e6 / 1e9
@@ -22,7 +22,7 @@ _TICKS = (1 << _SHIFT) * 32e6 / 1e9
 _PER_SAMPLE = 7
 _SLOWEST = 5e6
 """A call is given up if QEMU does not manage so many instructions in a second."""
-_ADDRESS_IS_VALID = 1 << 7
+_ADDRESS_IS_VALID, _IS_A_REQUEST = 1 << 7, 1
 
 
 class Qemu(Emulator):
@@ -91,11 +91,15 @@ class Qemu(Emulator):
         first, second = (*arguments, 0, 0)[:2]
         reload = min(round(period * _TICKS), 0xFFFFFF)
         self._send(_CALL, first, second, self.image.symbols[function], STACK.address + STACK.size, reload)
-        fault, result, ticks, count = struct.unpack("<IIQI", self._receive(20))
+        while (answer := struct.unpack("<IIQI", self._receive(20)))[0] == _IS_A_REQUEST:
+            self._serve(answer[1])
+            self._send(_RESUME)
+        fault, result, ticks, count = answer
         if fault & _ADDRESS_IS_VALID:
             raise self.stray("accesses", result)
         if fault:
             raise Failed(f"it faults, with {fault & ~(1 << 31):#x} in CFSR")
         addresses = struct.unpack(f"<{count}I", self._receive(4 * count))
+        self._raise_refusal()
         instructions = round(ticks / _TICKS) - self._overhead - _PER_SAMPLE * count
         return CallProfile(result, instructions, Counter(x for x in addresses if x >= self.image.code.address))

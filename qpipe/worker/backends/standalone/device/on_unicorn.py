@@ -15,10 +15,12 @@ from qpipe.worker.backends.standalone.device import thumb
 from qpipe.worker.backends.standalone.device.cpus import Cpu
 from qpipe.worker.backends.standalone.device.emulator import STACK, CallProfile, Emulator
 from qpipe.worker.backends.standalone.device.linking import Image, Segment
-from qpipe.worker.pte.support import Failed
+from qpipe.worker.pte.support import Failed, StandInDriver
 from qpipe.worker.runtime.machine import compile_for_host
 
 _RETURN = Segment(0x1000, 0x1000)
+_SYSTEM_CONTROL = Segment(0xE000_E000, 0x1000)
+_SUPERVISOR_CALL = 2
 _PAGE = 1024
 _STRAY_READ, _STRAY_WRITE, _ENDLESS = 1, 2, 3
 _WRITES = unicorn.UC_MEM_WRITE_UNMAPPED, unicorn.UC_MEM_WRITE_PROT
@@ -72,6 +74,19 @@ class Unicorn(Emulator):
         hook = c_int(unicorn.UC_HOOK_BLOCK), _hooks().on_block, ctypes.byref(watch)
         self._call_c("uc_hook_add", ctypes.byref(c_size_t()), *hook, c_uint64(1), c_uint64(0))
 
+    def attach(self, driver: StandInDriver | None) -> None:
+        super().attach(driver)
+        if driver:
+            self._engine.mem_map(_SYSTEM_CONTROL.address, _SYSTEM_CONTROL.size)  # whose zeros say that no cache is on
+            self._engine.hook_add(unicorn.UC_HOOK_INTR, self._on_exception)
+
+    def _on_exception(self, engine: unicorn.Uc, number: int, _: object) -> None:
+        if number == _SUPERVISOR_CALL:
+            self._serve(int(engine.reg_read(arm_const.UC_ARM_REG_R0)))
+        else:
+            self._refusal = Failed(f"it faults at {engine.reg_read(arm_const.UC_ARM_REG_PC):#010x}")
+            engine.emu_stop()
+
     def _map(self, region: Segment, *, is_writable: bool) -> None:
         if whole := region.size - region.size % _PAGE:
             self._engine.mem_map(region.address, whole, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE * is_writable)
@@ -107,6 +122,7 @@ class Unicorn(Emulator):
             engine.emu_start(self.image.symbols[function] | 1, _RETURN.address)
         except unicorn.UcError as error:
             problem = f"it faults at {engine.reg_read(arm_const.UC_ARM_REG_PC):#010x}: {error}"
+        self._raise_refusal()
         if watch.fault in (_STRAY_READ, _STRAY_WRITE):
             raise self.stray("reads" if watch.fault == _STRAY_READ else "writes", watch.address)
         if watch.fault == _ENDLESS or problem:

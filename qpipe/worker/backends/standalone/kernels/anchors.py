@@ -60,7 +60,7 @@ def dot_product(anchor: Anchor, rows: list[str], writer: KernelWriter) -> str:
     arguments = [*rows, writer.parameter("length", terms(anchor))]
     if anchor.dtype == "int48":
         return f"const int64_t result = dot_halfwords({', '.join(arguments)});"
-    arguments += [writer.parameter("zero", _scalar(x)) for x in anchor.term.operands[2:] if isinstance(x, View)]
+    arguments += [writer.learned("zero", _scalar(x)) for x in anchor.term.operands[2:] if isinstance(x, View)]
     return f"const int32_t result = dot_bytes({', '.join(arguments)});"
 
 
@@ -134,7 +134,7 @@ def _window(anchor: Anchor, axes: list[str], writer: KernelWriter) -> dict[str, 
 
     def product(left: str, right: str) -> str:
         def zero_point(at: int, name: str) -> str:
-            return writer.parameter(name, _scalar(zero_points[at]))
+            return writer.learned(name, _scalar(zero_points[at]))
 
         return elementwise.product(left, right, zero_point, anchor.dtype)
 
@@ -150,7 +150,8 @@ def _average(anchor: Anchor, writer: KernelWriter) -> dict[str, Any]:
     if anchor.dtype == "fp32":
         return {}
     _, input_zero, output_zero = anchor.operands
-    writer.parameters(input_zero=_scalar(input_zero), output_zero=_scalar(output_zero))
+    writer.learned("input_zero", _scalar(input_zero))
+    writer.learned("output_zero", _scalar(output_zero))
     most = math.prod(anchor.operator.attributes["kernel"])
     counts = range(1, most + 1) if any(anchor.operator.attributes["pad"]) else [most]
     multipliers, shifts = zip(*map(reciprocal, counts), strict=True)

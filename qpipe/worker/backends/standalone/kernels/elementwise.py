@@ -158,7 +158,7 @@ def limits(dtype: str, is_unsigned: bool = False) -> str:
 
 def _clamp(node: Elementwise, value: str, writer: KernelWriter) -> str:
     """strength.py has replaced every integer CLAMP."""
-    low, high = (writer.parameter(*pair, node.dtype) for pair in zip(("low", "high"), clamp_bounds(node), strict=True))
+    low, high = (writer.learned(*pair, node.dtype) for pair in zip(("low", "high"), clamp_bounds(node), strict=True))
     is_low = f"!({value} > {low})" if ignores_nan(node.attributes) else f"{value} < {low}"
     return f"{is_low} ? {low} : {value} > {high} ? {high} : {value}"
 

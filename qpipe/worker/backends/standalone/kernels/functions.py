@@ -31,7 +31,7 @@ class CFunction:
 
     @property
     def may_fail(self) -> bool:
-        return "return 1;" in self.kernel.body
+        return bool(re.search(r"return \d;", self.kernel.body))
 
     def layer(self, use: KernelUse) -> list[str]:
         """Spells the last argument of a call, if there are parameters that vary."""

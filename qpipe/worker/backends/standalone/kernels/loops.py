@@ -136,7 +136,7 @@ class _Nest:
 
     def _load(self, view: View, name: str, counters: Sequence[str] = ("k",)) -> str:
         if view.scalar is not None:
-            return self.writer.parameter(name, view.scalar, view.dtype)
+            return self.writer.learned(name, view.scalar, view.dtype)
         walked, pointer = self._walked(view), self.writer.pointer(name, view)
         counters = [*self.counters, *counters][: len(walked.shape)]
         return f"{pointer}[{self.writer.index(pointer, counters, walked.strides[: len(counters)])}]"

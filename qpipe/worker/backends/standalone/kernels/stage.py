@@ -54,6 +54,18 @@ class RowAccess:
         return np.maximum(rows * self.stride - self.pad, 0)
 
 
+@dataclass(frozen=True)
+class Overlay:
+    """Describes scratch that lies at the start of the arena, with a slot for each operand and each result.
+
+    A buffer lies exactly in its slot if it can, and is otherwise copied.
+    """
+
+    size: int
+    inputs: list[tuple[Buffer, int]]
+    outputs: list[tuple[Buffer, int]]
+
+
 class KernelStage(ABC):
     """A stage runs whole or, if it has `row_access`, by rows.
 
@@ -71,6 +83,10 @@ class KernelStage(ABC):
     @abstractmethod
     def leads(self) -> Mapping[Buffer, int]:
         """Run whole, its result may overlap each of these operands, if it starts at least so many bytes before it."""
+
+    @property
+    def overlay(self) -> Overlay | None:
+        return None
 
     @property
     def overreads(self) -> bool:

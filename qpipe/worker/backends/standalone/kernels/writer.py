@@ -4,7 +4,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +49,22 @@ class KernelUse:
     pointers: tuple[tuple[Buffer, int], ...]
     """Each points into a buffer, at an element."""
     parameters: tuple[int | float, ...]
+    learned: frozenset[str]
+    """Training or calibration decides the parameters with these names."""
+
+    def with_learned_as_weights(self) -> "KernelUse":
+        """Makes the kernel read those from arrays, so that its text stays the same when they change."""
+        kernel, pairs = self.kernel, list(zip(self.kernel.parameters, self.parameters, strict=True))
+        kept, lines, arrays = [pair for pair in pairs if pair[0].name not in self.learned], [], {}
+        for dtype in ("int32", "int64", "fp32"):
+            own = [(x.name, value) for x, value in pairs if x.name in self.learned and x.c_type == C_TYPES[dtype]]
+            lines += [f"  const {C_TYPES[dtype]} {name} = {dtype}_numbers[{at}];" for at, (name, _) in enumerate(own)]
+            if own:
+                values = View.constant("numbers", dtype, np.array([value for _, value in own]))
+                arrays[CVariable(f"{dtype}_numbers", f"const {C_TYPES[dtype]}")] = values.buffer, 0
+        kernel = replace(kernel, pointers=(*arrays, *kernel.pointers), body="\n".join([*lines, kernel.body]))
+        kernel = replace(kernel, parameters=tuple(variable for variable, _ in kept))
+        return KernelUse(kernel, (*arrays.values(), *self.pointers), tuple(value for _, value in kept), frozenset())
 
 
 class KernelWriter:
@@ -59,6 +75,7 @@ class KernelWriter:
         self._pointers: dict[tuple[Buffer, int], CVariable] = {}
         self._routines: list[str] = []
         self._takes_rows = False
+        self._learned: set[str] = set()
 
     def name(self, wanted: str) -> str:
         numbered = (f"{wanted}{number}" for number in itertools.count(2))
@@ -75,6 +92,11 @@ class KernelWriter:
         for name, value in values.items():
             assert self.parameter(name, value) == name
 
+    def learned(self, wanted: str, value: int | float, dtype: str = "int32") -> str:
+        """Adds a parameter that training or calibration decides, and not the model's shapes."""
+        self._learned.add(name := self.parameter(wanted, value, dtype))
+        return name
+
     def pointer(self, wanted: str, view: View) -> str:
         if (key := (view.buffer, view.offset)) not in self._pointers:
             self._pointers[key] = CVariable(self.name(wanted), f"const {C_TYPES[view.dtype]}")
@@ -82,6 +104,11 @@ class KernelWriter:
 
     def scratch(self) -> None:
         self._pointers[SCRATCH, 0] = CVariable(self.name("scratch"), C_TYPES[SCRATCH.dtype])
+
+    def result(self, view: View) -> str:
+        """Adds a result besides `output`."""
+        self._pointers[view.buffer, view.offset] = variable = CVariable(self.name("result"), C_TYPES[view.dtype])
+        return variable.name
 
     def take_rows(self) -> None:
         """Adds the arguments `first` and `end`."""
@@ -106,7 +133,7 @@ class KernelWriter:
         body = _indented("\n".join(self.lines), 1)
         kernel = Kernel(name, pointers, tuple(self._parameters), body, tuple(self._routines), self._takes_rows)
         places = *self._pointers, (destination.buffer, destination.offset)
-        return KernelUse(kernel, places, tuple(self._parameters.values()))
+        return KernelUse(kernel, places, tuple(self._parameters.values()), frozenset(self._learned))
 
 
 def render(template: str, /, **values: Any) -> str:

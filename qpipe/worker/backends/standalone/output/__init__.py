@@ -11,7 +11,9 @@ import numpy as np
 from qpipe import c_api
 from qpipe.c_api import literals as literals
 from qpipe.c_api.names import Naming
+from qpipe.cache.keys import digest
 from qpipe.facts import Origin as Origin
+from qpipe.facts.lifetimes import ALIGNMENT
 from qpipe.worker.backends.standalone.kernels import functions
 from qpipe.worker.backends.standalone.kernels.functions import CFunction as CFunction
 from qpipe.worker.backends.standalone.kernels.writer import C_TYPES as C_TYPES
@@ -29,8 +31,18 @@ _OF_LIBM = re.compile(r"\b(INFINITY|NAN|(ceil|cos|erf|exp|floor|log|pow|sin|sqrt
 
 
 class SourceWriter:
-    def __init__(self, program: CompiledProgram) -> None:
+    def __init__(self, program: CompiledProgram, naming: Naming, *, has_npu: bool, is_separate: bool) -> None:
         self._program, self.weights = program, WeightStruct()
+        parts = [
+            "api.h",
+            "api.c",
+            "program.h",
+            *([] if is_separate else ["weights.c"]),
+            *(["npu.c"] if has_npu else []),
+        ]
+        self._templates = {naming.header: "model.h", f"{naming.stem}.c": "program.c"}
+        self._templates |= {f"{naming.stem}_{part}": part for part in parts}
+        self.weights_file = f"{naming.stem}_weights.bin" if is_separate else None
         self._functions = functions.functions(use for x in program.methods for uses in x.uses for use in uses)
         routines = dict.fromkeys(routine for kernel in self._functions for routine in kernel.routines)
         self._kernels = "\n\n".join([*routines, *map(str, self._functions.values())])
@@ -38,16 +50,30 @@ class SourceWriter:
         self.needs_libm = bool(_OF_LIBM.search(self._kernels))
         self._calls = [list(self._method_calls(method)) for method in program.methods]
         self._state = [
-            {"offset": offset, "bytes": values.nbytes, "member": self.weights.add("state", _period(values))}
+            {
+                "offset": offset - program.transient_bytes,
+                "bytes": values.nbytes,
+                "member": self.weights.add("state", _period(values)),
+            }
             for offset, values in program.initial.items()
             if values.view(np.uint8).any()
         ]
 
-    def files(self, naming: Naming) -> list[str]:
-        return list(_templates(naming))
+    @property
+    def files(self) -> list[str]:
+        return [*self._templates, *filter(None, [self.weights_file])]
 
-    def render(self, naming: Naming, values: Mapping[str, Any]) -> dict[str, str]:
-        """Gives the text of each file by its name. `values` describe the interface."""
+    def render(self, values: Mapping[str, Any], without_figures: Mapping[str, Any]) -> dict[str, bytes]:
+        """Gives each file by its name. Both mappings describe the interface, the second without digest or figures."""
+        if not self.weights_file:
+            return self._texts(values, crc=self.weights.crc, code_id=0)
+        # Weights belong to any code that differs in nothing but them.
+        code_id = int(digest([digest(x) for x in self._texts(without_figures, crc=0, code_id=0).values()])[:16], 16)
+        return self._texts(values, crc=self.weights.crc, code_id=code_id) | {
+            self.weights_file: self.weights.file(code_id)
+        }
+
+    def _texts(self, values: Mapping[str, Any], **marks: int) -> dict[str, bytes]:
         helpers = functions.helpers("".join([self._kernels, *self._chains]))
         own = {
             "helpers": helpers,
@@ -59,9 +85,12 @@ class SourceWriter:
             "has_floats": "float" in self._kernels,
             "calls": self._calls,
             "weights": self.weights,
+            "is_separate": bool(self.weights_file),
             "state": self._state,
+            "temp_alignment": ALIGNMENT,
         }
-        return {name: _TEMPLATES.get_template(x).render({**values, **own}) for name, x in _templates(naming).items()}
+        templates = {name: _TEMPLATES.get_template(f"{x}.jinja") for name, x in self._templates.items()}
+        return {name: template.render({**values, **own, **marks}).encode() for name, template in templates.items()}
 
     def _method_calls(self, method: CompiledMethod) -> Iterator[dict[str, str]]:
         for number, chain in enumerate(method.plan.chains):
@@ -72,13 +101,6 @@ class SourceWriter:
                 yield {"layers": f"from {writer.comment(0)}, by rows", "statement": statement}
             else:
                 yield {"layers": writer.comment(0), "statement": writer.whole()}
-
-
-def _templates(naming: Naming) -> dict[str, str]:
-    """Names the template of each file."""
-    files = {naming.header: "model.h", f"{naming.stem}.c": "program.c"}
-    files |= {f"{naming.stem}_{part}": part for part in ("api.h", "api.c", "program.h", "weights.c")}
-    return {name: f"{template}.jinja" for name, template in files.items()}
 
 
 def _period(values: Array) -> Array:

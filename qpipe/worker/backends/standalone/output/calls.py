@@ -12,6 +12,8 @@ from qpipe.worker.backends.standalone.output.weights import WeightStruct
 from qpipe.worker.backends.standalone.program import CompiledMethod, CompiledProgram, origins
 from qpipe.worker.backends.standalone.views import Buffer
 
+_MOST_NAMED = 12
+
 
 class CallWriter:
     def __init__(
@@ -29,7 +31,11 @@ class CallWriter:
     def comment(self, at: int) -> str:
         """Names the layers that a stage computes."""
         texts = dict.fromkeys(f"{x.op} in {x.module}" if x.module else x.op for x in self._origins(at))
-        return literals.comment(", ".join(texts) or "an input, an output or state")
+        shown = [
+            *list(texts)[:_MOST_NAMED],
+            *([f"and {len(texts) - _MOST_NAMED} more"] if len(texts) > _MOST_NAMED else []),
+        ]
+        return literals.comment(", ".join(shown) or "an input, an output or state")
 
     def whole(self) -> str:
         function = self._kernels[self._uses[0].kernel]
@@ -69,6 +75,8 @@ class CallWriter:
 
     def _offset(self, buffer: Buffer, at: int = 0) -> int:
         line_buffers, scratches, _ = self._chain.layout
+        if self._chain.overlay and buffer is SCRATCH:
+            return 0
         if self._chain.scratch and (buffer is SCRATCH or buffer in line_buffers):
             return self._program.offset(self._method, self._chain.scratch) + line_buffers.get(buffer, scratches[at])
         return self._program.offset(self._method, buffer)
@@ -78,10 +86,15 @@ class CallWriter:
         for variable, (buffer, start) in zip(use.kernel.pointers, use.pointers, strict=True):
             if buffer.values is None:
                 offset = self._offset(buffer, at) + start * buffer.element_bytes
-                arguments.append(f"AT({C_TYPES[buffer.dtype]}, {offset}{self._row_offset(at, buffer)})")
+                part, offset = (
+                    ("STATE", offset - self._program.transient_bytes)
+                    if buffer in self._method.slots
+                    else ("AT", offset)
+                )
+                arguments.append(f"{part}({C_TYPES[buffer.dtype]}, {offset}{self._row_offset(at, buffer)})")
             else:
                 layer = literals.identifier(f"{layers[0].module or layers[0].op}" if layers else "", "layer")
-                member = self._weights.add(f"{layer}_{variable.name}", buffer.values)
+                member = self._weights.add(f"{layer}_{variable.name}", buffer.values, buffer.alignment)
                 arguments.append(f"weights->{member}" + (f" + {start}" if start else ""))
         rows = [f"done[{at}]", "due"] if self._chain.clocks else []
         return [*arguments, *rows, *self._kernels[use.kernel].layer(use)]

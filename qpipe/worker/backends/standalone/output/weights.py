@@ -1,6 +1,8 @@
 """Gathers a program's constants into one structure, which a section can place and a checksum can cover."""
 
+import builtins
 import itertools
+import struct
 import zlib
 from dataclasses import dataclass
 
@@ -17,6 +19,7 @@ _LONGEST_NAME = 56
 class Member:
     name: str
     values: Array
+    alignment: int
 
     @property
     def c_type(self) -> str:
@@ -31,22 +34,22 @@ class Member:
 
 class WeightStruct:
     def __init__(self) -> None:
-        self._members: dict[tuple[str, bytes], Member] = {}
+        self._members: dict[tuple[str, int, bytes], Member] = {}
         self._names: set[str] = set()
 
-    def add(self, wanted: str, values: Array) -> str:
+    def add(self, wanted: str, values: Array, alignment: int = 1) -> str:
         """Gives the name of the member that has these values."""
-        if (key := (values.dtype.name, values.tobytes())) not in self._members:
+        if (key := (values.dtype.name, alignment, values.tobytes())) not in self._members:
             stem = wanted if len(wanted) <= _LONGEST_NAME else f"layer_{wanted[6 - _LONGEST_NAME :]}"
             names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
             self._names.add(name := next(x for x in names if x not in self._names))
-            self._members[key] = Member(name, values.ravel())
+            self._members[key] = Member(name, values.ravel(), max(alignment, values.itemsize))
         return self._members[key].name
 
     @property
     def members(self) -> list[Member]:
-        """The widest types come first, so that there is no padding between them."""
-        return sorted(self._members.values(), key=lambda member: -member.values.itemsize)
+        """The most aligned come first, so that there is no padding between them."""
+        return sorted(self._members.values(), key=lambda member: -member.alignment)
 
     @property
     def bytes(self) -> int:
@@ -54,7 +57,15 @@ class WeightStruct:
 
     @property
     def crc(self) -> int:
-        return zlib.crc32(b"".join(member.values.tobytes() for member in self.members))
+        return zlib.crc32(self._data)
+
+    @property
+    def _data(self) -> builtins.bytes:
+        return b"".join(member.values.tobytes() for member in self.members)
+
+    def file(self, code_id: int) -> builtins.bytes:
+        """Gives the structure behind a header of 16 bytes: a mark, its CRC-32, and the number of its code."""
+        return struct.pack("<4sIQ", b"QPW1", self.crc, code_id) + self._data
 
     @property
     def are_finite(self) -> bool:

@@ -13,6 +13,8 @@ from qpipe.worker.backends.standalone.kernels.writer import C_TYPES, KernelWrite
 from qpipe.worker.backends.standalone.views import Buffer, View
 from qpipe.worker.backends.tosa.graph import Array
 
+_LEARNED = ("filling", "weight", "bias", "multiplier", "shift", "zero")
+
 
 @dataclass(frozen=True)
 class SlidingAxis:
@@ -127,6 +129,7 @@ class WindowLayer:
         form["is_padded"] = self.y.is_padded or self.x.is_padded
         kernel.lines.append(body := writer.render(f"windows/{template}.c", **types, **form, **values, kernel=kernel))
         named = set(re.findall(r"\w+", re.sub(r"/\*.*?\*/", "", body)))
-        kernel.parameters(**{name: value for name, value in numbers.items() if name in named})
+        for name in filter(named.__contains__, numbers):
+            assert (kernel.learned if name in _LEARNED else kernel.parameter)(name, numbers[name]) == name
         if by_rows:
             kernel.take_rows()
