@@ -156,7 +156,8 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
 def _runs_as(summary: Report | MethodSummary) -> str:
     operators = int(summary.metrics["cpu_operators"] or 0)
     if "instructions" in summary.metrics:
-        return f"{plural(operators, 'call')} of generated kernels"
+        on_the_npu = f"{plural(len(summary.delegates), 'call')} of the NPU, " if summary.delegates else ""
+        return f"{on_the_npu}{plural(operators, 'call')} of generated kernels"
     return f"{plural(len(summary.delegates), 'delegate')}, {plural(operators, 'CPU operator')}"
 
 
