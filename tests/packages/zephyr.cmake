@@ -1,0 +1,28 @@
+# What a module uses of Zephyr's build system, with the defaults that matter to it.
+cmake_minimum_required(VERSION 3.20)
+project(firmware C)
+
+add_compile_definitions(KERNEL)
+add_compile_options(-Os -ffreestanding)
+add_custom_target(compiler)
+set_property(TARGET compiler PROPERTY optimization_speed -O2)
+add_library(app STATIC app.c)
+
+macro(zephyr_library_named name)
+  set(ZEPHYR_CURRENT_LIBRARY ${name})
+  add_library(${name} STATIC "")
+endmacro()
+function(zephyr_library_sources)
+  target_sources(${ZEPHYR_CURRENT_LIBRARY} PRIVATE ${ARGN})
+endfunction()
+function(zephyr_library_compile_options)
+  target_compile_options(${ZEPHYR_CURRENT_LIBRARY} PRIVATE ${ARGN})
+endfunction()
+function(zephyr_include_directories)
+  target_include_directories(app PRIVATE ${ARGN})
+endfunction()
+
+foreach(module ${MODULES})
+  get_filename_component(name ${module} NAME)
+  add_subdirectory(${module} modules/${name})
+endforeach()
