@@ -85,7 +85,7 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
         verdict = work.run()
         if expected:
             expected.require(work, lock_path)
-        report, files = publish.render(work, verdict, out)
+        report, files = publish.render(work, work.on_the_board(verdict), out)
     except StageError as error:
         with suppress(QpipeError):
             publish.write(out, publish.crash_files(tuner.build, error))

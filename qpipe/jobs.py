@@ -311,6 +311,21 @@ class Runner(Job):
     count: int
 
 
+class Validate(Job):
+    program: Input
+    lower: Input
+    samples: Input
+    baseline: Input
+    measure: Input
+    evaluate: Input
+    self_test: Input
+    metric: Reference | None
+    port: str
+    baud: int
+    timeout: float | None
+    count: int
+
+
 class Bundle(Execution):
     pass
 

@@ -5,6 +5,7 @@ from pydantic import Field
 from qpipe.checks._advice import more_precision
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import FORWARD
+from qpipe.facts.board import BoardFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, SampleFacts
 from qpipe.facts.numerics import BaselineFacts, LostClass, MeasureFacts, RunFacts, RunnerFacts
 
@@ -81,9 +82,11 @@ class Accuracy(Check):
             yield from self._of_classes(FORWARD, run.lost_classes.get(FORWARD, []), evidence)
         reference = "for the quantized model that was given" if evidence[ExportFacts].quantized else "in float"
         runs: list[tuple[str, MeasureFacts, RunFacts]] = [("the program", measured, run)]
-        if (board := evidence.get(RunnerFacts)) and board.score is not None:
-            subset = measured.model_copy(update={"float_score": board.float_score, "samples": board.samples})
-            runs.append((f"the program under {board.engines[0]}", subset, board))
+        board = evidence.get(BoardFacts)
+        for other in (evidence.get(RunnerFacts), board and board.if_unjudged):
+            if other and other.score is not None:
+                subset = measured.model_copy(update={"float_score": other.float_score, "samples": other.samples})
+                runs.append((f"the program under {other.engines[0]}", subset, other))
         for subject, baseline, run in runs:
             if not self.holds(baseline, run.score):
                 scores = f"{run.score:.4f}, against {baseline.float_score:.4f} {reference}"

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from pydantic import PositiveFloat
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.board import BoardFacts
 from qpipe.facts.model import QuantizeFacts
 from qpipe.facts.numerics import ConfirmFacts, RunFacts, RunnerFacts, ShippedOutput
 
@@ -33,18 +34,19 @@ class LoweringMismatch(Check):
     """Each output has to reach this SQNR against the quantized graph, however much rounding explains."""
 
     def run(self, evidence: Evidence) -> Iterator[Finding]:
-        run, confirmed, board = evidence[RunFacts], evidence.get(ConfirmFacts), evidence.get(RunnerFacts)
+        run, confirmed, board = evidence[RunFacts], evidence.get(ConfirmFacts), evidence.get(BoardFacts)
+        results = [x for x in (run, evidence.get(RunnerFacts), board and board.if_unjudged) if x]
         trace = evidence.fix_hint() or "`qpipe trace` names the first partition or kernel that diverges"
         if failure := run.failure or (confirmed and confirmed.failure):
             yield Finding(message=f"the serialized program does not run as it should: {failure}", hint=trace)
         suspect = next((activation.origin for activation in evidence[QuantizeFacts].unfused), None)
-        for result in filter(None, (run, board)):
-            subject = "the serialized program" + (f" under {result.engines[0]}" if result is board else "")
-            hint = "compare the runner's firmware with the spec's target" if result is board else trace
+        for result in results:
+            subject = "the serialized program" + ("" if result is run else f" under {result.engines[0]}")
+            hint = trace if result is run else "compare the runner's firmware with the spec's target"
             for output in result.outputs:
                 if finding := self._judge(output, subject, hint):
                     yield finding.model_copy(update={"origin": suspect})
-        if blind := [x for result in filter(None, (run, board)) for x in result.outputs if _is_blind(x)]:
+        if blind := [x for result in results for x in result.outputs if _is_blind(x)]:
             raise Skip(f'rounding is too large to judge "{blind[0].name}": it explains {blind[0].allowance:.0%} of it')
 
     def _judge(self, output: ShippedOutput, subject: str, hint: str) -> Finding | None:

@@ -30,6 +30,10 @@ def render(build: Build, verdict: Verdict, out: Path) -> tuple[Report, dict[str,
     if verdict.passed:
         files |= _firmware_files(build)
         files |= _packages(build, files)
+    if build.spec.has_validation and steps.self_test in build.results:  # also if only the board has failed the build
+        from qpipe.outputs.firmware import validation
+
+        files |= validation.render(build.evidence, build.folder(steps.self_test) / jobs.CALLS)
     prefix = "" if verdict.passed else f"{REJECTED}/"
     views = {"html": "report.html", "junit": "junit.xml"}
     written = [*files, *(name for output, name in views.items() if output in build.spec.outputs), LOG, REPORT]

@@ -108,6 +108,13 @@ class Build:
                 self.session.progress.say(f"warning: report.html has no layers, because {error.message}")
         return verdict
 
+    def on_the_board(self, verdict: Verdict) -> Verdict:
+        """Adds the board's answers to a verdict. A board holds one program, so no trial gets here."""
+        if not (verdict.passed and steps.validate.wanted(self.spec)):
+            return verdict
+        self.need(steps.validate)
+        return self.verdict()
+
     def verify(self) -> Verdict:
         try:
             is_complete = self.advance(steps.JUDGED)

@@ -126,6 +126,8 @@ def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
             why += changes
         else:
             why += _changes(step.name, keyed.inputs, last.get(step.name))
+    if steps.validate.wanted(spec):
+        reasons["verify"].append("the board on verify.port is asked every time")
     return reasons
 
 

@@ -5,6 +5,7 @@ from typing import Any
 from qpipe import jobs, targets
 from qpipe.c_api.names import Naming
 from qpipe.facts import FORWARD
+from qpipe.facts.board import BoardFacts
 from qpipe.facts.firmware import EmulationFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
@@ -255,7 +256,7 @@ def runner(request: Request, **parents: Any) -> Job:
         metric=verify.metric,
         command=verify.command,
         folder=request.runner_folder,
-        timeout=verify.timeout,
+        timeout=verify.timeout or 600,
         count=verify.samples,
         **parents,
     )
@@ -271,6 +272,20 @@ def self_test(request: Request, **parents: Any) -> Job:
     if not (request.spec.verify.enabled or shim.compiler()):
         return jobs.SelfTest(shim=None, native=False, **parents)
     return jobs.SelfTest(**_host(request), **parents)
+
+
+def _has_board(spec: Spec) -> bool:
+    return spec.verify.enabled and bool(spec.verify.port)
+
+
+_ON_THE_HOST: dict[str, Any] = {"evaluate": evaluate, "self_test": self_test, **_REFERENCES}
+
+
+@step("verify", BoardFacts, wanted=_has_board, cached=False, **_ON_THE_HOST, **_PROGRAM)
+def validate(request: Request, **parents: Any) -> Job:
+    verify = request.spec.verify
+    link: dict[str, Any] = {"port": verify.port, "baud": verify.baud, "timeout": verify.timeout}
+    return jobs.Validate(metric=verify.metric, count=verify.samples, **link, **parents)
 
 
 @step("verify", SensitivityFacts, export=export, samples=_SAMPLES, quantize=quantize)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from qpipe import targets
 from qpipe.checks import Evidence
 from qpipe.facts import FORWARD, flash, places, work
+from qpipe.facts.board import BoardFacts
 from qpipe.facts.firmware import Firmware
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
@@ -15,6 +16,7 @@ Metric = tuple[str, int | float | None, str]
 METRICS = (
     *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
     *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
+    *("board_top1", "board_score", "board_sqnr_db", "board_lowering_sqnr_db", "board_cycles", "board_latency_ms"),
     *("pte_bytes", "ram_bytes", "runtime_ram_bytes", "total_ram_bytes", "arena_bytes"),
     *("flash_bytes", "stack_bytes", "instructions", "cpu_cycles", "latency_ms"),
     *("delegates", "cpu_operators", "macs", "copied_bytes", "npu_cycles", "npu_macs"),
@@ -29,14 +31,14 @@ _ALWAYS_THERE = ("top1", "sqnr_db", "delegates", "npu_cycles", "ram_bytes", "pte
 
 def gather(evidence: Evidence) -> tuple[dict[str, int | float | None], dict[str, str]]:
     """Returns each metric's value, and what produced it."""
-    every = (*_accuracy(evidence, FORWARD), *_work(evidence, FORWARD), *_memory(evidence))
+    every = (*_accuracy(evidence, FORWARD), *_work(evidence, FORWARD), *_board(evidence, FORWARD), *_memory(evidence))
     found = [(name, value, source) for name, value, source in every if value is not None or source == _MEANINGLESS]
     values = dict.fromkeys(_ALWAYS_THERE) | {name: value for name, value, _ in found}
     return values, {name: source for name, _, source in found if source}
 
 
 def of_method(evidence: Evidence, method: str) -> dict[str, int | float | None]:
-    every = (*_accuracy(evidence, method), *_work(evidence, method))
+    every = (*_accuracy(evidence, method), *_work(evidence, method), *_board(evidence, method))
     found: dict[str, int | float | None] = {name: value for name, value, _ in every if value is not None}
     if program := evidence.get(ProgramFacts):
         found["arena_bytes"] = program.only(method).arena_bytes
@@ -64,7 +66,8 @@ def _accuracy(evidence: Evidence, method: str) -> Iterator[Metric]:
         yield f"float_{score}", measured.float_score, in_torch
         yield f"quantized_{score}", measured.quantized_score, in_torch
         yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
-    for prefix, run in (("", evidence.get(RunFacts)), ("runner_", evidence.get(RunnerFacts))):
+    runs = {"": evidence.get(RunFacts), "runner_": evidence.get(RunnerFacts), "board_": evidence.get(BoardFacts)}
+    for prefix, run in runs.items():
         if run and len(run.outputs) > own[0]:
             engines = ", with ".join(filter(None, (run.engines[0], " and ".join(run.engines[1:]))))
             source = f"{engines}, on {run.samples} {kind} samples"
@@ -75,6 +78,13 @@ def _accuracy(evidence: Evidence, method: str) -> Iterator[Metric]:
             yield f"{prefix}sqnr_db", min([*(output.float_sqnr_db for output in real), *behind]), source + against
             lowering = min((output.quantized_sqnr_db for output in real), default=None)
             yield f"{prefix}lowering_sqnr_db", lowering, source if real else _MEANINGLESS
+
+
+def _board(evidence: Evidence, method: str) -> Iterator[Metric]:
+    if (board := evidence.get(BoardFacts)) and (cycles := board.cycles.get(method)):
+        clock = evidence.target.clock
+        yield "board_cycles", cycles, f"measured by {board.counter}, as the median of the calls"
+        yield "board_latency_ms", cycles / clock * 1000 if clock else None, "board_cycles at the clock"
 
 
 def _work(evidence: Evidence, method: str) -> Iterator[Metric]:

@@ -46,6 +46,12 @@ def _command(text: Any) -> Any:
     return str(existing_path(text)) if isinstance(text, str) and "/" in text else text
 
 
+def _port(text: str) -> str:
+    if not text.startswith("/") or not text.isprintable():
+        raise Invalid(f"{text!r} is not the path of a serial port", "write it in full, such as /dev/ttyACM0")
+    return text
+
+
 FileName = Annotated[str, AfterValidator(_file_name)]
 LinkerSection = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.]+$")]
 Command = Annotated[str, Field(min_length=1), BeforeValidator(_command)]
@@ -225,10 +231,15 @@ class VerifySpec(Section):
     command: list[str] = []
     """This command runs the program with your own runner. It has the placeholders `{input}`, `{output}` and `{pte}`,
     or for a standalone program `{sources}`, which is the folder of its C files."""
-    timeout: PositiveFloat = 600
-    """Each call of `command` may take this many seconds."""
+    port: Annotated[str, AfterValidator(_port)] | None = None
+    """A board on this serial port, such as `/dev/ttyACM0`, runs the firmware of the output `validation`."""
+    baud: Annotated[int, Field(ge=300, le=100_000_000)] = 115200
+    """The port runs at this rate, with 8 data bits, no parity and one stop bit."""
+    timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Each call of `command`, and each answer of the board, may take this many seconds. By default a command gets 600,
+    and a board 10 and one more for every 4 million estimated cycles."""
     samples: PositiveInt = 8
-    """This many samples go through `command`."""
+    """This many samples go through `command`, and to the board."""
 
 
 class FirmwareSpec(Section):
@@ -326,6 +337,10 @@ class Spec(Section):
         return self.target.is_standalone or "c-api" in self.outputs
 
     @property
+    def has_validation(self) -> bool:
+        return "validation" in self.outputs or bool(self.verify.port)
+
+    @property
     def is_held_out(self) -> bool:
         """Tells whether every method is verified on other samples than it is calibrated on."""
         return bool(self.data.evaluation) and all(x.evaluation for x in self.datasets.values() if x.calibration)
@@ -363,10 +378,13 @@ class Spec(Section):
             if self.target.is_standalone and output in ("model-pte-header", "bundled", "etrecord"):
                 hint = "remove it, or build with `runtime: executorch`"
                 raise Invalid(f"{output} is for a .pte, and a standalone program is C", hint, ("outputs", index))
-            if not self.target.is_standalone and output in get_args(Package):
+            if not self.target.is_standalone and output in ("validation", *get_args(Package)):
                 raise Invalid(
                     f"{output} is for a standalone program", "set target.runtime to standalone", ("outputs", index)
                 )
+        if self.verify.port and not self.target.is_standalone:
+            hint = "set target.runtime to standalone, or run the .pte on your board with verify.command"
+            raise Invalid("only a standalone program has validation firmware", hint, ("verify", "port"))
         if self.firmware.weights == "separate" and not self.target.is_standalone:
             hint = "set target.runtime to standalone; a .pte is a file of its own already"
             raise Invalid("only a standalone program has separate weights", hint, ("firmware", "weights"))

@@ -51,7 +51,8 @@ def test_every_check_passes_on_some_healthy_build():
     verdicts = [scored(Stored(name, checks=budget), 0.9, 0.9, 0.9).verdict() for name in HEALTHY]
     outcomes = [outcome for verdict in verdicts for outcome in verdict.checks]
     assert not any(verdict.findings for verdict in verdicts)
-    assert {x.name for x in outcomes if x.status == "passed"} == set(checks.registry()) - {"output-mismatch"}
+    skipped = {"output-mismatch", "board-mismatch"}
+    assert {x.name for x in outcomes if x.status == "passed"} == set(checks.registry()) - skipped
     assert all(x.reason for x in outcomes if x.status == "skipped")
 
 

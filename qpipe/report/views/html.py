@@ -36,6 +36,7 @@ def build_page(report: Report, build: Build) -> str:
         ("Stack", metrics.get("stack_bytes"), budget.stack, terminal.size),
         ("Instructions", metrics.get("instructions"), budget.instructions, terminal.number),
         ("CPU cycles, estimated", metrics.get("cpu_cycles"), budget.cpu_cycles, terminal.number),
+        ("Cycles on the board", metrics.get("board_cycles"), None, terminal.number),
         ("Latency, estimated", metrics.get("latency_ms"), budget.latency, "{:,.4g} ms".format),
     ]
     return page(

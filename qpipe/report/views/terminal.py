@@ -166,6 +166,7 @@ def method_figures(method: MethodSummary) -> str:
     parts = [_runs_as(method)]
     parts += [f"{metrics['npu_cycles']:,} NPU cycles"] if "npu_cycles" in metrics else []
     parts += [f"{metrics['instructions']:,} instructions"] if "instructions" in metrics else []
+    parts += [f"{metrics['board_cycles']:,} cycles on the board"] if "board_cycles" in metrics else []
     parts += [f"{decibels(metrics['sqnr_db'])} from float"] if "sqnr_db" in metrics else []
     parts += [f"top-1 {metrics['top1']:.4f}"] if "top1" in metrics else []
     return ", ".join(parts)
@@ -182,6 +183,15 @@ def _ram(report: Report) -> str:
     greatest = dict.fromkeys(f"{x.name} = {x.max}" for port in ports for x in port.varies)
     shares += f", at {listing(greatest)}" if greatest else ""
     return f"{size(total)}: {shares}" + ("; the delegate's heap comes on top" if uses_heap else "")
+
+
+def _board_rows(report: Report) -> Iterator[tuple[str, str]]:
+    metrics = report.metrics
+    if "board_cycles" in metrics:
+        latency = f", or {metrics['board_latency_ms']:,.4g} ms" if "board_latency_ms" in metrics else ""
+        yield "board", f"{metrics['board_cycles']:,} cycles{latency}, {report.provenance['board_cycles']}"
+    elif "board_sqnr_db" in metrics:
+        yield "board", "no cycles were measured: the core has no counter that runs, or a call is too long for it"
 
 
 def search_outcome(search: SearchFacts) -> str:
@@ -215,6 +225,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
     if "npu_cycles" in metrics:
         tool = targets.estimator(x.backend for x in report.delegates)
         yield "NPU", f"{metrics['npu_cycles']:,} cycles{latency}, by {tool}'s estimate"
+    yield from _board_rows(report)
     yield from _precision_rows(report)
     if report.search:
         yield "goal", search_outcome(report.search)
@@ -227,7 +238,7 @@ def summary_rows(report: Report) -> Iterator[tuple[str, str]]:
         notes = f" ({listing(fix.notes, 2)})" if fix.notes else ""
         yield _DONE.get(fix.kind, "repaired"), f"{fix.name} at {places}{notes}"
     yield "run by", report.provenance.get("sqnr_db", "nothing: the program has NOT been verified")
-    if "runner_sqnr_db" in metrics:
-        lowering = decibels(metrics.get("runner_lowering_sqnr_db"))
-        yield "and by", f"{report.provenance['runner_sqnr_db']}: {lowering} from quantized"
+    for other in (x for x in ("runner", "board") if f"{x}_sqnr_db" in metrics):
+        lowering = decibels(metrics.get(f"{other}_lowering_sqnr_db"))
+        yield "and by", f"{report.provenance[f'{other}_sqnr_db']}: {lowering} from quantized"
     yield "stages", ", ".join(f"{x.name} {'cached' if x.cached else f'{x.seconds:.1f} s'}" for x in report.stages)

@@ -9,7 +9,7 @@ from torch import Tensor
 from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import ExportFacts, LowerFacts
 from qpipe.facts.numerics import LostClass, MeasureFacts, RunFacts, ShippedOutput
-from qpipe.jobs import Evaluate, Runner
+from qpipe.jobs import Evaluate, Runner, Validate
 from qpipe.worker.analysis import accuracy, classes, growth, rounding, scoring, ties
 from qpipe.worker.frontend.data import labels, script
 from qpipe.worker.frontend.data.series import Series
@@ -55,7 +55,7 @@ def _repeats(results: Series, before: range, after: range) -> bool:
 
 
 def compare(
-    job: Evaluate | Runner, raw: Iterable[list[Tensor]], ports: list[Port], rows: Sequence[int], out: Path
+    job: Evaluate | Runner | Validate, raw: Iterable[list[Tensor]], ports: list[Port], rows: Sequence[int], out: Path
 ) -> dict[str, Any]:
     """Compares raw outputs with both graphs', on the samples numbered in `rows`. `ports` may be only the first few."""
     measured, places = job.measure.folder, range(len(ports))

@@ -32,7 +32,7 @@ from qpipe.worker.runtime.executable import Executable
 from qpipe.worker.runtime.program import Program
 from qpipe.worker.runtime.recording import RecordedCall, Recorder, Recording
 
-_LAST_BITS = 2**-20
+LAST_BITS = 2**-20
 """Outputs may differ by this share of their peak, since a DQ may multiply in single or in double precision."""
 _CANDIDATES = 24
 _PERIODS = 251, 1021
@@ -64,7 +64,7 @@ def run(job: SelfTest, out: Path) -> SelfTestFacts:
         if is_exact:
             own = places(ports.outputs, port.method).index(index)
             peak = max(call.peaks[own] for call in calls if call.method.name == port.method)
-            return Tolerance(below=max(peak * _LAST_BITS, 1e-30))  # the two zeros are equal
+            return Tolerance(below=max(peak * LAST_BITS, 1e-30))  # the two zeros are equal
         if index in flips:
             return Tolerance(below=0, outliers=rounding.MARGIN * _most(flips[index], candidates[0]))
         furthest = rounding.furthest(job.measure.folder, index)
