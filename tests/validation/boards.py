@@ -25,7 +25,7 @@ void qpipe_write_byte(uint8_t byte) { putchar(byte); }
 """
 
 
-def _sources(folder):
+def sources(folder):
     folder = Path(folder)
     files = *folder.glob("*.c"), *folder.glob("validation/*.c")
     return "-std=c99", *WARNINGS, f"-I{folder}", f"-I{folder}/validation", *files, "-lm"
@@ -34,14 +34,14 @@ def _sources(folder):
 def for_qemu(folder, *flags):
     """Links a build's validation firmware, and gives the command that runs it."""
     board = "-mcpu=cortex-m4", "-O2", "--specs=rdimon.specs", "-Wl,--section-start=.vectors=0"
-    output("arm-none-eabi-gcc", *board, RECIPE / "board.c", RECIPE / "uart.c", *_sources(folder), "-o", "board.elf")
+    output("arm-none-eabi-gcc", *board, RECIPE / "board.c", RECIPE / "uart.c", *sources(folder), "-o", "board.elf")
     machine = "-machine", "mps2-an386", "-display", "none", "-monitor", "none", "-semihosting", "-icount", "shift=0"
     return [qemu.PROGRAM, *machine, "-serial", "stdio", "-kernel", "board.elf", *flags]
 
 
 def for_the_host(folder, *flags):
     Path("stdio.c").write_text(_STDIO)
-    output("cc", "stdio.c", *flags, *_sources(folder), "-o", "board")
+    output("cc", "stdio.c", *flags, *sources(folder), "-o", "board")
     return ["./board"]
 
 
