@@ -235,7 +235,7 @@ class VerifySpec(Section):
     """A board on this serial port, such as `/dev/ttyACM0`, runs the firmware of the output `validation`."""
     baud: Annotated[int, Field(ge=300, le=100_000_000)] = 115200
     """The port runs at this rate, with 8 data bits, no parity and one stop bit."""
-    timeout: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    timeout: PositiveFloat | None = None
     """Each call of `command`, and each answer of the board, may take this many seconds. By default a command gets 600,
     and a board 10 and one more for every 4 million estimated cycles."""
     samples: PositiveInt = 8

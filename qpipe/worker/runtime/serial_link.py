@@ -16,6 +16,8 @@ from qpipe.facts.board import BoardFault, Cause
 _END, _ESCAPE = b"\xc0", b"\xdb"
 _ESCAPED_END, _ESCAPED_ESCAPE = b"\xdb\xdc", b"\xdb\xdd"
 _POLL_SECONDS = 0.05
+_MOST_SECONDS = 1e6
+"""`select` refuses a time that is far longer."""
 _BITS_PER_BYTE = 10
 
 
@@ -58,7 +60,7 @@ class SerialLink:
 
     def send(self, data: bytes, seconds: float) -> None:
         with self._connected():
-            self._serial.write_timeout = seconds
+            self._serial.write_timeout = min(seconds, _MOST_SECONDS)
             self._serial.write(framed(data))
 
     def frames(self, seconds: float) -> Iterator[bytes | None]:
