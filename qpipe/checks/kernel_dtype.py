@@ -48,7 +48,7 @@ def _is_right_on_codes(call: Instruction, method: Method) -> bool:
     if name == "clamp":
         return not any(isinstance(bound, float) for bound in call.options.values())
     if name == "to_dim_order":
-        return call.reads[0].dtype == call.writes[0].dtype or _changes_sign(call, method)
+        return call.reads[0].dtype == call.writes[0].dtype or _changes_sign(call, method) or _indexes(call, method)
     if name == "bitwise_xor":
         return _flips_the_top_bit(call)
     return name in DATA_MOVEMENT or name in _ORDER_ONLY or (name in COMPARISONS and len(call.reads) == 2)
@@ -65,6 +65,14 @@ def _changes_sign(cast: Instruction, method: Method) -> bool:
     if (source.dtype, result.dtype) == ("uint8", "int8"):
         return any(flip.writes[0].base == source.base for flip in flips)
     return (source.dtype, result.dtype) == ("int8", "uint8") and any(x.reads[0].base == result.base for x in flips)
+
+
+def _indexes(cast: Instruction, method: Method) -> bool:
+    """Tells whether a cast only widens 8-bit codes, to look them up in a table that has an entry for each."""
+    source, result = cast.reads[0], cast.writes[0]
+    readers = [call for call in method.instructions if any(x.base == result.base for x in call.reads)]
+    are_lookups = all(x.name == "index" and x.reads[0].shape == [256] and x.reads[0].dtype == "int8" for x in readers)
+    return (source.dtype, result.dtype) == ("int8", "int32") and bool(readers) and are_lookups
 
 
 def _codes(method: Method) -> set[int]:

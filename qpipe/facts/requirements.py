@@ -1,14 +1,13 @@
-"""Finds the oldest release of each library that can run a program."""
+"""Finds the releases of each library that can run a program."""
 
 from collections.abc import Iterator
 
 from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.targets import releases
 
 EXECUTORCH = "ExecuTorch"
 Release = tuple[int, ...]
 
-_OLDEST: Release = (1, 2)
-"""Older runtimes take more from the method allocator than qpipe counts."""
 NEW_KERNELS: dict[Release, tuple[str, ...]] = {
     (1, 3): ("aten::_adaptive_avg_pool2d.out", "aten::var_mean.correction_out"),
     (1, 4): tuple(f"executorch_prim::sym_{name}.Scalar" for name in ("int", "ite", "not")),
@@ -17,6 +16,16 @@ NEW_KERNELS: dict[Release, tuple[str, ...]] = {
         *("aten::bucketize.Scalar_out", "aten::bucketize.Tensor_out"),
     ),
 }
+NEW_ARGUMENTS: dict[str, dict[str, releases.Release]] = {
+    "quantized_add": {"activation_min": (1, 3), "activation_max": (1, 3)},
+    "quantized_avg_pool2d": {"scratch": (1, 4), "ceil_mode": (1, 5)},
+    "quantized_batch_matmul": {"scratch": (1, 4)},
+    "quantized_conv2d": {"scratch": (1, 4)},
+    "quantized_depthwise_conv2d": {"scratch": (1, 4)},
+    "quantized_transpose_conv2d": {"scratch": (1, 4), "output_scratch": (1, 4)},
+}
+"""Cortex-M's kernels gained these. A call with one fails on earlier releases, and a call without it on the others."""
+UNSIGNED_INPUT = "a uint8 input of the NPU"
 
 
 def of(program: ProgramFacts) -> dict[str, str]:
@@ -30,16 +39,35 @@ def of(program: ProgramFacts) -> dict[str, str]:
 
 def executorch(program: ProgramFacts) -> tuple[Release, str]:
     """Returns the oldest release that will do, and what the one before it lacks."""
-    needs = (need for method in program.methods for call in method.instructions for need in _needs(call, method))
-    return max([(_OLDEST, "the sizes of its allocators"), *needs], key=lambda need: need[0])
+    needs = (need for method in program.methods for call in method.instructions for need in needs_of(call, method))
+    return max([(releases.OLDEST, "the sizes of its allocators"), *needs], key=lambda need: need[0])
 
 
-def _needs(call: Instruction, method: Method) -> Iterator[tuple[Release, str]]:
+def too_new(program: ProgramFacts) -> tuple[Release, str] | None:
+    """Returns the first release that no longer runs a program, if there is one, and what it has changed."""
+    changes = (
+        (release, f"{call.op} has the further argument {argument}")
+        for call in program.instructions()
+        for argument, release, is_given in _new_arguments(call)
+        if not is_given
+    )
+    return min(changes, key=lambda change: change[0], default=None)
+
+
+def _new_arguments(call: Instruction) -> Iterator[tuple[str, Release, bool]]:
+    if call.namespace == "cortex_m" and call.tensors:
+        for argument, release in NEW_ARGUMENTS.get(call.name, {}).items():
+            yield argument, release, argument in call.tensors or argument in call.options
+
+
+def needs_of(call: Instruction, method: Method) -> Iterator[tuple[Release, str]]:
+    """Yields each feature of a call that not every release has, after the release that brought it."""
     yield from ((release, call.op) for release, kernels in NEW_KERNELS.items() if call.op in kernels)
     yield from ((x.release, x.feature) for x in call.needs if x.library == EXECUTORCH)
+    yield from ((release, f"the argument {x} of {call.op}") for x, release, given in _new_arguments(call) if given)
     if call.delegate is not None:
         delegate = method.delegates[call.delegate]
         if delegate.npu and any(x.dtype == "uint8" for x in call.reads):
-            yield (1, 3), "a uint8 input of the NPU"
+            yield (1, 3), UNSIGNED_INPUT
         if delegate.least_release:
             yield delegate.least_release, f"an operator within {delegate.backend}"

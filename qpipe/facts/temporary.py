@@ -1,4 +1,4 @@
-"""Computes what ExecuTorch's portable kernels take from the temporary allocator. Only three of them use it.
+"""Computes what kernels take from the temporary allocator: three portable ones, and Cortex-M's before ExecuTorch 1.4.
 
 A run on the host would not show it all: that runtime has another kernel for the FFT, and sizes that vary need a bound.
 Tests compare the other two with what that runtime takes.
@@ -11,6 +11,10 @@ if TYPE_CHECKING:
     from qpipe.facts.program import Instruction
 
 _FFT_LINE_ON_THE_STACK = 128
+_DEPTHWISE_BLOCK = 124
+"""MVE's depthwise kernel gathers the windows of so many channels at a time."""
+_REVERSED_ABOVE = 16
+"""With more input channels, a transposed convolution may run as an ordinary one, on a reversed copy of its weights."""
 
 
 def bytes_taken(call: "Instruction") -> int:
@@ -52,4 +56,39 @@ def _bicubic(call: "Instruction") -> int:
     return sum(size + -size % 8 for size in requests) + plane
 
 
-_KERNELS = {"aten::topk.values": _topk, "aten::_fft_r2c.out": _fft, "aten::_upsample_bicubic2d_aa.out": _bicubic}
+def _scratch(call: "Instruction") -> int:
+    """Bounds CMSIS-NN's buffers on every instruction set, since a program does not say which one it is for."""
+    if "scratch" in call.tensors:
+        return 0
+    if call.name == "quantized_batch_matmul":
+        return 4 * call.tensors["out"].shape[-1]
+    count, height, width, depth = call.tensors["weight"].shape
+    _, channels, _, columns = call.tensors["input"].shape
+    if call.name == "quantized_depthwise_conv2d":
+        # MVE hands one of a single channel to the ordinary kernel, with a copy of the weights.
+        as_ordinary = _windows(height * width) + height * width * depth if channels == 1 else 0
+        return max(as_ordinary, height * width * max(2 * channels, 4 * _DEPTHWISE_BLOCK) if channels == depth else 0)
+    windows, (down, across) = _windows(height * width * channels), call.options["stride"]
+    if call.name == "quantized_conv2d":
+        return max(windows, (width + call.options["padding"][1] + 1) * channels)  # the second is for a single row
+    if channels > _REVERSED_ABOVE and max(down, across) <= 2:
+        return windows + _aligned(count * height * width * channels)
+    return _aligned(4 * count * max(height, down) * ((columns - 1) * across + max(width, down, across)))
+
+
+def _windows(elements: int) -> int:
+    """Counts the four windows of bytes that MVE gathers, which is no less than the two of 16 bits elsewhere."""
+    return 4 * _aligned(elements)
+
+
+def _aligned(size: int) -> int:
+    return size + -size % 16
+
+
+_KERNELS = {
+    "aten::topk.values": _topk,
+    "aten::_fft_r2c.out": _fft,
+    "aten::_upsample_bicubic2d_aa.out": _bicubic,
+    **{f"cortex_m::quantized_{x}.out": _scratch for x in ("conv2d", "depthwise_conv2d", "transpose_conv2d")},
+    "cortex_m::quantized_batch_matmul.out": _scratch,
+}

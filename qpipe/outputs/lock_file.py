@@ -63,7 +63,7 @@ class Lock(Facts):
         if other_bytes and "fixes" in self.model_fields_set:
             yield from (f"the fix {name} now applies" for name in now.fixes if name not in self.fixes)
         if now.pte and other_bytes:
-            program = "the C" if "target.runtime" in now.settings else "the .pte"
+            program = "the C" if "standalone" in now.settings.get("target.runtime", "") else "the .pte"
             yield f"{program}'s sha256 is {now.pte[:12]}, locked at {(self.pte or '')[:12]}"
 
     def require(self, build: Build, path: Path) -> None:

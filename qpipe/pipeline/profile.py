@@ -3,6 +3,7 @@
 from qpipe import targets
 from qpipe.jobs import Profile
 from qpipe.spec.sections import Spec
+from qpipe.targets import releases
 
 
 def for_quantizing(spec: Spec) -> Profile:
@@ -17,8 +18,12 @@ def for_quantizing(spec: Spec) -> Profile:
 
 
 def for_lowering(spec: Spec) -> Profile:
-    return for_quantizing(spec).model_copy(
+    profile = for_quantizing(spec)
+    capabilities = profile.capabilities.model_copy(update={"release": spec.target.release})
+    return profile.model_copy(
         update={
+            "capabilities": capabilities,
+            "words": profile.words if capabilities.has_release(releases.NEWEST) else (*profile.words, releases.OLDER),
             "cpu": for_generating(spec) if spec.target.is_standalone and spec.target.kind.npu else None,
             "isa": spec.target.family.lowers_for(spec.target),
         }

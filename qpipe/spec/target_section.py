@@ -7,11 +7,15 @@ from pydantic import BeforeValidator, model_validator
 from qpipe import targets
 from qpipe.errors import Invalid, suggest
 from qpipe.spec.fields import ExistingFile, Frequency, Listed, Lower, Section
+from qpipe.targets import releases
 from qpipe.targets.cores import CORES
 from qpipe.targets.family import Family
 
 Isa = Literal["scalar", "dsp", "mve"]
 Optimise = Literal["performance", "size", "flash"]
+Runtime = Literal[
+    "executorch", "executorch-1.2", "executorch-1.3", "executorch-1.4", "executorch-1.5", "executorch-1.6", "standalone"
+]
 Name = Annotated[
     str, Lower, BeforeValidator(lambda name: "cortex-m0plus" if str(name).lower() == "cortex-m0+" else name)
 ]
@@ -22,8 +26,9 @@ class TargetSpec(Section):
 
     name: Name
     """`qpipe targets` lists the names."""
-    runtime: Annotated[Literal["executorch", "standalone"], Lower] = "executorch"
-    """The build gives a .pte for ExecuTorch's runtime or, on a Cortex-M, plain C that needs no runtime."""
+    runtime: Annotated[Runtime, BeforeValidator(releases.known_runtime)] = "executorch"
+    """The build gives a .pte for ExecuTorch's runtime or, on a Cortex-M, plain C that needs no runtime. With a
+    release, such as `executorch-1.4`, the .pte uses only what that release has, or the build fails."""
     clock: Frequency | None = None
     """The core or the NPU runs at this frequency, such as `80MHz`. It turns cycles into `latency_ms`."""
     cpu: Name | None = None
@@ -58,6 +63,11 @@ class TargetSpec(Section):
     def is_standalone(self) -> bool:
         """Tells whether the program is plain C, and not a .pte."""
         return self.runtime == "standalone"
+
+    @property
+    def release(self) -> releases.Release | None:
+        """Gives the release of ExecuTorch that the firmware has, if the spec names one."""
+        return releases.BY_RUNTIME.get(self.runtime)
 
     @property
     def family(self) -> Family:

@@ -52,6 +52,12 @@ class Capabilities(BaseModel):
     """It leaves comparisons, `argmax` and the picking of rows to portable kernels."""
     longest_softmax: int | None = None
     """Its kernel takes rows of so many elements, and a longer one is computed in float."""
+    release: tuple[int, int] | None = None
+    """The firmware has this release of ExecuTorch, if the spec names one. Passes see it from the `edge` point on."""
+
+    def has_release(self, release: tuple[int, int]) -> bool:
+        """Tells whether the program may use what came with a release of ExecuTorch."""
+        return self.release is None or self.release >= release
 
 
 class CompilerSettings(BaseModel):

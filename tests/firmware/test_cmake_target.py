@@ -107,3 +107,13 @@ def test_an_older_executorch_is_refused(program):
     Path("executorch/version.txt").write_text("1.4.1\n")
     assert "qpipe::cnn needs ExecuTorch 1.5 or later, for cortex_m::quantized_" in configure(*start)
     assert configure(*start, "set(QPIPE_ANY_EXECUTORCH ON)") == ""
+
+
+def test_a_program_for_an_older_executorch_refuses_one_that_has_changed_its_kernels(program):
+    program("cnn", "cases:plain_cnn", {"name": "cortex-m55", "runtime": "executorch-1.3"})
+    start = "project(app C)", "include(cnn/cnn.cmake)", firmware("app", "cnn"), ADD_EXECUTORCH
+    assert configure(*start) == ""
+    Path("executorch/version.txt").write_text("1.3.1\n")
+    assert configure(*start) == ""
+    Path("executorch/version.txt").write_text("1.4.0a0\n")
+    assert "qpipe::cnn needs an ExecuTorch before 1.4, where cortex_m::quantized_conv2d.out has" in configure(*start)

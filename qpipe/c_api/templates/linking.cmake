@@ -5,7 +5,8 @@ cmake_policy(VERSION 3.19)
 
 # Each of KERNELS is operator|library|option|manifest, and each of BACKENDS is library|option.
 function(_qpipe_add_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 QPIPE "" "RELEASE;LACKING;RUNTIME;NPU;NPU_SYSTEM_CONFIG;NPU_MEMORY_MODE"
+  cmake_parse_arguments(PARSE_ARGV 1 QPIPE ""
+                        "RELEASE;LACKING;TOO_NEW;CHANGE;RUNTIME;NPU;NPU_SYSTEM_CONFIG;NPU_MEMORY_MODE"
                         "SOURCES;KERNELS;BACKENDS")
   set(program qpipe::${name})
   if(CMAKE_SCRIPT_MODE_FILE)
@@ -21,7 +22,8 @@ function(_qpipe_add_program name)
   target_include_directories(${program} INTERFACE "${CMAKE_CURRENT_LIST_DIR}")
   set(QPIPE_FOLDERS "${CMAKE_CURRENT_LIST_DIR}")
   set(QPIPE_INCLUDED_IN "${CMAKE_CURRENT_SOURCE_DIR}")
-  foreach(key FOLDERS INCLUDED_IN RELEASE LACKING RUNTIME KERNELS BACKENDS NPU NPU_SYSTEM_CONFIG NPU_MEMORY_MODE)
+  foreach(key FOLDERS INCLUDED_IN RELEASE LACKING TOO_NEW CHANGE RUNTIME KERNELS BACKENDS
+              NPU NPU_SYSTEM_CONFIG NPU_MEMORY_MODE)
     set_property(TARGET ${program} PROPERTY QPIPE_${key} "${QPIPE_${key}}")
   endforeach()
   get_property(is_scheduled GLOBAL PROPERTY QPIPE_PROGRAMS SET)
@@ -37,7 +39,7 @@ function(_qpipe_complete)
   get_property(programs GLOBAL PROPERTY QPIPE_PROGRAMS)
   set(linked "")
   foreach(program IN LISTS programs)
-    foreach(key FOLDERS INCLUDED_IN RELEASE LACKING NPU NPU_SYSTEM_CONFIG NPU_MEMORY_MODE)
+    foreach(key FOLDERS INCLUDED_IN RELEASE LACKING TOO_NEW CHANGE NPU NPU_SYSTEM_CONFIG NPU_MEMORY_MODE)
       get_property(${key} TARGET ${program} PROPERTY QPIPE_${key})
     endforeach()
     list(REMOVE_DUPLICATES FOLDERS)
@@ -53,7 +55,7 @@ function(_qpipe_complete)
       continue()
     endif()
     _qpipe_check_npu(${program} "${INCLUDED_IN}" "${NPU}" "${NPU_SYSTEM_CONFIG}" "${NPU_MEMORY_MODE}")
-    _qpipe_check_release(${program} "${RELEASE}" "${LACKING}")
+    _qpipe_check_release(${program} "${RELEASE}" "${LACKING}" "${TOO_NEW}" "${CHANGE}")
   endforeach()
   if(linked AND EXECUTORCH_RUNTIME_LIBRARY_DIR)
     _qpipe_link_wheel()
@@ -80,7 +82,7 @@ function(_qpipe_collect_used directory)
 endfunction()
 
 # ExecuTorch's source states its version in a file, and its wheel to find_package.
-function(_qpipe_check_release program least lacking)
+function(_qpipe_check_release program least lacking too_new change)
   set(version "${executorch_VERSION}")
   if(executorch_SOURCE_DIR AND EXISTS "${executorch_SOURCE_DIR}/version.txt")
     file(STRINGS "${executorch_SOURCE_DIR}/version.txt" version LIMIT_COUNT 1)
@@ -90,6 +92,9 @@ function(_qpipe_check_release program least lacking)
   elseif(least AND version MATCHES "^[0-9]+[.][0-9]+" AND CMAKE_MATCH_0 VERSION_LESS least)
     message(FATAL_ERROR "qpipe: ${program} needs ExecuTorch ${least} or later, for ${lacking}, and this is ${version}. "
                         "If it has that, set QPIPE_ANY_EXECUTORCH.")
+  elseif(too_new AND version MATCHES "^[0-9]+[.][0-9]+" AND NOT CMAKE_MATCH_0 VERSION_LESS too_new)
+    message(FATAL_ERROR "qpipe: ${program} needs an ExecuTorch before ${too_new}, where ${change}, and this is "
+                        "${version}. Set target.runtime to this one's release, or set QPIPE_ANY_EXECUTORCH.")
   endif()
 endfunction()
 

@@ -36,6 +36,7 @@ def render(evidence: Evidence, pte: Stored, calls: Path | None, session: Session
         "requires": requirements.of(program),
         "release": release,
         "lacking": lacking,
+        "too_new": requirements.too_new(program),
         "firmware": spec.firmware,
         "has_api": bool(calls),
     }

@@ -10,6 +10,7 @@ from qpipe.facts import lifetimes
 from qpipe.facts.lifetimes import PERSISTENT_ARENA, Life, aligned
 from qpipe.facts.packing import Allocation, pack
 from qpipe.facts.program import Method, Tensor
+from qpipe.worker.pte import aliases
 
 CACHE_LINE = 32
 
@@ -28,9 +29,11 @@ class ArenaPlan:
     size: int
 
     def apply(self, plan: Any) -> None:
+        originals = aliases.of(plan)
         for index, value in enumerate(plan.values):
             if isinstance(value.val, schema.Tensor) and (place := value.val.allocation_info) and place.memory_id == 1:
-                place.memory_offset_high, place.memory_offset_low = divmod(self.offsets.get(index, 0), 1 << 32)
+                offset = self.offsets.get(originals.get(index, index), 0)
+                place.memory_offset_high, place.memory_offset_low = divmod(offset, 1 << 32)
         plan.non_const_buffer_sizes[1] = self.size
 
 

@@ -10,7 +10,7 @@ from executorch.exir.tensor import get_scalar_type
 from qpipe.cache.keys import digest
 from qpipe.facts.program import Delegate, Instruction, Method, ProgramFacts, Tensor
 from qpipe.worker.ir import graphs
-from qpipe.worker.pte import allocators, kernels, support
+from qpipe.worker.pte import aliases, allocators, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import Payload
 
@@ -50,10 +50,11 @@ class MethodReader:
     def __init__(self, pte: Pte, plan: Any, delegates: list[Delegate]) -> None:
         self.pte, self.plan, self.delegates = pte, plan, delegates
         self.calls = [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
+        self._aliases = aliases.of(plan)
         self.tensors = {
             index: self._tensor(index, value.val)
             for index, value in enumerate(plan.values)
-            if isinstance(value.val, schema.Tensor)
+            if isinstance(value.val, schema.Tensor) and index not in self._aliases
         }
         self._find_views()
 
@@ -94,6 +95,9 @@ class MethodReader:
     def value(self, index: int) -> Any:
         value = self.plan.values[index].val
         match value:
+            case schema.Tensor() if index in self._aliases:
+                turned = {"shape": list(value.sizes), "dim_order": list(value.dim_order)}
+                return self.tensors[self._aliases[index]].model_copy(update=turned)
             case schema.Tensor():
                 return self.tensors[index]
             case schema.IntList() | schema.TensorList() | schema.OptionalTensorList():
@@ -164,11 +168,13 @@ class MethodReader:
         written = kernels.written(op)
         tensors = {name: value for name, value in bound.items() if isinstance(value, Tensor)}
         options = {name: value for name, value in bound.items() if not _tensors(value)}
+        # Only the kernel sees an alias. To the rest of the program, the call uses the tensor behind it.
+        used = [(name, self.tensors[x.id]) for name, value in bound.items() for x in _tensors(value)]
         return Instruction(
             index=index,
             op=op,
-            reads=[tensor for name, value in bound.items() if name not in written for tensor in _tensors(value)],
-            writes=[tensor for name, value in bound.items() if name in written for tensor in _tensors(value)],
+            reads=[tensor for name, tensor in used if name not in written],
+            writes=[tensor for name, tensor in used if name in written],
             tensors=tensors,
             options=options,
         )

@@ -12,7 +12,7 @@ from qpipe.worker.backends.base import Compiled, Partition
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.passes.program import EditableProgram
-from qpipe.worker.pte import arena, contents
+from qpipe.worker.pte import arena, contents, release
 from qpipe.worker.pte.file import Pte
 
 
@@ -43,6 +43,7 @@ def run(job: Serialize, out: Path) -> ProgramFacts:
         for method in program.facts.methods:
             arena.overlay(program.plan(method.name), method)
         program.tidy()
+    release.require(program.facts, job.lower.facts(LowerFacts), job.profile.capabilities)
     (out / PROGRAM).write_bytes(program.pte.data)
     return program.facts.model_copy(update={"overlay": overlay, "repairs": passes.repairs}).knowing(
         estimate=[result.estimate for result in compiled],

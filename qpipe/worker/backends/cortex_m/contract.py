@@ -15,10 +15,8 @@ NEW_KERNELS = {
     **{f"quantized_{name}_nhwc": (1, 5) for name in ("conv2d", "depthwise_conv2d", "transpose_conv2d")},
     **{f"quantized_{name}": (1, 5) for name in ("avg_pool2d_nhwc", "max_pool2d_nhwc", "div")},
 }
-_NEW_ARGUMENTS: dict[tuple[str, str], tuple[int, int]] = {
-    ("quantized_add", "activation_min"): (1, 3),
-    ("quantized_avg_pool2d", "ceil_mode"): (1, 5),
-}
+WIDE_CONVERSIONS = CHANNELS_LAST_PAD = (1, 3)
+UNEVEN_PADDING = (1, 6)
 _WIDE_ARGUMENTS = ("bias", "kernel_sum", "requantize_multipliers", "requantize_shifts")
 _CHANNELS_LAST = [0, 2, 3, 1]
 _SAME_ORDER = ("quantized_add", "quantized_mul", "quantized_div", "quantized_activation", "minimum", "maximum")
@@ -73,17 +71,12 @@ def needs(call: Instruction) -> Iterator[Requirement]:
 
 
 def _of_executorch(call: Instruction) -> Iterator[tuple[tuple[int, int], str]]:
-    for (kernel, argument), release in _NEW_ARGUMENTS.items():
-        if call.name == kernel and argument in call.options:
-            yield release, f"the argument {argument} of {call.op}"
-    if "scratch" in call.tensors:
-        yield (1, 4), f"the argument scratch of {call.op}"
     if call.converts and any(x.dtype == "int16" for x in call.tensors.values()):
-        yield (1, 3), f"int16 in {call.op}"
-    if call.name == "pad" and len(call.reads[0].shape) == 4:  # 1.2 takes the amounts in another order, and says nothing
-        yield (1, 3), f"four axes in {call.op}"
+        yield WIDE_CONVERSIONS, f"int16 in {call.op}"
+    if call.name == "pad" and call.reads[0].is_stored_as(_CHANNELS_LAST):
+        yield CHANNELS_LAST_PAD, f"a channels-last tensor in {call.op}"  # 1.2 pads other axes, and says nothing
     if "conv2d" in call.name and len(call.options["padding"]) == 4:
-        yield (1, 6), f"four amounts of padding in {call.op}"
+        yield UNEVEN_PADDING, f"four amounts of padding in {call.op}"
 
 
 def _isa_faults(call: Instruction, isa: str, derived: Derived) -> Iterator[Fault]:
@@ -97,6 +90,8 @@ def _isa_faults(call: Instruction, isa: str, derived: Derived) -> Iterator[Fault
                 "has its bias folded into kernel_sum, as for MVE",
                 f"the {isa} kernel ignores kernel_sum, so the bias is lost",
             )
+    if call.name == "quantized_avg_pool2d" and isa == "dsp" and "scratch" not in call.tensors:
+        yield "has no scratch, as before ExecuTorch 1.4", "the DSP kernel needs it, and fails without"
     for argument, needed in derived.scratch.get(isa, {}).items():
         if (given := call.tensors[argument].bytes if argument in call.tensors else 0) < needed:
             yield (

@@ -15,7 +15,8 @@ from torch.nn import functional
 from qpipe.worker.backends.cortex_m.softmax import softmax
 from qpipe.worker.pte import kernels
 
-_OLDER_DEFAULTS = {"ceil_mode": False, "activation_min": -128, "activation_max": 127}
+OLDER_DEFAULTS = {"ceil_mode": False, "activation_min": -128, "activation_max": 127}
+"""Before a kernel had one of these arguments, it acted as with this value."""
 
 
 def call(op: str, values: list[Any]) -> None:
@@ -31,7 +32,7 @@ def call(op: str, values: list[Any]) -> None:
     else:
         reference = kernels.operator(f"cortex_m::{name}")
         names = [argument.name for argument in reference._schema.arguments]
-        result = reference(*(given.get(name, _OLDER_DEFAULTS.get(name, torch.empty(0))) for name in names))
+        result = reference(*(given.get(name, OLDER_DEFAULTS.get(name, torch.empty(0))) for name in names))
     if result.shape != out.shape:
         raise ValueError(f"{op} gives {list(result.shape)} for an output of {list(out.shape)}")
     out.copy_(result)

@@ -13,7 +13,7 @@ from qpipe.worker.pte.support import KernelSupport
 class Cmsis(KernelSupport):
     engine = "Python references for CMSIS-NN kernels"
     approximated = ("quantized_div",)  # the C code rounds halves away from zero, and the reference to even
-    later_arguments = ("output_scratch", "scratch", "ceil_mode", "activation_max", "activation_min")
+    later_arguments = ("ceil_mode", "output_scratch", "scratch", "activation_max", "activation_min")
 
     def describe(self, call: Instruction, constant: Callable[[Tensor], Any]) -> Instruction:
         if not call.tensors:

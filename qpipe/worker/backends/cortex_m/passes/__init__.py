@@ -3,7 +3,8 @@
 ORDER = (
     *("softmax-axis", "pool-padding", "channel-scales", "broadcast-operand", "clamp-bounds", "portable-form"),
     *("unsigned-codes", "integer-clamp", "lookup-table"),
-    *("cancelled-transposes", "kernel-padding", "single-channel", "row-tiling", "few-pixels"),
+    *("cancelled-transposes", "kernel-padding", "single-channel", "row-tiling", "few-pixels", "older-kernels"),
     *("long-axis", "transposed-padding", "depthwise-padding", "row-convolution", "matrix-transpose"),
     *("extremum-broadcast", "thin-padding", "long-softmax"),
+    "older-signatures",
 )

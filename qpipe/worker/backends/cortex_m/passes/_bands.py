@@ -61,18 +61,20 @@ def _window(node: Node) -> RowWindow:
     return RowWindow(given["stride"][0], (taps - 1) * (given.get("dilation") or [1])[0] + 1, given["padding"][0])
 
 
-def plan(source: Node, run: Sequence[Node], count: int, held: Mapping[Node, int]) -> list[BandPiece]:
+def plan(source: Node, run: Sequence[Node], count: int, held: Mapping[Node, int], uneven: bool) -> list[BandPiece]:
     """Lists the pieces in running order. The run reads only `source`, and only its last result is read later."""
     layers = {x: TiledLayer(_window(x), images(x, held), graphs.shape(graphs.source(x))[1]) for x in run}
     given, height = BandPiece("given", source, range(graphs.shape(source)[1])), graphs.shape(run[-1])[1]
     pieces, ends = [given], []
     for band in tiling.bands(height, count):
-        pieces += _band(given, layers, tiling.needed(layers, band))
+        pieces += _band(given, layers, tiling.needed(layers, band), uneven)
         ends.append(pieces[-1])
     return [*pieces, BandPiece("join", run[-1], range(height), tuple(ends))]
 
 
-def _band(given: BandPiece, layers: Mapping[Node, TiledLayer[Node]], needed: Mapping[Node, range]) -> list[BandPiece]:
+def _band(
+    given: BandPiece, layers: Mapping[Node, TiledLayer[Node]], needed: Mapping[Node, range], uneven: bool
+) -> list[BandPiece]:
     made, pieces = {given.node: given}, list[BandPiece]()
 
     def add(piece: BandPiece) -> BandPiece:
@@ -87,7 +89,7 @@ def _band(given: BandPiece, layers: Mapping[Node, TiledLayer[Node]], needed: Map
         if graphs.is_call(node, *padding.CONVOLUTIONS):
             (_, left, _, right), (source,) = padding.of(node), reads
             amounts = [inside.start - reach.start, left, reach.stop - inside.stop, right]
-            argument = padding.argument(node, (len(inside), graphs.shape(source.node)[2]), amounts) or []
+            argument = padding.argument(node, (len(inside), graphs.shape(source.node)[2]), amounts, uneven) or []
             if not argument:
                 reads, argument = [add(BandPiece("pad", source.node, reach, (source,), tuple(amounts)))], [0, 0]
         made[node] = add(BandPiece("kernel", node, needed[node], tuple(reads), tuple(argument)))

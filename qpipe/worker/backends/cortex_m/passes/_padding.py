@@ -7,6 +7,8 @@ import torch
 from executorch.exir.dialects._ops import ops
 from torch.fx import Node
 
+from qpipe.fixes import Context
+from qpipe.worker.backends.cortex_m.contract import UNEVEN_PADDING
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.rewrite import Builder
@@ -19,8 +21,12 @@ def of(convolution: Node) -> list[int]:
     return (list(graphs.arguments(convolution)["padding"]) * 2)[:4]
 
 
-def argument(convolution: Node, sizes: Sequence[int], amounts: Sequence[int]) -> list[int] | None:
-    """Gives the `padding` argument for some amounts. A kernel pads only both ends alike, or as "same" in TensorFlow."""
+def may_be_uneven(context: Context) -> bool:
+    return context.target.has_release(UNEVEN_PADDING)
+
+
+def argument(convolution: Node, sizes: Sequence[int], amounts: Sequence[int], uneven: bool) -> list[int] | None:
+    """Gives the `padding` argument for some amounts. A kernel pads both ends alike, or if `uneven` as "same" does."""
     given: dict[str, Any] = graphs.arguments(convolution)
     window = graphs.shape(given["weight"])[1:3]
     if any(amount >= window[side % 2] for side, amount in enumerate(amounts)):
@@ -29,6 +35,8 @@ def argument(convolution: Node, sizes: Sequence[int], amounts: Sequence[int]) ->
         return None
     if amounts[:2] == amounts[2:]:
         return list(amounts[:2])
+    if not uneven:
+        return None
     geometry = zip(sizes, window, given["stride"], given["dilation"], strict=True)
     totals = [
         max((size - 1) // stride * stride + (taps - 1) * gap + 1 - size, 0) for size, taps, stride, gap in geometry

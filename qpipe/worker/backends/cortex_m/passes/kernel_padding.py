@@ -20,6 +20,8 @@ class KernelPadding(calls.KernelOptimization):
     name = "kernel-padding"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
+        uneven = padding.may_be_uneven(context)
+        same = 'or as "same" does, ' if uneven else ""
         for convolution in graphs.calls(module, *padding.CONVOLUTIONS):
             source = graphs.source(convolution)
             turn = source if _turns(source) and len(source.users) == 1 else None
@@ -33,8 +35,8 @@ class KernelPadding(calls.KernelOptimization):
             if value != -graphs.arguments(convolution)["input_offset"] or any((*before[::3], *after[::3])):
                 continue
             total = [sum(pair) for pair in zip(padding.of(convolution), (*before[1:3], *after[1:3]), strict=True)]
-            if (argument := padding.argument(convolution, shape[1:3], total)) is None:
-                yield Declined(pad, 'the kernel pads both ends alike, or as "same" does, and not a single row')
+            if (argument := padding.argument(convolution, shape[1:3], total, uneven)) is None:
+                yield Declined(pad, f"the kernel pads both ends alike, {same}and not a single row")
                 continue
             yield pad
             if turn and graphs.is_call(turn, "view"):

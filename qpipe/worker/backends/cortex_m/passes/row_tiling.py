@@ -52,7 +52,7 @@ class RowTiling(calls.KernelOptimization):
                 continue
             plain = max(graph.live[previous + 1 : stop + 1])
             found = [_Tiling(max(x.peak, plain), x.added_calls, x.runs) for x in best[previous]]
-            for start, pieces in self._runs(graph, list(best), stop):
+            for start, pieces in self._runs(graph, list(best), stop, padding.may_be_uneven(context)):
                 peak, added = bands.peak(pieces, graph.scratch) + graph.state_bytes, len(pieces) - 1 - (stop - start)
                 found += [_Tiling(max(x.peak, peak), x.added_calls + added, (*x.runs, pieces)) for x in best[start]]
             best[stop] = _undominated(found)
@@ -61,7 +61,9 @@ class RowTiling(calls.KernelOptimization):
             yield Repaired(pieces[-1].node, f"{layers} layers run in {len(pieces[-1].reads)} bands")
             _emit(pieces)
 
-    def _runs(self, graph: Liveness, starts: list[int], stop: int) -> Iterator[tuple[int, list[BandPiece]]]:
+    def _runs(
+        self, graph: Liveness, starts: list[int], stop: int, uneven: bool
+    ) -> Iterator[tuple[int, list[BandPiece]]]:
         for start in (x for x in starts if stop - _LONGEST_RUN <= x and x in graph.cuts and stop in graph.cuts):
             source, run = graph.cuts[start], graph.calls[start + 1 : stop + 1]
             operands = {x for node in run for x in bands.images(node, graph.held)}
@@ -71,7 +73,7 @@ class RowTiling(calls.KernelOptimization):
                 graphs.shape(x)[1] * bands.work_per_row(x) for x in run if graphs.is_call(x, *padding.CONVOLUTIONS)
             )
             for count in range(2, min(self.most_bands, graphs.shape(run[-1])[1]) + 1):
-                if bands.work(pieces := bands.plan(source, run, count, graph.held)) <= self.most_work * whole:
+                if bands.work(pieces := bands.plan(source, run, count, graph.held, uneven)) <= self.most_work * whole:
                     yield start, pieces
 
 
