@@ -34,6 +34,8 @@ def init(cli, digits):
         ("--target cortex-m4 --runtime executorch", "cortex-m4", "executorch", "float"),
         ("--board Nucleo_F401RE", "cortex-m4", "standalone", "int8"),
         ("--board nrf52840-dk --runtime executorch", "cortex-m4", "executorch", "float"),
+        ("--board corstone-300", "ethos-u55-128", "standalone", "int8"),
+        ("--target ethos-u85-256 --runtime standalone", "ethos-u85-256", "standalone", "int8"),
         ("--target xnnpack", "xnnpack", "executorch", "float"),
         ("--target portable", "portable", "executorch", "float"),
         # The manual of 0.3.0 inspects the .pte of this spec.
