@@ -112,5 +112,5 @@ def _sources(folder: Path, sources: SourceFiles, report: Report, signature: Prog
     files = [folder / name for name in sources.files]
     if wrong := builds.changed_source(report, folder) or next((x for x in files if not x.is_file()), None):
         raise UsageError(f"{wrong} has been changed or removed since the build", hint="build it again")
-    delegates = [x.backend for own in (report, *report.methods.values()) for x in own.delegates]
+    delegates = [x.backend for x in (*report.delegates, *(y for own in report.methods.values() for y in own.delegates))]
     return jobs.SourceProgram(files=files, symbol=sources.symbol, signature=signature, delegates=delegates)
