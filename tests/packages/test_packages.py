@@ -20,6 +20,8 @@ GCC = "arm-none-eabi-gcc"
 FOR_M4 = ["-mcpu=cortex-m4", "-mthumb"]
 FOR_M55 = ["-mcpu=cortex-m55", "-mthumb", "-mfloat-abi=hard"]
 PLAIN = {"target": standalone(), "quantizer": {"io": "int8"}, "outputs": list(FORMATS)}
+SEPARATE = {"firmware": {"weights": "separate"}}
+DRIVER = ROOT / "qpipe" / "worker" / "backends" / "ethos_u" / "firmware" / "stand_in"
 ODD_NAME = 'Wake wörd <"&"> $(v2); 100% of a name that is too long'
 ODD = "wake_word_v2_100_of_a_name_that_is_too_long"
 BOTH = f"""
@@ -105,6 +107,42 @@ def test_the_arduino_example_prints_what_qpipe_run_gives(plain, cli):
 
     narrow = tool("cc", "-U__INT_MAX__", "-D__INT_MAX__=32767", "-fsyntax-only", *library.arguments)
     assert "model needs a 32-bit int" in narrow.stderr
+
+
+def test_the_arduino_example_asks_for_the_address_of_separate_weights(build):
+    (library,) = unpack("arduino", Path(build(**PLAIN, **SEPARATE).folder))
+
+    def printed():
+        output("c++", *WARNINGS, *formats.sketch_arguments(library), "-o", "sketch.o")
+        output("cc", "sketch.o", *library.arguments, "-o", "sketch")
+        return output("./sketch")
+
+    assert printed().startswith("Set weightsAddress")
+    sketch, weights = next(library.root.rglob("*.ino")), (library.root / "extras" / "model_weights.bin").read_bytes()
+    flash = f"alignas(16) const unsigned char flash[] = {{{', '.join(map(str, weights))}}};\n"
+    sketch.write_text(flash + sketch.read_text().replace("= nullptr", "= flash"))
+    assert "output:" in printed()
+
+
+@needs_qemu
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_package_for_an_npu_has_its_weights_and_needs_only_the_driver(kind, build):
+    folder = Path(build(**PLAIN | SEPARATE | {"target": standalone("ethos-u55-128")}).folder)
+    weights = (folder / "model_weights.bin").read_bytes()
+    (package,) = unpack(kind, folder)
+    assert [x.read_bytes() for x in package.root.rglob("*.bin")] == [weights]
+    output(
+        GCC, *FOR_M55, "-std=c99", *STRICT, "-Os", f"-I{DRIVER}", "-nostdlib", "-r", *package.arguments, "-o", "all.o"
+    )
+    needed = output("arm-none-eabi-nm", "--undefined-only", "all.o").split()[1::2]
+    assert "ethosu_invoke_v3" in needed and all(name.startswith(("ethosu_", "mem", "__aeabi_")) for name in needed)
+    if kind == "arduino":
+        output("arm-none-eabi-g++", *FOR_M55, *WARNINGS, *formats.sketch_arguments(package), "-o", "sketch.o")
+        assert "U setUpNpu()" in output("arm-none-eabi-nm", "--demangle", "sketch.o")
+    elif kind == "zephyr":
+        assert "\tdepends on ETHOS_U || ARM_ETHOS_U\n" in (package.root / "Kconfig").read_text()
+    else:
+        assert 'Cgroup="NPU Support" Csub="Ethos-U Driver"' in next(package.root.glob("*.pdsc")).read_text()
 
 
 def test_packages_are_reproducible_and_leave_the_program_as_it_is(spec, cli, monkeypatch):
