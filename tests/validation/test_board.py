@@ -75,6 +75,19 @@ def test_from_the_first_run_to_a_board_that_passes_and_then_fails(build, ask, cl
     assert {file: file.read_bytes() for file in good} == good
 
 
+@needs_qemu
+@pytest.mark.slow
+def test_separate_weights_are_checked_where_they_were_flashed(build, ask):
+    keys = CNN | {"firmware": {"weights": "separate"}}
+    folder = Path(build(outputs=["validation"], **keys).folder)
+    loader = "-device", "loader,file=flashed.bin,addr=0x21000000,force-raw=on"
+    firmware = [*for_qemu(folder, "-DQPIPE_WEIGHTS_ADDRESS=0x21000000"), *loader]
+    Path("flashed.bin").write_bytes(weights := (folder / "model_weights.bin").read_bytes())
+    assert status(ask(firmware, keys=keys), "board-mismatch") == "passed"
+    Path("flashed.bin").write_bytes(weights[:99] + bytes([weights[99] ^ 1]) + weights[100:])
+    assert problem(ask(firmware, keys=keys)).startswith("init fails")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("cable", "message"),
