@@ -34,7 +34,9 @@ def sources(folder):
 def for_qemu(folder, *flags):
     """Links a build's validation firmware, and gives the command that runs it."""
     board = "-mcpu=cortex-m4", "-O2", "--specs=rdimon.specs", "-Wl,--section-start=.vectors=0"
-    output("arm-none-eabi-gcc", *board, *flags, RECIPE / "board.c", RECIPE / "uart.c", *sources(folder), "-o", "board.elf")
+    output(
+        "arm-none-eabi-gcc", *board, *flags, RECIPE / "board.c", RECIPE / "uart.c", *sources(folder), "-o", "board.elf"
+    )
     machine = "-machine", "mps2-an386", "-display", "none", "-monitor", "none", "-semihosting", "-icount", "shift=0"
     return [qemu.PROGRAM, *machine, "-serial", "stdio", "-kernel", "board.elf"]
 

@@ -26,6 +26,10 @@ _CYCLES_PER_CHECKED_BYTE = 100
 _GREETING_SECONDS = 0.5
 
 
+def estimated_cycles(facts: ProgramFacts) -> int:
+    return (facts.cpu_cycles or 0) + (facts.npu_cycles or 0)
+
+
 class Board:
     """`signature` has the feeds. Without `timeout`, the time for an answer follows from the program's estimates."""
 
@@ -34,7 +38,7 @@ class Board:
     ) -> None:
         self._link, self._facts, self._signature, self._timeout = link, facts, signature, timeout
         self._name = f"the board on {link.port}"
-        self._estimate = (facts.cpu_cycles or 0) + (facts.npu_cycles or 0)
+        self._estimate = estimated_cycles(facts)
         self._fed: set[int] = set()
         self.counter: str | None = None
         self.cycles = defaultdict[str, list[int]](list)

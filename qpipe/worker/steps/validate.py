@@ -18,7 +18,7 @@ from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.quantize import interface
 from qpipe.worker.runtime import exactness
-from qpipe.worker.runtime.board import Board
+from qpipe.worker.runtime.board import Board, estimated_cycles
 from qpipe.worker.runtime.serial_link import BoardError, SerialLink
 from qpipe.worker.steps.baseline import OUTPUTS
 from qpipe.worker.steps.evaluate import SHIPPED, compare
@@ -43,7 +43,7 @@ def run(job: Validate, out: Path) -> BoardFacts:
         return BoardFacts(engines=engines, fault=error.fault)
     differences = list(_differences(Series(out / SHIPPED), Series(job.evaluate.folder / SHIPPED), rows, lowered))
     exact, floats = _exact_methods(program, lowered), Series(job.baseline.folder / OUTPUTS).select(rows)
-    counted = {x: each for x, each in board.cycles.items() if (program.only(x).cpu_cycles or 0) < _MOST_CYCLES}
+    counted = {x: each for x, each in board.cycles.items() if estimated_cycles(program.only(x)) < _MOST_CYCLES}
     return BoardFacts(
         engines=engines,
         fault=next((x for x in differences if x.method in exact), None),
