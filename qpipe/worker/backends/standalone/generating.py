@@ -61,10 +61,8 @@ def generate(job: Generate, out: Path) -> ProgramFacts:
 
 def _room_for_arena(job: Generate, facts: ProgramFacts) -> int:
     budgets = (job.most_ram, 0), (job.most_total_ram, facts.runtime_ram_bytes)
-    return (
-        min((most - rest for most, rest in budgets if most is not None), default=facts.ram_bytes)
-        - facts.fast_scratch_bytes
-    )
+    for_tensors = min((most - rest for most, rest in budgets if most is not None), default=facts.ram_bytes)
+    return for_tensors - facts.fast_scratch_bytes
 
 
 def _built(job: Generate, graphs: Sequence[MethodGraph], tuning: Tuning, out: Path) -> ProgramFacts:
