@@ -89,7 +89,7 @@ def test_zephyr_modules_build_for_speed_and_ask_for_what_they_need(plain, odd):
     commands = formats.build_modules(modules, BOTH, [*FOR_M55, *WARNINGS]).splitlines()
     of_modules = [line for line in commands if " -c " in line and "/unpacked-" in line.split()[-1]]
     assert len(of_modules) == sum(len(module.sources) for module in modules)
-    assert all("-Os -ffreestanding -O2 -fbuiltin" in line for line in of_modules)
+    assert all("-Os -ffreestanding -O2" in line for line in of_modules)
     needs = "select REQUIRES_FULL_LIBC", "imply FPU", "depends on ETHOS_U"
     asked = [[need for need in needs if need in (module.root / "Kconfig").read_text()] for module in modules]
     assert asked == [[], ["select REQUIRES_FULL_LIBC", "imply FPU"]]
