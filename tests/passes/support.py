@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 from dataclasses import dataclass
+from typing import get_args
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from qpipe.fixes.catalog import catalog
 from qpipe.jobs import Selection
 from qpipe.pipeline import profile
 from qpipe.spec.sections import Spec
+from qpipe.spec.target_section import Runtime
 from qpipe.worker import backends
 from qpipe.worker.analysis import scoring
 from qpipe.worker.backends.base import Choice, Hooks, Plan
@@ -112,7 +114,7 @@ def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), samples=
 
 @functools.cache
 def target_settings(target, scheme):
-    section = {"name": "cortex-m4", "runtime": target} if target == "standalone" else {"name": target}
+    section = {"name": "cortex-m4", "runtime": target} if target in get_args(Runtime) else {"name": target}
     keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}, "target": section}
     spec = Spec.model_validate({"qpipe": 1, "quantizer": scheme and {"scheme": scheme}, **keys})
     return profile.for_lowering(spec), spec.quantization
@@ -186,6 +188,7 @@ class _Flow:
             partitioned=lambda x: self._at("partitioned", x, lambda _: []),
             tosa=lambda x: self._at("tosa", x, lambda _: []),
             keeps_on_cpu=lambda _: False,
+            only_copies=lambda _: False,
             options={},
         )
         self.backend.lower(graphs.export(module), hooks)

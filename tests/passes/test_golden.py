@@ -48,6 +48,10 @@ def linear(function=lambda x: x):
     return model(lambda part, x: function(part(x)), nn.Linear(4, 2), shape=(1, 4))
 
 
+def newer_kernels(x):
+    return F.avg_pool2d(F.hardtanh(x + x.tanh(), 0.5, 2.0), 2)
+
+
 CASES = {
     "batch-pooling": (layer(nn.AvgPool2d(2), (2, 3, 4, 4)), U55, {}),
     "choice-on-codes": (linear(lambda x: (x.argmax(-1), x > 0.25)), M55, {}),
@@ -59,6 +63,7 @@ CASES = {
     "input-normalization": (model(lambda conv, x: conv((x - 0.5) / 2), nn.Conv2d(4, 2, 3)), U55, {}),
     "matrix-product": (model(lambda x: x @ x[0], shape=(2, 3, 3)), M55, {}),
     "normalization": (layer(nn.LayerNorm(4), (2, 4)), M55, {}),
+    "older-kernels": (model(newer_kernels, shape=(1, 2, 4, 4)), "executorch-1.2", {}),
     "output-scales": (linear(lambda x: x + 1000), U55, {}),
     "pool-padding": (layer(nn.AvgPool2d((1, 3), 1, (0, 1)), (1, 3, 1, 6)), M55, {}),
     "range-margin": (linear(), M55, {"samples": 24}),

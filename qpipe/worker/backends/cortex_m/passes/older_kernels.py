@@ -1,7 +1,8 @@
 """Computes the same codes with the kernels of an older ExecuTorch. Images are NHWC here."""
 
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from executorch.exir import memory
@@ -15,7 +16,7 @@ from qpipe.worker.backends.cortex_m import contract
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
 from qpipe.worker.ir import graphs
-from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.ir.rewrite import Builder, Constants
 
 _POOL_WEIGHT = 64
 """A sum has to be so much larger than its mean that the first of the kernel's two roundings decides nothing."""
@@ -40,9 +41,10 @@ class OlderKernels(Fix):
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
         pools = ("quantized_avg_pool2d_nhwc",) if "dsp" in context.traits else ()
+        indexed = functools.partial(_indexed, context.weights)
         for names, since, rewrite in (
             (padding.CONVOLUTIONS, contract.UNEVEN_PADDING, _padded_first),
-            (("quantized_activation",), contract.NEW_KERNELS["quantized_activation"], _indexed),
+            (("quantized_activation",), contract.NEW_KERNELS["quantized_activation"], indexed),
             (pools, NEW_ARGUMENTS["quantized_avg_pool2d"]["scratch"], _convolved),
             (("quantized_add",), NEW_ARGUMENTS["quantized_add"]["activation_min"], _clamped),
             (("pad",), contract.CHANNELS_LAST_PAD, _padded_in_order),
@@ -64,13 +66,10 @@ def _padded_first(build: Builder, node: Node) -> Node | None:
     )
 
 
-def _indexed(build: Builder, node: Node) -> Node:
+def _indexed(weights: Mapping[str, torch.Tensor], build: Builder, node: Node) -> Node:
     """Negative indices count from the end, so the table's halves change places."""
     codes, table = graphs.arguments(node).values()
-    if table.op == "get_attr":
-        table = build.constant(graphs.attribute(build.module, table).roll(128))
-    else:
-        table = build(calls.aten.cat.default, [calls.cropped(build, table, 0, at, at + 128) for at in (128, 0)])
+    table = build.constant(Constants(build.module, weights)[table].roll(128))
     wide = build(ops.edge.dim_order_ops._to_dim_order_copy.default, codes, dtype=torch.int32, dim_order=_order(codes))
     return build(calls.aten.index.Tensor, table, [wide])
 
