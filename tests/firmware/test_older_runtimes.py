@@ -12,10 +12,12 @@ from qpipe.pipeline import profile, project
 from qpipe.spec.target_section import Runtime
 from qpipe.targets import releases
 from qpipe.worker.backends.cortex_m import emulation
-from qpipe.worker.backends.cortex_m.passes.older_kernels import mean_rescale
+from qpipe.worker.backends.cortex_m.passes.older_kernels import OlderKernels, mean_rescale
+from qpipe.worker.ir import graphs
 from qpipe.worker.pte import aliases, contents
 from qpipe.worker.pte.file import Pte
 from tests.firmware.toolchain import HEADERS, OUT, output, tool
+from tests.passes.support import model, rewritten
 from tests.support import applied, slow
 
 # A letter for each argument before the result: a tensor, a list, an integer, a float or a boolean.
@@ -199,3 +201,25 @@ def test_the_interface_does_not_compile_with_headers_whose_kernels_have_changed(
     command = "c++", *HEADERS, "-fsyntax-only", OUT / "model_api.cpp"
     assert "qpipe: model needs an ExecuTorch before 1.3, where cortex_m::quantized_add.out" in tool(*command).stderr
     output(*command, "-DQPIPE_ANY_EXECUTORCH")
+
+
+@pytest.mark.slow
+def test_padding_that_executorch_has_folded_is_taken_out_again(build):
+    report = build("older:bounded", on("cortex-m4", "1.5"))
+    assert (report.passed, "older-kernels" in applied(report)) == (True, True)
+    assert_is_for("1.5")
+
+
+def test_the_bounds_of_an_addition_become_a_clamp_on_1_2(monkeypatch):
+    """qpipe's own fixes rarely leave such bounds, so they are planted."""
+    apply = OlderKernels.apply
+
+    def planted(self, module, context):
+        (add,) = graphs.calls(module, "quantized_add")
+        add.args = (*add.args[:-2], -20, 90)
+        return apply(self, module, context)
+
+    monkeypatch.setattr(OlderKernels, "apply", planted)
+    module = rewritten("older-kernels", model(lambda x: x + x * x), "executorch-1.2").module
+    add, *bounds = graphs.calls(module, "clamp")[0].args
+    assert (graphs.is_call(add, "quantized_add"), add.args[-2:], bounds) == (True, (-128, 127), [-20, 90])

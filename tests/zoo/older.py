@@ -48,3 +48,20 @@ class RunningMinimum(nn.Module):
 
 def running_minimum():
     return nn.Sequential(RunningMinimum()), (torch.randn(1, 6),)
+
+
+class Bounded(nn.Module):
+    """ExecuTorch's own passes fold the uneven padding of "same" into the second convolution."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(2, 4, 3, 2), nn.Conv2d(4, 4, 2, padding="same")
+
+    def forward(self, x):
+        x = self.first(functional.pad(x, (0, 1, 0, 1)))
+        return functional.hardtanh(x + self.second(x), 0.25, 2.0)
+
+
+def bounded():
+    torch.manual_seed(0)
+    return Bounded().eval(), (torch.randn(1, 2, 8, 8),)
