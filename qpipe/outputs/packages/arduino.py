@@ -15,7 +15,6 @@ def render(package: PackageContents) -> dict[str, Content]:
         "library.properties": _properties(package),
         "library.json": _for_platformio(package),
         f"src/{package.name}.h": package.render("library.h"),
-        f"src/{package.name}.c": package.render("library.c"),
         "examples/RunModel/RunModel.ino": package.render("RunModel.ino"),
     }
     return {f"{package.name}.zip": zipped({f"{package.name}/{name}": content for name, content in files.items()})}
