@@ -3,6 +3,7 @@
 from typing import Self
 
 from qpipe.facts import FORWARD, Facts, Origin
+from qpipe.facts.precision import Choice
 
 
 class Part(Facts):
@@ -54,6 +55,8 @@ class OutputError(Facts):
     """This is None for probabilities and choices."""
     lost_classes: list[LostClass] = []
     """These go by the classes that the float model chooses, whatever the labels are."""
+    agreement: float | None = None
+    """Both graphs choose one class on this share of the samples. It is None unless the output can be class scores."""
 
     @property
     def judged_db(self) -> float:
@@ -147,6 +150,8 @@ class MeasureFacts(Facts):
     """This share of the worst output's error remains if no activation is rounded. Only large errors get one."""
     lost_classes: list[LostClass] = []
     """These go by the labels of `forward`."""
+    agreement: float | None = None
+    """This covers the choices that those labels are for. Each output has its own figure, which needs no labels."""
 
 
 class Deviation(Facts):
@@ -165,6 +170,8 @@ class ShippedOutput(Facts):
     allowance: float = 0
     """Rounding can explain this share of the output's size on average, or leaves this share of a choice open."""
     is_choice: bool = False
+    agreement: float | None = None
+    """The program chooses the float model's class on this share of the samples."""
 
 
 class Stretch(Facts):
@@ -184,6 +191,8 @@ class RunFacts(Facts):
     samples: int = 0
     outputs: list[ShippedOutput] = []
     score: float | None = None
+    agreement: float | None = None
+    """This covers the choices that the labels of `forward` are for."""
     growth: list[Stretch] = []
     """Only a model with state has these."""
     further_scores: dict[str, float] = {}
@@ -234,6 +243,9 @@ class Layer(Facts):
     weights_db: float | None = None
     """This is `alone_db` with only the layer's weights quantized. Only the worst layers have it."""
     saturation: float | None = None
+    choice: Choice | None = None
+    weight_bits: int | None = None
+    """The spec and its searches give the layer these settings. It has none if it stays in float."""
     cycles: int | None = None
     instructions: int | None = None
     latency_ms: float | None = None

@@ -1,6 +1,6 @@
 """Gathers the figures of a report, each with its source."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from qpipe import targets
 from qpipe.checks import Evidence
@@ -8,13 +8,14 @@ from qpipe.facts import FORWARD, flash, places, work
 from qpipe.facts.board import BoardFacts
 from qpipe.facts.firmware import Firmware
 from qpipe.facts.model import ExportFacts
-from qpipe.facts.numerics import BaselineFacts, MeasureFacts, RunFacts, RunnerFacts
+from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError, RunFacts, RunnerFacts, ShippedOutput
 from qpipe.facts.program import ProgramFacts
 from qpipe.spec.target_section import TargetSpec
 
 Metric = tuple[str, int | float | None, str]
 METRICS = (
     *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
+    *("agreement", "quantized_agreement", "runner_agreement", "board_agreement"),
     *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
     *("board_top1", "board_score", "board_sqnr_db", "board_lowering_sqnr_db", "board_cycles", "board_latency_ms"),
     *("pte_bytes", "ram_bytes", "runtime_ram_bytes", "total_ram_bytes", "arena_bytes"),
@@ -66,18 +67,29 @@ def _accuracy(evidence: Evidence, method: str) -> Iterator[Metric]:
         yield f"float_{score}", measured.float_score, in_torch
         yield f"quantized_{score}", measured.quantized_score, in_torch
         yield "quantized_sqnr_db", min(output.sqnr_db for output in measured.outputs), in_torch
+        yield "quantized_agreement", _agreement(method, measured, measured.outputs), in_torch
     runs = {"": evidence.get(RunFacts), "runner_": evidence.get(RunnerFacts), "board_": evidence.get(BoardFacts)}
     for prefix, run in runs.items():
         if run and len(run.outputs) > own[0]:
             engines = ", with ".join(filter(None, (run.engines[0], " and ".join(run.engines[1:]))))
             source = f"{engines}, on {run.samples} {kind} samples"
             yield prefix + score, run.score if method == FORWARD else run.further_scores.get(method), source
+            yield f"{prefix}agreement", _agreement(method, run, [run.outputs[at] for at in own]), source + against
             real = [run.outputs[index] for index in own if not run.outputs[index].is_choice]
             # The scores behind a choice are inside the program, so the quantized graph's stand in for them.
             behind = [output.sqnr_db for output in measured.outputs if output.is_choice]
             yield f"{prefix}sqnr_db", min([*(output.float_sqnr_db for output in real), *behind]), source + against
             lowering = min((output.quantized_sqnr_db for output in real), default=None)
             yield f"{prefix}lowering_sqnr_db", lowering, source if real else _MEANINGLESS
+
+
+def _agreement(
+    method: str, run: MeasureFacts | RunFacts, outputs: Iterable[OutputError | ShippedOutput]
+) -> float | None:
+    """Takes that of the output which has labels, or else of the first that can be class scores."""
+    if method == FORWARD and run.agreement is not None:
+        return run.agreement
+    return next((output.agreement for output in outputs if output.agreement is not None), None)
 
 
 def _board(evidence: Evidence, method: str) -> Iterator[Metric]:

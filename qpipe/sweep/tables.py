@@ -24,7 +24,8 @@ def text(value: Any) -> str:
 
 
 def _headline_metrics(result: SweepResult) -> list[str]:
-    usual = filter(result.is_measured, ("top1", "sqnr_db", "npu_cycles", "cpu_cycles", "ram_bytes", "pte_bytes"))
+    accuracy = "top1" if result.is_measured("top1") else "agreement"
+    usual = filter(result.is_measured, (accuracy, "sqnr_db", "npu_cycles", "cpu_cycles", "ram_bytes", "pte_bytes"))
     return list(dict.fromkeys([*result.objectives, *usual]))
 
 

@@ -59,6 +59,43 @@ def by_labels(floats: Series, actual: Series, labels: Series) -> list[LostClass]
     return tally.lost()
 
 
+def can_be_classes(floats: Series, output: int) -> bool:
+    """Tells whether an output is one row of scores, or one index. A batch of rows counts too."""
+    (first,) = floats.select(places=[output])[0]
+    if not first.is_floating_point():
+        return first.numel() == 1
+    is_one_row = first.numel() == max(first.shape, default=1) > 1
+    return not floats.varies(output) and (is_one_row or (first.dim() == 2 and first.shape[1] > 1))
+
+
+def agreement(floats: Series, actual: Series, output: int) -> float:
+    """Gives the share of samples on which two runs choose one class."""
+
+    def chosen(x: Tensor) -> Tensor:
+        if not x.is_floating_point():
+            return x.flatten()
+        return x.argmax(-1) if x.numel() > max(x.shape) else x.argmax()[None]
+
+    same = total = 0
+    for (expected,), (got,) in zip(*(x.select(places=[output]) for x in (floats, actual)), strict=True):
+        wanted = chosen(expected)
+        if got.numel() == expected.numel():
+            same += int((wanted == chosen(got.reshape(expected.shape).to(expected.dtype))).sum())
+        total += len(wanted)
+    return same / total
+
+
+def agreement_by_labels(floats: Series, actual: Series, labels: Series) -> float | None:
+    """Gives that share for a first output of any shape, since its labels show which axis has the classes."""
+    same = total = 0
+    for (expected,), (got,), (label,) in zip(
+        floats.select(places=[0]), actual.select(places=[0]), labels, strict=False
+    ):
+        (wanted, _), (found, _) = (accuracy.classes(scores, label) for scores in (expected, got))
+        same, total = same + int((wanted == found).sum()), total + len(wanted)
+    return same / total if total else None
+
+
 def of_scores(floats: Series, actual: Series, output: int) -> list[LostClass]:
     """Finds the lost classes of an output that is one row of scores, where the float model chooses clearly."""
     (first,) = floats.select(places=[output])[0]

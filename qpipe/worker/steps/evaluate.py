@@ -82,7 +82,14 @@ def compare(
                 worst=worst,
                 allowance=allowance,
                 is_choice=output.is_choice,
+                agreement=None if output.agreement is None else classes.agreement(floats, shipped, index),
             )
         )
-    score = accuracy.score(*labels.scored(job.samples.folder, shipped, ports, rows=rows), job.metric)
-    return {"samples": len(shipped), "outputs": outputs, "score": score}
+    (in_float, _), scored = (labels.scored(job.samples.folder, x, ports, rows=rows) for x in (floats, shipped))
+    agreement = None if job.metric else classes.agreement_by_labels(in_float, *scored)
+    return {
+        "samples": len(shipped),
+        "outputs": outputs,
+        "score": accuracy.score(*scored, job.metric),
+        "agreement": agreement,
+    }

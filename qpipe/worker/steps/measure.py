@@ -41,12 +41,17 @@ def run(job: Measure, out: Path) -> MeasureFacts:
                 error = _of_choice(at, declared[at].label, sources, (floats, results), real, out)
             else:
                 error = _of_values(at, declared[at].label, sources, (floats, results), quantized, samples)
-            outputs.append(error)
+            is_class = choices.is_index(node) if error.is_choice else not sources.parts
+            agreement = (
+                classes.agreement(floats, results, at) if is_class and classes.can_be_classes(floats, at) else None
+            )
+            outputs.append(error.model_copy(update={"agreement": agreement}))
         is_fine = min(output.judged_db for output in outputs) >= _FINE_DB
         weights_share = None if is_fine else _weights_share(quantized, samples, *real)
     scored, known = labels.scored(job.samples.folder, results, declared)
     in_float, _ = labels.scored(job.samples.folder, floats, declared)
     return MeasureFacts(
+        agreement=None if job.metric else classes.agreement_by_labels(in_float, scored, known),
         samples=len(samples),
         held_out=job.held_out,
         outputs=outputs,
