@@ -339,10 +339,26 @@ class SelfTest(Execution):
     measure: Input
 
 
-class Sensitivity(Job):
-    export: Input
-    quantize: Input
+class Experimenting(Preparing):
+    """Every job that tries the layers of the calibrated graph one by one has these fields."""
+
+    ranges: Input | None
+    recovery: Input | None
     samples: Input
+
+
+class Sensitivity(Experimenting):
+    quantize: Input
+
+
+class Diagnose(Experimenting):
+    baseline: Input
+    measure: Input
+
+
+class Scratch(Job):
+    program: Input
+    lower: Input
 
 
 class Trace(Execution):

@@ -8,7 +8,11 @@ from qpipe import plugins
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks._verdict import Outcome, Verdict, judge
 
-__all__ = ["Check", "Evidence", "Finding", "Outcome", "Skip", "Verdict", "judge", "registry"]
+__all__ = ["Check", "Evidence", "Finding", "Outcome", "Skip", "Verdict", "is_about_precision", "judge", "registry"]
+
+
+def is_about_precision(finding: Finding) -> bool:
+    return finding.check in ("accuracy", "quantization-error")
 
 
 @functools.cache

@@ -15,6 +15,16 @@ F = TypeVar("F", bound=Facts)
 Severity = Literal["warning", "error"]
 
 
+class Detail(Facts):
+    """Names one of the things behind a finding, such as a layer that loses much or a tensor that takes much RAM."""
+
+    message: str
+    origin: Origin | None = None
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {self.message}" if self.origin else self.message
+
+
 class Finding(Facts):
     check: str = ""
     """`judge` fills this in."""
@@ -26,6 +36,7 @@ class Finding(Facts):
     origin: Origin | None = None
     also: list[Origin] = []
     """The finding applies word for word to these places too."""
+    details: list[Detail] = []
     method: str | None = None
     """The finding is about this method. If the program has several, `judge` adds the name to the message."""
 

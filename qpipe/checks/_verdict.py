@@ -66,4 +66,5 @@ def _merged(findings: list[Finding]) -> Iterator[Finding]:
         alike.setdefault((finding.severity, finding.message, finding.why, finding.hint), []).append(finding)
     for group in alike.values():
         places = list(dict.fromkeys(place for x in group for place in (x.origin, *x.also) if place))
+        places = places or [x.origin for x in group[0].details[:1] if x.origin]
         yield group[0].model_copy(update={"origin": next(iter(places), None), "also": places[1:]})

@@ -1,10 +1,11 @@
+import math
 from collections.abc import Iterator
 
 from pydantic import Field
 
-from qpipe.checks._advice import more_precision
+from qpipe.checks._advice import more_precision, with_losses
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts import FORWARD
+from qpipe.facts import FORWARD, places
 from qpipe.facts.board import BoardFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, SampleFacts
 from qpipe.facts.numerics import BaselineFacts, LostClass, MeasureFacts, RunFacts, RunnerFacts
@@ -22,7 +23,7 @@ class Accuracy(Check):
 
     Both limits on the drop also apply to every other method whose data has labels.
 
-    `qpipe trace` finds the layers that lose the most, and `scheme: auto` gives each layer the bits that it needs.
+    A finding names the layers that lose the most, and why. `scheme: auto` gives each layer the bits that it needs.
     """
 
     name = "accuracy"
@@ -73,11 +74,12 @@ class Accuracy(Check):
                 return
             raise Skip("the evaluation data has no labels")
         if not evidence.spec.verify.enabled:
-            yield from self._below_least(f"{measured.metric} of the quantized graph", measured.quantized_score)
+            subject = f"{measured.metric} of the quantized graph"
+            yield from self._below_least(subject, measured.quantized_score, evidence)
             yield from self._of_classes(FORWARD, measured.lost_classes, evidence)
         if (run := evidence[RunFacts]).score is None:
             raise Skip("the program does not run")
-        yield from self._below_least(f"{measured.metric} of the program", run.score)
+        yield from self._below_least(f"{measured.metric} of the program", run.score, evidence)
         if self.holds(measured, run.score):  # otherwise the classes would only repeat the finding
             yield from self._of_classes(FORWARD, run.lost_classes.get(FORWARD, []), evidence)
         reference = "for the quantized model that was given" if evidence[ExportFacts].quantized else "in float"
@@ -90,11 +92,14 @@ class Accuracy(Check):
         for subject, baseline, run in runs:
             if not self.holds(baseline, run.score):
                 scores = f"{run.score:.4f}, against {baseline.float_score:.4f} {reference}"
-                yield Finding(
+                enough = math.ceil(round(100 * ((baseline.float_score or 0) - (run.score or 0)), 7)) / 100
+                accept = f"allow that with checks: {{accuracy: {{max_drop: {enough:g}}}}}"
+                finding = Finding(
                     message=f"{baseline.metric} of {subject} is {scores}",
                     why=f"on {run.samples} samples it may drop by {self._limit(baseline.metric, run.samples):.4g}",
-                    hint=f"{more_precision(evidence)}; or allow more with checks: {{accuracy: {{max_drop: 0.02}}}}",
+                    hint=f"{more_precision(evidence, _scored(evidence))}; or {accept}",
                 )
+                yield with_losses(finding, evidence, _scored(evidence))
 
     def _beyond_limit(self, lost: list[LostClass]) -> list[LostClass]:
         return [x for x in lost if round(x.drop, 9) > self.max_class_drop]
@@ -104,31 +109,46 @@ class Accuracy(Check):
             samples: SampleFacts = evidence.get(EvaluationFacts) or evidence[CalibrationFacts]
             names = samples.further.get(method, samples).reading.classes
             others = f"; {len(lost) - 1} more lose as much" if len(lost) > 1 else ""
-            yield Finding(
+            output = _scored(evidence, method)
+            advice = more_precision(evidence, output)
+            finding = Finding(
                 message=_recall(lost[0], names),
                 why=f"a class's recall may drop by {self.max_class_drop:g}, however rare the class is{others}",
-                hint=f"add samples of that class to the calibration data; if it has some, {more_precision(evidence)}",
+                hint=f"add samples of that class to the calibration data; if it has some, {advice}",
                 method=method,
             )
+            yield with_losses(finding, evidence, output)
 
     def _of_further_methods(self, evidence: Evidence) -> Iterator[Finding]:
         for name, score in run.further_scores.items() if (run := evidence.get(RunFacts)) else ():
             samples = evidence.get(EvaluationFacts) or evidence[CalibrationFacts]
             own, count = evidence[BaselineFacts].further_scores[name], samples.further[name].count
             if round(own - score, 9) > self._limit("top1", count):
-                yield Finding(
+                finding = Finding(
                     message=f"top1 of the program is {score:.4f}, against {own:.4f} in float",
                     why=f"on {count} samples it may drop by {self._limit('top1', count):.4g}",
-                    hint=more_precision(evidence),
+                    hint=more_precision(evidence, _scored(evidence, name)),
                     method=name,
                 )
+                yield with_losses(finding, evidence, _scored(evidence, name))
             else:
                 yield from self._of_classes(name, evidence[RunFacts].lost_classes.get(name, []), evidence)
 
-    def _below_least(self, subject: str, score: float) -> Iterator[Finding]:
-        if self.min is not None and round(score, 9) < self.min:
-            hint = "see `qpipe trace`, and whether the model itself scores as much"
-            yield Finding(message=f"{subject} is {score:.4f}, and has to be at least {self.min:g}", hint=hint)
+    def _below_least(self, subject: str, score: float, evidence: Evidence) -> Iterator[Finding]:
+        if self.min is None or round(score, 9) >= self.min:
+            return
+        message = f"{subject} is {score:.4f}, and has to be at least {self.min:g}"
+        if round(own := evidence[MeasureFacts].float_score or 0, 9) < self.min:
+            yield Finding(message=message, hint=f"the model itself scores only {own:.4f}, so train it further")
+        else:
+            finding = Finding(message=message, hint=more_precision(evidence, _scored(evidence)))
+            yield with_losses(finding, evidence, _scored(evidence))
+
+
+def _scored(evidence: Evidence, method: str = FORWARD) -> int | None:
+    """Gives the output that a method's score depends on, or None for a metric that may read any."""
+    is_own = method == FORWARD and evidence[MeasureFacts].metric != "top1"
+    return None if is_own else places(evidence[ExportFacts].outputs, method)[0]
 
 
 def _recall(lost: LostClass, names: list[str]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pydantic import NonNegativeInt
 
 from qpipe import targets
+from qpipe.checks import _memory
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import flash as flash_sizes
 from qpipe.facts.program import ProgramFacts
@@ -23,6 +24,8 @@ class Budget(Check):
     For a standalone program, `flash`, `total_ram`, `stack` and `instructions` are measured on its linked firmware, and
     `total_ram` includes the stack. Under ExecuTorch, `flash` is the .pte and an estimate for the runtime and kernels.
     The check warns of a budget for which the target has no figure.
+
+    A finding about RAM names the layer that runs when the memory is fullest, and the tensors that are alive then.
 
     If the program does not fit, set a `goal` to search equivalent programs, or use `qpipe sweep` to try settings that
     change the model.
@@ -67,8 +70,7 @@ class Budget(Check):
         rest = "the stack and variables" if program.firmware else "the runtime's allocators"
         everything = f"{program.ram_bytes:,} for tensors, {program.runtime_ram_bytes:,} for {rest}"
         smaller = "try a smaller model"
-        overlay = ", or firmware: {overlay: true}" if npu and not program.overlay else ""
-        less_ram = less_in_all = "try quantizer: {io: int8}" + overlay
+        less_ram = less_in_all = _memory.advice(evidence)
         if resident:
             everything += f", {resident:,} for the program, which this memory mode keeps in RAM"
             less_in_all = "try a target.memory_mode that reads the program from flash, such as Shared_Sram"
@@ -95,12 +97,15 @@ class Budget(Check):
                 can_search = goal and spec and not spec.goal
                 search = f"set `goal: {goal}` to search for a program that fits, or " if can_search else ""
                 budget = f"{limit:,g} ms" if name == "latency" else f"{limit:,}"
-                yield Finding(message=f"{what.format(used)}, and the budget is {budget}", why=why, hint=search + hint)
+                finding = Finding(
+                    message=f"{what.format(used)}, and the budget is {budget}", why=why, hint=search + hint
+                )
+                yield _memory.explained(finding, evidence) if goal == "ram" else finding
             elif used is None and name != "npu_cycles":
                 yield Finding(
                     severity="warning",
                     message=f"this program has no figure to compare with the budget for {name}",
-                    hint="remove that budget, or build for a Cortex-M with `runtime: standalone`",
+                    hint=_how_to_measure(name, evidence.target),
                 )
         if self.ram is not None and self.total_ram is None and program.ram_bytes <= self.ram < total:
             yield Finding(
@@ -115,6 +120,10 @@ class Budget(Check):
             raise Skip("a .pte does not record its fast scratch, so RAM is only a lower bound")
         if self.total_ram is not None and program.heap_user:
             raise Skip(f"{program.heap_user} takes from the heap too, so the total RAM is only a lower bound")
+
+    def lacks_ram(self, program: ProgramFacts, target: TargetSpec) -> bool:
+        uses = self._uses(program, target) if self.is_set else []
+        return any(name in ("ram", "total_ram") and used and used > limit for name, used, limit in uses)
 
     def excess(self, program: ProgramFacts, target: TargetSpec) -> float:
         """Sums the fractions by which a program exceeds each of its budgets."""
@@ -141,6 +150,12 @@ class Budget(Check):
             "latency": program.latency_ms(target),
         }
         return [(name, used, limit) for name, used in figures.items() if (limit := getattr(self, name)) is not None]
+
+
+def _how_to_measure(budget: str, target: TargetSpec) -> str:
+    if target.is_standalone:
+        return "remove that budget" + (", or set target.clock" if budget == "latency" and not target.clock else "")
+    return "remove that budget, or build for a Cortex-M with `runtime: standalone`"
 
 
 def _in_slowest(program: ProgramFacts) -> str:

@@ -4,6 +4,7 @@ from qpipe import targets
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.facts.operators import COMPARISONS, DATA_MOVEMENT, plain_name
 from qpipe.facts.program import Instruction, Method, ProgramFacts
+from qpipe.spec.quantizer_section import Override
 
 _CODES = ("int8", "uint8", "int16")
 _ORDER_ONLY = frozenset(
@@ -33,11 +34,10 @@ class KernelDtype(Check):
                 if given and call.namespace in ("aten", "dim_order_ops") and not _is_right_on_codes(call, method):
                     origin = evidence.origin(call)
                     op = origin.op if origin else call.name
-                    override = f"quantizer: {{overrides: [{{op: {op}, scheme: float}}]}}"
                     yield Finding(
                         message=f"{call.op} is applied to raw {given[0].dtype} codes",
                         why="the kernel knows neither their scale nor their zero point",
-                        hint=evidence.fix_hint() or f"keep it in float, with {override}",
+                        hint=evidence.fix_hint() or _in_float(op, evidence),
                         origin=origin,
                         method=method.name,
                     )
@@ -73,6 +73,13 @@ def _indexes(cast: Instruction, method: Method) -> bool:
     readers = [call for call in method.instructions if any(x.base == result.base for x in call.reads)]
     are_lookups = all(x.name == "index" and x.reads[0].shape == [256] and x.reads[0].dtype == "int8" for x in readers)
     return (source.dtype, result.dtype) == ("int8", "int32") and bool(readers) and are_lookups
+
+
+def _in_float(op: str, evidence: Evidence) -> str:
+    quantizer = None if evidence.is_audit else evidence.spec.quantization
+    if quantizer and Override(op=op, scheme="float") in quantizer.overrides:
+        return "keep the layers beside it in float too, or replace it in the model"
+    return f"keep it in float, with quantizer: {{overrides: [{{op: {op}, scheme: float}}]}}"
 
 
 def _codes(method: Method) -> set[int]:

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from pydantic import PositiveInt
 
-from qpipe.checks._advice import more_precision, wider_activations
+from qpipe.checks._advice import more_precision, wider_activations, wider_ranges, with_losses
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.float_model import is_chance
@@ -49,7 +49,9 @@ class QuantizationError(Check):
     A model with state is also judged on the ends of its sequences alone. Without evaluation data, weights that
     `quantizer.recover` has fitted are also judged on the calibration samples that the fit left out.
 
-    The hint says whether weights or activations are to blame, and `qpipe trace` finds the layers that lose the most.
+    A finding names the layers that lose the most, and why: their weights, channels of unlike sizes under one scale, a
+    few outliers, a variance or power that rounds to 0, or values that calibration did not see.
+
     For a float output, the fix `output-scales` removes an offset and gives columns their own scales. An integer output
     has one scale, so return tensors of very different ranges as separate outputs.
     """
@@ -91,15 +93,15 @@ class QuantizationError(Check):
                 findings += (
                     self._of_parts(index, output, evidence),
                     self._of_column(index, output, excused, evidence),
-                    _of_outliers(output, excused),
+                    _of_outliers(output, excused, evidence),
                     _of_quiet_samples(output, measured.samples, excused, wider) if sqnr >= self.warning_db else None,
                     _of_classes(index, output, evidence),
                 )
             # They mostly have one cause, so the first of the most severe stands for them all.
             if found := min(filter(None, findings), key=lambda x: x.severity != "error", default=None):
-                yield found
+                yield with_losses(found, evidence, index)
         if shipped and all(x.float_sqnr_db >= self.warning_db for x in shipped.outputs if not x.is_choice):
-            yield from self._drift(shipped.growth, wider)
+            yield from (with_losses(x, evidence, None) for x in self._drift(shipped.growth, wider))
 
     def _of_whole(
         self, index: int, output: OutputError, sqnr: float, excused: bool, evidence: Evidence
@@ -110,7 +112,7 @@ class QuantizationError(Check):
             return None
         name, has_offset = f'output "{output.name}"', output.offset_db >= _OFFSET_DB
         subject = f"what {name} is chosen from" if output.is_choice else f"quantized {name}"
-        hint = more_precision(evidence)
+        hint = more_precision(evidence, index)
         if has_offset and output.sqnr_db >= self.warning_db:
             advice = _own_scales(index, "take the offset out of the model, and add it in firmware", evidence)
             hint = f"its codes are spent on an offset: {advice}"
@@ -184,7 +186,7 @@ def _own_scales(output: int, by_hand: str, evidence: Evidence) -> str:
     return ("make the output float, or " if is_coded else "") + by_hand + wider
 
 
-def _of_outliers(output: OutputError, excused: bool) -> Finding | None:
+def _of_outliers(output: OutputError, excused: bool, evidence: Evidence) -> Finding | None:
     if not (samples := output.samples) or samples.lost_outliers < max(_FEWEST_OUTLIERS, _HALF * samples.outliers):
         return None
     lost = f"{samples.lost_outliers:,} of the {samples.outliers:,} samples in which it is furthest from its mean"
@@ -192,7 +194,7 @@ def _of_outliers(output: OutputError, excused: bool) -> Finding | None:
         severity="warning" if excused else "error",
         message=f'quantized output "{output.name}" is lost in {lost}',
         why="their error is half that distance or more, and an average over all samples hides it",
-        hint="add such samples to the calibration data; if it has some, try quantizer: {observer: minmax}",
+        hint=wider_ranges(evidence, "add such samples to the calibration data"),
     )
 
 
@@ -221,5 +223,5 @@ def _of_classes(index: int, output: OutputError, evidence: Evidence) -> Finding 
         message=f'quantized output "{output.name}" gives {subject} in {lost.found:,} of the {lost.in_float:,} '
         "cases where the float model does",
         why="rounding does not explain that, and an average over all samples hides it",
-        hint=f"add such samples to the calibration data; if it has some, {more_precision(evidence)}",
+        hint=f"add such samples to the calibration data; if it has some, {more_precision(evidence, index)}",
     )

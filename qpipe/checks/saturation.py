@@ -1,9 +1,11 @@
+import math
 from collections.abc import Iterator
 
 from pydantic import Field
 
+from qpipe.checks._advice import wider_ranges
 from qpipe.checks._base import Check, Evidence, Finding, Skip
-from qpipe.facts.numerics import MeasureFacts
+from qpipe.facts.numerics import Clipping, MeasureFacts
 
 
 class Saturation(Check):
@@ -34,8 +36,14 @@ class Saturation(Check):
                 severity="warning",
                 message=f"{tensor.tensor} clips {tensor.share:.0%} of its values",
                 why=f"its range is {low:.3g} to {high:.3g}, and it reaches {least:.3g} to {most:.3g}{later}",
-                hint="calibrate on samples like the real inputs, or try quantizer: {observer: minmax}",
+                hint=_hint(tensor, evidence),
                 origin=tensor.origin,
             )
         if not measured.held_out:
             raise Skip("there are no held-out samples; add data.evaluation")
+
+
+def _hint(tensor: Clipping, evidence: Evidence) -> str:
+    if not all(map(math.isfinite, tensor.seen)):  # which no range holds
+        return "its operand has been rounded to 0: give that a larger epsilon, or keep these layers in float"
+    return wider_ranges(evidence, "calibrate on samples like the real inputs")

@@ -58,7 +58,8 @@ def tell_result(result: "Judged", subject: str, file: Path, code: Path | None = 
     for finding in result.findings:
         source = code / finding.origin.file if code and finding.origin and finding.origin.file else None
         place = (source, finding.origin.line) if source and finding.origin and source.is_file() else (file, None)
-        lines = finding.message, finding.why and f"why: {finding.why}", f"help: {finding.hint}"
+        notes = (f"note: {detail}" for detail in finding.details)
+        lines = finding.message, finding.why and f"why: {finding.why}", *notes, f"help: {finding.hint}"
         _annotate(finding.severity, f"qpipe: {finding.check}", lines, *place)
     _summarize(markdown.result(result, subject))
 

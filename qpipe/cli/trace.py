@@ -8,7 +8,7 @@ def trace(
     verbose: cli.Verbose = False,
     as_json: cli.Json = False,
 ) -> None:
-    """Show each layer's error, saturation, place and cycles, and suggest an override. It writes no files."""
+    """Show each layer's error, saturation, place and cycles, and an override if accuracy falls short."""
     from qpipe.pipeline import project, steps
     from qpipe.pipeline.builder import Build
     from qpipe.pipeline.session import Session
@@ -17,9 +17,10 @@ def trace(
 
     with Session(progress=cli.progress(verbose)) as session:
         build = Tuner(Build(project.load(spec, settings or ()), session, stop_early=False)).tune()
-        build.verify()
+        verdict = build.verify()
         facts = build.need(steps.trace).only(build.need(steps.serialize).choose(method))
+        rules = tracing.suggestion(facts, build.spec, verdict.findings)
         if as_json:
-            cli.show_json(tracing.document(facts, build.spec))
+            cli.show_json(tracing.document(facts, rules))
         else:
-            cli.show(tracing.render(facts, build.spec))
+            cli.show(tracing.render(facts, rules))

@@ -65,3 +65,11 @@ def peak(needed: Iterable[Life]) -> int:
     """Gives the most bytes that are live at once. No plan has a smaller arena."""
     changes = sorted(change for life in needed for change in ((life.start, life.size), (life.end + 0.5, -life.size)))
     return max(itertools.accumulate(size for _, size in changes), default=0)
+
+
+def covered(extents: Iterable[tuple[int, int]]) -> int:
+    """Counts the bytes under some tensors, each an offset and a size. A result may lie over its operand."""
+    total = reached = 0
+    for offset, size in sorted(extents):
+        total, reached = total + max(offset + size - max(offset, reached), 0), max(reached, offset + size)
+    return total

@@ -174,6 +174,11 @@ class Placement(Facts):
     tensors: dict[str, str] = {}
     """For an Arm delegate, this maps each TOSA tensor to the `Origin.node` of its call."""
 
+    def call_of(self, tensor: str) -> str | None:
+        """Finds the call behind a compiler's name for a tensor, which at times has a suffix."""
+        known = (name for name in self.tensors if f"{tensor}_".startswith(f"{name}_"))
+        return self.tensors.get(max(known, key=len, default=""))
+
 
 class LowerFacts(ProgramSignature):
     repairs: list[Repair]

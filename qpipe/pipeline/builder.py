@@ -12,12 +12,13 @@ from pathlib import Path
 
 from qpipe.cache import keys, observations
 from qpipe.cache.observations import Observation
-from qpipe.checks import Evidence, Verdict, judge
+from qpipe.checks import Evidence, Verdict, is_about_precision, judge
 from qpipe.checks.budget import Budget
 from qpipe.errors import Location, QpipeError, UsageError
 from qpipe.facts import Facts, Lines, interface
 from qpipe.facts.model import ExportFacts, LowerFacts, QuantizeFacts
 from qpipe.facts.precision import Precision, PrecisionFacts
+from qpipe.facts.program import ProgramFacts
 from qpipe.facts.search import GoalChoice
 from qpipe.host.client import SERVER
 from qpipe.jobs import DUMPS, LINES, LOG, Artifact, Job
@@ -95,7 +96,7 @@ class Build:
 
     def run(self) -> Verdict:
         """Reaches a verdict, and then makes what the spec's `outputs` need."""
-        verdict = self.verify()
+        verdict = self._explained(self.verify())
         if verdict.passed and "bundled" in self.spec.outputs:
             self.need(steps.bundle)
         if verdict.passed and self.spec.has_c_api and (reason := self.need(steps.self_test).cannot_run):
@@ -107,6 +108,23 @@ class Build:
                 self.trace_error = error
                 self.session.progress.say(f"warning: report.html has no layers, because {error.message}")
         return verdict
+
+    def _explained(self, verdict: Verdict) -> Verdict:
+        """Gathers what explains the findings. Neither a healthy build nor the trial of a search pays for that."""
+        wanted: list[Step[Facts]] = []
+        is_inaccurate = any(map(is_about_precision, verdict.findings))
+        if is_inaccurate and self.spec.quantization and not self.evidence[ExportFacts].quantized:
+            wanted.append(steps.diagnose)
+        program = self.evidence.get(ProgramFacts)
+        if program and program.estimates and self.project.check(Budget).lacks_ram(program, self.spec.target):
+            wanted.append(steps.scratch)
+        for step in wanted:
+            try:
+                self.need(step)
+            except QpipeError as error:  # it only explains, so the verdict stands
+                self.trace_error = error
+                self.session.progress.say(f"warning: the findings name no layers, because {error.message}")
+        return self.verdict() if wanted else verdict
 
     def on_the_board(self, verdict: Verdict) -> Verdict:
         """Adds the board's answers to a verdict. A board holds one program, so no trial gets here."""

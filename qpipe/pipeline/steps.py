@@ -6,6 +6,7 @@ from qpipe import jobs, targets
 from qpipe.c_api.names import Naming
 from qpipe.facts import FORWARD
 from qpipe.facts.board import BoardFacts
+from qpipe.facts.diagnosis import LossFacts, ScratchFacts
 from qpipe.facts.firmware import EmulationFacts
 from qpipe.facts.model import CalibrationFacts, EvaluationFacts, ExportFacts, LowerFacts, QuantizeFacts, RangeFacts
 from qpipe.facts.numerics import (
@@ -288,9 +289,22 @@ def validate(request: Request, **parents: Any) -> Job:
     return jobs.Validate(metric=verify.metric, count=verify.samples, **link, **parents)
 
 
-@step("verify", SensitivityFacts, export=export, samples=_SAMPLES, quantize=quantize)
+_EXPERIMENTS: dict[str, Any] = {"recovery": recover, "samples": _SAMPLES, **_CALIBRATED}
+
+
+@step("verify", LossFacts, **_EXPERIMENTS, **_REFERENCES)
+def diagnose(request: Request, **parents: Any) -> Job:
+    return jobs.Diagnose(**_preparing(request), **parents)
+
+
+@step("verify", ScratchFacts, program=serialize, lower=lower)
+def scratch(request: Request, **parents: Any) -> Job:
+    return jobs.Scratch(**parents)
+
+
+@step("verify", SensitivityFacts, quantize=quantize, **_EXPERIMENTS)
 def sensitivity(request: Request, **parents: Any) -> Job:
-    return jobs.Sensitivity(**parents)
+    return jobs.Sensitivity(**_preparing(request), **parents)
 
 
 @step("verify", TraceFacts, sensitivity=sensitivity, quantize=quantize, evaluate=evaluate, **_PROGRAM)

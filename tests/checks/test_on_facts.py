@@ -327,7 +327,7 @@ RECOVERED = RecoveryFacts(layers=1, recovered=Fidelity(samples=8, outputs_db=[9]
     [
         ("a8w8", 0.1, None, "activations: try quantizer: {scheme: a16w8}"),
         ("a8w4", 0.1, RECOVERED, "activations: try quantizer: {scheme: a16w8, weight_bits: 4}"),
-        ("a16w8", 0.1, None, "activations: find the worst layers"),
+        ("a16w8", 0.1, None, "activations: see the overrides"),
         ("a8w4", 0.9, None, "weights: try quantizer: {recover: on}"),
         ("a8w4", 0.9, RECOVERED, "weights: try quantizer: {weight_bits: 6}"),
         ({"scheme": "a16w8", "weight_bits": 4}, 0.9, RECOVERED, "weights: try quantizer: {weight_bits: 6}"),

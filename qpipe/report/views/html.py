@@ -52,5 +52,5 @@ def build_page(report: Report, build: Build) -> str:
         tracing=tracing,
         arena=arena,
         worst=tracing.worst(trace) if trace else [],
-        suggestion=tracing.suggestion(trace, build.spec) if trace else [],
+        suggestion=tracing.suggestion(trace, build.spec, report.findings) if trace else [],
     )

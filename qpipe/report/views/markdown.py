@@ -31,6 +31,8 @@ def result(judged: Judged, subject: str) -> str:
         shown = judged.findings[:_MOST_FINDINGS]
         rows = ((x.severity, text(x.check), text(x.message), text(x.origin or ""), text(x.hint)) for x in shown)
         parts.append(table(("Severity", "Check", "Finding", "Where", "Help"), rows))
+        details = dict.fromkeys(f"- {text(x.check)}: {text(detail)}" for x in shown for detail in x.details)
+        parts += ["\n".join(details)] if details else []
         parts += [f"And {len(judged.findings) - len(shown)} more."] if len(shown) < len(judged.findings) else []
     if isinstance(judged, Report):
         parts.append(table(("", ""), ((label, text(value)) for label, value in terminal.summary_rows(judged))))

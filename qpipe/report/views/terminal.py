@@ -66,8 +66,8 @@ def error(failure: QpipeError) -> Text:
 def finding(item: Finding) -> Text:
     text = Text.assemble((f"{item.severity}[{item.check}]", _COLOURS[item.severity]), ": ", (item.message, "bold"))
     elsewhere = listing(dict.fromkeys(x.module or str(x) for x in item.also if str(x) != str(item.origin)), 4)
-    lines = ("  --> ", item.origin), ("   = also: ", elsewhere), ("   = why: ", item.why), ("   = help: ", item.hint)
-    for prefix, line in lines:
+    lines = ("  --> ", item.origin), ("   = also: ", elsewhere), ("   = why: ", item.why)
+    for prefix, line in (*lines, *(("   = note: ", x) for x in item.details), ("   = help: ", item.hint)):
         text.append(f"\n{prefix}{line}" if line else "")
     return text
 
@@ -142,6 +142,11 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
             yield label, f"{shipped:.4f}, {against}"
         elif quantized is not None and not came_quantized:
             yield label, f"{quantized:.4f} as a quantized graph, {against}"
+    reference = "the model as given" if came_quantized else "the float model"
+    for name, subject in (("agreement", "the program"), ("quantized_agreement", "the quantized graph")):
+        if (share := report.metrics.get(name)) is not None:
+            yield "agreement", f"{share:.4f}, the share of samples on which {subject} and {reference} choose one class"
+            break
     for output in report.quality:
         links = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
         if report.sha256 and not output.is_choice:
@@ -169,6 +174,7 @@ def method_figures(method: MethodSummary) -> str:
     parts += [f"{metrics['board_cycles']:,} cycles on the board"] if "board_cycles" in metrics else []
     parts += [f"{decibels(metrics['sqnr_db'])} from float"] if "sqnr_db" in metrics else []
     parts += [f"top-1 {metrics['top1']:.4f}"] if "top1" in metrics else []
+    parts += [f"agreement {metrics['agreement']:.4f}"] if "agreement" in metrics else []
     return ", ".join(parts)
 
 

@@ -1,10 +1,12 @@
 """Ranks the layers for `qpipe trace`, and suggests an override to try."""
 
 import textwrap
+from collections.abc import Iterable
 from typing import Any
 
 from rich.text import Text
 
+from qpipe.checks import Finding, is_about_precision
 from qpipe.errors import listing
 from qpipe.facts import Origin
 from qpipe.facts.numerics import Layer, TraceFacts
@@ -21,6 +23,8 @@ PLACES = {
     "free": "folded away",
 }
 _WORST = 3
+_NEGLIGIBLE_DB = 20
+"""A layer whose error lies so far under the worst one's gets no override."""
 
 
 def _shares_its_scale(layer: Layer) -> bool:
@@ -34,26 +38,32 @@ def worst(trace: TraceFacts) -> list[Layer]:
     return sorted(measured, key=lambda layer: layer.alone_db or 0)[:_WORST]
 
 
-def suggestion(trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
-    """Suggests overrides for the worst layers, with the strongest last, so that they win."""
-    rules = [rule for layer in worst(trace) for rule in _remedy(layer, trace, spec)]
-    distinct = [rule for index, rule in enumerate(rules) if rule not in rules[:index]]
+def suggestion(trace: TraceFacts, spec: Spec, findings: Iterable[Finding]) -> list[dict[str, Any]]:
+    """Suggests overrides for the worst layers, with the strongest last, so that they win. A healthy build gets none."""
+    if not (spec.quantization and any(map(is_about_precision, findings))):
+        return []
+    ranked = worst(trace)
+    blamed = [x for x in ranked if (x.alone_db or 0) <= (ranked[0].alone_db or 0) + _NEGLIGIBLE_DB]
+    rules = [rule for layer in blamed for rule in _remedy(layer, trace, spec)]
+    given = [rule.model_dump(exclude_none=True) for rule in spec.quantization.overrides]
+    distinct = [rule for index, rule in enumerate(rules) if rule not in (*rules[:index], *given)]
     return sorted(distinct, key=lambda rule: (rule.get("scheme") == "float", rule.get("weight_bits") == 8))
 
 
 def _remedy(layer: Layer, trace: TraceFacts, spec: Spec) -> list[dict[str, Any]]:
-    if not (quantizer := spec.quantization):
-        return []
-    change: dict[str, Any] = {"scheme": "float"}
-    if layer.weights_db is not None and layer.weights_db < (layer.alone_db or 0) + 3:
-        if not quantizer.per_channel:
+    """Gives the cheapest settings that the layer does not have yet."""
+    around = [(x, x.choice.scheme, x.weight_bits or 8) for x in _with_readers(layer, trace) if x.choice]
+    changes: list[tuple[Layer, dict[str, Any]]] = []
+    if layer.choice and layer.weights_db is not None and layer.weights_db < (layer.alone_db or 0) + 3:
+        if not layer.choice.per_channel:
             return [_rule(layer.members[0], trace) | {"per_channel": True}]
-        if min(quantizer.all_bits) < 8:
+        if (layer.weight_bits or 8) < 8:
             return [_rule(layer.members[0], trace) | {"weight_bits": 8}]
-    elif "a16w8" in spec.target.kind.schemes and quantizer.scheme != "a16w8":
-        change = {"scheme": "a16w8"} | ({"weight_bits": quantizer.bits} if quantizer.bits < 8 else {})
-    members = (origin for other in _with_readers(layer, trace) for origin in other.members if origin.op != "input")
-    return [_rule(origin, trace) | change for origin in members]
+    elif "a16w8" in spec.target.kind.schemes:
+        narrow = [(x, bits) for x, scheme, bits in around if scheme != "a16w8"]
+        changes = [(x, {"scheme": "a16w8"} | ({"weight_bits": bits} if bits < 8 else {})) for x, bits in narrow]
+    changes = changes or [(x, {"scheme": "float"}) for x, _, _ in around]
+    return [_rule(origin, trace) | change for other, change in changes for origin in other.members]
 
 
 def _with_readers(layer: Layer, trace: TraceFacts) -> list[Layer]:
@@ -75,7 +85,7 @@ def _rule(origin: Origin, trace: TraceFacts) -> dict[str, Any]:
     return ({"module": origin.module} if origin.module else {}) | {"op": origin.op}
 
 
-def document(trace: TraceFacts, spec: Spec) -> dict[str, Any]:
+def document(trace: TraceFacts, rules: list[dict[str, Any]]) -> dict[str, Any]:
     def entry(layer: Layer) -> dict[str, Any]:
         derived = {"name": layer.label, "module": layer.members[0].module, "op": layer.operators, "id": layer.id}
         return derived | layer.model_dump()
@@ -86,7 +96,7 @@ def document(trace: TraceFacts, spec: Spec) -> dict[str, Any]:
         "layers": list(map(entry, trace.layers)),
         "worst": list(map(entry, worst(trace))),
         "arena": trace.arena,
-        "overrides": suggestion(trace, spec),
+        "overrides": rules,
         "divergence": trace.divergence and {"where": trace.divergence, "origins": trace.diverging},
     }
 
@@ -109,7 +119,7 @@ def estimated(trace: TraceFacts) -> str:
     return "cycles and times are estimates from the instructions" if trace.arena else "cycles are Vela's estimate"
 
 
-def render(trace: TraceFacts, spec: Spec) -> Text:
+def render(trace: TraceFacts, rules: list[dict[str, Any]]) -> Text:
     figures = costs(trace)
     rows = [
         (
@@ -136,7 +146,7 @@ def render(trace: TraceFacts, spec: Spec) -> Text:
         text.append(
             terminal.table(((x.label, x.operators, terminal.decibels(x.alone_db)) for x in ranked), indent="  ")
         )
-    if rules := suggestion(trace, spec):
+    if rules:
         text.append("\n\nAn override to try:\n", "bold")
         text.append(textwrap.indent(overrides.block(rules), "  "))
     return text

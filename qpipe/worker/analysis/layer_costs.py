@@ -1,6 +1,6 @@
 """Attributes the calls of a standalone program to the model's layers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from qpipe.facts import lifetimes
 from qpipe.facts.numerics import Layer, Residence
@@ -17,7 +17,9 @@ def by_layer(program: ProgramFacts, layers: Sequence[Layer]) -> dict[str, dict[s
         for call in method.instructions:
             if not (call.kernel and call.kernel.cost) or call.delegate is not None:
                 continue
-            ram = _covered((program.offset(x.tensor), x.tensor.bytes) for x in lives if x.start <= call.index <= x.end)
+            ram = lifetimes.covered(
+                (program.offset(x.tensor), x.tensor.bytes) for x in lives if x.start <= call.index <= x.end
+            )
             for part in call.kernel.parts:
                 if latest := next((owners[x.node] for x in part.origins if x.node in owners), latest):
                     figures = found.setdefault(
@@ -28,14 +30,6 @@ def by_layer(program: ProgramFacts, layers: Sequence[Layer]) -> dict[str, dict[s
                     figures["flash_bytes"] += part.weight_bytes
                     figures["ram_bytes"] = max(figures["ram_bytes"], ram)
     return {id: dict(figures) for id, figures in found.items()}
-
-
-def _covered(extents: Iterable[tuple[int, int]]) -> int:
-    """Counts the bytes under some tensors, each an offset and a size. A result may lie over its operand."""
-    total = reached = 0
-    for offset, size in sorted(extents):
-        total, reached = total + max(offset + size - max(offset, reached), 0), max(reached, offset + size)
-    return total
 
 
 def residences(program: ProgramFacts) -> Iterator[Residence]:

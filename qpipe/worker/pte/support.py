@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
@@ -46,6 +46,18 @@ class Payload:
             missing = f"delegates/{self.index}.tosa is not beside the file"
             raise CannotRun(f"this machine cannot run {self.id} blobs, and {missing}")
         return file.read_bytes()
+
+
+@dataclass(frozen=True)
+class ScratchUse:
+    """Says for how long something lies in a delegate's scratch. Times count in the compiler's own units."""
+
+    role: Literal["input", "result", "weights"]
+    tensor: str
+    """This is a name in `Placement.tensors`, perhaps with a suffix. For weights, it is that of their layer's result."""
+    bytes: int
+    first: int
+    last: int
 
 
 @dataclass(frozen=True)
@@ -112,6 +124,10 @@ class DelegateSupport:
     def cycles_by_tensor(self, payload: Payload) -> list[tuple[str, int]]:
         """Gives `qpipe trace` the cycles by the names in `Placement.tensors`, perhaps with a suffix such as `_1`."""
         return []
+
+    def scratch(self, payload: Payload) -> dict[str, list[ScratchUse]]:
+        """Gives what lies in each of its memories, by the name that a finding about RAM uses for it."""
+        return {}
 
     def unproven(self, payload: Payload) -> str | None:
         """Says why the graph that `runner` would use is not the one behind the blob, if it is not."""

@@ -68,7 +68,7 @@ def _places(program: ProgramFacts, lowered: LowerFacts) -> dict[str, str]:
 
 
 def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[str]:
-    """Sums the cycles by call. A compiler names each of its operators after a tensor, at times with a suffix."""
+    """Sums the cycles by call. A compiler names each of its operators after a tensor."""
     cycles = Counter[str]()
     pte = Pte((job.program.folder / PROGRAM).read_bytes())
     payloads, program = (
@@ -78,8 +78,8 @@ def _cycles(job: Trace, program: ProgramFacts, lowered: LowerFacts) -> Counter[s
     for instruction in program.instructions():
         if instruction.delegate is None or not (placement := lowered.placement(instruction)):
             continue
-        names, payload = placement.tensors, payloads[program.delegate_number(instruction)]
+        payload = payloads[program.delegate_number(instruction)]
         for result, count in support.for_delegate(instruction.op).cycles_by_tensor(payload):
-            if tensor := max((name for name in names if f"{result}_".startswith(f"{name}_")), key=len, default=None):
-                cycles[names[tensor]] += count
+            if call := placement.call_of(result):
+                cycles[call] += count
     return cycles
