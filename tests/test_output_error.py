@@ -7,6 +7,7 @@ import torch
 from tests.support import applied, finding, fired, run, slow, zoo
 
 M4, M55, U55, U85, XNNPACK = "cortex-m4", "cortex-m55", "ethos-u55-128", "ethos-u85-256", "xnnpack"
+STANDALONE = {"name": M4, "runtime": "standalone"}
 
 
 def worst_column_db(report, model):
@@ -38,6 +39,9 @@ def worst_column_db(report, model):
         slow("depth_and_mask", "tosa-1.0+int+fp"),
         slow("two_outputs", U55),
         slow("rectified_forecast", M55),
+        slow("pooled_boxes", STANDALONE),
+        slow("split_boxes", M55),
+        slow("boxes_that_are_read_again", M55),
     ],
 )
 def test_a_float_output_gets_its_offsets_and_scales(build, model, target):
@@ -96,6 +100,7 @@ def test_auto_does_not_spend_what_an_offset_or_a_large_column_adds(build, model)
         slow("float_front_end_after_moves", M55),
         slow("float_front_end_after_moves", XNNPACK),
         slow("float_layers_around_a_move", U55),
+        slow("float_front_end_with_state", M4),
     ],
 )
 def test_a_float_layer_gets_its_float_input_unrounded(build, model, target):

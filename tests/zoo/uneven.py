@@ -91,6 +91,28 @@ def two_outputs():
     return Net(lambda s, x: (s.a(x), s.b(x)), a=_mlp(4), b=_mlp(1, 1.0, 500.0)), torch.randn(1, 8)
 
 
+@case
+def pooled_boxes():
+    """A pool lies between the last layer and the output."""
+    head = nn.Conv2d(3, 7, 1)
+    with torch.no_grad():
+        head.weight[:4] *= 400
+    return Seq(head, nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.randn(1, 3, 4, 4)
+
+
+@case
+def split_boxes():
+    """The scores are an output of their own, after a softmax."""
+    body = lambda s, x: ((y := s.l(x))[:, :4], y[:, 4:].softmax(1))  # noqa: E731
+    return Net(body, l=_mlp(7, [400.0] * 4 + [3.0] * 3)), torch.randn(1, 8)
+
+
+@case
+def boxes_that_are_read_again():
+    body = lambda s, x: (y := s.l(x), s.more(y))  # noqa: E731
+    return Net(body, l=_mlp(7, [400.0] * 4 + [1.0] * 3), more=nn.Linear(7, 2)), torch.randn(1, 8)
+
+
 class _Smoothed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -173,6 +195,24 @@ def float_front_end_after_moves():
     """An integer layer reads the input too."""
     body = lambda s, x: s.fc(s.front(x.transpose(1, 2).flatten(1))) + s.skip(x.flatten(1))  # noqa: E731
     return Net(body, front=_sensitive(), fc=nn.Linear(8, 4), skip=nn.Linear(16, 4)), torch.randn(1, 4, 4)
+
+
+class _Overlapping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.front, self.fc = _sensitive(), nn.Linear(8, 4)
+        self.register_buffer("last", torch.zeros(1, 8))
+
+    def forward(self, x):
+        window = torch.cat([self.last, x.to(torch.float32)], 1)
+        self.last.copy_(x)
+        return self.fc(self.front(window))
+
+
+@case
+def float_front_end_with_state():
+    """The input reaches the float layer through a cast, and a call later through a buffer."""
+    return _Overlapping(), torch.randn(1, 8)
 
 
 @case

@@ -7,8 +7,21 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs, patterns, pointwise, products
+from qpipe.worker.ir import graphs, origins, patterns, pointwise, products
 from qpipe.worker.quantize import observers
+
+_WEIGHTLESS = (
+    "mean",
+    "sum",
+    "amax",
+    "amin",
+    "avg_pool",
+    "max_pool",
+    "adaptive_",
+    "upsample_",
+    "softmax",
+    "log_softmax",
+)
 
 
 @dataclass(frozen=True)
@@ -20,10 +33,11 @@ class OutputTail:
     sources: list[Node]
     """The calls or the outputs take these computed tensors."""
     layers: dict[Node, Node]
-    """This has the convolution or linear layer that gives each source, if nothing else reads the source."""
+    """This has the convolution or linear layer that gives each source."""
 
 
-def find(module: GraphModule) -> list[OutputTail]:
+def find(module: GraphModule, *, wide: bool) -> list[OutputTail]:
+    """A `wide` tail also reaches back through pools, resizes and softmaxes, and has at least one of those."""
     fixed, results = graphs.constants(module), set(observers.float_ports(module).outputs)
     inside: set[Node] = set()
 
@@ -31,7 +45,7 @@ def find(module: GraphModule) -> list[OutputTail]:
         return all(x in inside or (x.op == "output" and node in results) for x in graphs.users(node))
 
     for node in reversed(graphs.calls(module)):
-        if node.users and node not in fixed and is_last(node) and _is_elementwise(node):
+        if node.users and node not in fixed and is_last(node) and _may_join(node, wide):
             inside.add(node)
 
     def neighbours(node: Node) -> list[Node]:
@@ -42,21 +56,25 @@ def find(module: GraphModule) -> list[OutputTail]:
     while waiting:
         nodes = set(graphs.reachable(next(iter(waiting.values())), neighbours))
         sources = [x for x in sorted(nodes - inside) if isinstance(graphs.value(x), Tensor) and graphs.is_float(x)]
-        layers = {x: layer for x in sources if is_last(x) and (layer := _layer(x, fixed))}
+        layers = {x: layer for x in sources if (layer := _layer(x, fixed)) and (is_last(x) or layer is x)}
         tails.append(
             OutputTail([at for at, x in waiting.items() if x in nodes], sorted(nodes & inside), sources, layers)
         )
         waiting = {at: x for at, x in waiting.items() if x not in nodes}
+    if wide:
+        return [tail for tail in tails if not all(_may_join(x, wide=False) for x in tail.calls)]
     return [tail for tail in tails if tail.calls or tail.layers]
 
 
-def _is_elementwise(node: Node) -> bool:
+def _may_join(node: Node, wide: bool) -> bool:
     if not graphs.is_float(node) or not all(map(graphs.is_float, node.all_input_nodes)):
         return False
     if graphs.mutates(node) and graphs.storage(node).op != "call_function":
         return False
     if graphs.is_call(node, "getitem"):
         return graphs.moves_data(graphs.source(node))
+    if wide and (origin := origins.of(node)) and origin.op.startswith(_WEIGHTLESS):  # whatever it is lowered to
+        return True
     return graphs.moves_data(node) or pointwise.is_pointwise(node, ())
 
 

@@ -38,7 +38,8 @@ class OutputScales(Fix):
     confidence beside pixel coordinates rounds to nothing. So the last layer is made to give each channel with a mean
     of 0 and a deviation of 1, and the CPU multiplies and adds in float to undo that. Whatever the model does element by
     element after that layer, and any concatenation, runs in float too. It costs a few operations for each element of
-    the output, and acts only where it gains 10 dB on the calibration samples.
+    the output, and acts only where it gains 10 dB on the calibration samples. If that is not enough, a pool, a resize
+    or a softmax after the last layer runs in float as well. A last layer that other layers read is computed twice.
 
     An integer output has one scale by its nature, so `quantization-error` refuses it.
     """
@@ -51,36 +52,42 @@ class OutputScales(Fix):
     """It acts if rounding would leave an output or a column with less than this SQNR, about its mean."""
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
-        sources = Sources.of_outputs(module)
+        for wide in (False, True):  # a pool in float costs more, so it comes second
+            yield from self._repair(module, context, _tails.find(module, wide=wide))
+
+    def _repair(self, module: GraphModule, context: Context, found: list[OutputTail]) -> Iterator[Repaired]:
+        sources = Sources.of_outputs(module) if found else []
         may_vary = {at for at, own in enumerate(sources) if own.parts or not own.are_probabilities}
-        if not (tails := [tail for tail in _tails.find(module) if may_vary.intersection(tail.outputs)]):
+        if not (tails := [tail for tail in found if may_vary.intersection(tail.outputs)]):
             return
         first = [node for tail in tails for node in (*tail.layers.values(), *tail.calls)]
         rest, inputs = eager.from_here_on(module, first, context.samples())
         constants = Constants(module)
         with batches.spooled(inputs) as samples:
             trial = _Trial(rest, samples, tails, sources, context, constants)
-            gaining = self._gaining(trial)
+            gaining = self._gaining(trial, tails)
         for tail in (tail for tail in tails if gaining.intersection(tail.outputs)):
             note = "it ends in float on the CPU, so that its columns have their own scales and offsets"
             yield Repaired(graphs.outputs(module)[tail.outputs[0]], note)
             floats.keep(tail.calls)
             for result in (x for x in tail.layers if x in trial.standardized):
-                _standardize(result, *trial.standardized[result], constants)
+                _standardize(result, *trial.standardized[result], tail, constants)
 
-    def _gaining(self, trial: "_Trial") -> set[int]:
+    def _gaining(self, trial: "_Trial", tails: list[OutputTail]) -> set[int]:
         """Finds the outputs that need the repair, and that it helps."""
-        repaired = functools.cache(trial.repaired)
+        repaired, given = functools.cache(trial.repaired), trial.as_it_is()
+        # The large columns may have been split off as another output.
+        plain = {at: max(given[x].sqnr_db for x in tail.outputs) for tail in tails for at in tail.outputs}
 
         def gains(at: int, errors: Errors) -> bool:
             if errors.lost_to_the_scale(lambda: repaired()[at]):
                 return True
             worst = _worst_db(errors)
-            is_poor = worst < min(self.below_db, errors.sqnr_db - _HIDDEN_DB)
+            is_poor = worst < min(self.below_db, plain[at] - _HIDDEN_DB)
             # What stays mostly noise is no better for having less of it.
             return is_poor and _worst_db(repaired()[at]) >= max(worst, 0) + _WORTHWHILE_DB
 
-        return {at for at, errors in trial.as_it_is().items() if gains(at, errors)}
+        return {at for at, errors in given.items() if gains(at, errors)}
 
 
 def _worst_db(errors: Errors) -> float:
@@ -187,7 +194,7 @@ def _weight_sizes(result: Node, constants: Constants) -> Tensor:
     return sizes * frozen[0].abs() if frozen else sizes
 
 
-def _standardize(result: Node, mean: Tensor, deviation: Tensor, constants: Constants) -> None:
+def _standardize(result: Node, mean: Tensor, deviation: Tensor, tail: OutputTail, constants: Constants) -> None:
     """Makes a layer or its batch norm give `(x - mean) / deviation`, and float operators turn that into `x`."""
     given, build = graphs.arguments(result), Builder(result)
     bias = constants[given["bias"]] if given["bias"] else torch.zeros_like(mean)
@@ -202,4 +209,8 @@ def _standardize(result: Node, mean: Tensor, deviation: Tensor, constants: Const
     product = build(aten.mul.Tensor, scaled, build.constant(_tails.by_channel(deviation, result)))
     total = build(aten.add.Tensor, product, build.constant(_tails.by_channel(mean, result)))
     floats.keep([product, total])
-    build.replace(total)
+    for user in [
+        x for x in result.users if x in tail.calls or x.op == "output"
+    ]:  # other layers go on reading it as it was
+        user.replace_input_with(result, total)
+    graphs.erase_unread([result])
