@@ -2,9 +2,10 @@ from collections.abc import Iterator
 from typing import Annotated
 
 from qpipe import targets
+from qpipe.checks import _refusals
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import Origin
-from qpipe.facts.model import QuantizeFacts
+from qpipe.facts.model import LowerFacts, QuantizeFacts
 from qpipe.facts.operators import CHOICES, CODED_EMBEDDINGS, MATRIX_PRODUCTS, plain_name, same_operator
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.spec.fields import Listed
@@ -22,6 +23,7 @@ class CpuFallback(Check):
     A convolution, a matrix product, an operator without any kernel, and an accelerator with nothing to do are errors.
     The rest are warnings, which are left out for `scheme: dynamic`, since that uses float by design.
 
+    Each finding says why: the reason of the fix that declined the operator, of the partitioner, or of the quantizer.
     Replace the operator with one that the target supports, or accept it under `allow`.
     """
 
@@ -98,13 +100,26 @@ def _splits(call: Instruction, method: Method) -> bool:
     return bool(delegated) and delegated[0] < call.index < delegated[-1]
 
 
-def _refusal(calls: list[Instruction], evidence: Evidence) -> str | None:
+def _reason(calls: list[Instruction], in_float: bool, evidence: Evidence) -> str:
     """Says why an operator fell back. A lowering's reason comes first, since the partitioner sees only what is left."""
     quantized, origin = evidence.get(QuantizeFacts), evidence.origin(calls[0])
     for decline in quantized.declines if quantized and origin else ():
         if decline.origin == origin and decline.fix != "canonical-op":  # that one looks at every operator
             return f'the fix "{decline.fix}" declined, since {decline.why}'
-    return next(filter(None, (evidence.placement(call).refusal for call in calls)), None)
+    target, lowered = evidence.target, evidence.get(LowerFacts)
+    refusals = [x for call in calls if (x := evidence.placement(call).refusal)]
+    takes_float = targets.capabilities_of(target.kind).takes_float
+    unquantized = lowered.in_float.get(origin.node) if lowered and origin and in_float and not takes_float else None
+    if calls[0].kernel and not unquantized and lowered and origin and origin.node in lowered.refusals:
+        refusals = [lowered.refusals[origin.node]]  # the generated kernels took what the NPU had left
+    telling = next((x for x in refusals if not _refusals.is_about_floats(x)), None)
+    if refusal := telling or (not unquantized and next(iter(refusals), None)):
+        return _refusals.in_plain_words(
+            refusal, target.name, (x.dtype for call in calls for x in (*call.reads, *call.writes))
+        )
+    if takes_float and not evidence.is_audit:
+        return f"{target.name} has no such operator"
+    return unquantized or f"{target.name} has no integer form of it, as it is used here"
 
 
 def _finding(calls: list[Instruction], evidence: Evidence) -> Finding:
@@ -115,13 +130,12 @@ def _finding(calls: list[Instruction], evidence: Evidence) -> Finding:
     has_floats = any(x.is_float for call in calls for x in (*call.reads, *call.writes))
     in_float = bool(calls[0].kernel.in_float) if calls[0].kernel else has_floats
     splits = ", splitting the delegated work in two" if _splits(calls[0], program.only(calls[0].method).main) else ""
-    refusal = _refusal(calls, evidence) or f"{evidence.target.name} has no integer form of it, as it is used here"
     heavy = MATRIX_PRODUCTS.intersection(kernels) or any(call.op in program.without_kernel for call in calls)
     accept = f"accept it with checks: {{cpu-fallback: {{allow: [{op}]}}}}"
     return Finding(
         severity="error" if heavy else "warning",
         message=f"{subject} runs {'in float ' if in_float else ''}on the CPU{splits}",
-        why=" ".join(refusal.split()),
+        why=_reason(calls, in_float, evidence),
         hint=f"{evidence.fix_hint() or 'replace it in the model'}, or {accept}",
         origin=origin,
         method=calls[0].method,

@@ -186,6 +186,10 @@ class LowerFacts(ProgramSignature):
     """The keys are the indices of `forward`'s instructions."""
     further_placements: dict[str, dict[int, Placement]] = {}
     declines: list[Decline] = []
+    in_float: dict[str, str] = {}
+    """This says why the quantizer left each of these calls in float. They go by `Origin.node`."""
+    refusals: dict[str, str] = {}
+    """This has the first reason that any partitioner gave against each call, even if another took it."""
 
     def placement(self, call: Instruction) -> Placement | None:
         if call.kernel:

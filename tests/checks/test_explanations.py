@@ -1,5 +1,6 @@
 """A failure names the layers behind it, with no further command. These are whole builds."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -105,3 +106,18 @@ def test_only_what_can_be_class_scores_has_an_agreement(build):
     report = build("lossy:zeros", U55, checks=STRICT, **AS_IT_IS)
     assert "quantized_sqnr_db" in report.metrics
     assert not [name for name in report.metrics if "agreement" in name]
+
+
+@pytest.mark.parametrize(
+    ("target", "reasons"),
+    [
+        (U55, {"prod": "has no such operator", "max_pool2d": "needs stride = 1"}),
+        (M55, {"prod": "no integer form of prod", "add": "with alpha=0.5", "to": "real values into int32"}),
+        ("xnnpack", {"prod": "has no such operator", "add": "alpha != 1"}),
+    ],
+)
+def test_work_that_is_left_to_the_cpu_says_why(build, target, reasons):
+    report = build("lossy:refused", target, verify="off", checks=LENIENT, **AS_IT_IS)
+    found = {x.origin.op: x.why for x in report.findings if x.check == "cpu-fallback"}
+    assert {op: why for op, why in reasons.items() if why in found[op]} == reasons
+    assert not re.search("EdgeOp|TOSA|aten|as it is used here", " ".join(found.values()))

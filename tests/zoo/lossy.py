@@ -1,4 +1,4 @@
-"""Models that lose their accuracy in one known layer, each for another cause. Healthy layers lie around it."""
+"""Models whose failures have to be explained. Most lose their accuracy in one known layer among healthy ones."""
 
 import torch
 from cases import case
@@ -95,3 +95,21 @@ class Bottleneck(nn.Module):
 @case
 def bottleneck():
     return Bottleneck(), torch.randn(1, 3, 8, 8)
+
+
+class Refused(nn.Module):
+    """Without fixes, each output is left to the CPU for another reason."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Conv2d(3, 4, 1)
+
+    def forward(self, x):
+        y = self.first(x)
+        pooled = nn.functional.max_pool2d(y, 2, 2, dilation=2)
+        return y.prod(1), torch.add(y, y.relu(), alpha=0.5), (y * 5).int() + 1, pooled
+
+
+@case
+def refused():
+    return Refused(), torch.randn(1, 3, 8, 8)

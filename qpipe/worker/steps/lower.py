@@ -20,6 +20,7 @@ from qpipe.facts.signature import ProgramSignature
 from qpipe.fixes import Context
 from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
+from qpipe.worker.analysis import unquantized
 from qpipe.worker.backends.base import Hooks, Programs
 from qpipe.worker.ir import floats, graphs, iterations, origins, qdq
 from qpipe.worker.passes import loading
@@ -28,6 +29,7 @@ from qpipe.worker.pte import persistent
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.quantize import layouts, ports
 from qpipe.worker.quantize.rules import Rules
+from qpipe.worker.toolchain.refusals import noted_in
 
 
 def run(job: Lower, out: Path) -> LowerFacts:
@@ -36,13 +38,15 @@ def run(job: Lower, out: Path) -> LowerFacts:
     if job.etrecord:
         origins.locate(program.graph_module, json.loads(job.etrecord.read_bytes()))
     kept = Rules(job.keep_on_cpu, model.modules, ("partitioner", "keep_on_cpu"))
-    kept_float = set(job.quantize.facts(QuantizeFacts).kept_float)
+    kept_float = set((quantized := job.quantize.facts(QuantizeFacts)).kept_float)
 
     def requested(node: Node) -> bool:
         origin = origins.of(node)
         return bool(kept.last_match(node) or floats.is_kept(node) or (origin and origin.node in kept_float))
 
     kept.see(program.graph.nodes)
+    fixed = graphs.constants(program.graph_module, lifted(program)["weights"])
+    in_float = unquantized.reasons(program.graph_module, fixed, backend.annotated()) if quantized.quantized else {}
     context = Context(job.profile.traits, backend.annotated(), stays_float=requested, target=job.profile.capabilities)
     fixes = PassManager(loading.load(job.fixes), context, out / DUMPS if job.dump else None)
 
@@ -67,7 +71,9 @@ def run(job: Lower, out: Path) -> LowerFacts:
         options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
     )
     planner = MemoryPlanningPass(share_mutable_buffers=iterations.is_needed(model) and bool(model.state))
-    lowered = backend.lower(programs, hooks).to_executorch(
+    with noted_in(hooks.refusals):
+        partitioned = backend.lower(programs, hooks)
+    lowered = partitioned.to_executorch(
         ExecutorchBackendConfig(extract_delegate_segments=backend.segments, memory_planning_pass=planner)
     )
     data = lowered.buffer
@@ -95,6 +101,8 @@ def run(job: Lower, out: Path) -> LowerFacts:
         **dict(signature),
         repairs=fixes.repairs,
         declines=fixes.declines,
+        in_float=in_float,
+        refusals={origin.node: why for node, why in reversed(hooks.refusals.items()) if (origin := origins.of(node))},
         placements=placements.pop(FORWARD),
         further_placements=placements,
     )
