@@ -107,7 +107,7 @@ class Refused(nn.Module):
     def forward(self, x):
         y = self.first(x)
         pooled = nn.functional.max_pool2d(y, 2, 2, dilation=2)
-        return y.prod(1), torch.add(y, y.relu(), alpha=0.5), (y * 5).int() + 1, pooled
+        return y.prod(1), torch.add(y, y.relu(), alpha=0.5), (y * 5).int() * 2, pooled
 
 
 @case
