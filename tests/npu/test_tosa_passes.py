@@ -47,6 +47,23 @@ def branches(f):
     return f.binary("ADD", f.conv(f.conv(f.conv(x, 128), 128), 32), f.conv(x, 32))
 
 
+def patches(f):
+    return f.conv(f.input(1, 32, 32, 3), 16, (8, 8), (8, 8))
+
+
+def row_maximum(f):
+    return f.reduce("MAX", f.input(2, 48, 40), 2)
+
+
+def keys(f):
+    by_channel = f.transpose(f.conv(f.input(1, 1, 40, 32), 32), 0, 3, 1, 2)
+    return f.matmul(f.input(2, 40, 16), f.reshape(by_channel, 2, 16, 40))
+
+
+def conversions(f):
+    return f.concat(1, f.rescale(f.input(1, 16, 16, 16, dtype="int16"), 0.011), f.input(1, 1, 16, 16))
+
+
 def cycles(stream):
     return stream.estimate.cycles
 
@@ -60,6 +77,10 @@ GAINS = {
     "transposing-convolution": (planes, U85, cycles),
     "exchanged-axes": (narrow, U55, cycles),
     "folded-stride": (strided, U55, cycles),
+    "patch-stride": (patches, U85, cycles),
+    "row-maximum": (row_maximum, U85, cycles),
+    "key-layout": (keys, U85, cycles),
+    "elementwise-conversion": (conversions, U55, cycles),
     "unsliced-input": (residual, U55, scratch),
     "row-bands": (residual, U85, scratch),
     "operand-order": (branches, U85, scratch),
@@ -67,7 +88,7 @@ GAINS = {
 
 
 def applied_to(graph, names):
-    (passes := manager(names)).run("compiled", module := TosaModule(graph.serialized()))
+    (passes := manager(names, "u85")).run("compiled", module := TosaModule(graph.serialized()))
     return module.serialized(), {repair.fix for repair in passes.repairs}
 
 

@@ -2,8 +2,9 @@
 
 ORDER = (
     # float
-    *("functionalize", "large-mask", "same-padding", "computed-weight", "input-normalization", "recurrent-layer"),
-    *("embedding-table", "matrix-product", "normalization", "compound-activation", "resize", "transposed-convolution"),
+    *("functionalize", "large-mask", "same-padding", "computed-weight", "input-normalization"),
+    *("recurrent-layer", "embedding-table", "matrix-product"),
+    *("normalization", "compound-activation", "resize", "transposed-convolution"),
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "pointwise-range"),
     # prepared and calibrated

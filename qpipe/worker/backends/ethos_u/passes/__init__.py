@@ -2,7 +2,15 @@
 
 ORDER = (
     *("wide-stride", "fold-padding", "input-layer", "transposing-convolution", "unsliced-input", "exchanged-axes"),
-    *("folded-stride", "operand-order", "row-bands"),
+    *(
+        "patch-stride",
+        "folded-stride",
+        "row-maximum",
+        "key-layout",
+        "elementwise-conversion",
+        "operand-order",
+        "row-bands",
+    ),
     # Sites are tried in the order of the graph, so this order only decides between two fixes at one operator.
     *("activation-offset", "chain-offset", "chained-tables", "depth-multiplier", "merged-transpose"),
     *("reduction-offset", "reduction-space", "rescale-offset", "second-activation", "sliced-input", "split-kernel"),

@@ -9,6 +9,7 @@ from qpipe.worker.backends.tosa.graph import Operator
 from qpipe.worker.backends.tosa.rewriting import TosaPass, array, has_plain_weights, only_source
 
 _MOST_CHANNELS = 16
+_WIDEST_STRIDE = 3
 
 
 class FoldedStride(TosaPass):
@@ -22,13 +23,16 @@ class FoldedStride(TosaPass):
     targets = ("ethos-u",)
     searched = True
 
+    def pays(self, stride: int, channels: int) -> bool:
+        return 1 < stride <= _MOST_CHANNELS // channels
+
     def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
         if operator.op not in ("CONV2D", "DEPTHWISE_CONV2D") or not has_plain_weights(build.block, operator):
             return None
         source, weight, *others = operator.inputs
         (batch, height, width, channels), window = build.shape(source), operator.attributes
         (top, bottom, left, _), (down, across) = window["pad"], window["stride"]
-        if not 1 < across <= _MOST_CHANNELS // channels or width % across or window["dilation"][1] > 1:
+        if not self.pays(across, channels) or width % across or window["dilation"][1] > 1:
             return None
         weights = array(build, weight)
         if operator.op == "DEPTHWISE_CONV2D":
@@ -50,6 +54,37 @@ class FoldedStride(TosaPass):
         return build(
             "CONV2D", operands, build.shape(operator.output), build.dtype(operator.output), **{**window, **changes}
         )
+
+
+class PatchStride(FoldedStride):
+    """Rids a convolution of strides of more than 3, such as cut a picture into a vision transformer's patches.
+
+    The NPU has no such stride, and Vela would run a convolution for each pixel of the result. The horizontal one is
+    folded into the channels, as by `folded-stride`. Rows of patches that do not overlap become a batch of pictures.
+    """
+
+    name = "patch-stride"
+    searched = False
+
+    def pays(self, stride: int, channels: int) -> bool:
+        return stride > _WIDEST_STRIDE
+
+    def replacement(self, build: TosaBuilder, operator: Operator) -> str | None:
+        if operator.op != "RESCALE":
+            return super().replacement(build, operator)
+        if not (layer := only_source(build.block, operator.inputs[0], "CONV2D")):
+            return None
+        (source, weight, *others), (down, across) = layer.inputs, layer.attributes["stride"]
+        (batch, height, *line), (_, rows, *patches) = build.shape(source), build.shape(layer.output)
+        are_apart = down == build.shape(weight)[1] and height == rows * down and not any(layer.attributes["pad"][:2])
+        if not (are_apart and across <= _WIDEST_STRIDE < down):
+            return None
+        operands, shape = (
+            [build.reshape(source, (batch * rows, down, *line)), weight, *others],
+            (batch * rows, 1, *patches),
+        )
+        sums = build.again(layer, operands, shape, stride=[1, across])
+        return build.reshape(build.again(operator, [sums, *operator.inputs[1:]], shape), build.shape(operator.output))
 
 
 class UnslicedInput(TosaPass):
