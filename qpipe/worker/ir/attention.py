@@ -16,8 +16,8 @@ def spell_out(node: Node) -> None:
     mask, query = given["attn_mask"], given["query"]
     if given["enable_gqa"] or given["dropout_p"]:
         return
+    query = build(aten.mul.Tensor, query, given["scale"] or graphs.shape(query)[-1] ** -0.5)
     scores = build(aten.matmul.default, query, build(aten.transpose.int, given["key"], -2, -1))
-    scores = build(aten.mul.Tensor, scores, given["scale"] or graphs.shape(query)[-1] ** -0.5)
     if given["is_causal"]:
         mask = build.constant(torch.full(graphs.shape(scores)[-2:], -math.inf).triu(1))
     if graphs.is_float(mask):

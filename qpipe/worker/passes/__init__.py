@@ -3,10 +3,10 @@
 ORDER = (
     # float
     *("functionalize", "large-mask", "same-padding", "computed-weight", "input-normalization"),
-    *("recurrent-layer", "embedding-table", "matrix-product"),
+    *("recurrent-layer", "embedding-table", "attention", "matrix-product", "split-projection"),
     *("normalization", "compound-activation", "resize", "transposed-convolution"),
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
-    *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "pointwise-range"),
+    *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
     # prepared and calibrated
     *("fixed-scale", "state-read", "small-values", "clamped-range"),
     *("range-margin", "input-grid", "small-factors", "state-range"),
