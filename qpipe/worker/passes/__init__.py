@@ -3,7 +3,7 @@
 ORDER = (
     # float
     *("functionalize", "large-mask", "same-padding", "computed-weight", "input-normalization"),
-    *("recurrent-layer", "embedding-table", "attention", "matrix-product", "split-projection"),
+    *("recurrent-layer", "embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
     *("normalization", "compound-activation", "resize", "transposed-convolution"),
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
