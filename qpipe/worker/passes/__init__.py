@@ -9,7 +9,7 @@ ORDER = (
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
     # prepared and calibrated
     *("fixed-scale", "state-read", "small-values", "clamped-range"),
-    *("range-margin", "input-grid", "small-factors", "state-range"),
+    *("range-margin", "steady-statistics", "input-grid", "small-factors", "state-range"),
     # converted, coded, edge and program
     *("requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels", "flatten-order"),
     *("initial-state", "arena-packing"),

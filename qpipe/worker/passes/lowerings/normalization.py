@@ -23,7 +23,9 @@ class Normalization(Lowering):
     name = "normalization"
 
     def decomposition(self, node: Node, context: Context) -> Decomposition | None:
-        if (decomposition := _BY_NAME.get(op_name(node))) and lacks(node, context):
+        # Arm's own layer norm finds the mean twice, and rounds the gains of all channels to one scale.
+        is_wanted = lacks(node, context) or (op_name(node) == "layer_norm" and not context.stays_float(node))
+        if (decomposition := _BY_NAME.get(op_name(node))) and is_wanted:
             return functools.partial(decomposition, by_dot_product=context.target.has_dot_products)
         return None
 
