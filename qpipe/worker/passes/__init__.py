@@ -2,7 +2,7 @@
 
 ORDER = (
     # float
-    *("functionalize", "large-mask", "same-padding", "computed-weight", "input-normalization"),
+    *("functionalize", "new-tensor", "large-mask", "same-padding", "computed-weight", "input-normalization"),
     *("recurrent-layer", "embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
     *("normalization", "compound-activation", "resize", "transposed-convolution"),
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
