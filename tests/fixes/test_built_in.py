@@ -28,10 +28,12 @@ NEEDED_BY = {
     "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
     "embedding-rows": ("layers:embedding", "xnnpack", {"checks": {"cpu-fallback": {"allow": ["mean"]}}}),
     "embedding-table": ("layers:embedding", M55, {}),
+    "equalization": ("blocks:uneven_relu", M55, {}),
     "extremum-broadcast": ("kernel_limits:ceiling_by_channel", M55, {}),
     "fixed-scale": ("cases:softmax_cat", M55, {}),
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
     "functionalize": ("cases:slice_assign", M55, {"fixes": {"disable": ["canonical-op"]}}),
+    "gated-activation": ("blocks:uneven_hardswish", M55, {}),
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
     "large-mask": ("cases:masked_softmax", M55, {}),
@@ -42,6 +44,7 @@ NEEDED_BY = {
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
     "negation-scale": ("faults:joined_negation", U55, {}),
     "negative-index": ("counting:ring_buffer", STANDALONE, {}),
+    "new-tensor": ("blocks:window_mask", U85, {}),
     "normalization": ("layers:layer_norm", M55, {}),
     "output-scales": ("uneven:pressure_forecast", U55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
@@ -62,6 +65,7 @@ NEEDED_BY = {
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-copy": ("stateful:delay_line", M55, {}),
     "state-read": ("cases:running_state", M55, {}),
+    "steady-statistics": ("blocks:norm_after_norm", U85, {}),
     "steep-table": ("miscompiled:uneven_layer_norm", U85, {"quantizer": WIDE, "fixes": {"disable": ["token-scales"]}}),
     "tensor-select": ("layers:greater_of_two", U55, {}),
     "thin-padding": ("faults:padded_channels", M55, {}),
@@ -87,6 +91,7 @@ SAVED_BY = {
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
 ELSEWHERE |= dict.fromkeys(("few-pixels", "single-channel"), "tests/passes/test_kernel_limits.py")
 ELSEWHERE |= dict.fromkeys(("older-kernels", "older-signatures"), "tests/firmware/test_older_runtimes.py")
+ELSEWHERE |= dict.fromkeys(("attention", "folded-gain", "fused-conversion", "split-projection"), "tests/test_widths.py")
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {

@@ -103,10 +103,13 @@ class _Reached(BaseException):
     """Ends the lowering from inside, past the toolchain's own handlers."""
 
 
-def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), samples=8, **options):
-    """Runs the passes `earlier` on the way, and keeps the operators `kept` in float. `samples` is a count or a list."""
+def rewritten(name, model, target, *, earlier=(), scheme=None, kept=(), wide=(), samples=8, **options):
+    """Runs the passes `earlier` on the way, with the operators `kept` in float and those in `wide` at 16 bits.
+
+    `samples` is a count or a list.
+    """
     try:
-        _Flow(name, model, target, earlier, scheme, kept, samples, options).go()
+        _Flow(name, model, target, earlier, scheme, kept, wide, samples, options).go()
     except _Reached as reached:
         return reached.args[0]
     raise AssertionError(f"the flow never came to the point of {name}")
@@ -152,7 +155,7 @@ def sqnr(converted, model, samples):
 
 
 class _Flow:
-    def __init__(self, name, model, target, earlier, scheme, kept, samples, options):
+    def __init__(self, name, model, target, earlier, scheme, kept, wide, samples, options):
         self.name, self.point, self.options = name, catalog()[name].point, options
         self.profile, self.settings = target_settings(target, scheme)
         self.backend, self.module = backends.for_profile(self.profile), exported(*model)
@@ -161,19 +164,24 @@ class _Flow:
             samples = [tuple(torch.randn_like(x) * x.std() for x in model[1]) for _ in range(samples)]
         self.samples, self.title = samples, f"{name} on {target}"
         self.floats, self.earlier = list(eager.run(self.module, self.samples)), earlier
+
+        def scheme_of(node):
+            return "a16w8" if graphs.is_call(node, *wide) else self.settings.scheme
+
+        self.others = [None, Choice("a16w8", True)] if wide else [None]
         self.context = Context(
             self.profile.traits,
             self.backend.annotated(),
             lambda: iter(self.samples),
             lambda node: graphs.is_call(node, *kept),
             target=self.profile.capabilities,
-            choice=lambda node: None if graphs.is_call(node, *kept) else Choice(self.settings.scheme, True),
+            choice=lambda node: None if graphs.is_call(node, *kept) else Choice(scheme_of(node), True),
         )
 
     def go(self):
         self._at("float", module := self.module, self._outputs)
         choice = Choice(self.settings.scheme, True)
-        plan = Plan(choice, [None], lambda node: None if self.context.stays_float(node) else choice, "float")
+        plan = Plan(choice, self.others, self.context.choice, "float")
         module = with_observers(module, self.backend.quantizer(plan), self.settings)
         self._at("prepared", module, lambda x: self._outputs(self._converted(copy.deepcopy(x))))
         if self.point == "calibrated":

@@ -21,7 +21,9 @@ decomposed = torch.ops.quantized_decomposed
 def test_no_pass_lacks_a_golden_graph():
     recorded = "".join(file.read_text() for file in Path(__file__).with_name("__snapshots__").glob("*.ambr"))
     on_pytorch_graphs = {name for name, fix in catalog().items() if fix.point not in ("compiled", "vela", "program")}
-    assert set(re.findall(r"// after (\S+)", recorded)) == on_pytorch_graphs
+    assert set(re.findall(r"// after (\S+)", recorded)) == on_pytorch_graphs - {
+        "equalization"
+    }  # it changes only weights
 
 
 def looked_up():
@@ -48,20 +50,33 @@ def linear(function=lambda x: x):
     return model(lambda part, x: function(part(x)), nn.Linear(4, 2), shape=(1, 4))
 
 
+def uneven(activation):
+    torch.manual_seed(0)
+    first, second = nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1, groups=4)
+    first.weight.data[0] *= 100
+    second.weight.data[0] /= 100
+    return model(lambda a, b, x: b(activation(a(x))), first, second)
+
+
 def newer_kernels(x):
     return F.avg_pool2d(F.hardtanh(x + x.tanh(), 0.5, 2.0), 2)
 
 
 CASES = {
+    "attention": (model(lambda x: F.scaled_dot_product_attention(x, x, x), shape=(1, 3, 4)), U55, {}),
     "batch-pooling": (layer(nn.AvgPool2d(2), (2, 3, 4, 4)), U55, {}),
     "choice-on-codes": (linear(lambda x: (x.argmax(-1), x > 0.25)), M55, {}),
     "clamped-range": (model(lambda x: F.max_pool2d(x + x, 2).relu()), U55, {}),
     "compound-activation": (layer(nn.GLU(1)), M55, {}),
     "embedding-rows": (looked_up(), "xnnpack", {}),
     "embedding-table": (looked_up(), M55, {}),
+    "folded-gain": (linear(lambda x: x * 3), U55, {}),
+    "fused-conversion": (model(lambda a, x: a(x).tanh(), nn.Linear(4, 2), shape=(1, 4)), U55, {"wide": ["tanh"]}),
+    "gated-activation": (uneven(F.hardswish), M55, {"samples": 32}),
     "input-grid": (linear(), M55, {"samples": [(x[None],) for x in (torch.arange(-20, 20) / 2).view(-1, 4)]}),
     "input-normalization": (model(lambda conv, x: conv((x - 0.5) / 2), nn.Conv2d(4, 2, 3)), U55, {}),
     "matrix-product": (model(lambda x: x @ x[0], shape=(2, 3, 3)), M55, {}),
+    "new-tensor": (model(lambda x: x + x.new_ones(4).cumsum(0), shape=(1, 4)), U55, {}),
     "normalization": (layer(nn.LayerNorm(4), (2, 4)), M55, {}),
     "older-kernels": (model(newer_kernels, shape=(1, 2, 4, 4)), "executorch-1.2", {}),
     "output-scales": (linear(lambda x: x + 1000), U55, {}),
@@ -72,7 +87,13 @@ CASES = {
     "resize": (layer(nn.Upsample(scale_factor=3), (1, 2, 4, 4)), U55, {}),
     "row-tiling": (layer(nn.Sequential(nn.Conv2d(1, 32, 3), nn.MaxPool2d(4)), (1, 1, 18, 18)), M55, {"most_bands": 2}),
     "small-factors": (model(lambda x: x * (1 / 384)), U55, {"scheme": "a16w8"}),
+    "split-projection": (model(lambda a, x: a(x).mT.chunk(2), nn.Linear(4, 4), shape=(3, 4)), U55, {}),
     "state-range": (remembering(), M55, {"earlier": ["state-read"]}),
+    "steady-statistics": (
+        model(lambda x: F.layer_norm(F.layer_norm(x, [8]), [8]), shape=(2, 8)),
+        M55,
+        {"earlier": ["normalization", "pointwise-range"]},
+    ),
     "steep-table": (
         model(torch.rsqrt, shape=(1, 2)),
         U55,

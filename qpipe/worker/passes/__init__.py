@@ -8,7 +8,7 @@ ORDER = (
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
     # prepared and calibrated
-    *("fixed-scale", "state-read", "small-values", "clamped-range"),
+    *("fixed-scale", "state-read", "fused-conversion", "small-values", "clamped-range"),
     *("range-margin", "steady-statistics", "input-grid", "small-factors", "state-range"),
     # converted, coded, edge and program
     *("requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels", "flatten-order"),

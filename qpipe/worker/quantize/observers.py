@@ -40,12 +40,12 @@ def bypassed(module: GraphModule) -> GraphModule:
     """Takes the observers out of a copy of the graph, so that running it leaves them as they are."""
     for places in groups(module).values():
         for place in places:
-            _bypass(place)
+            bypass(place)
     module.recompile()
     return module
 
 
-def _bypass(place: Node) -> None:
+def bypass(place: Node) -> None:
     place.replace_all_uses_with(graphs.source(place))
     place.graph.erase_node(place)
 
@@ -101,6 +101,6 @@ def _with_weights_observed(copy: GraphModule) -> GraphModule:
         if are_weights and type(observer) in (MinMaxObserver, PerChannelMinMaxObserver):
             for place in places:
                 observer(graphs.attribute(copy, graphs.source(place)))
-                _bypass(place)
+                bypass(place)
     copy.recompile()
     return copy

@@ -5,7 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest import mock
 
-from executorch.backends.arm._passes import EnsureUniqueOutputNodesPass, RewriteConvPass, arm_pass_manager
+from executorch.backends.arm._passes import (
+    EnsureUniqueOutputNodesPass,
+    FoldAndAnnotateQParamsPass,
+    RewriteConvPass,
+    arm_pass_manager,
+)
 from executorch.backends.arm.quantizer import arm_quantizer
 from executorch.backends.arm.quantizer.quantizer_support import TOSA_QUANTIZER_SUPPORT_DICT
 from executorch.backends.arm.tosa import partitioner as tosa_partitioner
@@ -18,7 +23,7 @@ from torch.fx.passes.operator_support import create_op_support
 
 from qpipe.worker.backends.arm_quantizers import Finder, known_to
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan, Programs
-from qpipe.worker.backends.tosa import tables
+from qpipe.worker.backends.tosa import tables, widths
 from qpipe.worker.ir import graphs, origins
 
 
@@ -75,7 +80,10 @@ class Tosa(Backend):
             hooks.tensor_names.append({name: origin.node for name, origin in known.items() if origin})
             return False
 
-        arm_pass_manager.register_pass_insertions_after(RewriteConvPass, [_Callback(hooks.tosa)])
+        arm_pass_manager.register_pass_insertions_after(FoldAndAnnotateQParamsPass, [widths.DeclareWidths()])
+        arm_pass_manager.register_pass_insertions_after(
+            RewriteConvPass, [*map(_Callback, (widths.remove_casts, hooks.tosa))]
+        )
         arm_pass_manager.register_pass_insertions_after(EnsureUniqueOutputNodesPass, [_Callback(note_names)])
         try:
             reporting = mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter)
