@@ -177,6 +177,7 @@ class Recover(Preparing):
 class Rank(Preparing):
     ranges: Input
     recovers: bool
+    chooses_weights: bool
 
 
 class Quantize(Preparing):

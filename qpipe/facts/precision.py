@@ -62,22 +62,26 @@ class RankedLayer(Facts):
     """The size and the noise are both keyed by bit width."""
 
 
-class RankedTensor(Facts):
-    """Describes activations that share a scale."""
+class Widening(Facts):
+    """Gives 16 bits to some calls, besides those of the widenings before it."""
 
     rules: list[Rule]
-    """These match the calls that make or read the activations. There are none if their width cannot change."""
     noise: float
+    """It removes so much noise."""
+    tensors: int
+    """So many tensors then have 16 bits."""
 
 
 class RankingFacts(Facts):
     layers: list[RankedLayer]
-    tensors: list[RankedTensor]
-    """The noisiest tensors come first."""
+    widenings: list[Widening]
+    """Those that remove the most noise for the work that they add come first."""
+    activation_noise: float
+    """This is the noise of all activations, before any widening."""
 
 
 class Precision(Facts):
-    """Holds the settings that replace `scheme: auto`."""
+    """Holds the settings that a search has chosen, for `scheme: auto` or for a spec that names no scheme."""
 
     scheme: Scheme = "a8w8"
     overrides: list[Override] = []
@@ -106,6 +110,8 @@ class Attempt(Facts):
     """This is the mean over all weights."""
     wide_tensors: int
     """This many tensors have 16 bits."""
+    is_uniform: bool = False
+    """Its scheme is `a16w8`."""
     pte_bytes: int
     """This is an estimate, unless there are `figures`."""
     fidelity: Fidelity
@@ -118,13 +124,20 @@ class Attempt(Facts):
     """This is the first other finding against the precision."""
 
     def __str__(self) -> str:
-        wide = f", 16 bits for {self.wide_tensors} of its tensors" if self.wide_tensors else ""
-        return f"{self.weight_bits:.1f} bits a weight{wide}"
+        return f"{self.weight_bits:.1f} bits a weight" + (f", {self.widths}" if self.widths else "")
+
+    @property
+    def widths(self) -> str | None:
+        if self.is_uniform:
+            return "16 bits for all of its tensors"
+        return f"16 bits for {self.wide_tensors} of its tensors" if self.wide_tensors else None
 
 
 class PrecisionFacts(Facts):
     chosen: Precision
     is_locked: bool = False
+    by_need: bool = False
+    """The spec names no scheme. The first attempt then has 8 bits, and its problem is why there was a search."""
     attempts: list[Attempt] = []
     """They are listed in the order tried. There are none if the lock file chose, or if the target has one scheme."""
     best: Attempt | None = None

@@ -112,7 +112,12 @@ def recover(request: Request, **parents: Any) -> Job:
 
 @step("quantize", RankingFacts, **_CALIBRATED)
 def rank(request: Request, **parents: Any) -> Job:
-    return jobs.Rank(recovers=request.spec.recover != "off", **_preparing(request), **parents)
+    return jobs.Rank(recovers=request.spec.recover != "off", chooses_weights=True, **_preparing(request), **parents)
+
+
+@step("quantize", RankingFacts, **_CALIBRATED)
+def rank_activations(request: Request, **parents: Any) -> Job:
+    return jobs.Rank(recovers=request.spec.recover != "off", chooses_weights=False, **_preparing(request), **parents)
 
 
 @step("quantize", QuantizeFacts, recovery=recover, **_CALIBRATED)

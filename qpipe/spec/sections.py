@@ -313,6 +313,12 @@ class Spec(Section):
         return {quantizer.scheme, *(rule.scheme for rule in quantizer.overrides if rule.scheme)}
 
     @property
+    def widens_by_need(self) -> bool:
+        """Tells whether tensors get 16 bits if the checks need them. Without the fixes, the flow is ExecuTorch's."""
+        is_open = self.quantization and "scheme" not in self.quantization.model_fields_set
+        return bool(is_open and self.fixes.auto and "a16w8" in self._capabilities.schemes)
+
+    @property
     def recover(self) -> Recover:
         if not (quantizer := self.quantization):
             return "off"

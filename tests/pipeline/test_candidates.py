@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from qpipe.facts.precision import RankedLayer, RankedTensor, RankingFacts
+from qpipe.facts.precision import RankedLayer, RankingFacts, Widening
 from qpipe.pipeline.tuner.candidates import Candidate, PrecisionCandidates
 from qpipe.spec.quantizer_section import Override, Rule
 from qpipe.spec.sections import Spec
@@ -21,10 +21,13 @@ def layer(name, weights, noise):
     )
 
 
-def candidates(layers, tensors=(), **quantizer):
+def candidates(layers, noises=None, fixed_noise=0, **quantizer):
+    steps = [Widening(rules=[Rule(call=x)], noise=noises[x], tensors=at) for at, x in enumerate(noises or (), 1)]
     keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}}
     spec = Spec.model_validate({"qpipe": 1, "target": {"name": "ethos-u55-128"}, "quantizer": quantizer, **keys})
-    return PrecisionCandidates(RankingFacts(layers=layers, tensors=tensors), spec)
+    return PrecisionCandidates(
+        RankingFacts(layers=layers, widenings=steps, activation_noise=fixed_noise + sum(x.noise for x in steps)), spec
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -39,9 +42,8 @@ def test_nothing_much_smaller_than_a_candidate_is_more_accurate(seed):
 
 
 def test_the_noisiest_tensors_are_widened_until_the_rest_do_not_matter():
-    noises = {"loud": 1e-2, "fixed": 1e-3, "next": 1e-3, "faint": 1e-6}
-    tensors = [RankedTensor(rules=[] if x == "fixed" else [Rule(call=x)], noise=noise) for x, noise in noises.items()]
-    made = candidates([layer("head", 100, 1)], tensors, overrides=[{"op": "add", "scheme": "float"}])
+    noises = {"loud": 1e-2, "next": 1e-3, "faint": 1e-6}
+    made = candidates([layer("head", 100, 1)], noises, 1e-3, overrides=[{"op": "add", "scheme": "float"}])
     assert [candidate.widened for candidate in made.widenings(Candidate((8,)))] == [0, 1, 2]
     assert made.precision(Candidate((5,), 2)).overrides == [
         Override(op="add", scheme="float"),
@@ -49,10 +51,12 @@ def test_the_noisiest_tensors_are_widened_until_the_rest_do_not_matter():
         Override(call="next", scheme="a16w8"),
         Override(module="head", weight_bits=5),
     ]
+    uniform = made.precision(made.uniform(Candidate((8,), 2)))
+    assert (uniform.scheme, uniform.overrides) == ("a16w8", [Override(op="add", scheme="float")])
 
 
 def test_a_16_bit_tensor_takes_the_place_of_more_bits_only_where_it_is_cheaper():
-    made = candidates([layer("head", 40_000, 1)], [RankedTensor(rules=[Rule(call="loud")], noise=1e-3)])
+    made = candidates([layer("head", 40_000, 1)], {"loud": 1e-3})
     path = made.with_wide_tensors(made.by_size)
     assert path == sorted(path, key=made.bytes) == sorted(path, key=made.db)
     assert (Candidate((2,)) in path, Candidate((8,)) in path, Candidate((8,), 1) in path) == (True, False, True)

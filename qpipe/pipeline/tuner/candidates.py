@@ -23,17 +23,17 @@ class Candidate:
     bits: tuple[int, ...]
     """Each layer's weights have this width."""
     widened: int = 0
-    """This many of the noisiest tensors have 16 bits."""
+    """It takes this many of the ranking's widenings. One more than there are stands for `a16w8`."""
 
 
 class PrecisionCandidates:
     def __init__(self, ranking: RankingFacts, spec: Spec) -> None:
         assert spec.quantization
         self._layers, self._settings, target = ranking.layers, spec.quantization, spec.target.kind
-        self._tensors = [x for x in ranking.tensors if x.rules and "a16w8" in target.schemes]
-        self._other_noise = sum(x.noise for x in ranking.tensors) - sum(x.noise for x in self._tensors)
-        self._remaining = list(itertools.accumulate((x.noise for x in reversed(self._tensors)), initial=0.0))[::-1]
-        """Item n is the noise that remains in the tensors once the first n have 16 bits."""
+        self._steps = ranking.widenings if "a16w8" in target.schemes else []
+        self._remaining = list(itertools.accumulate([0.0, 0.0, *(x.noise for x in reversed(self._steps))]))[::-1]
+        """Item n is the noise that the widenings after the first n would remove."""
+        self._other_noise = max(ranking.activation_noise - self._remaining[0], 0)
         self.by_size = self._front() if target.has_narrow_weights else self._front()[-1:]
         """These have 8-bit activations and the least noise for their size. The smallest comes first."""
 
@@ -60,6 +60,19 @@ class PrecisionCandidates:
             candidates.append(replace(candidate, widened=candidates[-1].widened + 1))
         return candidates
 
+    def uniform(self, candidate: Candidate) -> Candidate:
+        """Gives the candidate with the same weights and the scheme `a16w8`."""
+        return replace(candidate, widened=len(self._steps) + 1)
+
+    def is_uniform(self, candidate: Candidate) -> bool:
+        return candidate == self.uniform(candidate)
+
+    def wide_tensors(self, candidate: Candidate) -> int:
+        return max((x.tensors for x in self._steps[: candidate.widened]), default=0)
+
+    def removable_noise(self, candidate: Candidate) -> float:
+        return self._remaining[candidate.widened]
+
     def with_wide_tensors(self, candidates: list[Candidate]) -> list[Candidate]:
         """Adds a balanced version of each candidate, and drops any that is no more accurate than a smaller one."""
         worthwhile: list[Candidate] = []
@@ -84,15 +97,16 @@ class PrecisionCandidates:
     def bytes(self, candidate: Candidate) -> int:
         """Predicts the size of the part of a program that differs between candidates."""
         weights = sum(layer.bytes[bits] for layer, bits in zip(self._layers, candidate.bits, strict=True))
-        return weights + _WIDE_TENSOR_BYTES * candidate.widened
+        return weights + _WIDE_TENSOR_BYTES * self.wide_tensors(candidate)
 
     def mean_bits(self, candidate: Candidate) -> float:
         return statistics.fmean(candidate.bits, [layer.weights for layer in self._layers]) if self._layers else 8
 
     def precision(self, candidate: Candidate) -> Precision:
         """Puts the rules for weights last, where they do not make calibration run again."""
-        widened = dict.fromkeys(rule for tensor in self._tensors[: candidate.widened] for rule in tensor.rules)
+        is_uniform = self.is_uniform(candidate)
+        widened = [] if is_uniform else [rule for step in self._steps[: candidate.widened] for rule in step.rules]
         rules = [Override(**dict(x), scheme="a16w8", weight_bits=self._settings.weight_bits) for x in widened]
         for layer, bits in zip(self._layers, candidate.bits, strict=True):
             rules += [Override(**dict(rule), weight_bits=bits) for rule in layer.rules if bits < 8]
-        return Precision(overrides=[*self._settings.overrides, *rules])
+        return Precision(scheme="a16w8" if is_uniform else "a8w8", overrides=[*self._settings.overrides, *rules])

@@ -19,9 +19,9 @@ from qpipe.pipeline.tuner.precision_trials import PrecisionTrials
 _MOST_MEASUREMENTS = 4
 _MOST_ESTIMATES = 6
 _MOST_GUESSES = 3
-_BACKOFFS_DB = (1.5, 3, 6, 12)
+BACKOFFS_DB = (1.5, 3, 6, 12)
 """After each rejection by the evaluation data, the next candidate has to be at least this much better."""
-_SAFETY_DB = 1
+SAFETY_DB = 1
 _SAFE_SHARE = 0.5
 """A candidate may use this share of the allowed drop in top-1. The rest is a margin for sampling error."""
 _CLOSE_DB = 0.5
@@ -43,7 +43,7 @@ class PrecisionSearch:
 
     def run(self) -> PrecisionFacts:
         by_size = self._candidates.by_size
-        chosen = self._choose()
+        chosen = self._unless_uniform_is_faster(self._choose())
         trial = self._trials.estimate(chosen)
         too_large, too_coarse = self._nearest_misses(chosen) or (None, None)
         record, offset = self._trials.record, trial.fidelity.sqnr_db - self._candidates.db(chosen)
@@ -52,7 +52,7 @@ class PrecisionSearch:
             chosen=self._candidates.precision(chosen),
             attempts=list(map(record, self._trials.tried)),
             best=record(chosen),
-            consultations=sum(x.is_judged for x in self._trials.tried.values()) if self._spec.data.evaluation else 0,
+            consultations=sum(x.is_screened for x in self._trials.tried.values()) if self._spec.data.evaluation else 0,
             too_large=too_large and record(too_large),
             too_coarse=too_coarse and record(too_coarse),
             curve=[(self._trials.size(x), round(self._candidates.db(x) + offset, 2)) for x in some],
@@ -69,6 +69,18 @@ class PrecisionSearch:
             cheapest = self._cheapest(self._fitting)
         return cheapest or self._most_accurate(self._fitting or self._candidates.by_size[-1])
 
+    def _unless_uniform_is_faster(self, mixture: Candidate) -> Candidate:
+        """Conversions can cost more than 16 bits do, as where fetching the weights is the bottleneck."""
+        if not mixture.widened or self._candidates.is_uniform(mixture):
+            return mixture
+        own, other = self._trials.estimate(mixture), self._trials.estimate(uniform := self._candidates.uniform(mixture))
+        if not (own.figures and other.figures and other.fits and other.figures.cycles < own.figures.cycles):
+            return mixture
+        if (goal := self._spec.goal) and other.figures[goal] > own.figures[goal]:
+            return mixture
+        is_as_good = not self._trials.judge(uniform).inaccuracy or (own.inaccuracy and other.judged_db >= own.judged_db)
+        return uniform if is_as_good and other.fits else mixture
+
     @cached_property
     def _fitting(self) -> Candidate | None:
         """Finds the most accurate candidate with 8-bit activations that is within the budget."""
@@ -81,7 +93,7 @@ class PrecisionSearch:
             misses = chosen, self._fitting or candidates.by_size[0]
         elif self._budget.is_set and trial.is_too_inaccurate:
             path = self._path(candidates.by_size[-1])
-            beyond = [x for x in path if candidates.db(x) >= candidates.db(chosen) + _BACKOFFS_DB[0]]
+            beyond = [x for x in path if candidates.db(x) >= candidates.db(chosen) + BACKOFFS_DB[0]]
             misses = self._first_promising(beyond) or path[-1], chosen
         else:
             return None
@@ -119,14 +131,14 @@ class PrecisionSearch:
 
     def _first_accurate(self, path: Sequence[Candidate], usual: Candidate | None) -> Candidate | None:
         """Finds the first candidate that passes, with fewer bits than `usual` only if that serves the goal."""
-        for backoff in _BACKOFFS_DB:
+        for backoff in BACKOFFS_DB:
             if not (candidate := self._first_promising(path)):
                 return None
             if usual and usual in path and not candidate.widened and not self._saves(candidate, usual):
                 candidate = usual
             if not (trial := self._trials.judge(candidate)).inaccuracy:
                 return candidate
-            needed = self._candidates.db(candidate) + max(backoff, (self._least_db or 0) + _SAFETY_DB - trial.judged_db)
+            needed = self._candidates.db(candidate) + max(backoff, (self._least_db or 0) + SAFETY_DB - trial.judged_db)
             path = [x for x in path if self._candidates.db(x) >= needed] or [x for x in path[-1:] if x != candidate]
         return None
 
@@ -153,15 +165,19 @@ class PrecisionSearch:
         """Returns the dB above what the checks demand. An unmeasured candidate gets a cautious prediction."""
         db, tried = self._candidates.db, self._trials.tried
         if not (nearest := min(tried, key=lambda x: (x != candidate, abs(db(x) - db(candidate))), default=None)):
-            return db(candidate) - (self._least_db or 0) - _SAFETY_DB
-        fidelity, margins = tried[nearest].fidelity, [math.inf]
+            return db(candidate) - (self._least_db or 0) - SAFETY_DB
+        correction = db(candidate) - db(nearest) - _CLOSE_DB / 2 if nearest != candidate else 0
+        return self._measured_margin(nearest) + correction
+
+    def _measured_margin(self, candidate: Candidate) -> float:
+        fidelity, margins = self._trials.measure(candidate).fidelity, [math.inf]
         if self._least_db is not None:
-            margins.append(fidelity.sqnr_db - self._least_db - _SAFETY_DB)
+            margins.append(fidelity.sqnr_db - self._least_db - SAFETY_DB)
         if self._least_db is not None and fidelity.column_db is not None:
-            margins.append(fidelity.column_db - min(self._least_column_db, self._least_db) - _SAFETY_DB)
+            margins.append(fidelity.column_db - min(self._least_column_db, self._least_db) - SAFETY_DB)
         if self._allowed_drop is not None and fidelity.top1_loss:  # which grows with the noise's power
             margins.append(10 * math.log10(max(_SAFE_SHARE * self._allowed_drop, 1e-9) / fidelity.top1_loss))
-        return min(margins) + (db(candidate) - db(nearest) - _CLOSE_DB / 2 if nearest != candidate else 0)
+        return min(margins)
 
     def _most_bytes(self) -> float:
         built = (trial.program for trial in self._trials.tried.values() if trial.program)

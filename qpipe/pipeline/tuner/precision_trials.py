@@ -11,6 +11,7 @@ from qpipe.checks.quantization_error import QuantizationError
 from qpipe.facts.precision import Attempt, Fidelity, Precision
 from qpipe.facts.program import ProgramFacts
 from qpipe.pipeline import steps
+from qpipe.pipeline.builder import Build
 from qpipe.pipeline.graph import Step
 from qpipe.pipeline.tuner.candidates import Candidate, PrecisionCandidates
 from qpipe.pipeline.tuner.trials import SearchTrials, TrialBuild, describe
@@ -19,6 +20,7 @@ from qpipe.pipeline.tuner.trials import SearchTrials, TrialBuild, describe
 @dataclass(kw_only=True)
 class PrecisionTrial(TrialBuild):
     fidelity: Fidelity
+    is_screened: bool = False
     is_judged: bool = False
     score: float | None = None
     judged_db: float = math.inf
@@ -32,9 +34,10 @@ class PrecisionTrial(TrialBuild):
     def fits(self) -> bool:
         return bool(self.program) and not self.over_budget and not self.problem
 
-    def gravest_inaccuracy(self) -> Finding | None:
-        found = (x for x in self.build.verdict().findings if x.check in (Accuracy.name, QuantizationError.name))
-        return min(found, key=lambda x: x.severity != "error", default=None)
+
+def gravest_inaccuracy(build: Build) -> Finding | None:
+    found = (x for x in build.verdict().findings if x.check in (Accuracy.name, QuantizationError.name))
+    return min(found, key=lambda x: x.severity != "error", default=None)
 
 
 class PrecisionTrials(SearchTrials[Candidate, PrecisionTrial]):
@@ -43,7 +46,8 @@ class PrecisionTrials(SearchTrials[Candidate, PrecisionTrial]):
 
     @cached_property
     def candidates(self) -> PrecisionCandidates:
-        return PrecisionCandidates(self.build(Precision.plain(self.spec)).need(steps.rank), self.spec)
+        ranking = steps.rank_activations if self.spec.widens_by_need else steps.rank
+        return PrecisionCandidates(self.build(Precision.plain(self.spec)).need(ranking), self.spec)
 
     def measure(self, candidate: Candidate) -> PrecisionTrial:
         if candidate not in self.tried:
@@ -62,19 +66,25 @@ class PrecisionTrials(SearchTrials[Candidate, PrecisionTrial]):
             self._announce(candidate, trial.problem or size)
         return trial
 
+    def screen(self, candidate: Candidate) -> PrecisionTrial:
+        """Runs the checks of accuracy on a candidate's quantized graph."""
+        if not (trial := self.measure(candidate)).is_screened:
+            trial.is_screened, measured = True, trial.build.need(steps.measure)
+            trial.score, trial.judged_db = measured.quantized_score, min(x.judged_db for x in measured.outputs)
+            trial.inaccuracy = self.project.check(Accuracy).shortfall(measured) or gravest_inaccuracy(trial.build)
+        return trial
+
     def judge(self, candidate: Candidate) -> PrecisionTrial:
-        """Runs the checks on a candidate. One that is inaccurate as a quantized graph is not compiled."""
-        if (trial := self.measure(candidate)).is_judged:
+        """Runs all checks on a candidate. One that is inaccurate as a quantized graph is not compiled."""
+        if (trial := self.screen(candidate)).is_judged:
             return trial
-        trial.is_judged, measured = True, trial.build.need(steps.measure)
-        trial.score, trial.judged_db = measured.quantized_score, min(x.judged_db for x in measured.outputs)
-        trial.inaccuracy = self.project.check(Accuracy).shortfall(measured) or trial.gravest_inaccuracy()
+        trial.is_judged = True
         if not trial.inaccuracy:
             self._compile(candidate, steps.serialize)
         if trial.program and not trial.inaccuracy:
             if self.spec.verify.enabled:
                 trial.score = trial.build.need(steps.evaluate).score
-            trial.inaccuracy = trial.gravest_inaccuracy()
+            trial.inaccuracy = gravest_inaccuracy(trial.build)
             trial.problem = trial.first_error(Accuracy, QuantizationError, Budget) or trial.problem
         self._announce(candidate, self.record(candidate).problem or "accurate enough")
         return trial
@@ -97,7 +107,8 @@ class PrecisionTrials(SearchTrials[Candidate, PrecisionTrial]):
         trial = self.tried[candidate]
         return Attempt(
             weight_bits=round(self.candidates.mean_bits(candidate), 2),
-            wide_tensors=candidate.widened,
+            wide_tensors=self.candidates.wide_tensors(candidate),
+            is_uniform=self.candidates.is_uniform(candidate),
             pte_bytes=self.size(candidate),
             fidelity=trial.fidelity,
             figures=trial.figures,

@@ -4,9 +4,11 @@ With a random direction at the outputs, the square of gradient times error is on
 there. Noises from different tensors are taken to add.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,64 +21,81 @@ from qpipe.worker.quantize.recovery.rounding import Rounded
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
 from qpipe.worker.quantize.weights import Weight
 
+_FEWEST_PROBES = 32
+"""With fewer samples than this, each gets several directions."""
+Reading = tuple[Node, Node]
+"""Holds a rounded tensor, and a node that reads it."""
+
 
 @dataclass(frozen=True)
 class Noises:
     """Each noise is a share of the outputs' variation."""
 
-    of_places: dict[Node, float]
+    of_readings: dict[Reading, float]
     of_weights: dict[Weight, dict[int, float]]
 
 
 def measure(
-    simulation: Simulation, options: Mapping[Weight, Mapping[int, Rounded]], samples: Samples, wanted: Collection[int]
+    exact: Simulation,
+    roundings: Mapping[Reading, eager.Tap],
+    options: Mapping[Weight, Mapping[int, Rounded]],
+    samples: Samples,
+    wanted: Collection[int],
 ) -> Noises:
-    """The simulation rounds only its activations, and is of no other use afterwards."""
-    targets, generator = _Targets(simulation, samples, wanted), torch.Generator().manual_seed(0)
-    leaves = {x: simulation.constants[x].detach().requires_grad_() for w in options for x in (*w.places, *w.biases)}
-    simulation.constants |= leaves
-    errors = dict[Node, Tensor]()
-    simulation.roundings = {
-        place: _watched(place, rounding, errors) for place, rounding in simulation.roundings.items()
-    }
+    """The simulation rounds nothing, and is of no other use afterwards.
+
+    Gradients are those of the float model. In a model that 8 bits have ruined, they would say nothing.
+    """
+    targets, generator = _Targets(exact, samples, wanted), torch.Generator().manual_seed(0)
+    leaves = {x: exact.constants[x].detach().requires_grad_() for w in options for x in (*w.places, *w.biases)}
+    exact.constants |= leaves
+    errors, probes = dict[Reading, _Error](), math.ceil(_FEWEST_PROBES / len(wanted))
+    taps = {reading: _watched(reading, rounding, errors) for reading, rounding in roundings.items()}
+    exact.operand_taps, exact.roundings = taps, {place: tap for (place, x), tap in taps.items() if x.op == "output"}
     noise = defaultdict[Hashable, float](float)
     # A later operator may work in place on what an earlier one has kept.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
-        for values in simulation.run(samples(), wanted):
-            sources, probe = leaves | errors, targets.probe(values, generator)
-            if not probe.requires_grad:
-                continue
-            found = torch.autograd.grad(probe, [*sources.values()], materialize_grads=True)
-            gradients = dict(zip(sources, found, strict=True))
-            for place, error in errors.items():
-                noise[place] += _effect(gradients[place], error) ** 2
-            for weight, choices in options.items():
-                for bits, rounded in choices.items():
-                    effect = sum(_effect(gradients[x], rounded.value - weight.value) for x in weight.places)
-                    effect += sum(_effect(gradients[x], rounded.bias_change) for x in weight.biases)
-                    noise[weight, bits] += effect**2
+        for values in exact.run(samples(), wanted):
+            sources = leaves | {reading: error.handle for reading, error in errors.items()}
+            for probe in (targets.probe(values, generator) for _ in range(probes)):
+                if not probe.requires_grad:
+                    continue
+                found = torch.autograd.grad(probe, [*sources.values()], retain_graph=True, materialize_grads=True)
+                gradients = dict(zip(sources, found, strict=True))
+                for reading, error in errors.items():
+                    noise[reading] += _effect(gradients[reading], error.value) ** 2 / probes
+                for weight, choices in options.items():
+                    for bits, rounded in choices.items():
+                        effect = sum(_effect(gradients[x], rounded.value - weight.value) for x in weight.places)
+                        effect += sum(_effect(gradients[x], rounded.bias_change) for x in weight.biases)
+                        noise[weight, bits] += effect**2 / probes
     return Noises(
-        {place: noise[place] for place in simulation.roundings},
+        {reading: noise[reading] for reading in roundings},
         {weight: {bits: noise[weight, bits] for bits in choices} for weight, choices in options.items()},
     )
 
 
 def _effect(gradient: Tensor, error: Tensor) -> float:
-    return float((gradient * error.detach()).nan_to_num(0, 0, 0).sum())
+    return float((gradient * error.detach()).nan_to_num_(0, 0, 0).sum())
 
 
-def _watched(place: Node, rounding: eager.Tap, errors: dict[Node, Tensor]) -> eager.Tap:
-    """Expresses rounding as the sum of a tensor and an error, so that gradients pass it."""
-    bounds = observers.bounds(place)
+class _Error(NamedTuple):
+    value: Tensor
+    handle: Tensor
+    """These zeros are added to the tensor, and so get its gradient."""
 
-    def add_error(x: Tensor) -> Tensor:
+
+def _watched(reading: Reading, rounding: eager.Tap, errors: dict[Reading, _Error]) -> eager.Tap:
+    bounds = observers.bounds(reading[0])
+
+    def note_error(x: Tensor) -> Tensor:
         if not x.is_floating_point():
             return x
-        x = x.clamp(*bounds) if bounds else x
-        errors[place] = (rounding(x.detach()) - x.detach()).nan_to_num(0, 0, 0).requires_grad_()
-        return x + errors[place]
+        exact = x.detach().clamp(*bounds) if bounds else x.detach()
+        errors[reading] = _Error(rounding(exact) - exact, torch.zeros(()).expand_as(x).requires_grad_())
+        return x + errors[reading].handle
 
-    return add_error
+    return note_error
 
 
 class _Targets:
@@ -87,7 +106,7 @@ class _Targets:
         writes = [x for x in simulation.calls if graphs.mutates(x) and graphs.storage(x) in simulation.state]
         # What `output-scales` has given a scale of its own counts, however small it is in the output.
         kept = (node for node in simulation.calls if floats.is_kept(node))
-        before_floats = [x for node in kept for x in node.all_input_nodes if x in simulation.roundings]
+        before_floats = [x for node in kept for x in node.all_input_nodes if x.op == "call_module"]
         nodes = [self._logits or simulation.outputs[0], *simulation.outputs[1:], *writes, *before_floats]
         self._is_softmax = self._logits not in (None, simulation.outputs[0])
         sums = defaultdict[Node, Tensor](lambda: torch.zeros(3, dtype=torch.float64))

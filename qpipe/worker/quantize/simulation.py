@@ -1,5 +1,6 @@
 """Runs the saved Q/DQ graph in float one call at a time, rounding its weights, its activations, both or neither."""
 
+import functools
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -55,6 +56,8 @@ class Simulation:
         self.constants: Values = {node: value for node, value in stored.items() if node in fixed}
         places = [node for node in self.calls if node.op == "call_module" and activations]
         self.roundings = {x: found for x in places if (found := graphs.attribute(calibrated, x).rounding)}
+        self.operand_taps: dict[tuple[Node, Node], eager.Tap] = {}
+        """Each of these changes a value, only as one call reads it."""
         self._rounds_weights = weights
         self._event = graphs.event_buffer(calibrated)
         for node in (x for x in nodes if x in fixed and x not in stored and not unfolded.note(x)):
@@ -82,7 +85,7 @@ class Simulation:
 
     def advance(self, values: Values, calls: Iterable[Node], hook: Hook | None = None) -> None:
         for node in calls:
-            args, kwargs = map_arg((node.args, node.kwargs), lambda x: self.value(x, values))
+            args, kwargs = map_arg((node.args, node.kwargs), functools.partial(self._operand, node, values))
             target: Any = self.roundings.get(node, _same) if node.op == "call_module" else node.target
             values[node] = target(*args, **kwargs)
             if hook:
@@ -102,6 +105,9 @@ class Simulation:
 
     def value(self, node: Node, values: Values) -> Any:
         return values[node] if node in values else self.constants[node]
+
+    def _operand(self, call: Node, values: Values, node: Node) -> Any:
+        return self.operand_taps.get((node, call), _same)(self.value(node, values))
 
     def results(self, values: Values) -> eager.Sample:
         return eager.tensors([self.value(node, values) for node in self.outputs if isinstance(node, Node)])
