@@ -79,7 +79,7 @@ def _finish(work: Build, out: Path, lock: bool, locked: bool, dumps: Path | None
         expected.require(work, lock_path)
     if lock:
         lock_file.require_replaceable(lock_path)
-    tuner = Tuner(work, expected.precision, expected.search) if expected else Tuner(work)
+    tuner = Tuner(work, expected.precision, expected.search, is_locked=True) if expected else Tuner(work)
     try:
         work = tuner.tune()
         verdict = work.run()

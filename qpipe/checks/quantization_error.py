@@ -70,6 +70,10 @@ class QuantizationError(Check):
         """Returns the lowest SQNR at which the check reports nothing."""
         return None if self.severity == "off" else self.warning_db
 
+    def spared_db(self, output: OutputError, port: Port) -> float:
+        """Returns how much less than `least_db` an output needs about its mean, because logits may share an offset."""
+        return min(output.offset_db, max(self.warning_db - self.error_db, 0)) if _has_logits(output, port) else 0
+
     def run(self, evidence: Evidence) -> Iterator[Finding]:
         if not evidence.spec.quantization:
             raise Skip("nothing is quantized")

@@ -38,7 +38,7 @@ data:
 """
 _QUANTIZER = """
 quantizer:
-  scheme: a8w8
+  # scheme: a8w8  # without one, the build adds 16 bits where accuracy needs them and the target has them
   io: {io}
 """
 _FLOAT_IO = "float  # int8 saves the conversions on the CPU"

@@ -40,7 +40,7 @@ class Lock(Facts):
     search: GoalChoice | None = None
     """The search for the spec's goal chose this. `--locked` builds it without a search."""
     precision: Precision | None = None
-    """`scheme: auto` chose this. `--locked` builds it without a search."""
+    """The search for a precision chose this. `--locked` builds it without a search."""
     recovered: bool = False
     """This says whether any weights were recovered."""
 

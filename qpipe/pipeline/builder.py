@@ -5,7 +5,7 @@ import json
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
@@ -87,6 +87,13 @@ class Build:
                 winner._record(step, trial.results[step])
         return winner
 
+    def back_at(self, goals: Iterable[Step[Facts]]) -> "Build":
+        """Makes a copy that has run only these goals and their ancestors."""
+        earlier = replace(self)
+        for step in chain.from_iterable(graph.waves(goals, self.spec)):
+            earlier._record(step, self.results[step])
+        return earlier
+
     def _inherit(self, base: "Build", with_evidence: bool) -> None:
         self.results |= base.results
         kinds: list[type[Facts]] = [*(step.facts for step in base.results), PrecisionFacts]
@@ -163,6 +170,19 @@ class Build:
                 self.need(parent)
             self._record(step, self._execute(step))
         return self.results[step].artifact.facts(step.facts, self._lines())
+
+    @contextmanager
+    def running(self, step: Step[Facts]) -> Iterator[None]:
+        """Runs a step beside other builds' work. If it fails, it fails again when it is needed."""
+        with ThreadPoolExecutor() as threads:
+            future = threads.submit(self.need, step)
+            try:
+                yield
+            except BaseException:
+                self._cancelled.set()
+                raise
+            with suppress(QpipeError):
+                future.result()
 
     def job(self, step: Step[Facts]) -> Job:
         done: dict[Step[Facts], Artifact] = {x: self.results[x].artifact for x in step.parents(self.spec).values()}

@@ -100,7 +100,8 @@ def _reasons(project: Project, cache: Store) -> dict[str, list[str]]:
     """Lists the reasons why each stage has to run."""
     last, done = cache.recall(str(project.path)), dict[Step[Facts], Artifact]()
     spec, reasons = project.spec, dict[str, list[str]]()
-    if "auto" in spec.schemes and last.get("precision", {}).get("question") == _precision_question(project):
+    is_open = "auto" in spec.schemes or spec.widens_by_need
+    if is_open and last.get("precision", {}).get("question") == _precision_question(project):
         spec = Precision.model_validate_json(last["precision"]["chosen"]).applied_to(spec)
     elif "auto" in spec.schemes:
         spec, reasons["quantize"] = Precision.plain(spec).applied_to(spec), ["the search for a precision runs"]

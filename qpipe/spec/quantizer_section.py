@@ -66,9 +66,10 @@ class QuantizerSpec(Section):
     """Configures post-training quantization."""
 
     scheme: Annotated[Literal[Scheme, "auto"], Lower] = "a8w8"
-    """The scheme sets the bits of activations and of weights. `auto` chooses them for each layer, from the checks and
-    the goal. `dynamic` has 8-bit weights in linear layers and embeddings, and quantizes a layer's input as the program
-    runs."""
+    """The scheme sets the bits of activations and of weights. If none is named, the build starts from `a8w8`, and gives
+    16 bits to the tensors for which the checks need them. `auto` also chooses the bits of each layer's weights, for the
+    goal and the budget. `dynamic` has 8-bit weights in linear layers and embeddings, and quantizes a layer's input as
+    the program runs."""
     weight_bits: WeightBits | None = None
     """Weights get this many bits instead of the scheme's."""
     recover: Annotated[Recover, Lower, BeforeValidator(_switch)] | None = None

@@ -5,7 +5,6 @@ data:
   calibration: photos
 target: ethos-u85-256  # or --set target=xnnpack
 quantizer:
-  scheme: a8w8
   io: int8
 checks:
   budget: {pte: 16MiB}

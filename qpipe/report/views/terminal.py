@@ -102,7 +102,7 @@ def requirements(result: Judged) -> Iterator[tuple[str, str]]:
 def summary(report: Report) -> Text:
     notes = (Text.assemble(("note", "bold"), f": {x.message}\n   = help: {x.yaml}\n") for x in report.notes)
     lines = [*findings(report.findings), *notes]
-    if report.precision and report.precision.chosen.overrides:
+    if report.precision and report.precision.chosen.overrides and not report.precision.by_need:
         rules = textwrap.indent(precision.as_yaml(report.precision), "  ")
         lines.append(Text.assemble(("note", "bold"), f": in place of `scheme: auto`, this builds the same:\n{rules}\n"))
     lines += [verdict(report, f"{report.name} for {report.target}"), table(summary_rows(report), indent="  ")]
