@@ -1,7 +1,7 @@
 """The networks that the benchmarks build, and pictures to feed them.
 
-ResNet-18 and the ViT have trained weights. The others get batch-norm statistics from the pictures, without which a
-fresh network's activations vanish.
+The small ViT and those that `pretrained` loads have trained weights. The others get batch-norm statistics from the
+pictures, without which a fresh network's activations vanish.
 """
 
 import functools
@@ -67,8 +67,15 @@ def mobilenet_v3_small():
     return torchvision.models.mobilenet_v3_small()
 
 
-def resnet18(size):
-    return timm.create_model("resnet18.a1_in1k", pretrained=True), (next(pictures(size, 1, seed=0)),)
+def pretrained(name):
+    return lambda size: (timm.create_model(name, pretrained=True).eval(), (next(pictures(size, 1, seed=0)),))
+
+
+resnet18 = pretrained("resnet18.a1_in1k")
+mobilenet_v3 = pretrained("mobilenetv3_small_100.lamb_in1k")
+efficientnet_b0 = pretrained("efficientnet_b0.ra_in1k")
+convnext_atto = pretrained("convnext_atto.d2_in1k")
+deit_tiny = pretrained("deit_tiny_patch16_224.fb_in1k")
 
 
 class UNet(nn.Module):
@@ -105,6 +112,13 @@ def densenet_block():
 @settled
 def mobilevit_xxs():
     return timm.create_model("mobilevit_xxs")
+
+
+@settled
+def small_swin():
+    return timm.models.SwinTransformer(
+        128, window_size=8, embed_dim=32, depths=(2, 2), num_heads=(2, 4), num_classes=10
+    )
 
 
 def _digits():
