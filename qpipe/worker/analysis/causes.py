@@ -127,15 +127,16 @@ def _shares_its_scale(place: Node, experiments: Experiments) -> bool:
 
 
 def _uneven_channels(tensors: list[Tensor]) -> tuple[float, float] | None:
-    """Gives the sizes of a small channel and of the largest, if they differ much. A few outliers do not count."""
+    """Gives the least and the greatest peak of any channel, if their usual values differ much too."""
     found, rank = [], tensors[0].dim()
     for axis in {1, rank - 1} if rank > 1 else ():
         rows = [x.movedim(axis, 0).flatten(1).abs() for x in tensors if x.shape[axis] == tensors[0].shape[axis]]
         if (channels := torch.cat(rows, 1)).shape[1] >= _FEWEST_VALUES:
             sizes = _quantile(channels, 0.9)
             if len(sizes := sizes[sizes > 0]) > 1:
-                found.append((float(_quantile(sizes, 0.25)), float(sizes.max())))
-    return min((x for x in found if _UNLIKE * x[0] < x[1]), key=lambda x: x[0] / x[1], default=None)
+                found.append((float(sizes.max() / _quantile(sizes, 0.25)), channels.amax(1)))
+    ratio, peaks = max(found, key=lambda pair: pair[0], default=(0, torch.zeros(0)))
+    return (float(peaks[peaks > 0].min()), float(peaks.max())) if ratio > _UNLIKE else None
 
 
 def _quantile(values: Tensor, share: float) -> Tensor:
