@@ -6,7 +6,15 @@ from qpipe.checks import _refusals
 from qpipe.checks._base import Check, Evidence, Finding, Skip
 from qpipe.facts import Origin
 from qpipe.facts.model import LowerFacts, QuantizeFacts
-from qpipe.facts.operators import CHOICES, CODED_EMBEDDINGS, MATRIX_PRODUCTS, plain_name, same_operator
+from qpipe.facts.operators import (
+    CHOICES,
+    CODED_EMBEDDINGS,
+    DATA_MOVEMENT,
+    MATRIX_PRODUCTS,
+    PICKS,
+    plain_name,
+    same_operator,
+)
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.spec.fields import Listed
 from qpipe.targets import Target
@@ -18,7 +26,7 @@ class CpuFallback(Check):
     An operator that cannot be quantized, or handed to a delegate (a backend such as the NPU), silently falls back to
     one of ExecuTorch's portable CPU kernels. That can be a hundred times slower, needs float kernels in the firmware,
     and splits the NPU's work. Conversions at the program's inputs and outputs do not count. Nor does an embedding, or
-    an `argmax` or a comparison of quantized integers, unless it lies between two delegates.
+    an `argmax`, a comparison or an access by index that works on integers, unless it lies between two delegates.
 
     A convolution, a matrix product, an operator without any kernel, and an accelerator with nothing to do are errors.
     The rest are warnings, which are left out for `scheme: dynamic`, since that uses float by design.
@@ -78,11 +86,19 @@ def _fallbacks(method: Method, target: Target) -> Iterator[Instruction]:
             continue
         elif call.name == "_softmax" and longest and call.reads[0].shape[-1:] > [longest]:
             continue  # a repair of the target's kernel, which the report lists
-        elif plain_name(call.name) in CHOICES and not any(tensor.is_float for tensor in tensors):
+        elif _only_chooses(call):
             if _splits(call, method) and _feeds_a_delegate(call, method):
                 yield call
         elif target.delegates or any(tensor.is_float for tensor in tensors):
             yield call
+
+
+def _only_chooses(call: Instruction) -> bool:
+    """Tells whether a call compares or picks integers, or only prepares the masks and indices for that."""
+    name, dtypes = plain_name(call.name), {tensor.dtype for tensor in (*call.reads, *call.writes)}
+    if name in (*CHOICES, *PICKS):
+        return not any(tensor.is_float for tensor in (*call.reads, *call.writes))
+    return dtypes == {"bool"} or (name in DATA_MOVEMENT and dtypes == {"int64"})
 
 
 def _feeds_a_delegate(call: Instruction, method: Method) -> bool:

@@ -21,6 +21,8 @@ CODED_EMBEDDINGS = ("embedding_byte", "embedding_4bit")
 """These look up rows of codes, and return them in float."""
 CHOICES = ("argmax", "argmin", "topk", "index_select", *COMPARISONS)
 """These only compare or pick values, so they can work on codes."""
+PICKS = ("where", "index", "gather", "index_put", "index_copy")
+"""These pick values too, by a mask or by indices. Only an NPU that cannot select leaves them to the CPU."""
 
 _SAME_WORK = (
     {"convolution", "conv", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d"},
