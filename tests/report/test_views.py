@@ -20,7 +20,8 @@ U55 = "ethos-u55-128"
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [U55, "cortex-m55"])
 def test_trace_finds_the_ill_scaled_layer_and_its_override_helps(cli, spec, target):
-    path = spec("faults:ill_scaled", target, checks={"quantization-error": "warning"})
+    as_it_is = {"quantizer": {"scheme": "a8w8"}, "fixes": {"disable": ["equalization"]}}
+    path = spec("faults:ill_scaled", target, checks={"quantization-error": "warning"}, **as_it_is)
     assert cli("trace", path, "--json").json["worst"][0]["module"] == "1"
     suggested = yaml.safe_load(cli("trace", path).out.partition("An override to try:")[2])
     before, after = (qpipe.build(path, set=keys).metrics["sqnr_db"] for keys in ({}, suggested))
@@ -35,6 +36,12 @@ def test_trace_measures_a_layer_after_its_folded_batch_norm(cli, spec):
 
 
 @pytest.mark.slow
+def test_trace_measures_layers_that_equalization_has_rescaled(cli, spec):
+    layers = cli("trace", spec("faults:ill_scaled", verify="off"), "--json").json["layers"]
+    assert all(min(x["accumulated_db"], x["alone_db"]) > 20 for x in layers)
+
+
+@pytest.mark.slow
 def test_the_override_for_narrow_weights_widens_those_of_every_layer_that_is_blamed(cli, digits):
     document = cli("trace", digits, "--json", "--set", "quantizer={weight_bits: 2, recover: off}").json
     assert document["overrides"] == [{"module": x["module"], "weight_bits": 8} for x in document["worst"]]
@@ -42,7 +49,8 @@ def test_the_override_for_narrow_weights_widens_those_of_every_layer_that_is_bla
 
 
 def test_trace_attributes_the_cycles(cli, digits):
-    layers = cli("trace", digits, "--json").json["layers"]
+    layers = (document := cli("trace", digits, "--json").json)["layers"]
+    assert not document["overrides"]  # it is healthy
     assert [(x["name"], x["op"], x["runs_on"]) for x in layers[1:3]] == [
         ("features.0.0", "conv2d+batch_norm+relu", "npu"),
         ("features.0.3", "max_pool2d", "npu"),
@@ -96,6 +104,8 @@ def test_the_page(browser, digits):
     page = browser("build/digits/rejected/report.html")
     assert page.inner_text("#verdict") == "Failed"
     assert "error[budget]" in page.inner_text(".finding")
+    assert "is fullest at" in page.inner_text(".finding")
+    assert "An override to try" not in page.inner_text("body")
     assert page.locator("#graph g.npu").count() == 6
     assert "Vela's estimate" in page.inner_text("#provenance")
     page.click("#layers th:has-text('Cycles')")

@@ -17,6 +17,7 @@ Reason = tuple[Cause, str]
 
 _UNLIKE = 8
 """Values that are so many times smaller than their range lose three of their bits."""
+_UNEVEN = 4
 _FEWEST_VALUES = 4
 _STEEP = {"log": "logarithm", "log2": "logarithm", "log10": "logarithm", "rsqrt": "reciprocal", "sqrt": "root"}
 _STEEP |= {"reciprocal": "reciprocal"}
@@ -136,7 +137,7 @@ def _uneven_channels(tensors: list[Tensor]) -> tuple[float, float] | None:
             if len(sizes := sizes[sizes > 0]) > 1:
                 found.append((float(sizes.max() / _quantile(sizes, 0.25)), channels.amax(1)))
     ratio, peaks = max(found, key=lambda pair: pair[0], default=(0, torch.zeros(0)))
-    return (float(peaks[peaks > 0].min()), float(peaks.max())) if ratio > _UNLIKE else None
+    return (float(peaks[peaks > 0].min()), float(peaks.max())) if ratio > _UNEVEN else None
 
 
 def _quantile(values: Tensor, share: float) -> Tensor:
