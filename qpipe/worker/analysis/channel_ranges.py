@@ -26,8 +26,8 @@ class ChannelRanges:
         """Reduces a tensor to a shape that broadcasts over it."""
         x, axes = x[None], [0, *(at for at, size in enumerate([*[1] * (x.dim() - len(shape)), *shape], 1) if size == 1)]
         low, high = x.amin(axes).clamp(max=0), x.amax(axes).clamp(min=0)
-        sums = x.sum(axes).double(), x.square().sum(axes).double()
-        return cls(low.view(shape), high.view(shape), *(y.view(shape) for y in sums), x.numel() // low.numel())
+        total, squares = (y.sum(axes).double().view(shape) for y in (x, x.square()))
+        return cls(low.view(shape), high.view(shape), total, squares, x.numel() // low.numel())
 
     def __add__(self, other: Self) -> Self:
         ends = self.low.minimum(other.low), self.high.maximum(other.high)
