@@ -11,7 +11,7 @@ from functools import cached_property
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.budget import Budget
 from qpipe.checks.quantization_error import QuantizationError
-from qpipe.facts.precision import PrecisionFacts
+from qpipe.facts.precision import Attempt, PrecisionFacts
 from qpipe.pipeline import steps
 from qpipe.pipeline.tuner.candidates import Candidate
 from qpipe.pipeline.tuner.precision_trials import PrecisionTrials
@@ -44,18 +44,21 @@ class PrecisionSearch:
     def run(self) -> PrecisionFacts:
         by_size = self._candidates.by_size
         chosen = self._unless_uniform_is_faster(self._choose())
-        trial = self._trials.estimate(chosen)
-        too_large, too_coarse = self._nearest_misses(chosen) or (None, None)
-        record, offset = self._trials.record, trial.fidelity.sqnr_db - self._candidates.db(chosen)
+        offset = self._trials.estimate(chosen).fidelity.sqnr_db - self._candidates.db(chosen)
+        misses = [*map(self._trials.record, self._nearest_misses(chosen) or ())] or (None, None)
         some = dict.fromkeys([*by_size[:: len(by_size) // _CURVE_POINTS + 1], by_size[-1]])
+        curve = [(self._trials.size(x), round(self._candidates.db(x) + offset, 2)) for x in some]
+        return self._facts(chosen, *misses).model_copy(update={"curve": curve})
+
+    def _facts(self, chosen: Candidate, too_large: Attempt | None, too_coarse: Attempt | None) -> PrecisionFacts:
+        tried = self._trials.tried
         return PrecisionFacts(
             chosen=self._candidates.precision(chosen),
-            attempts=list(map(record, self._trials.tried)),
-            best=record(chosen),
-            consultations=sum(x.is_screened for x in self._trials.tried.values()) if self._spec.data.evaluation else 0,
-            too_large=too_large and record(too_large),
-            too_coarse=too_coarse and record(too_coarse),
-            curve=[(self._trials.size(x), round(self._candidates.db(x) + offset, 2)) for x in some],
+            attempts=list(map(self._trials.record, tried)),
+            best=self._trials.record(chosen),
+            consultations=sum(x.is_screened for x in tried.values()) if self._spec.data.evaluation else 0,
+            too_large=too_large,
+            too_coarse=too_coarse,
         )
 
     def _choose(self) -> Candidate:

@@ -11,6 +11,7 @@ from qpipe.facts.precision import PrecisionFacts
 from qpipe.pipeline import steps
 from qpipe.pipeline.tuner.candidates import Candidate
 from qpipe.pipeline.tuner.precision import BACKOFFS_DB, SAFETY_DB, PrecisionSearch
+from qpipe.pipeline.tuner.precision_trials import PrecisionTrials
 
 _MOST_MEASUREMENTS = 2
 _CAUTION_DB = 1
@@ -24,31 +25,39 @@ _WORTHWHILE_DB = 3
 
 
 class WideningSearch(PrecisionSearch):
-    def run(self) -> PrecisionFacts:
+    def __init__(self, trials: PrecisionTrials) -> None:
+        super().__init__(trials)
         self._plain = self._candidates.by_size[-1]
         self._uniform = self._candidates.uniform(self._plain)
-        check, build = self._trials.project.check(QuantizationError), self._trials.screen(self._plain).build
+        check, build = trials.project.check(QuantizationError), trials.judge(self._plain).build
         outputs = zip(build.need(steps.measure).outputs, build.need(steps.export).outputs, strict=True)
         if self._least_db is not None:
             self._least_db -= min(check.spared_db(*pair) for pair in outputs)
-        return super().run().model_copy(update={"by_need": True, "curve": []})
+
+    def run(self) -> PrecisionFacts:
+        chosen = wide = self._choose()
+        plain, trial = self._trials.tried[self._plain], self._trials.tried[wide]
+        # A warning is better than a program that does not fit. With an error, what stands in the way has to be seen.
+        if (trial.problem or trial.over_budget) and not (trial.program and plain.is_too_inaccurate):
+            chosen = self._plain
+        misses = map(self._trials.record, (wide, self._plain)) if trial.over_budget else (None, None)
+        return self._facts(chosen, *misses).model_copy(update={"by_need": True})
 
     def _choose(self) -> Candidate:
-        plain = self._trials.judge(self._plain)
-        if (uniform := self._trials.screen(self._uniform)).inaccuracy:
+        plain, uniform = self._trials.tried[self._plain], self._trials.screen(self._uniform)
+        if uniform.inaccuracy:
             is_milder = plain.is_too_inaccurate and not uniform.is_too_inaccurate
             if not is_milder and uniform.judged_db < plain.judged_db + _WORTHWHILE_DB:
                 return self._plain
-            wide = self._uniform
-        else:
-            with uniform.build.running(steps.estimate):  # which a mixture has to beat
-                mixture = self._first_that_clears()
-            # A mixture may meet a limit of the target's that `a16w8` does not.
-            is_sound = mixture and not self._trials.tried[mixture].problem
-            wide = mixture if mixture and (is_sound or not self._trials.judge(self._uniform).fits) else self._uniform
-        # A warning is better than a program that does not fit. With an error, what stands in the way has to be seen.
-        trial = self._trials.estimate(wide)
-        return wide if trial.fits or (trial.program and plain.is_too_inaccurate) else self._plain
+            if not uniform.is_too_inaccurate:
+                self._trials.estimate(self._uniform)
+            return self._uniform
+        with uniform.build.running(steps.estimate):  # which a mixture has to beat
+            mixture = self._first_that_clears()
+        if mixture and not self._trials.tried[mixture].problem:
+            return self._unless_uniform_is_faster(mixture)
+        # A mixture may meet a limit of the target's that `a16w8` does not.
+        return self._uniform if self._trials.judge(self._uniform).fits else mixture or self._uniform
 
     def _first_that_clears(self) -> Candidate | None:
         path, rejected = self._candidates.widenings(self._plain), self._plain

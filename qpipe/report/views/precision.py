@@ -37,7 +37,7 @@ def rows(search: PrecisionFacts, passed: bool) -> Iterator[tuple[str, str]]:
 
 def _widening(search: PrecisionFacts, best: Attempt, judged: str) -> Iterator[tuple[str, str]]:
     if not best.widths:
-        yield "precision", f"8 bits, since 16 {'do not fit' if search.too_large else 'would not help'}"
+        yield "precision", f"8 bits, since 16 {'do not fit' if search.too_large else 'did not help'}"
         return
     places = [x.module or x.call or "" for x in search.chosen.overrides if x.scheme == "a16w8"]
     where = "" if best.is_uniform else f", at {listing(places, 3)}"
