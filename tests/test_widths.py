@@ -39,7 +39,7 @@ def test_the_fewest_tensors_that_clear_a_finding_get_16_bits(spec, cli):
     assert [rule.module for rule in report.precision.chosen.overrides] == ["1", "2"]
     assert sqnr_on_new_inputs(report, UNEVEN) > 24
     summary = " ".join(terminal.summary(report).plain.split())
-    assert "precision 16 bits for 2 of its tensors, at 1 and 2" in summary
+    assert "precision 16 bits for 2 of its tensors, at 1, 2" in summary
     assert f"with 8 bits quantization-error: {finding(narrow, 'quantization-error').message}" in summary
     assert all(stage["cached"] for stage in cli("plan", file, "--json").json["stages"])
 
@@ -83,4 +83,13 @@ def test_a_warning_stays_if_16_bits_do_not_fit_or_were_not_locked(spec):
 def test_8_bits_stay_where_the_weights_are_to_blame(build):
     report = build("delicate:uneven_layers", U55, quantizer={"weight_bits": 2, "recover": "off"})
     assert (fired(report), report.precision.chosen.overrides) == ({"quantization-error"}, [])
-    assert "8 bits, since 16 would not help" in terminal.summary(report).plain
+    assert "8 bits, since 16 did not help" in terminal.summary(report).plain
+
+
+@pytest.mark.slow
+def test_a_16_bit_mean_is_faster_as_convolutions(build):
+    model, keys = "blocks:squeezed_picture", {"quantizer": "a16w8"}
+    report, plain = (build(model, U55, fixes={"disable": off}, **keys) for off in ([], ["wide-mean"]))
+    assert (report.findings, "wide-mean" in applied(report)) == ([], True)
+    assert report.metrics["npu_cycles"] < plain.metrics["npu_cycles"]
+    assert report.metrics["sqnr_db"] > 35

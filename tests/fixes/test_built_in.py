@@ -91,7 +91,9 @@ SAVED_BY = {
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
 ELSEWHERE |= dict.fromkeys(("few-pixels", "single-channel"), "tests/passes/test_kernel_limits.py")
 ELSEWHERE |= dict.fromkeys(("older-kernels", "older-signatures"), "tests/firmware/test_older_runtimes.py")
-ELSEWHERE |= dict.fromkeys(("attention", "folded-gain", "fused-conversion", "split-projection"), "tests/test_widths.py")
+ELSEWHERE |= dict.fromkeys(
+    ("attention", "folded-gain", "fused-conversion", "split-projection", "wide-mean"), "tests/test_widths.py"
+)
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {

@@ -104,6 +104,7 @@ CASES = {
     "transposed-convolution": (layer(nn.ConvTranspose1d(2, 3, 2, 2), (1, 2, 4)), M55, {}),
     "uneven-pooling": (layer(nn.AdaptiveAvgPool1d(2), (1, 3, 5)), M55, {}),
     "unsigned-codes": (model(from_unsigned, shape=(1, 4)), M55, {}),
+    "wide-mean": (model(lambda x: x.mean((2, 3)), shape=(1, 2, 80, 3)), U55, {"scheme": "a16w8"}),
     "volume-layer": (layer(nn.Conv3d(2, 3, 2), (1, 2, 3, 4, 4)), M55, {}),
 }
 

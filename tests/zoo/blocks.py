@@ -131,3 +131,11 @@ def window_mask():
         return ((y := s.l(x)) @ y.mT + apart.masked_fill(apart != 0, -100.0)).softmax(-1) @ y
 
     return Net(body, l=nn.Linear(4, 8)), torch.randn(1, 6, 4)
+
+
+@case
+def squeezed_picture():
+    """The picture is higher than any kernel."""
+    return Net(
+        lambda s, x: s.excite(s.conv(x).mean((2, 3))), conv=nn.Conv2d(3, 16, 1), excite=nn.Linear(16, 4)
+    ), torch.rand(1, 3, 80, 20)

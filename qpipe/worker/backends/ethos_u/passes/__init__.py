@@ -1,6 +1,7 @@
 """Holds the passes that make a graph cheaper on the NPU, and those that avoid Vela's faults."""
 
 ORDER = (
+    "wide-mean",
     *("wide-stride", "fold-padding", "input-layer", "transposing-convolution", "unsliced-input", "exchanged-axes"),
     *(
         "patch-stride",
