@@ -13,10 +13,11 @@ from qpipe.worker.backends.ethos_u import audit, probing
 from qpipe.worker.backends.ethos_u.driver import EthosUDriver
 from qpipe.worker.backends.ethos_u.interpreter import Interpreter, StreamError
 from qpipe.worker.backends.ethos_u.interpreter.blob import Blob, unwrap
+from qpipe.worker.backends.ethos_u.vela import allocations
 from qpipe.worker.backends.ethos_u.vela.compiler import Vela
 from qpipe.worker.backends.tosa.delegate import memory
 from qpipe.worker.backends.tosa.graph import Block, Graph
-from qpipe.worker.pte.support import DelegateSupport, DriverJob, Failed, Payload, Runner, Signature
+from qpipe.worker.pte.support import DelegateSupport, DriverJob, Failed, Payload, Runner, ScratchUse, Signature
 
 _ACTIVATIONS = ("Clamp", "LUT")
 
@@ -48,6 +49,11 @@ class CommandStreams(DelegateSupport):
         return [
             (name if kind in _ACTIVATIONS else _worked_on(block, name), cycles) for kind, name, cycles in operations
         ]
+
+    def scratch(self, payload: Payload) -> dict[str, list[ScratchUse]]:
+        assert payload.folder
+        listing = Vela.of(payload.options, payload.folder).allocations(payload.graph())
+        return allocations.read(listing, Graph.read(payload.graph()).main.inputs)
 
     def probe(self, job: Probe, out: Path) -> None:
         probing.probe(job, out)

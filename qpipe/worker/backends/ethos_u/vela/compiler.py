@@ -86,6 +86,12 @@ class Vela:
             tables = (csv.DictReader(file.read_text().splitlines()) for file in folder.glob("output/*per-layer.csv"))
             return [(x["NNG Operator"], x["Name"], round(float(x["Op Cycles"]))) for table in tables for x in table]
 
+    def allocations(self, graph: bytes) -> str:
+        """Gives the text in which Vela says where and when each tensor lies."""
+        with self._started(graph, [*self.flags, "--verbose-allocation"], _PROCESSES[:1]) as (folder,):
+            _require_success([folder], _PROCESSES[:1])
+            return _log(folder)
+
     def sources(self, graph: bytes) -> dict[int, int]:
         """Maps the offset of each operator's last command to that operator's index in its block."""
         with self._started(graph, [*self.flags, "--enable-debug-db"], _PROCESSES[:1]) as (folder,):
