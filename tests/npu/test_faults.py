@@ -31,9 +31,9 @@ def test_a_fault_is_repaired_by_its_own_fix(fault):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS, ids=str)
-def test_the_search_alone_repairs_all_but_faults_of_arithmetic_and_order(fault):
+def test_the_search_alone_repairs_all_but_faults_of_arithmetic_order_and_constants(fault):
     outcome = repaired(trials(fault.graph, fault.flags), fault.target, [SEARCH])
-    if fault.fix in ("summand-scales", "block-dependency"):
+    if fault.fix in ("summand-scales", "block-dependency", "constant-part"):
         assert (bool(outcome.fault()), outcome.repairs) == (True, {})
     else:
         assert (outcome.fault(), len(outcome.repairs[SEARCH])) == (None, 1)

@@ -54,6 +54,11 @@ def rescaled_slice_into_maximum(f):
     return f.binary("MAXIMUM", f.rescale(f.slice(f.input(1, 6, 4), (0, 2, 0), (1, 4, 4)), 0.5), f.input(1, 4, 4))
 
 
+@fault("constant-part", "u55-128")
+def transposed_constant_into_concat(f):
+    return f.concat(1, f.input(1, 5, 6, 2), f.transpose(f.constant(1, 2, 1, 6), 0, 2, 3, 1))
+
+
 @fault("activation-offset", "u55-128", "u65-512")
 def transposed_clamp_into_pad(f):
     return f.pad(f.relu(f.transpose(f.input(1, 4, 6), 0, 2, 1)), 0, 0, 0, 0, 2, 0)

@@ -13,7 +13,7 @@ ORDER = (
         "row-bands",
     ),
     # Sites are tried in the order of the graph, so this order only decides between two fixes at one operator.
-    *("activation-offset", "chain-offset", "chained-tables", "depth-multiplier", "merged-transpose"),
+    *("activation-offset", "chain-offset", "chained-tables", "constant-part", "depth-multiplier", "merged-transpose"),
     *("reduction-offset", "reduction-space", "rescale-offset", "second-activation", "sliced-input", "split-kernel"),
     *("split-rescale", "stale-shape", "summand-scales", "table-space", "transposed-weights", "unsigned-input"),
     *("widening-rescale", "equivalent-form", "block-dependency"),

@@ -5,7 +5,34 @@ from collections.abc import Iterator
 from qpipe.worker.backends.ethos_u.vela import rewrites, sites
 from qpipe.worker.backends.ethos_u.vela.compilation import Site
 from qpipe.worker.backends.ethos_u.vela.sites import CopyFix, SiteFix
-from qpipe.worker.backends.tosa.graph import Block, Operator
+from qpipe.worker.backends.tosa.builder import TosaBuilder
+from qpipe.worker.backends.tosa.graph import Array, Block, Operator
+
+
+class ConstantPart(SiteFix):
+    """Transposes a constant ahead of time, where it is one of the parts of a concatenation.
+
+    Vela computes such a transpose itself, and may then write the other parts beside its result, among the constants.
+    """
+
+    name = "constant-part"
+
+    def sites(self, block: Block) -> Iterator[Site]:
+        for join in (x for x in block.computations if x.op == "CONCAT"):
+            if any(_transposed_constant(block, name) is not None for name in join.inputs):
+                yield Site(join, [rewrites.Rewrite(join.output, _with_constants_folded, "a constant before CONCAT")])
+
+
+def _transposed_constant(block: Block, name: str) -> Array | None:
+    producer = block.producers.get(name)
+    if not (producer and producer.op == "TRANSPOSE" and block.is_constant(producer.inputs[0])):
+        return None
+    return block.array(producer.inputs[0]).transpose(producer.attributes["perms"])
+
+
+def _with_constants_folded(build: TosaBuilder, join: Operator) -> str:
+    parts = ((name, _transposed_constant(build.block, name)) for name in join.inputs)
+    return build.again(join, [name if x is None else build.constant(x, build.dtype(name)) for name, x in parts])
 
 
 class MergedTranspose(SiteFix):
