@@ -26,7 +26,14 @@ _MIRRORED, _NEGATED = {"lt": "gt", "le": "ge"}, {"ne": "eq"}
 _BINARY = {
     x: x.upper() for x in ("add", "sub", "mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor")
 }
-_MOST_PICKS = 32
+_REDUCTIONS = {
+    "sum": "REDUCE_SUM",
+    "amax": "REDUCE_MAX",
+    "any": "REDUCE_MAX",
+    "amin": "REDUCE_MIN",
+    "all": "REDUCE_MIN",
+}
+_MOST_PICKS, _LONGEST_SORT = 32, 1024
 _PADS = ("constant_pad_nd", "pad", "diag")
 """These move data, but add values of their own."""
 
@@ -184,6 +191,8 @@ def _computed(build: PortableBuilder, name: str, arguments: Arguments, result: T
         return build.shaped(
             _argmax(build, _ordered(build, arguments["self"], name == "argmin"), arguments["dim"]), result.shape
         )
+    if name in _REDUCTIONS and source and source.dtype != "float32":
+        return _reduced(build, name, source, arguments.get("dim"), result)
     if name == "embedding":
         return build.shaped(_gather(build, arguments["weight"], 0, arguments["indices"]), result.shape)
     if name in ("index", "index_select", "index_put", "index_copy") and source and not arguments.get("accumulate"):
@@ -221,6 +230,17 @@ def _conversion(build: PortableBuilder, name: str, arguments: Arguments) -> str 
     return build.broadcasting("ADD", build.cast(clamped, "int32"), zero_point)
 
 
+def _reduced(build: PortableBuilder, name: str, source: TypedTensor, axes: Any, result: Tensor) -> str:
+    """Reduces a mask or indices, in 32 bits. `any` is the maximum of a mask, and `all` its minimum."""
+    values = build.cast(build.converted(source, "bool" if name in ("any", "all") else "int32"), "int32")
+    attributes = {} if name == "sum" else {"nan_mode": PROPAGATE}
+    shape = list(build.shape(values))
+    for axis in [axes] if isinstance(axes, int) else axes or range(len(shape)):
+        shape[axis] = 1
+        values = build(_REDUCTIONS[name], [values], shape, "int32", axis=axis % len(shape), **attributes)
+    return build.shaped(values, result.shape)
+
+
 def _ordered(build: PortableBuilder, source: TypedTensor, is_reversed: bool) -> str:
     """Gives values of a type that ARGMAX takes, in the same order or in the reverse."""
     if source.dtype in ("int32", "int64"):
@@ -240,21 +260,51 @@ def _argmax(build: PortableBuilder, name: str, axis: int | None) -> str:
 
 
 def _top(build: PortableBuilder, arguments: Arguments, results: Sequence[Tensor]) -> list[str]:
-    """Finds the greatest value k times, and strikes it out each time."""
     source, count = arguments["self"], arguments["k"]
-    *others, length = shape = build.shape(source.name)
-    if arguments["dim"] % len(shape) != len(others) or count > _MOST_PICKS:
-        raise Inexpressible(f"a topk of more than {_MOST_PICKS} values, or along another axis than the last")
-    left = build.shaped(_ordered(build, source, not arguments["largest"]), (rows := math.prod(others), length, 1))
-    lowest = build.constant(-np.inf if source.dtype == "float32" else -(1 << 15), build.dtype(left))
-    positions, picks = build.constant(np.arange(length).reshape(1, -1, 1), "int32"), []
+    shape = build.shape(source.name) or (1,)
+    axis = arguments["dim"] % len(shape)
+    outer, length, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+    def as_rows(name: str) -> str:
+        lines = build.shaped(name, (outer, length, inner))
+        return build.shaped(build.transpose(lines, (0, 2, 1)) if inner > 1 else lines, (outer * inner, length, 1))
+
+    def as_result(name: str) -> str:
+        lines = build.shaped(name, (outer, inner, count))
+        return build.shaped(build.transpose(lines, (0, 2, 1)) if inner > 1 else lines, results[0].shape)
+
+    search = _struck_out if count <= _MOST_PICKS else _ranked
+    picks = search(build, as_rows(_ordered(build, source, not arguments["largest"])), count)
+    indices, table = build.shaped(picks, (outer * inner, count)), as_rows(source.name)
+    values = build("GATHER", [table, indices], (outer * inner, count, 1), build.dtype(table))
+    return [as_result(values), build.cast(as_result(indices), "int64")]
+
+
+def _struck_out(build: PortableBuilder, rows: str, count: int) -> str:
+    """Finds the place of each row's greatest value so many times, and strikes it out each time."""
+    lowest = build.constant(-np.inf if build.dtype(rows) == "fp32" else -(1 << 15), build.dtype(rows))
+    positions, picks = build.constant(np.arange(build.shape(rows)[1]).reshape(1, -1, 1), "int32"), []
     for _ in range(count):
-        picks.append(_argmax(build, left, 1))
-        left = build.broadcasting("SELECT", build.broadcasting("EQUAL", positions, picks[-1]), lowest, left)
-    indices = build.shaped(build.concat(picks, 1), (rows, count))
-    table = build.shaped(source.name, (rows, length, 1))
-    values = build("GATHER", [table, indices], (rows, count, 1), build.dtype(table))
-    return [build.shaped(x, results[0].shape) for x in (values, build.cast(indices, "int64"))]
+        picks.append(_argmax(build, rows, 1))
+        rows = build.broadcasting("SELECT", build.broadcasting("EQUAL", positions, picks[-1]), lowest, rows)
+    return build.concat(picks, 1)
+
+
+def _ranked(build: PortableBuilder, rows: str, count: int) -> str:
+    """Counts for each value those that come before it in sorted order, and puts its place there."""
+    op, (number, length, _) = build.broadcasting, build.shape(rows)
+    if length > _LONGEST_SORT:
+        raise Inexpressible(f"a topk of more than {_MOST_PICKS} among more than {_LONGEST_SORT:,} values")
+    values = rows if build.dtype(rows) == "fp32" else build.cast(rows, "int32")
+    others = build.shaped(values, (number, 1, length))
+    places, other_places = (build.constant(np.arange(length).reshape(x), "int32") for x in ((1, -1, 1), (1, 1, -1)))
+    wins_a_tie = op("LOGICAL_AND", op("EQUAL", others, values), op("GREATER", places, other_places))
+    comes_before = build.cast(op("LOGICAL_OR", op("GREATER", others, values), wins_a_tie), "int32")
+    ranks = build.shaped(build("REDUCE_SUM", [comes_before], build.shape(rows), "int32", axis=2), (number, length))
+    places = build.expanded(places, build.shape(rows))
+    return build.slice(
+        build("SCATTER", [places, ranks, places], build.shape(rows), "int32"), (0, 0, 0), (number, count, 1)
+    )
 
 
 def _rows(build: PortableBuilder, source: TypedTensor, axis: int, index: TypedTensor) -> tuple[str, str]:
