@@ -40,7 +40,9 @@ class TransposedConvolution(ConvolutionLowering):
             and (target.pads_transposed_outputs or extra == {0})
             and all(map(int.__lt__, padding, kernel))
         )
-        return None if is_taken else functools.partial(_by_phase, shape=graphs.shape(node))
+        # An NPU may take a command for each row of a transpose, and a volume has tens of thousands of rows.
+        by_slices = len(kernel) == 3 and not target.transposes_cheaply
+        return None if is_taken else functools.partial(_by_phase, shape=graphs.shape(node), by_slices=by_slices)
 
 
 _GEOMETRY = ("stride", "output_padding", "dilation")
@@ -55,6 +57,7 @@ def _by_phase(
     dilation: list[int],
     groups: int,
     shape: list[int],
+    by_slices: bool,
 ) -> Tensor:
     axes = weight.dim() - 2
     x = x if x.dim() == weight.dim() else x.reshape(1, *x.shape)
@@ -70,7 +73,8 @@ def _by_phase(
         margins.append((-first, reach - x.shape[axis]))
     phases = math.prod(strides)
     biases = None if bias is None else bias.repeat_interleave(phases)
-    return _axes.reshaped(_interleaved(_convolved(x, kernel, biases, margins, groups), strides, sizes), shape)
+    results = _convolved(x, kernel, biases, margins, groups)
+    return _axes.reshaped(_interleaved(results, strides, sizes, by_slices), shape)
 
 
 def _phases(kernel: Tensor, axis: int, stride: int, padding: int, dilation: int) -> tuple[Tensor, int]:
@@ -97,13 +101,19 @@ def _convolved(x: Tensor, kernel: Tensor, bias: Tensor | None, margins: list[tup
     return result
 
 
-def _interleaved(x: Tensor, strides: list[int], sizes: list[int]) -> Tensor:
+def _side_by_side(x: Tensor) -> Tensor:
+    """Exchanges the two middle axes of four, with a slice for each phase."""
+    phases = [_axes.sliced(x, 1, at, at + 1).reshape(len(x), *x.shape[2:]) for at in range(x.shape[1])]
+    return torch.cat(phases, 2)
+
+
+def _interleaved(x: Tensor, strides: list[int], sizes: list[int], by_slices: bool) -> Tensor:
     """Moves the phases from channels to positions side by side, an axis at a time so that four axes will do."""
     batch, _, *lengths = x.shape
     for axis in reversed(range(len(strides))):
         if strides[axis] > 1:
             split = [-1, strides[axis], math.prod(lengths[: axis + 1]), math.prod(lengths[axis + 1 :])]
-            x = _axes.permuted(x.reshape(split), [0, 2, 1, 3])
+            x = _side_by_side(x.reshape(split)) if by_slices else _axes.permuted(x.reshape(split), [0, 2, 1, 3])
             lengths[axis] *= strides[axis]
     x = x.reshape(batch, -1, *lengths)
     for axis, size in enumerate(sizes, 2):
