@@ -24,8 +24,10 @@ NEEDED_BY = {
     "choice-on-codes": ("layers:best_two", M55, {}),
     "clamp-bounds": ("faults:whole_bounds", M55, {}),
     "compound-activation": ("layers:glu", M55, {}),
+    "compound-operator": ("idioms:blend", M55, {}),
     "computed-weight": ("cases:computed_weight", M55, {}),
     "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
+    "dilated-pooling": ("idioms:dilated_pool", U55, {}),
     "embedding-rows": ("layers:embedding", "xnnpack", {"checks": {"cpu-fallback": {"allow": ["mean"]}}}),
     "embedding-table": ("layers:embedding", M55, {}),
     "equalization": ("blocks:uneven_relu", M55, {}),
@@ -34,21 +36,29 @@ NEEDED_BY = {
     "float-boundary": ("cases:roll_output", "tosa-1.0+int+fp", {"fixes": {"disable": ["canonical-op"]}}),
     "functionalize": ("cases:slice_assign", M55, {"fixes": {"disable": ["canonical-op"]}}),
     "gated-activation": ("blocks:uneven_hardswish", M55, {}),
+    "grid-sample": ("idioms:fixed_warp", U55, {}),
+    "idle-partition": ("idioms:only_reshaped", U55, {}),
+    "indexed-write": ("idioms:accumulated_rows", M55, {}),
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
+    "integer-mask": ("idioms:valid_steps", U55, {}),
     "large-mask": ("cases:masked_softmax", M55, {}),
     "long-axis": ("kernel_limits:long_depthwise", M55, {}),
     "long-softmax": ("kernel_limits:long_softmax", M55, {}),
     "lookup-table": ("cases:scalar_gate", M55, {}),
+    "masked-extreme": ("idioms:masked_maximum", M55, {}),
     "matrix-product": ("layers:einsum_graph", M55, {}),
     "matrix-transpose": ("kernel_limits:wide_matrix", M55, {}),
     "negation-scale": ("faults:joined_negation", U55, {}),
     "negative-index": ("counting:ring_buffer", STANDALONE, {}),
     "new-tensor": ("blocks:window_mask", U85, {}),
     "normalization": ("layers:layer_norm", M55, {}),
+    "order-statistic": ("idioms:median_filter", M55, {}),
     "output-scales": ("uneven:pressure_forecast", U55, {}),
     "pointwise-range": ("cases:scalar_gate", M55, {}),
+    "pool-indices": ("idioms:pool_with_indices", M55, {}),
     "pool-padding": ("layers:avgpool1d_padded", "cortex-m4", {}),
+    "pool-values": ("idioms:pool_with_indices", U55, {"checks": {"cpu-fallback": {"allow": ["add"]}}}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
     "range-margin": ("layers:stock_transformer", M55, {"checks": {"quantization-error": {"warning_db": 24}}}),
@@ -61,6 +71,7 @@ NEEDED_BY = {
     "scalar-select": ("cases:masked_softmax", M55, {}),
     "selected-table": ("faults:selected_tanh", U85, {}),
     "shared-weight": ("miscompiled:tower_with_two_norms", U55, {}),
+    "sliding-window": ("idioms:windows", M55, {}),
     "small-values": ("cases:quiet_mlp", U85, {"quantizer": "a16w8"}),
     "softmax-axis": ("faults:other_axes", M55, {}),
     "state-copy": ("stateful:delay_line", M55, {}),
@@ -150,6 +161,15 @@ def test_other_spellings_build_right_and_in_integers(build, model, target):
     report = build(f"spellings:{model}", target)
     assert not report.findings
     assert sqnr_on_new_inputs(report, f"spellings:{model}") >= 24
+
+
+@pytest.mark.parametrize(
+    ("model", "target"), [("shifted_into_zeros", M55), ("shuffle_unit", "xnnpack"), ("long_medians", STANDALONE)]
+)
+def test_an_idiom_builds_right_and_in_integers(build, model, target):
+    report = build(f"idioms:{model}", target)
+    assert not report.findings
+    assert sqnr_on_new_inputs(report, f"idioms:{model}") >= 24
 
 
 @pytest.mark.parametrize("target", [M55, U85])

@@ -16,6 +16,7 @@ from tests.passes.support import M55, U55, layer, model, rewritten
 from tests.support import zoo
 
 decomposed = torch.ops.quantized_decomposed
+GRID = torch.tensor([[[[-1, 0.5], [0, 0]]]])
 
 
 def test_no_pass_lacks_a_golden_graph():
@@ -68,24 +69,39 @@ CASES = {
     "choice-on-codes": (linear(lambda x: (x.argmax(-1), x > 0.25)), M55, {}),
     "clamped-range": (model(lambda x: F.max_pool2d(x + x, 2).relu()), U55, {}),
     "compound-activation": (layer(nn.GLU(1)), M55, {}),
+    "compound-operator": (model(lambda x: torch.lerp(x[0], x[1], 0.25), shape=(2, 3)), M55, {}),
+    "dilated-pooling": (layer(nn.MaxPool1d(2, 2, 1, 2), (1, 2, 7)), U55, {}),
     "embedding-rows": (looked_up(), "xnnpack", {}),
     "embedding-table": (looked_up(), M55, {}),
     "folded-gain": (linear(lambda x: x * 3), U55, {}),
     "fused-conversion": (model(lambda a, x: a(x).tanh(), nn.Linear(4, 2), shape=(1, 4)), U55, {"wide": ["tanh"]}),
     "gated-activation": (uneven(F.hardswish), M55, {"samples": 32}),
+    "grid-sample": (model(lambda x: F.grid_sample(x, GRID, align_corners=True), shape=(1, 2, 2, 2)), U55, {}),
+    "idle-partition": (model(lambda x: x.view(3, 2), shape=(6,)), U55, {}),
+    "indexed-write": (
+        model(lambda x: x.index_add(1, torch.tensor([0, 0, 1]), x), shape=(2, 3)),
+        M55,
+        {"earlier": ["new-tensor"]},
+    ),
     "input-grid": (linear(), M55, {"samples": [(x[None],) for x in (torch.arange(-20, 20) / 2).view(-1, 4)]}),
     "input-normalization": (model(lambda conv, x: conv((x - 0.5) / 2), nn.Conv2d(4, 2, 3)), U55, {}),
+    "integer-mask": (model(lambda x: x * x.argmax(-1, True), shape=(4, 2)), U55, {}),
+    "masked-extreme": (model(lambda x: F.max_pool2d(F.pad(x, (0, 1), value=-torch.inf), 2)), U55, {}),
     "matrix-product": (model(lambda x: x @ x[0], shape=(2, 3, 3)), M55, {}),
     "new-tensor": (model(lambda x: x + x.new_ones(4).cumsum(0), shape=(1, 4)), U55, {}),
     "normalization": (layer(nn.LayerNorm(4), (2, 4)), M55, {}),
     "older-kernels": (model(newer_kernels, shape=(1, 2, 4, 4)), "executorch-1.2", {}),
+    "order-statistic": (model(lambda x: x.median(1)[0], shape=(2, 3)), U55, {}),
     "output-scales": (linear(lambda x: x + 1000), U55, {}),
+    "pool-indices": (layer(nn.AdaptiveMaxPool1d(2, return_indices=True), (1, 2, 5)), M55, {"earlier": ["pool-values"]}),
     "pool-padding": (layer(nn.AvgPool2d((1, 3), 1, (0, 1)), (1, 3, 1, 6)), M55, {}),
+    "pool-values": (layer(nn.MaxPool2d(2, return_indices=True)), U55, {}),
     "range-margin": (linear(), M55, {"samples": 24}),
     "recurrent-layer": (layer(nn.RNN(2, 3), (2, 1, 2)), M55, {}),
     "reduction": (model(lambda x: x.sum(1), shape=(2, 3, 4)), M55, {}),
     "resize": (layer(nn.Upsample(scale_factor=3), (1, 2, 4, 4)), U55, {}),
     "row-tiling": (layer(nn.Sequential(nn.Conv2d(1, 32, 3), nn.MaxPool2d(4)), (1, 1, 18, 18)), M55, {"most_bands": 2}),
+    "sliding-window": (layer(nn.Unfold((1, 2)), (1, 2, 2, 3)), M55, {}),
     "small-factors": (model(lambda x: x * (1 / 384)), U55, {"scheme": "a16w8"}),
     "split-projection": (model(lambda a, x: a(x).mT.chunk(2), nn.Linear(4, 4), shape=(3, 4)), U55, {}),
     "state-range": (remembering(), M55, {"earlier": ["state-read"]}),

@@ -9,6 +9,7 @@ from torch import nn
 
 from qpipe import StageError
 from qpipe.fixes.catalog import catalog
+from qpipe.worker.ir import graphs
 from tests.passes.support import M55, U55, assert_same_function, layer, model, rewritten
 from tests.support import slow, zoo
 
@@ -152,7 +153,108 @@ def pool_padding(draw):
 def embedding_table(draw):
     mode = draw.choice(["sum", "mean", "max"])
     layer = draw.choice([nn.Embedding(4, 3, draw.choice([None, 0])), nn.EmbeddingBag(4, 3, mode=mode)])
-    return lambda x: layer(x.argmax(-1)), [*sizes(draw, 2, 1, 3), 4]
+    if flag(draw):
+        return lambda x: layer(x.argmax(-1)), [*sizes(draw, 2, 1, 3), 4]
+    bags = nn.EmbeddingBag(4, 3, mode=mode, padding_idx=draw.choice([None, 1]), include_last_offset=flag(draw))
+    starts, varies = torch.tensor([0, *sorted(sizes(draw, 2, 0, 6)), 6]), flag(draw)
+
+    def uneven(x, weights):
+        offsets = starts + 0 * x.argmax() if varies else starts
+        return bags(x.argmax(-1), offsets, weights if mode == "sum" else None)
+
+    return uneven, [6, 4], [6]
+
+
+def compound_operator(draw):
+    shape, reduction = sizes(draw, 2, 2, 4), {"reduction": draw.choice(["none", "mean", "sum"])}
+    rows = [
+        lambda x, y: (x.lerp(y, 0.3), x.lerp(y, x.sigmoid()), x.addcmul(x, y, value=2), x.addcdiv(x, y.exp())),
+        lambda x, y: (x.add(y, alpha=0.5), x.sub(y, alpha=-2), torch.rsub(x, y, alpha=3), x.clamp(y, y + 1)),
+        lambda x, y: (
+            x.hypot(y),
+            x.logaddexp(y),
+            x.fmax(y),
+            x.fmin(y),
+            x.diff(prepend=y),
+            x.dist(y),
+            torch.cdist(x, y),
+        ),
+        lambda x, y: (x // y, x % y, x.fmod(y), x.div(y, rounding_mode="trunc"), x[0].outer(y[0])),
+        lambda x, y: (
+            x.addr(x[:, 0], y[0], beta=2),
+            x[:, 0].addmv(x, y[0]),
+            x[0, 0].baddbmm(x[None], y.T[None], alpha=2),
+        ),
+        lambda x, y: [loss(x, y, **reduction) for loss in (F.mse_loss, F.l1_loss, F.soft_margin_loss)],
+        lambda x, y: (F.huber_loss(x, y, delta=0.7, **reduction), F.smooth_l1_loss(x, y, beta=0.4, **reduction)),
+        lambda x, y: (
+            F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), y.abs(), **reduction),
+            F.binary_cross_entropy_with_logits(x, y.sigmoid(), pos_weight=y[0].abs(), **reduction),
+            F.kl_div(x, y.sigmoid(), reduction="sum"),
+            F.kl_div(x, y, reduction="none", log_target=True),
+        ),
+    ]
+    chosen = draw.sample(rows, 3)
+    return lambda x, y: [row(x, y) for row in chosen], shape, shape
+
+
+def indexed_write(draw):
+    shape, axis = sizes(draw, 3, 3, 4), draw.randrange(3)
+    index, varies = torch.randint(3, [shape[axis]]), flag(draw)
+    scattered = torch.randint(3, (2, 2, 2)) if flag(draw) else index.view(-1, *[1] * (2 - axis)).expand(shape)
+
+    def write(x, y):
+        at = index + 0 * x.argmax() if varies else index
+        return (
+            x.index_add(axis, at, y, alpha=2),
+            x.index_put((at[:, None] - 3, at[:2]), y[0, 0], accumulate=True),
+            x.scatter_add(axis, scattered, y),
+            x.index_put((y[..., 0] > 0,), torch.tensor(0.5)),
+            x.index_fill(axis, index, 2.0),
+        )
+
+    return write, shape, shape
+
+
+def order_statistic(draw):
+    shape = sizes(draw, draw.choice([1, 2, 5]), 1, 2)
+    axis, keep = draw.randrange(-len(shape), len(shape)), flag(draw)
+    shape[axis] = draw.choice([2, 3, 5, 6, 9, 12])
+    k, q, between = draw.randint(1, shape[axis]), draw.random(), draw.choice(["linear", "nearest", "midpoint"])
+    function = draw.choice(
+        [
+            lambda x: (x.median(axis, keep)[0], x.median(), x.median(axis)[1].float()),
+            lambda x: (x.kthvalue(k, axis, keep)[0], x.quantile(q, axis, keep, interpolation=between)),
+            lambda x: x.sort(axis, keep)[0],
+        ]
+    )
+    return function, shape
+
+
+def grid_sample(draw):
+    batch, (height, width) = draw.randint(1, 2), draw.choice([sizes(draw, 2, 1, 5), [20, 20]])
+    grid = torch.rand(batch, height + 1, width, 2) * 3 - 1.5
+    modes = draw.choice(["bilinear", "nearest", "bicubic"]), draw.choice(["zeros", "border", "reflection"]), flag(draw)
+    return lambda x: F.grid_sample(x, grid, *modes), [batch, 2, height, width]
+
+
+def dilated_pooling(draw):
+    axes = draw.randint(1, 3)
+    kernel, dilation = sizes(draw, axes, 1, 3), [2, *sizes(draw, axes - 1, 1, 3)]
+    padding = [draw.randint(0, size // 2) for size in kernel]
+    layer = getattr(nn, f"MaxPool{axes}d")(kernel, sizes(draw, axes, 1, 3), padding, dilation, ceil_mode=flag(draw))
+    return layer, [*sizes(draw, draw.randint(1, 2), 1, 2), *sizes(draw, axes, 7, 9)]
+
+
+def sliding_window(draw):
+    kernel, stride, dilation, padding = (
+        sizes(draw, 2, 2, 3),
+        sizes(draw, 2, 1, 2),
+        sizes(draw, 2, 1, 2),
+        sizes(draw, 2, 0, 1),
+    )
+    layer = draw.choice([nn.Unfold(kernel, dilation, padding, stride), lambda x: x.unfold(2, 3, 2).unfold(3, 2, 1)])
+    return layer, [draw.randint(1, 2), 2, *sizes(draw, 2, 5, 7)]
 
 
 def tensor_select(draw):
@@ -173,13 +275,19 @@ def tensor_select(draw):
 CASES = {
     "batch-pooling": (batch_pooling, U55, ""),
     "compound-activation": (compound_activation, M55, "prelu glu log_softmax"),
+    "compound-operator": (compound_operator, U55, "lerp addc hypot mse huber binary kl_div cdist remainder baddbmm"),
+    "dilated-pooling": (dilated_pooling, M55, "max_pool"),
     "embedding-table": (embedding_table, M55, "embedding embedding_bag"),
+    "grid-sample": (grid_sample, U55, "grid_sampler"),
+    "indexed-write": (indexed_write, M55, "index_ scatter"),
     "matrix-product": (matrix_product, M55, "matmul einsum tensordot bilinear"),
     "normalization": (normalization, M55, "layer_norm rms_norm group_norm instance_norm"),
+    "order-statistic": (order_statistic, M55, "median kthvalue quantile sort"),
     "pool-padding": (pool_padding, M55, ""),
     "recurrent-layer": (recurrent_layer, M55, "rnn gru lstm"),
     "reduction": (reduction, M55, "sum cumsum var std max min linalg logsumexp cosine"),
     "resize": (resize, U55, "upsample"),
+    "sliding-window": (sliding_window, M55, "unfold im2col"),
     "tensor-select": (tensor_select, U55, "where masked_fill"),
     "transposed-convolution": (transposed_convolution, M55, "conv_transpose batch_norm"),
     "uneven-pooling": (uneven_pooling, M55, "adaptive avg_pool"),
@@ -214,6 +322,59 @@ def test_a_lowering_keeps_the_function(name, seed):
     assert (len(done.notes) >= len(cases), done.declined) == (True, [])
     assert [op for op in done.after if op.startswith(tuple(gone.split())) and op != "maximum"] == []
     assert_same_function(done.old_outputs, done.new_outputs, min_db=90)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.MaxPool2d(3, 2, 1, 2, return_indices=True, ceil_mode=True),
+        nn.AdaptiveMaxPool3d((2, 3, 4), return_indices=True),
+    ],
+)
+def test_a_pool_keeps_its_indices(pool):
+    done = rewritten("pool-indices", layer(pool, (1, 3, 7, 6)), "standalone", samples=2)
+    assert "argmax" in done.after
+    for old, new in zip(done.old_outputs, done.new_outputs, strict=True):
+        assert list(map(torch.equal, old, new)) == [True, True]
+
+
+PADDING = torch.arange(6) >= 4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.masked_fill(PADDING, -1e9).amax(-1),
+        lambda x: (x + torch.zeros(6).masked_fill(PADDING, -torch.inf)).max(-1)[0],
+        lambda x: torch.where(PADDING, torch.inf, x).min(),
+    ],
+)
+def test_a_mask_before_an_extreme_takes_little_range(function):
+    done = rewritten("masked-extreme", model(function), M55)
+    (note,) = done.notes
+    assert 1 < abs(float(note.split()[-1])) < 10
+    assert_same_function(done.old_outputs, done.new_outputs)
+
+
+def test_a_mask_that_shows_in_the_results_stays():
+    done = rewritten("masked-extreme", model(lambda x: x.masked_fill(PADDING, -1e9).amax(-2)), M55)
+    assert (done.notes, done.declined) == ([], ["its large value shows in the model's results"])
+    assert_same_function(done.old_outputs, done.new_outputs)
+
+
+def test_a_mask_from_integers_picks_between_constants():
+    def masked(x):
+        places = x.argmax(-1, True)
+        return x.masked_fill(places == 0, 0.0), torch.where((places > 2) & (x < 1), x, -x), x * ~(places < 3)
+
+    done = rewritten("tensor-select", model(masked), U55)
+    assert all(x.op == "get_attr" for node in graphs.calls(done.module, "where") for x in node.args[1:])
+    assert "masked_fill" not in done.after
+    assert_same_function(done.old_outputs, done.new_outputs)
+
+
+def test_only_zeros_and_ones_are_taken_for_a_mask():
+    assert not rewritten("integer-mask", model(lambda x: x * x.argmax(-1, True)), M55).notes
 
 
 def test_what_costs_much_more_says_so():

@@ -112,8 +112,8 @@ def test_state_counters_and_indices(build, model, quantizer):
 
 @pytest.mark.slow
 def test_what_has_no_kernel_is_refused_by_its_layer(build):
-    with pytest.raises(qpipe.StageError, match=r'\.py:\d+: .*sort in module "rank" needs the operator sort'):
-        build("counting:sorting", standalone())
+    with pytest.raises(qpipe.StageError, match=r'\.py:\d+: .*cummax in module "rank" needs the operator cummax'):
+        build("counting:running_maximum", standalone())
 
 
 def test_methods_share_state(build):

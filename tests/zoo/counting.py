@@ -77,7 +77,7 @@ def unchanged():
 
 
 @case
-def sorting():
-    return Net(lambda s, x: s.rank(s.l(x)), l=nn.Linear(8, 4), rank=Net(lambda _, y: y.sort(-1).values)), torch.randn(
+def running_maximum():
+    return Net(lambda s, x: s.rank(s.l(x)), l=nn.Linear(8, 4), rank=Net(lambda _, y: y.cummax(-1).values)), torch.randn(
         1, 8
     )

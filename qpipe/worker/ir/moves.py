@@ -6,19 +6,72 @@ is then matched against patterns of rising cost.
 
 import itertools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, sizes
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
 _MOST_PIECES = 32
 Run = tuple[int, int, int]
 """A run has a start, a count, and a stride of zero or more."""
+
+
+def keeps_order(node: Node) -> bool:
+    """Tells whether a movement of one tensor only gives it another shape."""
+    source, result = graphs.value(graphs.source(node)), graphs.value(node)
+    is_fixed = isinstance(result, Tensor) and sizes.is_fixed(source) and sizes.is_fixed(result)
+    if not is_fixed or source.numel() != result.numel() or graphs.mutates(node):
+        return False
+    numbers = torch.arange(source.numel()).double()
+    return torch.equal(graphs.evaluate(node, lambda _: numbers.view(source.shape)).flatten(), numbers)
+
+
+def places_values(node: Node) -> bool:
+    """Tells whether a call puts a tensor's values at some indices, in the place of those that were there."""
+    if not graphs.is_call(node, "index_put", "index_copy", "scatter"):
+        return False
+    given = graphs.arguments(node)
+    return not (given.get("accumulate") or "reduce" in given or "value" in given)
+
+
+def forward_slices(module: GraphModule, assembled: Iterable[Node]) -> None:
+    """Takes each slice of an assembled tensor from its parts, so that a run of writes ends as one `cat` of them all."""
+    joins, written = {node for node in assembled if graphs.is_call(node, "cat")}, graphs.written_buffers(module)
+    parts = {x for join in joins for part in join.all_input_nodes for x in graphs.reachable(part, _sliced_from)}
+
+    def cut(build: Builder, source: Node, axis: int, span: range) -> Node:
+        if len(span) == graphs.shape(source)[axis]:
+            return source
+        if source.op == "get_attr" and source.target not in written:
+            return build.constant(graphs.attribute(module, source).narrow(axis, span.start, len(span)))
+        if source not in joins or graphs.arguments(source)["dim"] != axis:
+            return build(aten.slice.Tensor, source, axis, span.start, span.stop)
+        pieces, start = [], 0
+        for part in graphs.arguments(source)["tensors"]:
+            size = graphs.shape(part)[axis]
+            if overlap := range(max(span.start - start, 0), min(span.stop - start, size)):
+                pieces.append(cut(build, part, axis, overlap))
+            start += size
+        if len(pieces) > 1:
+            joins.add(joined := build(aten.cat.default, pieces, axis))
+        return joined if len(pieces) > 1 else pieces[0]
+
+    for node in graphs.calls(module, "slice"):
+        source, given = graphs.source(node), graphs.arguments(node)
+        if given["step"] == 1 and (source in joins or (source.op == "get_attr" and node in parts)):
+            axis, build = given["dim"] % len(graphs.shape(node)), Builder(node)
+            if span := range(graphs.shape(source)[axis])[given["start"] : given["end"]]:
+                build.replace(cut(build, source, axis, span))
+
+
+def _sliced_from(node: Node) -> list[Node]:
+    return [graphs.source(node)] if graphs.is_call(node, "slice") else []
 
 
 def spell_out(node: Node, build: Builder) -> Any:
@@ -71,7 +124,7 @@ def _by_axis(source: Tensor, wanted: Tensor) -> tuple[list[list[int]], list[int]
             ]
             if all((grid == grid[:, :1]).all() for grid in grids):
                 indices = [grids[order.index(axis)][:, 0].tolist() for axis in range(source.dim())]
-                if all(_repeats(picks) or len(_runs(picks)) <= _MOST_PIECES for picks in indices):
+                if all(_repeats(picks) or len(runs(picks)) <= _MOST_PIECES for picks in indices):
                     return indices, list(order)
     return None
 
@@ -87,17 +140,17 @@ def _shapes(source: Tensor, wanted: Tensor, coordinates: list[Tensor], order: tu
     return shapes
 
 
-def _runs(indices: list[int]) -> list[Run]:
-    runs: list[Run] = []
+def runs(indices: list[int]) -> list[Run]:
+    found: list[Run] = []
     for index in indices:
-        start, count, stride = runs[-1] if runs else (index + 1, 0, 0)
+        start, count, stride = found[-1] if found else (index + 1, 0, 0)
         if count == 1 and index >= start:
-            runs[-1] = start, 2, index - start
+            found[-1] = start, 2, index - start
         elif count > 1 and index == start + count * stride:
-            runs[-1] = start, count + 1, stride
+            found[-1] = start, count + 1, stride
         else:
-            runs.append((index, 1, 1))
-    return runs
+            found.append((index, 1, 1))
+    return found
 
 
 def _repeats(indices: list[int]) -> int:
@@ -124,7 +177,7 @@ def _pick(build: Builder, sources: list[Node], axis: int, indices: list[int]) ->
     starts = list(itertools.accumulate((graphs.shape(x)[axis] for x in sources), initial=0))
     pieces = []
     for at, group in itertools.groupby(indices, lambda index: sum(index >= start for start in starts) - 1):
-        for start, count, stride in _runs([index - starts[at] for index in group]):
+        for start, count, stride in runs([index - starts[at] for index in group]):
             piece = sources[at]
             if (start, count if stride else 1) != (0, graphs.shape(piece)[axis]):
                 piece = build(aten.slice.Tensor, piece, axis, start, start + (count - 1) * stride + 1, stride or 1)

@@ -2,15 +2,18 @@
 
 ORDER = (
     # float
-    *("functionalize", "new-tensor", "large-mask", "same-padding", "computed-weight", "input-normalization"),
-    *("recurrent-layer", "embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
+    *("functionalize", "new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight"),
+    *("input-normalization", "recurrent-layer", "compound-operator", "indexed-write", "order-statistic", "grid-sample"),
+    *("pool-values", "dilated-pooling", "sliding-window"),
+    *("embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
     *("normalization", "compound-activation", "resize", "transposed-convolution"),
-    *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling", "scalar-select"),
+    *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling"),
+    *("integer-mask", "scalar-select"),
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
     # prepared and calibrated
     *("fixed-scale", "state-read", "fused-conversion", "small-values", "clamped-range"),
     *("range-margin", "steady-statistics", "input-grid", "small-factors", "state-range"),
     # converted, coded, edge and program
     *("requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels", "flatten-order"),
-    *("initial-state", "arena-packing"),
+    *("pool-indices", "initial-state", "arena-packing"),
 )

@@ -62,7 +62,7 @@ class ConvolutionLowering(Lowering):
             is_convolution = graphs.schema(layer) and "groups" in graphs.arguments(layer) and len(layer.users) == 1
             is_lowered = is_convolution and self.decomposition(layer, context)
             if is_lowered and not any(map(context.stays_float, (layer, norm))):
-                _fold_norm(norm, layer, Constants(module))
+                fold_norm(norm, layer, Constants(module))
         yield from super().apply(module, context)
 
 
@@ -106,7 +106,8 @@ def _clamp_before_moving(result: Node, made: list[Node]) -> None:
         Builder(clamp).replace(result)
 
 
-def _fold_norm(norm: Node, layer: Node, constants: Constants) -> None:
+def fold_norm(norm: Node, layer: Node, constants: Constants) -> None:
+    """Moves a batch norm into the weights of the layer before it, if all of those are constants."""
     given, affine = graphs.arguments(layer), patterns.frozen_norm(norm, constants)
     if not affine or any(x not in constants for x in layer.all_input_nodes[1:]):
         return
@@ -115,4 +116,4 @@ def _fold_norm(norm: Node, layer: Node, constants: Constants) -> None:
     weight = products.as_weight(layer, matrices, weight)
     bias = constants[given["bias"]] if given["bias"] else torch.zeros_like(gain)
     graphs.set_arguments(layer, weight=build.constant(weight), bias=build.constant(bias * gain + offset))
-    Builder(norm).replace(layer)
+    Builder(norm).replace(layer if isinstance(graphs.value(norm), torch.Tensor) else [layer])

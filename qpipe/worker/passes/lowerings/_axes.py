@@ -55,6 +55,12 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
     return permuted(x, order)
 
 
+def around(x: Tensor, axis: int) -> tuple[Tensor, int]:
+    """Merges the axes on either side of one, if there are more than integer kernels take, and gives its new place."""
+    axis %= x.dim()
+    return (x, axis) if x.dim() <= 4 else (x.reshape(math.prod(x.shape[:axis]), x.shape[axis], -1), 1)
+
+
 def as_rows(x: Tensor, axes: Axes) -> Tensor:
     """Makes a matrix whose rows hold the elements along these axes."""
     along = listed(x, axes)
@@ -91,19 +97,29 @@ def by_channel(x: Tensor, gain: Tensor, offset: Tensor | None = None) -> Tensor:
     return reshaped(functional.conv2d(image, gain.reshape(-1, 1, 1, 1), offset, groups=x.shape[1]), x.shape)
 
 
+def as_numbers(mask: Tensor) -> Tensor:
+    """Selects between one and zero, which unlike a cast can be done on codes."""
+    return torch.where(mask, torch.ones([1] * mask.dim()), torch.zeros([1] * mask.dim()))
+
+
+def require_small(rows: int, columns: int) -> None:
+    if rows * columns > _LARGEST_MATRIX:
+        raise Refused(f"it would take a matrix of {rows:,} by {columns:,}")
+
+
 def identity(size: int, results: int) -> Tensor:
     """Makes an identity matrix, on which a linear operator gives its own matrix, transposed."""
-    if size * max(size, results) > _LARGEST_MATRIX:
-        raise Refused(f"it would take a matrix of {results:,} by {size:,}")
+    require_small(max(size, results), size)
     return torch.eye(size)
 
 
 def multiplied(x: Tensor, axis: int, matrix: Tensor) -> Tensor:
     """Multiplies each line along an axis by a matrix. A sparse one is cut into blocks that leave out its zeros."""
-    if torch.equal(matrix, torch.eye(x.shape[axis])):
+    if len(matrix) == x.shape[axis] and torch.equal(matrix, torch.eye(len(matrix))):
         return x
     blocks = matrix.chunk(min(_MOST_BLOCKS, math.ceil(matrix.shape[1] / _BLOCK)))
-    spans = [(int(used.min()), int(used.max()) + 1) for used in (block.any(0).nonzero() for block in blocks)]
+    used = (block.any(0).nonzero() for block in blocks)
+    spans = [(int(columns.min()), int(columns.max()) + 1) if len(columns) else (0, 1) for columns in used]
     pairs, lines = list(zip(blocks, spans, strict=True)), moved(x, axis, -1)
     if 2 * sum(len(block) * (end - start) for block, (start, end) in pairs) > matrix.numel():
         return moved(functional.linear(lines, matrix), -1, axis)

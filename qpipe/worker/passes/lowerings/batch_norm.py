@@ -4,8 +4,9 @@ import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir import graphs, patterns, products
 from qpipe.worker.ir.rewrite import Builder, Constants
+from qpipe.worker.passes.lowering import fold_norm
 
 aten = torch.ops.aten
 
@@ -18,6 +19,7 @@ class BatchNorm(Fix):
 
     The quantizer also folds a norm into a convolution that has other readers, such as a skip connection, and they then
     get the normalized values. Such a norm is rewritten on XNNPACK too, and where the spec keeps it in float.
+    The quantizer fails to fold one into a grouped transposed convolution, so this fix does that.
     """
 
     name = "batch-norm"
@@ -31,6 +33,10 @@ class BatchNorm(Fix):
         constants = Constants(module)
         for node in norms:
             source, frozen = graphs.source(node), patterns.frozen_norm(node, constants)
+            if frozen and _folds(source) and _is_grouped_and_transposed(source):
+                yield node
+                fold_norm(node, source, constants)
+                continue
             is_at_risk = _would_be_misfolded(source)
             if _folds(source) or (context.target.takes_float and not is_at_risk):
                 continue
@@ -49,6 +55,10 @@ class BatchNorm(Fix):
 
 def _folds(source: Node) -> bool:
     return len(source.users) == 1 and patterns.takes_a_norm_in(source) and not graphs.is_call(source, "conv3d")
+
+
+def _is_grouped_and_transposed(layer: Node) -> bool:
+    return products.output_axis(layer) == 1 and products.groups(layer) > 1
 
 
 def _would_be_misfolded(source: Node) -> bool:

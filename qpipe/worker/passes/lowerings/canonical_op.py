@@ -1,4 +1,5 @@
-from collections.abc import Iterator
+import itertools
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ _FALL_APART = (
     aten.unfold_copy.default,
 )
 """These are annotated, but lowering splits them into parts that are not, or that an NPU does not have."""
+_SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split", "unbind", "unsafe_chunk", "unsafe_split")
 _UNSHARED = ("moveaxis", "movedim")
 """Arm's quantizer gives their results a range of their own, and its lowering leaves their codes as they are."""
 
@@ -42,22 +44,29 @@ class CanonicalOp(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
         fixed, hopeless = graphs.constants(module), set[Any]()
         pending = [node for node in graphs.calls(module) if node not in fixed]
+        assembled: list[Node] = []
         while pending:
             node = pending.pop(0)
-            if not _is_candidate(node, context) or node.target in hopeless:
+            if not _is_candidate(node, context, fixed) or node.target in hopeless:
                 continue
             build = Builder(node)
             if (result := _rewritten(node, build, context)) is None:
                 yield Declined(node, "it has no equivalent in operators that the quantizer knows")
-                hopeless |= set() if graphs.moves_data(node) or graphs.is_call(node, *_NOTHING) else {node.target}
+                hopeless |= set() if _moves(node) or graphs.is_call(node, *_NOTHING) else {node.target}
                 continue
             if node.users or not graphs.is_call(node, "assert_tensor_metadata"):
                 yield node
+            assembled += build.made if graphs.is_call(node, "slice_scatter", "select_scatter") else []
             build.replace(result)
             pending[:0] = build.made
+        moves.forward_slices(module, assembled)
 
 
-def _is_candidate(node: Node, context: Context) -> bool:
+def _moves(node: Node) -> bool:
+    return graphs.moves_data(node) or moves.places_values(node)
+
+
+def _is_candidate(node: Node, context: Context, fixed: Container[Node]) -> bool:
     if qdq.is_conversion(node) or graphs.is_call(node, "where", "masked_fill"):  # `scalar-select` has the latter two
         return False
     if not (node.all_input_nodes and graphs.schema(node) and graphs.is_float(graphs.source(node))):
@@ -68,8 +77,11 @@ def _is_candidate(node: Node, context: Context) -> bool:
         return True
     if context.target.takes_float:  # then only these cost it anything
         return node.target not in context.annotated and bool(
-            graphs.clamp_bounds(node) or _threshold_bounds(node) or graphs.is_call(node, "detach", "alias")
+            graphs.clamp_bounds(node) or _threshold_bounds(node) or graphs.is_call(node, "detach", "alias", *_SPLITS)
         )
+    if moves.places_values(node):
+        indices = [x for x in node.all_input_nodes if not graphs.is_float(x)]
+        return graphs.mutates(node) or all(x in fixed or x.op == "get_attr" for x in indices)
     padded_otherwise = min(graphs.arguments(node)["pad"]) < 0 if is_constant_pad(node) else graphs.is_call(node, "pad")
     refused = graphs.moves_data(node) and graphs.is_call(node, *context.target.lacks)
     return (
@@ -107,13 +119,15 @@ def _rewritten(node: Node, build: Builder, context: Context) -> Any:
         functional = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
         is_replaceable = functional not in (None, node.target) and not any(user > node for user in source.users)
         return build(functional, *node.args, **node.kwargs) if is_replaceable else None
+    if graphs.is_call(node, *_SPLITS) and context.target.takes_float:
+        return _sliced(node, build)
     if is_constant_pad(node):
         return _cropped(node, build)
     if graphs.is_call(node, "fill") and all(x is source or x.op == "get_attr" for x in node.all_input_nodes):
         fill: Any = node.args[1]
         number = graphs.attribute(build.module, fill) if isinstance(fill, Node) else fill
         return build.constant(torch.full(graphs.shape(node), float(number)))
-    return _as_torch_has_it(node, build, context) or (moves.spell_out(node, build) if graphs.moves_data(node) else None)
+    return _as_torch_has_it(node, build, context) or (moves.spell_out(node, build) if _moves(node) else None)
 
 
 def _does_nothing(node: Node) -> bool:
@@ -125,6 +139,19 @@ def _does_nothing(node: Node) -> bool:
 def _threshold_bounds(node: Node) -> tuple[float, float] | None:
     given = graphs.arguments(node) if graphs.is_call(node, "threshold") else None
     return (float(given["value"]), graphs.INFINITY) if given and given["threshold"] == given["value"] else None
+
+
+def _sliced(node: Node, build: Builder) -> list[Node] | None:
+    """Turns a split into slices, if its axis has a fixed size."""
+    source, axis = graphs.source(node), graphs.arguments(node)["dim"]
+    parts, is_unbound = graphs.value(node), graphs.is_call(node, "unbind")
+    lengths = [1 if is_unbound else part.shape[axis] for part in parts]
+    needed = graphs.shape(source) if is_unbound else lengths
+    if not all(isinstance(x, int) and x for x in needed) or sum(lengths) != graphs.shape(source)[axis]:
+        return None
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    slices = [build(aten.slice.Tensor, source, axis % len(graphs.shape(source)), *pair) for pair in bounds]
+    return [build.reshape(x, part.shape) for x, part in zip(slices, parts, strict=True)] if is_unbound else slices
 
 
 def _cropped(node: Node, build: Builder) -> Node:

@@ -3,19 +3,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
-from qpipe.facts.operators import CHOICES, COMPARISONS
+from qpipe.facts.operators import CHOICES, COMPARISONS, PICKS
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs, origins, qdq
-from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.ir import graphs, moves, origins, patterns, qdq
+from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
 _ALWAYS_ON_CPU = ("argmin", "topk")
+_AFTER_A_CHOICE = ("slice", "select", "reshape", "view", "flatten", "squeeze", "unsqueeze", "expand", "permute")
 
 
 class ChoiceOnCodes(Fix):
-    """Runs `argmax`, `topk`, a comparison or a lookup of rows on the quantized integers, where only the CPU has it.
+    """Runs `argmax`, `topk`, a comparison or an access by index on the quantized integers, where only the CPU has it.
 
     Quantizing keeps the order of values, so the result is the same, and firmware needs no float kernel for it. A number
     that a tensor is compared with is quantized too; ExecuTorch's Cortex-M backend would leave it as it is.
@@ -28,9 +29,13 @@ class ChoiceOnCodes(Fix):
     satisfies = "cpu-fallback"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
-        for node in graphs.calls(module, *(CHOICES if context.target.chooses_on_cpu else _ALWAYS_ON_CPU)):
-            source = graphs.source(node)
-            if not (qdq.is_dequantize(source) and qdq.has_encoding(source)) or context.stays_float(node):
+        names = CHOICES if context.target.chooses_on_cpu else _ALWAYS_ON_CPU
+        picks = PICKS if "where" in context.target.lacks else ()
+        for node in graphs.calls(module, *names, *picks):
+            source = next(filter(graphs.is_float, node.all_input_nodes), None)
+            if not (source and qdq.is_dequantize(source) and qdq.has_encoding(source)) or context.stays_float(node):
+                continue
+            if graphs.is_call(node, *PICKS) and not _only_picks(node):
                 continue
             build = Builder(node)
             if origins.op_name(node) in COMPARISONS:
@@ -40,13 +45,30 @@ class ChoiceOnCodes(Fix):
             if result:
                 yield node
                 build.replace(result)
-                for values in filter(qdq.is_dequantize, build.made):
-                    _give_out_directly(values)
+                for values in list(filter(qdq.is_dequantize, build.made)):
+                    _hoist(graphs.source(values), module)
+                    _keep_codes(values)
+
+
+def _only_picks(node: Node) -> bool:
+    is_a_write = graphs.is_call(node, "index_put", "index_copy")
+    return patterns.is_annotated(node) and not graphs.mutates(node) and (not is_a_write or moves.places_values(node))
 
 
 def _is_within_a_table(mask: Node) -> bool:
     """The quantizer has not seen a comparison that is part of a lookup table, and so has left no mark on it."""
     return "custom" not in mask.meta
+
+
+def _keep_codes(values: Node) -> None:
+    """Puts a DQ after the data movement that follows it, which the quantizers leave in float behind a `topk`."""
+    for move in list(values.users):
+        if graphs.is_call(move, *_AFTER_A_CHOICE) and not patterns.is_annotated(move):
+            build = Builder(move)
+            codes = build(move.target, graphs.source(values), *move.args[1:], **move.kwargs)
+            build.replace(moved := build.dequantize(codes, qdq.encoding(values)))
+            _keep_codes(moved)
+    _give_out_directly(values)
 
 
 def _give_out_directly(values: Node) -> None:
@@ -56,10 +78,28 @@ def _give_out_directly(values: Node) -> None:
             values.graph.output_node().replace_input_with(rounded, values)
 
 
+def _hoist(codes: Node, module: GraphModule) -> None:
+    """Moves what depends on integer inputs alone to the start, where it does not cut a delegate's partition in two."""
+    needed = sorted(node for node in graphs.reachable(codes, lambda x: x.all_input_nodes) if node.op != "placeholder")
+    written = graphs.written_buffers(module)
+    if any(graphs.is_float(x) or graphs.mutates(x) or x.target in written or qdq.is_conversion(x) for x in needed):
+        return
+    start = module.graph.find_nodes(op="placeholder")[-1]
+    for node in reversed(needed):
+        if start.next is not node:
+            start.append(node)
+    for node in (x for x in needed if graphs.is_call(x, "full", "arange")):  # each would be a partition of its own
+        build = Builder(node)
+        build.replace(build.constant(Constants(module)[node]))
+
+
 def _picked(node: Node, build: Builder) -> Any:
-    source = graphs.source(node)
-    encoding = qdq.encoding(source)
-    result = build(node.target, graphs.source(source), *node.args[1:], **node.kwargs)
+    operands = list(filter(graphs.is_float, node.all_input_nodes))
+    encodings = {qdq.encoding(x) if qdq.is_dequantize(x) and qdq.has_encoding(x) else None for x in operands}
+    if len(encodings) > 1 or not (encoding := encodings.pop()):
+        return None
+    args, kwargs = map_arg((node.args, node.kwargs), lambda x: graphs.source(x) if x in operands else x)
+    result = build(node.target, *args, **kwargs)
     if graphs.is_call(node, "topk"):
         return [build.dequantize(build(operator.getitem, result, 0), encoding), build(operator.getitem, result, 1)]
     return build.dequantize(result, encoding) if graphs.is_float(node) else result

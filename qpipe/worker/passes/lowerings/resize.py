@@ -61,6 +61,8 @@ class Resize(Lowering):
         before, after = graphs.shape(given["input"]), graphs.shape(node)
         scales = given["scale_factors"] or [None] * (len(before) - 2)
         axes = [ResizedAxis(index, before[index], after[index], scale) for index, scale in enumerate(scales, 2)]
+        if all(axis.factor == 1 for axis in axes):
+            return lambda x: x
         if not lacks(node, context) and _is_taken(kind, axes, before[0], context):
             return None
         if "nearest" in kind:

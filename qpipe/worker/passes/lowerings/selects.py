@@ -1,7 +1,7 @@
 """Lowers `where`, `masked_fill` and masks to what the target has in integers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -9,15 +9,52 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.operators import COMPARISONS
 from qpipe.fixes import Context, Declined, Fix
-from qpipe.worker.ir import graphs, origins, pointwise
+from qpipe.worker.ir import eager, graphs, origins, pointwise
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
+_AS_NUMBERS = ("to", "type_as", "mul", "add", "sub", "rsub")
+_INTEGERS = (torch.int32, torch.int64)
 _NOT = ("logical_not", "bitwise_not", "invert")
 _JOINS = {
     **dict.fromkeys(("logical_and", "bitwise_and", "and"), aten.minimum.default),
     **dict.fromkeys(("logical_or", "bitwise_or", "or"), aten.maximum.default),
 }
+
+
+class IntegerMask(Fix):
+    """Turns an integer tensor of zeros and ones into a mask, where it is used as a real number, as in `x * valid`.
+
+    Casting it would take a float kernel. Any larger value counts as one, as it would in the calibrated range.
+    """
+
+    name = "integer-mask"
+    kind = "lowering"
+    requires = ("integer-only",)
+    satisfies = "cpu-fallback"
+    exact = False
+
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        fixed = graphs.constants(module)
+        uses = [
+            (node, operand)
+            for node in graphs.calls(module, *_AS_NUMBERS)
+            for operand in node.all_input_nodes
+            if graphs.is_float(node) and not context.stays_float(node) and operand not in fixed
+            if getattr(graphs.value(operand), "dtype", None) in _INTEGERS and not _depends_on_state(operand, fixed)
+        ]
+        if not uses:
+            return
+        results = zip(*eager.run(eager.revealing(module, [x for _, x in uses]), context.samples()), strict=True)
+        for (node, operand), values in zip(uses, results, strict=True):
+            if set(torch.cat([x.unique() for x in values]).tolist()) == {0, 1}:
+                yield node
+                node.replace_input_with(operand, Builder(node)(aten.gt.Scalar, operand, 0))
+
+
+def _depends_on_state(node: Node, fixed: Container[Node]) -> bool:
+    """A counter may go on to values that the samples never reach."""
+    return any(x.op == "get_attr" and x not in fixed for x in graphs.reachable(node, lambda x: x.all_input_nodes))
 
 
 class ScalarSelect(Fix):
@@ -64,7 +101,8 @@ class TensorSelect(Fix):
 
     Two tensors are compared by the sign of their difference, which takes a lookup table. The Ethos-U55 and U65 need all
     of that, since they can neither compare nor select. Other targets need it for a mask that is used as a number. A
-    choice that depends on one tensor alone is left to be one table.
+    choice that depends on one tensor alone is left to be one table. A mask that is an input, or that comes from
+    integers, picks between the codes of zero and one.
     """
 
     name = "tensor-select"
@@ -83,53 +121,74 @@ class TensorSelect(Fix):
             assert mask
             if node in tabled or node in constants or context.stays_float(node):
                 continue
-            if (number := _as_number(mask, build := Builder(node), constants)) is None:
-                yield Declined(node, "its mask does not come from comparing real values")
-            elif any(isinstance(x, float) and abs(x) == graphs.INFINITY for x in node.args):
+            if _is_between_constants(node, constants) and not _compares_reals(mask):
+                continue  # `choice-on-codes` has this
+            if any(isinstance(x, float) and abs(x) == graphs.INFINITY for x in node.args):
                 yield Declined(node, "an infinity has no code")
             else:
                 yield node
-                _use(number, mask, build)
+                _use(mask, Builder(node), constants)
 
 
 def _mask(node: Node, context: Context) -> Node | None:
     is_choice = graphs.is_call(node, "where", "masked_fill") and "where" in context.target.lacks
-    if not (is_choice or graphs.is_call(node, "to", "type_as", "mul", "add", "sub")):
+    if not (is_choice or graphs.is_call(node, *_AS_NUMBERS)):
         return None
     return next((x for x in node.all_input_nodes if graphs.value(x).dtype == torch.bool), None)
 
 
-def _as_number(mask: Node, build: Builder, constants: Constants) -> Node | None:
+def _is_between_constants(node: Node, constants: Constants) -> bool:
+    return graphs.is_call(node, "where") and all(isinstance(x, Node) and x in constants for x in node.args[1:])
+
+
+def _compares_reals(mask: Node) -> bool:
+    if graphs.is_call(mask, *_NOT, *_JOINS):
+        return any(map(_compares_reals, mask.all_input_nodes))
+    return graphs.is_call(mask, *COMPARISONS) and graphs.is_float(graphs.source(mask))
+
+
+def _as_number(mask: Node, build: Builder, constants: Constants, where: bool = True) -> Node:
+    """Gives a tensor that is one where the mask has a given value, and zero elsewhere."""
     if mask in constants:
-        return build.constant(constants[mask].float())
-    if mask.op != "call_function":
-        return None
-    if (name := origins.op_name(mask)) in COMPARISONS and graphs.is_float(graphs.source(mask)):
+        return build.constant((constants[mask] == where).float())
+    if not _compares_reals(mask):
+        shape = [1] * len(graphs.shape(mask))
+        return build(aten.where.self, mask, *(build.constant(torch.full(shape, float(x))) for x in (where, not where)))
+    if (name := origins.op_name(mask)) in _NOT:
+        return _as_number(graphs.source(mask), build, constants, not where)
+    if name in _JOINS:
+        parts = [_as_number(x, build, constants) for x in mask.all_input_nodes]
+        number = build(_JOINS[name], parts[0], parts[-1])
+    else:
         left, right = mask.args
         if isinstance(right, Node):
             left, right = build(aten.sub.Tensor, left, right), 0.0
-        return build(aten.to.dtype, build(getattr(aten, name).Scalar, left, right), torch.float32)
-    if name not in (*_NOT, *_JOINS):
-        return None
-    parts = [_as_number(x, build, constants) for x in mask.all_input_nodes]
-    if None in parts:
-        return None
-    return build(aten.rsub.Scalar, parts[0], 1.0) if name in _NOT else build(_JOINS[name], parts[0], parts[-1])
+        number = build(aten.to.dtype, build(getattr(aten, name).Scalar, left, right), torch.float32)
+    return number if where else build(aten.rsub.Scalar, number, 1.0)
 
 
-def _use(number: Node, mask: Node, build: Builder) -> None:
+def _is_zero(operand: Any, constants: Constants) -> bool:
+    return (operand in constants and not constants[operand].any()) if isinstance(operand, Node) else not operand
+
+
+def _use(mask: Node, build: Builder, constants: Constants) -> None:
     node = build.node
     operands: Any = node.args
     if graphs.is_call(node, "to", "type_as"):
-        build.replace(number)
+        build.replace(_as_number(mask, build, constants))
     elif graphs.is_call(node, "where", "masked_fill"):
         chosen, other = operands[1:] if graphs.is_call(node, "where") else (operands[2], operands[0])
-        weighted = (number, chosen), (build(aten.rsub.Scalar, number, 1.0), other)
-        terms = [build(aten.mul.Tensor, share, x) for share, x in weighted if isinstance(x, Node) or x]
-        result = build(aten.add.Tensor, *terms) if len(terms) == 2 else terms[0]
+        share = _as_number(mask, build, constants, where=not _is_zero(chosen, constants))
+        if _is_zero(chosen, constants):
+            result = build(aten.mul.Tensor, share, other)
+        else:
+            result = build(aten.mul.Tensor, share, chosen)
+            if not _is_zero(other, constants):
+                rest = build(aten.mul.Tensor, build(aten.rsub.Scalar, share, 1.0), other)
+                result = build(aten.add.Tensor, result, rest)
         is_whole = graphs.shape(result) == graphs.shape(node)
         build.replace(result if is_whole else build(aten.expand.default, result, graphs.shape(node)))
     else:
-        node.replace_input_with(mask, number)
+        node.replace_input_with(mask, _as_number(mask, build, constants))
     for assertion in [user for user in mask.users if graphs.is_call(user, "assert_tensor_metadata")]:
         node.graph.erase_node(assertion)

@@ -1,3 +1,11 @@
 """Holds the passes for every target whose delegate takes TOSA graphs."""
 
-ORDER = "token-scales", "negation-scale", "steep-table", "tosa-table", "float-boundary", "selected-table"
+ORDER = (
+    "token-scales",
+    "negation-scale",
+    "idle-partition",
+    "steep-table",
+    "tosa-table",
+    "float-boundary",
+    "selected-table",
+)
