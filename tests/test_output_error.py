@@ -65,7 +65,7 @@ def test_the_repair_serves_a_layout_and_the_c_interface(build):
         slow("landmarks", {"fixes": "none"}, "the column output[:, 40]", '"output-scales"'),
         slow("joint_angles", {"quantizer": {"io": "int8"}}, "the column output[:, 0:6]", "make the output float"),
         slow("rectified_forecast", {"quantizer": {"io": "int8"}}, "the column output[:, ", "make the output float"),
-        slow("hidden_offset", {}, "the column output[:, ", "a16w8"),
+        slow("hidden_offset", {"quantizer": "a8w8"}, "the column output[:, ", "a16w8"),
     ],
 )
 def test_what_cannot_be_repaired_is_refused_by_name(build, model, keys, message, hint):

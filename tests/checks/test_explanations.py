@@ -74,7 +74,7 @@ def test_only_a_reported_failure_pays_for_its_explanation(spec, own_cache):
 
 
 @pytest.mark.parametrize(
-    ("target", "budget"), [(M55, "total_ram"), ({"name": "cortex-m4", "runtime": "standalone"}, "ram")]
+    ("target", "budget"), [(U55, "ram"), (M55, "total_ram"), ({"name": "cortex-m4", "runtime": "standalone"}, "ram")]
 )
 def test_too_much_ram_names_the_peak_and_what_is_alive(build, target, budget):
     report = build("lossy:bottleneck", target, verify="off", checks={"budget": {budget: 100}}, quantizer={"io": "int8"})
