@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from qpipe.worker.analysis.widening import Operand, order
+from qpipe.worker.analysis.widening import NarrowOperand, order
 
 
 def read_by(reader, noise, maker=None, conversion=2):
     needs = (maker,) if maker else ()
-    return Operand(needs, {(*needs, reader): noise}, (reader,), conversion)
+    return NarrowOperand(needs, {(*needs, reader): noise}, (reader,), conversion)
 
 
 def calls(steps):

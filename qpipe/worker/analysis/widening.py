@@ -15,7 +15,7 @@ Call = TypeVar("Call")
 
 
 @dataclass(frozen=True, eq=False)
-class Operand(Generic[Call]):
+class NarrowOperand(Generic[Call]):
     """Describes a tensor that has 8 bits."""
 
     needs: tuple[Call, ...]
@@ -46,7 +46,7 @@ class WideningStep(Generic[Call]):
     """So many tensors have 16 bits after it."""
 
 
-def order(operands: list[Operand[Call]], work: Mapping[Call, float]) -> list[WideningStep[Call]]:
+def order(operands: list[NarrowOperand[Call]], work: Mapping[Call, float]) -> list[WideningStep[Call]]:
     """Lists steps that each make the program more accurate and dearer. `work` is what widening a call adds."""
     greedy = list(_greedy(operands, work))
     totals = list(itertools.accumulate(added for _, _, added in greedy))
@@ -61,17 +61,19 @@ def order(operands: list[Operand[Call]], work: Mapping[Call, float]) -> list[Wid
     return steps
 
 
-def _greedy(operands: list[Operand[Call]], work: Mapping[Call, float]) -> Iterator[tuple[list[Call], float, float]]:
+def _greedy(
+    operands: list[NarrowOperand[Call]], work: Mapping[Call, float]
+) -> Iterator[tuple[list[Call], float, float]]:
     """Yields the best calls to widen next, with the noise that they remove and the work that they add."""
-    around, wide = defaultdict[Call | None, list[Operand[Call]]](list), set[Call]()
+    around, wide = defaultdict[Call | None, list[NarrowOperand[Call]]](list), set[Call]()
     for operand in operands:
         for call in dict.fromkeys(itertools.chain(operand.needs, operand.readers, *operand.noises)):
             around[call].append(operand)
 
-    def near(calls: Iterable[Call]) -> list[Operand[Call]]:
+    def near(calls: Iterable[Call]) -> list[NarrowOperand[Call]]:
         return list(dict.fromkeys(operand for call in calls for operand in around[call]))
 
-    def moves(operand: Operand[Call]) -> list[tuple[Call, ...]]:
+    def moves(operand: NarrowOperand[Call]) -> list[tuple[Call, ...]]:
         """Gives the calls for each of its readings alone, and those for all of them."""
         return [*operand.noises, tuple(dict.fromkeys(itertools.chain(*operand.noises)))]
 
@@ -81,7 +83,7 @@ def _greedy(operands: list[Operand[Call]], work: Mapping[Call, float]) -> Iterat
         return removed, sum(work[x] for x in new) + sum(x.work(after) - x.work(wide) for x in near(new))
 
     effects = {move: effect(move) for operand in operands for move in moves(operand)}
-    touching = defaultdict[Operand[Call], list[tuple[Call, ...]]](list)
+    touching = defaultdict[NarrowOperand[Call], list[tuple[Call, ...]]](list)
     for move in effects:
         for operand in near(move):
             touching[operand].append(move)

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts import Origin
 from qpipe.worker.analysis.ranking import Reading
-from qpipe.worker.analysis.widening import Operand
+from qpipe.worker.analysis.widening import NarrowOperand
 from qpipe.worker.ir import eager, graphs, origins, products, sizes
 from qpipe.worker.quantize import clusters, observers, unfolded
 from qpipe.worker.quantize.clusters import Cluster
@@ -48,13 +48,13 @@ class Operands:
         found = {reading: x.rounding.rounding for x in self._clusters for reading in x.readings}
         return {reading: tap for reading, tap in found.items() if not _overwrites(*reading)} | self._constants
 
-    def described(self, noises: Mapping[Reading, float]) -> list[Operand[Origin]]:
+    def described(self, noises: Mapping[Reading, float]) -> list[NarrowOperand[Origin]]:
         """Describes those that can be widened."""
         found = [self._tensor(x, noises) for x in self._clusters if x.rounding.dtype == torch.int8]
         constants = [(self._free(call), noises[operand, call]) for operand, call in self._constants]
-        return [*filter(None, found), *(Operand((), {(x,): noise}, (), 0) for x, noise in constants if x)]
+        return [*filter(None, found), *(NarrowOperand((), {(x,): noise}, (), 0) for x, noise in constants if x)]
 
-    def _tensor(self, cluster: Cluster, noises: Mapping[Reading, float]) -> Operand[Origin] | None:
+    def _tensor(self, cluster: Cluster, noises: Mapping[Reading, float]) -> NarrowOperand[Origin] | None:
         makers = [x for x in cluster.makers if x.op == "call_function"]
         needs = self._all_free(
             [*(x for x in makers if not clusters.writes_any_width(x)), *filter(clusters.selects, cluster.inside)]
@@ -69,7 +69,7 @@ class Operands:
             if calls := self._all_free([reader] if is_integer else makers):
                 own[tuple(dict.fromkeys((*needs, *calls)))] += noises.get(reading, 0)
             readers += [self._free(reader)] if is_integer else []
-        return Operand(
+        return NarrowOperand(
             needs, own, tuple(readers), _CONVERSION * _PRODUCTS_FOR_AN_ELEMENT * _elements(cluster.places[0])
         )
 
