@@ -23,7 +23,7 @@ OTHER_MEANINGS = {
     # A point of the build.
     *((file, "tosa") for file in ("fixes/__init__.py", "fixes/catalog.py", "pipeline/steps.py")),
     *((file, "tosa") for file in ("worker/passes/graph.py", "worker/steps/lower.py")),
-    ("spec/target_section.py", "standalone"),  # a runtime
+    *((file, "standalone") for file in ("spec/target_section.py", "cli/init.py", "outputs/lock_file.py")),  # a runtime
     ("host/doctor.py", "vgf"),  # an extra of the package
 }
 

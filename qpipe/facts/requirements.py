@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from qpipe import targets
 from qpipe.facts.program import Instruction, Method, ProgramFacts
 from qpipe.targets import releases
 
@@ -16,15 +17,6 @@ NEW_KERNELS: dict[Release, tuple[str, ...]] = {
         *("aten::bucketize.Scalar_out", "aten::bucketize.Tensor_out"),
     ),
 }
-NEW_ARGUMENTS: dict[str, dict[str, releases.Release]] = {
-    "quantized_add": {"activation_min": (1, 3), "activation_max": (1, 3)},
-    "quantized_avg_pool2d": {"scratch": (1, 4), "ceil_mode": (1, 5)},
-    "quantized_batch_matmul": {"scratch": (1, 4)},
-    "quantized_conv2d": {"scratch": (1, 4)},
-    "quantized_depthwise_conv2d": {"scratch": (1, 4)},
-    "quantized_transpose_conv2d": {"scratch": (1, 4), "output_scratch": (1, 4)},
-}
-"""Cortex-M's kernels gained these. A call with one fails on earlier releases, and a call without it on the others."""
 UNSIGNED_INPUT = "a uint8 input of the NPU"
 
 
@@ -55,8 +47,8 @@ def too_new(program: ProgramFacts) -> tuple[Release, str] | None:
 
 
 def _new_arguments(call: Instruction) -> Iterator[tuple[str, Release, bool]]:
-    if call.namespace == "cortex_m" and call.tensors:
-        for argument, release in NEW_ARGUMENTS.get(call.name, {}).items():
+    if call.tensors and (library := targets.kernel_library(call.op)):
+        for argument, release in library.new_arguments.get(call.name, {}).items():
             yield argument, release, argument in call.tensors or argument in call.options
 
 

@@ -140,6 +140,8 @@ class KernelLibrary:
     takes_codes: bool = False
     flash_bytes: Mapping[str, CodeSize] = field(default_factory=dict, hash=False)
     """A kernel, such as `add.out`, adds this to firmware that has no other. One that is not listed gets the median."""
+    new_arguments: Mapping[str, Mapping[str, tuple[int, int]]] = field(default_factory=dict, hash=False)
+    """A kernel gained these with a release. A call with one fails before that, and a call without it from then on."""
 
     def has(self, op: str) -> bool:
         return op.startswith(f"{self.namespace}::")

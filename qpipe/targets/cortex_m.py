@@ -39,6 +39,14 @@ CMSIS_NN = KernelLibrary(
     "backends/cortex_m/ops/operators.yaml",
     "qpipe.worker.backends.cortex_m.kernels:Cmsis",
     takes_codes=True,
+    new_arguments={
+        "quantized_add": {"activation_min": (1, 3), "activation_max": (1, 3)},
+        "quantized_avg_pool2d": {"scratch": (1, 4), "ceil_mode": (1, 5)},
+        "quantized_batch_matmul": {"scratch": (1, 4)},
+        "quantized_conv2d": {"scratch": (1, 4)},
+        "quantized_depthwise_conv2d": {"scratch": (1, 4)},
+        "quantized_transpose_conv2d": {"scratch": (1, 4), "output_scratch": (1, 4)},
+    },
     flash_bytes=_FLASH | {name.replace("_nhwc", ""): sizes for name, sizes in _FLASH.items()},
 )
 

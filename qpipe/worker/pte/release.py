@@ -3,6 +3,7 @@
 This is no check, so no `severity` turns it off, and a search never sees the figures of such a program.
 """
 
+from qpipe import targets
 from qpipe.errors import StageError, listing
 from qpipe.facts import Origin, requirements
 from qpipe.facts.model import LowerFacts
@@ -42,14 +43,15 @@ def _layer(origin: Origin) -> str:
 
 
 def _remedies(feature: str, call: Instruction, target: Capabilities) -> list[str]:
+    takes_codes = bool((library := targets.kernel_library(call.op)) and library.takes_codes)
     if feature == requirements.UNSIGNED_INPUT:
         own = "give the input the type int8"
     elif call.name.endswith("_nhwc"):
         own = 'leave the fixes "older-kernels" and "older-signatures" on'
-    elif call.namespace == "cortex_m":
+    elif takes_codes:
         own = "keep that layer in float with a quantizer override"
     else:
         own = "replace that operator in the model"
     # What only a new portable kernel can do is beyond the standalone generator too.
-    is_within_reach = "microcontroller" in target.features and call.namespace in ("cortex_m", "")
+    is_within_reach = "microcontroller" in target.features and (takes_codes or not call.namespace)
     return [own, *(["use `runtime: standalone`, which needs no ExecuTorch"] if is_within_reach else [])]

@@ -9,9 +9,9 @@ from executorch.exir import memory
 from executorch.exir.dialects._ops import ops
 from torch.fx import GraphModule, Node
 
-from qpipe.facts.requirements import NEW_ARGUMENTS
 from qpipe.fixes import Context, Fix, Repaired
 from qpipe.targets import releases
+from qpipe.targets.cortex_m import CMSIS_NN
 from qpipe.worker.backends.cortex_m import contract
 from qpipe.worker.backends.cortex_m.passes import _calls as calls
 from qpipe.worker.backends.cortex_m.passes import _padding as padding
@@ -45,8 +45,8 @@ class OlderKernels(Fix):
         for names, since, rewrite in (
             (padding.CONVOLUTIONS, contract.UNEVEN_PADDING, _padded_first),
             (("quantized_activation",), contract.NEW_KERNELS["quantized_activation"], indexed),
-            (pools, NEW_ARGUMENTS["quantized_avg_pool2d"]["scratch"], _convolved),
-            (("quantized_add",), NEW_ARGUMENTS["quantized_add"]["activation_min"], _clamped),
+            (pools, CMSIS_NN.new_arguments["quantized_avg_pool2d"]["scratch"], _convolved),
+            (("quantized_add",), CMSIS_NN.new_arguments["quantized_add"]["activation_min"], _clamped),
             (("pad",), contract.CHANNELS_LAST_PAD, _padded_in_order),
         ):
             for node in graphs.calls(module, *names) if names and not context.target.has_release(since) else ():

@@ -4,7 +4,6 @@ from typing import Any
 from executorch.exir import schema
 
 from qpipe.facts.program import Instruction
-from qpipe.facts.requirements import NEW_ARGUMENTS
 from qpipe.fixes import Context, Pass, Repaired
 from qpipe.targets import releases
 from qpipe.targets.cortex_m import CMSIS_NN
@@ -49,7 +48,7 @@ def _rewrite(plan: Any, call: Any, instruction: Instruction, release: Release, c
     """Leaves as it is whatever the release cannot express. The build then refuses that."""
     given, name = kernels.bind(instruction.op, call.args), instruction.name.removesuffix("_nhwc")
     assert given
-    for argument, since in NEW_ARGUMENTS.get(name, {}).items():
+    for argument, since in CMSIS_NN.new_arguments.get(name, {}).items():
         if since <= release:
             continue
         if argument in OLDER_DEFAULTS:
