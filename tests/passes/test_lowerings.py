@@ -365,11 +365,17 @@ def test_a_mask_that_shows_in_the_results_stays():
 def test_a_mask_from_integers_picks_between_constants():
     def masked(x):
         places = x.argmax(-1, True)
-        return x.masked_fill(places == 0, 0.0), torch.where((places > 2) & (x < 1), x, -x), x * ~(places < 3)
+        return x.masked_fill(places == 0, 0.0), torch.where((places > 2) & (x < 1), x, -x), x * (places[0] < 3)
 
     done = rewritten("tensor-select", model(masked), U55)
     assert all(x.op == "get_attr" for node in graphs.calls(done.module, "where") for x in node.args[1:])
     assert "masked_fill" not in done.after
+    assert_same_function(done.old_outputs, done.new_outputs)
+
+
+def test_a_new_tensor_that_is_squeezed_in_place_is_a_constant():
+    done = rewritten("new-tensor", model(lambda x: x + torch.ones(1, 6).squeeze_(0)), M55)
+    assert not any(map(graphs.mutates, graphs.calls(done.module)))
     assert_same_function(done.old_outputs, done.new_outputs)
 
 

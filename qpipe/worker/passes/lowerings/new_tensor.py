@@ -17,7 +17,8 @@ class NewTensor(Fix):
 
     What is built from such a tensor alone, like the mask of a Swin transformer, is then a constant, and is computed
     ahead of time. A `zeros_like` whose slices are written becomes a constant too, since a kernel would fill it with the
-    integer 0 and not with the zero point. So do indices that `forward` writes out with `torch.tensor`.
+    integer 0 and not with the zero point. So do indices that `forward` writes out with `torch.tensor`, and
+    a new tensor that is squeezed in place.
     """
 
     name = "new-tensor"
@@ -37,10 +38,20 @@ class NewTensor(Fix):
             yield node
             fill, build = graphs.arguments(node).get("fill_value", _BLANKS[op_name(node)]), Builder(node)
             build.replace(build.constant(torch.full(graphs.shape(node), fill, dtype=graphs.value(node).dtype)))
-        for node in graphs.calls(module, "detach"):  # export detaches a literal in place, which looks like a write
-            if graphs.mutates(node) and graphs.is_call(graphs.source(node), "lift_fresh") and not graphs.is_float(node):
-                yield node
-                Builder(node).replace(graphs.source(node))
+        for node in filter(_only_looks_written, graphs.calls(module, "detach", "squeeze", "unsqueeze")):
+            yield node
+            build = Builder(node)
+            build.replace(build.reshape(graphs.source(node), graphs.shape(node)))
+
+
+def _only_looks_written(node: Node) -> bool:
+    """Export detaches a literal in place, and `zeros(...).squeeze_(0)` changes no value either."""
+    source = graphs.source(node)
+    if not graphs.mutates(node) or len(source.users) > 1:
+        return False
+    if graphs.is_call(node, "detach"):
+        return graphs.is_call(source, "lift_fresh") and not graphs.is_float(node)
+    return source.op == "call_function" and not source.all_input_nodes
 
 
 def _is_a_canvas(node: Node) -> bool:
