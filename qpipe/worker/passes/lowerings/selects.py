@@ -15,6 +15,7 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 aten = torch.ops.aten
 _AS_NUMBERS = ("to", "type_as", "mul", "add", "sub", "rsub")
 _INTEGERS = (torch.int32, torch.int64)
+_VIEWS = ("unsqueeze", "squeeze", "view", "reshape", "expand", "slice", "select", "permute", "transpose")
 _NOT = ("logical_not", "bitwise_not", "invert")
 _JOINS = {
     **dict.fromkeys(("logical_and", "bitwise_and", "and"), aten.minimum.default),
@@ -152,7 +153,7 @@ def _as_number(mask: Node, build: Builder, constants: Constants, where: bool = T
     if mask in constants:
         return build.constant((constants[mask] == where).float())
     if not _compares_reals(mask):
-        shape = [1] * len(graphs.shape(mask))
+        mask, shape = _compared_first(mask, build), [1] * len(graphs.shape(mask))
         return build(aten.where.self, mask, *(build.constant(torch.full(shape, float(x))) for x in (where, not where)))
     if (name := origins.op_name(mask)) in _NOT:
         return _as_number(graphs.source(mask), build, constants, not where)
@@ -165,6 +166,22 @@ def _as_number(mask: Node, build: Builder, constants: Constants, where: bool = T
             left, right = build(aten.sub.Tensor, left, right), 0.0
         number = build(aten.to.dtype, build(getattr(aten, name).Scalar, left, right), torch.float32)
     return number if where else build(aten.rsub.Scalar, number, 1.0)
+
+
+def _compared_first(mask: Node, build: Builder) -> Node:
+    """Compares integers before they are moved. An NPU would move them, in a partition that the CPU has to wait for."""
+    if graphs.is_call(mask, *_NOT, *_JOINS, *_VIEWS) and not graphs.mutates(mask):
+        for part in mask.all_input_nodes:
+            mask.replace_input_with(part, _compared_first(part, Builder(mask)))
+    elif graphs.is_call(mask, "to") and graphs.value(graphs.source(mask)).dtype in _INTEGERS:
+        return _compared_first(build(aten.ne.Scalar, graphs.source(mask), 0), build)
+    is_with_a_number = graphs.is_call(mask, *COMPARISONS) and len(mask.all_input_nodes) == 1
+    if not (is_with_a_number and graphs.is_call(move := graphs.source(mask), *_VIEWS)) or graphs.mutates(move):
+        return mask
+    for assertion in [user for user in move.users if user not in graphs.users(move)]:
+        move.graph.erase_node(assertion)
+    compared = _compared_first(build(mask.target, graphs.source(move), *mask.args[1:]), build)
+    return build(move.target, compared, *move.args[1:], **move.kwargs)
 
 
 def _is_zero(operand: Any, constants: Constants) -> bool:
