@@ -161,15 +161,21 @@ def test_a_norm_of_uneven_tokens_is_the_same_function_of_even_ones(norm, snapsho
     assert result.golden == snapshot
 
 
-def test_a_loud_token_no_longer_spoils_the_others():
-    assert gain("token-scales", with_loud_token(nn.LayerNorm(64)), U55, scheme="a16w8") > 6
+@pytest.mark.parametrize("eps", [1e-5, 0.1])
+def test_a_loud_token_no_longer_spoils_the_others(eps):
+    assert gain("token-scales", with_loud_token(nn.LayerNorm(64, eps=eps)), U55, scheme="a16w8") > 6
 
 
-def test_even_tokens_8_bits_and_an_epsilon_that_matters_keep_the_plain_norm():
+def test_even_tokens_and_8_bits_keep_the_plain_norm():
     assert not acts("token-scales", with_loud_token(nn.LayerNorm(64), peak=5), U55, scheme="a16w8")
     assert not acts("token-scales", with_loud_token(nn.LayerNorm(64)), U55)
-    damped = rewritten("token-scales", with_loud_token(nn.LayerNorm(64, eps=0.1)), U55, scheme="a16w8")
-    assert (damped.after, damped.declined) == (damped.before, ["its epsilon matters to the quietest tokens"])
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm(64, eps=0.1), nn.RMSNorm(64, eps=0.1)])
+def test_an_epsilon_that_matters_is_scaled_with_its_token(norm):
+    result = rewritten("token-scales", with_loud_token(norm), U55, scheme="a16w8")
+    assert "amax" in result.after
+    assert_same_function(result.old_outputs, result.new_outputs)
 
 
 def test_state_is_read_with_the_encoding_that_it_was_written_with():

@@ -30,7 +30,7 @@ class Normalization(Lowering):
         return None
 
 
-def _to_unit_power(rows: Tensor, eps: float, by_dot_product: bool) -> Tensor:
+def _to_unit_power(rows: Tensor, eps: float | Tensor, by_dot_product: bool) -> Tensor:
     return rows * torch.rsqrt(_axes.row_energies(rows, by_dot_product) / rows.shape[1] + eps)
 
 
@@ -52,15 +52,20 @@ def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     return _axes.by_channel(image, gain, offset).permute(0, 2, 3, 1).reshape(x.shape)
 
 
-def _layer_norm(
-    x: Tensor, normalized_shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float, by_dot_product: bool
+def layer_norm(
+    x: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | Tensor,
+    by_dot_product: bool,
 ) -> Tensor:
     rows = _axes.centred(_axes.as_rows(x, range(-len(normalized_shape), 0)))
     return _axes.reshaped(_affine(_to_unit_power(rows, eps, by_dot_product), weight, bias), x.shape)
 
 
-def _rms_norm(
-    x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | None, by_dot_product: bool
+def rms_norm(
+    x: Tensor, normalized_shape: list[int], weight: Tensor | None, eps: float | Tensor | None, by_dot_product: bool
 ) -> Tensor:
     rows = _axes.as_rows(x, range(-len(normalized_shape), 0))
     rows = _to_unit_power(rows, torch.finfo(x.dtype).eps if eps is None else eps, by_dot_product)
@@ -92,8 +97,8 @@ def _instance_norm(
 
 
 _BY_NAME: dict[str, Decomposition] = {
-    "layer_norm": _layer_norm,
-    "rms_norm": _rms_norm,
+    "layer_norm": layer_norm,
+    "rms_norm": rms_norm,
     "group_norm": _group_norm,
     "instance_norm": _instance_norm,
 }

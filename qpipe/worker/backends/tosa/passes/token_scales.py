@@ -3,15 +3,17 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.nn import functional
 
 from qpipe.fixes import Context, Declined, Repaired
 from qpipe.worker.ir import eager, graphs
-from qpipe.worker.ir.decompositions import Decomposition, Refused
+from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.passes.lowering import Lowering
+from qpipe.worker.passes.lowerings import normalization
 
 _COARSE = 0.1
 """The squares are too coarse if their quantization step exceeds this share of the quietest token's variance."""
+_PEAK = 8
+"""Each token gets this largest value. No 16-bit step is under 2^-12, which would be coarse for a smaller variance."""
 _NEGLIGIBLE = 1e-3
 """An epsilon is negligible up to this share of the quietest token's variance."""
 
@@ -20,8 +22,8 @@ class TokenScales(Lowering):
     """Divides each token by its largest value before a 16-bit LayerNorm or RMSNorm, where a few tokens are far louder.
 
     A transformer keeps values in the hundreds in one or two tokens. Their squares then set a quantization step that is
-    larger than the whole variance of any other token. A norm undoes any factor, so this one changes nothing but its
-    epsilon, and need not be precise. It costs four more operators for each such norm.
+    larger than the whole variance of any other token. A norm undoes any factor, if its epsilon is scaled too, so
+    this one need not be precise. It costs five more operators for each such norm, and two for an epsilon that matters.
     """
 
     name = "token-scales"
@@ -42,16 +44,21 @@ class TokenScales(Lowering):
             return None
         given, width = graphs.arguments(node), graphs.shape(node)[-1]
 
-        def scaled(x: Tensor) -> Tensor:
-            if (given["eps"] or 0) > _NEGLIGIBLE * variance:
-                raise Refused("its epsilon matters to the quietest tokens")
-            return x * x.abs().amax(-1, keepdim=True).clamp(min=variance**0.5).reciprocal()
+        def scaled(x: Tensor) -> tuple[Tensor, float | Tensor]:
+            """Gives the scaled tokens, and the epsilon that goes with them."""
+            factors = x.abs().amax(-1, keepdim=True).clamp(min=variance**0.5).reciprocal() * _PEAK
+            if (eps := given["eps"] or 0) <= _NEGLIGIBLE * variance:
+                return x * factors, (_PEAK * _NEGLIGIBLE) ** 2 / width
+            roots = factors.reshape(-1, 1) * eps**0.5
+            return x * factors, roots * roots
 
         def layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-            return functional.layer_norm(scaled(x), [width], weight, bias, _NEGLIGIBLE**2 / width)
+            tokens, eps = scaled(x)
+            return normalization.layer_norm(tokens, [width], weight, bias, eps, by_dot_product=False)
 
         def rms_norm(x: Tensor, weight: Tensor | None) -> Tensor:
-            return functional.rms_norm(scaled(x), [width], weight, _NEGLIGIBLE**2 / width)
+            tokens, eps = scaled(x)
+            return normalization.rms_norm(tokens, [width], weight, eps, by_dot_product=False)
 
         return layer_norm if graphs.is_call(node, "layer_norm") else rms_norm
 
