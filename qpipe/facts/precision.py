@@ -76,8 +76,8 @@ class RankingFacts(Facts):
     layers: list[RankedLayer]
     widenings: list[Widening]
     """Those that remove the most noise for the work that they add come first."""
-    activation_noise: float
-    """This is the noise of all activations, before any widening."""
+    other_noise: float
+    """This is the noise of the activations that cannot be widened."""
 
 
 class Precision(Facts):

@@ -25,9 +25,7 @@ def candidates(layers, noises=None, fixed_noise=0, **quantizer):
     steps = [Widening(rules=[Rule(call=x)], noise=noises[x], tensors=at) for at, x in enumerate(noises or (), 1)]
     keys = {"model": {"source": "any:thing"}, "data": {"calibration": {"random": True}}}
     spec = Spec.model_validate({"qpipe": 1, "target": {"name": "ethos-u55-128"}, "quantizer": quantizer, **keys})
-    return PrecisionCandidates(
-        RankingFacts(layers=layers, widenings=steps, activation_noise=fixed_noise + sum(x.noise for x in steps)), spec
-    )
+    return PrecisionCandidates(RankingFacts(layers=layers, widenings=steps, other_noise=fixed_noise), spec)
 
 
 @pytest.mark.parametrize("seed", range(5))

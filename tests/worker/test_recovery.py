@@ -140,8 +140,8 @@ def test_a_weight_that_only_reaches_the_state_is_ranked_by_that():
 
     work = Quantized((Delayed().eval(), (torch.randn(1, 24),)), 8, "state-read")
     options = {weight: {4: rounding.nearest(weight, 4)} for weight in work.weights}
-    simulation = Simulation(work.module, weights=False, activations=True)
-    noises = ranking.measure(simulation, options, work.samples.__iter__, range(8))
+    simulation = Simulation(work.module, weights=False, activations=False)
+    noises = ranking.measure(simulation, {}, options, work.samples.__iter__, range(8))
     assert [0 < noise[4] < 0.1 for noise in noises.of_weights.values()] == [True, True]
 
 
@@ -205,7 +205,7 @@ def test_the_ranking_predicts_what_each_weight_loses():
     options = {weight: {4: rounding.nearest(weight, 4)} for weight in work.weights}
     exact = list(eager.run(exported(*source), work.samples))
     noises = ranking.measure(
-        Simulation(work.module, weights=False, activations=True), options, work.samples.__iter__, range(64)
+        Simulation(work.module, weights=False, activations=False), {}, options, work.samples.__iter__, range(64)
     )
     for weight in work.weights:
         alone = Simulation(work.module, weights=False, activations=False)

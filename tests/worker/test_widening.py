@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from qpipe.worker.analysis.widening import NarrowOperand, order
+from qpipe.worker.analysis.widening import NarrowOperand, WideningStep, corrected, order
 
 
 def read_by(reader, noise, maker=None, conversion=2):
@@ -46,3 +46,14 @@ def test_each_step_costs_more_and_removes_what_it_says(seed):
         assert before - sum(x.noise(wide) for x in operands) == pytest.approx(step.noise)
         assert cost < (cost := sum(map(work.get, wide)) + sum(x.work(wide) for x in operands))
     assert not any(x.noise(wide) for x in operands)
+
+
+def test_measurements_correct_the_noise_that_each_step_removes():
+    steps = [WideningStep([at], 0.1 / 2**at, at) for at in range(16)]
+
+    def thrice(counts):
+        return [3 * sum(step.noise for step in steps[count:]) for count in counts]
+
+    assert [x.noise for x in corrected(steps, thrice)] == pytest.approx([3 * x.noise for x in steps])
+    assert all(x.noise >= 0 for x in corrected(steps, lambda counts: [1e-3 * (1 + x % 3) for x in counts]))
+    assert corrected([], thrice) == []

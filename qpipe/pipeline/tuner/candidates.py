@@ -33,7 +33,7 @@ class PrecisionCandidates:
         self._steps = ranking.widenings if "a16w8" in target.schemes else []
         self._remaining = list(itertools.accumulate([0.0, 0.0, *(x.noise for x in reversed(self._steps))]))[::-1]
         """Item n is the noise that the widenings after the first n would remove."""
-        self._other_noise = max(ranking.activation_noise - self._remaining[0], 0)
+        self._other_noise = ranking.other_noise
         self.by_size = self._front() if target.has_narrow_weights else self._front()[-1:]
         """These have 8-bit activations and the least noise for their size. The smallest comes first."""
 

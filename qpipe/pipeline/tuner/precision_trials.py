@@ -8,6 +8,8 @@ from qpipe.checks import Finding
 from qpipe.checks.accuracy import Accuracy
 from qpipe.checks.budget import Budget
 from qpipe.checks.quantization_error import QuantizationError
+from qpipe.checks.saturation import Saturation
+from qpipe.facts.numerics import MeasureFacts
 from qpipe.facts.precision import Attempt, Fidelity, Precision
 from qpipe.facts.program import ProgramFacts
 from qpipe.pipeline import steps
@@ -36,7 +38,11 @@ class PrecisionTrial(TrialBuild):
 
 
 def gravest_inaccuracy(build: Build) -> Finding | None:
-    found = (x for x in build.verdict().findings if x.check in (Accuracy.name, QuantizationError.name))
+    """Finds what more bits may mend. A tensor that reaches infinity comes from a divisor that was rounded to 0."""
+    measured, names = build.evidence.get(MeasureFacts), [Accuracy.name, QuantizationError.name]
+    if measured and not all(math.isfinite(end) for tensor in measured.clipping for end in tensor.seen):
+        names.append(Saturation.name)
+    found = (x for x in build.verdict().findings if x.check in names)
     return min(found, key=lambda x: x.severity != "error", default=None)
 
 

@@ -14,8 +14,8 @@ from qpipe.pipeline.tuner.precision import BACKOFFS_DB, SAFETY_DB, PrecisionSear
 from qpipe.pipeline.tuner.precision_trials import PrecisionTrials
 
 _MOST_MEASUREMENTS = 2
-_FIRST_CAUTION_DB, _CAUTION_DB = 2.5, 1
-"""The tensors that a guess leaves in 8 bits tend to be those whose noise the ranking has underestimated."""
+_CAUTION_DB = 1
+"""A guess allows for so much more noise than is predicted, since a second one costs more than a few wide tensors."""
 _SHORT_DB, _SPARE_DB = 0.75, 3
 """A guess stands if it measures between so much under and so much over what is aimed for."""
 _LINEAR_DB = 8
@@ -99,7 +99,7 @@ class WideningSearch(PrecisionSearch):
         left, floor = self._candidates.removable_noise, self._noise(self._uniform)
         known = [x for x, trial in self._trials.tried.items() if left(x) and trial.fidelity.sqnr_db > _LINEAR_DB]
         if not known:
-            return floor + left(candidate) * _ratio((self._least_db or 0) + SAFETY_DB + _FIRST_CAUTION_DB)
+            return floor + left(candidate) * _ratio((self._least_db or 0) + SAFETY_DB + _CAUTION_DB)
         nearest = min(known, key=lambda x: abs(self._candidates.db(x) - self._candidates.db(candidate)))
         return floor + left(candidate) * max(self._noise(nearest) - floor, 0) / left(nearest) * _ratio(_CAUTION_DB)
 

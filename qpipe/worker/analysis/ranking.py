@@ -6,7 +6,7 @@ there. Noises from different tensors are taken to add.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +21,8 @@ from qpipe.worker.quantize.recovery.rounding import Rounded
 from qpipe.worker.quantize.simulation import Samples, Simulation, Values
 from qpipe.worker.quantize.weights import Weight
 
+_POLES_AT_ZERO = ("rsqrt", "reciprocal", "log")
+_OFTEN = 0.02
 _FEWEST_PROBES = 32
 """With fewer samples than this, each gets several directions."""
 Reading = tuple[Node, Node]
@@ -42,7 +44,7 @@ def measure(
     samples: Samples,
     wanted: Collection[int],
 ) -> Noises:
-    """The simulation rounds nothing, and is of no other use afterwards.
+    """The simulation rounds nothing by itself.
 
     Gradients are those of the float model. In a model that 8 bits have ruined, they would say nothing.
     """
@@ -50,13 +52,14 @@ def measure(
     leaves = {x: exact.constants[x].detach().requires_grad_() for w in options for x in (*w.places, *w.biases)}
     exact.constants |= leaves
     errors, probes = dict[Reading, _Error](), math.ceil(_FEWEST_PROBES / len(wanted))
-    taps = {reading: _watched(reading, rounding, errors) for reading, rounding in roundings.items()}
-    exact.operand_taps, exact.roundings = taps, {place: tap for (place, x), tap in taps.items() if x.op == "output"}
-    noise = defaultdict[Hashable, float](float)
+    _tap(exact, {reading: _watched(reading, rounding, errors) for reading, rounding in roundings.items()})
+    noise, vanished = defaultdict[Hashable, float](float), defaultdict[Reading, float](float)
     # A later operator may work in place on what an earlier one has kept.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().clone(), lambda x: x):
         for values in exact.run(samples(), wanted):
             sources = leaves | {reading: error.handle for reading, error in errors.items()}
+            for reading in (x for x in errors if graphs.is_call(x[1], *_POLES_AT_ZERO)):
+                vanished[reading] += errors[reading].vanished / len(wanted)
             for probe in (targets.probe(values, generator) for _ in range(probes)):
                 if not probe.requires_grad:
                     continue
@@ -69,10 +72,32 @@ def measure(
                         effect = sum(_effect(gradients[x], rounded.value - weight.value) for x in weight.places)
                         effect += sum(_effect(gradients[x], rounded.bias_change) for x in weight.biases)
                         noise[weight, bits] += effect**2 / probes
+    # A gradient says nothing of a division by zero.
+    noise |= {reading: 1.0 for reading, share in vanished.items() if share > _OFTEN}
     return Noises(
         {reading: noise[reading] for reading in roundings},
         {weight: {bits: noise[weight, bits] for bits in choices} for weight, choices in options.items()},
     )
+
+
+def simulate(
+    exact: Simulation, choices: Iterable[Mapping[Reading, eager.Tap]], samples: Samples, wanted: Collection[int]
+) -> Iterator[float]:
+    """Yields the noise that each choice of roundings really makes."""
+    _tap(exact, {})
+    targets = _Targets(exact, samples, wanted)
+    expected = [targets.scaled(values) for values in exact.run(samples(), wanted)]
+    for roundings in choices:
+        _tap(exact, roundings)
+        pairs = zip(expected, map(targets.scaled, exact.run(samples(), wanted)), strict=True)
+        yield sum(
+            float((x - y).nan_to_num(0, 0, 0).square().sum()) for pair in pairs for x, y in zip(*pair, strict=True)
+        )
+
+
+def _tap(simulation: Simulation, taps: Mapping[Reading, eager.Tap]) -> None:
+    simulation.operand_taps = dict(taps)
+    simulation.roundings = {place: tap for (place, reader), tap in taps.items() if reader.op == "output"}
 
 
 def _effect(gradient: Tensor, error: Tensor) -> float:
@@ -83,6 +108,12 @@ class _Error(NamedTuple):
     value: Tensor
     handle: Tensor
     """These zeros are added to the tensor, and so get its gradient."""
+    exact: Tensor
+
+    @property
+    def vanished(self) -> float:
+        """Gives the share of the values that are rounded to 0."""
+        return float(((self.value == -self.exact) & (self.exact != 0)).float().mean())
 
 
 def _watched(reading: Reading, rounding: eager.Tap, errors: dict[Reading, _Error]) -> eager.Tap:
@@ -92,7 +123,7 @@ def _watched(reading: Reading, rounding: eager.Tap, errors: dict[Reading, _Error
         if not x.is_floating_point():
             return x
         exact = x.detach().clamp(*bounds) if bounds else x.detach()
-        errors[reading] = _Error(rounding(exact) - exact, torch.zeros(()).expand_as(x).requires_grad_())
+        errors[reading] = _Error(rounding(exact) - exact, torch.zeros(()).expand_as(x).requires_grad_(), exact)
         return x + errors[reading].handle
 
     return note_error
@@ -124,10 +155,10 @@ class _Targets:
         x: Tensor = values[node]
         return x - x.mean() if self._is_softmax and node is self._logits else x
 
+    def scaled(self, values: Values) -> list[Tensor]:
+        """Gives each target at the size at which its variation over all samples has a power of 1."""
+        return [self._of(node, values) / power**0.5 for node, power in self._powers.items() if power]
+
     def probe(self, values: Values, generator: torch.Generator) -> Tensor:
-        total = torch.zeros(())
-        for node, power in self._powers.items():
-            if power:
-                signs = torch.randint(2, values[node].shape, generator=generator) * 2 - 1
-                total = total + (self._of(node, values) * signs).sum() / power**0.5
-        return total
+        products = (x * (torch.randint(2, x.shape, generator=generator) * 2 - 1) for x in self.scaled(values))
+        return sum((x.sum() for x in products), torch.zeros(()))

@@ -7,11 +7,15 @@ Where a tensor is written in one width and read in the other, a conversion is co
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+import numpy as np
+
 Call = TypeVar("Call")
+_MEASURED_DB = range(12, 44, 4)
+"""The noise is measured where it is predicted to reach each of these."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,3 +96,21 @@ def _greedy(
         yield (new := [x for x in best if x not in wide]), *effects[best]
         wide.update(new)
         effects |= {move: effect(move) for operand in near(new) for move in touching[operand]}
+
+
+def corrected(
+    steps: list[WideningStep[Call]], measure: Callable[[list[int]], Iterable[float]]
+) -> list[WideningStep[Call]]:
+    """Makes the steps' noises agree with measurements, since errors that share a bias add up to more than their sum.
+
+    `measure` gives the noise that is left after each of some numbers of steps.
+    """
+    left = np.cumsum([step.noise for step in reversed(steps)])[::-1]
+    counts = sorted({int(np.argmax(left <= 10 ** (-db / 10))) for db in _MEASURED_DB} if steps else ())
+    if not (counts := [count for count in counts if left[count] > 0]):
+        return steps
+    ratios = np.log(np.maximum([*measure(counts)], 1e-30) / left[counts])
+    # By the noise that was predicted, which falls from step to step.
+    factors = np.exp(np.interp(-np.log(np.maximum(left, 1e-30)), -np.log(left[counts]), ratios))
+    left = np.maximum.accumulate((left * factors)[::-1])[::-1]
+    return [replace(step, noise=float(x)) for step, x in zip(steps, -np.diff(left, append=0), strict=True)]

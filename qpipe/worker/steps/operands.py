@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,65 +25,83 @@ _DEPTHWISE_PRODUCT = 6
 """A depthwise convolution keeps one multiplier in about so many busy."""
 
 
+Calls = tuple[Origin, ...]
+
+
 class Operands:
     """A rule can only pick a call of the model, so all nodes that come from one call are widened together."""
 
     def __init__(self, module: GraphModule, preparation: Preparation) -> None:
-        self._preparation, self._ports = preparation, observers.at_coded_ports(module)
-        self._clusters, fixed = [x for x in clusters.find(module) if x.rounding.rounding], graphs.constants(module)
-        calls = [x for x in graphs.calls(module) if x not in fixed and graphs.schema(x)]
-        self._constants = {
-            (operand, call): rounding
-            for call in calls
-            for operand in ([] if graphs.is_call(call, *products.NAMES) else call.all_input_nodes)
-            if (quantize := unfolded.quantizer_of(operand)) and (rounding := unfolded.rounding(quantize))
-        }
+        self._preparation, ports, fixed = preparation, observers.at_coded_ports(module), graphs.constants(module)
+        self.roundings: dict[Reading, eager.Tap] = {}
+        self._cleared_by: dict[Reading, Calls] = {}
+        self._tensors: list[tuple[NarrowOperand[Origin], list[Reading]]] = []
         self.work = defaultdict[Origin, float](float)
         """Widening a call is taken to double its work."""
-        for call in calls:
+        constants: dict[Node, list[Reading]] = {}
+        for call in (x for x in graphs.calls(module) if x not in fixed and graphs.schema(x)):
+            own = {(x, call): tap for x in call.all_input_nodes if (tap := _rounding_of_constant(x, call))}
+            self.roundings |= own
+            constants[call] = list(own)
             if origin := self._free(call):
                 self.work[origin] += _work(call)
+        for cluster in (x for x in clusters.find(module) if x.rounding.rounding):
+            self.roundings |= {x: cluster.rounding.rounding for x in cluster.readings if not _overwrites(*x)}
+            joined = [reading for call in cluster.inside for reading in constants.pop(call, ())]
+            if cluster.rounding.dtype == torch.int8 and ports.isdisjoint(cluster.places):
+                self._add_tensor(cluster, joined)
+        for call, readings in constants.items():
+            if readings and (origin := self._free(call)):
+                self._cleared_by |= dict.fromkeys(readings, (origin,))
+                self._tensors.append((NarrowOperand((), {}, (), 0), readings))
 
-    @property
-    def roundings(self) -> dict[Reading, eager.Tap]:
-        found = {reading: x.rounding.rounding for x in self._clusters for reading in x.readings}
-        return {reading: tap for reading, tap in found.items() if not _overwrites(*reading)} | self._constants
-
-    def described(self, noises: Mapping[Reading, float]) -> list[NarrowOperand[Origin]]:
+    def with_noises(self, noises: Mapping[Reading, float]) -> Iterator[NarrowOperand[Origin]]:
         """Describes those that can be widened."""
-        found = [self._tensor(x, noises) for x in self._clusters if x.rounding.dtype == torch.int8]
-        constants = [(self._free(call), noises[operand, call]) for operand, call in self._constants]
-        return [*filter(None, found), *(NarrowOperand((), {(x,): noise}, (), 0) for x, noise in constants if x)]
+        for operand, readings in self._tensors:
+            own = defaultdict[Calls, float](float)
+            for reading in filter(self._cleared_by.__contains__, readings):
+                own[self._cleared_by[reading]] += noises.get(reading, 0)
+            yield replace(operand, noises=own)
 
-    def _tensor(self, cluster: Cluster, noises: Mapping[Reading, float]) -> NarrowOperand[Origin] | None:
+    def removable(self, wide: Set[Origin]) -> dict[Reading, eager.Tap]:
+        """Gives the roundings that are left once some calls are wide, and that further calls would remove."""
+        left = (reading for reading, calls in self._cleared_by.items() if not wide >= {*calls})
+        return {reading: self.roundings[reading] for reading in left if reading in self.roundings}
+
+    def _add_tensor(self, cluster: Cluster, constants: list[Reading]) -> None:
+        """`constants` are joined with the tensor, as a class token is, and so have its width."""
         makers = [x for x in cluster.makers if x.op == "call_function"]
-        needs = self._all_free(
-            [*(x for x in makers if not clusters.writes_any_width(x)), *filter(clusters.selects, cluster.inside)]
-        )
-        if needs is None or not self._ports.isdisjoint(cluster.places):
-            return None
-        own, readers = defaultdict[tuple[Origin, ...], float](float), list[Origin | None]()
-        for reading in cluster.readings:
-            # What a float operator, an output or the state gets is as fine as its makers made it.
-            is_integer = graphs.schema(reader := reading[1]) and self._preparation.plan.choose(reader)
-            is_integer = is_integer and not graphs.writes_state(reader)
-            if calls := self._all_free([reader] if is_integer else makers):
-                own[tuple(dict.fromkeys((*needs, *calls)))] += noises.get(reading, 0)
-            readers += [self._free(reader)] if is_integer else []
-        return NarrowOperand(
-            needs, own, tuple(readers), _CONVERSION * _PRODUCTS_FOR_AN_ELEMENT * _elements(cluster.places[0])
-        )
+        rigid = [*(x for x in makers if not clusters.writes_any_width(x)), *filter(clusters.selects, cluster.inside)]
+        if (needs := self._all_free(rigid)) is None:
+            return
+        # What a float operator, an output or the state gets is as fine as its makers made it.
+        readers = [reader for _, reader in cluster.readings if self._takes_codes(reader)]
+        for place, reader in cluster.readings:
+            if calls := self._all_free([reader] if reader in readers else makers):
+                self._cleared_by[place, reader] = tuple(dict.fromkeys((*needs, *calls)))
+        if calls := self._all_free([*rigid, *readers]):
+            self._cleared_by |= dict.fromkeys(constants, calls)
+        conversion = _CONVERSION * _PRODUCTS_FOR_AN_ELEMENT * _elements(cluster.places[0])
+        operand = NarrowOperand(needs, {}, tuple(map(self._free, readers)), conversion)
+        self._tensors.append((operand, [*cluster.readings, *constants]))
+
+    def _takes_codes(self, node: Node) -> bool:
+        return bool(graphs.schema(node) and self._preparation.plan.choose(node)) and not graphs.writes_state(node)
 
     def _free(self, call: Node) -> Origin | None:
-        """Gives a call's origin, if it is quantized and no rule of the spec has picked it."""
-        is_free = self._preparation.plan.choose(call) and not self._preparation.overrides.last_match(
-            call, lambda x: not x.sets_only_bits
-        )
-        return origins.of(call) if is_free else None
+        """Gives a call's origin, if it is quantized and no rule of the spec has set its scheme."""
+        is_set = self._preparation.overrides.last_match(call, lambda x: not x.sets_only_bits)
+        return origins.of(call) if self._preparation.plan.choose(call) and not is_set else None
 
-    def _all_free(self, calls: list[Node]) -> tuple[Origin, ...] | None:
+    def _all_free(self, calls: list[Node]) -> Calls | None:
         found = dict.fromkeys(map(self._free, calls))
         return None if None in found else tuple(filter(None, found))
+
+
+def _rounding_of_constant(operand: Node, call: Node) -> eager.Tap | None:
+    """Weights and biases are ranked apart."""
+    quantize = None if graphs.is_call(call, *products.NAMES) else unfolded.quantizer_of(operand)
+    return unfolded.rounding(quantize) if quantize else None
 
 
 def _overwrites(place: Node, reader: Node) -> bool:

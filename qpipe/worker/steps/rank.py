@@ -21,7 +21,7 @@ from qpipe.worker.quantize.weights import Weight
 from qpipe.worker.steps.operands import Operands
 from qpipe.worker.steps.preparation import Preparation
 
-_SAMPLES = 64
+_SAMPLES, _SIMULATED_SAMPLES = 64, 16
 _BITS = range(2, 9)
 _LEFT_BY_RECOVERY = 0.25
 """Recovery is taken to leave this share of the noise of 8-bit weights, which saves fitting them here."""
@@ -60,12 +60,17 @@ def run(job: Rank, out: Path) -> RankingFacts:
             bytes={bits: sum(_bytes(x, options[x][bits], bits, work) for x in unit) for bits in widths[unit[0]]},
         )
 
-    steps = widening.order(operands.described(noises.of_readings), operands.work)
+    def simulated(counts: list[int]) -> Iterable[float]:
+        choices = (operands.removable({call for step in ordered[:count] for call in step.calls}) for count in counts)
+        return ranking.simulate(exact, choices, work.samples, split.some(_SIMULATED_SAMPLES))
+
+    ordered = widening.order(list(operands.with_noises(noises.of_readings)), operands.work)
+    steps = widening.corrected(ordered, simulated)
     settled = [[weight] for weight in weights if len(options[weight]) == 1]
     return RankingFacts(
         layers=list(map(layer, free + settled)),
         widenings=[Widening(rules=naming.rules(x.calls), noise=x.noise, tensors=x.tensors) for x in steps],
-        activation_noise=sum(noises.of_readings.values()),
+        other_noise=max(sum(noises.of_readings.values()) - sum(x.noise for x in ordered), 0),
     )
 
 
