@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -9,7 +10,7 @@ from qpipe.worker.ir.origins import op_name
 from qpipe.worker.ir.rewrite import Builder
 
 _FILLS = {"new_zeros": 0, "new_ones": 1, "new_full": None}
-_BLANKS = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
+_BLANKS: dict[str, Any] = {"zeros_like": 0, "empty_like": 0, "ones_like": 1, "full_like": None}
 
 
 class NewTensor(Fix):
