@@ -5,6 +5,7 @@ measurement corrects that multiple. Few are made, since each takes a third of a 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from qpipe.checks.quantization_error import QuantizationError
 from qpipe.facts.precision import PrecisionFacts
@@ -60,7 +61,7 @@ class WideningSearch(PrecisionSearch):
         return self._uniform if self._trials.judge(self._uniform).fits else mixture or self._uniform
 
     def _first_that_clears(self) -> Candidate | None:
-        path, rejected = self._candidates.widenings(self._plain), self._plain
+        path, rejected = [replace(self._plain, widened=x) for x in range(self._uniform.widened)], self._plain
         # Noises are in units of what the checks allow. Where even `a16w8` has little to spare, it sets the aim.
         aim = max(1, self._noise(self._uniform) * _ratio(SAFETY_DB))
         for backoff in BACKOFFS_DB[:-1]:
