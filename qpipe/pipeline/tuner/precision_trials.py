@@ -97,7 +97,12 @@ class PrecisionTrials(SearchTrials[Candidate, PrecisionTrial]):
 
     def _compile(self, candidate: Candidate, step: Step[ProgramFacts]) -> None:
         trial = self.tried[candidate]
-        if (program := trial.compile(step)) and candidate.widened and program.cpu_operators:
+        if (
+            (program := trial.compile(step))
+            and candidate.widened
+            and program.cpu_operators
+            and self.spec.target.kind.delegates
+        ):
             narrow = self.estimate(Candidate(candidate.bits)).program
             if narrow and program.cpu_operators > narrow.cpu_operators:
                 trial.problem = "its 16-bit layers leave more work to the CPU"
