@@ -379,6 +379,14 @@ def test_a_new_tensor_that_is_squeezed_in_place_is_a_constant():
     assert_same_function(done.old_outputs, done.new_outputs)
 
 
+def test_a_gather_on_the_cpu_gets_codes_and_the_indices_that_its_kernel_takes():
+    source = model(lambda x: x.tanh().gather(1, x.argmax(1, True).int()), shape=(2, 6))
+    done = rewritten("choice-on-codes", source, U55)
+    (gather,) = graphs.calls(done.module, "gather")
+    assert [graphs.value(x).dtype for x in gather.all_input_nodes] == [torch.int8, torch.int64]
+    assert_same_function(done.old_outputs, done.new_outputs)
+
+
 def test_only_zeros_and_ones_are_taken_for_a_mask():
     assert not rewritten("integer-mask", model(lambda x: x * x.argmax(-1, True)), M55).notes
 

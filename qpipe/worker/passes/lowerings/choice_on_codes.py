@@ -98,6 +98,9 @@ def _picked(node: Node, build: Builder) -> Any:
     encodings = {qdq.encoding(x) if qdq.is_dequantize(x) and qdq.has_encoding(x) else None for x in operands}
     if len(encodings) > 1 or not (encoding := encodings.pop()):
         return None
+    if graphs.is_call(node, "gather") and graphs.value(index := graphs.arguments(node)["index"]).dtype != torch.int64:
+        # Arm's quantizer has narrowed the index, and the portable kernel takes only this type.
+        node.replace_input_with(index, build(aten.to.dtype, index, torch.int64))
     args, kwargs = map_arg((node.args, node.kwargs), lambda x: graphs.source(x) if x in operands else x)
     result = build(node.target, *args, **kwargs)
     if graphs.is_call(node, "topk"):
