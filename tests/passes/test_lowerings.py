@@ -415,7 +415,7 @@ def test_a_relu_goes_before_the_shuffle():
 
 
 def test_what_the_target_has_or_the_spec_keeps_is_left_alone():
-    assert not rewritten("normalization", layer(nn.LayerNorm(4), (1, 4)), U55).notes
+    assert not rewritten("normalization", layer(nn.GroupNorm(2, 4)), U55).notes
     assert not rewritten("transposed-convolution", layer(nn.ConvTranspose2d(2, 2, 2, 2), (1, 2, 4, 4)), U55).notes
     kept = rewritten("normalization", layer(nn.LayerNorm(4), (1, 4)), M55, kept=["layer_norm"])
     assert (kept.after, kept.declined) == (["layer_norm"], ["the spec keeps it in float"])
