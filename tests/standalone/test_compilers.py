@@ -129,6 +129,9 @@ class RiscV(Processor):
         for segment in elf.iter_segments("PT_LOAD"):
             self.write(segment["p_vaddr"], segment.data())
 
+    def has(self, function):
+        return function in self.symbols
+
     def read(self, address, size):
         return bytes(self.engine.mem_read(address, size))
 
