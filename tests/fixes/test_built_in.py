@@ -133,7 +133,7 @@ def test_an_optimization_saves_and_changes_no_output(build, name):
 @pytest.mark.parametrize("name", NEEDED_BY)
 def test_a_fix_is_needed(build, name):
     model, target, keys = NEEDED_BY[name]
-    check = catalog()[name].satisfies
+    keys, check = {"quantizer": "a8w8"} | keys, catalog()[name].satisfies  # or 16 bits might stand in for the fix
     assert check in checks.registry()
     fixed = build(model, target, **keys)
     assert fixed.passed
