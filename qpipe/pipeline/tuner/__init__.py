@@ -33,7 +33,7 @@ class Tuner:
         try:
             if "auto" in spec.schemes and self.build.advance(steps.BEFORE_QUANTIZING):
                 self.build = self._with_precision()
-            elif spec.widens_by_need and (self.locked_precision or self._is_inaccurate()):
+            elif spec.widens_by_need and self._needs_widening():
                 self.build = self._widened()
             if spec.goal and self.build.advance(steps.BEFORE_LOWERING):
                 self.build = self._with_goal(spec.goal)
@@ -52,10 +52,10 @@ class Tuner:
             found = PrecisionFacts(chosen=Precision.plain(spec))
         return self._winner(trials, found)
 
-    def _is_inaccurate(self) -> bool:
+    def _needs_widening(self) -> bool:
         """Builds with 8 bits, as far as a healthy build would go in any case."""
         if self.is_locked:
-            return False
+            return bool(self.locked_precision) and self.build.advance(steps.BEFORE_QUANTIZING)
         self.build.advance(steps.BEFORE_LOWERING)
         if not gravest_inaccuracy(self.build) and not self.build.spec.goal:
             self.build.advance(steps.JUDGED)
