@@ -85,6 +85,7 @@ class Build:
         for step in chain.from_iterable(graph.waves(goals, winner.spec)):
             if step in trial.results and step not in winner.results:
                 winner._record(step, trial.results[step])
+        winner._has_stopped = winner._is_doomed()
         return winner
 
     def back_at(self, goals: Iterable[Step[Facts]]) -> "Build":
