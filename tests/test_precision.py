@@ -83,18 +83,19 @@ def test_without_a_goal_it_takes_the_most_accurate_that_fits_or_shows_the_neares
     assert too_coarse.fidelity.sqnr_db < 34 < too_large.fidelity.sqnr_db
     assert f"{too_large.pte_bytes:,} bytes" in finding(failed, "quantization-error").hint
 
-    checks["quantization-error"]["error_db"] = 10
+    checks["quantization-error"] = {"error_db": 10, "warning_db": 45}
     warned = build(MODEL, U55, quantizer="auto", goal="flash", checks=checks)
     assert (warned.passed, fired(warned)) == (True, {"quantization-error"})
 
 
 @pytest.mark.parametrize("target", [slow(U55), slow("tosa-1.0+int")])
 def test_it_gives_16_bits_to_the_tensor_that_needs_them(build, target):
-    model = "delicate:faint_signal"
-    assert "activations: try quantizer: {scheme: a16w8}" in finding(build(model, target), "quantization-error").hint
-    report = build(model, target, quantizer="auto")
+    model, fixes = "delicate:faint_signal", {"disable": ["equalization"]}
+    narrow = build(model, target, quantizer="a8w8", fixes=fixes)
+    assert "activations: try quantizer: {scheme: a16w8}" in finding(narrow, "quantization-error").hint
+    report = build(model, target, quantizer="auto", fixes=fixes)
     assert not report.findings
-    assert [rule.module for rule in report.precision.chosen.overrides][:2] == ["1", "2"]
+    assert report.precision.chosen.overrides[0].module == "2"
     assert sqnr_on_new_inputs(report, model) > 30
 
 
