@@ -116,6 +116,12 @@ def test_what_has_no_kernel_is_refused_by_its_layer(build):
         build("counting:running_maximum", standalone())
 
 
+@pytest.mark.slow
+def test_indices_of_64_bits_can_be_sliced(build):
+    report = build("counting:every_other_class", standalone())
+    assert (report.passed, status(report, "firmware-mismatch")) == (True, "passed")
+
+
 def test_methods_share_state(build):
     methods = {"prime": method(1, 16), "peek": {}, "fade": None}
     report = build("stateful:primed", standalone(), methods=methods)

@@ -81,3 +81,8 @@ def running_maximum():
     return Net(lambda s, x: s.rank(s.l(x)), l=nn.Linear(8, 4), rank=Net(lambda _, y: y.cummax(-1).values)), torch.randn(
         1, 8
     )
+
+
+@case
+def every_other_class():
+    return Net(lambda s, x: s.l(x).argmax(-1)[:, 1::2], l=nn.Linear(8, 3)), torch.randn(2, 6, 8)

@@ -175,6 +175,10 @@ def _moved(build: PortableBuilder, instruction: Instruction, arguments: Argument
     def gathered(taken: Array) -> str:
         if np.array_equal(taken.ravel(), np.arange(sum(sizes))):
             return build.shaped(table, taken.shape)
+        if dtype == "int64":  # which TOSA can slice, but not gather
+            runs = np.split(flat := taken.ravel(), np.flatnonzero(np.diff(flat) != 1) + 1)
+            slices = [build.slice(table, (0, int(run[0]), 0), (1, len(run), 1)) for run in runs]
+            return build.shaped(build.concat(slices, 1) if len(slices) > 1 else slices[0], taken.shape)
         picks = build.constant(taken.reshape(1, -1), "int32")
         return build.shaped(build("GATHER", [table, picks], (1, taken.size, 1), dtype), taken.shape)
 
