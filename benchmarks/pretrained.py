@@ -1,6 +1,6 @@
 """Build pretrained networks with nothing said of precision, beside their 8-bit builds, and print a Markdown table.
 
-Usage: python -m benchmarks.pretrained [NETWORK...]
+Usage: python benchmarks/pretrained.py [NETWORK...]
 """
 
 import json
@@ -9,8 +9,7 @@ import tempfile
 from pathlib import Path
 
 import yaml
-
-from benchmarks.speed import QPIPE, measure
+from speed import QPIPE, measure
 
 NETWORKS = Path(__file__).with_name("networks.py").absolute()
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
