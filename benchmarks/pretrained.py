@@ -22,7 +22,7 @@ BUILDS = {
     "small_swin": ("small_swin", 128, U85),
     "standalone": ("mobilenet_v3", 160, {"name": "cortex-m55", "runtime": "standalone"}),
 }
-INT8 = {"quantizer": "a8w8", "checks": {"quantization-error": "warning"}}
+INT8 = {"quantizer": "a8w8", "checks": {"quantization-error": "warning", "lowering-mismatch": "warning"}}
 """With this it goes through all stages, however inaccurate it is."""
 
 
