@@ -1,7 +1,7 @@
 """Reads FX graphs, and moves them between stages."""
 
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
-from qpipe.worker.ir import handovers, qdq, sizes
+from qpipe.worker.ir import detection, handovers, qdq, sizes, spectra  # noqa: F401 (saved graphs call their operators)
 from qpipe.worker.ir.names import decoded
 from qpipe.worker.ir.origins import op_name
 
@@ -134,6 +134,13 @@ def evaluate(node: Node, value_of: Callable[[Node], Any]) -> Any:
     """Calls a node's operator, with a value in the place of each of its input nodes."""
     operator: Any = node.target
     return operator(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+
+
+def call_by_name(node: Node, given: Mapping[str, Any]) -> Any:
+    """Calls a node's operator on other arguments, which are named and ordered as `arguments` gives them."""
+    operator: Any = node.target
+    count = sum(not argument.kwarg_only for argument in operator._schema.arguments)
+    return operator(*list(given.values())[:count], **dict(list(given.items())[count:]))
 
 
 def attribute(module: GraphModule, node: Node) -> Any:

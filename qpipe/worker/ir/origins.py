@@ -95,3 +95,8 @@ def restore(module: GraphModule, before: dict[Origin | None, list[str]]) -> None
 
 def distinct(nodes: Iterable[Node]) -> list[Origin]:
     return list(dict.fromkeys(filter(None, map(of, nodes))))
+
+
+def call_of(node: Node) -> str | None:
+    """Names the model's call for an error, which then gets that call's line."""
+    return origin.node if (origin := of(node)) else None
