@@ -4,15 +4,17 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, origins
 
 _MARK = "qpipe_float"
 
 
 def keep(nodes: Iterable[Node]) -> None:
     """Marks nodes in the metadata that decomposing, exporting and saving a graph all carry along."""
-    for node in nodes:
-        node.meta["custom"] = {**node.meta.get("custom", {}), _MARK: True}
+    for node in sorted(nodes):
+        # One part of a split cannot be float while the split itself works on codes.
+        if not graphs.is_call(node, "getitem") or is_kept(graphs.source(node)):
+            node.meta["custom"] = {**node.meta.get("custom", {}), _MARK: True}
 
 
 def is_kept(node: Node) -> bool:
@@ -28,3 +30,18 @@ def unrounded(module: GraphModule, stays_float: Callable[[Node], bool], inputs: 
         if (only_moves and sources and found.issuperset(sources)) or (node.op == "call_function" and stays_float(node)):
             found.add(node)
     return found
+
+
+def remembered(module: GraphModule) -> Callable[[GraphModule], None]:
+    """Gives a function that marks the same calls again, and their constants, after passes that drop the mark."""
+    calls = graphs.calls(module)
+    kept = {origins.of(x) for x in calls if is_kept(x)} - {None, *(origins.of(x) for x in calls if not is_kept(x))}
+
+    def mark(later: GraphModule) -> None:
+        keep(x for x in graphs.calls(later) if origins.of(x) in kept)
+        fixed = graphs.constants(later)
+        for node in reversed(graphs.calls(later)):
+            if node in fixed and node.users and all(map(is_kept, node.users)):
+                keep([node])
+
+    return mark if any(map(is_kept, calls)) else lambda _: None

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
 
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import floats, graphs, qdq
 from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.toolchain import private
 
@@ -22,7 +23,7 @@ def _fake(node: Node) -> Any:
 
 
 class Builder:
-    """Makes nodes just before a given one, which they inherit their origin from."""
+    """Makes nodes just before a given one, from which they inherit their origin and any mark that keeps it in float."""
 
     def __init__(self, node: Node, like: Node | None = None) -> None:
         self.node, self.graph, self.like = node, node.graph, like or node
@@ -42,6 +43,8 @@ class Builder:
 
     def _described(self, made: Node, value: Any) -> Node:
         made.meta = {key: self.like.meta[key] for key in _INHERITED if key in self.like.meta} | {"val": value}
+        if floats.is_kept(self.like) and not qdq.is_conversion(made):
+            floats.keep([made])
         self.made.append(made)
         return made
 
@@ -84,6 +87,24 @@ class Builder:
             elif node.op == "call_function":
                 made[node] = self(node.target, *map_arg(node.args, made.get), **map_arg(node.kwargs, made.get))
         return map_arg(traced.graph.output_node().args[0], made.get)
+
+    def traced(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Adds the calls that a plain PyTorch function makes. Nodes stand for tensors, in its arguments and results."""
+        leaves, structure = pytree.tree_flatten(arguments)
+        nodes, shapes = list(dict.fromkeys(x for x in leaves if isinstance(x, Node))), []
+
+        def call(*values: Any) -> list[Any]:
+            given = dict(zip(nodes, values, strict=True))
+            filled = [given[x] if isinstance(x, Node) else x for x in leaves]
+            results, shape = pytree.tree_flatten(function(*pytree.tree_unflatten(filled, structure)))
+            shapes.append(shape)
+            return results
+
+        with self._mode:
+            examples = [x.detach() if isinstance(x, Tensor) else x for x in map(_fake, nodes)]
+            graph = make_fx(call, pre_dispatch=True)(*examples)
+        graph.graph.eliminate_dead_code()
+        return pytree.tree_unflatten(self.inline(graph, nodes), shapes[0])
 
     def replace(self, result: Any) -> None:
         """Replaces the builder's node with another, or with one for each of its results."""

@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 
 from qpipe.facts.interface import Ports
 from qpipe.spec.quantizer_section import QuantizerSpec
-from qpipe.worker.ir import eager, graphs, handovers, iterations, origins, rewrite, state
+from qpipe.worker.ir import eager, floats, graphs, handovers, iterations, origins, rewrite, state
 from qpipe.worker.quantize import tables
 
 _ANNOTATION = "quantization_annotation"
@@ -50,8 +50,9 @@ class Adapted(Quantizer):  # type: ignore[misc]
         self._specs: dict[int, Any] = {}
 
     def transform_for_annotation(self, model: GraphModule) -> Any:
-        lineage, restore = origins.lineage(model), eager.remembered(model)
+        lineage, restore, mark = origins.lineage(model), eager.remembered(model), floats.remembered(model)
         origins.restore(model := self.inner.transform_for_annotation(model), lineage)
+        mark(model)
         restore()  # tracing really carries out a write that depends on no input
         if handovers.calls(model):  # an iteration cannot do without what `state-read` repairs
             for write in filter(graphs.mutates, graphs.calls(model)):

@@ -6,7 +6,7 @@ from torch.fx import GraphModule, Node
 
 from qpipe.facts.operators import MATRIX_PRODUCTS
 from qpipe.fixes import Context, Fix
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import floats, graphs
 from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
@@ -31,7 +31,7 @@ class ComputedWeight(Fix):
             if node in constants or not _is_affected(node, context):
                 continue
             build = Builder(node)
-            if not context.target.takes_float and (linear := _as_linear(node, constants)):
+            if not (context.target.takes_float or floats.is_kept(node)) and (linear := _as_linear(node, constants)):
                 yield node
                 source, *parameters = linear
                 build.replace(build(aten.linear.default, source, *map(build.constant, parameters)))
@@ -44,6 +44,8 @@ class ComputedWeight(Fix):
 
 
 def _is_affected(node: Node, context: Context) -> bool:
+    if floats.is_kept(node):  # such as a window, or a detector's anchors
+        return True
     if context.target.takes_float:  # only a weight has to be a constant
         return graphs.is_call(node, *MATRIX_PRODUCTS)
     if context.target.folds_constants:  # and then trips over those of `addmm`
