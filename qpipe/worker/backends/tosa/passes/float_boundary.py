@@ -23,6 +23,10 @@ class FloatBoundary(Fix):
     satisfies = "delegate-boundary"
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        # The partitioner moves each result of a split to the split's partition, and leaves its Q behind.
+        for quantize in (x for x in graphs.calls(module) if qdq.is_quantize(x) and x.meta.get(_TAG)):
+            if graphs.is_call(part := graphs.source(quantize), "getitem") and part.meta.get(_TAG):
+                quantize.meta[_TAG] = part.meta[_TAG]
         while misplaced := [node for node in graphs.calls(module) if _is_cut_off(node)]:
             for node in misplaced:
                 yield node
