@@ -8,10 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor
 
 from qpipe import targets
 from qpipe.facts import program
+from qpipe.facts.operators import plain_name
 from qpipe.facts.program import Estimate, Instruction, Slot, StreamCheck
 from qpipe.jobs import Probe
 
@@ -165,6 +167,16 @@ class KernelSupport:
         raise NotImplementedError
 
 
+class _OwnOperators(KernelSupport):
+    """Runs qpipe's operators, which a lowered program has until C is generated for them."""
+
+    engine = "PyTorch"
+
+    def call(self, op: str, values: list[Any]) -> None:
+        *arguments, result, _ = values
+        result.copy_(getattr(torch.ops.qpipe, plain_name(op))(*arguments))
+
+
 @functools.cache
 def for_delegate(id: str) -> DelegateSupport:
     name = targets.delegate_kind(id).support
@@ -175,5 +187,7 @@ def for_delegate(id: str) -> DelegateSupport:
 @functools.cache
 def for_kernel(op: str) -> KernelSupport | None:
     """Gives None for a kernel that the host's runtime has itself."""
+    if op.startswith("qpipe::"):
+        return _OwnOperators()
     library = targets.kernel_library(op)
     return pkgutil.resolve_name(library.support)() if library and library.support else None

@@ -36,6 +36,9 @@ class _Value(ctypes.Structure):
     def integers(self) -> Any:
         return ctypes.cast(self.data, POINTER(c_int64))[: self.length]
 
+    def reals(self) -> Any:
+        return ctypes.cast(self.data, POINTER(c_double))[: self.length]
+
 
 _KINDS: tuple[Callable[[_Value], Any], ...] = (
     lambda _: None,
@@ -44,6 +47,7 @@ _KINDS: tuple[Callable[[_Value], Any], ...] = (
     lambda value: value.real,
     lambda value: bool(value.integer),
     _Value.integers,
+    _Value.reals,
 )
 _Callback = ctypes.CFUNCTYPE(c_bool, c_int, c_void_p, c_size_t, POINTER(_Value), c_size_t)
 

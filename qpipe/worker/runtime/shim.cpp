@@ -15,7 +15,7 @@ namespace {
 
 // One argument. bridge.py mirrors this layout.
 struct Value {
-  enum Kind : int64_t { kNone, kTensor, kInt, kDouble, kBool, kIntList } kind;
+  enum Kind : int64_t { kNone, kTensor, kInt, kDouble, kBool, kIntList, kDoubleList } kind;
   int64_t integer;  // the value, or a tensor's scalar type
   double real;
   int64_t length;  // of a list, or a tensor's rank
@@ -36,6 +36,10 @@ Value describe(const EValue& value) {
   if (value.isIntList()) {
     const auto list = value.toIntList();
     return {Value::kIntList, 0, 0, static_cast<int64_t>(list.size()), list.data()};
+  }
+  if (value.isDoubleList()) {
+    const auto list = value.toDoubleList();
+    return {Value::kDoubleList, 0, 0, static_cast<int64_t>(list.size()), list.data()};
   }
   if (value.isInt()) return {Value::kInt, value.toInt()};
   if (value.isBool()) return {Value::kBool, value.toBool()};
