@@ -67,10 +67,12 @@ class Compiled:
         first = comparison.Case("forward", small, is_real=False)
         return [first, *comparison.extremes(first, inputs)]
 
-    def emulator(self, core=M4, compiler=None, *flags):
+    def image(self, core=M4, compiler=None, *flags):
         roots = entry_points("model", signature_of(self.facts))
-        image = linking.link(self.sources, CPUS[core], compiler, roots, "model", flags)
-        return measuring.emulator_for(image, CPUS[core], self.facts)
+        return linking.link(self.sources, CPUS[core], compiler, roots, "model", flags)
+
+    def emulator(self, core=M4, *toolchain):
+        return measuring.emulator_for(self.image(core, *toolchain), CPUS[core], self.facts)
 
     def on(self, processor, cases=None):
         program = CInterface(processor, "model", signature_of(self.facts))

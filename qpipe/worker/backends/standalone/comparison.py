@@ -12,8 +12,9 @@ import torch
 from qpipe.facts import Origin
 from qpipe.facts.firmware import CallFault, EmulationFacts
 from qpipe.facts.program import Instruction, Method, ProgramFacts, Tensor
+from qpipe.worker.backends.standalone.operators import CUSTOM, bounds
 from qpipe.worker.backends.tosa import reference_model
-from qpipe.worker.backends.tosa.graph import Array, Block, Graph
+from qpipe.worker.backends.tosa.graph import Array, Block, Graph, numpy_type
 from qpipe.worker.pte.support import Failed, Runner
 from qpipe.worker.runtime.c_program import CInterface
 
@@ -67,19 +68,34 @@ class _Reference:
             if kernel.tensor:
                 self.inexact |= set() if is_exact else {kernel.tensor}
                 is_exact = True
-        self._given = given = {name: f"{name}_given" for name in sorted(self.inexact)}
+        self.custom = {x.output: x for x in block.operators if x.op == CUSTOM}
+        """The reference model cannot run these, so their readers get the machine's values too."""
+        self._given = given = {name: f"{name}_given" for name in sorted({*self.inexact, *self.custom})}
         operators = (dataclasses.replace(x, inputs=tuple(given.get(y, y) for y in x.inputs)) for x in block.operators)
         tensors = {**block.tensors, **{y: dataclasses.replace(block.tensors[x], name=y) for x, y in given.items()}}
         wanted = dict.fromkeys([*(kernel.tensor for kernel in kernels if kernel.tensor), *block.outputs])
+        wanted |= {x: None for call in self.custom.values() for x in call.inputs if not block.is_constant(x)}
         cut = Block("main", (*block.inputs, *given.values()), (), tuple(operators), tensors)
-        self._cut = cut.giving([name for name in wanted if name not in block.inputs])
+        self._cut = cut.giving([name for name in wanted if name not in (*block.inputs, *self.custom)])
         self._run = functools.cache(functools.partial(_run, Graph((self._cut,)).serialized()))
 
     def __call__(self, inputs: Sequence[bytes], stored: Mapping[str, bytes]) -> dict[str, bytes]:
         known = dict(zip(self.block.inputs, inputs, strict=True))
         operands = known | {given: stored[name] for name, given in self._given.items()}
         results = self._run(*(operands[name] for name in self._cut.inputs)) if self._cut.outputs else []
-        return known | dict(zip(self._cut.outputs, results, strict=True))
+        return known | {name: stored[name] for name in self.custom} | dict(zip(self._cut.outputs, results, strict=True))
+
+    def of_custom(self, name: str, values: Mapping[str, bytes]) -> str | None:
+        """Says how the result of a custom operator differs from PyTorch's for the same operands, if it does."""
+
+        def tensor(name: str) -> torch.Tensor:
+            described = self.block.tensors[name]
+            flat = described.values() if described.values else np.frombuffer(values[name], numpy_type(described.dtype))
+            return torch.from_numpy(flat.copy()).view(described.shape)
+
+        (low, high), got = bounds(self.custom[name], list(map(tensor, self.custom[name].inputs))), tensor(name)
+        count = int((~((low <= got) & (got <= high)) & low.isfinite() & high.isfinite()).sum())
+        return f"{count:,} of {got.numel():,} values differ from PyTorch's" if count else None
 
 
 def _run(graph: bytes, *inputs: bytes) -> list[bytes]:
@@ -130,9 +146,8 @@ class Comparison:
         for call in method.instructions:
             if call.kernel and (name := call.kernel.tensor):
                 peak = peaks[name] if name in reference.inexact else None
-                if problem := _difference(
-                    stored[name], expected[name], call.writes[0].dtype, peak, call.kernel.has_ties
-                ):
+                problem = _difference(stored[name], expected[name], call.writes[0].dtype, peak, call.kernel.has_ties)
+                if problem := reference.of_custom(name, expected | stored) if name in reference.custom else problem:
                     raise _Wrong(f"the kernel {call.op} is wrong: {problem}", call)
         for name, result, tensor in zip(
             reference.block.outputs, results, (*method.outputs, *method.state), strict=True

@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable
 import numpy as np
 
 from qpipe.worker.backends.standalone.kernels.elementwise import ELEMENTWISE
+from qpipe.worker.backends.standalone.operators import CUSTOM
 from qpipe.worker.backends.tosa.graph import Block, Operator, numpy_type
 
 VIEWS = ("IDENTITY", "RESHAPE", "REVERSE", "SLICE", "TRANSPOSE")
@@ -52,7 +53,7 @@ def _is_anchor(operator: Operator) -> bool:
 
 def _end_of_epilogue(block: Block, anchor: Operator, fixed: set[str]) -> str:
     """Follows the elementwise operators that need only an anchor's result, and picks the last narrowest tensor."""
-    if anchor.op == NPU:
+    if anchor.op in (NPU, CUSTOM):
         return anchor.output
     chain = [anchor.output]
     while (name := chain[-1]) not in block.outputs and len(readers := block.readers(name)) == 1:

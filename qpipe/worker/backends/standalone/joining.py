@@ -17,13 +17,14 @@ from qpipe.worker.backends.standalone.fusion import NPU
 from qpipe.worker.backends.standalone.kernels.anchors import ANCHORS
 from qpipe.worker.backends.standalone.kernels.elementwise import ELEMENTWISE
 from qpipe.worker.backends.standalone.kernels.writer import C_TYPES
+from qpipe.worker.backends.standalone.operators import CUSTOM
 from qpipe.worker.backends.standalone.portable import Inexpressible, PortableBuilder, TypedTensor
 from qpipe.worker.backends.tosa.graph import CONSTANTS, SHAPE, Array, Block, Graph, Operator, TosaTensor
 from qpipe.worker.pte import contents, kernels, support
 from qpipe.worker.pte.file import Pte
 from qpipe.worker.pte.support import DriverJob
 
-COMPILED = {*CONSTANTS, *fusion.VIEWS, *fusion.PIECEWISE, "TILE", *ELEMENTWISE, *ANCHORS}
+COMPILED = {*CONSTANTS, *fusion.VIEWS, *fusion.PIECEWISE, "TILE", *ELEMENTWISE, *ANCHORS, CUSTOM}
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,6 @@ def _refusal(error: Inexpressible, origin: Origin | None) -> StageError:
     layer = "the model" if not origin else f'{origin.op} in module "{origin.module}"' if origin.module else origin.op
     return StageError(
         f"{layer} needs {error}, which the standalone runtime does not have",
-        hint="replace it in the model, or build with `runtime: executorch`",
+        hint="replace it in the model, end the program before it with model.until, or use `runtime: executorch`",
         call=origin.node if origin else None,
     )

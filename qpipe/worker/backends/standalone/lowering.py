@@ -45,8 +45,14 @@ class _Partitioner(TOSAPartitioner):  # type: ignore[misc]
             return _holds_codes(graphs.source(node))
         if qdq.is_dequantize(node):
             return all(map(_holds_codes, node.users))
-        values = (graphs.value(operand) for operand in node.all_input_nodes if operand in self._varying)
-        return not any(isinstance(x, Tensor) and x.dtype == torch.int64 for x in values)
+        # A constant that two partitions share would be an input of each.
+        values = (
+            graphs.value(operand)
+            for operand in node.all_input_nodes
+            if operand in self._varying or len(operand.users) > 1
+        )
+        result = [graphs.value(node)] if node in self._varying and not graphs.is_call(node, "argmax") else []
+        return not any(isinstance(x, Tensor) and x.dtype == torch.int64 for x in (*values, *result))
 
 
 class Standalone(Tosa, SourceBackend):

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree  # private, and the one walker of nest
 
 from qpipe.facts.operators import DATA_MOVEMENT, plain_name
 from qpipe.facts.program import Instruction, Tensor
+from qpipe.worker.backends.standalone import operators
 from qpipe.worker.backends.tosa.builder import PROPAGATE, TosaBuilder
 from qpipe.worker.backends.tosa.graph import SHAPE, Array, numpy_type
 from qpipe.worker.pte import kernels
@@ -33,7 +34,7 @@ _REDUCTIONS = {
     "amin": "REDUCE_MIN",
     "all": "REDUCE_MIN",
 }
-_MOST_PICKS, _LONGEST_SORT = 32, 1024
+_BASES = {"log2": 2, "log10": 10}
 _PADS = ("constant_pad_nd", "pad", "diag")
 """These move data, but add values of their own."""
 
@@ -116,11 +117,13 @@ Arguments = dict[str, Any]
 def translate(build: PortableBuilder, instruction: Instruction, arguments: Arguments) -> list[str]:
     """Gives the results of an instruction, whose tensor arguments are `TypedTensor`s."""
     name, operands = plain_name(instruction.name), _operands(arguments)
-    if all(build.array(x.name) is not None for x in operands):
+    if all(build.array(x.name) is not None for x in operands) and instruction.namespace != "qpipe":
         results = _evaluated(instruction, arguments, lambda x: _torch_values(build, x))
         return [build.constant(x, tosa_type(x.dtype.name)) for x in results]
     if name in DATA_MOVEMENT and name not in ("copy", *_PADS) and (moved := _moved(build, instruction, arguments)):
         return moved
+    if instruction.namespace == "qpipe":
+        return [_custom(build, name, arguments, instruction.writes[0].shape, tosa_type(instruction.writes[0].dtype))]
     if name == "topk":
         return _top(build, arguments, instruction.writes)
     if len(instruction.writes) != 1 or not (result := _computed(build, name, arguments, instruction.writes[0])):
@@ -191,6 +194,8 @@ def _computed(build: PortableBuilder, name: str, arguments: Arguments, result: T
         return _conversion(build, name, arguments)
     if name in ("copy", "to_dim_order", "to"):
         return build.converted(arguments["src" if name == "copy" else "self"], tosa_type(result.dtype))
+    if name == "full_like":
+        return build.constant(arguments["fill_value"], tosa_type(result.dtype))
     if name in ("argmax", "argmin"):
         return build.shaped(
             _argmax(build, _ordered(build, arguments["self"], name == "argmin"), arguments["dim"]), result.shape
@@ -199,6 +204,8 @@ def _computed(build: PortableBuilder, name: str, arguments: Arguments, result: T
         return _reduced(build, name, source, arguments.get("dim"), result)
     if name == "embedding":
         return build.shaped(_gather(build, arguments["weight"], 0, arguments["indices"]), result.shape)
+    if name == "gather" or (name == "index" and sum(map(bool, arguments["indices"])) > 1):
+        return _picked(build, name, arguments, result)
     if name in ("index", "index_select", "index_put", "index_copy") and source and not arguments.get("accumulate"):
         indices = arguments.get("indices") or [*[None] * (arguments["dim"] % len(result.shape)), arguments["index"]]
         *skipped, index = indices
@@ -277,38 +284,19 @@ def _top(build: PortableBuilder, arguments: Arguments, results: Sequence[Tensor]
         lines = build.shaped(name, (outer, inner, count))
         return build.shaped(build.transpose(lines, (0, 2, 1)) if inner > 1 else lines, results[0].shape)
 
-    search = _struck_out if count <= _MOST_PICKS else _ranked
-    picks = search(build, as_rows(_ordered(build, source, not arguments["largest"])), count)
-    indices, table = build.shaped(picks, (outer * inner, count)), as_rows(source.name)
+    keys = as_rows(build.converted(source, "int16") if source.dtype in ("uint8", "bool") else source.name)
+    rows = TypedTensor(build.shaped(keys, (outer * inner, length)), source.dtype)
+    search = {"rows": rows, "count": count, "is_largest": arguments["largest"]}
+    indices, table = _custom(build, "top_indices", search, (outer * inner, count), "int32"), as_rows(source.name)
     values = build("GATHER", [table, indices], (outer * inner, count, 1), build.dtype(table))
     return [as_result(values), build.cast(as_result(indices), "int64")]
 
 
-def _struck_out(build: PortableBuilder, rows: str, count: int) -> str:
-    """Finds the place of each row's greatest value so many times, and strikes it out each time."""
-    lowest = build.constant(-np.inf if build.dtype(rows) == "fp32" else -(1 << 15), build.dtype(rows))
-    positions, picks = build.constant(np.arange(build.shape(rows)[1]).reshape(1, -1, 1), "int32"), []
-    for _ in range(count):
-        picks.append(_argmax(build, rows, 1))
-        rows = build.broadcasting("SELECT", build.broadcasting("EQUAL", positions, picks[-1]), lowest, rows)
-    return build.concat(picks, 1)
-
-
-def _ranked(build: PortableBuilder, rows: str, count: int) -> str:
-    """Counts for each value those that come before it in sorted order, and puts its place there."""
-    op, (number, length, _) = build.broadcasting, build.shape(rows)
-    if length > _LONGEST_SORT:
-        raise Inexpressible(f"a topk of more than {_MOST_PICKS} among more than {_LONGEST_SORT:,} values")
-    values = rows if build.dtype(rows) == "fp32" else build.cast(rows, "int32")
-    others = build.shaped(values, (number, 1, length))
-    places, other_places = (build.constant(np.arange(length).reshape(x), "int32") for x in ((1, -1, 1), (1, 1, -1)))
-    wins_a_tie = op("LOGICAL_AND", op("EQUAL", others, values), op("GREATER", places, other_places))
-    comes_before = build.cast(op("LOGICAL_OR", op("GREATER", others, values), wins_a_tie), "int32")
-    ranks = build.shaped(build("REDUCE_SUM", [comes_before], build.shape(rows), "int32", axis=2), (number, length))
-    places = build.expanded(places, build.shape(rows))
-    return build.slice(
-        build("SCATTER", [places, ranks, places], build.shape(rows), "int32"), (0, 0, 0), (number, count, 1)
-    )
+def _custom(build: PortableBuilder, name: str, arguments: Arguments, shape: Sequence[int], dtype: str) -> str:
+    tensors = {key: x.name for key, x in arguments.items() if isinstance(x, TypedTensor)}
+    options = {key: x for key, x in arguments.items() if key not in tensors}
+    attributes = operators.custom_attributes(name, list(tensors), options)
+    return build(operators.CUSTOM, list(tensors.values()), shape, dtype, **attributes)
 
 
 def _rows(build: PortableBuilder, source: TypedTensor, axis: int, index: TypedTensor) -> tuple[str, str]:
@@ -324,7 +312,43 @@ def _rows(build: PortableBuilder, source: TypedTensor, axis: int, index: TypedTe
 
 def _gather(build: PortableBuilder, source: TypedTensor, axis: int, index: TypedTensor) -> str:
     rows, picks = _rows(build, source, axis, index)
-    return build("GATHER", [rows, picks], (*build.shape(picks), build.shape(rows)[2]), build.dtype(rows))
+    return _gathered(build, rows, picks)
+
+
+def _gathered(build: PortableBuilder, rows: str, picks: str) -> str:
+    """TOSA gathers neither masks nor 64-bit integers. Those that a program computes are indices, and fit in 32 bits."""
+    table = build.cast(rows, {"int64": "int32", "bool": "int8"}.get(dtype := build.dtype(rows), dtype))
+    return build.cast(
+        build("GATHER", [table, picks], (*build.shape(picks), build.shape(rows)[2]), build.dtype(table)), dtype
+    )
+
+
+def _picked(build: PortableBuilder, name: str, arguments: Arguments, result: Tensor) -> str | None:
+    """Picks each element by its place in the flat source, which is linear in the indices."""
+    source, shape = arguments["self"], build.shape(arguments["self"].name)
+    indices = (
+        {arguments["dim"] % len(shape): arguments["index"]}
+        if name == "gather"
+        else dict(enumerate(arguments["indices"]))
+    )
+    indices = {axis: x for axis, x in indices.items() if x}
+    if any(x.dtype == "bool" for x in indices.values()) or (
+        name == "index" and list(indices) != list(range(len(indices)))
+    ):
+        return None
+    if name == "gather":
+        grid = np.indices(result.shape)
+        grid[next(iter(indices))] = 0
+        places, rows = build.constant(np.ravel_multi_index(tuple(grid), shape), "int32"), len(shape)
+    else:
+        places, rows = build.constant(0, "int32"), len(indices)
+    for axis, index in indices.items():
+        stride = build.constant(math.prod(shape[axis + 1 : rows]), "int32")
+        places = build.broadcasting("ADD", places, build.broadcasting("MUL", build.cast(index.name, "int32"), stride))
+    table = build.shaped(source.name, (1, math.prod(shape[:rows]), math.prod(shape[rows:])))
+    return build.shaped(
+        _gathered(build, table, build.shaped(places, (1, math.prod(build.shape(places))))), result.shape
+    )
 
 
 def _scatter(build: PortableBuilder, source: TypedTensor, axis: int, index: TypedTensor, values: TypedTensor) -> str:
@@ -355,6 +379,9 @@ def _elementwise(build: PortableBuilder, name: str, arguments: Arguments, result
         for op, bound in zip(ops, operands[1:], strict=True):
             operands[0] = build.broadcasting(op, operands[0], bound)
         return operands[0]
+    if name in _BASES:
+        factor = build.constant(1 / math.log(_BASES[name]), "fp32")
+        return build.broadcasting("MUL", build.broadcasting("LOG", *operands), factor)
     if name in ("neg", "abs"):
         negated = build.broadcasting("SUB", build.constant(0, dtype), *operands)
         return negated if name == "neg" else build.broadcasting("MAXIMUM", negated, *operands)

@@ -8,7 +8,7 @@ from qpipe.facts import Origin, places
 from qpipe.facts.lifetimes import aligned
 from qpipe.facts.signature import ProgramSignature
 from qpipe.spec.target_section import Optimise
-from qpipe.worker.backends.standalone import expressions, memory, selection, tradeoffs
+from qpipe.worker.backends.standalone import expressions, memory, operators, selection, tradeoffs
 from qpipe.worker.backends.standalone.expressions import Anchor
 from qpipe.worker.backends.standalone.joining import MethodGraph
 from qpipe.worker.backends.standalone.kernels.stage import OVERREAD, CoreModel, KernelStage
@@ -67,7 +67,7 @@ class CompiledProgram:
 
 
 def compile_program(graphs: Sequence[MethodGraph], signature: ProgramSignature, tuning: Tuning) -> CompiledProgram:
-    schedules, size = [schedule(graph.block) for graph in graphs], 0
+    schedules, size = [schedule(graph.block, len(graph.lowered.state)) for graph in graphs], 0
     slots: dict[tuple[int | None, int], int] = {}
     holders: list[dict[Buffer, int]] = []
     for graph, scheduled in zip(graphs, schedules, strict=True):
@@ -134,6 +134,8 @@ def origins(call: Call, graph: MethodGraph) -> list[Origin]:
 
 def _kernel_name(call: Call, graph: MethodGraph) -> str:
     if anchor := expressions.anchor_of(call.value):
+        if anchor.op == operators.CUSTOM:
+            return operators.custom_name(anchor.operator)
         is_linear = anchor.op == "CONV2D" and graph.block.tensors[anchor.operator.inputs[1]].shape[1:3] == (1, 1)
         return "fully_connected" if is_linear else anchor.op.lower()
     names = list(dict.fromkeys(graph.conversions.get(node.tensor, node.op) for node in call.operations))

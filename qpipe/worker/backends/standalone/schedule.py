@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from qpipe.worker.backends.standalone import expressions, folding, fusion
 from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise, Expression
@@ -27,6 +27,8 @@ class Call:
     """After it, the buffer holds all of the tensor, in the graph's own order."""
     further: tuple[View, ...] = ()
     """An NPU writes these too."""
+    consumed: frozenset[Buffer] = frozenset()
+    """Nothing needs these operands after it."""
 
     @property
     def writes(self) -> list[Buffer]:
@@ -62,8 +64,24 @@ class Schedule:
     """Each is a buffer of its own, unless the graph's output is one of its inputs."""
 
 
-def schedule(block: Block) -> Schedule:
-    return _Scheduler(block).run()
+def schedule(block: Block, state: int = 0) -> Schedule:
+    """The last `state` inputs and outputs are the old and the new values of state."""
+    result = _Scheduler(block).run()
+    for old, new in list(zip(result.inputs[::-1], result.outputs[::-1], strict=False))[:state]:
+        _copy_early(result.calls, old, new)
+    needed = {*result.inputs, *result.outputs}
+    for at, call in reversed(list(enumerate(result.calls))):
+        result.calls[at] = replace(call, consumed=frozenset(call.reads) - needed)
+        needed.update(call.reads)
+    return result
+
+
+def _copy_early(calls: list[Call], old: Buffer, new: Buffer) -> None:
+    """Copies the new value of state as soon as the old one has been read, so that its source can die sooner."""
+    writers = [at for at, call in enumerate(calls) if new in call.writes]
+    if len(writers) == 1 and isinstance(source := calls[writers[0]].value, View):
+        earlier = (at for at, x in enumerate(calls[: writers[0]]) if old in x.reads or source.buffer in x.writes)
+        calls.insert(max(earlier, default=-1) + 1, calls.pop(writers[0]))
 
 
 class _Scheduler:

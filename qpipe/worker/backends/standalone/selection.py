@@ -3,16 +3,23 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from qpipe.worker.backends.standalone import expressions, fusion
+from qpipe.worker.backends.standalone import expressions, fusion, operators
 from qpipe.worker.backends.standalone.expressions import Anchor, Elementwise
 from qpipe.worker.backends.standalone.kernels import windows
+from qpipe.worker.backends.standalone.kernels.custom import CustomStage, NmsStage, TopIndicesStage
 from qpipe.worker.backends.standalone.kernels.loops import LoopStage
 from qpipe.worker.backends.standalone.kernels.npu import NpuStage
+from qpipe.worker.backends.standalone.kernels.spectrogram import SpectrogramStage
 from qpipe.worker.backends.standalone.kernels.stage import CoreModel, KernelStage
 from qpipe.worker.backends.standalone.schedule import Call
 from qpipe.worker.backends.standalone.views import View
 
 _INSTRUCTION_BYTES = 4
+_CUSTOM: dict[str, type[CustomStage]] = {
+    "nms": NmsStage,
+    "spectrogram": SpectrogramStage,
+    "top_indices": TopIndicesStage,
+}
 
 
 def candidates(methods: Sequence[Sequence[Call]], core: CoreModel, *, for_flash: bool) -> list[list[list[KernelStage]]]:
@@ -22,6 +29,8 @@ def candidates(methods: Sequence[Sequence[Call]], core: CoreModel, *, for_flash:
     def of(call: Call) -> list[KernelStage]:
         if isinstance(call.value, Anchor) and call.value.op == fusion.NPU:
             return [NpuStage(call, core)]
+        if isinstance(call.value, Anchor) and call.value.op == operators.CUSTOM:
+            return [_CUSTOM[operators.custom_name(call.value.operator)](call, core)]
         general, special = LoopStage(call, core), windows.stages(call, core, shares_weights=users[_weights(call)] > 1)
         return [min([general, *special], key=_flash)] if special and for_flash else special or [general]
 

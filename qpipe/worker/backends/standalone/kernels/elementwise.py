@@ -48,7 +48,7 @@ _ON_FLOATS = _ON_ANY_TYPE | {
     "ERF": "erff({0})",
     "EXP": "expf({0})",
     "FLOOR": "floorf({0})",
-    "LOG": "logf({0})",
+    "LOG": "logarithm({0})",
     "MAXIMUM": "{0} > {1} || {nan} != {nan} ? {0} : {1}",
     "MINIMUM": "{0} < {1} || {nan} != {nan} ? {0} : {1}",
     "MUL": "{0} * {1}",
@@ -61,6 +61,7 @@ _ON_FLOATS = _ON_ANY_TYPE | {
     "SUB": "{0} - {1}",
     "TANH": "tanhf({0})",
 }
+_POWERS: dict[float | None, str] = {0.5: "sqrtf({0})", 2: "{0} * {0}"}
 _REDUCED = {
     "HIGH_WORD": ("high_word({0}, {1}, {2})", "multiplier", "addend"),
     "MULTIPLY_ADD": ("{0} * {1} + {2}", "factor", "addend"),
@@ -97,6 +98,8 @@ def spell(node: Elementwise, operand: Operand, writer: KernelWriter) -> str:
             assert node.table
             code, table = operand(0, "input"), writer.pointer("table", node.table)
             return f"{table}[{code} + 128]" if source == "int8" else f"interpolate({table}, {code})"
+        case "POW" if isinstance(power := node.operands[1], View) and power.scalar in _POWERS:
+            return _POWERS[power.scalar].format(operand(0, "input"))
         case "NEGATE" if source in ("int8", "int16"):
             negated = f"{operand(1, 'input_zero')} - {operand(0, 'input')} + {operand(2, 'output_zero')}"
             text = f"clamp({negated}, {limits(node.dtype)})"

@@ -35,9 +35,17 @@ static inline int32_t interpolate(const int16_t* table, int32_t code) {
 }
 
 static inline int32_t leading_zeros(int32_t value) {
+  uint32_t bits = (uint32_t)value;
+#if defined(__GNUC__) && defined(__ARM_FEATURE_CLZ)
+  return bits ? __builtin_clz(bits) : 32;
+#else
   int32_t count = 32;
-  for (uint32_t bits = (uint32_t)value; bits; bits >>= 1) --count;
-  return count;
+  if (bits >> 16) bits >>= 16, count -= 16;
+  if (bits >> 8) bits >>= 8, count -= 8;
+  if (bits >> 4) bits >>= 4, count -= 4;
+  if (bits >> 2) bits >>= 2, count -= 2;
+  return count - (bits > 1 ? 2 : (int32_t)bits);
+#endif
 }
 
 static inline int32_t floor_divide(int32_t value, int32_t divisor) {
@@ -80,6 +88,65 @@ static inline int32_t rounded_high_word(int32_t value, int32_t multiplier, int32
 /* (sum * multiplier / 2^(32 + shift) + offset) / 2, rounded down. An offset of 2 z + 1 rounds, and adds z. */
 static inline int32_t requantize(int32_t sum, int32_t multiplier, int32_t shift, int32_t offset) {
   return high_word(sum, multiplier, (int32_t)((uint32_t)offset << shift)) >> shift >> 1;
+}
+
+/* The factor has 31 bits of fraction. */
+static inline int32_t times(int32_t value, int32_t factor) {
+#if defined(__thumb__) && !defined(__thumb2__)
+  /* The product of the two low halves is less than two units. */
+  const int32_t high = value >> 16, large = factor >> 16;
+  return high * large * 2 + (high * (factor & 0xffff) >> 15) + ((value & 0xffff) * large >> 15);
+#else
+  return high_word(value, factor, 0) * 2;
+#endif
+}
+
+static inline int32_t bits_of(float value) {
+  const union { float value; int32_t bits; } both = {value};
+  return both.bits;
+}
+
+/* Floats up to the one with the bits `peak` become integers below 2^30, in units of 2 to this power. */
+static inline int32_t fixed_exponent(int32_t peak) {
+  return (peak >> 23) - 156;
+}
+
+static inline int32_t to_fixed(int32_t bits, int32_t peak) {
+  const int32_t exponent = bits >> 23 & 255, shift = (peak >> 23) - exponent;
+  const int32_t magnitude = exponent && shift < 30 ? ((bits & 0x7fffff) | 0x800000) << 6 >> shift : 0;
+  return bits < 0 ? -magnitude : magnitude;
+}
+
+/* value * 2^exponent, rounded towards zero. */
+static inline float to_float(int32_t value, int32_t exponent) {
+  const uint32_t sign = (uint32_t)value & 0x80000000u, magnitude = sign ? 0 - (uint32_t)value : (uint32_t)value;
+  const int32_t zeros = leading_zeros((int32_t)magnitude), biased = exponent + 158 - zeros;
+  union { uint32_t bits; float value; } both = {sign};
+  if (magnitude && biased > 0) both.bits |= biased > 254 ? 0x7f800000u : (uint32_t)biased << 23 | magnitude << zeros << 1 >> 9;
+  return both.value;
+}
+
+/* The squared magnitude of a complex number in units of 2^exponent, from the 15 leading bits of its parts. */
+KERNEL float power_of(int32_t real, int32_t imag, int32_t exponent) {
+  const int32_t spare = 17 - leading_zeros((real ^ (real >> 31)) | (imag ^ (imag >> 31))), shift = spare > 0 ? spare : 0;
+  const int32_t a = (real < 0 ? -real : real) >> shift, b = (imag < 0 ? -imag : imag) >> shift;
+  return to_float((int32_t)(((uint32_t)(a * a) + (uint32_t)(b * b)) >> 1), 2 * (exponent + shift) + 1);
+}
+
+/* The natural logarithm, to within 2e-7 besides the result's own rounding. It works on integers, so it needs no FPU. */
+static inline float logarithm(float value) {
+  static const int32_t terms[] = {-108813606, 174313286, -185188395, 213659215, -268114103, 357933063, -536874811, 1073741762};
+  int32_t bits = bits_of(value), exponent = 0;
+  if (bits < 0x800000 || bits >= 0x7f800000) {
+    if (!(value > 0 && value < 1)) return value == 0 ? -INFINITY : value > 0 ? value : NAN;
+    bits = bits_of(value * 16777216.0f), exponent = -24;
+  }
+  /* The value is 2^exponent (1 + rest), with 1 + rest between the roots of 1/2 and 2. */
+  const int32_t whole = (bits - 0x3f3504f3) >> 23, near_one = bits - whole * 0x800000 - 0x3f800000;
+  const int32_t rest = near_one * (near_one < 0 ? 256 : 512);
+  int32_t sum = terms[0];
+  UNROLLED for (int32_t k = 1; k < 8; ++k) sum = high_word(sum, rest, terms[k]);
+  return (float)high_word(sum, rest, 0) * 9.3132257e-10f + (float)(exponent + whole) * 0.69314718f;
 }
 
 static inline uint32_t load_word(const void* source) {

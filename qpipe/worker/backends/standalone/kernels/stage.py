@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qpipe.worker.backends.standalone.device.cpus import CPUS
 from qpipe.worker.backends.standalone.device.cycles import COSTS, CycleCosts
 from qpipe.worker.backends.standalone.kernels.writer import KernelUse
 from qpipe.worker.backends.standalone.schedule import Call
@@ -30,6 +31,10 @@ class CoreModel:
         """Names the assembly that it runs. The arithmetic of the smallest cores reaches only eight registers."""
         is_small = self.name in ("cortex-m0", "cortex-m0plus", "cortex-m23")
         return self.isa if self.isa != "scalar" else "thumb1" if is_small else "thumb2"
+
+    @property
+    def has_fpu(self) -> bool:
+        return CPUS[self.name].fpu is not None
 
     @property
     def byte_copy(self) -> float:

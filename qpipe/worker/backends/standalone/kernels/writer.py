@@ -105,9 +105,9 @@ class KernelWriter:
     def scratch(self) -> None:
         self._pointers[SCRATCH, 0] = CVariable(self.name("scratch"), C_TYPES[SCRATCH.dtype])
 
-    def result(self, view: View) -> str:
-        """Adds a result besides `output`."""
-        self._pointers[view.buffer, view.offset] = variable = CVariable(self.name("result"), C_TYPES[view.dtype])
+    def result(self, view: View, wanted: str = "result") -> str:
+        """Adds a result besides `output`, or an operand that the kernel overwrites."""
+        self._pointers[view.buffer, view.offset] = variable = CVariable(self.name(wanted), C_TYPES[view.dtype])
         return variable.name
 
     def take_rows(self) -> None:

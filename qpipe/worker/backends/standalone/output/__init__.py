@@ -27,7 +27,7 @@ from qpipe.worker.backends.tosa.graph import Array
 _TEMPLATES = c_api.TEMPLATES.overlay(
     loader=jinja2.ChoiceLoader([jinja2.FileSystemLoader(Path(__file__).parent), c_api.LOADER])
 )
-_OF_LIBM = re.compile(r"\b(INFINITY|NAN|(ceil|cos|erf|exp|floor|log|pow|sin|sqrt|tanh)f)\b")
+_OF_LIBM = re.compile(r"\b(INFINITY|NAN|(ceil|cos|erf|exp|floor|pow|sin|sqrt|tanh)f)\b")
 
 
 class SourceWriter:
@@ -47,7 +47,7 @@ class SourceWriter:
         routines = dict.fromkeys(routine for kernel in self._functions for routine in kernel.routines)
         self._kernels = "\n\n".join([*routines, *map(str, self._functions.values())])
         self._chains: list[str] = []
-        self.needs_libm = bool(_OF_LIBM.search(self._kernels))
+        self.needs_libm = bool(_OF_LIBM.search("".join([self._kernels, *functions.helpers(self._kernels)])))
         self._calls = [list(self._method_calls(method)) for method in program.methods]
         self._state = [
             {
