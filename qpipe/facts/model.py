@@ -16,6 +16,18 @@ class Drawn(Facts):
     """This file in the project holds other values for them."""
 
 
+class DetectionTable(Facts):
+    """Lists the outputs that together have a row for each detection. The first has the boxes."""
+
+    outputs: list[int]
+    count: int | None
+    """This output says how many of the rows are detections. Without one, all are but those of zeros."""
+
+    @property
+    def places(self) -> list[int]:
+        return self.outputs if self.count is None else [*self.outputs, self.count]
+
+
 class ExportFacts(ProgramSignature):
     sqnr_db: list[float]
     """Each output of the exported graph is compared with the module's, over several calls."""
@@ -38,6 +50,7 @@ class ExportFacts(ProgramSignature):
     python_state: list[str] = []
     """Calls change these Python variables, and later calls depend on them."""
     drawn: Drawn | None = None
+    detections: list[DetectionTable] = []
 
     @property
     def has_state(self) -> bool:

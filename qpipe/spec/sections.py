@@ -70,6 +70,8 @@ class ModelSpec(Section):
     """The weights are loaded from this safetensors file or torch checkpoint."""
     inputs: list[InputSpec] = []
     """Each entry declares one input. None is needed if the source gives example inputs."""
+    until: Annotated[list[str], Listed] = []
+    """The program ends at these modules, and their results are its outputs. A .pt2 file's tensors can be named too."""
     depends: Annotated[list[ExistingPath], Listed] = []
     """List any further files and folders that your code imports or reads. They count for `hermetic`, `--watch` and lock
     files, and are sent to Dask workers."""

@@ -1,7 +1,9 @@
 """Captures one method of the user's module as a graph that takes and returns only tensors."""
 
 import dataclasses
+import inspect
 import re
+import traceback
 from itertools import chain, count
 from typing import Any
 
@@ -11,13 +13,15 @@ from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 
 from qpipe import limits
-from qpipe.errors import QpipeError, UsageError, listing
+from qpipe.errors import Interruption, Location, QpipeError, StageError, UsageError, listing
 from qpipe.facts import FORWARD, Axis, Port
 from qpipe.spec.inputs import InputSpec
+from qpipe.worker.frontend import complex_numbers, detectors, padding
 from qpipe.worker.frontend.loader import Model
 from qpipe.worker.ir import eager, graphs, names, origins, sizes
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.process import failure, local
+from qpipe.worker.toolchain import private
 
 
 class Capture:
@@ -31,6 +35,7 @@ class Capture:
         self._leaves = [_plain(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         self.examples = eager.tensors(self._leaves)
         self._varying = model.varying or [[] for _ in self.examples]
+        self.padded: padding.PaddedOutputs | None = None
         with torch.no_grad():
             results = self(*self.examples)
         limits.require_tensors((x.shape for x in results), f"the outputs of {name}", self._key)
@@ -46,17 +51,19 @@ class Capture:
             raise self._on_declared_inputs(error) from None
         if dataclasses.is_dataclass(self._result) and type(self._result) not in pytree.SUPPORTED_NODES:
             torch.export.register_dataclass(type(self._result))
-        return eager.tensors(self._result)
+        results = eager.tensors(self._result)
+        return self.padded.of(results) if self.padded else results
 
     def graph(self) -> GraphModule:
         arguments = pytree.tree_unflatten(self._leaves, self._structure)
         shapes = sizes.for_export(self.examples, self._varying)
         try:
-            program = torch.export.export(self._module, *arguments, dynamic_shapes=shapes, strict=False)
+            with private.recording_frames(local.is_local):
+                program = torch.export.export(self._module, *arguments, dynamic_shapes=shapes, strict=False)
         except Exception as error:
             violated = re.search(r"Constraints violated.*?\n  - (.*?)(\. If you|\n|$)", str(error), re.DOTALL)
             if not (shapes and violated):
-                raise
+                raise self._not_exportable(error) from error
             hint = "narrow its bounds; or look for len(), int() or a branch on a size in the model"
             raise UsageError(
                 f"{self.name} does not hold for every size: {violated[1]}", hint=hint, key=self._key
@@ -70,6 +77,18 @@ class Capture:
                 Builder(node).replace(graphs.source(node))
         module.recompile()
         self.lines = origins.stamp(module, _source_line, self.name)
+        try:
+            complex_numbers.make_real(module)
+            self.padded = padding.pad_all(module)
+        except QpipeError as error:
+            if error.call and (place := self.lines[error.call])[0]:
+                error.location = Location(str(place[0]), int(place[1]))
+            raise
+        if self.padded:
+            self.results = self.padded.of(self.results)
+            self._names = _distinct([*self._names, *["count"] * len(self.padded.counted)])
+        detectors.mark(module)
+        module.recompile()
         return module
 
     def inputs(self, graph: GraphModule) -> list[Port]:
@@ -88,6 +107,21 @@ class Capture:
         dtype = graphs.dtype_name(example.dtype)
         return Port(name=name, shape=list(example.shape), dtype=dtype, method=self.name, varies=varies)
 
+    def _not_exportable(self, error: Exception) -> QpipeError:
+        """Points at the line where tracing stopped, or else at the method."""
+        explained = failure.explain(error)
+        if isinstance(explained, StageError) and not isinstance(explained, Interruption):
+            code = getattr(inspect.unwrap(self._module.forward), "__code__", None)
+            frames = [
+                (x.filename, x.lineno or 0)
+                for cause in failure.chain(error)
+                for x in traceback.extract_tb(cause.__traceback__)
+            ]
+            place = local.innermost(frames) or (code and local.innermost([(code.co_filename, code.co_firstlineno)]))
+            explained.location = explained.location or (failure.location(*place) if place else None)
+            explained.hint = f"{explained.hint}; or end the program before that line, with model.until"
+        return explained
+
     def _on_declared_inputs(self, error: Exception) -> QpipeError:
         """Points a failure at the declared inputs, since a wrong shape is its most common cause."""
         explained = failure.explain(error)
@@ -100,10 +134,7 @@ class Capture:
 
 
 def _source_line(frames: list[tuple[str, str]]) -> tuple[str, int]:
-    """Picks the innermost frame in the user's code, or failing that in a library of models."""
-    own = [frame for frame in frames if local.is_local(frame[0])]
-    library = [frame for frame in frames if not re.search(r"-packages/torch(ao)?/|^<|/qpipe/worker/", frame[0])]
-    file, line = (own or library or [("", "0")])[-1]
+    file, line = local.innermost(frames) or ("", "0")
     return local.shown(file), int(line)
 
 
@@ -137,8 +168,12 @@ def _spare_inputs(module: GraphModule) -> None:
 def _output_names(result: Any) -> list[str]:
     paths = [pytree.keystr(path) for path, leaf in pytree.tree_leaves_with_path(result) if isinstance(leaf, Tensor)]
     words = [re.sub(r"\W+", "_", path).strip("_") for path in paths]
+    return _distinct([name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in words])
+
+
+def _distinct(wanted: list[str]) -> list[str]:
     distinct: dict[str, None] = {}
-    for name in (name if name[:1].isalpha() else f"output_{name}".rstrip("_") for name in words):
+    for name in wanted:
         spellings = chain([name], (f"{name}_{number}" for number in count(2)))
         distinct[next(spelling for spelling in spellings if spelling not in distinct)] = None
     return list(distinct)

@@ -84,10 +84,14 @@ def method(model: Model, name: str, inputs: list[InputSpec]) -> Model:
         is_graph = isinstance(model.module, torch.fx.GraphModule)
         hint = "an exported program has only forward; give qpipe the module" if is_graph else suggest(name, own)
         raise UsageError(f'the model has no method "{name}"', hint=hint, key=key)
-    # It is no copy of the model, whose hooks and `__call__` belong to `forward` alone.
-    view = type(type(model.module).__name__, (_Method,), {})(model.module, function)
-    _declare_inputs(other := Model(view), inputs, name, (*key, "inputs"))
+    _declare_inputs(other := Model(view(model.module, function)), inputs, name, (*key, "inputs"))
     return other
+
+
+def view(module: nn.Module, function: Callable[..., Any]) -> nn.Module:
+    """It is no copy of the model, whose hooks and `__call__` belong to `forward` alone."""
+    made: nn.Module = type(type(module).__name__, (_Method,), {})(module, function)
+    return made
 
 
 def _rename_dotted_layers(module: nn.Module) -> None:

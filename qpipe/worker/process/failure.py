@@ -55,8 +55,12 @@ def _user_line(errors: list[BaseException]) -> Location | None:
             places.append((error.filename, error.lineno))
         for file, line in reversed(places):
             if local.is_local(file) and Path(file).is_file():
-                return Location(local.shown(file), line, snippet=linecache.getline(file, line or 0).rstrip())
+                return location(file, line)
     return None
+
+
+def location(file: str, line: int | None) -> Location:
+    return Location(local.shown(file), line, snippet=linecache.getline(file, line or 0).rstrip())
 
 
 def _node(errors: list[BaseException]) -> Node | None:

@@ -1,12 +1,15 @@
 """Tells the user's own source files from those of installed packages, and tracks which a job imports."""
 
 import os
+import re
 import site
 import sys
 import sysconfig
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType
+from typing import TypeVar
 
 from qpipe.cache.keys import PACKAGE, digest, file_digest
 from qpipe.cache.observations import Observation
@@ -20,6 +23,8 @@ _INSTALLED = tuple(
     )
 )
 
+Line = TypeVar("Line")
+
 folders: list[Path] = []
 """The server sets these to the folders of the user's code that the job names."""
 running: list[Path] = []
@@ -29,6 +34,17 @@ _imported: set[Observation] = set()
 
 def is_local(file: str) -> bool:
     return file.startswith(os.sep) and not file.startswith(_INSTALLED)
+
+
+def innermost(frames: Sequence[tuple[str, Line]]) -> tuple[str, Line] | None:
+    """Picks the innermost frame in the user's code, or failing that in a library of models."""
+    own = [frame for frame in frames if is_local(frame[0])]
+    library = [
+        frame
+        for frame in frames
+        if not re.search(r"-packages/torch(ao)?/|^<|/qpipe/worker/|/lib/python[\d.]+/(?!site-|dist-)", frame[0])
+    ]
+    return next(reversed(own or library), None)
 
 
 def shown(file: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.facts.signature import ProgramSignature
 from qpipe.jobs import LINES, Artifact, Export
 from qpipe.worker.analysis import probing
-from qpipe.worker.frontend import feeding, loader
+from qpipe.worker.frontend import detectors, ending, feeding, loader
 from qpipe.worker.frontend.capture import Capture
 from qpipe.worker.frontend.draws import Draws
 from qpipe.worker.frontend.python_state import Call, PythonState
@@ -25,11 +25,12 @@ from qpipe.worker.process import usercode
 def run(job: Export, out: Path) -> ExportFacts:
     usercode.seed(job.seed)
     torch.backends.mha.set_fastpath_enabled(False)  # it would export as one opaque operator
-    with usercode.running(job.model.source):
+    with usercode.running(job.model.source), ExitStack() as patches:
         with (draws := Draws(job.seed)):  # a lazy layer draws its weights in its first call
             model = loader.load(job.model)
+            patches.enter_context(detectors.exportable())
             state = PythonState(model.module)
-            captures = {FORWARD: Capture(FORWARD, model, job.model.inputs)}
+            captures = {FORWARD: Capture(FORWARD, ending.ended(model, job.model.until), job.model.inputs)}
         if not captures[FORWARD].results:
             raise UsageError("the model returns no tensor", key=("model", "source"))
         captures |= {x.name: Capture(x.name, loader.method(model, x.name, x.inputs), x.inputs) for x in job.methods}
@@ -51,6 +52,8 @@ def run(job: Export, out: Path) -> ExportFacts:
             module = _joined(model.module, methods, signature) if iterations.is_needed(signature) else methods[FORWARD]
             graphs.save(graphs.export(module), out)
             saved = graphs.unlift(graphs.load(Artifact(out, identity="")))  # as every later step will get it
+            if any(capture.padded for capture in captures.values()):
+                patches.enter_context(detectors.StableOrder())  # type: ignore[no-untyped-call]
             agreement = probing.compare(model.module, captures, saved, signature)
 
     (out / LINES).write_text(json.dumps({name: x for own in captures.values() for name, x in own.lines.items()}))
@@ -68,6 +71,7 @@ def run(job: Export, out: Path) -> ExportFacts:
         quantized=any(map(qdq.is_dequantize, module.graph.nodes)),
         example_peaks=peaks + [0] * (len(inputs) - len(peaks)) if model.gave_examples else None,
         preprocess=model.preprocess,
+        detections=detectors.tables(saved),
     )
 
 

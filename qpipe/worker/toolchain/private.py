@@ -1,11 +1,18 @@
 """Wraps private names of torch and ExecuTorch that have no public equivalent."""
 
 import importlib
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from traceback import StackSummary
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.proxy import TracerBase
 
 
 def pte_format() -> Any:
@@ -22,3 +29,23 @@ def fake_mode(graph: torch.fx.Graph) -> Any:
 def writes_to(tensor: torch.Tensor) -> int:
     """Counts how often a tensor has been changed in place, other than through `.data`."""
     return int(tensor._version)
+
+
+@contextmanager
+def unwinding_modules() -> Iterator[None]:
+    """Lets a trace go on after an exception has left some modules, which the tracer would still take for running."""
+    stack = getattr(getattr(get_proxy_mode(), "tracer", None), "module_stack", {})
+    depth = len(stack)
+    yield
+    while len(stack) > depth:
+        stack.popitem()
+
+
+def recording_frames(is_wanted: Callable[[str], bool]) -> AbstractContextManager[object]:
+    """Has a trace record the frames in some files for each node, besides those of functions named `forward`."""
+
+    def kept(_: object, stack: StackSummary) -> StackSummary:
+        traced = itertools.dropwhile(lambda frame: frame.name != "export", stack)
+        return StackSummary.from_list([x for x in traced if x.name == "forward" or is_wanted(x.filename)])
+
+    return mock.patch.object(TracerBase, "_filter_traceback_frames", kept)
