@@ -18,6 +18,7 @@ class LoweringMismatch(Check):
     rounding slightly disturbed. Each element, sample, channel, row and column of each output may then be off by three
     times as much as in those runs. So a fault of a few quantization steps in one channel stands out, and the rounding
     that accumulates in a deep network does not. An index or a mask has to be exact wherever rounding cannot change it.
+    [Detections](../detectors.md#how-detections-are-compared) are compared as sets, with the same allowance.
 
     If rounding explains more than a quarter of an output, a fault could hide in it. The check is then skipped and says
     so, or warns if the output's signal-to-noise ratio (SQNR) against the quantized graph is under 20 dB. An SQNR under
@@ -46,11 +47,16 @@ class LoweringMismatch(Check):
             for output in result.outputs:
                 if finding := self._judge(output, subject, hint):
                     yield finding.model_copy(update={"origin": suspect})
+        if unsure := [x for result in results for x in result.outputs if x.detections and not x.detections.certain]:
+            raise Skip(f'no detection in "{unsure[0].name}" is clear of near ties, so none could be judged')
         if blind := [x for result in results for x in result.outputs if _is_blind(x)]:
             raise Skip(f'rounding is too large to judge "{blind[0].name}": it explains {blind[0].allowance:.0%} of it')
 
     def _judge(self, output: ShippedOutput, subject: str, hint: str) -> Finding | None:
         worst, sqnr = output.worst, output.quantized_sqnr_db
+        if (found := output.detections) and found.faults:
+            why = f"no near tie explains that; {found.faults:,} of {found.detections:,} detections differ so"
+            return Finding(message=f'{subject} gets "{output.name}" wrong, {found.first_fault}', why=why, hint=hint)
         if worst.steps > self.tolerance * worst.rounding:
             if output.is_choice:
                 amount, why = worst.where, "the scores that it is chosen from are too far from a tie for rounding"

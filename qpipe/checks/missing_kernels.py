@@ -38,7 +38,10 @@ class MissingKernels(Check):
             first = next(call for call in program.instructions() if call.op == op)
             finding = functools.partial(Finding, why=why, origin=evidence.origin(first), method=first.method)
             if op in program.without_kernel:
-                hint = "replace it in the model; if your firmware registers its own, list it under `available`"
+                hint = (
+                    "replace it in the model, or end the program before it with model.until; "
+                    "if your firmware registers its own, list it under `available`"
+                )
                 if not self._lists(op):
                     yield finding(message=f"ExecuTorch has no portable kernel for {op}", hint=hint)
             elif self.available is not None and not self._lists(op):

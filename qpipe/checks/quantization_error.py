@@ -22,6 +22,7 @@ _OFFSET_DB = 3
 _APART_DB = 10
 """A column is reported separately only if its SQNR is this far below that of its whole output."""
 _MANY_CLASSES = 32
+_WRONG_DETECTIONS = {"warning": 0.02, "error": 0.1}
 _OWN_OUTPUT = "return it as an output of its own"
 
 
@@ -39,12 +40,13 @@ class QuantizationError(Check):
     | The samples | The share whose error is half their size or more | A warning from a tenth, an error from a half |
     | The outlying samples | The same share, with the output's mean removed | An error from a half |
     | A class | How often it is still chosen where the float model clearly chooses it | An error from a loss of a half |
+    | Detections | The share that is wrong beyond near ties | A warning from 2%, an error from 10% |
 
     For an index, or one row of more than 32 scores, the warning goes by the plain SQNR, with the mean left in.
 
     Except for a part or a class, an error becomes a warning if the `accuracy` check's limit is met and that is
     meaningful: there are `min_samples` labelled samples or more, the float model beats chance, and accuracy depends on
-    that output. Indices and masks are judged by the scores that they are chosen from, and by class.
+    that output. Indices, masks and detections are judged by the scores that they are chosen from, and by class.
 
     A model with state is also judged on the ends of its sequences alone. Without evaluation data, weights that
     `quantizer.recover` has fitted are also judged on the calibration samples that the fit left out.
@@ -100,6 +102,7 @@ class QuantizationError(Check):
                     _of_outliers(output, excused, evidence),
                     _of_quiet_samples(output, measured.samples, excused, wider) if sqnr >= self.warning_db else None,
                     _of_classes(index, output, evidence),
+                    _of_detections(index, output, evidence),
                 )
             # They mostly have one cause, so the first of the most severe stands for them all.
             if found := min(filter(None, findings), key=lambda x: x.severity != "error", default=None):
@@ -213,6 +216,26 @@ def _of_quiet_samples(output: OutputError, count: int, excused: bool, wider: str
         message=f'quantized output "{output.name}" is lost in {samples.lost:,} quiet samples of {count:,}',
         why="their error is half their size or more, since the loud samples set the scales",
         hint=f"bring the samples to one level before the model{wider}",
+    )
+
+
+def _of_detections(index: int, output: OutputError, evidence: Evidence) -> Finding | None:
+    if not (found := output.detections):
+        return None
+    if not (found.detections or found.faults):
+        return Finding(
+            severity="warning",
+            message=f'the float model has no detection in "{output.name}" for any sample',
+            why="only the scores that detections would be chosen from can be compared",
+            hint="evaluate on samples that show what it detects",
+        )
+    if (share := found.faults / max(found.detections, 1)) < _WRONG_DETECTIONS["warning"]:
+        return None
+    return Finding(
+        severity="error" if share >= _WRONG_DETECTIONS["error"] else "warning",
+        message=f'quantized output "{output.name}" gets {found.faults:,} of {found.detections:,} detections wrong',
+        why=f"no near tie explains that; the first is {found.first_fault}",
+        hint=more_precision(evidence, index),
     )
 
 

@@ -3,6 +3,7 @@
 from typing import Self
 
 from qpipe.facts import FORWARD, Facts, Origin
+from qpipe.facts.model import DetectionTable
 from qpipe.facts.precision import Choice
 
 
@@ -41,6 +42,20 @@ class SampleErrors(Facts):
     """An outlier's size is its distance from that mean."""
 
 
+class DetectionErrors(Facts):
+    """Compares detections with those of a reference, as sets."""
+
+    detections: int
+    """The reference has so many, in all samples."""
+    certain: int
+    """No rounding could take these from it."""
+    faults: int
+    """So many are lost, added or moved, although no near tie explains that."""
+    first_fault: str | None
+    recall: float | None
+    """This share of the float model's detections is there too."""
+
+
 class OutputError(Facts):
     name: str
     sqnr_db: float
@@ -57,6 +72,8 @@ class OutputError(Facts):
     """These go by the classes that the float model chooses, whatever the labels are."""
     agreement: float | None = None
     """Both graphs choose one class on this share of the samples. It is None unless the output can be class scores."""
+    detections: DetectionErrors | None = None
+    """The output that has a detector's boxes has this."""
 
     @property
     def judged_db(self) -> float:
@@ -150,6 +167,7 @@ class MeasureFacts(Facts):
     """This share of the worst output's error remains if no activation is rounded. Only large errors get one."""
     lost_classes: list[LostClass] = []
     """These go by the labels of `forward`."""
+    tables: list[DetectionTable] = []
     agreement: float | None = None
     """This covers the choices that those labels are for. Each output has its own figure, which needs no labels."""
 
@@ -172,6 +190,7 @@ class ShippedOutput(Facts):
     is_choice: bool = False
     agreement: float | None = None
     """The program chooses the float model's class on this share of the samples."""
+    detections: DetectionErrors | None = None
 
 
 class Stretch(Facts):

@@ -15,7 +15,7 @@ from qpipe.report.metrics import METRICS
 from qpipe.spec.fields import Duration, Size
 
 _SYNTAX = re.compile(r"([\w.]+)\s*:\s*([+\-\N{MINUS SIGN}]?)\s*(\d*\.?\d+(?:e-?\d+)?)\s*(%|[a-z]*)", re.IGNORECASE)
-_HIGHER_IS_BETTER = ("top1", "score", "agreement", "_db")
+_HIGHER_IS_BETTER = ("top1", "score", "agreement", "recall", "_db")
 
 
 class Judgement(Facts):

@@ -16,6 +16,7 @@ Metric = tuple[str, int | float | None, str]
 METRICS = (
     *("top1", "quantized_top1", "float_top1", "runner_top1", "score", "quantized_score", "float_score", "runner_score"),
     *("agreement", "quantized_agreement", "runner_agreement", "board_agreement"),
+    *("recall", "runner_recall", "board_recall"),
     *("sqnr_db", "quantized_sqnr_db", "lowering_sqnr_db", "runner_sqnr_db", "runner_lowering_sqnr_db"),
     *("board_top1", "board_score", "board_sqnr_db", "board_lowering_sqnr_db", "board_cycles", "board_latency_ms"),
     *("pte_bytes", "ram_bytes", "runtime_ram_bytes", "total_ram_bytes", "arena_bytes"),
@@ -75,6 +76,8 @@ def _accuracy(evidence: Evidence, method: str) -> Iterator[Metric]:
             source = f"{engines}, on {run.samples} {kind} samples"
             yield prefix + score, run.score if method == FORWARD else run.further_scores.get(method), source
             yield f"{prefix}agreement", _agreement(method, run, [run.outputs[at] for at in own]), source + against
+            if found := next(filter(None, (run.outputs[at].detections for at in own)), None):
+                yield f"{prefix}recall", found.recall, source + against
             real = [run.outputs[index] for index in own if not run.outputs[index].is_choice]
             # The scores behind a choice are inside the program, so the quantized graph's stand in for them.
             behind = [output.sqnr_db for output in measured.outputs if output.is_choice]

@@ -147,6 +147,8 @@ def _quality_rows(report: Report) -> Iterator[tuple[str, str]]:
         if (share := report.metrics.get(name)) is not None:
             yield "agreement", f"{share:.4f}, the share of samples on which {subject} and {reference} choose one class"
             break
+    if (share := report.metrics.get("recall")) is not None:
+        yield "recall", f"{share:.4f}, the share of the detections of {reference} that the program has too"
     for output in report.quality:
         links = [] if came_quantized else [f"float to quantized {decibels(output.float_to_quantized_db)}"]
         if report.sha256 and not output.is_choice:

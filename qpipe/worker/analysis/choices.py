@@ -1,4 +1,4 @@
-"""Analyses choices: outputs that are chosen and not computed, such as class numbers, indices and masks.
+"""Analyses choices: outputs that are chosen and not computed, such as class numbers, indices, masks and detections.
 
 The distance between two indices means nothing. So a choice is judged by its scores, which are the real values that it
 is made from.
@@ -9,19 +9,31 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils import _pytree as pytree
 
-from qpipe.worker.ir import eager, graphs
+from qpipe.worker.ir import detection, eager, graphs
 
 _INDEXING = ("argmax", "argmin", "argsort", "kthvalue", "max", "median", "min", "sort", "topk")
 
 
 def is_choice(node: Node) -> bool:
+    return _is_whole(node) or node in _detected(node)
+
+
+def _detected(node: Node) -> set[Node]:
+    assert node.graph.owning_module
+    return detection.chosen(node.graph.owning_module)
+
+
+def _is_whole(node: Node) -> bool:
     values = pytree.tree_leaves(graphs.value(node))
     return any(isinstance(value, Tensor) and not value.is_floating_point() for value in values)
 
 
 def deciding(output: Node) -> list[Node]:
     """Lists the calls between a choice and its scores, in order."""
-    upstream = graphs.reachable(output, lambda x: list(filter(is_choice, x.all_input_nodes)) if _can_repeat(x) else [])
+    if output in (steps := _detected(output)):
+        steps = {x for x in steps if x.target is not detection.candidates}
+        return sorted(graphs.reachable(output, lambda x: [y for y in x.all_input_nodes if y in steps]))
+    upstream = graphs.reachable(output, lambda x: list(filter(_is_whole, x.all_input_nodes)) if _can_repeat(x) else [])
     return sorted(filter(_can_repeat, upstream))
 
 
@@ -35,23 +47,25 @@ def scores(module: GraphModule, output: Node) -> list[Node]:
     """Lists a choice's scores once for each use, so that the list is the same before and after quantizing."""
     if not is_choice(output):
         return []
+    if output in _detected(output):
+        return [x for x in detection.marks(module) if not set(x.users).isdisjoint(deciding(output))]
     fixed = graphs.constants(module)
-    return [x for node in deciding(output) for x in node.all_input_nodes if not is_choice(x) and x not in fixed]
+    return [x for node in deciding(output) for x in node.all_input_nodes if not _is_whole(x) and x not in fixed]
 
 
 def is_index(output: Node) -> bool:
     return any(graphs.is_call(node, *_INDEXING) for node in deciding(output))
 
 
-def decision(output: Node) -> tuple[GraphModule, list[Node]]:
-    """Returns the calls that make a choice as a graph of their own, and the nodes whose results that graph takes."""
-    calls, graph = deciding(output), Graph()
-    needed = [*(x for node in calls for x in node.all_input_nodes), output]
+def decision(*outputs: Node) -> tuple[GraphModule, list[Node]]:
+    """Returns the calls that make choices as a graph of their own, and the nodes whose results that graph takes."""
+    calls, graph = sorted({node for output in outputs for node in deciding(output)}), Graph()
+    needed = [*(x for node in calls for x in node.all_input_nodes), *outputs]
     sources = [node for node in dict.fromkeys(needed) if node not in calls]
     copies = {node: graph.placeholder(f"source_{at}") for at, node in enumerate(sources)}
     for node in calls:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.output(copies[output])
+    graph.output(tuple(copies[output] for output in outputs))
     return GraphModule({}, graph), sources
 
 

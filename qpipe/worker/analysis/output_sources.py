@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from qpipe.facts import Origin
 from qpipe.worker.analysis import choices
-from qpipe.worker.ir import graphs, origins, sizes
+from qpipe.worker.ir import detection, graphs, origins, sizes
 
 _PROBABILITIES = ("softmax", "safe_softmax", "sigmoid", "hardsigmoid")
 _ACTIVATIONS = (
@@ -52,6 +52,14 @@ class Sources:
 
     @classmethod
     def _of(cls, module: GraphModule, output: Node, fixed: set[Node], is_sized: bool) -> Self:
+        if output in detection.chosen(module):  # boxes in pixels would hide the errors of their scores
+            behind = choices.scores(module, output)
+            numbers = torch.cat([torch.full([graphs.value(x).numel()], at) for at, x in enumerate(behind, 1)])
+            parts = [
+                Source(at, f", as chosen from {graphs.described(_producer(graphs.source(x))[0])},", origins.of(x))
+                for at, x in enumerate(behind, 1)
+            ]
+            return cls(True, quantities=False, numbers=numbers, parts=parts)
         if choices.is_choice(output):
             return cls(all(map(_is_probability, choices.scores(module, output))), quantities=False)
         nodes: list[Node] = []

@@ -5,7 +5,7 @@ as the nudged runs show that rounding can move them, and the choice is made agai
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -21,9 +21,11 @@ from qpipe.worker.ir import eager, graphs, sizes
 _DRAWS = 16
 
 
-def record(quantized: GraphModule, variants: list[Nudged], samples: Series, folder: Path) -> None:
+def record(
+    quantized: GraphModule, variants: list[Nudged], samples: Series, folder: Path, but: Container[int] = ()
+) -> None:
     for index, output in enumerate(graphs.outputs(quantized)):
-        if choices.is_choice(output):
+        if choices.is_choice(output) and index not in but:
             Series.write(folder / f"bounds-{index}", _bounds(quantized, variants, output, samples))
 
 
@@ -46,10 +48,10 @@ def _bounds(
     for values in eager.run(revealing, samples):
         generator.manual_seed(seed_of(values))
         reach = {at: MARGIN * largest[at] + 2 * step_size(output_step(sources[at]), values[at]) for at in largest}
-        low = high = decide(*values).double()
+        low = high = decide(*values)[0].double()
         for directions in zip(*(_directions(values[at], bits, generator) for at in reach), strict=True):
             shifts = dict(zip(reach, directions, strict=True))
-            moved = decide(*(x + shifts[at] * reach[at] if at in reach else x for at, x in enumerate(values)))
+            moved = decide(*(x + shifts[at] * reach[at] if at in reach else x for at, x in enumerate(values)))[0]
             low, high = low.minimum(moved), high.maximum(moved)
         if choices.is_index(output):  # once it is in doubt, a third place may be as near as the two that were drawn
             low, high = low.masked_fill(low != high, -graphs.INFINITY), high.masked_fill(low != high, graphs.INFINITY)

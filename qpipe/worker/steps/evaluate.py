@@ -8,9 +8,10 @@ from torch import Tensor
 
 from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import ExportFacts, LowerFacts
-from qpipe.facts.numerics import LostClass, MeasureFacts, RunFacts, ShippedOutput
+from qpipe.facts.numerics import Deviation, LostClass, MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner, Validate
 from qpipe.worker.analysis import accuracy, classes, growth, rounding, scoring, ties
+from qpipe.worker.analysis.detections import DetectionJudge
 from qpipe.worker.frontend.data import labels, script
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.pte.support import Failed
@@ -70,10 +71,15 @@ def compare(
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw, floats))
     against_float, against_quantized = (scoring.sqnr_per_output(graph, shipped) for graph in (floats, quantized))
-    outputs = []
-    for index, output in enumerate(job.measure.facts(MeasureFacts).outputs[: len(ports)]):
-        worst_deviation = ties.worst_deviation if output.is_choice else rounding.worst_deviation
-        worst, allowance = worst_deviation(measured, shipped, index, rows)
+    outputs, facts = [], job.measure.facts(MeasureFacts)
+    tables = [table for table in facts.tables if max(table.places) < len(ports)]
+    judges = {table.outputs[0]: DetectionJudge(table, Series(job.baseline.folder / OUTPUTS)) for table in tables}
+    for index, output in enumerate(facts.outputs[: len(ports)]):
+        if any(index in table.places for table in facts.tables):
+            worst, allowance = Deviation(where="anywhere", steps=0, rounding=0), 0.0
+        else:
+            worst_deviation = ties.worst_deviation if output.is_choice else rounding.worst_deviation
+            worst, allowance = worst_deviation(measured, shipped, index, rows)
         outputs.append(
             ShippedOutput(
                 name=output.name,
@@ -82,6 +88,7 @@ def compare(
                 worst=worst,
                 allowance=allowance,
                 is_choice=output.is_choice,
+                detections=judges[index].of_program(measured, shipped, rows) if index in judges else None,
                 agreement=None if output.agreement is None else classes.agreement(floats, shipped, index),
             )
         )

@@ -10,6 +10,7 @@ from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, MeasureFacts, OutputError
 from qpipe.jobs import Measure
 from qpipe.worker.analysis import accuracy, batches, choices, classes, rounding, scoring, ties
+from qpipe.worker.analysis.detections import DetectionJudge
 from qpipe.worker.analysis.errors import Errors
 from qpipe.worker.analysis.output_sources import Sources
 from qpipe.worker.analysis.saturation import SaturationMeter
@@ -31,12 +32,22 @@ def run(job: Measure, out: Path) -> MeasureFacts:
     floats, baseline = Series(job.baseline.folder / OUTPUTS), job.baseline.facts(BaselineFacts).score
     saturation = SaturationMeter(quantized)
     results = Series.write(out / "quantized", saturation.run(samples))
-    ties.record(quantized, rounding.record(quantized, samples, out), samples, out)
-
-    declared = job.export.facts(ExportFacts).outputs
+    model, variants = job.export.facts(ExportFacts), rounding.record(quantized, samples, out)
+    declared, in_tables = model.outputs, {at for table in model.detections for at in table.places}
+    ties.record(quantized, variants, samples, out, but=in_tables)
+    detected = {}
+    for table in model.detections:
+        (judge := DetectionJudge(table, floats)).record(quantized, variants, samples, out)
+        detected[table.outputs[0]] = judge.of_quantizing(module, quantized, samples, results)
     with _scores(job, quantized, samples, results) as real:
         outputs = []
         for at, (node, sources) in enumerate(zip(graphs.outputs(module), Sources.of_outputs(module), strict=True)):
+            if at in in_tables:
+                error = _of_scores(at, declared[at].label, sources, real)
+                outputs.append(
+                    error.model_copy(update={"detections": detected[at]} if at in detected else {"parts": []})
+                )
+                continue
             if choices.is_choice(node):
                 error = _of_choice(at, declared[at].label, sources, (floats, results), real, out)
             else:
@@ -61,6 +72,7 @@ def run(job: Measure, out: Path) -> MeasureFacts:
         float_score=baseline.value if baseline else None,
         quantized_score=accuracy.score(scored, known, job.metric),
         weights_share=weights_share,
+        tables=model.detections,
         lost_classes=[] if job.metric else classes.by_labels(in_float, scored, known),
     )
 
@@ -90,10 +102,16 @@ def _of_values(
 
 def _of_choice(at: int, name: str, sources: Sources, given: _Pair, real: _Pair, out: Path) -> OutputError:
     are_the_same_scores = len({side.select(places=[at])[0][0].shape for side in real}) == 1
-    errors = Errors.between(*(real if are_the_same_scores else given), at, sources)
     lost = classes.of_choice(given[0], ties.bounds(out, at), at)
+    return _of_scores(at, name, sources, real if are_the_same_scores else given).model_copy(
+        update={"lost_classes": lost}
+    )
+
+
+def _of_scores(at: int, name: str, sources: Sources, scores: _Pair) -> OutputError:
+    errors = Errors.between(*scores, at, sources)
     return OutputError(
-        name=name, sqnr_db=errors.sqnr_db, variation_db=errors.variation_db, is_choice=True, lost_classes=lost
+        name=name, sqnr_db=errors.sqnr_db, variation_db=errors.variation_db, parts=errors.parts(), is_choice=True
     )
 
 
