@@ -17,6 +17,7 @@ DATA_MOVEMENT = frozenset(
 )
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+LOGARITHMS = ("log", "log2", "log10", "log1p")
 CODED_EMBEDDINGS = ("embedding_byte", "embedding_4bit")
 """These look up rows of codes, and return them in float."""
 CHOICES = ("argmax", "argmin", "topk", "index_select", *COMPARISONS)

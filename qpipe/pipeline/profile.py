@@ -12,7 +12,7 @@ def for_quantizing(spec: Spec) -> Profile:
         family=target.family,
         backend=target.backend,
         tosa=family.tosa(spec),
-        words=family.traits(target),
+        words=(*family.traits(target), *[targets.GENERATED_C] * spec.target.is_standalone),
         capabilities=targets.capabilities_of(target),
     )
 

@@ -15,6 +15,8 @@ _MODULES = [importlib.import_module(f"{__name__}.{module.name}") for module in p
 FAMILIES: tuple[Family, ...] = tuple(module.FAMILY for module in _MODULES if hasattr(module, "FAMILY"))
 BUILT_IN = {target.name: target for family in FAMILIES for target in family.targets}
 KERNEL_LIBRARIES = tuple(library for family in FAMILIES for library in family.kernels)
+GENERATED_C = "generated-c"
+"""A fix names the builds for the standalone runtime by this trait, whether or not there is an NPU."""
 _UNKNOWN = Family()
 
 

@@ -105,6 +105,11 @@ ELSEWHERE |= dict.fromkeys(("older-kernels", "older-signatures"), "tests/firmwar
 ELSEWHERE |= dict.fromkeys(
     ("attention", "folded-gain", "fused-conversion", "split-projection", "wide-mean"), "tests/test_widths.py"
 )
+ELSEWHERE |= dict.fromkeys(
+    ("dft-layer", "dynamic-range", "fourier-transform", "logarithm-range", "spectrogram", "spectrogram-of-codes"),
+    "tests/test_sound.py",
+)
+ELSEWHERE |= {"detection-tail": "tests/test_detectors.py"}
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {

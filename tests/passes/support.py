@@ -20,7 +20,7 @@ from qpipe.worker import backends
 from qpipe.worker.analysis import scoring
 from qpipe.worker.backends.base import Choice, Hooks, Plan
 from qpipe.worker.backends.cortex_m import emulation
-from qpipe.worker.ir import eager, graphs, origins, qdq, rewrite
+from qpipe.worker.ir import eager, floats, graphs, origins, qdq, rewrite
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize import observers, ranges, tails
@@ -168,14 +168,17 @@ class _Flow:
         def scheme_of(node):
             return "a16w8" if graphs.is_call(node, *wide) else self.settings.scheme
 
+        def stays_float(node):
+            return graphs.is_call(node, *kept) or floats.is_kept(node)
+
         self.others = [None, Choice("a16w8", True)] if wide else [None]
         self.context = Context(
             self.profile.traits,
             self.backend.annotated(),
             lambda: iter(self.samples),
-            lambda node: graphs.is_call(node, *kept),
+            stays_float,
             target=self.profile.capabilities,
-            choice=lambda node: None if graphs.is_call(node, *kept) else Choice(scheme_of(node), True),
+            choice=lambda node: None if stays_float(node) else Choice(scheme_of(node), True),
         )
 
     def go(self):

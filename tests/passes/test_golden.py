@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from qpipe.fixes.catalog import catalog
+from qpipe.worker.ir import detection, spectra
 from tests.passes.support import M55, U55, layer, model, rewritten
 from tests.support import zoo
 
@@ -63,6 +64,17 @@ def newer_kernels(x):
     return F.avg_pool2d(F.hardtanh(x + x.tanh(), 0.5, 2.0), 2)
 
 
+def best_boxes(layer, x):
+    y = layer(x)
+    return detection.candidates(y[:, :4] * 32)[detection.candidates(y[:, 4].sigmoid()).argsort(descending=True)[:2]]
+
+
+def of_pcm(x):
+    encoding = 2**-15, 0, -32768, 32767, torch.int16
+    return spectra.rfft(decomposed.dequantize_per_tensor(decomposed.quantize_per_tensor(x, *encoding), *encoding))
+
+
+PCM = {"samples": list(zoo("sounds").sounds("sounds:convolved", 2, 0))}
 CASES = {
     "attention": (model(lambda x: F.scaled_dot_product_attention(x, x, x), shape=(1, 3, 4)), U55, {}),
     "batch-pooling": (layer(nn.AvgPool2d(2), (2, 3, 4, 4)), U55, {}),
@@ -70,6 +82,12 @@ CASES = {
     "clamped-range": (model(lambda x: F.max_pool2d(x + x, 2).relu()), U55, {}),
     "compound-activation": (layer(nn.GLU(1)), M55, {}),
     "compound-operator": (model(lambda x: torch.lerp(x[0], x[1], 0.25), shape=(2, 3)), M55, {}),
+    "detection-tail": (model(best_boxes, nn.Linear(4, 5), shape=(6, 4)), M55, {}),
+    "dft-layer": (zoo("sounds").convolved(), M55, PCM),
+    "dynamic-range": (zoo("sounds").log_power(), M55, {}),
+    "fourier-transform": (model(spectra.rfft, shape=(1, 64)), M55, {}),
+    "spectrogram": (zoo("sounds").convolved(), "standalone", PCM | {"earlier": ["dft-layer", "dynamic-range"]}),
+    "spectrogram-of-codes": (model(of_pcm, shape=(1, 8)), "standalone", {"earlier": ["spectrogram"]}),
     "dilated-pooling": (layer(nn.MaxPool1d(2, 2, 1, 2), (1, 2, 7)), U55, {}),
     "embedding-rows": (looked_up(), "xnnpack", {}),
     "embedding-table": (looked_up(), M55, {}),
@@ -86,6 +104,7 @@ CASES = {
     "input-grid": (linear(), M55, {"samples": [(x[None],) for x in (torch.arange(-20, 20) / 2).view(-1, 4)]}),
     "input-normalization": (model(lambda conv, x: conv((x - 0.5) / 2), nn.Conv2d(4, 2, 3)), U55, {}),
     "integer-mask": (model(lambda x: x * x.argmax(-1, True), shape=(4, 2)), U55, {}),
+    "logarithm-range": (zoo("sounds").log_power(), M55, {"earlier": ["dynamic-range"]}),
     "masked-extreme": (model(lambda x: F.max_pool2d(F.pad(x, (0, 1), value=-torch.inf), 2)), U55, {}),
     "matrix-product": (model(lambda x: x @ x[0], shape=(2, 3, 3)), M55, {}),
     "new-tensor": (model(lambda x: x + x.new_ones(4).cumsum(0), shape=(1, 4)), U55, {}),

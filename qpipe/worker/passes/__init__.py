@@ -2,7 +2,8 @@
 
 ORDER = (
     # float
-    *("functionalize", "new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight"),
+    *("functionalize", "dft-layer", "dynamic-range", "fourier-transform", "detection-tail"),
+    *("new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight"),
     *("input-normalization", "recurrent-layer", "compound-operator", "indexed-write", "order-statistic", "grid-sample"),
     *("pool-values", "dilated-pooling", "sliding-window"),
     *("embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
@@ -12,7 +13,7 @@ ORDER = (
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
     # prepared and calibrated
     *("fixed-scale", "state-read", "fused-conversion", "small-values", "clamped-range"),
-    *("range-margin", "steady-statistics", "input-grid", "small-factors", "state-range"),
+    *("range-margin", "logarithm-range", "steady-statistics", "input-grid", "small-factors", "state-range"),
     # converted, coded, edge and program
     *("requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels", "flatten-order"),
     *("pool-indices", "initial-state", "arena-packing"),

@@ -23,18 +23,18 @@ from qpipe.worker.ir.qdq import Encoding
 _CODES = ("int8", "uint8", "int16")
 
 
-def convert(module: GraphModule, wanted: Ports) -> None:
+def convert(module: GraphModule, wanted: Ports, peaks: Sequence[float]) -> None:
     """Gives each input a first Q, and each output a last DQ, of the type that its port is to have.
 
-    An output that feeds an input gets that input's.
+    An output that feeds an input gets that input's. `peaks` has each input's greatest magnitude in calibration.
     """
     taken: dict[str | None, Encoding] = {}
-    for node, port in zip(graphs.inputs(module), wanted.inputs, strict=True):
+    for node, port, peak in zip(graphs.inputs(module), wanted.inputs, peaks, strict=True):
         users = list(node.users)
         inner = qdq.encoding(users[0]) if users and all(map(qdq.has_encoding, users)) else None
-        if port.dtype not in _CODES or not graphs.is_float(node) or not (inner or port.mean):
+        if port.dtype not in _CODES or not graphs.is_float(node) or not (inner or port.mean or port.dtype == "int16"):
             continue
-        outer = taken[port.label] = _of_pixels(port) if port.mean or not inner else _recoded(inner, port)
+        outer = taken[port.label] = _of_pixels(port) if port.mean else _recoded(inner, port) if inner else _of_pcm(peak)
         if outer != inner and users:
             converted = qdq.round_trip(node, outer, min(users))
             for user in users:
@@ -52,6 +52,12 @@ def convert(module: GraphModule, wanted: Ports) -> None:
 
 def _of_pixels(port: Port) -> Encoding:
     return Encoding(1.0, -128 if port.dtype == "int8" else 0, *port.limits, getattr(torch, port.dtype))
+
+
+def _of_pcm(peak: float) -> Encoding:
+    """Float layers get the codes that a converter gives: full scale is 1, or 32,768 if the samples are larger."""
+    scale = 2.0**-15 if peak <= 1 else 1.0 if 256 <= peak <= 32768 else peak / 32767
+    return Encoding(scale, 0, -32768, 32767, torch.int16)
 
 
 def _recoded(inner: Encoding, port: Port) -> Encoding:

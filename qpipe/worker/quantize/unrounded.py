@@ -4,7 +4,8 @@ A quantizer rounds every input and output of a graph, and whatever only moves da
 are float. A layer is kept in float because it cannot bear just that.
 """
 
-from collections.abc import Callable, Iterable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 
 from torch.fx import GraphModule, Node
 
@@ -12,6 +13,7 @@ from qpipe.worker.ir import floats, graphs, state
 from qpipe.worker.ir.state import StateBuffer
 from qpipe.worker.quantize import observers
 
+_WIDE_INPUTS = "qpipe_wide_inputs"
 StaysFloat = Callable[[Node], bool]
 
 
@@ -28,6 +30,16 @@ def keep_moves(module: GraphModule, stays_float: StaysFloat) -> None:
     floats.keep(x for x in graphs.calls(module) if x in wanted and x in exact and not stays_float(x))
 
 
+def mark_wide_inputs(module: GraphModule, is_wide: Sequence[bool]) -> None:
+    """Notes the inputs that get 16-bit codes after calibration, which float layers can then read unrounded."""
+    module.meta[_WIDE_INPUTS] = list(is_wide)
+
+
+def _exact_inputs(module: GraphModule) -> list[Node]:
+    wide = itertools.compress(graphs.inputs(module), module.meta.get(_WIDE_INPUTS, ()))
+    return [*observers.float_ports(module).inputs, *filter(graphs.is_float, wide)]
+
+
 def _exact(module: GraphModule, stays_float: StaysFloat, given: Iterable[Node]) -> set[Node]:
     """Finds the unrounded tensors. A cast to float passes one on, as a move does."""
     casts, exact = list(filter(graphs.is_float, graphs.calls(module, "to", "type_as"))), set(given)
@@ -40,7 +52,7 @@ def _exact(module: GraphModule, stays_float: StaysFloat, given: Iterable[Node]) 
 
 def _exact_state(module: GraphModule, stays_float: StaysFloat) -> tuple[list[StateBuffer], set[Node]]:
     """Finds the state that only ever gets unrounded values, such as the end of the last frame, and all those values."""
-    inputs = observers.float_ports(module).inputs
+    inputs = _exact_inputs(module)
     casts = ((x, graphs.storage(graphs.source(x))) for x in graphs.calls(module, "to", "type_as") if graphs.is_float(x))
     inputs += [x for x, source in casts if source.op == "placeholder" and not graphs.is_float(source)]  # such as PCM
     memories = [*state.buffers(module).values(), *(x for x in state.feeds(module) if x.reads[0] in inputs)]
@@ -53,17 +65,17 @@ def _exact_state(module: GraphModule, stays_float: StaysFloat) -> tuple[list[Sta
 
 def bypass_observers(prepared: GraphModule, stays_float: StaysFloat) -> None:
     """Runs after the quantizer. Integer layers that read the same tensor keep their observer."""
-    ports = observers.float_ports(prepared)
+    inputs, outputs = _exact_inputs(prepared), observers.float_ports(prepared).outputs
     writes = (x for x in graphs.calls(prepared) if graphs.writes_state(x) and stays_float(x))
     buffers = {graphs.storage(write).target for write in writes}
     stored = {x for x in prepared.graph.find_nodes(op="get_attr") if x.target in buffers}
     for node in graphs.calls(prepared):
         for place in (x for x in node.all_input_nodes if x.op == "call_module" and stays_float(node)):
             source = graphs.unobserved(place)
-            if source in ports.inputs or source in stored or (source.op == "call_function" and stays_float(source)):
+            if source in inputs or source in stored or (source.op == "call_function" and stays_float(source)):
                 node.replace_input_with(place, source)
     end = prepared.graph.find_nodes(op="output")[0]  # which an observer may follow
-    for place in (x for x in ports.outputs if x.op == "call_module" and stays_float(graphs.unobserved(x))):
+    for place in (x for x in outputs if x.op == "call_module" and stays_float(graphs.unobserved(x))):
         end.replace_input_with(place, graphs.unobserved(place))
     for place in reversed([x for x in prepared.graph.nodes if x.op == "call_module" and x < end]):
         if not place.users:

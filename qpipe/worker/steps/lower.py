@@ -22,7 +22,7 @@ from qpipe.jobs import DUMPS, ETRECORD, PROGRAM, Lower
 from qpipe.worker import backends
 from qpipe.worker.analysis import unquantized
 from qpipe.worker.backends.base import Hooks, Programs
-from qpipe.worker.ir import floats, graphs, iterations, origins, qdq
+from qpipe.worker.ir import detection, floats, graphs, iterations, origins, qdq
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.pte import persistent
@@ -42,7 +42,13 @@ def run(job: Lower, out: Path) -> LowerFacts:
 
     def requested(node: Node) -> bool:
         origin = origins.of(node)
-        return bool(kept.last_match(node) or floats.is_kept(node) or (origin and origin.node in kept_float))
+        is_marked = any(map(floats.is_kept, [node] if origin else [node, *node.all_input_nodes]))
+        return bool(kept.last_match(node) or is_marked or (origin and origin.node in kept_float))
+
+    def serves_floats(node: Node) -> bool:
+        """Tells whether it prepares integers, such as PCM or indices, for float layers that no delegate will take."""
+        own = job.profile.capabilities
+        return floats.is_kept(node) and not (graphs.is_float(node) or own.takes_float or own.decomposes_floats)
 
     kept.see(program.graph.nodes)
     fixed = graphs.constants(program.graph_module, lifted(program)["weights"])
@@ -66,7 +72,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         edge=edge,
         partitioned=lambda module: fixes.run("partitioned", module),
         tosa=lambda module: fixes.run("tosa", module),
-        keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node),
+        keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node) or serves_floats(node),
         only_copies=_only_copies,
         options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
     )
@@ -113,8 +119,8 @@ def _as_it_is(program: ExportedProgram, model: ExportFacts, asked: Ports, fixes:
     given = Ports(model.inputs, model.outputs)
     exposed = given if asked == given else ports.expose_codes(program, asked, given)
     module = graphs.unlift(program)
-    has_layouts = layouts.apply(module, asked)
-    if fixes.run("coded", module) or has_layouts:
+    has_changed = detection.unmark(module) | layouts.apply(module, asked)
+    if fixes.run("coded", module) or has_changed:
         program = graphs.export(GraphModule(module, module.graph))  # without the weights that passes have replaced
     return program, exposed
 
@@ -124,6 +130,7 @@ def _as_methods(
 ) -> tuple[Programs, Ports]:
     writes = iterations.unhook(module := graphs.unlift(program))
     exposed = ports.expose_codes_of(module, asked, Ports(model.inputs, model.outputs))
+    detection.unmark(module)
     layouts.apply(module, asked)
     fixes.run("coded", module)
     programs = {name: graphs.export(method) for name, method in iterations.cut(module, model, writes).items()}

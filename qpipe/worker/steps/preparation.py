@@ -6,18 +6,20 @@ from pathlib import Path
 
 from torch.fx import GraphModule, Node
 
-from qpipe.errors import UsageError
+from qpipe.errors import StageError, UsageError
 from qpipe.facts.interface import wanted
 from qpipe.facts.model import ExportFacts
 from qpipe.fixes import Context
 from qpipe.jobs import Artifact, Preparing, Selection
 from qpipe.spec.quantizer_section import QuantizerSpec
+from qpipe.targets import GENERATED_C
 from qpipe.worker import backends
 from qpipe.worker.analysis import choices
 from qpipe.worker.analysis.fidelity import Split
 from qpipe.worker.backends.base import Backend
+from qpipe.worker.frontend import ending
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, graphs, iterations
+from qpipe.worker.ir import detection, eager, graphs, iterations, origins
 from qpipe.worker.passes import loading
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.process import usercode
@@ -60,6 +62,8 @@ class Preparation:
 
     def float_graph(self) -> GraphModule:
         module = self._load(self.job.export)
+        if GENERATED_C not in self.job.profile.traits:
+            _refuse_nms(module)
         pixels.normalize(module, self.pixels)
         for rules in (self.overrides, self._kept):
             rules.see(module.graph.nodes)
@@ -84,6 +88,7 @@ class Preparation:
     def _load(self, artifact: Artifact) -> GraphModule:
         module = graphs.unlift(graphs.load(artifact))
         observers.mark_coded_ports(module, [port.dtype != "float32" for side in self.ports for port in side])
+        unrounded.mark_wide_inputs(module, [self.has_own_types and x.dtype == "int16" for x in self.ports.inputs])
         return module
 
     def samples(self) -> Iterator[eager.Sample]:
@@ -107,6 +112,16 @@ class Preparation:
     def _tables(self, module: GraphModule) -> list[Node]:
         """Lists the embeddings that will be quantized by a fix of the conversion."""
         return graphs.calls(module, "embedding") if self.job.profile.capabilities.takes_float else []
+
+
+def _refuse_nms(module: GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=detection.nms):
+        ends = ", ".join(ending.suggestion(node)) or "MODULE"
+        raise StageError(
+            "ExecuTorch has no kernel for non-maximum suppression",
+            hint=f"use `runtime: standalone` on a Cortex-M, or end the program before it: model: {{until: [{ends}]}}",
+            call=origins.call_of(node),
+        )
 
 
 def _asks_for_more(settings: QuantizerSpec) -> bool:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torch.fx import Node
 
-from qpipe.facts.model import Island, PassFacts, QuantizeFacts, RangeFacts, Unfused
+from qpipe.facts.model import CalibrationFacts, Island, PassFacts, QuantizeFacts, RangeFacts, Unfused
 from qpipe.facts.precision import RecoveryFacts
 from qpipe.jobs import DUMPS, Quantize
 from qpipe.worker.ir import floats, graphs, origins, patterns, qdq, rewrite
@@ -32,7 +32,8 @@ def run(job: Quantize, out: Path) -> QuantizeFacts:
         rewrite.fill_values(module)
         passes.run("converted", module)
     if job.quantizer and work.has_own_types:
-        ports.convert(module, work.ports)
+        spreads = {x.name: max(-x.low, x.high) for x in job.calibration.facts(CalibrationFacts).inputs}
+        ports.convert(module, work.ports, [spreads.get(port.label, 0) for port in work.ports.inputs])
     passes.run("final", module)
     graphs.save(program := graphs.export(module), out)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs, origins, patterns, pointwise, products
+from qpipe.worker.ir import detection, graphs, origins, patterns, pointwise, products
 from qpipe.worker.quantize import observers
 
 _WEIGHTLESS = (
@@ -38,7 +38,7 @@ class OutputTail:
 
 def find(module: GraphModule, *, wide: bool) -> list[OutputTail]:
     """A `wide` tail also reaches back through pools, resizes and softmaxes, and has at least one of those."""
-    fixed, results = graphs.constants(module), set(observers.float_ports(module).outputs)
+    fixed, results = graphs.constants(module), set(observers.float_ports(module).outputs) - detection.chosen(module)
     inside: set[Node] = set()
 
     def is_last(node: Node) -> bool:
