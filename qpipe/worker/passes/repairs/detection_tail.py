@@ -22,7 +22,6 @@ class DetectionTail(Fix):
 
     name = "detection-tail"
     satisfies = "cpu-fallback"
-    essential = True
     float_builds = True
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Repaired]:
