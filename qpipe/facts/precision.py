@@ -92,10 +92,10 @@ class Precision(Facts):
         return [rule.model_dump(exclude_none=True) for rule in overrides]
 
     @classmethod
-    def plain(cls, spec: Spec) -> Self:
-        """Returns 8 bits for everything that the spec's own overrides leave open."""
+    def plain(cls, spec: Spec, scheme: Scheme = "a8w8") -> Self:
+        """Returns one scheme for everything that the spec's own overrides leave open."""
         assert spec.quantization
-        return cls(overrides=spec.quantization.overrides)
+        return cls(scheme=scheme, overrides=spec.quantization.overrides)
 
     def applied_to(self, spec: Spec) -> Spec:
         assert spec.quantization

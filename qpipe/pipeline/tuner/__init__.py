@@ -67,7 +67,9 @@ class Tuner:
         if self.locked_precision:
             return self._winner(trials, PrecisionFacts(chosen=self.locked_precision, is_locked=True, by_need=True))
         try:
-            return self._winner(trials, WideningSearch(trials).run())
+            with trials.build(Precision.plain(trials.spec, "a16w8")).running(steps.measure):  # which needs no ranking
+                search = WideningSearch(trials)
+            return self._winner(trials, search.run())
         except Interruption:
             raise
         except StageError as error:  # the verdict on 8 bits still stands
