@@ -55,8 +55,9 @@ def _spec() -> Schema:
         keys[key] = _also(keys[key], *alternatives)
     for role, data in parts["DataSection"]["properties"].items():
         parts["DataSection"]["properties"][role] = _also(data, _TEXT)
-    for key in ("mean", "std"):
-        parts["Preprocess"]["properties"][key] = _also(parts["Preprocess"]["properties"][key], {"type": "number"})
+    for section in (parts["Preprocess"]["properties"], parts["InputInterface"]["properties"]):
+        section |= {key: _also(section[key], {"type": "number"}) for key in ("mean", "std")}
+    parts["ModelSpec"]["properties"]["until"] = _also(parts["ModelSpec"]["properties"]["until"], _TEXT)
     built_in = {name: check for name, check in checks.registry().items() if check.__module__.startswith("qpipe.")}
     severity = {"enum": ["off", "warning", "error", False]}
     keys["checks"]["properties"] = {
