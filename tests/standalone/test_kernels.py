@@ -41,7 +41,8 @@ def test_every_kernel(kind, core):
 
 def test_those_graphs_have_every_operator():
     seen = {operator.op for make in GRAPHS.values() for operator in make().main.operators}
-    assert joining.COMPILED - seen == {"IDENTITY", "SLICE"}  # which have no kernel
+    # The first two have no kernel, and test_selections.py and test_spectrogram.py cover the third's.
+    assert joining.COMPILED - seen == {"IDENTITY", "SLICE", "CUSTOM"}
 
 
 @pytest.mark.slow
