@@ -74,7 +74,7 @@ def test_the_c_interface_has_room_for_it(build, target, keys):
 
 @pytest.mark.slow
 def test_the_report_counts_it(build):
-    report = build("interfaces:spectrum", "portable", outputs=["c-array"])
-    assert "aten::_fft_r2c.out" in report.operators
-    assert report.metrics["runtime_ram_bytes"] > 400 * 8
-    assert f"#define MODEL_TEMP_USED_SIZE {400 * 8}u" in (OUT / "model.h").read_text()
+    report = build("interfaces:long_ranking", "portable", outputs=["c-array"])
+    assert "aten::topk.values" in report.operators
+    assert report.metrics["runtime_ram_bytes"] > 400 * 16
+    assert f"#define MODEL_TEMP_USED_SIZE {400 * 16}u" in (OUT / "model.h").read_text()

@@ -70,8 +70,8 @@ def resize_between_layers():
 
 
 @case
-def spectrum():
-    return Net(lambda _, x: torch.view_as_real(torch.fft.rfft2(x))), torch.randn(400, 4)
+def long_ranking():
+    return Net(lambda _, x: x.topk(2).values), torch.randn(1, 400)
 
 
 @case
