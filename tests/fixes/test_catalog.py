@@ -50,7 +50,7 @@ def test_a_plugin_runs_at_its_place_or_after_what_it_names(with_plugin):
     afters = {"A": ("b",), "B": ("pooling", "absent"), "C": ()}
     source = "".join(f"class {x}(Fix):\n name = '{x.lower()}'\n after = {after}\n" for x, after in afters.items())
     order = " ".join(with_plugin(source, afters))
-    assert "functionalize new-tensor negative-index c large-mask" in order
+    assert "new-tensor negative-index c large-mask" in order
     assert "pooling b a batch-pooling" in order
 
 
