@@ -16,7 +16,7 @@ from qpipe.worker.ir.rewrite import Builder
 
 
 @dataclass(frozen=True, eq=False)
-class Rows:
+class MaskedRows:
     valid: Node
     """This mask tells which rows are there."""
     is_packed: bool
@@ -31,8 +31,8 @@ class Rows:
 class Padded:
     data: Node
     axis: int
-    rows: Rows
-    among: Rows | None = None
+    rows: MaskedRows
+    among: MaskedRows | None = None
     """Its values are indices of these rows, and count the ones that are not there too."""
     is_in_range: bool = False
     """It is one row of indices, and even those that are not there are valid ones."""
@@ -45,7 +45,7 @@ class Count:
     value: Node
     least: float = 0
     greatest: float = math.inf
-    rows: Rows | None = None
+    rows: MaskedRows | None = None
     """It is the number of these."""
 
 
@@ -63,30 +63,30 @@ class Padder:
     build: Builder
 
     def __init__(self) -> None:
-        self._masked: dict[object, Rows] = {}
-        self._packings: dict[tuple[Rows, int], tuple[Node | None, Rows]] = {}
-        self._counts: dict[Rows, Count] = {}
+        self._masked: dict[object, MaskedRows] = {}
+        self._packings: dict[tuple[MaskedRows, int], tuple[Node | None, MaskedRows]] = {}
+        self._counts: dict[MaskedRows, Count] = {}
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return self.build.traced(function, *arguments)
 
     def whole(self, x: Node, axis: int) -> Padded:
         valid = self.build.constant(torch.ones(graphs.shape(x)[axis], dtype=torch.bool))
-        return Padded(x, axis, Rows(valid, is_packed=True))
+        return Padded(x, axis, MaskedRows(valid, is_packed=True))
 
-    def masked(self, rows: Rows | None, mask: Node) -> Rows:
+    def masked(self, rows: MaskedRows | None, mask: Node) -> MaskedRows:
         """Gives the same rows for the same mask, even if the model computes that twice."""
         if (key := (rows, mask.target, repr(mask.args), repr(mask.kwargs))) not in self._masked:
             valid = self.call(lambda x: (x if x.dtype == torch.bool else x != 0).flatten(), mask)
-            self._masked[key] = Rows(self.call(torch.logical_and, rows.valid, valid) if rows else valid, False)
+            self._masked[key] = MaskedRows(self.call(torch.logical_and, rows.valid, valid) if rows else valid, False)
         return self._masked[key]
 
-    def first(self, count: Count, rows: Rows) -> Rows:
+    def first(self, count: Count, rows: MaskedRows) -> MaskedRows:
         """Keeps so many of some packed rows."""
         places = self.build.constant(torch.arange(rows.size, dtype=torch.int32))
-        return Rows(self.call(lambda valid, at, end: valid & (at < end), rows.valid, places, count.value), True)
+        return MaskedRows(self.call(lambda valid, at, end: valid & (at < end), rows.valid, places, count.value), True)
 
-    def count(self, rows: Rows) -> Count:
+    def count(self, rows: MaskedRows) -> Count:
         if rows not in self._counts:
             self._counts[rows] = Count(
                 self.call(lambda x: x.int().sum(dtype=torch.int32), rows.valid), 0, rows.size, rows
@@ -127,9 +127,9 @@ class Padder:
         )
         return replace(x, data=data, rows=rows)
 
-    def _packing(self, rows: Rows, size: int) -> tuple[Node | None, Rows]:
+    def _packing(self, rows: MaskedRows, size: int) -> tuple[Node | None, MaskedRows]:
         if rows.is_packed and size < rows.size:
-            return None, Rows(self.call(lambda x: x[:size], rows.valid), True)
+            return None, MaskedRows(self.call(lambda x: x[:size], rows.valid), True)
         found, spare = (
             min(size, rows.size),
             self.build.constant(torch.zeros(max(size - rows.size, 0), dtype=torch.int64)),
@@ -141,9 +141,9 @@ class Padder:
             places, valid = self.call(
                 lambda at, x, more: (torch.cat([at, more]), torch.cat([x, more.bool()])), places, valid, spare
             )
-        return places, Rows(valid, True)
+        return places, MaskedRows(valid, True)
 
-    def renumbered(self, indices: Node, among: Rows) -> Node:
+    def renumbered(self, indices: Node, among: MaskedRows) -> Node:
         """Counts only the rows that are there, as the model does."""
         if among.is_packed:
             return indices
@@ -156,7 +156,7 @@ class Padder:
     def plain(self, x: Padded) -> Padded:
         return replace(x, data=self.renumbered(x.data, x.among), among=None, is_in_range=False) if x.among else x
 
-    def aligned(self, values: Sequence[Any]) -> tuple[Rows | None, list[Any]]:
+    def aligned(self, values: Sequence[Any]) -> tuple[MaskedRows | None, list[Any]]:
         """Gives the padded ones among some values the same rows, and replaces each with its data."""
         padded = [x for x in values if isinstance(x, Padded)]
         size = None if len({x.rows for x in padded}) < 2 else min(x.rows.size for x in padded)

@@ -1,7 +1,7 @@
 """Gives a fixed size to each tensor whose size depends on the data, as after a threshold or non-maximum suppression.
 
 Such a tensor keeps room for all the rows that it could have, and a mask says which of them it has. So a threshold moves
-no data. Rows are packed to the front only where their positions matter.
+no data. MaskedRows are packed to the front only where their positions matter.
 """
 
 import functools
@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils import _pytree as pytree
 
 from qpipe.errors import StageError
-from qpipe.worker.frontend.padded import Count, Padded, Padder, Rows, varying_axes
+from qpipe.worker.frontend.padded import Count, MaskedRows, Padded, Padder, varying_axes
 from qpipe.worker.ir import detection, graphs, origins, patterns, pointwise, state
 from qpipe.worker.ir.rewrite import Builder
 
@@ -109,7 +109,7 @@ class _Rewriter(Padder):
         self.done.append(node)
 
     def finish(self, module: GraphModule) -> PaddedOutputs:
-        results, axes, counted = graphs.outputs(module), {}, dict[Rows, int]()
+        results, axes, counted = graphs.outputs(module), {}, dict[MaskedRows, int]()
         for at, node in enumerate(results):
             if node in self.values:
                 self.build = Builder(module.graph.output_node(), like=node)
@@ -161,7 +161,7 @@ class _Rewriter(Padder):
         classes = classes and self.call(lambda x: x.int(), classes)
         kept = self.build(detection.nms, boxes, scores, float(threshold), limit, rows and rows.valid, classes)
         places, valid = self.call(lambda x: (x.clamp(min=0).long(), x >= 0), kept)
-        return Padded(places, 0, Rows(valid, is_packed=True), rows, is_in_range=True)
+        return Padded(places, 0, MaskedRows(valid, is_packed=True), rows, is_in_range=True)
 
     _on_batched_nms = _on_nms
 
@@ -240,7 +240,7 @@ class _Rewriter(Padder):
         size = min(count.greatest if isinstance(count, Count) else count, x.rows.size)
         keys = self.filled(x, -math.inf if is_largest else math.inf)
         values, places = self.call(lambda y: tuple(y.topk(size, largest=is_largest)), keys)
-        rows = Rows(self.call(lambda valid, at: valid[at], x.rows.valid, places), is_packed=True)
+        rows = MaskedRows(self.call(lambda valid, at: valid[at], x.rows.valid, places), is_packed=True)
         rows = self.first(count, rows) if isinstance(count, Count) else rows
         return [Padded(values, 0, rows), Padded(places, 0, rows, x.rows, is_in_range=True)]
 
@@ -261,7 +261,7 @@ class _Rewriter(Padder):
             [x.data for x in parts],
             [x.rows.valid for x in parts],
         )
-        return Padded(joined[0], axis, Rows(joined[1], is_packed=False))
+        return Padded(joined[0], axis, MaskedRows(joined[1], is_packed=False))
 
     def _on_pad(self, x: Any, amounts: list[Any], *others: Any) -> Node | None:
         at = 2 * (len(graphs.shape(self.node)) - 1 - x.axis) if isinstance(x, Padded) else len(amounts)
@@ -321,7 +321,7 @@ class _Rewriter(Padder):
         result = self.call(functools.partial(graphs.call_by_name, node), given)
         return pytree.tree_map(lambda x: Padded(x, self._axis(), rows, among), result)
 
-    def _rows_of(self, count: Count) -> Rows:
+    def _rows_of(self, count: Count) -> MaskedRows:
         if math.isinf(count.greatest):
             raise _Unsupported
         return count.rows or self.first(
@@ -333,11 +333,11 @@ def _data(x: Padded | Node) -> Node:
     return x.data if isinstance(x, Padded) else x
 
 
-def _rows(x: object) -> Rows | None:
+def _rows(x: object) -> MaskedRows | None:
     return x.rows if isinstance(x, Padded) else None
 
 
-def _among(x: object) -> Rows | None:
+def _among(x: object) -> MaskedRows | None:
     return x.among if isinstance(x, Padded) else None
 
 
