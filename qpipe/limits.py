@@ -29,6 +29,8 @@ TENSORS = Limit(1_000, "tensors", "join them with torch.cat or torch.stack")
 """Limits the inputs of one method, and likewise its outputs."""
 ELEMENTS = Limit(100_000_000, "elements", "check each size in the shapes of the inputs")
 """Limits all inputs of one method together, and likewise all its outputs."""
+IMPORTED_ELEMENTS = Limit(1_000_000_000, "elements", "check each size in the file and under model.inputs")
+"""Limits the results of all operators of an ONNX or TFLite file together."""
 SAMPLES = Limit(1_000_000, "samples", _TAKE_FEWER)
 SAMPLE_BYTES = Limit(64 * _GIB, "bytes of samples", _TAKE_FEWER)
 """These two limit what is taken from one set of data."""

@@ -114,7 +114,7 @@ def _is_closed(model: ModelSpec) -> bool:
         downloads = arguments.get("pretrained", not model.weights) or ":" in (source.name or "")
         return not (downloads or arguments.get("checkpoint_path"))
     # torchvision names each of its downloads by its digest.
-    return source.module == "torchvision" or bool(source.file and source.file.suffix == ".pt2")
+    return source.module == "torchvision" or bool(source.file and source.file.suffix in (".pt2", ".tflite"))
 
 
 def code_folders(job: BaseModel) -> list[Path]:

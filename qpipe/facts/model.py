@@ -16,6 +16,16 @@ class Drawn(Facts):
     """This file in the project holds other values for them."""
 
 
+class FileRuntime(Facts):
+    """Compares an imported graph with the runtime of its file's format."""
+
+    name: str
+    is_hybrid: bool
+    """The file has integer weights and float activations, which that runtime rounds in each layer."""
+    refusal: str | None = None
+    sqnr_db: list[float] = []
+
+
 class DetectionTable(Facts):
     """Lists the outputs that together have a row for each detection. The first has the boxes."""
 
@@ -51,6 +61,7 @@ class ExportFacts(ProgramSignature):
     """Calls change these Python variables, and later calls depend on them."""
     drawn: Drawn | None = None
     detections: list[DetectionTable] = []
+    runtime: FileRuntime | None = None
 
     @property
     def has_state(self) -> bool:

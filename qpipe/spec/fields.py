@@ -175,6 +175,12 @@ Duration = Annotated[
 """A duration counts milliseconds."""
 
 
+KERAS_HINT = "convert it to a .tflite file with tf.lite.TFLiteConverter, and name that"
+TORCH_HINT = (
+    "name the model's class as file.py:name, with the checkpoint under `weights`; or save it with torch.export.save"
+)
+
+
 class Reference(BaseModel):
     """Names something in the user's code, as `file.py:name`, `package.module:name` or a bare file."""
 
@@ -191,11 +197,15 @@ class Reference(BaseModel):
     def _parse(cls, text: Any) -> dict[str, Any]:
         if not isinstance(text, str):
             raise Invalid("expected file.py:name or package.module:name")
-        if match := re.fullmatch(r"(.+\.(?:py|pt2))(?::([\w.]+))?", text):
+        if match := re.fullmatch(r"(.+\.(?:py|pt2|onnx|tflite))(?::([\w.]+))?", text):
             file = _file(existing_path(getattr(text, "folder", Path.cwd()).joinpath(match[1]).as_posix()))
             return {"file": file, "name": match[2], "folder": file.parent}
         if match := re.fullmatch(r"([^\W\d][\w.]*):([\w.:/-]+)", text):
             return {"module": match[1], "name": match[2], "folder": getattr(text, "folder", Path.cwd())}
+        if text.lower().endswith((".h5", ".hdf5", ".keras", ".pb")):
+            raise Invalid(f'"{text}" is a model of Keras or TensorFlow', KERAS_HINT)
+        if text.lower().endswith((".pt", ".pth", ".ptl", ".ts", ".torchscript")):
+            raise Invalid(f'"{text}" is a checkpoint or TorchScript, and has no graph that qpipe can read', TORCH_HINT)
         raise Invalid(f'"{text}" does not name anything to load', "write file.py:name or package.module:name")
 
     @model_serializer(when_used="json")

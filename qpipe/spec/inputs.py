@@ -44,11 +44,20 @@ class InputSpec(Section):
     name: str | None = None
     """The name defaults to that of `forward`'s parameter. An input named like a parameter is passed to that
     parameter."""
-    shape: list[Annotated[PositiveInt | VaryingSize, BeforeValidator(_size)]]
+    shape: list[Annotated[PositiveInt | VaryingSize, BeforeValidator(_size)]] = []
     """The shape includes the batch axis. On xnnpack and portable, any size may vary, if written as `{name, min,
     max}`."""
     dtype: Annotated[Literal["float32", "int64", "int32", "int16", "int8", "uint8", "bool"], Lower] = "float32"
     """The model takes this type, before any quantization."""
+
+    value: bool | int | float | list[Any] | None = None
+    """An input of an .onnx or .tflite file is fixed to this number or list, and the program does not have it."""
+
+    @model_validator(mode="after")
+    def _has_a_size(self) -> Self:
+        if "shape" not in self.model_fields_set and self.value is None:
+            raise Invalid('"shape" is missing', "write it like [1, 3, 96, 96]")
+        return self
 
     @property
     def greatest(self) -> list[int]:

@@ -62,8 +62,9 @@ class ModelSpec(Section):
     """Says which model to build."""
 
     source: Reference
-    """The model comes from `file.py:name`, `package.module:name`, `file.pt2`, `timm:NAME`, `torchvision:NAME`, or a
-    `file.py` that defines `ModelUnderTest` and `ModelInputs`. A name gives a module, or `(module, example_inputs)`."""
+    """The model comes from `file.py:name`, `package.module:name`, `file.pt2`, `file.onnx`, `file.tflite`,
+    `timm:NAME`, `torchvision:NAME`, or a `file.py` that defines `ModelUnderTest` and `ModelInputs`. A name gives a
+    module, or `(module, example_inputs)`."""
     args: Arguments = {}
     """The source is called with these keyword arguments."""
     weights: ExistingFile | None = None
@@ -71,13 +72,31 @@ class ModelSpec(Section):
     inputs: list[InputSpec] = []
     """Each entry declares one input. None is needed if the source gives example inputs."""
     until: Annotated[list[str], Listed] = []
-    """The program ends at these modules, and their results are its outputs. A .pt2 file's tensors can be named too."""
+    """The program ends at these modules, and their results are its outputs. In a file, it names tensors too."""
     depends: Annotated[list[ExistingPath], Listed] = []
     """List any further files and folders that your code imports or reads. They count for `hermetic`, `--watch` and lock
     files, and are sent to Dask workers."""
     hermetic: bool = False
     """Set this to state that the code of the model, the data, the metric and your fixes reads only the files that the
     spec names, `depends` included. That code then need not run again until one of them changes."""
+
+    @property
+    def is_imported(self) -> bool:
+        """Tells whether the source is a file of another framework."""
+        return bool(self.source.file and self.source.file.suffix in (".onnx", ".tflite"))
+
+    @model_validator(mode="after")
+    def _suits_the_source(self) -> Self:
+        for key in ("args", "weights") if self.is_imported else ():
+            if getattr(self, key):
+                raise Invalid(f"{self.source} holds the whole model, so it takes no {key}", "remove that", (key,))
+        for at, declared in enumerate(self.inputs):
+            if declared.value is not None and not self.is_imported:
+                hint = "give the parameter a default in `forward`"
+                raise Invalid(
+                    "only an input of an .onnx or .tflite file can have a value", hint, ("inputs", at, "value")
+                )
+        return self
 
 
 class Preprocess(Section):

@@ -40,6 +40,9 @@ class Capture:
             results = self(*self.examples)
         limits.require_tensors((x.shape for x in results), f"the outputs of {name}", self._key)
         self.results, self._names = tuple(x.clone() for x in results), _output_names(self._result)
+        self._input_names = [x.name for x in declared]
+        if model.imported:
+            self._input_names, self._names = [*model.imported.traced.inputs], _distinct(model.imported.traced.outputs)
 
     def __call__(self, *tensors: Tensor) -> eager.Sample:
         given = iter(tensors)
@@ -92,9 +95,8 @@ class Capture:
         return module
 
     def inputs(self, graph: GraphModule) -> list[Port]:
-        declared = [declared.name for declared in self._declared]
         own = [node.name for node in graph.graph.find_nodes(op="placeholder")]
-        chosen = [given or name for given, name in zip(declared or own, own, strict=True)]
+        chosen = [given or name for given, name in zip(self._input_names or own, own, strict=True)]
         return list(map(self._port, chosen, self.examples, self._varying))
 
     def outputs(self, graph: GraphModule) -> list[Port]:

@@ -26,7 +26,7 @@ class _Reached(BaseException):
 
 def ended(model: Model, until: Sequence[str]) -> Model:
     """Gives a model whose outputs are those of the modules, by name. One that is called several times gives a list."""
-    if not until:
+    if not until or model.imported:
         return model
     module = model.module
     if isinstance(module, GraphModule) and all(node.op != "call_module" for node in module.graph.nodes):

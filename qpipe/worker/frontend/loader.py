@@ -19,7 +19,7 @@ from qpipe.errors import Key, ToolError, UsageError, suggest
 from qpipe.facts import Axis
 from qpipe.spec.inputs import InputSpec
 from qpipe.spec.sections import ModelSpec, Preprocess
-from qpipe.worker.frontend import weights
+from qpipe.worker.frontend import files, weights
 from qpipe.worker.ir import graphs, origins, sizes
 from qpipe.worker.process import usercode
 
@@ -35,6 +35,7 @@ class Model:
     preprocess: Preprocess | None = None
     varying: list[list[Axis]] = field(default_factory=list)
     """The list has an entry for each input, or is empty."""
+    imported: files.ImportedFile | None = None
 
 
 class _Method(nn.Module):
@@ -50,6 +51,8 @@ class _Method(nn.Module):
 
 def load(spec: ModelSpec) -> Model:
     source = spec.source
+    if spec.is_imported:
+        return _imported(spec)
     if source.file and source.file.suffix == ".pt2":
         model = _exported(source.file, bool(spec.inputs))
     elif source.module in _ZOOS:
@@ -175,6 +178,12 @@ def _exported(file: Path, shapes_declared: bool) -> Model:
     limits.require_tensors(map(sizes.greatest, tensors), f"the inputs of {file.name}", _SOURCE)
     examples = tuple(_example(sizes.greatest(x), x.dtype) if isinstance(x, Tensor) else x for x in inputs)
     return Model(module, examples, varying=varying)
+
+
+def _imported(spec: ModelSpec) -> Model:
+    module = (imported := files.load(spec)).traced.module
+    inputs = map(graphs.value, module.graph.find_nodes(op="placeholder"))
+    return Model(module, tuple(_example(list(x.shape), x.dtype) for x in inputs), imported=imported)
 
 
 def _extra(name: str) -> Any:

@@ -57,10 +57,10 @@ def trace(decomposition: Decomposition, node: Node, constants: Constants) -> tup
     examples = [torch.zeros(x.shape, dtype=x.dtype) for x in map(graphs.value, variables)]
     # Before dispatch, a layer is still one call. The private flag lets it look at the values of its constants.
     tracer = make_fx(call, pre_dispatch=not isinstance(decomposition, Opened), _error_on_data_dependent_ops=False)
-    return _folded(tracer(*examples)), variables
+    return folded(tracer(*examples)), variables
 
 
-def _folded(traced: GraphModule) -> GraphModule:
+def folded(traced: GraphModule) -> GraphModule:
     """Computes whatever does not depend on the inputs, and makes each view independent of strides."""
     values: dict[Node, Any] = {}
     for node in traced.graph.nodes:

@@ -49,3 +49,8 @@ def recording_frames(is_wanted: Callable[[str], bool]) -> AbstractContextManager
         return StackSummary.from_list([x for x in traced if x.name == "forward" or is_wanted(x.filename)])
 
     return mock.patch.object(TracerBase, "_filter_traceback_frames", kept)
+
+
+def new_fake_mode() -> Any:
+    """Makes a mode in which tensors have only shapes and types, and may meet real ones."""
+    return FakeTensorMode(allow_non_fake_inputs=True)

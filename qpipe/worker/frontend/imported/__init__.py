@@ -1,0 +1,1 @@
+"""Holds what the readers of ONNX and TFLite files share."""

@@ -1,0 +1,58 @@
+"""A file with a few wrong bytes gives a clear error, or a graph that computes what its runtime does."""
+
+import random
+import resource
+from collections import Counter
+
+import pytest
+import torch
+
+from qpipe.errors import UsageError
+from qpipe.host.children import Child
+from qpipe.worker.ir import eager, graphs
+from tests.worker.importing import load, onnx_classifier, tflite_classifier
+
+pytestmark = pytest.mark.slow
+
+MUTATIONS, MOST_SECONDS, MOST_BYTES = 150, 600, 6 << 30
+
+
+def outcome(file):
+    try:
+        imported = load(file)
+    except UsageError:
+        return "refused"
+    module = imported.traced.module
+    inputs = [torch.randn(x.shape).to(x.dtype) for x in map(graphs.value, module.graph.find_nodes(op="placeholder"))]
+    (actual,), (runtime, expected) = eager.run(module, [inputs]), imported.expected([inputs])
+    if runtime.refusal:
+        return "not compared"
+    for wanted, got in zip(expected[0], actual, strict=True):
+        if (wanted.abs() < 1e30).all():  # what overflows is clamped by some kernels
+            torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3 * float(wanted.abs().max()) + 1e-6)
+    return "right"
+
+
+def outcomes(file):
+    resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
+    resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
+    original, found = file.read_bytes(), Counter()
+    for seed in range(MUTATIONS):
+        rng, data = random.Random(seed), bytearray(original)
+        for at in rng.sample(range(len(data)), rng.randint(1, 3)):
+            data[at] = rng.choice([0, 255, data[at] ^ 1 << rng.randrange(8), (data[at] + 1) % 256])
+        file.write_bytes(data)
+        try:
+            found[outcome(file)] += 1
+        except Exception as error:
+            found[f"seed {seed}: {error!r}"[:300]] += 1
+    return found
+
+
+@pytest.mark.parametrize("write", [onnx_classifier, tflite_classifier])
+def test_a_mutated_file_is_refused_or_right(write):
+    file = write()
+    with Child(lambda: outcomes(file)) as child:
+        child.send()
+        found = child.receive()
+    assert {"refused", "right"} <= found.keys() <= {"refused", "right", "not compared"}
