@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.errors import listing
-from qpipe.facts.model import ExportFacts, QuantizeFacts
+from qpipe.facts.model import ExportFacts, FileRuntime, QuantizeFacts
 from qpipe.facts.numerics import MeasureFacts
 
 
@@ -15,6 +15,9 @@ class ExportMismatch(Check):
     the outputs again after each fix that rewrites the graph, and after the quantizer has folded batch norms and
     decomposed operators. The limits are signal-to-noise ratios (SQNR), in dB.
 
+    The graph of an .onnx or .tflite file is compared with onnxruntime, or with LiteRT's reference kernels. If that
+    runtime cannot run the file, the check warns.
+
     Keep state in registered buffers, and take randomness out of `forward`.
     """
 
@@ -24,6 +27,10 @@ class ExportMismatch(Check):
     """The exported graph, and each fix that claims to be exact, has to reach this SQNR."""
     min_approximate_db: float = 40
     """A fix that says that it approximates has to reach this SQNR."""
+    min_runtime_db: float = 60
+    """An imported graph has to reach this SQNR against the runtime of its file."""
+    min_hybrid_db: float = 20
+    """A hybrid file's has to reach only this, since LiteRT rounds each layer's input and the graph does not."""
     min_prepared_db: float = 50
     """The quantizer's own rewrites have to reach this SQNR."""
 
@@ -37,6 +44,8 @@ class ExportMismatch(Check):
             )
         else:
             yield from self._compared(model)
+        if model.runtime:
+            yield from self._against_the_runtime(model, model.runtime)
         quantized = evidence[QuantizeFacts]
         for drift in quantized.drifts:
             if drift.sqnr_db < (self.min_db if drift.exact else self.min_approximate_db):
@@ -65,6 +74,22 @@ class ExportMismatch(Check):
                     message=f'the fixes changed "{output.name}" on the evaluation samples ({output.sqnr_db:.1f} dB)',
                     why="the device would run the changed graph",
                     hint="leave out the fixes in the report one by one, to find the one that does it",
+                )
+
+    def _against_the_runtime(self, model: ExportFacts, runtime: FileRuntime) -> Iterator[Finding]:
+        if runtime.refusal:
+            yield Finding(
+                severity="warning",
+                message=f"the imported graph could not be compared with {runtime.name}",
+                why=runtime.refusal,
+                hint="compare the outputs of `qpipe run` with those of the runtime that you use today",
+            )
+        for port, sqnr in zip(model.outputs, runtime.sqnr_db, strict=False):
+            if sqnr < (self.min_hybrid_db if runtime.is_hybrid else self.min_runtime_db):
+                yield Finding(
+                    message=f'"{port.label}" of the imported graph is only {sqnr:.1f} dB from {runtime.name}',
+                    why="the device would run the graph, not the file",
+                    hint="find the first tensor that differs with model.until, and report it as a fault of qpipe",
                 )
 
     def _compared(self, model: ExportFacts) -> Iterator[Finding]:

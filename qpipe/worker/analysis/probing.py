@@ -9,14 +9,18 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from qpipe.errors import QpipeError
+from qpipe.facts.model import FileRuntime
 from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.analysis import scoring
 from qpipe.worker.frontend.capture import Capture
 from qpipe.worker.frontend.data import script
-from qpipe.worker.ir import eager, graphs, names
+from qpipe.worker.frontend.files import ImportedFile
+from qpipe.worker.ir import eager, graphs, handovers, names
 from qpipe.worker.ir.caller import Caller
+from qpipe.worker.ir.handovers import RESTART
 
 _LIKE_THE_EXAMPLES = 2
+_SIGMOID_ERROR = 2**-22
 _GAINS = (256, 1 / 256)
 
 
@@ -83,3 +87,23 @@ def _far(example: Tensor, gain: float) -> Tensor:
     if example.is_floating_point() or example.is_complex():
         return torch.randn_like(example) * gain * (float(example.abs().mean()) or 1)
     return torch.randint_like(example, max(int(example.max()) if example.numel() else 0, 1) + 1)
+
+
+def on_the_runtime(imported: ImportedFile, examples: eager.Sample, graph: GraphModule) -> FileRuntime:
+    """Compares the graph with the runtime of the file that it was read from, over several calls."""
+    calls = [examples, *(like(examples) for _ in range(_LIKE_THE_EXAMPLES)), tuple(_far(x, 1) for x in examples)]
+    runtime, expected = imported.expected(calls)
+    if not expected:
+        return runtime
+    # With feeds, the graph takes the data's value for a fed input only at a restart.
+    actual = list(eager.run(graph, (eager.with_event(x, RESTART if handovers.calls(graph) else 0) for x in calls)))
+    if graphs.calls(graph, "sigmoid"):
+        actual = [tuple(map(_past_the_sigmoids_error, *pair)) for pair in zip(expected, actual, strict=True)]
+    return runtime.model_copy(update={"sqnr_db": scoring.rewrite_sqnr(expected, actual)})
+
+
+def _past_the_sigmoids_error(expected: Tensor, actual: Tensor) -> Tensor:
+    """onnxruntime's sigmoid has an absolute error, which is all that there is of a probability near 0."""
+    if not actual.is_floating_point() or expected.shape != actual.shape:
+        return actual
+    return torch.where((expected - actual).abs() <= _SIGMOID_ERROR, expected, actual)

@@ -55,6 +55,9 @@ def run(job: Export, out: Path) -> ExportFacts:
             if any(capture.padded for capture in captures.values()):
                 patches.enter_context(detectors.StableOrder())  # type: ignore[no-untyped-call]
             agreement = probing.compare(model.module, captures, saved, signature)
+            runtime = (
+                probing.on_the_runtime(model.imported, captures[FORWARD].examples, saved) if model.imported else None
+            )
 
     (out / LINES).write_text(json.dumps({name: x for own in captures.values() for name, x in own.lines.items()}))
     peaks = [float(x.float().abs().max()) for x in captures[FORWARD].examples]
@@ -71,6 +74,7 @@ def run(job: Export, out: Path) -> ExportFacts:
         quantized=any(map(qdq.is_dequantize, module.graph.nodes)),
         example_peaks=peaks + [0] * (len(inputs) - len(peaks)) if model.gave_examples else None,
         preprocess=model.preprocess,
+        runtime=runtime,
         detections=detectors.tables(saved),
     )
 
