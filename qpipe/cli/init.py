@@ -21,9 +21,7 @@ name: {name}
 
 model:
   source: {source}
-  # args: {{classes: 10}}  # keyword arguments for the source
-  {weights}
-  {inputs}
+{model}
 
 data:
   # An .npz, .npy, .pt or .csv file, or a folder of those or of pictures, preprocessed as the device will.
@@ -63,7 +61,7 @@ def _board_names() -> list[str]:
 
 
 def init(
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The model, such as model.py:Net or timm:resnet18.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="The model, such as model.py:Net or model.onnx.")],
     target: Annotated[
         str | None,
         typer.Option(
@@ -174,6 +172,16 @@ def _checks(section: "TargetSpec", board: "BoardPreset | None") -> str:
     return _CHECKS.format(size="pte")
 
 
+def _model(shapes: list[str], weights: str | None, is_imported: bool) -> str:
+    lines = [f"weights: {_scalar(weights)}"] if weights else []
+    if not is_imported:
+        lines = ["# args: {classes: 10}  # keyword arguments for the source", *(lines or ["# weights: checkpoint.pt"])]
+    inputs = ", ".join(f"{{shape: {_shape(shape)}}}" for shape in shapes)
+    when = "if the file leaves a size open" if is_imported else "unless the source gives example inputs"
+    lines.append(f"inputs: [{inputs}]" if inputs else f"# inputs: [{{shape: [1, 3, 96, 96]}}]  # needed {when}")
+    return "\n".join(f"  {line}" for line in lines)
+
+
 def _starter(
     source: str,
     section: "TargetSpec",
@@ -194,20 +202,16 @@ def _starter(
     def from_spec(path: str | Path) -> str:
         return os.path.relpath(path, out.parent)
 
-    file = re.fullmatch(r"(.+\.(?:py|pt2))(:.*)?", source)
+    file = re.fullmatch(r"(.+\.(?:py|pt2|onnx|tflite))(:.*)?", source)
     # A .pt2 may be quantized already, with ports of any width.
     has_int8_ports = section.is_standalone and not (file and file[1].endswith(".pt2"))
-    inputs = ", ".join(f"{{shape: {_shape(shape)}}}" for shape in shapes)
     text = _TEMPLATE.format(
         schema=(merging.shipped("schemas") / "spec.schema.json").as_uri(),
         name=_scalar(
             identifier(Path(file[1]).stem if file and not file[2] else source.rpartition(":")[2].partition(".")[0])
         ),
         source=_scalar(from_spec(file[1]) + (file[2] or "") if file else source),
-        weights=f"weights: {_scalar(from_spec(weights))}" if weights else "# weights: checkpoint.pt",
-        inputs=f"inputs: [{inputs}]"
-        if inputs
-        else "# inputs: [{shape: [1, 3, 96, 96]}]  # needed unless the source gives example inputs",
+        model=_model(shapes, from_spec(weights) if weights else None, source.endswith((".onnx", ".tflite"))),
         calibration=f"calibration: {_scalar(from_spec(data))}"
         if data
         else "calibration: random  # for a first try only",
