@@ -113,6 +113,13 @@ class ExtremeLayers(Layers):
         return result
 
 
+def rounding_twice(graph):
+    for operator in graph.main.operators:
+        if operator.op == "RESCALE" and operator.attributes["scale32"]:
+            operator.attributes["rounding_mode"] = ts.RoundingMode.DOUBLE_ROUND
+    return graph
+
+
 def random_graph(seed):
     drawing = random_tosa.Drawing(random.Random(seed), is_u85=True)
     drawing.largest = 2_000

@@ -4,20 +4,20 @@ import numpy as np
 import pytest
 
 from tests.npu.support import graph_of
-from tests.standalone.support import M0, M4, M55, WARNINGS, Compiled, needs_qemu
+from tests.standalone.support import M0, M4, M55, WARNINGS, Compiled, needs_qemu, rounding_twice
 from tests.support import slow
 from tests.zoo.tosa_layers import Layers
 
 
 @pytest.mark.parametrize("core", [M4, pytest.param(M55, marks=needs_qemu), slow(M0)])
-@pytest.mark.parametrize("dtype", ["int8", slow("int16")])
-def test_rescales_on_both_sides_of_a_shift_of_32(dtype, core):
+@pytest.mark.parametrize(("dtype", "twice"), [("int8", False), slow("int16", False), slow("int16", True)])
+def test_rescales_on_both_sides_of_a_shift_of_32(dtype, twice, core):
     f = Layers(0, dtype)
     x, scales = f.input(1, 259), [1, 2, 3, 0.5, 0.4999, 0.25, 0.2499, 0.7, 1.3, 200.7, 2**-9, 1.1 * 2**-24, 2**-31]
     graph = f.graph(
         *(f.rescale(x, scale, *result) for scale in scales for result in (("int8", -77), ("int16", 0), ("int32", 0)))
     )
-    compiled = Compiled(graph, core=core)
+    compiled = Compiled(rounding_twice(graph) if twice else graph, core=core)
     every_code = compiled.cases()[0]._replace(inputs=[np.arange(-129, 130).astype(dtype).tobytes()])
     with compiled.emulator(core, None, *WARNINGS) as emulator:
         found = compiled.on(emulator, [every_code, *compiled.cases()])

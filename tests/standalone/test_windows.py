@@ -13,7 +13,7 @@ from qpipe.worker.backends.standalone.kernels.loops import LoopStage
 from qpipe.worker.backends.standalone.kernels.stage import CoreModel
 from qpipe.worker.backends.standalone.schedule import schedule
 from qpipe.worker.runtime.machine import Host, compile_for_host
-from tests.standalone.support import M0, M3, M4, M55, WARNINGS, Compiled, needs_qemu
+from tests.standalone.support import M0, M3, M4, M55, WARNINGS, Compiled, needs_qemu, rounding_twice
 from tests.support import slow
 from tests.zoo.window_layers import EdgeLayers, random_layer
 
@@ -43,7 +43,19 @@ def taking(monkeypatch, pick):
 @pytest.mark.parametrize("core", CORES)
 @pytest.mark.parametrize("seed", [0, *map(slow, range(1, 12))])
 def test_every_variant_gives_the_general_kernels_bits(seed, core, monkeypatch, tmp_path):
-    graph, draw = layers_of(seed), random.Random(seed)
+    compare_variants(layers_of(seed), seed, core, monkeypatch, tmp_path)
+
+
+@pytest.mark.parametrize("core", CORES)
+@pytest.mark.parametrize("seed", [slow(0), slow(2)])
+def test_so_does_each_that_rounds_twice(seed, core, monkeypatch, tmp_path):
+    f, draw = EdgeLayers(seed, "int8"), random.Random(seed)
+    graph = rounding_twice(f.graph(*(random_layer(f, draw) for _ in range(12))))
+    assert "requantize_twice(" in compare_variants(graph, seed, core, monkeypatch, tmp_path).text.read_text()
+
+
+def compare_variants(graph, seed, core, monkeypatch, tmp_path):
+    draw = random.Random(seed)
     taking(monkeypatch, lambda stages: stages[-1])
     general = Compiled(graph, "general", M3)
     compile_for_host(general.sources, tmp_path / "general.so")
@@ -56,6 +68,7 @@ def test_every_variant_gives_the_general_kernels_bits(seed, core, monkeypatch, t
         assert found.fault is None
         assert fast.results(emulator, cases) == expected
     assert fast.results(Host(tmp_path / "twins.so"), cases) == expected
+    return fast
 
 
 @pytest.mark.parametrize("core", [M4, M55])

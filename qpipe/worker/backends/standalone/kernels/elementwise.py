@@ -68,6 +68,7 @@ _REDUCED = {
     "OFFSET": ("{0} + {1}", "addend"),
     "ROUNDED_HIGH_WORD": ("rounded_high_word({0}, {1}, {2})", "multiplier", "addend"),
     "SHIFT_RIGHT": ("{0} >> {1}", "shift"),
+    "SIGNED_HIGH_WORD": ("signed_high_word({0}, {1}, {2})", "multiplier", "addend"),
 }
 """strength.py makes these. Each has a formula, and names for its constants. A missing addend is 0."""
 ELEMENTWISE = {*_ON_INTEGERS, *_ON_FLOATS, "ARITHMETIC_RIGHT_SHIFT", "CAST", "CLAMP", "RESCALE", "TABLE"}
@@ -148,11 +149,12 @@ def clamp_bounds(node: Elementwise) -> list[int | float]:
     ]
 
 
-def rounds_once(rescale: Elementwise) -> bool:
-    """Tells whether a RESCALE is of the usual kind, which also has signed codes."""
-    options = rescale.attributes
-    is_signed = not (options["input_unsigned"] or options["output_unsigned"])
-    return is_signed and options["rounding_mode"] == ts.RoundingMode.SINGLE_ROUND
+def is_signed(rescale: Elementwise) -> bool:
+    return not (rescale.attributes["input_unsigned"] or rescale.attributes["output_unsigned"])
+
+
+def rounds_twice(rescale: Elementwise) -> bool:
+    return bool(rescale.attributes["rounding_mode"] == ts.RoundingMode.DOUBLE_ROUND)
 
 
 def limits(dtype: str, is_unsigned: bool = False) -> str:
@@ -180,7 +182,7 @@ def _rescale(node: Elementwise, operand: Operand) -> str:
     if source in ("int8", "int16"):
         cast = f"(u{source}_t)" if options["input_unsigned"] else ""
         value = f"{cast}{value} - {cast}{operand(3, 'input_zero')}"
-    function = "scale_twice_rounded" if options["rounding_mode"] == ts.RoundingMode.DOUBLE_ROUND else "scale"
+    function = "scale_twice_rounded" if rounds_twice(node) else "scale"
     scaled = f"{function}({value}, {operand(1, 'multiplier')}, {operand(2, 'shift')})"
     if node.dtype != "int32":
         cast = f"(u{node.dtype}_t)" if options["output_unsigned"] else ""

@@ -90,6 +90,16 @@ static inline int32_t requantize(int32_t sum, int32_t multiplier, int32_t shift,
   return high_word(sum, multiplier, (int32_t)((uint32_t)offset << shift)) >> shift >> 1;
 }
 
+/* For a shift after which a tie goes away from zero. */
+static inline int32_t signed_high_word(int32_t value, int32_t multiplier, int32_t term) {
+  return rounded_high_word(value, multiplier, term + (value >> 31));
+}
+
+/* Is `requantize` with both of TFLite's roundings, for a sum that has been doubled. */
+static inline int32_t requantize_twice(int32_t sum, int32_t multiplier, int32_t shift, int32_t offset) {
+  return signed_high_word(sum, multiplier, (int32_t)((uint32_t)offset << shift)) >> shift >> 1;
+}
+
 /* The factor has 31 bits of fraction. */
 static inline int32_t times(int32_t value, int32_t factor) {
 #if defined(__thumb__) && !defined(__thumb2__)

@@ -121,11 +121,13 @@ class _Reducer:
     def _rescale(self, node: Elementwise) -> Expression | None:
         value, *constants = node.operands
         numbers = [int(x.scalar) for x in constants if isinstance(x, View) and x.scalar is not None]
-        if len(numbers) < len(constants) or not elementwise.rounds_once(node):
+        if len(numbers) < len(constants) or not elementwise.is_signed(node):
             return None
         multiplier, shift, input_zero, zero = numbers
         own, is_whole = self._range(value), multiplier % (1 << shift) == 0
-        factor = multiplier >> shift if is_whole else 1 << max(32 - shift, 0)
+        is_twice = elementwise.rounds_twice(node) and shift > 31 and not is_whole
+        shift += is_twice  # for a value that is doubled
+        factor = multiplier >> shift if is_whole else 2 if is_twice else 1 << max(32 - shift, 0)
         term = zero * is_whole - input_zero * factor
         lifted = own.scaled(factor, term)
         if not (own.scaled(factor).fits and lifted.fits and _Range(factor, factor).fits and _Range(term, term).fits):
@@ -139,9 +141,10 @@ class _Reducer:
             rest = max(shift - 32, 0)
             term = (2 * zero + 1) << rest - 1 if rest else zero
             high = lifted.scaled(multiplier, (term << 32) + (0 if rest else 1 << 31), 32)
+            high = _Range(high.low - is_twice, high.high + is_twice)
             if not (high.fits and _Range(term, term).fits):
                 return None
-            op = "HIGH_WORD" if rest else "ROUNDED_HIGH_WORD"
+            op = "SIGNED_HIGH_WORD" if is_twice else "HIGH_WORD" if rest else "ROUNDED_HIGH_WORD"
             value = self._new(node, op, high, value, multiplier, *filter(None, [term]))
             if rest:
                 value = self._new(node, "SHIFT_RIGHT", high.scaled(1, 0, rest), value, rest)

@@ -25,6 +25,7 @@ _OF_ONE_VECTOR = {
     "ROUNDED_HIGH_WORD": "vrmulhq_s32({0}, vdupq_n_s32({1}))",
     "SATURATE": "clamp_lanes({0}, {low}, {high})",
     "SHIFT_RIGHT": "vshlq_r_s32({0}, -{1})",
+    "SIGNED_HIGH_WORD": "vaddq_s32(vrmulhq_s32({0}, vdupq_n_s32({1})), vshrq_n_s32({0}, 31))",
     "TABLE": "{lookup}_lanes({table}, {0})",
 }
 """The other operands of these are numbers. A third one is added."""

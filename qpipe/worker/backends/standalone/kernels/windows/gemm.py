@@ -86,6 +86,8 @@ class Gemm(Microkernel):
     def is_exact(self) -> bool:
         if self.requantization.keeps_sums and self.channels > 4:  # the lanes would be out of order
             return False
+        if self.requantization.rounds_twice and (self.is_paired or (self.bits < 8 and self.core.isa == "dsp")):
+            return False  # the bits that their sums gain would move the first rounding
         if self.is_paired:
             scale, (weights, _) = self.requantization, self._paired
             if scale.keeps_sums:  # no multiplier would undo a negation

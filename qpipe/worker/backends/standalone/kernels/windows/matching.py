@@ -48,21 +48,26 @@ def _weighted(value: Expression, destination: View) -> WindowLayer | None:
     while isinstance(value, Elementwise) and value.op == "CLAMP":
         clamps.insert(0, elementwise.clamp_bounds(value))
         value = value.operands[0]
-    if not (isinstance(value, Elementwise) and value.op == "RESCALE" and elementwise.rounds_once(value)):
+    if not (isinstance(value, Elementwise) and value.op == "RESCALE" and elementwise.is_signed(value)):
         return None
-    sums, *numbers = value.operands
+    sums, *constants = value.operands
     if isinstance(sums, Elementwise) and sums.op == "BIAS":
         sums, bias = sums.operands
     else:
         bias = View.constant("bias", "int32", np.zeros(1))
-    if not isinstance(sums, Anchor) or not _are_constant(bias, *numbers) or not (layer := _product(sums, destination)):
+    if (
+        not isinstance(sums, Anchor)
+        or not _are_constant(bias, *constants)
+        or not (layer := _product(sums, destination))
+    ):
         return None
     bounds = np.array([limits.min, limits.max])
     for low, high in clamps:
         bounds = np.clip(bounds, low, high)
-    biases, multipliers, shifts, _, zero = (_last_axis(x) for x in (bias, *numbers))
+    biases, multipliers, shifts, _, zero = (_last_axis(x) for x in (bias, *constants))
     more = 0 if value.attributes["scale32"] else 16
-    return _requantized(layer, biases, multipliers << more, shifts + more, int(zero[0]), bounds.tolist())
+    numbers = biases, multipliers << more, shifts + more, int(zero[0]), bounds.tolist()
+    return _requantized(layer, *numbers, rounds_twice=elementwise.rounds_twice(value))
 
 
 def _bare_sums(value: Expression, destination: View) -> WindowLayer | None:
@@ -121,7 +126,14 @@ def _layer(anchor: Anchor, source: View, destination: View, weights: Array, fill
 
 
 def _requantized(
-    layer: WindowLayer, bias: Array | int, multipliers: Array | int, shifts: Array | int, zero: int, bounds: list[int]
+    layer: WindowLayer,
+    bias: Array | int,
+    multipliers: Array | int,
+    shifts: Array | int,
+    zero: int,
+    bounds: list[int],
+    *,
+    rounds_twice: bool = False,
 ) -> WindowLayer:
     weights, count = layer.weights, layer.output_channels
     top, flat = 1 << 8 * layer.input_size - 1, weights.reshape(count, -1)
@@ -129,12 +141,13 @@ def _requantized(
     bias = bias - layer.filling * (positive + negative)
     least, most = bias - top * positive + (top - 1) * negative, bias + (top - 1) * positive - top * negative
     multipliers, shifts = (np.broadcast_to(x, count).astype(np.int64) for x in (multipliers, shifts))
-    found, is_constant = Requantization(bias, least, most, multipliers, shifts, zero, *bounds).settled()
+    low, high = bounds
+    found, is_constant = Requantization(bias, least, most, multipliers, shifts, zero, low, high, rounds_twice).settled()
     weights = np.where(is_constant[:, None, None, None], 0, weights)
     is_uniform = not any(map(np.ptp, (weights, found.bias, found.multipliers, found.shifts)))
     is_channelwise = weights.shape[3] == 1 and count == layer.channels
     is_a_sum = is_uniform and is_channelwise and not (layer.y.is_padded or layer.x.is_padded)
-    is_a_sum &= layer.y.dilation == layer.x.dilation == 1 and not found.keeps_sums
+    is_a_sum &= layer.y.dilation == layer.x.dilation == 1 and not (found.keeps_sums or rounds_twice)
     return replace(layer, kind="sum" if is_a_sum else layer.kind, weights=weights, requantization=found)
 
 

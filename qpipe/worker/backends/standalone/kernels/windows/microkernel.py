@@ -101,6 +101,8 @@ class Microkernel(ABC):
             "output_size": layer.output_size,
             "keeps_sums": scale.keeps_sums,
             "lift": scale.lift,
+            "rounds_twice": scale.rounds_twice,
+            "gives_negatives": scale.low < scale.zero,
             "low": scale.low,
             "high": scale.high,
         }

@@ -2,6 +2,9 @@
 
 TOSA computes `(sum * multiplier + 2 ** (shift - 1)) >> shift`. If the shift is more than 32, the low word of the
 product cannot change that. So the kernels take the high word, and shift it by the rest with rounding.
+
+To round twice, TOSA first moves the product away from zero by `2 ** 30`. The kernels then double the sum and round the
+high word, from which they subtract 1 if the sum is negative.
 """
 
 from dataclasses import dataclass, replace
@@ -28,6 +31,7 @@ class Requantization:
     zero: int
     low: int
     high: int
+    rounds_twice: bool = False
 
     @property
     def keeps_sums(self) -> bool:
@@ -37,6 +41,8 @@ class Requantization:
     def codes(self, sums: Array) -> Array:
         """Computes what TOSA specifies, with integers that cannot overflow."""
         wide, shifts = sums.astype(object) * self.multipliers.astype(object), self.shifts.astype(object)
+        if self.rounds_twice:
+            wide += np.where(self.shifts > 31, np.where(sums < 0, -1, 1) << 30, 0).astype(object)
         return np.array(np.clip(((wide >> shifts - 1) + 1 >> 1) + self.zero, self.low, self.high), np.int64)
 
     def settled(self) -> tuple[Self, Array]:
@@ -68,7 +74,7 @@ class Requantization:
     @property
     def lift(self) -> int:
         """A kernel first shifts its sums left by so many bits, to bring every shift above 32."""
-        return 0 if self.keeps_sums else max(33 - int(self.shifts.min()), 0)
+        return 0 if self.keeps_sums else max(33 - int(self.shifts.min()), int(self.rounds_twice))
 
     @property
     def high_shifts(self) -> Array:
@@ -80,11 +86,12 @@ class Requantization:
         """Tells whether the sums, and all that a kernel computes from them, fit in 32 bits."""
         if self.keeps_sums:
             return fits(self.least) and fits(self.most)
-        if self.lift > 30 or self.high_shifts.max() > 31:
+        if self.lift > (1 if self.rounds_twice else 30) or self.high_shifts.max() > 31:
             return False
         lifted = self.gained(self.lift)
         ends, rounding = np.stack([lifted.least, lifted.most]), (2 * self.zero + 1) << (self.high_shifts - 1)
-        return fits(ends) and fits((ends * self.multipliers >> 32) + rounding)
+        high = (ends * self.multipliers >> 32) + rounding
+        return fits(ends) and fits(high - self.rounds_twice) and fits(high + self.rounds_twice)
 
 
 def fits(values: Array) -> bool:
