@@ -95,3 +95,15 @@ def test_it_builds_in_integers(source, target, fix):
     report = qpipe.build("model.yaml")
     assert fix in applied(report)
     assert (report.findings, len(report.delegates)) == ([], 1 if target == U55 else 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, M55])
+def test_a_graph_from_another_quantizer_builds_in_integers(target):
+    """XNNPACK's leaves none of Arm's marks, and its biases in float."""
+    layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(32, 4)
+    source = model(lambda net, x: net(x), nn.Sequential(*layers), shape=(1, 1, 6, 6))
+    torch.export.save(quantized(source, "xnnpack")[0], "model.pt2")
+    Path("model.yaml").write_text(yaml.safe_dump({"qpipe": 1, "model": "model.pt2", "target": target}))
+    report = qpipe.build("model.yaml")
+    assert (report.findings, len(report.delegates)) == ([], 1 if target == U55 else 0)

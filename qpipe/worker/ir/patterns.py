@@ -10,6 +10,8 @@ from qpipe.worker.ir.rewrite import Constants
 
 Bounds = tuple[float, float]
 
+WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d")
+
 
 def unfused_activations(module: GraphModule) -> Iterator[tuple[Node, Node]]:
     """Yields each clamp that has no Q before it and whose Q does not do the clamping, with that Q.

@@ -73,6 +73,15 @@ class Builder:
     def dequantize(self, codes: Node, encoding: Encoding) -> Node:
         return self(torch.ops.quantized_decomposed.dequantize_per_tensor.default, codes, *astuple(encoding))
 
+    def dequantized(self, codes: Tensor, scales: Tensor, axis: int = 0) -> Node:
+        """Adds a constant of symmetric codes, with one scale or one for each place along an axis, and its DQ."""
+        decomposed, most = torch.ops.quantized_decomposed, torch.iinfo(codes.dtype).max
+        limits = min(int(codes.min()), -most), most, codes.dtype
+        if len(scales) == 1:
+            return self(decomposed.dequantize_per_tensor.default, self.constant(codes), float(scales), 0, *limits)
+        parameters = map(self.constant, (codes, scales.float(), torch.zeros(len(scales), dtype=torch.int64)))
+        return self(decomposed.dequantize_per_channel.default, *parameters, axis, *limits)
+
     def observe(self, node: Node, observer: torch.nn.Module) -> Node:
         self.module.add_module(name := self._free_name("activation_post_process_added"), observer)
         with self.graph.inserting_before(self.node):

@@ -5,7 +5,7 @@ import dataclasses
 from torch.fx import GraphModule, Node
 
 from qpipe.facts import Origin
-from qpipe.worker.ir import eager, origins
+from qpipe.worker.ir import eager, origins, rewrite
 from qpipe.worker.passes.manager import PassManager
 from qpipe.worker.quantize import completion
 
@@ -19,6 +19,11 @@ def lowered(module: GraphModule, passes: PassManager) -> GraphModule:
         x for x in passes.passes if x.fix.kind == "lowering" and not x.source and x.name not in _FOR_THE_QUANTIZER
     ]
     left_alone: set[Origin | None] = set()
+    if not passes.context.target.takes_float:
+        rewrite.fill_values(module)
+        completion.annotate(
+            module, passes.context.annotated, has_16_bits="tosa-delegate" in passes.context.target.features
+        )
 
     def stays(node: Node) -> bool:
         return origins.of(node) in left_alone or passes.context.stays_float(node)

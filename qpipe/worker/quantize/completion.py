@@ -16,7 +16,6 @@ from qpipe.worker.ir import graphs, patterns, qdq, rewrite
 from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder
 
-decomposed = torch.ops.quantized_decomposed
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 
 
@@ -30,8 +29,36 @@ def complete(module: GraphModule, old: Container[Node]) -> list[Node]:
     return inexact
 
 
+def annotate(module: GraphModule, known: Container[Any], *, has_16_bits: bool) -> None:
+    """Marks what lies between DQs and Qs in a graph that none of Arm's quantizers made, if the backend knows it."""
+    if any(map(patterns.is_annotated, graphs.calls(module))):
+        return
+    for node in graphs.calls(module):
+        if graphs.is_call(node, *patterns.WEIGHTED):
+            _round_bias(node, module)
+        is_known = node.target in known or graphs.moves_data(node) or graphs.is_call(node, "softmax")
+        beside = filter(qdq.has_encoding, (*node.all_input_nodes, *node.users))
+        is_known &= has_16_bits or all(qdq.encoding(x).dtype != torch.int16 for x in beside)
+        if is_known and graphs.is_float(node) and not (qdq.is_conversion(node) or graphs.mutates(node)):
+            _complete(node, module)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _round_bias(layer: Node, module: GraphModule) -> None:
+    """An integer kernel adds its bias to its sums, whether or not the graph says so."""
+    source, weight, bias = (graphs.arguments(layer)[name] for name in ("input", "weight", "bias"))
+    if bias and bias.op == "get_attr" and qdq.has_encoding(source) and qdq.is_dequantize(weight):
+        steps = weight.args[1]
+        scales = graphs.attribute(module, steps) if isinstance(steps, Node) else torch.tensor([steps])
+        scales, values = scales.double() * qdq.encoding(source).scale, graphs.attribute(module, bias).double()
+        if len(scales) in (1, len(values)) and (values / scales).abs().max() < 2**31:
+            layer.replace_input_with(bias, _dequantized(Builder(layer), values, scales, torch.int32))
+
+
 def _complete(node: Node, module: GraphModule) -> bool:
-    operands = list(filter(graphs.is_float, node.all_input_nodes))
+    if not (operands := list(filter(graphs.is_float, node.all_input_nodes))):
+        return False
     if graphs.is_call(node, *_WEIGHTED) and qdq.has_encoding(operands[0]):
         _quantize_weights(node, module)
         operands = list(filter(graphs.is_float, node.all_input_nodes))
@@ -47,11 +74,11 @@ def _complete(node: Node, module: GraphModule) -> bool:
     patterns.annotate(node)
     users = [user for user in node.users if not qdq.is_quantize(user)]
     takes_a_clamp_in = (
-        graphs.is_call(node, *_WEIGHTED) and len(node.users) == 1 and all(map(graphs.clamp_bounds, users))
+        graphs.is_call(node, *patterns.WEIGHTED) and len(node.users) == 1 and all(map(graphs.clamp_bounds, users))
     )
     for user in () if takes_a_clamp_in else users:
-        user.replace_input_with(node, qdq.round_trip(node, encoding, user))
-    rewrite.fill_values(module)
+        build = Builder(user, like=node)
+        user.replace_input_with(node, build.dequantize(build.quantize(node, encoding), encoding))
     return True
 
 
@@ -110,9 +137,4 @@ def _are_whole(values: Tensor) -> Tensor:
 
 
 def _dequantized(build: Builder, values: Tensor, scales: Tensor, dtype: torch.dtype) -> Node:
-    codes = (values / scales.view(-1, *[1] * (values.dim() - 1))).round().to(dtype)
-    limits: Any = min(int(codes.min()), -torch.iinfo(dtype).max), torch.iinfo(dtype).max, dtype
-    if len(scales) == 1:
-        return build(decomposed.dequantize_per_tensor.default, build.constant(codes), float(scales), 0, *limits)
-    parameters = map(build.constant, (codes, scales.float(), torch.zeros(len(scales), dtype=torch.int64)))
-    return build(decomposed.dequantize_per_channel.default, *parameters, 0, *limits)
+    return build.dequantized((values / scales.view(-1, *[1] * (values.dim() - 1))).round().to(dtype), scales)
