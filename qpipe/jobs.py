@@ -27,6 +27,7 @@ F = TypeVar("F", bound=Facts)
 FACTS = "facts.json"
 LOG = "log.txt"
 READS = "reads.json"
+IMPORTED = "imported"
 LINES = "lines.json"
 """This file says where each call of the exported graph is in the user's code. It is no part of the step's result."""
 GRAPH = "graph.pt2"

@@ -5,13 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import qpipe
 from qpipe.checks.export_mismatch import ExportMismatch
 from tests.standalone.support import M4, standalone
 from tests.support import decibels, finding, fired, run, slow
-from tests.worker.importing import load, onnx_classifier, onnx_file, tflite_classifier
+from tests.worker.importing import load, on_the_runtime, onnx_classifier, onnx_file, tflite_classifier
 
 
 def built(model, target="portable", **keys):
@@ -29,7 +28,7 @@ def built(model, target="portable", **keys):
 )
 def test_a_program_gives_what_the_runtime_of_its_file_does(write, target, least_db):
     report, x = built(file := write(), target), np.random.default_rng(1).random((8, 1, 8, 8, 3), np.float32)
-    _, expected = load(file).expected([(torch.tensor(row),) for row in x])
+    expected = on_the_runtime(load(file), *([row] for row in x))
     assert report.passed and not fired(report)
     assert decibels(np.stack([y for (y,) in expected]), run(report, [x])[0]) > least_db
 

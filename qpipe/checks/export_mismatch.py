@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from qpipe.checks._base import Check, Evidence, Finding
 from qpipe.errors import listing
 from qpipe.facts.model import ExportFacts, FileRuntime, QuantizeFacts
-from qpipe.facts.numerics import MeasureFacts
+from qpipe.facts.numerics import MeasureFacts, RunFacts
 
 
 class ExportMismatch(Check):
@@ -15,8 +15,8 @@ class ExportMismatch(Check):
     the outputs again after each fix that rewrites the graph, and after the quantizer has folded batch norms and
     decomposed operators. The limits are signal-to-noise ratios (SQNR), in dB.
 
-    The graph of an .onnx or .tflite file is compared with onnxruntime, or with LiteRT's reference kernels. If that
-    runtime cannot run the file, the check warns.
+    The graph of an .onnx or .tflite file is compared with onnxruntime, or with LiteRT's reference kernels. For a
+    quantized file, the program is compared with that runtime's codes. If it cannot run the file, the check warns.
 
     Keep state in registered buffers, and take randomness out of `forward`.
     """
@@ -31,6 +31,8 @@ class ExportMismatch(Check):
     """An imported graph has to reach this SQNR against the runtime of its file."""
     min_hybrid_db: float = 20
     """A hybrid file's has to reach only this, since LiteRT rounds each layer's input and the graph does not."""
+    max_codes: int = 2
+    """A quantized file's program may be so far from its runtime. More is a warning, or under `min_hybrid_db` fails."""
     min_prepared_db: float = 50
     """The quantizer's own rewrites have to reach this SQNR."""
 
@@ -46,6 +48,8 @@ class ExportMismatch(Check):
             yield from self._compared(model)
         if model.runtime:
             yield from self._against_the_runtime(model, model.runtime)
+        if model.runtime and model.follows_runtime and (run := evidence.get(RunFacts)):
+            yield from self._against_its_codes(run, model.runtime)
         quantized = evidence[QuantizeFacts]
         for drift in quantized.drifts:
             if drift.sqnr_db < (self.min_db if drift.exact else self.min_approximate_db):
@@ -90,6 +94,18 @@ class ExportMismatch(Check):
                     message=f'"{port.label}" of the imported graph is only {sqnr:.1f} dB from {runtime.name}',
                     why="the device would run the graph, not the file",
                     hint="find the first tensor that differs with model.until, and report it as a fault of qpipe",
+                )
+
+    def _against_its_codes(self, run: RunFacts, runtime: FileRuntime) -> Iterator[Finding]:
+        for output in run.outputs:
+            is_near = output.float_sqnr_db >= self.min_hybrid_db
+            if not is_near if output.codes_off is None else output.codes_off > self.max_codes:
+                distance = f"up to {output.codes_off} codes" if output.codes_off else f"{output.float_sqnr_db:.1f} dB"
+                yield Finding(
+                    severity="warning" if is_near else "error",
+                    message=f'the program gives "{output.name}" {distance} from {runtime.name}',
+                    why="it does not compute as the file's own runtime does, so it is no exact replacement",
+                    hint="find the first tensor that differs with model.until, or name the float file instead",
                 )
 
     def _compared(self, model: ExportFacts) -> Iterator[Finding]:

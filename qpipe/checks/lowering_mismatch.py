@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from pydantic import PositiveFloat
 
 from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.checks.export_mismatch import ExportMismatch
 from qpipe.facts.board import BoardFacts
 from qpipe.facts.model import QuantizeFacts
 from qpipe.facts.numerics import ConfirmFacts, RunFacts, RunnerFacts, ShippedOutput
@@ -54,6 +55,8 @@ class LoweringMismatch(Check):
 
     def _judge(self, output: ShippedOutput, subject: str, hint: str) -> Finding | None:
         worst, sqnr = output.worst, output.quantized_sqnr_db
+        if _matches_its_runtime(output):
+            return None
         if (found := output.detections) and found.faults:
             why = f"no near tie explains that; {found.faults:,} of {found.detections:,} detections differ so"
             return Finding(message=f'{subject} gets "{output.name}" wrong, {found.first_fault}', why=why, hint=hint)
@@ -75,4 +78,9 @@ class LoweringMismatch(Check):
 
 
 def _is_blind(output: ShippedOutput) -> bool:
-    return output.allowance > (0.9 if output.is_choice else 0.25)
+    return output.allowance > (0.9 if output.is_choice else 0.25) and not _matches_its_runtime(output)
+
+
+def _matches_its_runtime(output: ShippedOutput) -> bool:
+    """A quantized file's own runtime is a better reference than the graph, which only simulates integers."""
+    return output.codes_off is not None and output.codes_off <= ExportMismatch().max_codes

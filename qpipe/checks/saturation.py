@@ -5,6 +5,7 @@ from pydantic import Field
 
 from qpipe.checks._advice import wider_ranges
 from qpipe.checks._base import Check, Evidence, Finding, Skip
+from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import Clipping, MeasureFacts
 
 
@@ -27,6 +28,8 @@ class Saturation(Check):
         if not evidence.spec.quantization:
             raise Skip("nothing is quantized")
         measured = evidence[MeasureFacts]
+        if evidence[ExportFacts].quantized and not any(dict(evidence.spec.data).values()):
+            raise Skip("the model came quantized, and there are no samples")
         clipping = [tensor for tensor in measured.clipping if tensor.share > self.max_share]
         causes = [tensor for tensor in clipping if tensor.upstream_share <= self.max_share]
         later = f"; {len(clipping) - len(causes)} more clip further on" if len(clipping) > len(causes) else ""

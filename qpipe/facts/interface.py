@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from qpipe.errors import Key, UsageError, suggest
 from qpipe.facts import Port
-from qpipe.facts.model import ExportFacts
+from qpipe.facts.model import Codes, ExportFacts
 from qpipe.spec.interface_section import InputInterface, InterfaceSpec, PortInterface, key_of
 
 
@@ -15,7 +15,7 @@ class Ports(NamedTuple):
 
 
 def wanted(model: ExportFacts, interface: InterfaceSpec, io: str = "float") -> Ports:
-    """Returns the ports, without scales. `io` is the type of each real tensor for which the interface gives none."""
+    """Returns the ports, with no scales but a file's. `io` is the type of a real tensor that is given none."""
     ports = Ports(_side(model, "input", interface.inputs, io), _side(model, "output", interface.outputs, io))
     if model.quantized and (name := next((port.name for port in ports.inputs if port.mean), None)):
         hint = "normalise in the model before you quantize it, or give qpipe the float model"
@@ -30,12 +30,25 @@ def _side(model: ExportFacts, side: str, settings: Mapping[str, PortInterface], 
     for name in settings:
         if name not in ports:
             raise UsageError(f'the model has no {side} "{name}"', hint=suggest(name, ports), key=keys[name])
-    return [_port(x, settings.get(x.label, PortInterface()), io, keys[x.label]) for x in getattr(model, f"{side}s")]
+    return [
+        _port(x, settings.get(x.label, PortInterface()), io, keys[x.label], codes)
+        for x, codes in zip(getattr(model, f"{side}s"), file_codes(model, side), strict=True)
+    ]
 
 
-def _port(port: Port, given: PortInterface, io: str, key: Key) -> Port:
+def file_codes(model: ExportFacts, side: str) -> list[Codes | None]:
+    """Gives the encoding of each input or output that is quantized in an imported file."""
+    if not model.runtime:
+        return [None] * len(getattr(model, f"{side}s"))
+    ports = model.runtime.ports
+    return list(ports.inputs.values()) if side == "input" else [codes for _, codes in ports.outputs]
+
+
+def _port(port: Port, given: PortInterface, io: str, key: Key, codes: Codes | None) -> Port:
     changes: dict[str, Any] = {}
-    if "float" in port.dtype:
+    if codes and given.dtype in (None, codes.dtype):
+        changes |= dict(codes)
+    elif "float" in port.dtype:
         changes["dtype"] = "float32" if (given.dtype or io) == "float" else given.dtype or io
     elif given.dtype not in (None, port.dtype):
         message = f'"{port.name}" is {port.dtype} in the model, so it cannot be {given.dtype} in the program'

@@ -1,6 +1,7 @@
 """Holds facts about the model, its data, and its quantized and lowered graphs."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from qpipe.facts import Decline, Facts, Origin, Port, Repair
 from qpipe.facts.program import Instruction
@@ -16,14 +17,38 @@ class Drawn(Facts):
     """This file in the project holds other values for them."""
 
 
+class Codes(Facts):
+    """Says how a quantized file encodes a tensor."""
+
+    dtype: str
+    scale: float
+    zero_point: int
+
+
+class FilePorts(Facts):
+    """Has the file's names for the graph's inputs and outputs, each with its encoding if it is quantized."""
+
+    inputs: dict[str, Codes | None]
+    outputs: list[tuple[str, Codes | None]]
+    fixed: dict[str, Any] = {}
+    """The spec gives these inputs their values."""
+    steps: list[float | None] = []
+    """An output that the file rounds has its scale here, also if the file then makes it float."""
+
+
 class FileRuntime(Facts):
     """Compares an imported graph with the runtime of its file's format."""
 
     name: str
-    is_hybrid: bool
+    suffix: str
+    ports: FilePorts
+    is_hybrid: bool = False
     """The file has integer weights and float activations, which that runtime rounds in each layer."""
+    rounds_twice: bool = False
+    """That runtime rounds a sum's product with its multiplier before it shifts it, and again after."""
     refusal: str | None = None
     sqnr_db: list[float] = []
+    """A quantized graph only simulates integers, so it has none, and its program is compared instead."""
 
 
 class DetectionTable(Facts):
@@ -62,6 +87,11 @@ class ExportFacts(ProgramSignature):
     drawn: Drawn | None = None
     detections: list[DetectionTable] = []
     runtime: FileRuntime | None = None
+
+    @property
+    def follows_runtime(self) -> bool:
+        """Tells whether the reference outputs are the codes that a file's own runtime gives."""
+        return bool(self.quantized and self.runtime and not self.runtime.refusal and not self.feeds)
 
     @property
     def has_state(self) -> bool:

@@ -133,9 +133,11 @@ class Overrun(Facts):
 
 
 class BaselineFacts(Facts):
-    """Describes the model as it was given, run by PyTorch."""
+    """Describes the model as it was given, run by PyTorch or by a quantized file's own runtime."""
 
     samples: int
+    runtime_steps: list[float | None] = []
+    """If that runtime gave the outputs, this has their scales."""
     not_finite: NotFinite | None = None
     constant: list[str] = []
     """These outputs are the same for every sample."""
@@ -191,6 +193,8 @@ class ShippedOutput(Facts):
     agreement: float | None = None
     """The program chooses the float model's class on this share of the samples."""
     detections: DetectionErrors | None = None
+    codes_off: int | None = None
+    """This is the greatest distance from the codes that a quantized file's own runtime gives."""
 
 
 class Stretch(Facts):

@@ -286,7 +286,7 @@ class Build:
     def _require_fit(self, model: ExportFacts) -> None:
         """Validates the parts of the spec that depend on the exported model."""
         if self.spec.needs_calibration and not (model.quantized or self.spec.data.calibration):
-            hint = "the exported program is float; add `data: {calibration: samples.npz}`"
+            hint = "the model in that file is float; add `data: {calibration: samples.npz}`"
             raise UsageError("quantizing needs calibration data", hint=hint, location=self.project.tree.location)
         try:
             if model.quantized and "auto" in self.spec.schemes:

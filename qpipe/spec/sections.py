@@ -449,8 +449,8 @@ class Spec(Section):
         if quantizer.io not in target.io:
             hint = f"it takes {', '.join(target.io)}"
             raise Invalid(f"{target.name} cannot have {quantizer.io} inputs and outputs", hint, ("quantizer", "io"))
-        # Only the worker can tell whether a .pt2 is quantized already.
-        exported = self.model.source.file and self.model.source.file.suffix == ".pt2"
+        # Only the worker can tell whether a file is quantized already.
+        exported = self.model.source.file and self.model.source.file.suffix != ".py"
         if self.needs_calibration and not self.data.calibration and not exported:
             hint = "add `data: {calibration: samples.npz}`, or `{calibration: random}` for a first try"
             raise Invalid("quantizing needs calibration data", hint, ("data",))

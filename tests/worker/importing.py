@@ -6,10 +6,10 @@ import flatbuffers
 import numpy as np
 import onnx
 import pytest
-import torch
 
 from qpipe.spec.sections import ModelSpec
 from qpipe.worker.frontend import files
+from qpipe.worker.frontend.imported import codes
 from qpipe.worker.ir import eager
 
 
@@ -18,8 +18,20 @@ def load(file, **keys):
 
 
 def results(imported, *calls):
-    given = [[torch.tensor(np.asarray(x, np.float32) if x.dtype.kind == "f" else x) for x in call] for call in calls]
-    return [[x.numpy() for x in own] for own in eager.run(imported.traced.module, given)]
+    """Runs the graph on arrays as the file has them, and gives such arrays."""
+    ports = imported.traced.ports
+    given = [list(map(codes.decoded, call, ports.inputs.values())) for call in calls]
+    return [_as_stored(own, ports) for own in eager.run(imported.traced.module, given)]
+
+
+def on_the_runtime(imported, *calls):
+    ports = imported.traced.ports
+    given = [tuple(map(codes.decoded, call, ports.inputs.values())) for call in calls]
+    return [_as_stored(own, ports) for own in files.on_the_runtime(imported.runtime, imported.whole(), given)]
+
+
+def _as_stored(outputs, ports):
+    return [codes.encoded(x, own) for x, (_, own) in zip(outputs, ports.outputs, strict=True)]
 
 
 def normal(*shape):
@@ -50,7 +62,7 @@ def onnx_classifier():
         rest = Constant<value_ints=[-1]>()
         shape = Concat<axis=0>(batch, rest)
         flat = Reshape(means, shape)
-        scores = MatMul(flat, head) }""",
+        scores = Gemm<alpha=0.5>(flat, head) }""",
         kernel=normal(4, 3, 3, 3),
         bias=normal(4),
         head=normal(4, 5),
@@ -96,6 +108,13 @@ class Tflite:
         self.graph.tensors.append(tensor)
         return len(self.graph.tensors) - 1
 
+    def coded(self, scales, zero_point=0, dtype="int8", axis=0):
+        """Gives the fields of a quantized tensor."""
+        parameters = self.schema.QuantizationParametersT()
+        parameters.scale, parameters.quantizedDimension = np.float32(np.ravel(scales)), axis
+        parameters.zeroPoint = np.full(len(parameters.scale), zero_point, np.int64)
+        return {"dtype": dtype, "quantization": parameters}
+
     def input(self, *shape, **fields):
         self.graph.inputs.append(number := self.tensor(shape, **fields))
         return number
@@ -111,7 +130,7 @@ class Tflite:
         code.version = 2 if kind == "BROADCAST_TO" else 1
         code.deprecatedBuiltinCode, operator.opcodeIndex = min(code.builtinCode, 127), len(self.model.operatorCodes)
         operator.inputs = [x if isinstance(x, int) else self.constant(x) for x in inputs]
-        operator.outputs = [self.tensor(dtype=dtype) for dtype in results]
+        operator.outputs = [self.tensor(**x) if isinstance(x, dict) else self.tensor(dtype=x) for x in results]
         if options:
             operator.builtinOptionsType = getattr(self.schema.BuiltinOptions, f"{options}Options")
             operator.builtinOptions = getattr(self.schema, f"{options}OptionsT")()

@@ -12,7 +12,7 @@ import torch
 from qpipe.errors import UsageError
 from qpipe.worker.ir import graphs, origins
 from tests.worker.exporting import exported
-from tests.worker.importing import Tflite, load, normal, onnx_classifier, onnx_file, results, tflite_classifier
+from tests.worker.importing import load, normal, onnx_classifier, onnx_file, results, tflite_classifier
 
 CLASSIFIERS = pytest.mark.parametrize("write", [onnx_classifier, tflite_classifier])
 BRANCH = """(float[batch, 4] x, int64 rate) => (float[batch, 4] y) {
@@ -84,14 +84,7 @@ def test_one_message_lists_all_that_is_missing_and_where_to_end():
     assert "does not have: acme.Odd, Hardmax: end the program before that, with model: {until: ['early']}" in refusal(
         file
     )
-    assert load(file, until=["early"]).traced.outputs == ["early"]
-
-
-def test_a_quantized_file_is_told_to_bring_its_float_one():
-    t = Tflite()
-    quantized = t.save(t("QUANTIZE", t.input(4), results=["int8"]))
-    in_onnx = onnx_file("(float[4] x) => (uint8[4] y) {y = QuantizeLinear(x, scale)}", scale=0.1)
-    assert all("quantized activations: name the float file" in refusal(x) for x in (quantized, in_onnx))
+    assert load(file, until=["early"]).traced.ports.outputs == [("early", None)]
 
 
 @CLASSIFIERS
@@ -130,7 +123,7 @@ def test_external_data_stays_in_the_models_folder(way_out):
     model, file = onnx.load(onnx_classifier()), Path("inner/net.onnx")
     file.parent.mkdir()
     onnx.save(model, file, save_as_external_data=True, location="weights.bin", size_threshold=0)
-    assert load(file).traced.outputs == ["scores"]
+    assert load(file).traced.ports.outputs == [("scores", None)]
 
     outside = Path("inner/weights.bin").rename("weights.bin").absolute()
     Path("inner/link.bin").symlink_to(outside)

@@ -9,6 +9,7 @@ import torch
 
 from qpipe.errors import UsageError
 from qpipe.host.children import Child
+from qpipe.worker.frontend import files
 from qpipe.worker.ir import eager, graphs
 from tests.worker.importing import load, onnx_classifier, tflite_classifier
 
@@ -24,10 +25,12 @@ def outcome(file):
         return "refused"
     module = imported.traced.module
     inputs = [torch.randn(x.shape).to(x.dtype) for x in map(graphs.value, module.graph.find_nodes(op="placeholder"))]
-    (actual,), (runtime, expected) = eager.run(module, [inputs]), imported.expected([inputs])
-    if runtime.refusal:
+    (actual,) = eager.run(module, [inputs])
+    try:
+        (expected,) = files.on_the_runtime(imported.runtime, imported.whole(), [inputs])
+    except files.RuntimeRefusal:
         return "not compared"
-    for wanted, got in zip(expected[0], actual, strict=True):
+    for wanted, got in zip(expected, actual, strict=True):
         if (wanted.abs() < 1e30).all():  # what overflows is clamped by some kernels
             torch.testing.assert_close(got, wanted, rtol=0, atol=1e-3 * float(wanted.abs().max()) + 1e-6)
     return "right"

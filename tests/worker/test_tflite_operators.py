@@ -2,10 +2,9 @@
 
 import numpy as np
 import pytest
-import torch
 
 from qpipe.worker.frontend.tflite import file as reader
-from tests.worker.importing import Tflite, load, normal, results
+from tests.worker.importing import Tflite, load, normal, on_the_runtime, results
 
 PICTURE = 1, 6, 5, 4
 SAME, VALID = 0, 1
@@ -112,6 +111,7 @@ CASES = [
         "DEQUANTIZE",
         lambda t: t("ADD", t.input(4), t("DEQUANTIZE", t.tensor([4], "float16", np.float16(normal(4)))), options="Add"),
     ),
+    ("QUANTIZE", lambda t: t("DEQUANTIZE", t("QUANTIZE", t.input(4), results=[t.coded(0.037, 5)]))),
     ("EMBEDDING_LOOKUP", lambda t: t("EMBEDDING_LOOKUP", [2, 0, 0], t.input(3, 4))),
     op("EXPAND_DIMS", [-2]),
     (
@@ -168,7 +168,7 @@ def test_an_operator_gives_what_litert_does(write):
     imported = load(writer.save(write(writer)))
     shape = writer.graph.tensors[writer.graph.inputs[0]].shape
     calls = [[np.float32(normal(*shape) * gain)] for gain in (1, -3, 2)]
-    expected = reader.run(imported.file, imported.traced, [list(map(torch.tensor, call)) for call in calls])
+    expected = on_the_runtime(imported, *calls)
     for wanted, got in zip(sum(expected, []), sum(results(imported, *calls), []), strict=True):  # noqa: RUF017
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         np.testing.assert_allclose(got, wanted, 1e-4, 1e-5)

@@ -12,10 +12,10 @@ from qpipe.errors import QpipeError
 from qpipe.facts.model import FileRuntime
 from qpipe.facts.signature import ProgramSignature
 from qpipe.worker.analysis import scoring
+from qpipe.worker.frontend import files
 from qpipe.worker.frontend.capture import Capture
 from qpipe.worker.frontend.data import script
-from qpipe.worker.frontend.files import ImportedFile
-from qpipe.worker.ir import eager, graphs, handovers, names
+from qpipe.worker.ir import eager, graphs, handovers, names, qdq
 from qpipe.worker.ir.caller import Caller
 from qpipe.worker.ir.handovers import RESTART
 
@@ -89,11 +89,15 @@ def _far(example: Tensor, gain: float) -> Tensor:
     return torch.randint_like(example, max(int(example.max()) if example.numel() else 0, 1) + 1)
 
 
-def on_the_runtime(imported: ImportedFile, examples: eager.Sample, graph: GraphModule) -> FileRuntime:
+def on_the_runtime(imported: files.ImportedFile, examples: eager.Sample, graph: GraphModule) -> FileRuntime:
     """Compares the graph with the runtime of the file that it was read from, over several calls."""
     calls = [examples, *(like(examples) for _ in range(_LIKE_THE_EXAMPLES)), tuple(_far(x, 1) for x in examples)]
-    runtime, expected = imported.expected(calls)
-    if not expected:
+    runtime = imported.runtime
+    try:
+        expected = list(files.on_the_runtime(runtime, imported.whole(), calls))
+    except files.RuntimeRefusal as refusal:
+        return runtime.model_copy(update={"refusal": str(refusal)})
+    if any(map(qdq.is_conversion, graph.graph.nodes)):
         return runtime
     # With feeds, the graph takes the data's value for a fed input only at a restart.
     actual = list(eager.run(graph, (eager.with_event(x, RESTART if handovers.calls(graph) else 0) for x in calls)))

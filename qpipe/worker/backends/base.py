@@ -43,6 +43,8 @@ class Hooks:
     """No delegate takes these nodes, even one that runs on the CPU."""
     options: dict[str, Any]
     """These are further arguments for `to_edge_transform_and_lower`."""
+    rounds_twice: bool = False
+    """The model comes from a file whose runtime does so."""
     refusals: dict[Node, str] = field(default_factory=dict)
     """The backend notes here why its partitioner left a node out."""
     tensor_names: list[dict[str, str]] = field(default_factory=list)

@@ -42,7 +42,8 @@ class Capture:
         self.results, self._names = tuple(x.clone() for x in results), _output_names(self._result)
         self._input_names = [x.name for x in declared]
         if model.imported:
-            self._input_names, self._names = [*model.imported.traced.inputs], _distinct(model.imported.traced.outputs)
+            ports = model.imported.traced.ports
+            self._input_names, self._names = [*ports.inputs], _distinct([name for name, _ in ports.outputs])
 
     def __call__(self, *tensors: Tensor) -> eager.Sample:
         given = iter(tensors)

@@ -1,22 +1,22 @@
 """Loads a model from an ONNX or a TFLite file, and compares its graph with that format's own runtime."""
 
+import functools
 import importlib
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from qpipe.errors import QpipeError, ToolError, UsageError
 from qpipe.facts.model import FileRuntime
 from qpipe.host.children import Child, Died
 from qpipe.spec.fields import KERAS_HINT, TORCH_HINT
 from qpipe.spec.sections import ModelSpec
-from qpipe.worker.frontend.imported import tracing
+from qpipe.worker.frontend.imported import codes, tracing
 from qpipe.worker.frontend.imported.tracing import SOURCE, Traced
 from qpipe.worker.ir import eager
+from qpipe.worker.ir.handovers import RESTART
 from qpipe.worker.process import failure
 
 
@@ -25,27 +25,59 @@ class ImportedFile:
     file: Path
     traced: Traced
 
-    def expected(self, calls: Sequence[eager.Sample]) -> tuple[FileRuntime, list[eager.Sample]]:
-        """Runs the file in a process of its own, since a runtime may crash on a damaged one."""
-        reader = _reader(self.file)
-        runtime = FileRuntime(name=reader.RUNTIME, is_hybrid=self.traced.is_hybrid)
-        with Child(lambda: _on_the_runtime(reader, self, calls)) as child:
-            child.send()
+    @property
+    def runtime(self) -> FileRuntime:
+        reader, traced = _reader(self.file.suffix), self.traced
+        return FileRuntime(
+            name=reader.RUNTIME,
+            suffix=self.file.suffix,
+            ports=traced.ports,
+            is_hybrid=traced.is_hybrid,
+            rounds_twice=reader.ROUNDS_TWICE,
+        )
+
+    def whole(self) -> bytes:
+        data: bytes = _reader(self.file.suffix).whole(self.file)
+        return data
+
+
+class RuntimeRefusal(Exception):
+    """Says why a file's own runtime gives no results."""
+
+
+def on_the_runtime(runtime: FileRuntime, data: bytes, calls: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
+    """Runs a file in a process of its own, since a runtime may crash on a damaged one. Codes become real values."""
+    ports, start = runtime.ports, functools.partial(_reader(runtime.suffix).started, data)
+    running: list[Any] = []
+
+    def call(arrays: list[Any], restarts: bool) -> Any:
+        try:
+            if restarts or not running:
+                running[:] = [start([name for name, _ in ports.outputs])]
+            return running[0](ports.fixed | dict(zip(ports.inputs, arrays, strict=True)))
+        except ModuleNotFoundError:
+            return f"it is not installed; qpipe's `{runtime.suffix[1:]}` extra has it"
+        except Exception as error:
+            return f"it refuses the file, with {failure.summary(error)}"
+
+    with Child(call) as child:
+        for sample in calls:
+            child.send(list(map(codes.encoded, sample, ports.inputs.values())), eager.event_of(sample) == RESTART)
             try:
                 results = child.receive()
             except Died as died:
-                died.raise_if_killed(reader.RUNTIME)
+                died.raise_if_killed(runtime.name)
                 results = "it crashes on the file"
-        if isinstance(results, str):
-            return runtime.model_copy(update={"refusal": results}), []
-        return runtime, [tuple(torch.tensor(x) for x in own) for own in results]
+            if isinstance(results, str):
+                raise RuntimeRefusal(results)
+            yield tuple(codes.decoded(x, own) for x, (_, own) in zip(results, ports.outputs, strict=True))
 
 
 def load(spec: ModelSpec) -> ImportedFile:
     file = spec.source.file
     assert file
     _require_its_format(file)
-    reader = _reader(file)
+    reader = _reader(file.suffix)
     try:
         return ImportedFile(file, reader.read(file, spec))
     except (QpipeError, MemoryError, OSError):
@@ -54,22 +86,13 @@ def load(spec: ModelSpec) -> ImportedFile:
         raise tracing.damaged(file.name, failure.summary(error)) from None
 
 
-def _reader(file: Path) -> Any:
+def _reader(suffix: str) -> Any:
     try:
-        return importlib.import_module(f"qpipe.worker.frontend{file.suffix}.file")
+        return importlib.import_module(f"qpipe.worker.frontend{suffix}.file")
     except ModuleNotFoundError as error:
         raise ToolError(
             f"{error.name} is not installed", hint="install qpipe with its `onnx` extra", key=SOURCE
         ) from None
-
-
-def _on_the_runtime(reader: Any, imported: ImportedFile, calls: Sequence[eager.Sample]) -> Any:
-    try:
-        return reader.run(imported.file, imported.traced, calls)
-    except ModuleNotFoundError:
-        return f"it is not installed; qpipe's `{imported.file.suffix[1:]}` extra has it"
-    except Exception as error:
-        return f"it refuses the file, with {failure.summary(error)}"
 
 
 def _require_its_format(file: Path) -> None:

@@ -20,6 +20,7 @@ from qpipe.facts import Axis
 from qpipe.spec.inputs import InputSpec
 from qpipe.spec.sections import ModelSpec, Preprocess
 from qpipe.worker.frontend import files, weights
+from qpipe.worker.frontend.imported.codes import encoding
 from qpipe.worker.ir import graphs, origins, sizes
 from qpipe.worker.process import usercode
 
@@ -183,7 +184,11 @@ def _exported(file: Path, shapes_declared: bool) -> Model:
 def _imported(spec: ModelSpec) -> Model:
     module = (imported := files.load(spec)).traced.module
     inputs = map(graphs.value, module.graph.find_nodes(op="placeholder"))
-    return Model(module, tuple(_example(list(x.shape), x.dtype) for x in inputs), imported=imported)
+    examples = (
+        torch.empty(x.shape).uniform_(*encoding(codes).range) if codes else _example(list(x.shape), x.dtype)
+        for x, codes in zip(inputs, imported.traced.ports.inputs.values(), strict=True)
+    )
+    return Model(module, tuple(examples), imported=imported)
 
 
 def _extra(name: str) -> Any:

@@ -9,8 +9,9 @@ from torch.fx import GraphModule
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import BaselineFacts, NotFinite
 from qpipe.facts.operators import MATRIX_PRODUCTS
-from qpipe.jobs import Baseline
+from qpipe.jobs import IMPORTED, Baseline
 from qpipe.worker.analysis import accuracy, choices, finiteness, overruns
+from qpipe.worker.frontend import files
 from qpipe.worker.frontend.data import labels
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.ir import eager, graphs, patterns
@@ -23,7 +24,11 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
     ports = model.outputs
     calibration = Series(job.calibration.folder / "inputs")
     samples = Series((folder := (job.evaluation or job.calibration).folder) / "inputs")
-    real = results = Series.write(out / OUTPUTS, eager.run(module, samples))
+    if model.runtime and model.follows_runtime:
+        outputs = files.on_the_runtime(model.runtime, (job.export.folder / IMPORTED).read_bytes(), samples)
+    else:
+        outputs = eager.run(module, samples)
+    real = results = Series.write(out / OUTPUTS, outputs)
     if (scoring_module := choices.with_scores(module)) is not module:
         real = Series.write(out / SCORES, eager.run(scoring_module, samples))
 
@@ -44,6 +49,7 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
         score=accuracy.against_chance(*labels.scored(folder, results, ports), job.metric),
         further_chances=accuracy.further_chances(folder, results, ports),
         overruns=overruns.find(module, model, calibration) if model.has_state else [],
+        runtime_steps=model.runtime.ports.steps if model.runtime and model.follows_runtime else [],
         first_layer_size=_first_layer_size(module, calibration),
     )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qpipe.facts import FORWARD, Port
 from qpipe.facts.model import ExportFacts, LowerFacts
-from qpipe.facts.numerics import Deviation, LostClass, MeasureFacts, RunFacts, ShippedOutput
+from qpipe.facts.numerics import BaselineFacts, Deviation, LostClass, MeasureFacts, RunFacts, ShippedOutput
 from qpipe.jobs import Evaluate, Runner, Validate
 from qpipe.worker.analysis import accuracy, classes, growth, rounding, scoring, ties
 from qpipe.worker.analysis.detections import DetectionJudge
@@ -55,6 +55,11 @@ def _repeats(results: Series, before: range, after: range) -> bool:
     return min(scoring.rewrite_sqnr(results.select(before), results.select(after))) == scoring.EXACT_DB
 
 
+def _codes_off(step: float, expected: Series, shipped: Series, output: int) -> int:
+    pairs = zip(expected.select(places=[output]), shipped.select(places=[output]), strict=True)
+    return round(max(float((wanted - got).abs().max()) for (wanted,), (got,) in pairs) / step)
+
+
 def compare(
     job: Evaluate | Runner | Validate, raw: Iterable[list[Tensor]], ports: list[Port], rows: Sequence[int], out: Path
 ) -> dict[str, Any]:
@@ -71,7 +76,7 @@ def compare(
 
     shipped = Series.write(out / SHIPPED, map(decoded, raw, floats))
     against_float, against_quantized = (scoring.sqnr_per_output(graph, shipped) for graph in (floats, quantized))
-    outputs, facts = [], job.measure.facts(MeasureFacts)
+    outputs, facts, steps = [], job.measure.facts(MeasureFacts), job.baseline.facts(BaselineFacts).runtime_steps
     tables = [table for table in facts.tables if max(table.places) < len(ports)]
     judges = {table.outputs[0]: DetectionJudge(table, Series(job.baseline.folder / OUTPUTS)) for table in tables}
     for index, output in enumerate(facts.outputs[: len(ports)]):
@@ -80,6 +85,7 @@ def compare(
         else:
             worst_deviation = ties.worst_deviation if output.is_choice else rounding.worst_deviation
             worst, allowance = worst_deviation(measured, shipped, index, rows)
+        step = steps[index] if steps else None
         outputs.append(
             ShippedOutput(
                 name=output.name,
@@ -90,6 +96,7 @@ def compare(
                 is_choice=output.is_choice,
                 detections=judges[index].of_program(measured, shipped, rows) if index in judges else None,
                 agreement=None if output.agreement is None else classes.agreement(floats, shipped, index),
+                codes_off=_codes_off(step, floats, shipped, index) if step else None,
             )
         )
     (in_float, _), scored = (labels.scored(job.samples.folder, x, ports, rows=rows) for x in (floats, shipped))

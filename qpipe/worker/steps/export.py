@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -12,7 +12,7 @@ from qpipe.errors import UsageError, listing
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.signature import ProgramSignature
-from qpipe.jobs import LINES, Artifact, Export
+from qpipe.jobs import IMPORTED, LINES, Artifact, Export
 from qpipe.worker.analysis import probing
 from qpipe.worker.frontend import detectors, ending, feeding, loader
 from qpipe.worker.frontend.capture import Capture
@@ -26,7 +26,8 @@ def run(job: Export, out: Path) -> ExportFacts:
     usercode.seed(job.seed)
     torch.backends.mha.set_fastpath_enabled(False)  # it would export as one opaque operator
     with usercode.running(job.model.source), ExitStack() as patches:
-        with (draws := Draws(job.seed)):  # a lazy layer draws its weights in its first call
+        draws = Draws(job.seed)
+        with nullcontext() if job.model.is_imported else draws:  # a lazy layer draws its weights in its first call
             model = loader.load(job.model)
             patches.enter_context(detectors.exportable())
             state = PythonState(model.module)
@@ -60,6 +61,8 @@ def run(job: Export, out: Path) -> ExportFacts:
             )
 
     (out / LINES).write_text(json.dumps({name: x for own in captures.values() for name, x in own.lines.items()}))
+    if (is_quantized := any(map(qdq.is_dequantize, module.graph.nodes))) and model.imported:
+        (out / IMPORTED).write_bytes(model.imported.whole())
     peaks = [float(x.float().abs().max()) for x in captures[FORWARD].examples]
     return ExportFacts(
         **dict(signature),
@@ -71,7 +74,7 @@ def run(job: Export, out: Path) -> ExportFacts:
         writers={names.decoded(x): own for x, own in iterations.state_writers(methods).items()} if job.methods else {},
         untied={output: name for pairs in untied for output, name in pairs.items()},
         modules={name: type(part).__name__ for name, part in model.module.named_modules()} | _traced_modules(module),
-        quantized=any(map(qdq.is_dequantize, module.graph.nodes)),
+        quantized=is_quantized,
         example_peaks=peaks + [0] * (len(inputs) - len(peaks)) if model.gave_examples else None,
         preprocess=model.preprocess,
         runtime=runtime,

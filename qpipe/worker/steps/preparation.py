@@ -36,7 +36,8 @@ class Preparation:
             hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
             raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
         self.ports = wanted(self.model, job.interface, self.settings.io)
-        self.has_own_types = bool(job.interface.inputs or job.interface.outputs) or iterations.is_needed(self.model)
+        is_given = job.interface.inputs or job.interface.outputs or any(x.scale for side in self.ports for x in side)
+        self.has_own_types = bool(is_given) or iterations.is_needed(self.model)
         if self.has_own_types:  # a quantizer knows only one type for all ports
             self.settings = self.settings.model_copy(update={"io": "float"})
         self.pixels = {index: port for index, port in enumerate(self.ports.inputs) if port.mean}

@@ -23,7 +23,7 @@ from torch.fx.passes.operator_support import create_op_support
 
 from qpipe.worker.backends.arm_quantizers import Finder, known_to
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan, Programs
-from qpipe.worker.backends.tosa import tables, widths
+from qpipe.worker.backends.tosa import rounding, tables, widths
 from qpipe.worker.ir import graphs, origins
 
 
@@ -80,14 +80,17 @@ class Tosa(Backend):
             hooks.tensor_names.append({name: origin.node for name, origin in known.items() if origin})
             return False
 
-        arm_pass_manager.register_pass_insertions_after(FoldAndAnnotateQParamsPass, [widths.DeclareWidths()])
+        rounded, pools = (rounding.twice(), [rounding.average_codes]) if hooks.rounds_twice else (nullcontext(), [])
+        arm_pass_manager.register_pass_insertions_after(
+            FoldAndAnnotateQParamsPass, [widths.DeclareWidths(), *map(_Callback, pools)]
+        )
         arm_pass_manager.register_pass_insertions_after(
             RewriteConvPass, [*map(_Callback, (widths.remove_casts, hooks.tosa))]
         )
         arm_pass_manager.register_pass_insertions_after(EnsureUniqueOutputNodesPass, [_Callback(note_names)])
         try:
             reporting = mock.patch.object(tosa_partitioner, "WhyNoPartitionReporter", Reporter)
-            with self.stopping_at_tosa(), reporting, tables.filled():
+            with self.stopping_at_tosa(), reporting, tables.filled(), rounded:
                 lowered = super().lower(program, hooks)
         finally:
             arm_pass_manager.clear_registered_pass_insertions()

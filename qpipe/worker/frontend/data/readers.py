@@ -152,5 +152,7 @@ def _samples_in(path: Path, query: Query) -> tuple[str, list[Path]]:
 
 
 def _random(port: Port, generator: np.random.Generator) -> Array:
+    if port.scale:
+        return generator.integers(*port.limits, port.shape, np.dtype(port.dtype), endpoint=True)
     # 0 and 1 are the only integers that are sure to be valid indices and flags.
     return generator.standard_normal(port.shape) if "float" in port.dtype else generator.integers(2, size=port.shape)

@@ -183,7 +183,9 @@ def split(columns: Sequence[Column], labels: Column | None, ports: list[Port], c
 
 
 def normalised(array: Array, port: Port) -> Array:
-    """Takes integers for pixels, if the input has a mean and std. The array has the model's order of axes."""
+    """Takes integers for a quantized file's codes, or for pixels. The array has the model's order of axes."""
+    if port.scale and array.dtype == port.dtype:
+        return (array.astype(np.float32) - np.float32(port.zero_point)) * np.float32(port.scale)
     if not (port.mean and port.std) or array.dtype.kind not in "iu":
         return array
     mean, std = (np.reshape(x, (-1, *[1] * (array.ndim - 2))) for x in (port.mean, port.std))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from qpipe.worker.ir import graphs, pointwise
+from qpipe.worker.ir import graphs, pointwise, qdq
 from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
@@ -27,6 +27,10 @@ def tidy(module: GraphModule) -> None:
     module.graph.eliminate_dead_code()
     for node in graphs.calls(module, "add"):
         _fold_bias(node, written)
+    for node in qdq.quantizers(module):  # a move's result is rounded again, which changes nothing if the move has gone
+        if qdq.is_dequantize(source := graphs.source(node)) and qdq.encoding(source) == qdq.encoding(node):
+            for user in list(node.users):
+                user.replace_all_uses_with(source)
     module.graph.eliminate_dead_code()
 
 
@@ -77,7 +81,7 @@ def _sunk(node: Node, written: set[str]) -> Node | None:
 def _axes_before(node: Node, order: tuple[int, ...]) -> tuple[dict[str, Any], list[int]] | None:
     """Gives the arguments that name axes as they were before the transpose, and the axes that the result has."""
     given, rank = graphs.arguments(node), len(order)
-    if pointwise.is_pointwise(node, ()):
+    if pointwise.is_pointwise(node, ()) or qdq.has_encoding(node):
         return ({}, list(order)) if len(graphs.shape(node)) == rank else None
     if graphs.is_call(node, "pad") and given["mode"] == "constant":
         pairs = [*zip(given["pad"][::2], given["pad"][1::2], strict=True), *[(0, 0)] * rank][:rank][::-1]

@@ -15,17 +15,18 @@ from torch.utils import _pytree as pytree
 
 from qpipe import limits
 from qpipe.errors import QpipeError, UsageError, listing, suggest
+from qpipe.facts.model import Codes, FilePorts
 from qpipe.spec.inputs import InputSpec
-from qpipe.worker.frontend.imported import tidying
+from qpipe.worker.frontend.imported import codes, tidying
+from qpipe.worker.frontend.imported.codes import Scales
 from qpipe.worker.frontend.imported.operands import Function, known
-from qpipe.worker.ir import decompositions, graphs
+from qpipe.worker.ir import decompositions, graphs, qdq
 from qpipe.worker.ir.decompositions import Refused
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.process import failure
 from qpipe.worker.toolchain import private
 
 SOURCE, _INPUTS = ("model", "source"), ("model", "inputs")
-QUANTIZED = "quantized activations"
 _TYPES = ("float32", "int64", "int32", "int16", "int8", "uint8", "bool")
 _FLOATS = ("float16", "float64")
 
@@ -48,15 +49,13 @@ class FileInput:
     shape: Sequence[int | str] | None
     """A size that the file leaves open is a name."""
     dtype: str
+    scales: Scales | None = None
 
 
 @dataclass(frozen=True)
 class Traced:
     module: GraphModule
-    inputs: list[str]
-    outputs: list[str]
-    fixed: dict[str, Tensor]
-    """The spec makes these inputs constants."""
+    ports: FilePorts
     is_hybrid: bool = False
     """Its weights are codes, for which the file's runtime rounds each layer's input."""
 
@@ -70,9 +69,12 @@ def tensor_of(array: NDArray[Any]) -> Tensor | Missing:
 class Tracer:
     def __init__(self, file: str) -> None:
         self.values: dict[str, Value] = {}
+        self.scales: dict[str, Scales] = {}
+        """The file has these tensors as codes, and `values` has what they stand for."""
         self.needs: list[str] = []
         """The program computes these tensors besides its outputs."""
         self._file, self._inputs, self._fixed = file, list[str](), dict[str, Tensor]()
+        self._reals, self._constants = set[str](), dict[str, list[Scales]]()
         self._module = GraphModule({}, graph := Graph())
         self._end, self._mode, self._elements = graph.output(()), private.new_fake_mode(), 0
 
@@ -119,20 +121,52 @@ class Tracer:
         limits.require_tensors([shape], f"the inputs of {self._file}", SOURCE)
         with self._module.graph.inserting_before(self._end), self._mode:
             self.values[own.name] = node = self._module.graph.placeholder(f"input_{len(self._inputs)}")
-            node.meta["val"] = torch.empty(shape, dtype=getattr(torch, dtype))
+            node.meta["val"] = torch.empty(shape, dtype=torch.float32 if own.scales else getattr(torch, dtype))
         self._inputs.append(own.name)
+        if own.scales:
+            self.apply("input", lambda x: x, [own.name], [own.name], [own.scales])
+
+    def alias(self, name: str, other: str, *, is_real: bool) -> None:
+        """Gives a tensor a second name, under which the file may have it as real values and not as codes."""
+        self.values[name] = self.value(other)
+        self.scales |= {name: self.scales[other]} if other in self.scales else {}
+        self._reals |= {name} if is_real else set()
+
+    def weights(self, label: str, *encodings: Scales) -> None:
+        """Notes encodings that the constants may have in the operator which writes a tensor."""
+        self._constants.setdefault(label, []).extend(encodings)
+
+    def codes(self, name: str) -> Codes | None:
+        """Tells how the file's runtime holds an activation."""
+        return self.scales[name].codes if name in self.scales and name not in self._reals else None
 
     def state(self, initial: Tensor) -> Node:
         """Adds a buffer that operators may write to."""
         return Builder(self._end).constant(initial)
 
-    def apply(self, kind: str, function: Function | None, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """Adds an operator, or notes that there is no function for it. An empty name is an input that is left out."""
+    def apply(
+        self,
+        kind: str,
+        function: Function | None,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        encodings: Sequence[Scales | None] = (),
+    ) -> None:
+        """Adds an operator, or notes that there is no function for it. An empty name is an input that is left out.
+
+        Its results are rounded to `encodings`.
+        """
         operands = [self.value(name) if name else None for name in inputs]
         lacking = [x for x in operands if isinstance(x, Missing)]
         reasons = [reason for x in lacking for reason in x.reasons] + ([] if function else [kind])
         label = next(filter(None, outputs), kind)
+        self.scales |= {name: own for name, own in zip(outputs, encodings, strict=False) if own}
+        coded = (
+            name for name, x in zip(inputs, operands, strict=True) if isinstance(x, Tensor) and name in self.scales
+        )
+        self.weights(label, *(self.scales[name] for name in coded))
         try:
+            function = function and _rounding(function, encodings)
             results = [] if reasons or not function else self._results(function, operands, label, kind)
         except Refused as refusal:
             reasons = [f'{kind} (in "{label}", {refusal})']
@@ -164,7 +198,7 @@ class Tracer:
 
         def call(*tensors: Tensor) -> list[Tensor]:
             given = dict(zip(variables, tensors, strict=True))
-            return pytree.tree_leaves(function(*(given[x] if isinstance(x, Node) else x for x in marked)))
+            return list(function(*(given[x] if isinstance(x, Node) else x for x in marked)))
 
         # Nothing is allocated until the sizes are known, since a damaged file may ask for any.
         with self._mode:
@@ -192,7 +226,21 @@ class Tracer:
         ends = [build(torch.ops.aten.clone.default, build.constant(x)) if isinstance(x, Tensor) else x for x in values]
         self._end.args = (tuple(ends),)
         tidying.tidy(self._module)
-        return Traced(GraphModule(self._module, self._module.graph), self._inputs, names, self._fixed)
+        if any(map(qdq.is_conversion, self._module.graph.nodes)):
+            self._restore_codes()
+        ports = FilePorts(
+            inputs={name: self.codes(name) for name in self._inputs},
+            outputs=[(name, self.codes(name)) for name in names],
+            steps=[qdq.encoding(x).scale if qdq.has_encoding(x) else None for x in graphs.outputs(self._module)],
+            fixed={name: x.tolist() for name, x in self._fixed.items()},
+        )
+        return Traced(GraphModule(self._module, self._module.graph), ports)
+
+    def _restore_codes(self) -> None:
+        for node in graphs.calls(self._module):
+            for label in () if qdq.is_conversion(node) else node.meta.get("nn_module_stack", ()):
+                codes.restore(node, self._constants[label])
+        self._module.graph.eliminate_dead_code()
 
     def _require_whole(self, missing: Iterable[Missing]) -> None:
         if not (missing := list(missing)):
@@ -201,10 +249,20 @@ class Tracer:
         ends = dict.fromkeys(name for x in missing for name in x.ends if name not in self._inputs)
         until = f"end the program before that, with model: {{until: {list(ends)}}}; or " if ends else ""
         message = f"{self._file} needs what qpipe does not have: {listing(reasons, 100)}"
-        hint = f"{until}replace that in the model, and export it again"
-        if QUANTIZED in reasons:
-            hint = "name the float file that it was made from, and qpipe quantizes that"
-        raise UsageError(message, hint=hint, key=SOURCE)
+        raise UsageError(message, hint=f"{until}replace that in the model, and export it again", key=SOURCE)
+
+
+def _rounding(function: Function, encodings: Sequence[Scales | None]) -> Function:
+    def call(*operands: Any) -> list[Tensor]:
+        results = pytree.tree_leaves(function(*operands))
+        for at, own in enumerate(encodings):
+            if own and not own.codes:
+                raise Refused(f"activations of {own.dtype} with {own.scales.size} scales are not supported")
+            if own and own.codes:
+                results[at] = codes.rounded(results[at], own.codes)
+        return results
+
+    return call
 
 
 def damaged(file: str, why: object) -> UsageError:

@@ -3,58 +3,74 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from qpipe import limits
 from qpipe.errors import UsageError
 from qpipe.spec.sections import ModelSpec
-from qpipe.worker.frontend.imported.tracing import QUANTIZED, SOURCE, FileInput, Missing, Traced, Tracer, tensor_of
-from qpipe.worker.frontend.tflite import schema
+from qpipe.worker.frontend.imported.codes import Scales
+from qpipe.worker.frontend.imported.tracing import SOURCE, FileInput, Missing, Traced, Tracer, tensor_of
+from qpipe.worker.frontend.tflite import neural, schema
 from qpipe.worker.frontend.tflite.operators import OPERATORS
 from qpipe.worker.frontend.tflite.schema import StoredOperator, StoredTensor, Subgraph
+from qpipe.worker.ir import graphs
 
-RUNTIME = "LiteRT"
+RUNTIME, ROUNDS_TWICE = "LiteRT", True
+_VALID = 1
 _STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
 KINDS = (*OPERATORS, *_STATEFUL)
 
 
 def read(file: Path, spec: ModelSpec) -> Traced:
-    graphs, tracer = schema.subgraphs(file.read_bytes()), Tracer(file.name)
-    main, names = graphs[0], _names(graphs[0])
+    subgraphs, tracer = schema.subgraphs(file.read_bytes()), Tracer(file.name)
+    main, names = subgraphs[0], _names(subgraphs[0])
     tracer.declare([_input(names[at], main.tensors[at], spec) for at in main.inputs], spec.inputs)
-    _Walker(graphs, tracer).walk(main, names)
+    _Walker(subgraphs, tracer).walk(main, names)
     traced = tracer.finish([names[at] for at in main.outputs], spec.until)
-    return dataclasses.replace(traced, is_hybrid=any(x.data is not None and x.scales.size for x in main.tensors))
+    is_hybrid = any(x.data is not None and _scales(x) for x in main.tensors)
+    return dataclasses.replace(
+        traced, is_hybrid=is_hybrid and not any(x.data is None and _scales(x) for x in main.tensors)
+    )
 
 
-def run(file: Path, traced: Traced, calls: Iterable[Sequence[Tensor]]) -> list[list[Any]]:
+def whole(file: Path) -> bytes:
+    return file.read_bytes()
+
+
+def started(data: bytes, outputs: Sequence[str]) -> Callable[[Mapping[str, Any]], list[Any]]:
+    """Gives a function for each call of one sequence."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-    new = functools.partial(
-        Interpreter, model_content=(data := file.read_bytes()), experimental_preserve_all_tensors=True
-    )
+    new = functools.partial(Interpreter, model_content=data, experimental_preserve_all_tensors=True)
     try:
         interpreter = new(experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
     except ValueError:  # a few operators, such as ELU, are not among the reference kernels
         interpreter = new(experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-    places, results = {name: at for at, name in enumerate(_names(schema.subgraphs(data)[0]))}, list[list[Any]]()
-    for inputs in calls:
-        given = traced.fixed | dict(zip(traced.inputs, inputs, strict=True))
-        if not results:
-            for name, x in given.items():
-                interpreter.resize_tensor_input(places[name], list(x.shape))
+    main, is_first = schema.subgraphs(data)[0], True
+    places = {name: at for at, name in enumerate(_names(main))}
+
+    def call(given: Mapping[str, Any]) -> list[Any]:
+        nonlocal is_first
+        arrays = {places[name]: np.asarray(x, main.tensors[places[name]].dtype) for name, x in given.items()}
+        if is_first:
+            for at, x in arrays.items():
+                interpreter.resize_tensor_input(at, list(x.shape))
             interpreter.allocate_tensors()
-        for name, x in given.items():
-            interpreter.set_tensor(places[name], x.numpy())
+            is_first = False
+        for at, x in arrays.items():
+            interpreter.set_tensor(at, x)
         interpreter.invoke()
-        results.append([interpreter.get_tensor(places[name]) for name in traced.outputs])
-    return results
+        return [interpreter.get_tensor(places[name]) for name in outputs]
+
+    return call
 
 
 def _names(graph: Subgraph, prefix: str = "") -> list[str]:
@@ -69,52 +85,76 @@ def _names(graph: Subgraph, prefix: str = "") -> list[str]:
 def _input(name: str, tensor: StoredTensor, spec: ModelSpec) -> FileInput:
     """An open size keeps the one that the file stores beside it, unless the spec gives another."""
     shape = ["?" if spec.inputs and axis in tensor.open_axes else size for axis, size in enumerate(tensor.shape)]
-    return FileInput(name, shape, tensor.dtype)
+    return FileInput(name, shape, tensor.dtype, _scales(tensor))
 
 
-def _is_coded(tensor: StoredTensor) -> bool:
-    return bool(tensor.scales.size) and tensor.dtype.startswith(("int", "uint"))
+def _scales(tensor: StoredTensor) -> Scales | None:
+    is_coded = tensor.scales.size and tensor.dtype.startswith(("int", "uint"))
+    return Scales(tensor.dtype, tensor.scales, tensor.zero_points) if is_coded else None
 
 
-def _constant(tensor: StoredTensor) -> Tensor | Missing:
-    assert tensor.data is not None
-    if not _is_coded(tensor):
-        return tensor_of(tensor.data)
-    shape = [-1 if axis == tensor.axis else 1 for axis in range(len(tensor.shape))] if tensor.scales.size > 1 else []
-    zero_points = np.resize(tensor.zero_points, tensor.scales.size).reshape(shape)
-    return tensor_of((tensor.data - zero_points.astype(np.float64)) * tensor.scales.reshape(shape))
+def _symmetric(scales: Any) -> Scales:
+    return Scales("int8", np.asarray(scales), np.zeros(1))
 
 
 class _Walker:
-    def __init__(self, graphs: list[Subgraph], tracer: Tracer) -> None:
-        self._graphs, self._tracer = graphs, tracer
+    def __init__(self, subgraphs: list[Subgraph], tracer: Tracer) -> None:
+        self._graphs, self._tracer = subgraphs, tracer
         self._handles: dict[str, str] = {}
         """This has the variable that each handle stands for. Its name there is that of its initial value or buffer."""
         self._is_initializing = False
 
     def walk(self, graph: Subgraph, names: list[str]) -> None:
-        values = self._tracer.values
+        tracer = self._tracer
         for name, tensor in zip(names, graph.tensors, strict=True):
+            scales = _scales(tensor)
             if tensor.is_variable:
                 limits.require_tensors([tensor.shape], "the variables", SOURCE)
-                values[name] = self._tracer.state(torch.zeros(tensor.shape))
-            elif tensor.data is not None and name not in values:
-                values[name] = _constant(tensor)
+                tracer.values[name] = tracer.state(torch.zeros(tensor.shape))
+            elif tensor.data is not None and name not in tracer.values:
+                tracer.values[name] = tensor_of(scales.decoded(tensor.data, tensor.axis) if scales else tensor.data)
+            if scales:
+                tracer.scales[name] = scales
         for operator in graph.operators:
             inputs, outputs = (
                 ["" if at == -1 else names[at] for at in side] for side in (operator.inputs, operator.outputs)
             )
-            tensors = [graph.tensors[at] for at in (*operator.outputs, *operator.inputs) if at != -1]
-            function = OPERATORS.get(operator.kind)
             if operator.kind in _STATEFUL:
                 self._on_state(operator, inputs, outputs)
-            elif operator.kind == "QUANTIZE" or (function and any(_is_coded(x) and x.data is None for x in tensors)):
-                self._tracer.apply(QUANTIZED, None, inputs, outputs)
             else:
-                given = operator.options | {"result": tensors[0]}
-                wanted = inspect.signature(function).parameters if function else ()
-                function = function and functools.partial(function, **{x: y for x, y in given.items() if x in wanted})
-                self._tracer.apply(operator.kind, function, inputs, outputs)
+                self._compute(operator, inputs, outputs, graph.tensors[operator.outputs[0]])
+
+    def _compute(self, operator: StoredOperator, inputs: list[str], outputs: list[str], result: StoredTensor) -> None:
+        tracer, kind, function = self._tracer, operator.kind, OPERATORS.get(operator.kind)
+        given: dict[str, Any] = operator.options | {"result": result, "encodings": list(map(tracer.codes, inputs))}
+        if (codes := tracer.codes(inputs[0])) and kind == "CAST":
+            kind, function = "CAST of codes", None
+        elif kind == "MEAN" and (size := self._averaged_pixels(inputs)):
+            function, inputs = neural.mean, inputs[:1]
+            tracer.weights(outputs[0], _symmetric([1 / size]))
+        elif kind == "AVERAGE_POOL_2D" and codes and codes.dtype == "uint8" and given["padding"] == _VALID:
+            function, given["step"] = neural.unsigned_average_pool, codes.scale
+            tracer.weights(outputs[0], _symmetric([1 / (127 * given["filter_height"] * given["filter_width"])]))
+        elif codes and (kind == "FULLY_CONNECTED" or (kind.endswith("CONV_2D") and codes.dtype == "uint8")):
+            if weights := tracer.codes(inputs[1]):  # these kernels multiply the two scales in single precision
+                scale = float(np.float32(codes.scale * weights.scale)) / codes.scale
+                tracer.weights(outputs[0], dataclasses.replace(tracer.scales[inputs[1]], scales=np.array([scale])))
+        elif kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" and codes:
+            for gates in (inputs[1:5], inputs[5:9]) if inputs[1] else ():  # each side's four become one layer
+                scales = [np.resize(tracer.scales[x].scales, len(np.asarray(tracer.value(x)))) for x in gates]
+                tracer.weights(outputs[0], _symmetric(np.concatenate(scales)))
+        if function:
+            wanted = inspect.signature(function).parameters
+            function = functools.partial(function, **{name: x for name, x in given.items() if name in wanted})
+        tracer.apply(kind, function, inputs, outputs, list(map(tracer.scales.get, outputs)))
+
+    def _averaged_pixels(self, inputs: list[str]) -> int:
+        """Counts the pixels in a mean over the rows and columns of codes. Any other mean gives 0."""
+        x, axes = map(self._tracer.value, inputs)
+        if not (isinstance(x, Node) and isinstance(axes, Tensor) and self._tracer.codes(inputs[0])):
+            return 0
+        shape = graphs.shape(x)
+        return math.prod(shape[1:3]) if len(shape) == 4 and set((axes % 4).flatten().tolist()) == {1, 2} else 0
 
     def _on_state(self, operator: StoredOperator, inputs: list[str], outputs: list[str]) -> None:
         tracer, options = self._tracer, operator.options
@@ -132,7 +172,7 @@ class _Walker:
             initial = tracer.value(inputs[1])
             tracer.values[variable] = tracer.state(initial) if isinstance(initial, Tensor) else initial
         elif operator.kind == "READ_VARIABLE":
-            tracer.apply(operator.kind, lambda x: x.clone(), [variable], outputs)
+            tracer.apply(operator.kind, lambda x: x.clone(), [variable], outputs, [tracer.scales.get(outputs[0])])
         else:
             tracer.apply(
                 operator.kind, lambda x, value: x.copy_(value), [variable, inputs[1]], [written := f"new {variable}"]

@@ -11,6 +11,7 @@ from torch.nn import functional
 from qpipe import limits
 from qpipe.worker.frontend.imported import indexing, windows
 from qpipe.worker.frontend.imported.operands import Function, numbers, require
+from qpipe.worker.frontend.tflite import recurrent
 
 _SAME = 0
 _ACTIVATIONS: tuple[Function, ...] = (
@@ -19,11 +20,10 @@ _ACTIVATIONS: tuple[Function, ...] = (
     functional.hardtanh,
     lambda x: functional.hardtanh(x, 0.0, 6.0),
 )
-_TANH = 4
 
 
 def activated(x: Tensor, activation: int) -> Tensor:
-    require(fused_activation_function=0 <= activation < _TANH)  # TFLite's own kernels ignore the others
+    require(fused_activation_function=0 <= activation < len(_ACTIVATIONS))  # TFLite's own kernels ignore the others
     result: Tensor = _ACTIVATIONS[activation](x)
     return result
 
@@ -139,31 +139,31 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.where(x < 0, x * slope, x)
 
 
-def _lstm(
+def mean(x: Tensor, keep_dims: bool) -> Tensor:
+    """Averages each channel of a picture as the integer kernel does, which rounds as a convolution does."""
+    _, height, width, channels = x.shape
+    weight = torch.full((channels, 1, height, width), 1 / (height * width))
+    result = _last(functional.conv2d(_first(x), weight, groups=channels))
+    return result if keep_dims else result.reshape(-1, channels)
+
+
+def unsigned_average_pool(
     x: Tensor,
-    *given: Any,
+    stride_h: int,
+    stride_w: int,
+    filter_height: int,
+    filter_width: int,
     fused_activation_function: int,
-    cell_clip: float,
-    time_major: bool,
-    diagonal_recurrent_tensors: bool = False,
+    step: float,
 ) -> Tensor:
-    """Its state is in two of its inputs, and lasts from call to call."""
-    weights, recurrences, biases, (hidden, cell) = given[:4], given[4:8], given[11:15], given[17:19]
-    require(input_gate=weights[0] is not None, fused_activation_function=fused_activation_function == _TANH)
-    for name, own in (("peephole", given[8:11]), ("projection", given[15:17]), ("layer norm", given[19:])):
-        require(**{name: all(tensor is None for tensor in own)})
-    require(diagonal_recurrent_tensors=not diagonal_recurrent_tensors)
-    axis, results, memory = 0 if time_major else 1, [hidden.clone()], cell.clone()
-    projected = functional.linear(x, torch.cat(weights), torch.cat(biases))
-    for time in range(x.shape[axis]):
-        gates = projected.select(axis, time) + functional.linear(results[-1], torch.cat(recurrences))
-        admit, forget, candidate, emit = gates.chunk(4, 1)
-        memory = forget.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
-        memory = memory.clamp(-cell_clip, cell_clip) if cell_clip > 0 else memory
-        results.append(emit.sigmoid() * memory.tanh())
-    hidden.copy_(results[-1])
-    cell.copy_(memory)
-    return torch.stack(results[1:], axis)
+    """TFLite rounds a tie up in `uint8`, and a target's pool does not. A bias of less than any remainder decides it."""
+    channels, size = x.shape[3], filter_height * filter_width
+    weight, bias = (
+        torch.full((channels, 1, filter_height, filter_width), 1 / size),
+        torch.full([channels], step / size / 4),
+    )
+    result = functional.conv2d(_first(x), weight, bias, [stride_h, stride_w], groups=channels)
+    return _last(activated(result, fused_activation_function))
 
 
 OPERATORS: dict[str, Function] = {
@@ -179,5 +179,5 @@ OPERATORS: dict[str, Function] = {
     "RESIZE_NEAREST_NEIGHBOR": _resize(is_nearest=True),
     "SPACE_TO_DEPTH": lambda x, block_size: _last(indexing.space_to_depth(_first(x), block_size)),
     "TRANSPOSE_CONV": _transposed_convolution,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": _lstm,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
 }

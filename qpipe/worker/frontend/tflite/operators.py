@@ -181,7 +181,8 @@ OPERATORS: dict[str, Function] = {
         torch.cat(xs, axis), fused_activation_function
     ),
     "CUMSUM": _cumulative_sum,
-    "DEQUANTIZE": lambda x: x,  # of weights, which the reader has made float
+    "DEQUANTIZE": lambda x: x,  # a tensor of codes stands for its real values
+    "QUANTIZE": lambda x: x,
     "DIV": _binary(lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc")),
     "ELU": _unary(functional.elu),
     "EMBEDDING_LOOKUP": lambda indices, table: indexing.gathered(table, indices, 0),
