@@ -110,6 +110,7 @@ ELSEWHERE |= dict.fromkeys(
     "tests/test_sound.py",
 )
 ELSEWHERE |= {"detection-tail": "tests/test_detectors.py"}
+ELSEWHERE |= dict.fromkeys(("channel-linear", "coded-softmax", "weight-zero-point"), "tests/test_quantized_files.py")
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {

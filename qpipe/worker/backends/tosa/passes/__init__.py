@@ -1,6 +1,7 @@
 """Holds the passes for every target whose delegate takes TOSA graphs."""
 
 ORDER = (
+    "coded-softmax",
     "token-scales",
     "negation-scale",
     "idle-partition",

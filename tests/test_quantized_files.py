@@ -1,0 +1,173 @@
+"""A program from a quantized file gives the codes that the file's own runtime does."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnxruntime import quantization
+
+import qpipe
+from qpipe.checks.export_mismatch import ExportMismatch
+from qpipe.outputs.finished import infer
+from qpipe.pipeline.session import Session
+from tests.standalone.support import M4, standalone
+from tests.support import applied, finding, fired, slow
+from tests.worker.importing import Tflite, load, normal, on_the_runtime, onnx_file, results
+
+U55, M55 = "ethos-u55-128", "cortex-m55"
+TARGETS = [slow(U55), slow(M55), slow(standalone(M4))]
+
+
+def random_codes(dtype, *shape):
+    limits = np.iinfo(dtype)
+    return np.random.default_rng(sum(shape)).integers(limits.min + 1, limits.max, shape, dtype, endpoint=True)
+
+
+def residual_network(dtype="int8", classes=20):
+    """Has the weights of a converter of today for int8, and for uint8 those of an old one. Gives its logits too."""
+    t, shift = Tflite(), 128 * (dtype == "uint8")
+
+    def layer(kind, x, before, shape, after, axis=0, **options):
+        scales = 0.0031 * (1 + np.arange(1 if shift else shape[axis]) / 7)
+        weight = t.tensor(shape, data=random_codes(dtype, *shape), **t.coded(scales, shift and 101, dtype, axis))
+        bias = np.int32(normal(shape[axis]) * 900)
+        inputs = x, weight, t.tensor(bias.shape, data=bias, **t.coded(scales * before, 0, "int32"))
+        return t(kind, *inputs, results=[after], **options)
+
+    def codes(scale, zero_point):
+        return t.coded(scale, zero_point + shift, dtype)
+
+    window = {"strideH": 1, "strideW": 1}
+    x = t.input(1, 8, 8, 3, **codes(0.02, 3))
+    x = layer(
+        "CONV_2D", x, 0.02, (8, 3, 3, 3), codes(0.0313, -128), options="Conv2D", fusedActivationFunction=1, **window
+    )
+    y = layer(
+        "DEPTHWISE_CONV_2D",
+        x,
+        0.0313,
+        (1, 3, 3, 8),
+        codes(0.0571, 9),
+        3,
+        options="DepthwiseConv2D",
+        depthMultiplier=1,
+        **window,
+    )
+    x = t("ADD", x, y, results=[codes(0.0647, -20)], options="Add")
+    pool = {"padding": 1, "strideH": 2, "strideW": 2, "filterHeight": 2, "filterWidth": 2}
+    x = t("AVERAGE_POOL_2D", x, results=[codes(0.0647, -20)], options="Pool2D", **pool)
+    x = t("MEAN", x, [1, 2], results=[codes(0.04, -60)], options="Reducer")
+    logits = layer("FULLY_CONNECTED", x, 0.04, (classes, 8), codes(0.09, 5), options="FullyConnected")
+    return t.save([logits, t("SOFTMAX", logits, results=[codes(1 / 256, -128)], options="Softmax", beta=1)])
+
+
+def built(file, target, **keys):
+    Path("spec.yaml").write_text(json.dumps({"qpipe": 1, "model": str(file), "target": target, **keys}))
+    return qpipe.build("spec.yaml")
+
+
+def codes_off(report, file, x):
+    """Gives the greatest distance from the runtime for each output, on inputs as the file has them."""
+    imported = load(file)
+    ports = imported.traced.ports
+    (codes,) = ports.inputs.values()
+    np.savez("inputs.npz", x)
+    with Session() as session:
+        program = Path(report.pte.path if report.pte else report.folder)
+        actual = infer(program, Path("inputs.npz"), None, bool(codes), session).outputs.values()
+    expected = map(np.stack, zip(*on_the_runtime(imported, *([row] for row in x)), strict=True))
+    steps = [1 if codes else step for step in ports.steps]
+    return [
+        round(np.abs(y.astype(float) - z.reshape(y.shape)).max() / step)
+        for y, z, step in zip(expected, actual, steps, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_tflite_file_is_exact_before_its_softmax(dtype, target):
+    report = built(file := residual_network(dtype), target)
+    logits, probabilities = codes_off(report, file, random_codes(dtype, 64, 1, 8, 8, 3))
+    assert report.passed and not fired(report) and logits == 0 and probabilities <= 2
+
+
+@pytest.mark.parametrize("target", [slow(U55), slow(standalone(M4))], ids=str)
+def test_so_is_one_with_16_bit_activations(target):
+    t = Tflite()
+    weight = t.tensor((4, 3, 3, 3), data=random_codes("int8", 4, 3, 3, 3), **t.coded([0.0031, 0.002, 0.0047, 0.001]))
+    bias = t.tensor([4], data=np.int64(normal(4) * 90_000), **t.coded([3.1e-7, 2e-7, 4.7e-7, 1e-7], 0, "int64"))
+    x, window = t.input(1, 6, 6, 3, **t.coded(1e-4, 0, "int16")), {"strideH": 1, "strideW": 1}
+    file = t.save(t("CONV_2D", x, weight, bias, results=[t.coded(3.3e-4, 0, "int16")], options="Conv2D", **window))
+    report = built(file, target)
+    assert report.passed and not fired(report) and codes_off(report, file, random_codes("int16", 8, 1, 6, 6, 3)) == [0]
+
+
+def test_samples_may_be_the_files_codes_or_the_real_values():
+    file, codes = residual_network(), random_codes("int8", 4, 8, 8, 3)
+    labels = [logits.argmax() for logits, _ in on_the_runtime(load(file), *codes[:, None, None])]
+    for samples in (codes, (codes.astype(np.float32) - 3) * np.float32(0.02)):
+        np.savez("samples.npz", x=samples, label=labels)
+        report = built(file, M55, data={"evaluation": {"path": "samples.npz", "labels": "label"}})
+        assert report.metrics["top1"] == 1 and "channel-linear" in applied(report)
+
+
+@pytest.mark.slow
+def test_a_program_that_is_further_from_the_runtime_is_reported():
+    report = built(residual_network(), U55, checks={ExportMismatch.name: {"max_codes": -1}})
+    assert "from LiteRT" in finding(report, ExportMismatch.name).message
+
+
+def test_an_integer_lstm_follows_litert():
+    t, rng = Tflite(), np.random.default_rng(0)
+    weights = [
+        t.tensor((3, size), data=rng.integers(-127, 128, (3, size), np.int8), **t.coded(0.004 + gate / 1000))
+        for size in (4, 3)
+        for gate in range(4)
+    ]
+    biases = [
+        t.tensor([3], data=np.int32(normal(3) * 999), **t.coded(0.02 * (0.004 + x / 1000), 0, "int32"))
+        for x in range(4)
+    ]
+    hidden = t.coded(1 / 128, -4)
+    state = [t.tensor((1, 3), isVariable=True, **x) for x in (hidden, t.coded(2**-12, 0, "int16"))]
+    inputs = t.input(1, 5, 4, **t.coded(0.02, 3)), *weights, -1, -1, -1, *biases, -1, -1, *state
+    y = t(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        *inputs,
+        results=[hidden],
+        options="UnidirectionalSequenceLSTM",
+        fusedActivationFunction=4,
+    )
+    t.graph.operators[-1].intermediates = [t.tensor(**hidden) for _ in range(5)]
+    imported, calls = load(t.save(y)), random_codes("int8", 3, 1, 1, 5, 4)
+    assert np.abs(np.int32(results(imported, *calls)) - on_the_runtime(imported, *calls)).max() <= 1
+
+
+class Samples(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.rows = iter(np.float32(normal(8, 1, 3, 8, 8)))
+
+    def get_next(self):
+        return next(({"x": row} for row in self.rows), None)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+@pytest.mark.parametrize(("form", "activations"), [("QDQ", "QInt8"), ("QOperator", "QUInt8")])
+def test_what_onnxruntime_quantized_keeps_its_codes(form, activations, target):
+    weights = {"first": (4, 3, 3, 3), "bias": (4,), "second": (4, 4, 3, 3), "head": (5, 64), "offset": (5,)}
+    source = onnx_file(
+        """(float[1, 3, 8, 8] x) => (float[1, 5] y) {
+        sums = Conv<pads=[1, 1, 1, 1]>(x, first, bias)
+        features = Relu(sums)
+        branch = Conv<pads=[1, 1, 1, 1]>(features, second)
+        both = Add(features, branch)
+        pooled = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(both)
+        flat = Flatten(pooled)
+        y = Gemm<transB=1>(flat, head, offset) }""",
+        **{name: normal(*shape) / 4 for name, shape in weights.items()},
+    )
+    types = {"quant_format": quantization.QuantFormat[form], "activation_type": quantization.QuantType[activations]}
+    quantization.quantize_static(source, file := Path("int8.onnx").absolute(), Samples(), per_channel=True, **types)
+    report = built(file, target)
+    assert report.passed and not fired(report) and codes_off(report, file, np.float32(normal(16, 1, 3, 8, 8)))[0] <= 1
