@@ -110,6 +110,7 @@ def test_samples_may_be_the_files_codes_or_the_real_values():
         np.savez("samples.npz", x=samples, label=labels)
         report = built(file, M55, data={"evaluation": {"path": "samples.npz", "labels": "label"}})
         assert report.metrics["top1"] == 1 and "channel-linear" in applied(report)
+        assert codes_off(report, file, codes[:, None]) == [0, 0]
 
 
 @pytest.mark.slow

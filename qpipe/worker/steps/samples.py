@@ -15,7 +15,7 @@ from qpipe.jobs import Samples
 from qpipe.spec.sections import DataSpec
 from qpipe.worker.frontend.data import labels, readers, script
 from qpipe.worker.frontend.data.query import Query
-from qpipe.worker.frontend.data.records import as_tensor, normalised
+from qpipe.worker.frontend.data.records import as_tensor, decoded, normalised
 from qpipe.worker.frontend.data.series import Series
 from qpipe.worker.frontend.data.tally import Distinct, Tally
 from qpipe.worker.ir import eager
@@ -71,8 +71,9 @@ def _read(job: Samples, method: str, data: DataSpec, ports: list[Port], out: Pat
     fed, taken = {port.feeds for port in model.outputs}, own(model.inputs, method)
     with Series.writer(out / f"of-{method}") as inputs, Series.writer(labels.place(out, method)) as known:
         for record in readers.with_optional(query, fed, model.preprocess, job.seed):
-            tensors = list(map(as_tensor, map(normalised, record.arrays, ports), taken))
-            stored = stored or [array.dtype.name for array in record.arrays]
+            arrays = list(map(decoded, record.arrays, ports))
+            tensors = list(map(as_tensor, map(normalised, arrays, ports), taken))
+            stored = stored or [array.dtype.name for array in arrays]
             if record.label is not None or not data.labels:
                 scored.append(inputs.count)
             inputs.add(eager.with_event(tensors, eager.RESTART if record.starts else 0))

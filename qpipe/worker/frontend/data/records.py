@@ -182,10 +182,15 @@ def split(columns: Sequence[Column], labels: Column | None, ports: list[Port], c
         yield Record(shaped, labels.part(index, count).squeeze() if labels else None)
 
 
+def decoded(array: Array, port: Port) -> Array:
+    """Takes an array for codes, if it has the type of an input that came quantized."""
+    if not port.scale or array.dtype != port.dtype:
+        return array
+    return (array.astype(np.float32) - np.float32(port.zero_point)) * np.float32(port.scale)
+
+
 def normalised(array: Array, port: Port) -> Array:
-    """Takes integers for a quantized file's codes, or for pixels. The array has the model's order of axes."""
-    if port.scale and array.dtype == port.dtype:
-        return (array.astype(np.float32) - np.float32(port.zero_point)) * np.float32(port.scale)
+    """Takes integers for pixels, if the input has a mean and std. The array has the model's order of axes."""
     if not (port.mean and port.std) or array.dtype.kind not in "iu":
         return array
     mean, std = (np.reshape(x, (-1, *[1] * (array.ndim - 2))) for x in (port.mean, port.std))
