@@ -1,6 +1,9 @@
 """Builds from ONNX and TFLite files."""
 
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +44,20 @@ def test_a_graph_that_differs_from_the_runtime_fails():
 def test_the_check_says_if_the_runtime_refuses_the_file():
     report = built(onnx_file("(float[4] x) => (int8[4] y) {y = Relu(x)}"))
     assert report.passed and "it refuses the file" in finding(report, ExportMismatch.name).why
+
+
+@pytest.mark.slow
+def test_only_an_onnx_file_needs_the_extra(spec):
+    Path("absent").mkdir()
+    Path("absent/onnx.py").write_text("raise ModuleNotFoundError('onnx', name='onnx')")
+
+    def build(file):
+        environment = os.environ | {"PYTHONPATH": str(Path("absent").absolute())}
+        return subprocess.run([sys.executable, "-m", "qpipe", "build", file], env=environment, capture_output=True)
+
+    assert build(spec()).returncode == 0
+    Path("onnx.yaml").write_text(json.dumps({"qpipe": 1, "model": str(onnx_classifier()), "target": "portable"}))
+    assert b"with its `onnx` extra" in build("onnx.yaml").stderr
 
 
 def test_init_writes_a_spec_that_builds(cli):

@@ -33,6 +33,7 @@ _FAILURE = "qpipe.worker.process.failure"
 _FRONT_END = "qpipe.worker.steps.export", "qpipe.worker.steps.samples", _FAILURE
 _ALLOCATIONS_PER_COLLECTION = 500_000
 """Lowering leaves whole graphs behind as cyclic garbage, but the default of 700 spends seconds looking for it."""
+_READERS = ("qpipe.worker.frontend.onnx", "qpipe.worker.frontend.tflite")
 
 
 def main() -> None:
@@ -97,7 +98,8 @@ def _loading(part: str) -> Iterator[None]:
     if part == GENERAL:
         importlib.import_module(_SPEED_UPS).import_backends()
     for name in own_modules():
-        if part_of(name) == part and not name.endswith(".bundle"):  # that step is rare, and brings in pandas
+        # Bundling is rare and brings in pandas, and the readers of files need extras that may not be installed.
+        if part_of(name) == part and not name.endswith(".bundle") and not name.startswith(_READERS):
             yield
             importlib.import_module(name)
     _build_validators(Facts)
