@@ -119,6 +119,14 @@ def test_a_program_that_is_further_from_the_runtime_is_reported():
     assert "from LiteRT" in finding(report, ExportMismatch.name).message
 
 
+def test_a_file_that_is_not_compared_because_of_feeds_says_so():
+    t = Tflite()
+    x, state = (t.input(1, 4, **t.coded(0.0313, 3)) for _ in range(2))
+    file = t.save(t("ADD", x, state, results=[t.coded(0.0313, 3)], options="Add"))
+    report = built(file, M55, interface={"outputs": {"t2": {"feeds": "t1"}}})
+    assert "no output feeds an input" in finding(report, ExportMismatch.name).why
+
+
 def test_an_integer_lstm_follows_litert():
     t, rng = Tflite(), np.random.default_rng(0)
     weights = [

@@ -81,11 +81,11 @@ class ExportMismatch(Check):
                 )
 
     def _against_the_runtime(self, model: ExportFacts, runtime: FileRuntime) -> Iterator[Finding]:
-        if runtime.refusal:
+        if runtime.refusal or (model.quantized and not model.follows_runtime):
             yield Finding(
                 severity="warning",
                 message=f"the imported graph could not be compared with {runtime.name}",
-                why=runtime.refusal,
+                why=runtime.refusal or "a quantized file is compared only if no output feeds an input",
                 hint="compare the outputs of `qpipe run` with those of the runtime that you use today",
             )
         for port, sqnr in zip(model.outputs, runtime.sqnr_db, strict=False):
