@@ -27,7 +27,7 @@ attribute. Sizes, axes and paddings have to be constant once the inputs' sizes a
 
 def file_operators():
     from qpipe.worker.frontend.onnx import file as onnx
-    from qpipe.worker.frontend.tflite import file as tflite
+    from qpipe.worker.frontend.tflite import walker as tflite
 
     lists = (textwrap.fill(", ".join(f"`{name}`" for name in sorted(x.KINDS)), 119) for x in (onnx, tflite))
     return {"docs/reference/file-operators.md": FILE_OPERATORS.format(*lists)}

@@ -1,43 +1,31 @@
-"""Walks the graph of a TFLite file, and runs that file on LiteRT's reference kernels."""
+"""Reads the graph of a TFLite file, and runs that file on LiteRT's reference kernels."""
 
 import dataclasses
 import functools
-import inspect
-import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.fx import Node
 
-from qpipe import limits
-from qpipe.errors import UsageError
 from qpipe.spec.sections import ModelSpec
-from qpipe.worker.frontend.imported.codes import Scales
-from qpipe.worker.frontend.imported.tracing import SOURCE, FileInput, Missing, Traced, Tracer, tensor_of
-from qpipe.worker.frontend.tflite import neural, schema
-from qpipe.worker.frontend.tflite.operators import OPERATORS
-from qpipe.worker.frontend.tflite.schema import StoredOperator, StoredTensor, Subgraph
-from qpipe.worker.ir import graphs
+from qpipe.worker.frontend.imported.tracing import FileInput, Traced, Tracer
+from qpipe.worker.frontend.tflite import schema
+from qpipe.worker.frontend.tflite.schema import StoredTensor
+from qpipe.worker.frontend.tflite.walker import Walker, names_of, scales_of
 
 RUNTIME, ROUNDS_TWICE = "LiteRT", True
-_VALID = 1
-_STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
-KINDS = (*OPERATORS, *_STATEFUL)
 
 
 def read(file: Path, spec: ModelSpec) -> Traced:
     subgraphs, tracer = schema.subgraphs(file.read_bytes()), Tracer(file.name)
-    main, names = subgraphs[0], _names(subgraphs[0])
+    main, names = subgraphs[0], names_of(subgraphs[0])
     tracer.declare([_input(names[at], main.tensors[at], spec) for at in main.inputs], spec.inputs)
-    _Walker(subgraphs, tracer).walk(main, names)
+    Walker(subgraphs, tracer).walk(main, names)
     traced = tracer.finish([names[at] for at in main.outputs], spec.until)
-    is_hybrid = any(x.data is not None and _scales(x) for x in main.tensors)
+    is_hybrid = any(x.data is not None and scales_of(x) for x in main.tensors)
     return dataclasses.replace(
-        traced, is_hybrid=is_hybrid and not any(x.data is None and _scales(x) for x in main.tensors)
+        traced, is_hybrid=is_hybrid and not any(x.data is None and scales_of(x) for x in main.tensors)
     )
 
 
@@ -55,7 +43,7 @@ def started(data: bytes, outputs: Sequence[str]) -> Callable[[Mapping[str, Any]]
     except ValueError:  # a few operators, such as ELU, are not among the reference kernels
         interpreter = new(experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
     main, is_first = schema.subgraphs(data)[0], True
-    places = {name: at for at, name in enumerate(_names(main))}
+    places = {name: at for at, name in enumerate(names_of(main))}
 
     def call(given: Mapping[str, Any]) -> list[Any]:
         nonlocal is_first
@@ -73,109 +61,7 @@ def started(data: bytes, outputs: Sequence[str]) -> Callable[[Mapping[str, Any]]
     return call
 
 
-def _names(graph: Subgraph, prefix: str = "") -> list[str]:
-    """Makes the names distinct, since a file's may be empty or repeat."""
-    found: dict[str, None] = {}
-    for at, tensor in enumerate(graph.tensors):
-        name = prefix + (tensor.name or "tensor")
-        found[f"{name}_{at}" if name in found or not tensor.name else name] = None
-    return list(found)
-
-
 def _input(name: str, tensor: StoredTensor, spec: ModelSpec) -> FileInput:
     """An open size keeps the one that the file stores beside it, unless the spec gives another."""
     shape = ["?" if spec.inputs and axis in tensor.open_axes else size for axis, size in enumerate(tensor.shape)]
-    return FileInput(name, shape, tensor.dtype, _scales(tensor))
-
-
-def _scales(tensor: StoredTensor) -> Scales | None:
-    is_coded = tensor.scales.size and tensor.dtype.startswith(("int", "uint"))
-    return Scales(tensor.dtype, tensor.scales, tensor.zero_points) if is_coded else None
-
-
-def _symmetric(scales: Any) -> Scales:
-    return Scales("int8", np.asarray(scales), np.zeros(1))
-
-
-class _Walker:
-    def __init__(self, subgraphs: list[Subgraph], tracer: Tracer) -> None:
-        self._graphs, self._tracer = subgraphs, tracer
-        self._handles: dict[str, str] = {}
-        """This has the variable that each handle stands for. Its name there is that of its initial value or buffer."""
-        self._is_initializing = False
-
-    def walk(self, graph: Subgraph, names: list[str]) -> None:
-        tracer = self._tracer
-        for name, tensor in zip(names, graph.tensors, strict=True):
-            scales = _scales(tensor)
-            if tensor.is_variable:
-                limits.require_tensors([tensor.shape], "the variables", SOURCE)
-                tracer.values[name] = tracer.state(torch.zeros(tensor.shape))
-            elif tensor.data is not None and name not in tracer.values:
-                tracer.values[name] = tensor_of(scales.decoded(tensor.data, tensor.axis) if scales else tensor.data)
-            if scales:
-                tracer.scales[name] = scales
-        for operator in graph.operators:
-            inputs, outputs = (
-                ["" if at == -1 else names[at] for at in side] for side in (operator.inputs, operator.outputs)
-            )
-            if operator.kind in _STATEFUL:
-                self._on_state(operator, inputs, outputs)
-            else:
-                self._compute(operator, inputs, outputs, graph.tensors[operator.outputs[0]])
-
-    def _compute(self, operator: StoredOperator, inputs: list[str], outputs: list[str], result: StoredTensor) -> None:
-        tracer, kind, function = self._tracer, operator.kind, OPERATORS.get(operator.kind)
-        given: dict[str, Any] = operator.options | {"result": result, "encodings": list(map(tracer.codes, inputs))}
-        if (codes := tracer.codes(inputs[0])) and kind == "CAST":
-            kind, function = "CAST of codes", None
-        elif kind == "MEAN" and (size := self._averaged_pixels(inputs)):
-            function, inputs = neural.mean, inputs[:1]
-            tracer.weights(outputs[0], _symmetric([1 / size]))
-        elif kind == "AVERAGE_POOL_2D" and codes and codes.dtype == "uint8" and given["padding"] == _VALID:
-            function, given["step"] = neural.unsigned_average_pool, codes.scale
-            tracer.weights(outputs[0], _symmetric([1 / (127 * given["filter_height"] * given["filter_width"])]))
-        elif codes and (kind == "FULLY_CONNECTED" or (kind.endswith("CONV_2D") and codes.dtype == "uint8")):
-            if weights := tracer.codes(inputs[1]):  # these kernels multiply the two scales in single precision
-                scale = float(np.float32(codes.scale * weights.scale)) / codes.scale
-                tracer.weights(outputs[0], dataclasses.replace(tracer.scales[inputs[1]], scales=np.array([scale])))
-        elif kind == "UNIDIRECTIONAL_SEQUENCE_LSTM" and codes:
-            for gates in (inputs[1:5], inputs[5:9]) if inputs[1] else ():  # each side's four become one layer
-                scales = [np.resize(tracer.scales[x].scales, len(np.asarray(tracer.value(x)))) for x in gates]
-                tracer.weights(outputs[0], _symmetric(np.concatenate(scales)))
-        if function:
-            wanted = inspect.signature(function).parameters
-            function = functools.partial(function, **{name: x for name, x in given.items() if name in wanted})
-        tracer.apply(kind, function, inputs, outputs, list(map(tracer.scales.get, outputs)))
-
-    def _averaged_pixels(self, inputs: list[str]) -> int:
-        """Counts the pixels in a mean over the rows and columns of codes. Any other mean gives 0."""
-        x, axes = map(self._tracer.value, inputs)
-        if not (isinstance(x, Node) and isinstance(axes, Tensor) and self._tracer.codes(inputs[0])):
-            return 0
-        shape = graphs.shape(x)
-        return math.prod(shape[1:3]) if len(shape) == 4 and set((axes % 4).flatten().tolist()) == {1, 2} else 0
-
-    def _on_state(self, operator: StoredOperator, inputs: list[str], outputs: list[str]) -> None:
-        tracer, options = self._tracer, operator.options
-        if operator.kind == "VAR_HANDLE":
-            self._handles[outputs[0]] = f"variable {options['container']!r} {options['shared_name']!r}"
-        elif operator.kind == "CALL_ONCE":
-            if self._is_initializing:
-                raise ValueError("its initialization calls another")
-            self._is_initializing, graph = True, self._graphs[options["init_subgraph_index"]]
-            self.walk(graph, _names(graph, "initial/"))
-            self._is_initializing = False
-        elif (variable := self._handles[inputs[0]]) not in tracer.values and not self._is_initializing:
-            raise UsageError(f"the {variable} has no initial value", hint="convert the model again", key=SOURCE)
-        elif self._is_initializing and operator.kind == "ASSIGN_VARIABLE":
-            initial = tracer.value(inputs[1])
-            tracer.values[variable] = tracer.state(initial) if isinstance(initial, Tensor) else initial
-        elif operator.kind == "READ_VARIABLE":
-            tracer.apply(operator.kind, lambda x: x.clone(), [variable], outputs, [tracer.scales.get(outputs[0])])
-        else:
-            tracer.apply(
-                operator.kind, lambda x, value: x.copy_(value), [variable, inputs[1]], [written := f"new {variable}"]
-            )
-            if isinstance(tracer.values[written], Missing):
-                tracer.needs.append(written)
+    return FileInput(name, shape, tensor.dtype, scales_of(tensor))
