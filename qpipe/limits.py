@@ -31,6 +31,8 @@ ELEMENTS = Limit(100_000_000, "elements", "check each size in the shapes of the 
 """Limits all inputs of one method together, and likewise all its outputs."""
 IMPORTED_ELEMENTS = Limit(1_000_000_000, "elements", "check each size in the file and under model.inputs")
 """Limits the results of all operators of an ONNX or TFLite file together."""
+SUBGRAPH_CALLS = Limit(2_000, "calls", "convert the model for a shorter sequence, or for one step")
+"""Limits the branches and loops of a TFLite file together. An iteration calls its condition and its body."""
 SAMPLES = Limit(1_000_000, "samples", _TAKE_FEWER)
 SAMPLE_BYTES = Limit(64 * _GIB, "bytes of samples", _TAKE_FEWER)
 """These two limit what is taken from one set of data."""

@@ -1,9 +1,13 @@
 """Each of TFLite's operators against LiteRT's reference kernels, on a file of its own."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
-from qpipe.worker.frontend.tflite import file as reader
+from qpipe import limits
+from qpipe.errors import UsageError
+from qpipe.worker.frontend.tflite.operators import OPERATORS
 from tests.worker.importing import Tflite, load, normal, on_the_runtime, results
 
 PICTURE = 1, 6, 5, 4
@@ -53,6 +57,40 @@ def delay_line(t):
     joined = t("CONCATENATION", t("READ_VARIABLE", history := handle()), t.input(1, 2), options="Concatenation", axis=1)
     t("ASSIGN_VARIABLE", history, t("SLICE", joined, [0, 2], [1, 4]), results=[])
     return joined
+
+
+def svdf(t, rank):
+    inputs = t.input(2, 4), normal(6, 4), normal(6, 2), normal(6 // rank), t.tensor((2, 12), isVariable=True)
+    return t("SVDF", *inputs, options="SVDF", rank=rank, fusedActivationFunction=RELU)
+
+
+def subgraph(t, write, *inputs):
+    """Adds one whose inputs have these shapes and types, and gives its number."""
+    main = t.graph
+    t.begin()
+    t.graph.outputs = list(np.ravel(write(*(t.input(*shape, dtype=dtype) for shape, dtype in inputs))))
+    t.graph = main
+    return len(t.model.subgraphs) - 1
+
+
+def branch(t, condition):
+    x = t.input(2, 3)
+    then, other = (subgraph(t, lambda y, kind=kind: t(kind, y), ((2, 3), "float32")) for kind in ("NEG", "ABS"))
+    return t("IF", condition(x), x, options="If", thenSubgraphIndex=then, elseSubgraphIndex=other)
+
+
+def loop(t, stride=1):
+    """Is a recurrent layer as the converter leaves one that it does not fuse."""
+
+    def step(time, state, rows):
+        row = t("RESHAPE", t("GATHER", rows, t("MINIMUM", time, [2], results=["int32"]), options="Gather"), [1, 4])
+        sums = t("FULLY_CONNECTED", t("ADD", state, row, options="Add"), normal(4, 4), -1, options="FullyConnected")
+        return t("ADD", time, [stride], results=["int32"], options="Add"), t("TANH", sums), rows
+
+    carried = ((1,), "int32"), ((1, 4), "float32"), ((3, 4), "float32")
+    goes_on = subgraph(t, lambda time, *_: t("LESS", time, [3], results=["bool"]), *carried)
+    indices = {"condSubgraphIndex": goes_on, "bodySubgraphIndex": subgraph(t, step, *carried)}
+    return t("WHILE", [0], normal(1, 4), t.input(3, 4), results=[x for _, x in carried], options="While", **indices)[1]
 
 
 UNARY = """ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGISTIC LOG_SOFTMAX NEG RELU RELU6 RELU_N1_TO_1
@@ -155,11 +193,21 @@ CASES = [
     ("UNIDIRECTIONAL_SEQUENCE_LSTM", lstm),
     ("UNIDIRECTIONAL_SEQUENCE_LSTM", lambda t: lstm(t, timeMajor=True, cellClip=0.2)),
     ("READ_VARIABLE", delay_line),
+    *(("SVDF", lambda t, rank=rank: svdf(t, rank)) for rank in (1, 2)),
+    *(("IF", lambda t, x=x: branch(t, lambda _: t("LESS", [x], [1], results=["bool"]))) for x in (0, 1)),
+    ("WHILE", loop),
+    (
+        "REDUCE_ALL",
+        lambda t: t(
+            "REDUCE_ALL", t("LESS", t.input(6, 5), [1.0], results=["bool"]), [1], results=["bool"], options="Reducer"
+        ),
+    ),
+    op("DYNAMIC_UPDATE_SLICE", normal(1, 2, 5, 3), [0, 3, 0, 2]),
 ]
 
 
 def test_every_operator_has_a_case():
-    assert {kind for kind, _ in CASES} >= reader.OPERATORS.keys()
+    assert {kind for kind, _ in CASES} >= OPERATORS.keys()
 
 
 @pytest.mark.parametrize("write", [x for _, x in CASES], ids=[kind for kind, _ in CASES])
@@ -172,3 +220,16 @@ def test_an_operator_gives_what_litert_does(write):
     for wanted, got in zip(sum(expected, []), sum(results(imported, *calls), []), strict=True):  # noqa: RUF017
         assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
         np.testing.assert_allclose(got, wanted, 1e-4, 1e-5)
+
+
+def test_a_condition_that_depends_on_the_data_is_refused():
+    t = Tflite()
+    file = t.save(branch(t, lambda x: t("LESS", t("SUM", x, [0, 1], options="Reducer"), [0.0], results=["bool"])))
+    with pytest.raises(UsageError, match=r"IF .* its condition is computed at run time"):
+        load(file)
+
+
+def test_so_is_a_loop_that_never_ends(monkeypatch):
+    monkeypatch.setattr(limits, "SUBGRAPH_CALLS", dataclasses.replace(limits.SUBGRAPH_CALLS, most=8))
+    with pytest.raises(UsageError, match="make 9 calls, and the limit is 8"):
+        load((t := Tflite()).save(loop(t, stride=0)))

@@ -187,6 +187,12 @@ class Tracer:
             results = [Missing(tuple(dict.fromkeys(reasons)), tuple(dict.fromkeys(ends)))] * len(outputs)
         self.values |= {name: result for name, result in zip(outputs, results, strict=False) if name}
 
+    def refuse_condition(self, kind: str, condition: Node | Missing, outputs: Sequence[str]) -> None:
+        """Notes a branch or a loop whose condition is not constant."""
+        why = "its condition is computed at run time; if an input decides it, give that a `value` under model.inputs"
+        own = Missing((f'{kind} (in "{outputs[0]}", {why})',), ())
+        self.values |= dict.fromkeys(outputs, condition if isinstance(condition, Missing) else own)
+
     def value(self, name: str) -> Value:
         if name not in self.values:
             raise damaged(self._file, f'it reads the tensor "{name}" before anything writes it')

@@ -14,7 +14,7 @@ from torch import Tensor
 from qpipe.errors import UsageError
 from qpipe.spec.sections import ModelSpec
 from qpipe.worker.frontend.imported.codes import ACTIVATION_TYPES, Scales
-from qpipe.worker.frontend.imported.tracing import SOURCE, FileInput, Missing, Traced, Tracer, Value, tensor_of
+from qpipe.worker.frontend.imported.tracing import SOURCE, FileInput, Traced, Tracer, Value, tensor_of
 from qpipe.worker.frontend.onnx import arithmetic, movement, neural, quantized, recurrent, table  # noqa: F401
 from qpipe.worker.ir.decompositions import Refused
 
@@ -129,11 +129,8 @@ def _branch(node: onnx.NodeProto, attributes: dict[str, Any], tracer: Tracer, op
         _walk(taken := attributes["then_branch" if condition else "else_branch"], tracer, opset)
         for name, x in zip(node.output, taken.output, strict=True):
             tracer.alias(name, x.name, is_real=not tracer.codes(x.name))
-    elif isinstance(condition, Missing):
-        tracer.values |= dict.fromkeys(node.output, condition)
     else:
-        why = "its condition is computed at run time; if an input decides it, give that a `value` under model.inputs"
-        tracer.apply(f'If (in "{node.output[0]}", {why})', None, [], node.output)
+        tracer.refuse_condition("If", condition, node.output)
 
 
 def _attribute(value: Any) -> Any:

@@ -1,6 +1,7 @@
 """Holds TFLite's operators that have weights or windows. Their channels are last, and PyTorch's are first."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from qpipe import limits
+from qpipe.facts.model import Codes
 from qpipe.worker.frontend.imported import indexing, windows
 from qpipe.worker.frontend.imported.operands import Function, numbers, require
 from qpipe.worker.frontend.tflite import recurrent
+from qpipe.worker.frontend.tflite.schema import StoredTensor
 
 _SAME = 0
 _ACTIVATIONS: tuple[Function, ...] = (
@@ -139,6 +142,14 @@ def _prelu(x: Tensor, slope: Tensor) -> Tensor:
     return torch.where(x < 0, x * slope, x)
 
 
+def _svdf(
+    *given: Any, rank: int, fused_activation_function: int, encodings: Sequence[Codes | None], result: StoredTensor
+) -> Tensor:
+    """The integer kernel leaves its activation to the range of its output."""
+    sums = recurrent.svdf(*given, rank=rank, encodings=encodings, step=float(result.scales.sum()))
+    return sums if encodings[0] else activated(sums, fused_activation_function)
+
+
 def mean(x: Tensor, keep_dims: bool) -> Tensor:
     """Averages each channel of a picture as the integer kernel does, which rounds as a convolution does."""
     _, height, width, channels = x.shape
@@ -178,6 +189,7 @@ OPERATORS: dict[str, Function] = {
     "RESIZE_BILINEAR": _resize(is_nearest=False),
     "RESIZE_NEAREST_NEIGHBOR": _resize(is_nearest=True),
     "SPACE_TO_DEPTH": lambda x, block_size: _last(indexing.space_to_depth(_first(x), block_size)),
+    "SVDF": _svdf,
     "TRANSPOSE_CONV": _transposed_convolution,
     "UNIDIRECTIONAL_SEQUENCE_LSTM": recurrent.lstm,
 }

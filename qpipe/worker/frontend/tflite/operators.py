@@ -14,26 +14,8 @@ from qpipe.worker.frontend.tflite import neural, schema
 from qpipe.worker.frontend.tflite.neural import activated
 
 _UNARY = {
-    **{
-        x.upper(): x
-        for x in [
-            "abs",
-            "ceil",
-            "cos",
-            "exp",
-            "floor",
-            "log",
-            "logical_not",
-            "neg",
-            "relu",
-            "round",
-            "rsqrt",
-            "sin",
-            "sqrt",
-            "square",
-            "tanh",
-        ]
-    },
+    **{x.upper(): x for x in ("abs", "ceil", "cos", "exp", "floor", "log", "logical_not", "neg", "relu", "round")},
+    **{x.upper(): x for x in ("rsqrt", "sin", "sqrt", "square", "tanh")},
     "LOGISTIC": "sigmoid",
 }
 _BINARY = {
@@ -47,7 +29,7 @@ _BINARY = {
     "FLOOR_DIV": "floor_divide",
     "FLOOR_MOD": "remainder",
 }
-_REDUCTIONS = {"MEAN": "mean", "REDUCE_MAX": "amax", "REDUCE_MIN": "amin", "SUM": "sum"}
+_REDUCTIONS = {"MEAN": "mean", "REDUCE_ALL": "all", "REDUCE_MAX": "amax", "REDUCE_MIN": "amin", "SUM": "sum"}
 
 
 def _unary(function: Function) -> Function:
@@ -128,6 +110,22 @@ def _pad(x: Tensor, amounts: Tensor, value: Tensor | None = None) -> Tensor:
     return indexing.padded(x, _pairs(amounts), "constant", 0 if value is None else number(value, "constant_values"))
 
 
+def _updated(x: Tensor, update: Tensor, start: Tensor) -> Tensor:
+    """An update that would reach past the end is moved back."""
+    firsts = np.clip(numbers(start, "start_indices"), 0, np.subtract(x.shape, update.shape)).tolist()
+    spans = [slice(first, first + size) for first, size in zip(firsts, update.shape, strict=True)]
+
+    def within(part: Tensor, axis: int) -> Tensor:
+        if axis == x.dim():
+            return update
+        span = spans[axis]
+        before, own, after = (indexing.sliced(part, axis, x) for x in (slice(span.start), span, slice(span.stop, None)))
+        parts = [y for y in (before, within(own, axis + 1), after) if y.numel()]
+        return torch.cat(parts, axis) if parts[1:] else parts[0]
+
+    return within(x, 0)
+
+
 def _gather(x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
     require(batch_dims=not batch_dims)
     return indexing.gathered(x, indices, axis)
@@ -184,6 +182,7 @@ OPERATORS: dict[str, Function] = {
     "DEQUANTIZE": lambda x: x,  # a tensor of codes stands for its real values
     "QUANTIZE": lambda x: x,
     "DIV": _binary(lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc")),
+    "DYNAMIC_UPDATE_SLICE": _updated,
     "ELU": _unary(functional.elu),
     "EMBEDDING_LOOKUP": lambda indices, table: indexing.gathered(table, indices, 0),
     "EXPAND_DIMS": lambda x, axis: x.unsqueeze(number(axis, "axis")),

@@ -15,14 +15,15 @@ from qpipe import limits
 from qpipe.errors import UsageError
 from qpipe.worker.frontend.imported.codes import Scales
 from qpipe.worker.frontend.imported.tracing import SOURCE, Missing, Tracer, tensor_of
-from qpipe.worker.frontend.tflite import neural
+from qpipe.worker.frontend.tflite import neural, recurrent
 from qpipe.worker.frontend.tflite.operators import OPERATORS
 from qpipe.worker.frontend.tflite.schema import StoredOperator, StoredTensor, Subgraph
 from qpipe.worker.ir import graphs
 
 _VALID = 1
 _STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
-KINDS = (*OPERATORS, *_STATEFUL)
+_CONTROL_FLOW = ("IF", "WHILE")
+KINDS = (*OPERATORS, *_STATEFUL, *_CONTROL_FLOW)
 
 
 def names_of(graph: Subgraph, prefix: str = "") -> list[str]:
@@ -48,13 +49,13 @@ class Walker:
         self._graphs, self._tracer = subgraphs, tracer
         self._handles: dict[str, str] = {}
         """This has the variable that each handle stands for. Its name there is that of its initial value or buffer."""
-        self._is_initializing = False
+        self._is_initializing, self._calls = False, 0
 
     def walk(self, graph: Subgraph, names: list[str]) -> None:
         tracer = self._tracer
         for name, tensor in zip(names, graph.tensors, strict=True):
             scales = scales_of(tensor)
-            if tensor.is_variable:
+            if tensor.is_variable and name not in tracer.values:
                 limits.require_tensors([tensor.shape], "the variables", SOURCE)
                 tracer.values[name] = tracer.state(torch.zeros(tensor.shape))
             elif tensor.data is not None and name not in tracer.values:
@@ -67,6 +68,8 @@ class Walker:
             )
             if operator.kind in _STATEFUL:
                 self._on_state(operator, inputs, outputs)
+            elif operator.kind in _CONTROL_FLOW:
+                self._fold(operator, inputs, outputs)
             else:
                 self._compute(operator, inputs, outputs, graph.tensors[operator.outputs[0]])
 
@@ -89,6 +92,9 @@ class Walker:
             for gates in (inputs[1:5], inputs[5:9]) if inputs[1] else ():  # each side's four become one layer
                 scales = [np.resize(tracer.scales[x].scales, len(np.asarray(tracer.value(x)))) for x in gates]
                 tracer.weights(outputs[0], _symmetric(np.concatenate(scales)))
+        elif kind == "SVDF" and codes:
+            tracer.weights(outputs[0], _symmetric(recurrent.HIGH_BYTE * tracer.scales[inputs[2]].scales))
+            tracer.weights(outputs[0], _symmetric(tracer.scales[inputs[2]].scales))
         if function:
             wanted = inspect.signature(function).parameters
             function = functools.partial(function, **{name: x for name, x in given.items() if name in wanted})
@@ -101,6 +107,38 @@ class Walker:
             return 0
         shape = graphs.shape(x)
         return math.prod(shape[1:3]) if len(shape) == 4 and set((axes % 4).flatten().tolist()) == {1, 2} else 0
+
+    def _fold(self, operator: StoredOperator, inputs: list[str], outputs: list[str]) -> None:
+        """Takes one branch, or unrolls a loop. The condition has to be constant, as that of a counter is."""
+        tracer, options, label = self._tracer, operator.options, outputs[0]
+
+        def call(role: str, arguments: list[str]) -> list[str]:
+            return self._call(options[f"{role}_subgraph_index"], arguments, label)
+
+        if operator.kind == "WHILE":
+            while isinstance(condition := tracer.value(call("cond", inputs)[0]), Tensor) and condition:
+                inputs = call("body", inputs)
+        elif isinstance(condition := tracer.value(inputs[0]), Tensor):
+            inputs = call("then" if condition else "else", inputs[1:])
+        if not isinstance(condition, Tensor):
+            tracer.refuse_condition(operator.kind, condition, outputs)
+            return
+        for name, result in zip(outputs, inputs, strict=True):
+            if result in self._handles:
+                self._handles[name] = self._handles[result]
+            else:
+                tracer.alias(name, result, is_real=not tracer.codes(result))
+
+    def _call(self, index: int, arguments: list[str], label: str) -> list[str]:
+        """Inlines a subgraph, and gives the names of its results. Its variables are the same in each call."""
+        self._calls += 1
+        limits.SUBGRAPH_CALLS.require(self._calls, f'the branches and loops up to "{label}" make', SOURCE)
+        graph = self._graphs[index]
+        own, lasting = names_of(graph, f"{label}/{self._calls}/"), names_of(graph, f"subgraph {index}/")
+        given = dict(zip(graph.inputs, arguments, strict=True))
+        names = [given.get(at) or (lasting if x.is_variable else own)[at] for at, x in enumerate(graph.tensors)]
+        self.walk(graph, names)
+        return [names[at] for at in graph.outputs]
 
     def _on_state(self, operator: StoredOperator, inputs: list[str], outputs: list[str]) -> None:
         tracer, options = self._tracer, operator.options
