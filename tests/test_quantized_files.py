@@ -119,12 +119,17 @@ def test_a_program_that_is_further_from_the_runtime_is_reported():
     assert "from LiteRT" in finding(report, ExportMismatch.name).message
 
 
-def test_a_file_that_is_not_compared_because_of_feeds_says_so():
+def test_a_file_with_feeds_is_compared_as_firmware_would_call_it():
     t = Tflite()
-    x, state = (t.input(1, 4, **t.coded(0.0313, 3)) for _ in range(2))
+    x, state = (t.input(1, 4, **t.coded(scale, 3)) for scale in (0.0071, 0.0313))
     file = t.save(t("ADD", x, state, results=[t.coded(0.0313, 3)], options="Add"))
-    report = built(file, M55, interface={"outputs": {"t2": {"feeds": "t1"}}})
-    assert "no output feeds an input" in finding(report, ExportMismatch.name).why
+    keys = {"interface": {"outputs": {"t2": {"feeds": "t1"}}}, "checks": {ExportMismatch.name: {"max_codes": -1}}}
+    assert "up to 0 codes from LiteRT" in finding(built(file, M55, **keys), ExportMismatch.name).message
+
+
+def test_a_program_that_was_not_run_was_not_compared():
+    (outcome,) = (x for x in built(residual_network(), M55, verify="off").checks if x.name == ExportMismatch.name)
+    assert (outcome.status, outcome.reason) == ("skipped", "verification is off")
 
 
 def test_an_integer_lstm_follows_litert():

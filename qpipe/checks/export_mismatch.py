@@ -48,8 +48,6 @@ class ExportMismatch(Check):
             yield from self._compared(model)
         if model.runtime:
             yield from self._against_the_runtime(model, model.runtime)
-        if model.runtime and model.follows_runtime and (run := evidence.get(RunFacts)):
-            yield from self._against_its_codes(run, model.runtime)
         quantized = evidence[QuantizeFacts]
         for drift in quantized.drifts:
             if drift.sqnr_db < (self.min_db if drift.exact else self.min_approximate_db):
@@ -68,6 +66,8 @@ class ExportMismatch(Check):
                 why="nothing is rounded yet, so prepare_pt2e has rewritten the graph wrongly",
                 hint=evidence.fix_hint() or "fold the batch norms yourself, and report the model as a fault of qpipe",
             )
+        if model.runtime and model.follows_runtime:
+            yield from self._against_its_codes(evidence[RunFacts], model.runtime)
 
     def _in_a_float_build(self, fixed: QuantizeFacts, measured: MeasureFacts) -> Iterator[Finding]:
         """Checks the fixes on the evaluation samples too, which is possible because a float build rounds nothing."""
@@ -81,11 +81,11 @@ class ExportMismatch(Check):
                 )
 
     def _against_the_runtime(self, model: ExportFacts, runtime: FileRuntime) -> Iterator[Finding]:
-        if runtime.refusal or (model.quantized and not model.follows_runtime):
+        if runtime.refusal:
             yield Finding(
                 severity="warning",
                 message=f"the imported graph could not be compared with {runtime.name}",
-                why=runtime.refusal or "a quantized file is compared only if no output feeds an input",
+                why=runtime.refusal,
                 hint="compare the outputs of `qpipe run` with those of the runtime that you use today",
             )
         for port, sqnr in zip(model.outputs, runtime.sqnr_db, strict=False):
@@ -100,7 +100,9 @@ class ExportMismatch(Check):
         for output in run.outputs:
             is_near = output.float_sqnr_db >= self.min_hybrid_db
             if not is_near if output.codes_off is None else output.codes_off > self.max_codes:
-                distance = f"up to {output.codes_off} codes" if output.codes_off else f"{output.float_sqnr_db:.1f} dB"
+                distance = (
+                    f"{output.float_sqnr_db:.1f} dB" if output.codes_off is None else f"up to {output.codes_off} codes"
+                )
                 yield Finding(
                     severity="warning" if is_near else "error",
                     message=f'the program gives "{output.name}" {distance} from {runtime.name}',

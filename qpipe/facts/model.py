@@ -91,7 +91,7 @@ class ExportFacts(ProgramSignature):
     @property
     def follows_runtime(self) -> bool:
         """Tells whether the reference outputs are the codes that a file's own runtime gives."""
-        return bool(self.quantized and self.runtime and not self.runtime.refusal and not self.feeds)
+        return bool(self.quantized and self.runtime and not self.runtime.refusal)
 
     @property
     def has_state(self) -> bool:

@@ -3,10 +3,12 @@
 import functools
 import importlib
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from qpipe.errors import QpipeError, ToolError, UsageError
 from qpipe.facts.model import FileRuntime
@@ -45,8 +47,13 @@ class RuntimeRefusal(Exception):
     """Says why a file's own runtime gives no results."""
 
 
-def on_the_runtime(runtime: FileRuntime, data: bytes, calls: Iterable[eager.Sample]) -> Iterator[eager.Sample]:
-    """Runs a file in a process of its own, since a runtime may crash on a damaged one. Codes become real values."""
+def on_the_runtime(
+    runtime: FileRuntime, data: bytes, calls: Iterable[eager.Sample], feeds: Collection[tuple[int, int]] = ()
+) -> Iterator[eager.Sample]:
+    """Runs a file in a process of its own, since a runtime may crash on a damaged one. Codes become real values.
+
+    Each of `feeds` has the place of an output, and that of the input which takes it in the next call.
+    """
     ports, start = runtime.ports, functools.partial(_reader(runtime.suffix).started, data)
     running: list[Any] = []
 
@@ -61,8 +68,11 @@ def on_the_runtime(runtime: FileRuntime, data: bytes, calls: Iterable[eager.Samp
             return f"it refuses the file, with {failure.summary(error)}"
 
     with Child(call) as child:
+        fed: dict[int, Tensor] = {}
         for sample in calls:
-            child.send(list(map(codes.encoded, sample, ports.inputs.values())), eager.event_of(sample) == RESTART)
+            restarts = eager.event_of(sample) == RESTART
+            given = [x if restarts else fed.get(at, x) for at, x in enumerate(sample)]
+            child.send(list(map(codes.encoded, given, ports.inputs.values())), restarts)
             try:
                 results = child.receive()
             except Died as died:
@@ -70,7 +80,9 @@ def on_the_runtime(runtime: FileRuntime, data: bytes, calls: Iterable[eager.Samp
                 results = "it crashes on the file"
             if isinstance(results, str):
                 raise RuntimeRefusal(results)
-            yield tuple(codes.decoded(x, own) for x, (_, own) in zip(results, ports.outputs, strict=True))
+            outputs = tuple(codes.decoded(x, own) for x, (_, own) in zip(results, ports.outputs, strict=True))
+            fed = {place: outputs[output] for output, place in feeds}
+            yield outputs
 
 
 def load(spec: ModelSpec) -> ImportedFile:

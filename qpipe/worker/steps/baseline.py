@@ -25,7 +25,8 @@ def run(job: Baseline, out: Path) -> BaselineFacts:
     calibration = Series(job.calibration.folder / "inputs")
     samples = Series((folder := (job.evaluation or job.calibration).folder) / "inputs")
     if model.runtime and model.follows_runtime:
-        outputs = files.on_the_runtime(model.runtime, (job.export.folder / IMPORTED).read_bytes(), samples)
+        data = (job.export.folder / IMPORTED).read_bytes()
+        outputs = files.on_the_runtime(model.runtime, data, samples, model.feeds.items())
     else:
         outputs = eager.run(module, samples)
     real = results = Series.write(out / OUTPUTS, outputs)
