@@ -118,6 +118,13 @@ def test_the_weights_decide_their_format(first, second, expected):
     assert formats(linear([first, second], scale=2**-8)) == {expected}
 
 
+@pytest.mark.parametrize(
+    ("second", "expected"), [([-127, 3, 127, 7], "paired"), ([-128, 3, 127, 7], "8-bit"), ([-8, 3, 1, 7], "4-bit")]
+)
+def test_so_they_do_where_sums_are_rounded_twice(second, expected):
+    assert formats(rounding_twice(linear([[-5, 7, -2, 1], second], scale=0.0123))) == {expected}
+
+
 @pytest.mark.parametrize(("depth", "expected"), [(513, "paired"), (515, "8-bit")])
 def test_paired_sums_have_23_bits(depth, expected):
     assert formats(linear(np.full((2, depth), 127))) == {expected}

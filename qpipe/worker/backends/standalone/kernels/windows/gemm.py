@@ -75,27 +75,38 @@ class Gemm(Microkernel):
     def overreads(self) -> bool:
         return bool(self.depth > self.layer.weights[0].size)
 
+    @property
+    def _gains(self) -> Array:
+        """Each channel's sums are so many bits further left. For SXTB16, a narrow weight is at the top of a byte."""
+        narrow = 8 - self.bits if self.core.isa == "dsp" else 0
+        return np.array([0, 8] if self.is_paired else [narrow] * 2)[np.arange(self.channels) % 2]
+
+    @functools.cached_property
+    def _sums(self) -> Requantization:
+        """Describes the sums of each group, as its products leave them."""
+        assert self.layer.requantization
+        return self.layer.requantization.of(self.groups).gained(self._gains)
+
     @functools.cached_property
     def requantization(self) -> Requantization:
-        assert self.layer.requantization
-        # For SXTB16, a narrow weight is masked out at the top of a byte.
-        gains = np.arange(self.channels) % 2 * 8 if self.is_paired else 8 - self.bits if self.core.isa == "dsp" else 0
-        return self.layer.requantization.of(self.groups).gained(gains)
+        """To round twice, it first drops the gained bits, which would move the first rounding."""
+        return super().requantization if self._sums.rounds_twice else self._sums
 
     @property
     def is_exact(self) -> bool:
-        if self.requantization.keeps_sums and self.channels > 4:  # the lanes would be out of order
+        scale = self._sums
+        if scale.keeps_sums and self.channels > 4:  # the lanes would be out of order
             return False
-        if self.requantization.rounds_twice and (self.is_paired or (self.bits < 8 and self.core.isa == "dsp")):
-            return False  # the bits that their sums gain would move the first rounding
         if self.is_paired:
-            scale, (weights, _) = self.requantization, self._paired
+            weights, signs = self._paired
             if scale.keeps_sums:  # no multiplier would undo a negation
+                return False
+            if scale.rounds_twice and signs.min() < 0:  # a tie would go the wrong way
                 return False
             peaks = np.maximum(-scale.least, scale.most)
             if not requantization.fits(peaks[:, ::2] + peaks[:, 1::2]) or weights.min() < -128 or weights.max() > 127:
                 return False
-        return self.requantization.fits
+        return requantization.fits(np.stack([scale.least, scale.most])) and self.requantization.fits
 
     @functools.cached_property
     def _matrix(self) -> Array:
@@ -115,7 +126,7 @@ class Gemm(Microkernel):
 
     @functools.cached_property
     def constants(self) -> dict[str, Array]:
-        scale, count = self.requantization, len(self.groups)
+        scale, count = self._sums, len(self.groups)
         weights, signs = self._paired if self.is_paired else (self._matrix, np.int64(1))
         bias = scale.bias * signs
         if self.is_paired:
@@ -147,7 +158,8 @@ class Gemm(Microkernel):
         own = {"bits": self.bits, "is_paired": self.is_paired, "has_panel": self.has_panel, "block": self.block}
         if self.core.isa == "scalar":
             loop, skipped = {}, 0
-        return self._values(pixels=pixels, skipped=skipped, shares=self.shares, **loop, **own)
+        dropped = self._gains[:2].tolist() if self._sums.rounds_twice else [0, 0]
+        return self._values(pixels=pixels, skipped=skipped, shares=self.shares, dropped=dropped, **loop, **own)
 
     def cycles(self, pixels: int) -> float:
         whole, rest = divmod(pixels, self.pixels)

@@ -90,7 +90,7 @@ class Microkernel(ABC):
 
     def _values(self, **own: Any) -> dict[str, Any]:
         layer, scale = self.layer, self.requantization
-        return own | {
+        common = {
             "isa": self.core.isa,
             "dialect": self.core.dialect,
             "channels": self.channels,
@@ -101,11 +101,13 @@ class Microkernel(ABC):
             "output_size": layer.output_size,
             "keeps_sums": scale.keeps_sums,
             "lift": scale.lift,
+            "dropped": [0, 0],  # the bits that an even and an odd channel's sums lose before that
             "rounds_twice": scale.rounds_twice,
             "gives_negatives": scale.low < scale.zero,
             "low": scale.low,
             "high": scale.high,
         }
+        return common | own
 
     def _assembly(self, stem: str, values: dict[str, Any]) -> str:
         return writer.render(f"windows/{stem}_{self.core.dialect}.s", **values)
