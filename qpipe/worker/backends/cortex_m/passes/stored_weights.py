@@ -19,6 +19,11 @@ def _on_codes(build: Builder, like: Node, operator: Any, *arguments: Any) -> Nod
     return build.dequantize(build.quantize(result, qdq.encoding(like)), qdq.encoding(like))
 
 
+def _is_stored(dequantize: Node) -> bool:
+    """A weight that the graph computes has no codes to rewrite."""
+    return graphs.source(dequantize).op == "get_attr"
+
+
 class ChannelLinear(Fix):
     """Makes a 1x1 convolution of a linear layer that came quantized with a scale for each channel.
 
@@ -34,7 +39,7 @@ class ChannelLinear(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         for node in filter(patterns.is_annotated, graphs.calls(module, "linear")):
             source, weight, bias = (graphs.arguments(node)[name] for name in ("input", "weight", "bias"))
-            if not graphs.is_call(weight, "dequantize_per_channel"):
+            if not (graphs.is_call(weight, "dequantize_per_channel") and _is_stored(weight)):
                 continue
             yield node
             build, (user, *_) = Builder(node), node.users
@@ -63,7 +68,9 @@ class WeightZeroPoint(Fix):
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
         for node in filter(patterns.is_annotated, graphs.calls(module, "linear", "conv2d")):
             given = graphs.arguments(node)
-            if not (qdq.has_encoding(weight := given["weight"]) and (encoding := qdq.encoding(weight)).zero_point):
+            if not (qdq.has_encoding(weight := given["weight"]) and _is_stored(weight)):
+                continue
+            if not (encoding := qdq.encoding(weight)).zero_point:
                 continue
             yield node
             build, source = Builder(node), given["input"]
