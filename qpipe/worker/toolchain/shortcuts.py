@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from types import MappingProxyType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._export.serde import serialize
@@ -94,3 +95,25 @@ def skip_argument_warning() -> None:
 def skip_canonicalizing() -> None:
     """Skips canonicalizing a deep copy of each saved graph, whose result torch throws away."""
     vars(serialize).update(canonicalize=lambda *_: None)
+
+
+@replaces("executorch/exir/passes/replace_view_copy_with_view_pass.py", digest="440e72908536")
+def make_views_quickly() -> None:
+    """Spares the pass that makes views two of its walks over the whole graph for each view."""
+    views: Any = importlib.import_module("executorch.exir.passes.replace_view_copy_with_view_pass")
+
+    def map_specs(function: Callable[[Any], Any], specs: Any) -> Any:
+        return function(specs) if isinstance(specs, views.TensorSpec) else pytree.tree_map(function, specs)
+
+    def unless_mutated(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(self: Any, root: GraphModule) -> Any:
+            nodes = (node for x in root.modules() if isinstance(x, GraphModule) for node in x.graph.nodes)
+            if any(map(views._mutated_inputs, nodes)):
+                return method(self, root)
+            with mock.patch.object(views, "is_copy_to_view_safe", lambda _: True):
+                return method(self, root)
+
+        return call
+
+    views.pytree, own = altered(pytree, tree_map=map_specs), views.ReplaceViewCopyWithViewPass
+    own.call, own.ensures = map(unless_mutated, (own.call, own.ensures))

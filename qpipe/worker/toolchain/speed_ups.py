@@ -58,6 +58,7 @@ def import_toolchain() -> None:
     shapes.shape_q_and_dq_directly()
     shortcuts.recompile_lazily()
     shortcuts.list_weights_quickly()
+    shortcuts.make_views_quickly()
     shortcuts.scan_dispatcher_once()
     shortcuts.skip_argument_warning()
     shortcuts.skip_canonicalizing()
