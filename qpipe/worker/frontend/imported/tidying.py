@@ -4,6 +4,7 @@ Files keep channels last, or have been converted from ones that do, so each wind
 transpose is moved towards the outputs until it meets its inverse.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,10 +26,12 @@ def tidy(module: GraphModule) -> None:
         if result := _sunk(node, written):
             Builder(node).replace(result)
     module.graph.eliminate_dead_code()
+    for node in graphs.calls(module, "permute"):
+        _pad_after(node)
     for node in graphs.calls(module, "add"):
         _fold_bias(node, written)
     for node in qdq.quantizers(module):  # a move's result is rounded again, which changes nothing if the move has gone
-        if qdq.is_dequantize(source := graphs.source(node)) and qdq.encoding(source) == qdq.encoding(node):
+        if _has_codes_of(source := graphs.source(node), node):
             for user in list(node.users):
                 user.replace_all_uses_with(source)
     module.graph.eliminate_dead_code()
@@ -83,18 +86,44 @@ def _axes_before(node: Node, order: tuple[int, ...]) -> tuple[dict[str, Any], li
     given, rank = graphs.arguments(node), len(order)
     if pointwise.is_pointwise(node, ()) or qdq.has_encoding(node):
         return ({}, list(order)) if len(graphs.shape(node)) == rank else None
-    if graphs.is_call(node, "pad") and given["mode"] == "constant":
-        pairs = [*zip(given["pad"][::2], given["pad"][1::2], strict=True), *[(0, 0)] * rank][:rank][::-1]
-        amounts = [x for axis in reversed(range(rank)) for x in pairs[order.index(axis)]]
-        while amounts[-2:] == [0, 0]:
-            amounts = amounts[:-2]
-        return {"pad": amounts}, list(order)
+    if _is_constant_pad(node):
+        return {"pad": _amounts(node, list(map(order.index, range(rank))))}, list(order)
     named = given.get(key := "dim" if "dim" in given else "dims")
     if not graphs.is_call(node, *_ALONG_AXES) or named is None or named == []:
         return None
     axes = [order[axis] for axis in graphs.per_axis(named, 1)]
     kept = [axis for axis in order if len(graphs.shape(node)) == rank or axis not in axes]
     return {key: axes[0] if isinstance(named, int) else axes}, kept
+
+
+def _is_constant_pad(node: Node) -> bool:
+    return graphs.is_call(node, "pad") and graphs.arguments(node)["mode"] == "constant"
+
+
+def _amounts(pad: Node, order: Sequence[int]) -> list[int]:
+    """Gives a pad's amounts for a tensor that has its axes in another order."""
+    given = graphs.arguments(pad)["pad"]
+    pairs = [*zip(given[::2], given[1::2], strict=True), *[(0, 0)] * len(order)][: len(order)][::-1]
+    amounts = [x for axis in reversed(order) for x in pairs[axis]]
+    while amounts[-2:] == [0, 0]:
+        amounts = amounts[:-2]
+    return amounts
+
+
+def _pad_after(transpose: Node) -> None:
+    """Moves a pad behind the transpose that leads to a convolution, so that a backend can fold it into that."""
+    padded, order = graphs.source(transpose), _order(transpose)
+    pad = graphs.source(graphs.source(padded)) if qdq.is_dequantize(padded) else padded
+    if not (order and _is_constant_pad(pad) and (pad is padded or _has_codes_of(graphs.source(pad), padded))):
+        return
+    leads_there = all(graphs.is_call(x, "conv1d", "conv2d") for x in transpose.users)
+    if leads_there and len(pad.users) == len(padded.users) == 1 and not graphs.arguments(pad)["value"]:
+        turned = Builder(transpose)(aten.permute.default, graphs.source(pad), list(order))
+        (build := Builder(transpose, like=pad)).replace(build(aten.pad.default, turned, _amounts(pad, order)))
+
+
+def _has_codes_of(node: Node, conversion: Node) -> bool:
+    return qdq.is_dequantize(node) and qdq.encoding(node) == qdq.encoding(conversion)
 
 
 def _fold_bias(add: Node, written: set[str]) -> None:
