@@ -64,6 +64,10 @@ def conversions(f):
     return f.concat(1, f.rescale(f.input(1, 16, 16, 16, dtype="int16"), 0.011), f.input(1, 1, 16, 16))
 
 
+def equal_scales(f):
+    return f.binary("SUB", f.input(1, 8, 8, 16), f.input(1, 8, 8, 16), ratio=1)
+
+
 def cycles(stream):
     return stream.estimate.cycles
 
@@ -81,6 +85,7 @@ GAINS = {
     "row-maximum": (row_maximum, U85, cycles),
     "key-layout": (keys, U85, cycles),
     "elementwise-conversion": (conversions, U55, cycles),
+    "equal-summands": (equal_scales, U55, cycles),
     "unsliced-input": (residual, U55, scratch),
     "row-bands": (residual, U85, scratch),
     "operand-order": (branches, U85, scratch),
@@ -88,7 +93,7 @@ GAINS = {
 
 
 def applied_to(graph, names):
-    (passes := manager(names, "u85")).run("compiled", module := TosaModule(graph.serialized()))
+    (passes := manager(names, "u55", "u85")).run("compiled", module := TosaModule(graph.serialized()))
     return module.serialized(), {repair.fix for repair in passes.repairs}
 
 
@@ -113,4 +118,4 @@ def test_random_graphs_keep_their_results():
         for case in comparison.completed(graph.serialized(), comparison.random_cases(graph.main, 1)) if names else ():
             count = len(graph.main.inputs)
             assert all(map(np.array_equal, reference_model.run(other, case[:count]), case[count:])), (seed, names)
-    assert changed >= {"exchanged-axes", "operand-order", "row-bands"}
+    assert changed >= {"equal-summands", "exchanged-axes", "operand-order", "row-bands"}

@@ -73,3 +73,18 @@ def only_source(block: Block, name: str, op: str) -> Operator | None:
 def has_plain_weights(block: Block, layer: Operator) -> bool:
     """Tells whether its parameters are constants, and a weight of zero has the code 0."""
     return all(map(block.is_constant, layer.inputs[1:])) and not any(block.values(layer.inputs[4]))
+
+
+def whole_factor(block: Block, name: str) -> int | None:
+    """Gives the factor of the RESCALE that makes a tensor, if there is one and it rounds nothing."""
+    rescale = block.producers.get(name)
+    if not (rescale and rescale.op == "RESCALE") or rescale.attributes["per_channel"]:
+        return None
+    (multiplier,), (shift,) = block.values(rescale.inputs[1]), block.values(rescale.inputs[2])
+    return None if multiplier % (1 << shift) else multiplier >> shift
+
+
+def shifted(build: TosaBuilder, rescale: Operator, source: str, by: int) -> str:
+    """Adds a RESCALE again, on another source and with a longer shift to the right."""
+    shifts = build.constant([shift + by for shift in build.block.values(rescale.inputs[2])], "int8")
+    return build.again(rescale, [source, rescale.inputs[1], shifts, *rescale.inputs[3:]])

@@ -9,6 +9,7 @@ ORDER = (
         "row-maximum",
         "key-layout",
         "elementwise-conversion",
+        "equal-summands",
         "operand-order",
         "row-bands",
     ),

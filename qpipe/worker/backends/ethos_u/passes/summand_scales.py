@@ -6,6 +6,7 @@ from qpipe.worker.backends.ethos_u.vela.rewrites import Rewrite
 from qpipe.worker.backends.ethos_u.vela.sites import SiteFix
 from qpipe.worker.backends.tosa.builder import TosaBuilder
 from qpipe.worker.backends.tosa.graph import Block, Operator
+from qpipe.worker.backends.tosa.rewriting import shifted, whole_factor
 
 _FIXED_FACTOR = 1 << 14
 
@@ -26,20 +27,12 @@ class SummandScales(SiteFix):
                 yield Site(operator, [Rewrite(operator.output, _scaled_up, "larger factors for a sum")])
 
 
-def _whole_factor(block: Block, name: str) -> int | None:
-    rescale = block.producers.get(name)
-    if not (rescale and rescale.op == "RESCALE") or rescale.attributes["per_channel"]:
-        return None
-    (multiplier,), (shift,) = block.values(rescale.inputs[1]), block.values(rescale.inputs[2])
-    return None if multiplier % (1 << shift) else multiplier >> shift
-
-
 def _spare_bits(block: Block, end: Operator) -> int:
     """Whole factors round nothing, so doubling them and halving the result changes nothing."""
     total = block.producers.get(end.inputs[0])
     if not (total and total.op in ("ADD", "SUB")):
         return 0
-    first, second = (_whole_factor(block, name) for name in total.inputs)
+    first, second = (whole_factor(block, name) for name in total.inputs)
     if not (first and second) or first == second or _FIXED_FACTOR % max(first, second):
         return 0
     return (_FIXED_FACTOR // max(first, second)).bit_length() - 1
@@ -47,11 +40,6 @@ def _spare_bits(block: Block, end: Operator) -> int:
 
 def _scaled_up(build: TosaBuilder, end: Operator) -> str:
     block, bits = build.block, _spare_bits(build.block, end)
-
-    def shifted(rescale: Operator, source: str, by: int) -> str:
-        shifts = build.constant([shift + by for shift in block.values(rescale.inputs[2])], "int8")
-        return build.again(rescale, [source, rescale.inputs[1], shifts, *rescale.inputs[3:]])
-
     total = block.producers[end.inputs[0]]
-    summands = [shifted(x, x.inputs[0], -bits) for x in map(block.producers.__getitem__, total.inputs)]
-    return shifted(end, build.again(total, summands), bits)
+    summands = [shifted(build, x, x.inputs[0], -bits) for x in map(block.producers.__getitem__, total.inputs)]
+    return shifted(build, end, build.again(total, summands), bits)
