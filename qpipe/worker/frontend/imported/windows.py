@@ -77,13 +77,18 @@ def max_pool(x: Tensor, kernel: Sequence[int], strides: Sequence[int], pads: Pad
 def average_pool(x: Tensor, kernel: Sequence[int], strides: Sequence[int], pads: Pads, counted: Pads) -> Tensor:
     """`counted` is the part of the padding that counts towards each window's size."""
     layer = getattr(functional, f"avg_pool{len(kernel)}d")
-    is_even = all(before == after <= size // 2 for (before, after), size in zip(pads, kernel, strict=True))
-    if is_even and (list(counted) == list(pads) or not any(map(any, counted))) and len(kernel) < 3:
-        before = [amount for amount, _ in pads]
-        return layer(x, list(kernel), list(strides), before, False, list(counted) == list(pads))  # type: ignore[no-any-return]
+    before, is_counted = [amount for amount, _ in pads], any(map(any, counted))
+    sums = layer(padded(x, pads), list(kernel), list(strides))
+    is_plain = not is_counted or (list(counted) == list(pads) and all(first == last for first, last in pads))
+    axes = zip(x.shape[2:], before, kernel, strict=True)
+    can_pad = is_plain and len(kernel) < 3 and all(2 * pad <= taps <= size + 2 * pad for size, pad, taps in axes)
+    for rounds_up in (False, True) if can_pad else ():
+        own = layer(x, list(kernel), list(strides), before, rounds_up, is_counted or not any(map(any, pads)))
+        if own.shape == sums.shape:
+            return own  # type: ignore[no-any-return]
     rest = [(whole[0] - part[0], whole[1] - part[1]) for whole, part in zip(pads, counted, strict=True)]
     shares = layer(padded(padded(torch.ones(1, 1, *x.shape[2:]), counted, 1), rest), list(kernel), list(strides))
-    return layer(padded(x, pads), list(kernel), list(strides)) * (1 / shares)  # type: ignore[no-any-return]
+    return sums * (1 / shares)  # type: ignore[no-any-return]
 
 
 def resized(x: Tensor, places: Sequence[NDArray[np.float64]]) -> Tensor:
