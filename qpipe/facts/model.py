@@ -94,6 +94,10 @@ class ExportFacts(ProgramSignature):
         return bool(self.quantized and self.runtime and not self.runtime.refusal)
 
     @property
+    def rounds_twice(self) -> bool:
+        return bool(self.quantized and self.runtime and self.runtime.rounds_twice)
+
+    @property
     def has_state(self) -> bool:
         return bool(self.state or self.feeds)
 

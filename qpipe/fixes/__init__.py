@@ -47,6 +47,8 @@ class Context:
     """This gives a node's `scheme` and `per_channel`, or None for float, up to the `final` point."""
     weight_bits: "Callable[[Node], int | None]" = lambda _: None
     """This gives the bits for a node's weights, up to the `final` point."""
+    rounds_twice: bool = False
+    """The model is a quantized .tflite file, whose kernels round so. This is known up to the `final` point."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The passes for what only a model that came quantized has."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -26,13 +28,18 @@ def linear(t, scales, zero_point, dtype):
     return t("FULLY_CONNECTED", x, weight, -1, results=[t.coded(0.5, 100, dtype)], options="FullyConnected")
 
 
+def leaky_relu(t):
+    x = t.input(1, 3, **t.coded(0.0473, 7))
+    return t("LEAKY_RELU", x, results=[t.coded(0.0291, -70)], options="LeakyRelu", alpha=0.2)
+
+
 def before_and_after(name, write, target):
     t = Tflite()
     graph = load(t.save(write(t))).traced.module
     shape = t.graph.tensors[t.graph.inputs[0]].shape
     before, passes = lowered(torch.export.export(graph, (torch.zeros(shape),)), target)
     fix = loading.load(Selection(references=[catalog()[name].reference]))
-    PassManager(fix, passes.context).run("converted", after := eager.fork(before))
+    PassManager(fix, replace(passes.context, rounds_twice=True)).run("converted", after := eager.fork(before))
     return before, after, passes.context
 
 
@@ -46,10 +53,11 @@ def codes_off(before, after, samples):
     ("name", "write", "target", "most"),
     [
         ("coded-softmax", softmax, U55, 1),
+        ("tflite-table", leaky_relu, M55, 1),
         ("channel-linear", lambda t: linear(t, [2**-6, 2**-7], 0, "int8"), M55, 0),
         ("weight-zero-point", lambda t: linear(t, 2**-7, 200, "uint8"), M55, 0),
     ],
-    ids=["coded-softmax", "channel-linear", "weight-zero-point"],
+    ids=["coded-softmax", "tflite-table", "channel-linear", "weight-zero-point"],
 )
 def test_golden(name, write, target, most, snapshot):
     before, after, context = before_and_after(name, write, target)
@@ -58,8 +66,8 @@ def test_golden(name, write, target, most, snapshot):
     assert codes_off(before, after, torch.randn(64, 1, 1, 3, generator=torch.manual_seed(0)) * 4) <= most
 
 
-@pytest.mark.parametrize("classes", [16, 17, 1001])
+@pytest.mark.parametrize("classes", [2, 16, 17, 64, 65, 1001])
 def test_a_softmax_is_within_a_code_however_many_classes_it_has(classes):
     before, after, _ = before_and_after("coded-softmax", lambda t: softmax(t, classes), U55)
-    spreads = torch.linspace(0, 8, 64).view(-1, 1, 1, 1)
-    assert codes_off(before, after, torch.randn(64, 1, 1, classes, generator=torch.manual_seed(0)) * spreads) <= 1
+    spreads = torch.linspace(0, 8, 256).view(-1, 1, 1, 1)
+    assert codes_off(before, after, torch.randn(256, 1, 1, classes, generator=torch.manual_seed(0)) * spreads) <= 1

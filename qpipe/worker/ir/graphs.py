@@ -15,7 +15,7 @@ from torch.fx.traceback import NodeSource
 
 from qpipe.facts.operators import DATA_MOVEMENT
 from qpipe.jobs import GRAPH, Artifact
-from qpipe.worker.ir import detection, handovers, qdq, sizes, spectra  # noqa: F401 (saved graphs call their operators)
+from qpipe.worker.ir import detection, handovers, lookups, qdq, sizes, spectra  # noqa: F401 (saved graphs call their operators)
 from qpipe.worker.ir.names import decoded
 from qpipe.worker.ir.origins import op_name
 

@@ -12,9 +12,9 @@ from qpipe.worker.ir.origins import op_name
 from qpipe.worker.ir.rewrite import Constants
 
 _UNTAGGED = """
-    celu clone_dim_order elu floor_divide full_like hardshrink hardsigmoid hardswish leaky_relu log_sigmoid masked_fill
-    mish ones_like relu6 rsub selu softplus softshrink square threshold to to_dim_order type_as where zeros_like
-    and or xor invert
+    celu clone_dim_order elu floor_divide full_like hardshrink hardsigmoid hardswish leaky_relu log_sigmoid lookup
+    masked_fill mish ones_like relu6 rsub selu softplus softshrink square threshold to to_dim_order type_as where
+    zeros_like and or xor invert
 """.split()  # noqa: SIM905 (a list would take a line a name)
 
 

@@ -15,6 +15,6 @@ ORDER = (
     *("fixed-scale", "state-read", "fused-conversion", "small-values", "clamped-range"),
     *("range-margin", "logarithm-range", "steady-statistics", "input-grid", "small-factors", "state-range"),
     # converted, coded, edge and program
-    *("requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels", "flatten-order"),
-    *("pool-indices", "initial-state", "arena-packing"),
+    *("tflite-table", "requantize-activation", "choice-on-codes", "integer-state", "state-copy", "dead-channels"),
+    *("flatten-order", "pool-indices", "initial-state", "arena-packing"),
 )

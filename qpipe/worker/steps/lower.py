@@ -75,7 +75,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node) or serves_floats(node),
         only_copies=_only_copies,
         options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
-        rounds_twice=bool(model.quantized and model.runtime and model.runtime.rounds_twice),
+        rounds_twice=model.rounds_twice,
     )
     planner = MemoryPlanningPass(share_mutable_buffers=iterations.is_needed(model) and bool(model.state))
     with noted_in(hooks.refusals):

@@ -55,6 +55,7 @@ class Preparation:
             target=self.job.profile.capabilities,
             choice=lambda node: self.plan.choose(node) if self.job.quantizer else None,
             weight_bits=self.plan.weight_bits,
+            rounds_twice=self.model.rounds_twice,
         )
         return PassManager([*loading.load(fixes), *_finish(self.backend)], context, dumps)
 
