@@ -58,6 +58,15 @@ class CpuFallback(Check):
                 why="the whole model runs on the CPU",
                 hint="see the other cpu-fallback findings for what was refused",
             )
+        quantized = evidence.get(QuantizeFacts)
+        for repair in (x for x in (quantized.repairs if quantized else ()) if x.fix == "wide-recurrence"):
+            yield Finding(
+                severity="warning",
+                message="the 16-bit parts of a layer with state run in float on the CPU",
+                why="ExecuTorch has no Cortex-M kernel for 16 bits",
+                hint="`runtime: standalone` computes them in integers",
+                origin=repair.origin,
+            )
         is_float_by_design = not evidence.is_audit and evidence.spec.schemes - {"float"} == {"dynamic"}
         for finding in (_finding(calls, evidence) for calls in by_origin.values()):
             if finding.severity == "error" or not is_float_by_design:

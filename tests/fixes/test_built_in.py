@@ -111,6 +111,7 @@ ELSEWHERE |= dict.fromkeys(
 )
 ELSEWHERE |= {"detection-tail": "tests/test_detectors.py"}
 ELSEWHERE |= dict.fromkeys(("channel-linear", "coded-softmax", "weight-zero-point"), "tests/test_quantized_files.py")
+ELSEWHERE |= dict.fromkeys(("tflite-table", "wide-recurrence"), "tests/test_quantized_operators.py")
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {
