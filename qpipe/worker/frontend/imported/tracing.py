@@ -237,7 +237,7 @@ class Tracer:
         ports = FilePorts(
             inputs={name: self.codes(name) for name in self._inputs},
             outputs=[(name, self.codes(name)) for name in names],
-            steps=[qdq.encoding(x).scale if qdq.has_encoding(x) else None for x in graphs.outputs(self._module)],
+            steps=list(map(_step, graphs.outputs(self._module))),
             fixed={name: x.tolist() for name, x in self._fixed.items()},
         )
         return Traced(GraphModule(self._module, self._module.graph), ports)
@@ -256,6 +256,13 @@ class Tracer:
         until = f"end the program before that, with model: {{until: {list(ends)}}}; or " if ends else ""
         message = f"{self._file} needs what qpipe does not have: {listing(reasons, 100)}"
         raise UsageError(message, hint=f"{until}replace that in the model, and export it again", key=SOURCE)
+
+
+def _step(result: Node) -> float | None:
+    """Finds the scale to which a result has been rounded. A transpose may have been moved behind that."""
+    while graphs.is_call(result, "permute", "reshape"):
+        result = graphs.source(result)
+    return qdq.encoding(result).scale if qdq.has_encoding(result) else None
 
 
 def _rounding(function: Function, encodings: Sequence[Scales | None]) -> Function:
