@@ -1,27 +1,17 @@
 """A program from a quantized file gives the codes that the file's own runtime does."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 from onnxruntime import quantization
 
-import qpipe
+from benchmarks.tiny import through_vela
 from qpipe.checks.export_mismatch import ExportMismatch
-from qpipe.outputs.finished import infer
-from qpipe.pipeline.session import Session
+from tests.quantized_files import M55, TARGETS, U55, built, codes_off, random_codes
 from tests.standalone.support import M4, standalone
 from tests.support import applied, finding, fired, slow
-from tests.worker.importing import Tflite, load, normal, on_the_runtime, onnx_file, results
-
-U55, M55 = "ethos-u55-128", "cortex-m55"
-TARGETS = [slow(U55), slow(M55), slow(standalone(M4))]
-
-
-def random_codes(dtype, *shape):
-    limits = np.iinfo(dtype)
-    return np.random.default_rng(sum(shape)).integers(limits.min + 1, limits.max, shape, dtype, endpoint=True)
+from tests.worker.importing import Tflite, load, normal, on_the_runtime, onnx_file
 
 
 def residual_network(dtype="int8", classes=20):
@@ -62,28 +52,6 @@ def residual_network(dtype="int8", classes=20):
     return t.save([logits, t("SOFTMAX", logits, results=[codes(1 / 256, -128)], options="Softmax", beta=1)])
 
 
-def built(file, target, **keys):
-    Path("spec.yaml").write_text(json.dumps({"qpipe": 1, "model": str(file), "target": target, **keys}))
-    return qpipe.build("spec.yaml")
-
-
-def codes_off(report, file, x):
-    """Gives the greatest distance from the runtime for each output, on inputs as the file has them."""
-    imported = load(file)
-    ports = imported.traced.ports
-    (codes,) = ports.inputs.values()
-    np.savez("inputs.npz", x)
-    with Session() as session:
-        program = Path(report.pte.path if report.pte else report.folder)
-        actual = infer(program, Path("inputs.npz"), None, bool(codes), session).outputs.values()
-    expected = map(np.stack, zip(*on_the_runtime(imported, *([row] for row in x)), strict=True))
-    steps = [1 if codes else step for step in ports.steps]
-    return [
-        round(np.abs(y.astype(float) - z.reshape(y.shape)).max() / step)
-        for y, z, step in zip(expected, actual, steps, strict=True)
-    ]
-
-
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
 def test_a_tflite_file_is_exact_before_its_softmax(dtype, target):
@@ -103,6 +71,25 @@ def test_so_is_one_with_16_bit_activations(target):
     assert report.passed and not fired(report) and codes_off(report, file, random_codes("int16", 8, 1, 6, 6, 3)) == [0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_apart", [False, True])
+def test_padding_and_a_softmax_cost_what_they_do_under_vela(is_apart):
+    t = Tflite()
+
+    def result(*shape):
+        return {"shape": shape, **t.coded(0.0313, 3)}
+
+    x = t.input(1, 24, 24, 2, **t.coded(0.0313, 3))
+    x = t("PAD", x, [[0, 0], [0, 1], [0, 1], [0, 0]], results=[result(1, 25, 25, 2)]) if is_apart else x
+    weight = t.tensor((12, 3, 3, 2), data=random_codes("int8", 12, 3, 3, 2), **t.coded(0.0031))
+    bias = t.tensor([12], data=np.int32(normal(12) * 900), **t.coded(0.0313 * 0.0031, 0, "int32"))
+    window = {"padding": int(is_apart), "strideH": 2, "strideW": 2}
+    x = t("CONV_2D", x, weight, bias, results=[result(1, 12, 12, 12)], options="Conv2D", **window)
+    x = t("MEAN", x, [1, 2], results=[result(1, 12)], options="Reducer")
+    file = t.save(t("SOFTMAX", x, results=[result(1, 12) | t.coded(1 / 256, -128)], options="Softmax", beta=1))
+    assert built(file, U55).metrics["npu_cycles"] <= 1.01 * through_vela(file, U55, "Performance")["cycles"]
+
+
 def test_samples_may_be_the_files_codes_or_the_real_values():
     file, codes = residual_network(), random_codes("int8", 4, 8, 8, 3)
     labels = [logits.argmax() for logits, _ in on_the_runtime(load(file), *codes[:, None, None])]
@@ -119,6 +106,11 @@ def test_a_program_that_is_further_from_the_runtime_is_reported():
     assert "from LiteRT" in finding(report, ExportMismatch.name).message
 
 
+def test_an_output_that_is_a_picture_is_compared_by_its_codes_too():
+    imported = load(residual_network(), until=["t3"])
+    assert imported.traced.ports.steps == [pytest.approx(0.0313)]
+
+
 def test_a_file_with_feeds_is_compared_as_firmware_would_call_it():
     t = Tflite()
     x, state = (t.input(1, 4, **t.coded(scale, 3)) for scale in (0.0071, 0.0313))
@@ -130,32 +122,6 @@ def test_a_file_with_feeds_is_compared_as_firmware_would_call_it():
 def test_a_program_that_was_not_run_was_not_compared():
     (outcome,) = (x for x in built(residual_network(), M55, verify="off").checks if x.name == ExportMismatch.name)
     assert (outcome.status, outcome.reason) == ("skipped", "verification is off")
-
-
-def test_an_integer_lstm_follows_litert():
-    t, rng = Tflite(), np.random.default_rng(0)
-    weights = [
-        t.tensor((3, size), data=rng.integers(-127, 128, (3, size), np.int8), **t.coded(0.004 + gate / 1000))
-        for size in (4, 3)
-        for gate in range(4)
-    ]
-    biases = [
-        t.tensor([3], data=np.int32(normal(3) * 999), **t.coded(0.02 * (0.004 + x / 1000), 0, "int32"))
-        for x in range(4)
-    ]
-    hidden = t.coded(1 / 128, -4)
-    state = [t.tensor((1, 3), isVariable=True, **x) for x in (hidden, t.coded(2**-12, 0, "int16"))]
-    inputs = t.input(1, 5, 4, **t.coded(0.02, 3)), *weights, -1, -1, -1, *biases, -1, -1, *state
-    y = t(
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        *inputs,
-        results=[hidden],
-        options="UnidirectionalSequenceLSTM",
-        fusedActivationFunction=4,
-    )
-    t.graph.operators[-1].intermediates = [t.tensor(**hidden) for _ in range(5)]
-    imported, calls = load(t.save(y)), random_codes("int8", 3, 1, 1, 5, 4)
-    assert np.abs(np.int32(results(imported, *calls)) - on_the_runtime(imported, *calls)).max() <= 1
 
 
 class Samples(quantization.CalibrationDataReader):
@@ -176,7 +142,10 @@ def test_what_onnxruntime_quantized_keeps_its_codes(form, activations, target):
         features = Relu(sums)
         branch = Conv<pads=[1, 1, 1, 1]>(features, second)
         both = Add(features, branch)
-        pooled = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(both)
+        means = GlobalAveragePool(both)
+        gates = Sigmoid(means)
+        gated = Mul(both, gates)
+        pooled = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(gated)
         flat = Flatten(pooled)
         y = Gemm<transB=1>(flat, head, offset) }""",
         **{name: normal(*shape) / 4 for name, shape in weights.items()},

@@ -150,6 +150,14 @@ CASES = [
         lambda t: t("ADD", t.input(4), t("DEQUANTIZE", t.tensor([4], "float16", np.float16(normal(4)))), options="Add"),
     ),
     ("QUANTIZE", lambda t: t("DEQUANTIZE", t("QUANTIZE", t.input(4), results=[t.coded(0.037, 5)]))),
+    (
+        "QUANTIZE",
+        lambda t: t(
+            "QUANTIZE",
+            t("QUANTIZE", t.input(4), results=[t.coded(2**-9, 0, "int16")]),
+            results=[t.coded(2**-10, 7, "int32")],
+        ),
+    ),
     ("EMBEDDING_LOOKUP", lambda t: t("EMBEDDING_LOOKUP", [2, 0, 0], t.input(3, 4))),
     op("EXPAND_DIMS", [-2]),
     (

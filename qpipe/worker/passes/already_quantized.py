@@ -21,9 +21,7 @@ def lowered(module: GraphModule, passes: PassManager) -> GraphModule:
     left_alone: set[Origin | None] = set()
     if not passes.context.target.takes_float:
         rewrite.fill_values(module)
-        completion.annotate(
-            module, passes.context.annotated, has_16_bits="tosa-delegate" in passes.context.target.features
-        )
+        completion.annotate(module, passes.context.annotated, is_tosa="tosa-delegate" in passes.context.target.features)
 
     def stays(node: Node) -> bool:
         return origins.of(node) in left_alone or passes.context.stays_float(node)

@@ -5,16 +5,17 @@ that of its old result, and its weights are the old codes in another order. A se
 own, and only calibration could give one.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from qpipe.worker.ir import graphs, patterns, qdq, rewrite
+from qpipe.worker.ir import graphs, patterns, pointwise, qdq, rewrite
 from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder
+from qpipe.worker.quantize import compounds, reductions
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
 
@@ -29,20 +30,56 @@ def complete(module: GraphModule, old: Container[Node]) -> list[Node]:
     return inexact
 
 
-def annotate(module: GraphModule, known: Container[Any], *, has_16_bits: bool) -> None:
+def annotate(module: GraphModule, known: Container[Any], *, is_tosa: bool) -> None:
     """Marks what lies between DQs and Qs in a graph that none of Arm's quantizers made, if the backend knows it."""
     if any(map(patterns.is_annotated, graphs.calls(module))):
         return
-    for node in graphs.calls(module):
-        if graphs.is_call(node, *patterns.WEIGHTED):
-            _round_bias(node, module)
-        is_known = node.target in known or graphs.moves_data(node) or graphs.is_call(node, "softmax")
-        beside = filter(qdq.has_encoding, (*node.all_input_nodes, *node.users))
-        is_known &= has_16_bits or all(qdq.encoding(x).dtype != torch.int16 for x in beside)
-        if is_known and graphs.is_float(node) and not (qdq.is_conversion(node) or graphs.mutates(node)):
-            _complete(node, module)
+
+    def mark(nodes: Iterable[Node]) -> None:
+        for node in filter(_suits_tosa if is_tosa else _suits_a_kernel, nodes):
+            if graphs.is_float(node) and not (qdq.is_conversion(node) or graphs.mutates(node)):
+                _requantize_first(node)
+                _complete(node, module)
+
+    mark(filter(graphs.moves_data, graphs.calls(module)))  # so that a DQ comes before each of the calls below
+    reductions.as_layers(module)
+    compounds.split(module)
+    for layer in graphs.calls(module, *patterns.WEIGHTED):
+        _round_bias(layer, module)
+    mark(x for x in graphs.calls(module) if x.target in known or graphs.moves_data(x) or graphs.is_call(x, "softmax"))
+    for shared in filter(qdq.is_dequantize, graphs.calls(module)):  # a partition takes in the DQs before it
+        for user in list(shared.users)[1:]:
+            user.replace_input_with(shared, Builder(user, like=shared)(shared.target, *shared.args, **shared.kwargs))
     module.graph.eliminate_dead_code()
     module.recompile()
+
+
+def _encodings_beside(node: Node) -> list[Encoding]:
+    return [qdq.encoding(x) for x in (*node.all_input_nodes, *node.users) if qdq.has_encoding(x)]
+
+
+def _suits_tosa(node: Node) -> bool:
+    """Only its 8-bit codes have a zero point. A number has no codes, so a table computes with that."""
+    has_a_number = graphs.is_call(node, "add", "sub", "mul", "div") and not isinstance(node.args[1], Node)
+    return not (has_a_number or any(x.dtype == torch.int16 and x.zero_point for x in _encodings_beside(node)))
+
+
+def _suits_a_kernel(node: Node) -> bool:
+    """Kernels take 8 bits, and some activations only as a part of a layer. A table computes any that is left."""
+    is_activation = (
+        pointwise.is_pointwise(node, ()) and len(node.all_input_nodes) == 1 and not graphs.clamp_bounds(node)
+    )
+    return not is_activation and all(x.dtype != torch.int16 for x in _encodings_beside(node))
+
+
+def _requantize_first(node: Node) -> None:
+    """A move or a clamp cannot change the encoding. It commutes with rounding, so that can be done before it."""
+    after = {qdq.encoding(x) if qdq.has_encoding(x) else None for x in node.users}
+    if (_keeps_codes(node) or graphs.clamp_bounds(node)) and len(after) == 1 and (encoding := after.pop()):
+        for operand in filter(qdq.has_encoding, node.all_input_nodes):
+            if qdq.is_dequantize(operand) and qdq.encoding(operand) != encoding:
+                build = Builder(node)
+                node.replace_input_with(operand, build.dequantize(build.quantize(operand, encoding), encoding))
 
 
 def _round_bias(layer: Node, module: GraphModule) -> None:
@@ -69,6 +106,8 @@ def _complete(node: Node, module: GraphModule) -> bool:
         encodings = {qdq.encoding(x) if qdq.has_encoding(x) else None for x in operands}
     else:
         encodings = _encodings_after(node)
+    if graphs.is_call(node, "avg_pool2d", "adaptive_avg_pool2d"):  # which cannot change the scale
+        encodings |= {qdq.encoding(operands[0])}
     if len(encodings) != 1 or not (encoding := encodings.pop()):
         return False
     patterns.annotate(node)

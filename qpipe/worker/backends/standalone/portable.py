@@ -200,7 +200,7 @@ def _computed(build: PortableBuilder, name: str, arguments: Arguments, result: T
         return build.shaped(
             _argmax(build, _ordered(build, arguments["self"], name == "argmin"), arguments["dim"]), result.shape
         )
-    if name in _REDUCTIONS and source and source.dtype != "float32":
+    if name in _REDUCTIONS and source:
         return _reduced(build, name, source, arguments.get("dim"), result)
     if name == "embedding":
         return build.shaped(_gather(build, arguments["weight"], 0, arguments["indices"]), result.shape)
@@ -242,13 +242,14 @@ def _conversion(build: PortableBuilder, name: str, arguments: Arguments) -> str 
 
 
 def _reduced(build: PortableBuilder, name: str, source: TypedTensor, axes: Any, result: Tensor) -> str:
-    """Reduces a mask or indices, in 32 bits. `any` is the maximum of a mask, and `all` its minimum."""
-    values = build.cast(build.converted(source, "bool" if name in ("any", "all") else "int32"), "int32")
+    """Reduces in 32 bits. `any` is the maximum of a mask, and `all` its minimum."""
+    dtype = "fp32" if result.is_float else "int32"
+    values = build.cast(build.converted(source, "bool" if name in ("any", "all") else dtype), dtype)
     attributes = {} if name == "sum" else {"nan_mode": PROPAGATE}
     shape = list(build.shape(values))
     for axis in [axes] if isinstance(axes, int) else axes or range(len(shape)):
         shape[axis] = 1
-        values = build(_REDUCTIONS[name], [values], shape, "int32", axis=axis % len(shape), **attributes)
+        values = build(_REDUCTIONS[name], [values], shape, dtype, axis=axis % len(shape), **attributes)
     return build.shaped(values, result.shape)
 
 

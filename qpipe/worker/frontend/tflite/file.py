@@ -38,11 +38,13 @@ def started(data: bytes, outputs: Sequence[str]) -> Callable[[Mapping[str, Any]]
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     new = functools.partial(Interpreter, model_content=data, experimental_preserve_all_tensors=True)
+    main, is_first, ordinary = schema.subgraphs(data)[0], True, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    # The reference kernel of SUM ignores the scales of codes.
+    sums_codes = any(x.kind == "SUM" and scales_of(main.tensors[x.inputs[0]]) for x in main.operators)
     try:
-        interpreter = new(experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
+        interpreter = new(experimental_op_resolver_type=ordinary if sums_codes else OpResolverType.BUILTIN_REF)
     except ValueError:  # a few operators, such as ELU, are not among the reference kernels
-        interpreter = new(experimental_op_resolver_type=OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES)
-    main, is_first = schema.subgraphs(data)[0], True
+        interpreter = new(experimental_op_resolver_type=ordinary)
     places = {name: at for at, name in enumerate(names_of(main))}
 
     def call(given: Mapping[str, Any]) -> list[Any]:

@@ -150,12 +150,8 @@ def _svdf(
     return sums if encodings[0] else activated(sums, fused_activation_function)
 
 
-def mean(x: Tensor, keep_dims: bool) -> Tensor:
-    """Averages each channel of a picture as the integer kernel does, which rounds as a convolution does."""
-    _, height, width, channels = x.shape
-    weight = torch.full((channels, 1, height, width), 1 / (height * width))
-    result = _last(functional.conv2d(_first(x), weight, groups=channels))
-    return result if keep_dims else result.reshape(-1, channels)
+def wide_codes(x: Tensor, *, result: StoredTensor) -> Tensor:
+    return (x / result.scales.item() + int(result.zero_points.sum())).round().int()
 
 
 def unsigned_average_pool(

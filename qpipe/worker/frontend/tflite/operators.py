@@ -1,6 +1,7 @@
 """Holds TFLite's built-in operators. Each function takes those options that it has a parameter for."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from qpipe.worker.frontend.imported import indexing
-from qpipe.worker.frontend.imported.operands import Function, number, numbers, require
+from qpipe.facts.model import Codes
+from qpipe.worker.frontend.imported import codes, indexing
+from qpipe.worker.frontend.imported.operands import Function, is_known, number, numbers, require
 from qpipe.worker.frontend.tflite import neural, schema
 from qpipe.worker.frontend.tflite.neural import activated
 
@@ -156,6 +158,25 @@ def _cumulative_sum(x: Tensor, axis: Tensor, exclusive: bool = False, reverse: b
     return indexing.cumulative_sum(x, number(axis, "axis"), exclusive, reverse)
 
 
+def _matrix_product(a: Tensor, b: Tensor, adj_x: bool = False, adj_y: bool = False) -> Tensor:
+    rows, columns = a.mT if adj_x else a, b.mT if adj_y else b
+    return functional.linear(rows, columns.T) if is_known(b) and b.dim() == 2 else rows @ columns
+
+
+def _softmax(x: Tensor, beta: float = 0, *, encodings: Sequence[Codes | None]) -> Tensor:
+    if beta != 1 and (own := encodings[0]) and beta > 0:
+        return codes.rounded(x * beta, own.model_copy(update={"scale": own.scale * beta})).softmax(-1)
+    return (x if beta == 1 else x * beta).softmax(-1)
+
+
+def _squared_difference(a: Tensor, b: Tensor, *, encodings: Sequence[Codes | None]) -> Tensor:
+    difference = a - b
+    if (first := encodings[0]) and (second := encodings[1]) and first.dtype == "int8":
+        wide = Codes(dtype="int16", scale=(first.scale + second.scale) / 128, zero_point=0)
+        difference = codes.rounded(difference, wide)
+    return difference * difference
+
+
 def _extreme(function: Function) -> Function:
     return lambda x, axis, *, result: _cast(function(x, number(axis, "axis")), result=result)
 
@@ -168,7 +189,7 @@ OPERATORS: dict[str, Function] = {
     "ADD_N": lambda *xs: functools.reduce(torch.add, xs),
     "ARG_MAX": _extreme(torch.argmax),
     "ARG_MIN": _extreme(torch.argmin),
-    "BATCH_MATMUL": lambda a, b, adj_x=False, adj_y=False: (a.mT if adj_x else a) @ (b.mT if adj_y else b),
+    "BATCH_MATMUL": _matrix_product,
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_ARGS": lambda a, b: torch.tensor(
         torch.broadcast_shapes(numbers(a, "s0"), numbers(b, "s1")), dtype=a.dtype
@@ -205,11 +226,11 @@ OPERATORS: dict[str, Function] = {
     "SELECT_V2": lambda condition, a, b: torch.where(condition, a, b),
     "SHAPE": lambda x, *, result: _cast(torch.tensor(list(x.shape), dtype=torch.int64), result=result),
     "SLICE": _slice,
-    "SOFTMAX": lambda x, beta=0: (x if beta == 1 else x * beta).softmax(-1),
+    "SOFTMAX": _softmax,
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPLIT": _split,
     "SPLIT_V": _split_by_sizes,
-    "SQUARED_DIFFERENCE": lambda a, b: (a - b).square(),
+    "SQUARED_DIFFERENCE": _squared_difference,
     "SQUEEZE": lambda x, squeeze_dims=(): indexing.squeezed(x, squeeze_dims),
     "STRIDED_SLICE": _strided_slice,
     "TILE": lambda x, repeats: x.repeat(numbers(repeats, "multiples")),

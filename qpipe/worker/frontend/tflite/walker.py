@@ -3,13 +3,11 @@
 import dataclasses
 import functools
 import inspect
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.fx import Node
 
 from qpipe import limits
 from qpipe.errors import UsageError
@@ -18,7 +16,6 @@ from qpipe.worker.frontend.imported.tracing import SOURCE, Missing, Tracer, tens
 from qpipe.worker.frontend.tflite import neural, recurrent
 from qpipe.worker.frontend.tflite.operators import OPERATORS
 from qpipe.worker.frontend.tflite.schema import StoredOperator, StoredTensor, Subgraph
-from qpipe.worker.ir import graphs
 
 _VALID = 1
 _STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
@@ -78,9 +75,9 @@ class Walker:
         given: dict[str, Any] = operator.options | {"result": result, "encodings": list(map(tracer.codes, inputs))}
         if (codes := tracer.codes(inputs[0])) and kind == "CAST":
             kind, function = "CAST of codes", None
-        elif kind == "MEAN" and (size := self._averaged_pixels(inputs)):
-            function, inputs = neural.mean, inputs[:1]
-            tracer.weights(outputs[0], _symmetric([1 / size]))
+        elif kind == "QUANTIZE" and result.dtype == "int32":  # no operator takes such codes, so they are an output
+            function = neural.wide_codes
+            del tracer.scales[outputs[0]]
         elif kind == "AVERAGE_POOL_2D" and codes and codes.dtype == "uint8" and given["padding"] == _VALID:
             function, given["step"] = neural.unsigned_average_pool, codes.scale
             tracer.weights(outputs[0], _symmetric([1 / (127 * given["filter_height"] * given["filter_width"])]))
@@ -99,14 +96,6 @@ class Walker:
             wanted = inspect.signature(function).parameters
             function = functools.partial(function, **{name: x for name, x in given.items() if name in wanted})
         tracer.apply(kind, function, inputs, outputs, list(map(tracer.scales.get, outputs)))
-
-    def _averaged_pixels(self, inputs: list[str]) -> int:
-        """Counts the pixels in a mean over the rows and columns of codes. Any other mean gives 0."""
-        x, axes = map(self._tracer.value, inputs)
-        if not (isinstance(x, Node) and isinstance(axes, Tensor) and self._tracer.codes(inputs[0])):
-            return 0
-        shape = graphs.shape(x)
-        return math.prod(shape[1:3]) if len(shape) == 4 and set((axes % 4).flatten().tolist()) == {1, 2} else 0
 
     def _fold(self, operator: StoredOperator, inputs: list[str], outputs: list[str]) -> None:
         """Takes one branch, or unrolls a loop. The condition has to be constant, as that of a counter is."""
