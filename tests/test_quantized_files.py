@@ -154,3 +154,22 @@ def test_what_onnxruntime_quantized_keeps_its_codes(form, activations, target):
     quantization.quantize_static(source, file := Path("int8.onnx").absolute(), Samples(), per_channel=True, **types)
     report = built(file, target)
     assert report.passed and not fired(report) and codes_off(report, file, np.float32(normal(16, 1, 3, 8, 8)))[0] <= 1
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_so_does_attention_though_its_norm_stays_in_float(target):
+    source = onnx_file(
+        """(float[1, 3, 8, 8] x) => (float[1, 3, 8, 8] y) {
+        keys = Transpose<perm=[0, 1, 3, 2]>(x)
+        scores = MatMul(x, keys)
+        shares = Softmax(scores)
+        mixed = MatMul(shares, x)
+        leaky = LeakyRelu<alpha=0.3>(mixed)
+        y = LayerNormalization(leaky, gain, bias) }""",
+        gain=normal(8),
+        bias=normal(8) / 4,
+    )
+    quantization.quantize_static(source, file := Path("int8.onnx").absolute(), Samples())
+    report = built(file, target)
+    assert report.passed and {x.origin.op for x in report.findings if x.check == "cpu-fallback"} == {"layer_norm"}
+    assert report.metrics["sqnr_db"] > 30

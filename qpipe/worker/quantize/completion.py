@@ -18,6 +18,17 @@ from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.quantize import compounds, reductions
 
 _WEIGHTED = ("linear", "conv1d", "conv2d", "conv3d")
+_NEED_CALIBRATION = (
+    "batch_norm",
+    "group_norm",
+    "layer_norm",
+    "linalg_vector_norm",
+    "var",
+    "log_softmax",
+    "div",
+    "einsum",
+)
+"""A quantizer splits these into operators that each need a range."""
 
 
 def complete(module: GraphModule, old: Container[Node]) -> list[Node]:
@@ -36,7 +47,7 @@ def annotate(module: GraphModule, known: Container[Any], *, is_tosa: bool) -> No
         return
 
     def mark(nodes: Iterable[Node]) -> None:
-        for node in filter(_suits_tosa if is_tosa else _suits_a_kernel, nodes):
+        for node in (x for x in nodes if _has_integer_form(x, is_tosa)):
             if graphs.is_float(node) and not (qdq.is_conversion(node) or graphs.mutates(node)):
                 _requantize_first(node)
                 _complete(node, module)
@@ -44,6 +55,8 @@ def annotate(module: GraphModule, known: Container[Any], *, is_tosa: bool) -> No
     mark(filter(graphs.moves_data, graphs.calls(module)))  # so that a DQ comes before each of the calls below
     reductions.as_layers(module)
     compounds.split(module)
+    if not is_tosa:
+        compounds.requantize_softmax(module)
     for layer in graphs.calls(module, *patterns.WEIGHTED):
         _round_bias(layer, module)
     mark(x for x in graphs.calls(module) if x.target in known or graphs.moves_data(x) or graphs.is_call(x, "softmax"))
@@ -54,22 +67,16 @@ def annotate(module: GraphModule, known: Container[Any], *, is_tosa: bool) -> No
     module.recompile()
 
 
-def _encodings_beside(node: Node) -> list[Encoding]:
-    return [qdq.encoding(x) for x in (*node.all_input_nodes, *node.users) if qdq.has_encoding(x)]
-
-
-def _suits_tosa(node: Node) -> bool:
-    """Only its 8-bit codes have a zero point. A number has no codes, so a table computes with that."""
-    has_a_number = graphs.is_call(node, "add", "sub", "mul", "div") and not isinstance(node.args[1], Node)
-    return not (has_a_number or any(x.dtype == torch.int16 and x.zero_point for x in _encodings_beside(node)))
-
-
-def _suits_a_kernel(node: Node) -> bool:
-    """Kernels take 8 bits, and some activations only as a part of a layer. A table computes any that is left."""
-    is_activation = (
-        pointwise.is_pointwise(node, ()) and len(node.all_input_nodes) == 1 and not graphs.clamp_bounds(node)
-    )
-    return not is_activation and all(x.dtype != torch.int16 for x in _encodings_beside(node))
+def _has_integer_form(node: Node, is_tosa: bool) -> bool:
+    """A function of one 8-bit tensor is left for a table. Only TOSA has 16 bits, and those without a zero point."""
+    beside = [qdq.encoding(x) for x in (*node.all_input_nodes, *node.users) if qdq.has_encoding(x)]
+    wide = [x for x in beside if x.dtype == torch.int16]
+    if graphs.is_call(node, *_NEED_CALIBRATION) or any(x.zero_point or not is_tosa for x in wide):
+        return False
+    if graphs.is_call(node, "add", "sub", "mul"):
+        return isinstance(node.args[1], Node)  # a number has no codes
+    is_function = pointwise.is_pointwise(node, ()) and len(node.all_input_nodes) == 1
+    return bool(wide or not is_function or _keeps_codes(node) or graphs.clamp_bounds(node))
 
 
 def _requantize_first(node: Node) -> None:

@@ -1,4 +1,4 @@
-"""Splits the operators of a graph that came quantized which a quantizer would have split, and changes no code."""
+"""Splits the operators of a graph that came quantized which a quantizer would have split."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from qpipe.worker.ir import graphs, qdq
 from qpipe.worker.ir.rewrite import Builder
 
 aten = torch.ops.aten
+_PROBABILITY = qdq.Encoding(1 / 256, -128, -128, 127, torch.int8)
 
 
 def split(module: GraphModule) -> None:
@@ -19,6 +20,15 @@ def split(module: GraphModule) -> None:
             build.replace(_prelu(build, node))
         elif min(len(graphs.shape(x)) for x in node.all_input_nodes) > 1:
             build.replace(build.traced(_in_batches, *node.args))
+
+
+def requantize_softmax(module: GraphModule) -> None:
+    """CMSIS-NN's softmax has one encoding for its result. onnxruntime's quantizer gives it another."""
+    for node in graphs.calls(module, "softmax"):
+        for user in filter(qdq.has_encoding, list(node.users)):
+            if qdq.encoding(user).dtype == torch.int8 and qdq.encoding(user) != _PROBABILITY:
+                build = Builder(user, like=node)
+                user.update_arg(0, build.dequantize(build.quantize(node, _PROBABILITY), _PROBABILITY))
 
 
 def _in_batches(left: Tensor, right: Tensor) -> Tensor:
