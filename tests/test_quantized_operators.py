@@ -71,6 +71,17 @@ def test_the_other_operators_are_exact_or_a_code_off(target):
     assert in_float == {"log_softmax", *(("sub", "mul") if target == M55 else ())}
 
 
+@pytest.mark.parametrize("scale", [None, 0.5])
+def test_a_bias_has_the_scale_of_its_sums_whatever_the_file_says(scale):
+    t = Tflite()
+    weight = t.tensor((2, 3), data=random_codes("int8", 2, 3), **t.coded([2**-6, 2**-7]))
+    bias = t.tensor([2], data=np.int32([900, -700]), **(t.coded(scale, 7, "int32") if scale else {"dtype": "int32"}))
+    x = t.input(1, 3, **t.coded(0.125, 3))
+    imported = load(t.save(t("FULLY_CONNECTED", x, weight, bias, results=[t.coded(0.31, 1)], options="FullyConnected")))
+    calls = random_codes("int8", 4, 1, 1, 3)
+    assert np.array_equal(results(imported, *calls), on_the_runtime(imported, *calls))
+
+
 def test_a_sum_is_not_held_to_the_reference_kernel_that_ignores_scales():
     t = Tflite()
     file = t.save(t("SUM", t.input(1, 8, 8, **t.coded(0.0473, 7)), [2], results=[t.coded(0.2, 1)], options="Reducer"))

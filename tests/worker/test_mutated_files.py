@@ -11,11 +11,14 @@ from qpipe.errors import UsageError
 from qpipe.host.children import Child
 from qpipe.worker.frontend import files
 from qpipe.worker.ir import eager, graphs
+from tests.quantized_files import M55, built, codes_off, random_codes, residual_network
+from tests.support import fired
 from tests.worker.importing import load, onnx_classifier, tflite_classifier
 
 pytestmark = pytest.mark.slow
 
 MUTATIONS, MOST_SECONDS, MOST_BYTES = 150, 600, 6 << 30
+BUILDS = 16
 
 
 def outcome(file):
@@ -36,15 +39,19 @@ def outcome(file):
     return "right"
 
 
+def mutated(original, seed):
+    rng, data = random.Random(seed), bytearray(original)
+    for at in rng.sample(range(len(data)), rng.randint(1, 3)):
+        data[at] = rng.choice([0, 255, data[at] ^ 1 << rng.randrange(8), (data[at] + 1) % 256])
+    return data
+
+
 def outcomes(file):
     resource.setrlimit(resource.RLIMIT_CPU, (MOST_SECONDS, MOST_SECONDS))
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
     original, found = file.read_bytes(), Counter()
     for seed in range(MUTATIONS):
-        rng, data = random.Random(seed), bytearray(original)
-        for at in rng.sample(range(len(data)), rng.randint(1, 3)):
-            data[at] = rng.choice([0, 255, data[at] ^ 1 << rng.randrange(8), (data[at] + 1) % 256])
-        file.write_bytes(data)
+        file.write_bytes(mutated(original, seed))
         try:
             found[outcome(file)] += 1
         except Exception as error:
@@ -59,3 +66,19 @@ def test_a_mutated_file_is_refused_or_right(write):
         child.send()
         found = child.receive()
     assert {"refused", "right"} <= found.keys() <= {"refused", "right", "not compared"}
+
+
+def test_a_mutated_quantized_file_is_refused_reported_or_right():
+    """Its graph only simulates integers, so this takes whole builds."""
+    original, found = (file := residual_network()).read_bytes(), set()
+    for seed in range(BUILDS):
+        file.write_bytes(mutated(original, seed))
+        try:
+            report = built(file, M55)
+        except UsageError:
+            found.add("refused")
+            continue
+        if report.passed and "export-mismatch" not in fired(report):
+            assert max(codes_off(report, file, random_codes("int8", 16, 1, 8, 8, 3))) <= 2, seed
+            found.add("right")
+    assert found == {"refused", "right"}

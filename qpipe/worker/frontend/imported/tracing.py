@@ -20,7 +20,7 @@ from qpipe.spec.inputs import InputSpec
 from qpipe.worker.frontend.imported import codes, tidying
 from qpipe.worker.frontend.imported.codes import Scales
 from qpipe.worker.frontend.imported.operands import Function, known
-from qpipe.worker.ir import decompositions, graphs, qdq
+from qpipe.worker.ir import decompositions, graphs, patterns, qdq
 from qpipe.worker.ir.decompositions import Refused
 from qpipe.worker.ir.rewrite import Builder
 from qpipe.worker.process import failure
@@ -210,6 +210,9 @@ class Tracer:
         with self._mode:
             examples = [torch.empty(x.shape, dtype=x.dtype) for x in map(graphs.value, variables)]
             traced = make_fx(call, pre_dispatch=True)(*examples)
+        for layer in graphs.calls(traced, *patterns.WEIGHTED):  # fake tensors do not mind
+            if len({graphs.value(x).dtype for x in layer.all_input_nodes}) > 1:
+                raise TypeError("its input, weights and bias have unlike types")
         made = (x for node in graphs.calls(traced) for x in pytree.tree_leaves(graphs.value(node)))
         self._elements += max((x.numel() for x in made if isinstance(x, Tensor)), default=0)
         limits.IMPORTED_ELEMENTS.require(self._elements, f'the tensors of {self._file} up to "{label}" have', SOURCE)

@@ -19,6 +19,8 @@ from qpipe.worker.frontend.tflite.schema import StoredOperator, StoredTensor, Su
 
 _VALID = 1
 _STATEFUL = ("ASSIGN_VARIABLE", "CALL_ONCE", "READ_VARIABLE", "VAR_HANDLE")
+_BIASES = {"CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "FULLY_CONNECTED": 2, "TRANSPOSE_CONV": 3}
+"""The bias is at this place among the inputs."""
 _CONTROL_FLOW = ("IF", "WHILE")
 KINDS = (*OPERATORS, *_STATEFUL, *_CONTROL_FLOW)
 
@@ -68,7 +70,16 @@ class Walker:
             elif operator.kind in _CONTROL_FLOW:
                 self._fold(operator, inputs, outputs)
             else:
+                self._scale_bias(operator, inputs, graph)
                 self._compute(operator, inputs, outputs, graph.tensors[operator.outputs[0]])
+
+    def _scale_bias(self, operator: StoredOperator, inputs: list[str], graph: Subgraph) -> None:
+        """An integer kernel adds its bias to its sums as it is, whatever scale the file gives it."""
+        tracer, at = self._tracer, _BIASES.get(operator.kind, len(inputs))
+        if any(inputs[at : at + 1]) and (codes := tracer.codes(inputs[0 if at == 2 else 2])):
+            weights, bias = tracer.scales.get(inputs[1]), graph.tensors[operator.inputs[at]].data
+            if weights and bias is not None and bias.dtype.kind == "i":
+                tracer.values[inputs[at]] = tensor_of(bias * np.float64(weights.scales) * codes.scale)
 
     def _compute(self, operator: StoredOperator, inputs: list[str], outputs: list[str], result: StoredTensor) -> None:
         tracer, kind, function = self._tracer, operator.kind, OPERATORS.get(operator.kind)
