@@ -39,13 +39,15 @@ def twice() -> Iterator[None]:
 
 def _scale_after_sum(rescale: Node) -> float | None:
     total = graphs.source(rescale)
-    if not (graphs.is_call(total, "ADD", "SUB") and _is_8_bit(rescale)):
+    if not graphs.is_call(total, "ADD", "SUB"):
         return None
     operands: Any = total.args
     if not all(graphs.is_call(x, "RESCALE") and _is_8_bit(graphs.source(x)) for x in operands):
         return None
     (first, first_zero), (second, second_zero) = ((x.args[2][0], x.args[3]) for x in operands)
     arguments: Any = rescale.args
+    if not _is_8_bit(rescale):  # TFLite has no such addition, so it is a part of another operator
+        return float(arguments[2][0])
     sign = -1 if graphs.is_call(total, "SUB") else 1
     return scale_of_sum((first, sign * second, arguments[2][0]), (first_zero, second_zero, arguments[4]))
 

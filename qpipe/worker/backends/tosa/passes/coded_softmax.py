@@ -55,17 +55,15 @@ class _Softmax:
 
     def by_8_bit_tables(self) -> tuple[Node, Node]:
         """A table of square roots has twice the precision, and Newton's method gives the reciprocal that too."""
-        step, wide = self._step, _up_to(1.25)
+        step = self._step
         roots = self._table(lambda x: (x / 2).exp(), self._differences(replace(self.given, zero_point=127)))
         terms = step(_up_to(1), aten.mul.Tensor, roots, roots)
         total = self._sum(terms, self.count)
-        seed = self._table(
-            lambda x: x.clamp(min=1).reciprocal(), self._rounded(total, replace(_FRACTION, scale=self.count / 255))
-        )
-        factor = self._rounded(seed, wide)
+        index = self._rounded(total, replace(_FRACTION, scale=self.count / 255))
+        factor = self._table(lambda x: x.clamp(min=1).reciprocal(), index)
         for _ in range(1 if self.count <= _FEW else 2):
-            product = step(wide, aten.mul.Tensor, step(_up_to(2), aten.mul.Tensor, total, factor), factor)
-            factor = step(wide, aten.add.Tensor, factor, step(wide, aten.sub.Tensor, factor, product))
+            product = step(_up_to(2), aten.mul.Tensor, total, step(_up_to(1), aten.mul.Tensor, factor, factor))
+            factor = step(_up_to(1), aten.sub.Tensor, step(_up_to(2), aten.add.Tensor, factor, factor), product)
         return terms, factor
 
     def by_16_bit_tables(self) -> tuple[Node, Node]:
