@@ -28,8 +28,8 @@ class Saturation(Check):
         if not evidence.spec.quantization:
             raise Skip("nothing is quantized")
         measured = evidence[MeasureFacts]
-        if evidence[ExportFacts].quantized and not any(dict(evidence.spec.data).values()):
-            raise Skip("the model came quantized, and there are no samples")
+        if evidence[ExportFacts].quantized and all(x.random for x in dict(evidence.spec.data).values() if x):
+            raise Skip("the model came quantized, and there are no real samples")
         clipping = [tensor for tensor in measured.clipping if tensor.share > self.max_share]
         causes = [tensor for tensor in clipping if tensor.upstream_share <= self.max_share]
         later = f"; {len(clipping) - len(causes)} more clip further on" if len(clipping) > len(causes) else ""
@@ -49,4 +49,6 @@ class Saturation(Check):
 def _hint(tensor: Clipping, evidence: Evidence) -> str:
     if not all(map(math.isfinite, tensor.seen)):  # which no range holds
         return "its operand has been rounded to 0: give that a larger epsilon, or keep these layers in float"
+    if evidence[ExportFacts].quantized:
+        return "prepare the samples as for training, or quantize the model again on samples like them"
     return wider_ranges(evidence, "calibrate on samples like the real inputs")

@@ -205,16 +205,17 @@ def _starter(
     file = re.fullmatch(r"(.+\.(?:py|pt2|onnx|tflite))(:.*)?", source)
     # A .pt2 may be quantized already, with ports of any width.
     has_int8_ports = section.is_standalone and not (file and file[1].endswith(".pt2"))
+    is_imported = source.endswith((".onnx", ".tflite"))
     text = _TEMPLATE.format(
         schema=(merging.shipped("schemas") / "spec.schema.json").as_uri(),
         name=_scalar(
             identifier(Path(file[1]).stem if file and not file[2] else source.rpartition(":")[2].partition(".")[0])
         ),
         source=_scalar(from_spec(file[1]) + (file[2] or "") if file else source),
-        model=_model(shapes, from_spec(weights) if weights else None, source.endswith((".onnx", ".tflite"))),
+        model=_model(shapes, from_spec(weights) if weights else None, is_imported),
         calibration=f"calibration: {_scalar(from_spec(data))}"
         if data
-        else "calibration: random  # for a first try only",
+        else "calibration: random  # for a first try only" + ("; a quantized file needs none" if is_imported else ""),
         target=_target(section, board),
         quantizer=_QUANTIZER.format(io=_INT8_IO if has_int8_ports else _FLOAT_IO) if section.kind.schemes else "",
         checks=_checks(section, board),

@@ -32,7 +32,10 @@ class Preparation:
     def __init__(self, job: Preparing) -> None:
         self.job, self.model, self.backend = job, job.export.facts(ExportFacts), backends.for_profile(job.profile)
         self.settings, self._samples = job.quantizer or QuantizerSpec(), Series(job.calibration.folder / "inputs")
-        if self.model.quantized and (not job.quantizer or _asks_for_more(self.settings)):
+        if self.model.quantized and not job.quantizer:
+            hint = "choose a target with integer kernels and leave `quantizer:` out, or name the float model"
+            raise UsageError("the model is quantized already, and this build is float", hint=hint, key=("target",))
+        if self.model.quantized and _asks_for_more(self.settings):
             hint = "for such a model, `quantizer:` takes only io, and scheme to say what it was quantized with"
             raise UsageError("the model is quantized already", hint=hint, key=("quantizer",))
         self.ports = wanted(self.model, job.interface, self.settings.io)
