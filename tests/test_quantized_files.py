@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from onnxruntime import quantization
 
+import qpipe
 from benchmarks.tiny import through_vela
 from qpipe.checks.export_mismatch import ExportMismatch
 from tests.quantized_files import M55, TARGETS, U55, built, codes_off, random_codes, residual_network
@@ -50,6 +51,24 @@ def test_padding_and_a_softmax_cost_what_they_do_under_vela(is_apart):
     x = t("MEAN", x, [1, 2], results=[result(1, 12)], options="Reducer")
     file = t.save(t("SOFTMAX", x, results=[result(1, 12) | t.coded(1 / 256, -128)], options="Softmax", beta=1))
     assert built(file, U55).metrics["npu_cycles"] <= 1.01 * through_vela(file, U55, "Performance")["cycles"]
+
+
+@pytest.mark.slow
+def test_xnnpack_takes_its_layers_too():
+    report = built(file := residual_network(), "xnnpack")
+    left = {x.origin.op for x in report.findings if x.check == "cpu-fallback"}
+    assert report.passed and left.isdisjoint({"conv2d", "linear", "add"})
+    assert codes_off(report, file, random_codes("int8", 16, 1, 8, 8, 3))[0] <= 2
+
+
+def test_a_float_target_says_what_to_do():
+    with pytest.raises(qpipe.UsageError, match="quantized already, and this build is float"):
+        built(residual_network(), "portable")
+
+
+def test_random_samples_say_nothing_of_its_ranges():
+    report = built(residual_network(), M55, data={"calibration": "random"}, checks={"saturation": {"max_share": 0}})
+    assert report.passed and "saturation" not in fired(report)
 
 
 def test_samples_may_be_the_files_codes_or_the_real_values():

@@ -19,9 +19,8 @@ def lowered(module: GraphModule, passes: PassManager) -> GraphModule:
         x for x in passes.passes if x.fix.kind == "lowering" and not x.source and x.name not in _FOR_THE_QUANTIZER
     ]
     left_alone: set[Origin | None] = set()
-    if not passes.context.target.takes_float:
-        rewrite.fill_values(module)
-        completion.annotate(module, passes.context.annotated, is_tosa="tosa-delegate" in passes.context.target.features)
+    rewrite.fill_values(module)
+    completion.annotate(module, passes.context.annotated, passes.context.target.features)
 
     def stays(node: Node) -> bool:
         return origins.of(node) in left_alone or passes.context.stays_float(node)

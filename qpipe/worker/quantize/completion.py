@@ -41,10 +41,11 @@ def complete(module: GraphModule, old: Container[Node]) -> list[Node]:
     return inexact
 
 
-def annotate(module: GraphModule, known: Container[Any], *, is_tosa: bool) -> None:
+def annotate(module: GraphModule, known: Container[Any], features: Container[str]) -> None:
     """Marks what lies between DQs and Qs in a graph that none of Arm's quantizers made, if the backend knows it."""
     if any(map(patterns.is_annotated, graphs.calls(module))):
         return
+    is_tosa = "tosa-delegate" in features
 
     def mark(nodes: Iterable[Node]) -> None:
         for node in (x for x in nodes if _has_integer_form(x, is_tosa)):
@@ -53,12 +54,13 @@ def annotate(module: GraphModule, known: Container[Any], *, is_tosa: bool) -> No
                 _complete(node, module)
 
     mark(filter(graphs.moves_data, graphs.calls(module)))  # so that a DQ comes before each of the calls below
-    reductions.as_layers(module)
-    compounds.split(module)
-    if not is_tosa:
-        compounds.requantize_softmax(module)
-    for layer in graphs.calls(module, *patterns.WEIGHTED):
-        _round_bias(layer, module)
+    if "integer-only" in features:
+        reductions.as_layers(module)
+        compounds.split(module)
+        if not is_tosa:
+            compounds.requantize_softmax(module)
+        for layer in graphs.calls(module, *patterns.WEIGHTED):
+            _round_bias(layer, module)
     mark(x for x in graphs.calls(module) if x.target in known or graphs.moves_data(x) or graphs.is_call(x, "softmax"))
     for shared in filter(qdq.is_dequantize, graphs.calls(module)):  # a partition takes in the DQs before it
         for user in list(shared.users)[1:]:
