@@ -15,4 +15,4 @@ def rescaled(values: Tensor, factor: float, *, twice: bool = False) -> Tensor:
     """Takes int64. TFLite rounds twice: the product to 31 bits, and then a tie away from 0."""
     multiplier, shift = multiplier_and_shift(factor)
     away = 2**30 - (values < 0) * 2**31 if twice and shift > 31 else 0
-    return (values * multiplier + away + 2 ** (shift - 1)) >> shift
+    return (values * multiplier + away + (1 << shift - 1)) >> shift

@@ -151,7 +151,7 @@ def _svdf(
 
 
 def wide_codes(x: Tensor, *, result: StoredTensor) -> Tensor:
-    return (x / result.scales.item() + int(result.zero_points.sum())).round().int()
+    return (x / float(result.scales.item()) + int(result.zero_points.sum())).round().int()
 
 
 def unsigned_average_pool(
