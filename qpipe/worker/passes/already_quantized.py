@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from qpipe.facts import Origin
 from qpipe.worker.ir import eager, origins, rewrite
 from qpipe.worker.passes.manager import PassManager
-from qpipe.worker.quantize import completion
+from qpipe.worker.quantize import annotation, completion
 
 _FOR_THE_QUANTIZER = ("computed-weight", "pointwise-range")
 """They only prepare for choices that have been made."""
@@ -20,7 +20,7 @@ def lowered(module: GraphModule, passes: PassManager) -> GraphModule:
     ]
     left_alone: set[Origin | None] = set()
     rewrite.fill_values(module)
-    completion.annotate(module, passes.context.annotated, passes.context.target.features)
+    annotation.annotate(module, passes.context.annotated, passes.context.target.features)
 
     def stays(node: Node) -> bool:
         return origins.of(node) in left_alone or passes.context.stays_float(node)
