@@ -33,6 +33,14 @@ def leaky_relu(t):
     return t("LEAKY_RELU", x, results=[t.coded(0.0291, -70)], options="LeakyRelu", alpha=0.2)
 
 
+def svdf(t):
+    features = t.tensor((2, 3), data=np.int8([[0, 5, 127], [1, 100, 9]]), **t.coded(2**-7))
+    times = t.tensor((2, 2), data=np.int16([[900, -7], [30_000, 300]]), **t.coded(2**-15, 0, "int16"))
+    state = t.tensor((1, 4), isVariable=True, **t.coded(2**-10, 0, "int16"))
+    inputs = t.input(1, 3, **t.coded(0.125, 3)), features, times, -1, state
+    return t("SVDF", *inputs, results=[t.coded(0.125, -9)], options="SVDF", rank=1, fusedActivationFunction=1)
+
+
 def before_and_after(name, write, target):
     t = Tflite()
     graph = load(t.save(write(t))).traced.module
@@ -56,8 +64,9 @@ def codes_off(before, after, samples):
         ("tflite-table", leaky_relu, M55, 1),
         ("channel-linear", lambda t: linear(t, [2**-6, 2**-7], 0, "int8"), M55, 0),
         ("weight-zero-point", lambda t: linear(t, 2**-7, 200, "uint8"), M55, 0),
+        ("wide-recurrence", svdf, M55, 0),
     ],
-    ids=["coded-softmax", "tflite-table", "channel-linear", "weight-zero-point"],
+    ids=["coded-softmax", "tflite-table", "channel-linear", "weight-zero-point", "wide-recurrence"],
 )
 def test_golden(name, write, target, most, snapshot):
     before, after, context = before_and_after(name, write, target)
