@@ -51,6 +51,11 @@ def is_float(node: object) -> bool:
     return isinstance(first, Tensor) and first.is_floating_point()
 
 
+def is_whole(node: Node) -> bool:
+    """Tells whether it gives integers of the types of indices and counters, which are never codes or PCM."""
+    return getattr(value(node), "dtype", None) in (torch.int32, torch.int64)
+
+
 def calls(module: GraphModule, *names: str) -> list[Node]:
     """Lists the calls of some operators, given by their plain names, or all calls."""
     return [node for node in module.graph.nodes if node.op == "call_function" and (not names or op_name(node) in names)]

@@ -18,14 +18,19 @@ _UNTAGGED = """
 """.split()  # noqa: SIM905 (a list would take a line a name)
 
 
-def is_pointwise(node: Node, constants: Container[Node]) -> bool:
-    """Tells whether a call works on each element by itself, and each of its constants is a single number."""
-    if not graphs.schema(node) or qdq.is_conversion(node) or node in constants:
+def is_elementwise(node: Node) -> bool:
+    """Tells whether a call works on each element by itself."""
+    if not graphs.schema(node) or qdq.is_conversion(node):
         return False
     operator: Any = node.target
     name = op_name(node)
     is_special = name.startswith("special_") and not name.endswith(("softmax", "logsumexp"))
-    if not (torch.Tag.pointwise in operator.tags or name in _UNTAGGED or is_special):
+    return torch.Tag.pointwise in operator.tags or name in _UNTAGGED or is_special
+
+
+def is_pointwise(node: Node, constants: Container[Node]) -> bool:
+    """Tells whether a call is elementwise, and each of its constants is a single number."""
+    if node in constants or not is_elementwise(node):
         return False
     return all(graphs.value(graphs.unobserved(x)).numel() == 1 for x in node.all_input_nodes if x in constants)
 

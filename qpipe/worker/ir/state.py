@@ -80,8 +80,6 @@ def functionalize(module: GraphModule) -> None:
 def rejoin(module: GraphModule, write: Node) -> bool:
     """Makes a write and all reads of its buffer use one node, and tells whether that changed the graph."""
     buffer = graphs.unobserved(graphs.source(write))
-    if graphs.is_call(buffer, "to_dim_order"):  # Arm's quantizer narrows an int64 buffer, for its write too
-        buffer = graphs.source(buffer)
     if buffer.op != "get_attr":
         return False
     stored = graphs.attribute(module, buffer)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from executorch.exir import ExecutorchBackendConfig
 from executorch.exir.delegate import executorch_call_delegate
 from executorch.exir.passes import MemoryPlanningPass
@@ -50,6 +51,13 @@ def run(job: Lower, out: Path) -> LowerFacts:
         own = job.profile.capabilities
         return floats.is_kept(node) and not (graphs.is_float(node) or own.takes_float or own.decomposes_floats)
 
+    def reads_wide_state(node: Node) -> bool:
+        """Arm's partitioner takes any int64 buffer for a constant, which it could narrow."""
+        return any(x.name in state and graphs.value(x).dtype == torch.int64 for x in node.all_input_nodes)
+
+    def keeps_on_cpu(node: Node) -> bool:
+        return bool(kept.last_match(node)) or _only_copies(node) or serves_floats(node) or reads_wide_state(node)
+
     kept.see(program.graph.nodes)
     fixed = graphs.constants(program.graph_module, lifted(program)["weights"])
     in_float = unquantized.reasons(program.graph_module, fixed, backend.annotated()) if quantized.quantized else {}
@@ -61,9 +69,10 @@ def run(job: Lower, out: Path) -> LowerFacts:
         if next(reached) == len(model.methods):
             kept.require_matches()
         fixes.context = dataclasses.replace(fixes.context, **lifted(current))
+        state.update(fixes.context.state)
         return fixes.run("edge", current.graph_module)
 
-    reached = itertools.count(1)
+    reached, state = itertools.count(1), set[str]()
     lowering = _as_methods if iterations.is_needed(model) else _as_it_is
     programs, (inputs, outputs) = lowering(program, model, wanted(model, job.interface, job.io), fixes)
     signature = ProgramSignature(methods=model.methods, inputs=inputs, outputs=outputs)
@@ -72,7 +81,7 @@ def run(job: Lower, out: Path) -> LowerFacts:
         edge=edge,
         partitioned=lambda module: fixes.run("partitioned", module),
         tosa=lambda module: fixes.run("tosa", module),
-        keeps_on_cpu=lambda node: bool(kept.last_match(node)) or _only_copies(node) or serves_floats(node),
+        keeps_on_cpu=keeps_on_cpu,
         only_copies=_only_copies,
         options={"constant_methods": methods, "generate_etrecord": bool(job.etrecord)},
         rounds_twice=model.rounds_twice,

@@ -91,9 +91,18 @@ class PortableBuilder(TosaBuilder):
         return self(op, inputs, shape, "bool" if op in _COMPARISONS.values() else self.dtype(names[-1]), **attributes)
 
     def cast(self, name: str, dtype: str) -> str:
-        if {self.dtype(name), dtype} == {"int64", "fp32"}:
+        if (self.dtype(name), dtype) == ("int64", "fp32"):
+            return self._real(name)
+        if (self.dtype(name), dtype) == ("fp32", "int64"):
             name = self.cast(name, "int32")
         return name if self.dtype(name) == dtype else self("CAST", [name], self.shape(name), dtype)
+
+    def _real(self, wide: str) -> str:
+        """Converts 64 bits in two signed halves, since TOSA has no such cast."""
+        op, low = self.broadcasting, self.cast(wide, "int32")
+        high = op("LOGICAL_RIGHT_SHIFT", op("SUB", wide, self.cast(low, "int64")), self.constant(32, "int64"))
+        scaled = op("MUL", self.cast(self.cast(high, "int32"), "fp32"), self.constant(2.0**32, "fp32"))
+        return op("ADD", scaled, self.cast(low, "fp32"))
 
     def converted(self, value: TypedTensor | float, dtype: str) -> str:
         """Converts a tensor or a number as PyTorch does."""

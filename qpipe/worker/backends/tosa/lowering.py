@@ -23,7 +23,7 @@ from torch.fx.passes.operator_support import create_op_support
 
 from qpipe.worker.backends.arm_quantizers import Finder, known_to
 from qpipe.worker.backends.base import Backend, Choice, Hooks, Plan, Programs
-from qpipe.worker.backends.tosa import rounding, tables, widths
+from qpipe.worker.backends.tosa import mutable_buffers, rounding, tables, widths
 from qpipe.worker.ir import graphs, origins
 
 
@@ -53,6 +53,7 @@ class Tosa(Backend):
 
     def quantizer(self, plan: Plan) -> Any:
         quantizer = self.quantizer_class(self.compile_spec())
+        quantizer.transform_for_annotation = mutable_buffers.respected(quantizer.transform_for_annotation)
         quantizer.set_global(_config(plan.default))
         for choice in plan.others:
             quantizer.set_node_finder(_config(choice), Finder(plan, choice))

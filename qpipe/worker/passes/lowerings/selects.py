@@ -14,7 +14,6 @@ from qpipe.worker.ir.rewrite import Builder, Constants
 
 aten = torch.ops.aten
 _AS_NUMBERS = ("to", "type_as", "mul", "add", "sub", "rsub")
-_INTEGERS = (torch.int32, torch.int64)
 _VIEWS = ("unsqueeze", "squeeze", "view", "reshape", "expand", "slice", "select", "permute", "transpose")
 _NOT = ("logical_not", "bitwise_not", "invert")
 _JOINS = {
@@ -42,7 +41,7 @@ class IntegerMask(Fix):
             for node in graphs.calls(module, *_AS_NUMBERS)
             for operand in node.all_input_nodes
             if graphs.is_float(node) and not context.stays_float(node) and operand not in fixed
-            if getattr(graphs.value(operand), "dtype", None) in _INTEGERS and not _depends_on_state(operand, fixed)
+            if graphs.is_whole(operand) and not _depends_on_state(operand, fixed)
         ]
         if not uses:
             return
@@ -173,7 +172,7 @@ def _compared_first(mask: Node, build: Builder) -> Node:
     if graphs.is_call(mask, *_NOT, *_JOINS, *_VIEWS) and not graphs.mutates(mask):
         for part in mask.all_input_nodes:
             mask.replace_input_with(part, _compared_first(part, Builder(mask)))
-    elif graphs.is_call(mask, "to") and graphs.value(graphs.source(mask)).dtype in _INTEGERS:
+    elif graphs.is_call(mask, "to") and graphs.is_whole(graphs.source(mask)):
         return _compared_first(build(aten.ne.Scalar, graphs.source(mask), 0), build)
     is_with_a_number = graphs.is_call(mask, *COMPARISONS) and len(mask.all_input_nodes) == 1
     if not (is_with_a_number and graphs.is_call(move := graphs.source(mask), *_VIEWS)) or graphs.mutates(move):

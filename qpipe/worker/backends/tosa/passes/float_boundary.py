@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+import torch
 from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Fix
@@ -14,7 +15,7 @@ class FloatBoundary(Fix):
     An operator such as `roll` decomposes into views and a core. When the core is refused, a view ends the partition:
     the program declares float32 there, and the delegate, having folded the dequantize operator into the view, writes
     int8. Such nodes go to the CPU, until each boundary is a quantize operator, a dequantize operator, or a tensor that
-    really is float.
+    really is float. So does an int64 constant that the CPU reads.
     """
 
     name = "float-boundary"
@@ -27,7 +28,7 @@ class FloatBoundary(Fix):
         for quantize in (x for x in graphs.calls(module) if qdq.is_quantize(x) and x.meta.get(_TAG)):
             if graphs.is_call(part := graphs.source(quantize), "getitem") and part.meta.get(_TAG):
                 quantize.meta[_TAG] = part.meta[_TAG]
-        while misplaced := [node for node in graphs.calls(module) if _is_cut_off(node)]:
+        while misplaced := [node for node in graphs.calls(module) if _is_cut_off(node) or _is_narrowed(node)]:
             for node in misplaced:
                 yield node
                 del node.meta[_TAG]
@@ -48,6 +49,13 @@ def _is_cut_off(node: Node) -> bool:
         return False
     inputs = [x for x in node.all_input_nodes if graphs.is_float(x) and x.op != "placeholder"]
     return any(other.meta.get(_TAG) != tag for other in (*inputs, *(node.users if graphs.is_float(node) else ())))
+
+
+def _is_narrowed(node: Node) -> bool:
+    """A delegate makes an int64 constant in 32 bits, so its readers have to be in the same partition."""
+    if not (tag := node.meta.get(_TAG)) or node.all_input_nodes:
+        return False
+    return graphs.value(node).dtype == torch.int64 and any(x.meta.get(_TAG) != tag for x in node.users)
 
 
 def _works_on_codes(node: Node) -> bool:
