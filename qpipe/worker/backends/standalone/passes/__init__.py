@@ -1,3 +1,3 @@
 """Holds the passes that only the standalone runtime needs."""
 
-ORDER = "both-branches", "negative-index", "spectrogram", "spectrogram-of-codes"
+ORDER = "both-branches", "spectrogram", "spectrogram-of-codes"

@@ -1,6 +1,7 @@
 """Holds the passes for every target whose delegate takes TOSA graphs."""
 
 ORDER = (
+    "negative-index",
     "coded-softmax",
     "token-scales",
     "negation-scale",

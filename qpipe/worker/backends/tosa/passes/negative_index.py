@@ -17,11 +17,13 @@ class NegativeIndex(Fix):
     """
 
     name = "negative-index"
-    targets = ("standalone",)
+    requires = ("tosa-delegate",)
     satisfies = "lowering-mismatch"
     float_builds = True
 
     def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        if context.target.chooses_on_cpu:  # whose kernels count as PyTorch does
+            return
         constants = Constants(module)
         for node in graphs.calls(module, "index", "index_put"):
             indices, build = list(graphs.arguments(node)["indices"]), Builder(node)
