@@ -15,6 +15,7 @@ from tests.firmware.calls import called_from_c
 from tests.support import ROOT, decibels, finding, fired, run, slow, sqnr_on_new_inputs, zoo
 
 M4, U55 = "cortex-m4", "ethos-u55-128"
+STANDALONE = {"name": M4, "runtime": "standalone"}
 RECIPE = ROOT / "recipes" / "streaming"
 TIED = {"outputs": {"output_1": {"feeds": "h"}, "output_2": {"feeds": "c"}}}
 
@@ -147,3 +148,26 @@ def test_a_tie_that_cannot_hold(build, interface, text):
         build("stateful:passed_state", M4, interface=interface)
     assert text in error.value.message
     assert "feeds" in error.value.location.snippet
+
+
+@pytest.mark.parametrize("target", [U55, slow("ethos-u85-256"), slow(STANDALONE)], ids=["u55", "u85", "standalone"])
+@pytest.mark.parametrize("model", ["long_count", slow("ring_buffer"), slow("fading"), slow("compared_buffers")])
+def test_a_counter_builds_right(build, model, target):
+    report = build(f"counting:{model}", target)
+    assert (report.passed, fired(report) - {"cpu-fallback"}) == (True, set())
+    assert sqnr_on_new_inputs(report, f"counting:{model}") >= 24
+
+
+@pytest.mark.parametrize("target", [M4, slow(U55)])
+def test_a_counter_goes_on_past_the_end_of_calibration(build, target):
+    module, _ = zoo("counting").positions()
+    frames = noise("frames.npy", 500, 1, 8)
+    with torch.no_grad():
+        expected = np.stack([module(frame) for frame in torch.from_numpy(frames)])
+
+    def on_a_long_run(report):
+        return decibels(expected, *run(report, [frames]))
+
+    report = build("counting:positions", target)
+    assert (fired(report), on_a_long_run(report) >= 24) == (set(), True)
+    assert on_a_long_run(build("counting:positions", target, fixes={"disable": ["counter-range"]})) < 10

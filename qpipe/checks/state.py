@@ -23,7 +23,7 @@ class State(Check):
 
     Quantized state cannot leave the range that calibration saw. So the check runs the float model for longer, first
     with the methods in turn and then with one at a time. It warns if the state goes well beyond that range, as a
-    running sum or a slow filter does.
+    running sum or a slow filter does. The same goes for a real number that is computed from a counter.
     """
 
     name = "state"
@@ -90,9 +90,11 @@ def _overrun(found: Overrun) -> Finding:
         calls += " in a row"
         hint = "bound the state, or have the method take all its frames in one call; "
         hint += "if firmware calls the methods in turns, set checks: {state: {in_turns: true}}"
+    state = f'the state "{found.state}"'
+    subject = f"{found.through}, which is computed from {state}," if found.through else state
     return Finding(
         severity="warning",
-        message=f'the state "{found.state}" reaches {found.reached:.3g} within {calls}',
+        message=f"{subject} reaches {found.reached:.3g} within {calls}",
         why=f"it is calibrated for {low:.3g} to {high:.3g}, and on the device it sticks at the end of that range",
         hint=hint,
         method=found.method,

@@ -123,6 +123,8 @@ class Overrun(Facts):
 
     state: str
     """This is a buffer's name, or the label of an input that an output feeds."""
+    through: str | None = None
+    """The state is a counter, and this operator's result, which is computed from it, leaves its range."""
     method: str | None
     """This method was called over and over. None means that all methods were called in turn."""
     calibrated_calls: int

@@ -42,6 +42,7 @@ NEEDED_BY = {
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
     "integer-mask": ("idioms:valid_steps", U55, {}),
+    "integer-operand": ("counting:sine_of_a_class", STANDALONE, {"quantizer": "none"}),
     "large-mask": ("cases:masked_softmax", M55, {}),
     "long-axis": ("kernel_limits:long_depthwise", M55, {}),
     "long-softmax": ("kernel_limits:long_softmax", M55, {}),
@@ -109,13 +110,14 @@ ELSEWHERE |= dict.fromkeys(
     ("dft-layer", "dynamic-range", "fourier-transform", "logarithm-range", "spectrogram", "spectrogram-of-codes"),
     "tests/test_sound.py",
 )
-ELSEWHERE |= {"detection-tail": "tests/test_detectors.py"}
+ELSEWHERE |= {"counter-range": "tests/test_streaming.py", "detection-tail": "tests/test_detectors.py"}
 ELSEWHERE |= dict.fromkeys(("channel-linear", "coded-softmax", "weight-zero-point"), "tests/test_quantized_files.py")
 ELSEWHERE |= dict.fromkeys(("tflite-table", "wide-recurrence"), "tests/test_quantized_operators.py")
 REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "small-factors", "state-range"}
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {
     "both-branches": "a branch or a loop",
+    "integer-operand": "Unsupported dtype",
     "selected-table": "matching dtypes",
     "pool-padding": "is invalid for input",
     "computed-weight": "symmetric weight",

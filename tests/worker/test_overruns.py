@@ -63,6 +63,22 @@ def test_bounded_state(init, forward):
     assert not found(init, forward)
 
 
+@pytest.mark.parametrize(
+    ("value", "grows"),
+    [
+        ("x + (self.at / 20).sin()", True),
+        ("x * self.at", True),
+        ("x + self.at % 1000", True),
+        ("x * (self.at.float() > 500)", True),
+        ("x + (self.at / 2).sin()", False),
+        ("x / self.at.float()", False),
+        ("x + self.ring[self.at % 77]", False),
+    ],
+)
+def test_real_numbers_from_a_counter(value, grows):
+    assert found(RING, f"self.at.add_(1)\nreturn self.layer({value})") == ([("at", None)] if grows else [])
+
+
 @pytest.mark.parametrize(("decay", "expected"), [(1, [("total", None)]), (0.5, [])])
 def test_state_that_is_fed_back(decay, expected):
     more = f"def forward(self, x, total): return self.layer(total), {decay} * total + x"

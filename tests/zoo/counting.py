@@ -30,6 +30,53 @@ def ring_buffer():
     return Net(step, l=nn.Linear(8, 6), head=nn.Linear(30, 3), **buffers), torch.randn(1, 8)
 
 
+def counted(use, start=0, dtype=torch.int64):
+    def step(s, x):
+        s.count += 1
+        return use(s, s.l(x))
+
+    buffers = {"count": torch.tensor([start], dtype=dtype), "table": torch.randn(7, 5)}
+    return Net(step, l=nn.Linear(8, 5), **buffers), torch.randn(1, 8)
+
+
+@case
+def long_count():
+    """Its counter passes the end of 32 bits on the fourth call."""
+    return counted(
+        lambda s, y: torch.where(s.count > 2**31, y, -y) + s.table[s.count % 7] + s.count / 2**31, start=2**31 - 4
+    )
+
+
+@case
+def positions():
+    return counted(lambda s, y: y + (s.count.float() * torch.linspace(0.5, 2, 5)).sin(), dtype=torch.int32)
+
+
+@case
+def fading():
+    return counted(lambda s, y: y + y / s.count + s.count.cos(), dtype=torch.int32)
+
+
+@case
+def compared_buffers():
+    """It compares its buffers themselves with numbers, before it writes them."""
+
+    def step(s, x):
+        y = torch.where(s.count > 2, s.l(x), s.last.abs()) + torch.where(s.last > 9, 1.0, s.last)
+        s.count += 1
+        s.last.copy_(s.l(x))
+        return y
+
+    return Net(step, l=nn.Linear(8, 5), count=torch.zeros(1, dtype=torch.int32), last=torch.zeros(1, 5)), torch.randn(
+        1, 8
+    )
+
+
+@case
+def sine_of_a_class():
+    return Net(lambda s, x: (y := s.l(x)) + x.argmax(-1, True).int().sin() * y, l=nn.Linear(8, 5)), torch.randn(1, 8)
+
+
 @case
 def index_arithmetic():
     def step(s, x, i):

@@ -1,5 +1,7 @@
 """Finds state that leaves its calibrated range if the calls go on, such as a sum or a slow filter.
 
+The same goes for the real numbers that are computed from a counter.
+
 The float model goes through the calibration samples again and again with no reset: first calling all methods in turn,
 and then one method alone, since firmware need not take turns. That ends once the state has settled.
 """
@@ -10,13 +12,13 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from qpipe.facts import FORWARD
 from qpipe.facts.model import ExportFacts
 from qpipe.facts.numerics import Overrun
 from qpipe.worker.frontend.data.series import Series
-from qpipe.worker.ir import eager, iterations, names
+from qpipe.worker.ir import counters, eager, iterations, names, origins
 from qpipe.worker.ir.caller import Caller
 
 _MARGIN = 0.1
@@ -54,17 +56,18 @@ class _Extent:
 
     @property
     def excess(self) -> float:
-        return float(self._outside.max()) / self._count
+        return float(self._outside.max()) / max(self._count, 1)
 
 
 class _Run:
     def __init__(self, module: GraphModule, model: ExportFacts, samples: Series) -> None:
-        module, self._model, self._samples = eager.fork(module), model, samples
+        self._counted, self._model, self._samples = counters.last_reals(module), model, samples
+        module = eager.with_results_tapped(module, {node: self._tap(node) for node in self._counted})
         self._buffers = {name: module.get_buffer(names.encoded(name)) for name in model.state}
         restart, is_joined = eager.remembered(module), iterations.is_needed(model)
         self._methods = iterations.cut(module, model, iterations.unhook(module)) if is_joined else {FORWARD: module}
         self._caller = Caller(model, self._call, restart)
-        self._extents: dict[str, _Extent] = {}
+        self._extents: dict[str | Node, _Extent] = {}
 
     def overruns(self, method: str | None) -> Iterator[Overrun]:
         """Repeats calibration's own calls, and goes on with one method, or with all in turn if `method` is None."""
@@ -80,7 +83,8 @@ class _Run:
                 (low, high), allowed = extent.range, margin * max(map(abs, calibrated[name]))
                 if extent.excess > allowed:
                     yield Overrun(
-                        state=name,
+                        state=name if isinstance(name, str) else names.decoded(self._counted[name]),
+                        through=None if isinstance(name, str) else origins.op_name(name),
                         method=method,
                         calibrated_calls=1 if method else longest,
                         range=calibrated[name],
@@ -94,11 +98,12 @@ class _Run:
             if not (is_growing and calibrated):
                 return
 
-    def _calibrate(self) -> tuple[dict[str, _Range], int]:
+    def _calibrate(self) -> tuple[dict[str | Node, _Range], int]:
         """Returns each state's range, and the length of the longest sequence."""
         fed = (self._model.inputs[at] for at in self._model.feeds.values())
-        states = [name for name, x in self._buffers.items() if x.is_floating_point() and x.numel()]
+        states: list[str | Node] = [name for name, x in self._buffers.items() if x.is_floating_point() and x.numel()]
         states += [port.label for port in fed if "float" in port.dtype]
+        states += self._counted
         self._extents = {name: _Extent() for name in states}
         length = longest = 0
         for row, sample in enumerate(self._samples):
@@ -111,6 +116,14 @@ class _Run:
     def _call(self, method: str, inputs: list[Tensor]) -> eager.Sample:
         self._note()  # the initial values, or what the call before has left
         return eager.tensors(self._methods[method](*inputs))
+
+    def _tap(self, node: Node) -> eager.Tap:
+        def note(value: Tensor) -> Tensor:
+            if node in self._extents:
+                self._extents[node].add(value)
+            return value
+
+        return note
 
     def _note(self) -> None:
         fed = {self._model.inputs[at].label: value for at, value in self._caller.fed.items()}

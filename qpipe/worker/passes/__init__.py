@@ -2,14 +2,14 @@
 
 ORDER = (
     # float
-    *("functionalize", "dft-layer", "dynamic-range", "fourier-transform", "detection-tail"),
+    *("functionalize", "dft-layer", "dynamic-range", "fourier-transform", "detection-tail", "counter-range"),
     *("new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight"),
     *("input-normalization", "recurrent-layer", "compound-operator", "indexed-write", "order-statistic", "grid-sample"),
     *("pool-values", "dilated-pooling", "sliding-window"),
     *("embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
     *("normalization", "compound-activation", "resize", "transposed-convolution"),
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling"),
-    *("integer-mask", "scalar-select"),
+    *("integer-mask", "integer-operand", "scalar-select"),
     *("tensor-select", "batch-norm", "shared-weight", "pool-range", "output-scales", "folded-gain", "pointwise-range"),
     # prepared and calibrated
     *("fixed-scale", "state-read", "fused-conversion", "small-values", "clamped-range"),
