@@ -57,6 +57,22 @@ def padded_channels():
 
 
 @case
+def padded_thin_tensors():
+    """It pads a grey picture before a portable kernel, and a batch of single pixels along all its axes."""
+
+    def step(s, x):
+        grey = F.pad(x.tanh(), (1, 1, 2, 0)).tanh()[:, :, 1:]
+        return grey, F.pad(x.tanh().reshape(4, 4, 1, 1), (0, 1, 1, 0, 2, 0, 0, 1)).flatten()
+
+    return Net(step), torch.randn(1, 1, 2, 8)
+
+
+@case
+def padded_product():
+    return Net(lambda s, x: F.pad(x * x, (1, 1))[:, :, 1:].tanh()), torch.randn(1, 4, 8, 8)
+
+
+@case
 def linear_bottleneck():
     norm = nn.BatchNorm2d(4)
     nn.init.constant_(norm.weight, -3)

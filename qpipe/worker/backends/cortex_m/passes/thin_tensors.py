@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional
 
-from qpipe.fixes import Context, Declined, Fix
+from qpipe.fixes import Context, Fix
 from qpipe.worker.ir import graphs
 from qpipe.worker.ir.decompositions import Decomposition
 from qpipe.worker.ir.rewrite import Builder
@@ -43,8 +43,8 @@ class ThinPadding(Fix):
     """Pads a tensor of one channel or one pixel as a three-dimensional tensor.
 
     Such a tensor is the same bytes in either memory order, and the kernel takes it for channels-last. Once it has been
-    padded to more channels or pixels the orders differ, and the next kernel reads the wrong one. Three dimensions
-    have one order only. Nothing is copied.
+    padded to more channels or pixels the orders differ, and the next kernel reads the wrong one. Otherwise a portable
+    kernel may refuse the result for its order. Three dimensions have one order only.
     """
 
     name = "thin-padding"
@@ -52,16 +52,21 @@ class ThinPadding(Fix):
     targets = ("cortex-m",)
     satisfies = "layout"
 
-    def apply(self, module: GraphModule, context: Context) -> Iterator[Node | Declined]:
-        for node in graphs.calls(module, "pad"):
-            source, before, after, value = graphs.arguments(node).values()
-            if graphs.value(node).is_contiguous() or not graphs.value(source).is_contiguous():
-                continue
-            if graphs.shape(node)[0] == 1:
-                yield node
-                build, view = Builder(node), ops.edge.aten.view_copy.default
-                amounts = ([0, channels, height, width] for _, height, width, channels in (before, after))
-                padded = build(node.target, build(view, source, graphs.shape(source)[1:]), *amounts, value)
-                build.replace(build(view, padded, graphs.shape(node)))
-            else:
-                yield Declined(node, "with a batch it needs all four axes")
+    def apply(self, module: GraphModule, context: Context) -> Iterator[Node]:
+        for node in filter(_is_misread, graphs.calls(module, "pad")):
+            yield node
+            padded, before, after, value = graphs.arguments(node).values()
+            build, view = Builder(node), ops.edge.aten.view_copy.default
+            (batch, channels, height, width), result = graphs.shape(padded), graphs.shape(node)
+            # The kernel lists its amounts in memory order.
+            outer = [[0, x[0], x[3], 0] for x in (before, after)], [batch, channels, height * width]
+            inner = [[0, 0, x[1], x[2]] for x in (before, after)], [result[0] * result[1], height, width]
+            for amounts, shape in outer, inner:
+                if any(map(any, amounts)):
+                    padded = build(node.target, build(view, padded, shape), *amounts, value)
+            build.replace(build(view, padded, result))
+
+
+def _is_misread(pad: Node) -> bool:
+    result = graphs.value(pad)
+    return bool(graphs.value(graphs.source(pad)).is_contiguous() and result.dim_order() != tuple(range(result.dim())))
