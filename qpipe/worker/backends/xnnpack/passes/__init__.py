@@ -1,3 +1,3 @@
 """Holds the passes that only XNNPACK needs."""
 
-ORDER = ("embedding-rows",)
+ORDER = "embedding-rows", "quantized-pad"
