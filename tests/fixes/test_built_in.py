@@ -7,7 +7,7 @@ import pytest
 
 from qpipe import StageError, checks
 from qpipe.fixes.catalog import catalog
-from tests.support import IMPROVEMENTS, applied, fired, sqnr_on_new_inputs
+from tests.support import IMPROVEMENTS, applied, fired, slow, sqnr_on_new_inputs
 
 pytestmark = pytest.mark.slow
 
@@ -28,6 +28,7 @@ NEEDED_BY = {
     "computed-weight": ("cases:computed_weight", M55, {}),
     "depthwise-padding": ("kernel_limits:tall_padding", "cortex-m4", {}),
     "dilated-pooling": ("idioms:dilated_pool", U55, {}),
+    "dynamic-weight": ("idioms:correlation", U55, {}),
     "embedding-rows": ("layers:embedding", "xnnpack", {"checks": {"cpu-fallback": {"allow": ["mean"]}}}),
     "embedding-table": ("layers:embedding", M55, {}),
     "equalization": ("blocks:uneven_relu", M55, {}),
@@ -62,6 +63,7 @@ NEEDED_BY = {
     "pool-values": ("idioms:pool_with_indices", U55, {"checks": {"cpu-fallback": {"allow": ["add"]}}}),
     "pooling": ("faults:other_axes", M55, {}),
     "portable-form": ("cases:plain_cnn", M55, {"quantizer": "none"}),
+    "quantized-pad": ("faults:padded_product", "xnnpack", {}),
     "range-margin": ("layers:stock_transformer", M55, {"checks": {"quantization-error": {"warning_db": 24}}}),
     "recurrent-layer": ("layers:gru_cell", M55, {}),
     "reduction": ("layers:l2_normalize", M55, {}),
@@ -117,6 +119,7 @@ REFINING = {"channel-scales", "clamped-range", "input-grid", "pool-range", "smal
 """tests/passes/test_refinements.py measures what these gain."""
 CRASH_WITHOUT = {
     "both-branches": "a branch or a loop",
+    "dynamic-weight": "unsupported param type",
     "integer-operand": "Unsupported dtype",
     "selected-table": "matching dtypes",
     "pool-padding": "is invalid for input",
@@ -179,6 +182,19 @@ def test_an_idiom_builds_right_and_in_integers(build, model, target):
     report = build(f"idioms:{model}", target)
     assert not report.findings
     assert sqnr_on_new_inputs(report, f"idioms:{model}") >= 24
+
+
+@pytest.mark.parametrize("target", [M55, slow(U55), slow(STANDALONE), slow("xnnpack")])
+def test_weights_that_depend_on_the_input(build, target):
+    report = build("idioms:modulated", target)
+    assert not report.findings
+    assert sqnr_on_new_inputs(report, "idioms:modulated") >= 24
+
+
+def test_thin_tensors_of_any_kind_are_padded_rightly(build):
+    report = build("faults:padded_thin_tensors", M55)
+    assert not report.findings
+    assert sqnr_on_new_inputs(report, "faults:padded_thin_tensors") >= 24
 
 
 @pytest.mark.parametrize("target", [M55, U85])

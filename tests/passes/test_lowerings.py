@@ -257,6 +257,22 @@ def sliding_window(draw):
     return layer, [draw.randint(1, 2), 2, *sizes(draw, 2, 5, 7)]
 
 
+def dynamic_weight(draw):
+    axes, groups = draw.randint(0, 3), draw.randint(1, 2)
+    if not axes:
+        return F.linear, [*sizes(draw, draw.randint(0, 2), 1, 3), 4], [3, 4], [3]
+    kernel, stride, dilation = sizes(draw, axes, 1, 3), sizes(draw, axes, 1, 3), sizes(draw, axes, 1, 2)
+    options = {"stride": stride, "padding": sizes(draw, axes, 0, 2), "dilation": dilation, "groups": groups}
+    name, weight = f"conv{axes}d", [3 * groups, 2, *kernel]
+    if flag(draw):
+        name, weight = f"conv_transpose{axes}d", [2 * groups, 3, *kernel]
+        options["output_padding"] = [draw.randrange(step) for step in stride]
+    elif flag(draw):
+        options |= {"stride": 1, "padding": draw.choice(["same", "valid"])}
+    shape = [*sizes(draw, draw.randint(0, 1), 1, 2), 2 * groups, *sizes(draw, axes, 5, 6)]
+    return lambda *operands: getattr(F, name)(*operands, **options), shape, weight, [3 * groups]
+
+
 def tensor_select(draw):
     shape, compare = sizes(draw, draw.randint(1, 3), 2, 4), draw.choice([torch.gt, torch.le, torch.ge, torch.lt])
     fixed = torch.randn(shape[-1]) > 0
@@ -277,6 +293,7 @@ CASES = {
     "compound-activation": (compound_activation, M55, "prelu glu log_softmax"),
     "compound-operator": (compound_operator, U55, "lerp addc hypot mse huber binary kl_div cdist remainder baddbmm"),
     "dilated-pooling": (dilated_pooling, M55, "max_pool"),
+    "dynamic-weight": (dynamic_weight, M55, "conv linear"),
     "embedding-table": (embedding_table, M55, "embedding embedding_bag"),
     "grid-sample": (grid_sample, U55, "grid_sampler"),
     "indexed-write": (indexed_write, M55, "index_ scatter"),

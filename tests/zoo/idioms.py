@@ -22,6 +22,29 @@ def steps(middle, second):
 
 
 @case
+def correlation():
+    """A Siamese tracker correlates the features of its search area with those of its template."""
+
+    def step(s, area, template):
+        return F.conv2d(s.features(area), s.features(template).reshape(4, 1, 3, 3), groups=4)
+
+    return Pair(step, features=nn.Conv2d(3, 4, 3)), torch.randn(1, 3, 10, 10), torch.randn(1, 3, 5, 5)
+
+
+@case
+def modulated():
+    """A style scales the weights of two convolutions, and gives one its bias."""
+
+    def step(s, x, style):
+        gains = style.view(1, 4, 1, 1)
+        y = F.conv2d(x, s.first.weight * gains, style.tanh(), padding="same").relu()
+        return F.conv_transpose2d(y, s.last.weight * gains, stride=2)
+
+    parts = {"first": nn.Conv2d(4, 4, 3), "last": nn.ConvTranspose2d(4, 4, 3)}
+    return Pair(step, **parts), torch.randn(1, 4, 6, 6), torch.randn(4)
+
+
+@case
 def blend():
     return between(
         lambda s, x: torch.add(torch.lerp(x[:, :4], x[:, 4:], 0.3), x[:, 2:6].sigmoid().clone(), alpha=0.5), 4

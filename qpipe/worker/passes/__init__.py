@@ -5,7 +5,7 @@ ORDER = (
     *("functionalize", "dft-layer", "dynamic-range", "fourier-transform", "detection-tail", "counter-range"),
     *("new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight"),
     *("input-normalization", "recurrent-layer", "compound-operator", "indexed-write", "order-statistic", "grid-sample"),
-    *("pool-values", "dilated-pooling", "sliding-window"),
+    *("pool-values", "dilated-pooling", "sliding-window", "dynamic-weight"),
     *("embedding-table", "attention", "matrix-product", "split-projection", "equalization"),
     *("normalization", "compound-activation", "resize", "transposed-convolution"),
     *("volume-layer", "uneven-pooling", "reduction", "canonical-op", "pooling", "batch-pooling"),

@@ -31,6 +31,12 @@ def sliced(x: Tensor, axis: int, start: int, end: int) -> Tensor:
     return result
 
 
+def taps(x: Tensor, axis: int, size: int, stride: int, dilation: int = 1) -> list[Tensor]:
+    """Gives the slice that each tap of a sliding window sees."""
+    reach = (x.shape[axis] - dilation * (size - 1) - 1) // stride * stride + 1
+    return [torch.ops.aten.slice(x, axis, at, at + reach, stride) for at in range(0, size * dilation, dilation)]
+
+
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
     """Permutes with as few axes as will do, since integer kernels transpose at most four."""
     kept = [axis for axis in range(x.dim()) if x.shape[axis] > 1]

@@ -31,13 +31,8 @@ class SlidingWindow(Lowering):
         return _unfolded if is_of_a_picture and given["step"] < given["size"] <= _MOST_TAPS else None
 
 
-def _taps(x: Tensor, axis: int, size: int, stride: int, dilation: int = 1) -> list[Tensor]:
-    reach = (x.shape[axis] - dilation * (size - 1) - 1) // stride * stride + 1
-    return [torch.ops.aten.slice(x, axis, at, at + reach, stride) for at in range(0, size * dilation, dilation)]
-
-
 def _unfolded(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    taps = _taps(*_axes.around(x, dimension), size, step)
+    taps = _axes.taps(*_axes.around(x, dimension), size, step)
     return torch.cat([tap.reshape(-1, 1) for tap in taps], 1).reshape(x.unfold(dimension, size, step).shape)
 
 
@@ -46,5 +41,5 @@ def _columns(x: Tensor, kernel_size: list[int], dilation: list[int], padding: li
     top, left = graphs.per_axis(padding, 2)
     planes = x.reshape(-1, *x.shape[-2:])
     planes = functional.pad(planes, (left, left, top, top)) if top or left else planes
-    taps = list(itertools.chain.from_iterable(_taps(rows, 2, *across) for rows in _taps(planes, 1, *down)))
+    taps = list(itertools.chain.from_iterable(_axes.taps(rows, 2, *across) for rows in _axes.taps(planes, 1, *down)))
     return torch.cat(taps, 1).reshape(*x.shape[:-3], x.shape[-3] * len(taps), -1)
