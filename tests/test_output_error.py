@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import applied, finding, fired, run, slow, zoo
+from tests.support import applied, decibels, finding, fired, run, slow, zoo
 
 M4, M55, U55, U85, XNNPACK = "cortex-m4", "cortex-m55", "ethos-u55-128", "ethos-u85-256", "xnnpack"
 STANDALONE = {"name": M4, "runtime": "standalone"}
@@ -125,3 +125,20 @@ def test_the_repair_serves_methods_and_state(build):
     report = build("uneven:smoothed_forecast", M55, methods={"now": inputs})
     assert (report.passed, fired(report) - {"calibration-data"}) == (True, set())
     assert "output-scales" in applied(report)
+
+
+@pytest.mark.parametrize("target", [M55, slow(XNNPACK)])
+def test_readings_in_their_own_units_are_normalised_before_they_are_rounded(build, target):
+    module, _ = zoo("uneven").sensors()
+    known, new = module.mean + module.std * torch.randn(2, 64, 1, 8, generator=torch.manual_seed(0))
+    np.save("readings.npy", known)
+    report = build("uneven:sensors", target, data={"calibration": "readings.npy"})
+    assert (report.passed, "input-offset" in applied(report)) == (True, True)
+    assert decibels(module(new).detach(), *run(report, [new.numpy()])) >= 24
+
+
+def test_without_that_the_offset_takes_the_range(build):
+    module, _ = zoo("uneven").sensors()
+    np.save("readings.npy", module.mean + module.std * torch.randn(64, 1, 8, generator=torch.manual_seed(0)))
+    report = build("uneven:sensors", M55, data={"calibration": "readings.npy"}, fixes={"disable": ["input-offset"]})
+    assert "quantization-error" in fired(report)

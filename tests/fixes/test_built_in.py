@@ -103,6 +103,7 @@ SAVED_BY = {
     "unsigned-codes": ("cameras:stem", M55, UNSIGNED | {"quantizer": {"io": "int8"}}, "ram_bytes"),
 }
 ELSEWHERE = {"input-normalization": "tests/test_interface.py", "row-tiling": "tests/test_goals.py"}
+ELSEWHERE |= {"input-offset": "tests/test_output_error.py"}
 ELSEWHERE |= dict.fromkeys(("few-pixels", "single-channel"), "tests/passes/test_kernel_limits.py")
 ELSEWHERE |= dict.fromkeys(("older-kernels", "older-signatures"), "tests/firmware/test_older_runtimes.py")
 ELSEWHERE |= dict.fromkeys(

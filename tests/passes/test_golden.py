@@ -105,6 +105,11 @@ CASES = {
     ),
     "input-grid": (linear(), M55, {"samples": [(x[None],) for x in (torch.arange(-20, 20) / 2).view(-1, 4)]}),
     "input-normalization": (model(lambda conv, x: conv((x - 0.5) / 2), nn.Conv2d(4, 2, 3)), U55, {}),
+    "input-offset": (
+        model(lambda layer, x: layer((x - 1013) / 5), nn.Linear(4, 2), shape=(1, 4)),
+        M55,
+        {"samples": [(torch.tensor([[1008.0, 1012, 1015, 1020]]),)]},
+    ),
     "integer-mask": (model(lambda x: x * x.argmax(-1, True), shape=(4, 2)), U55, {}),
     "integer-operand": (model(lambda x: x / x.argmax(-1, True), shape=(4, 2)), U55, {}),
     "logarithm-range": (zoo("sounds").log_power(), M55, {"earlier": ["dynamic-range"]}),

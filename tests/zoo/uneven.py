@@ -36,6 +36,13 @@ def weather():
 
 
 @case
+def sensors():
+    """It takes readings in their own units, and normalises them itself."""
+    mean, std = torch.tensor([1013.0, 20, 50, 0] * 2), torch.tensor([5.0, 3, 10, 1] * 2)
+    return Net(lambda s, x: s.l((x - s.mean) / s.std), l=_mlp(4), mean=mean, std=std), mean[None].clone()
+
+
+@case
 def position():
     """A latitude and a longitude, to both sides of zero."""
     return _mlp(2, 0.01, [48.1, -122.3]), torch.randn(1, 8)

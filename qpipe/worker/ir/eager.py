@@ -91,6 +91,14 @@ def revealing(module: GraphModule, nodes: list[Node]) -> GraphModule:
     return module
 
 
+def computing_only(module: GraphModule, nodes: list[Node]) -> GraphModule:
+    """Makes a copy that computes only some tensors, and its state."""
+    part = revealing(module, nodes)
+    part.graph.eliminate_dead_code()
+    part.recompile()
+    return part
+
+
 def from_here_on(
     module: GraphModule, nodes: list[Node], samples: Iterable[Sample]
 ) -> tuple[GraphModule, Iterable[Sample]]:

@@ -3,7 +3,7 @@
 ORDER = (
     # float
     *("functionalize", "dft-layer", "dynamic-range", "fourier-transform", "detection-tail", "counter-range"),
-    *("new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight"),
+    *("new-tensor", "large-mask", "masked-extreme", "same-padding", "computed-weight", "input-offset"),
     *("input-normalization", "recurrent-layer", "compound-operator", "indexed-write", "order-statistic", "grid-sample"),
     *("pool-values", "dilated-pooling", "sliding-window", "dynamic-weight"),
     *("embedding-table", "attention", "matrix-product", "split-projection", "equalization"),

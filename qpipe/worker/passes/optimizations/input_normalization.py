@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node
 
 from qpipe.fixes import Context, Declined, Fix, Repaired
 from qpipe.worker.ir import eager, graphs, patterns
+from qpipe.worker.ir.input_chain import InputChain
 from qpipe.worker.ir.rewrite import Builder, Constants
-from qpipe.worker.passes.optimizations._input_chain import InputChain
 
 aten = torch.ops.aten
 _MOST_UNEVEN = 2

@@ -131,12 +131,12 @@ def _is_dct(matrix: Tensor) -> bool:
 def _rounded_db(module: GraphModule, rounded: Node, result: Node, steps: int, context: Context) -> float:
     """Gives a result's SQNR about its mean, when one tensor before it is rounded to so many steps."""
     low = high = 0.0
-    for (values,) in eager.run(_only(module, rounded), context.samples()):
+    for (values,) in eager.run(eager.computing_only(module, [rounded]), context.samples()):
         ends = values.nan_to_num(0, 0, 0).aminmax() if values.numel() else (0, 0)
         low, high = min(low, float(ends[0])), max(high, float(ends[1]))
     if low == high:
         return scoring.EXACT_DB
-    exact = _only(module, result)
+    exact = eager.computing_only(module, [result])
     coarse = eager.with_results_tapped(exact, {rounded: eager.rounding((high - low) / steps)})
     sums, lowest = torch.zeros(4, dtype=torch.float64), math.inf
     for (wanted,), (got,) in zip(*(eager.run(x, context.samples()) for x in (exact, coarse)), strict=True):
@@ -146,11 +146,3 @@ def _rounded_db(module: GraphModule, rounded: Node, result: Node, steps: int, co
         sums += torch.stack([torch.ones_like(wanted), wanted, wanted.square(), noise.square()]).sum(1)
     count, total, power, noise_power = sums.tolist()
     return scoring.decibels(max(power - total**2 / count, 0), noise_power)
-
-
-def _only(module: GraphModule, node: Node) -> GraphModule:
-    """Makes a copy that computes only one tensor, and its state."""
-    part = eager.revealing(module, [node])
-    part.graph.eliminate_dead_code()
-    part.recompile()
-    return part
