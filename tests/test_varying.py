@@ -48,6 +48,15 @@ def test_it_is_right_at_lengths_that_no_sample_had(cli, keys, least_db):
 
 
 @pytest.mark.slow
+def test_an_input_with_a_large_offset(cli):
+    model = {"source": f"{ZOO}/varying.py:Barometer", "inputs": [{"shape": [TOKENS, 4]}]}
+    report = qpipe.build(written(model=model, data={"calibration": f"{ZOO}/varying.py:readings"}, target="xnnpack"))
+    readings = 1013 + torch.randn(40, 4, generator=torch.manual_seed(0))
+    ((result,),) = outputs_for(cli, report, [readings]).values()
+    assert decibels(zoo("varying").Barometer()(readings).detach(), result) > 24
+
+
+@pytest.mark.slow
 def test_two_sizes_vary_apart_from_a_pt2(cli):
     module, dimension = zoo("varying").Convolutions().eval(), torch.export.Dim
     shapes = ({2: dimension("h", min=4, max=24), 3: dimension("w", min=4, max=20)},)

@@ -42,3 +42,19 @@ class WrongWhenAlone(nn.Module):
 
     def forward(self, x):
         return x.squeeze(1).sum(-1, keepdim=True).reshape(1, -1) + x.squeeze().dim()
+
+
+class Barometer(nn.Module):
+    """It normalises readings that have a large offset."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.head = nn.Linear(4, 3)
+
+    def forward(self, readings):
+        return self.head((readings - 1013) / 2)
+
+
+def readings():
+    return (1013 + 2 * torch.randn(3 + index, 4) for index in range(16))

@@ -17,7 +17,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import Parameter
 
 from qpipe.facts.dataflow import Product
-from qpipe.worker.ir import graphs
+from qpipe.worker.ir import graphs, sizes
 from qpipe.worker.ir.rewrite import Constants
 
 Decomposition = Callable[..., Any]
@@ -44,6 +44,8 @@ class Opened:
 def trace(decomposition: Decomposition, node: Node, constants: Constants) -> tuple[GraphModule, list[Node]]:
     """Gives the decomposition of one call as a graph, and the nodes that are its inputs."""
     variables = [x for x in node.all_input_nodes if x not in constants]
+    if not all(sizes.is_fixed(graphs.value(x)) for x in variables):
+        raise Refused("its sizes vary")
     known: dict[Node, Tensor] = {x: Parameter(constants[x], False) for x in node.all_input_nodes if x in constants}
     (_, first), *others = graphs.arguments(node).items()
     names = inspect.signature(decomposition).parameters

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from qpipe.worker.ir import graphs, patterns
+from qpipe.worker.ir import graphs, patterns, sizes
 from qpipe.worker.ir.qdq import Encoding
 from qpipe.worker.ir.rewrite import Builder, Constants
 
@@ -41,7 +41,7 @@ class InputChain:
         """Gives the gain and the offset of each element of the result."""
 
         def result(value: int) -> Tensor:
-            x = torch.full(graphs.shape(self.start), value, dtype=torch.float32)
+            x = torch.full(sizes.greatest(graphs.value(self.start)), value, dtype=torch.float32)
             for node in self.calls:
                 x = x if _is_cast(node) else _called(node, x, constants)
             return x.double()
