@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-import numpy as np
 
 from qpipe import c_api
 from qpipe.c_api import literals as literals
@@ -56,7 +55,7 @@ class SourceWriter:
                 "member": self.weights.add("state", _period(values)),
             }
             for offset, values in program.initial.items()
-            if values.view(np.uint8).any()
+            if any(values.tobytes())
         ]
 
     @property
