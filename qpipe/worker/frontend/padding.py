@@ -58,7 +58,7 @@ def pad_all(module: GraphModule) -> PaddedOutputs | None:
     """Gives None if no size depends on the data."""
     if not any(map(_varies, module.graph.nodes)):
         return None
-    if any(graphs.mutates(node) and any(map(_varies, node.all_input_nodes)) for node in graphs.calls(module)):
+    if _loses_writes(module):
         state.functionalize(module)
     for node in graphs.calls(module, *_ASSERTIONS):
         module.graph.erase_node(node)
@@ -77,6 +77,13 @@ def pad_all(module: GraphModule) -> PaddedOutputs | None:
 
 def _varies(node: Node) -> bool:
     return any(map(varying_axes, pytree.tree_leaves(graphs.value(node))))
+
+
+def _loses_writes(module: GraphModule) -> bool:
+    """A view of varying size, or at a varying index, becomes a copy, which a write in place would miss."""
+    writes = list(filter(graphs.mutates, graphs.calls(module)))
+    picks = [x for x in graphs.calls(module, "select") if not _varies(x)]
+    return bool(writes) and any(_varies(x) for node in (*writes, *picks) for x in node.all_input_nodes)
 
 
 class _Unsupported(Exception):
@@ -185,6 +192,26 @@ class _Rewriter(Padder):
 
     def _on_index_select(self, x: Any, axis: int, index: Any) -> Any:
         return self._on_index(x, [*[None] * (axis % len(graphs.shape(self.node))), index])
+
+    def _on_select(self, x: Any, axis: int, index: Any) -> Any:
+        """An index of no axes, as in `table[position]`, is exported as a number."""
+        if not isinstance(index, Count):
+            return None
+        if isinstance(x, Padded):
+            raise _Unsupported
+        before = (slice(None),) * (axis % len(graphs.shape(x)))
+        return self.call(lambda y, at: y[*before, at.reshape(1)].squeeze(len(before)), x, index.value)
+
+    def _on_select_scatter(self, base: Any, x: Any, axis: int, index: Any) -> Any:
+        if not isinstance(index, Count):
+            return None
+        if isinstance(base, Padded):
+            raise _Unsupported
+        axis %= len(graphs.shape(base))
+        at = self.call(lambda at: at.reshape(1).long(), index.value)
+        return self.build(
+            aten.index_put.default, base, [*[None] * axis, at], self.build(aten.unsqueeze.default, x, axis)
+        )
 
     def _on_index(self, x: Padded | Node, indices: list[Any]) -> Any:
         used = [at for at, index in enumerate(indices) if index]
