@@ -17,6 +17,7 @@ from tests.support import ROOT, decibels, finding, fired, run, slow, sqnr_on_new
 M4, U55 = "cortex-m4", "ethos-u55-128"
 STANDALONE = {"name": M4, "runtime": "standalone"}
 RECIPE = ROOT / "recipes" / "streaming"
+COUNTING = ("ring_buffer", "fading", "compared_buffers", "scalar_count", "scalar_positions", "scalar_sums")
 TIED = {"outputs": {"output_1": {"feeds": "h"}, "output_2": {"feeds": "c"}}}
 
 
@@ -151,11 +152,42 @@ def test_a_tie_that_cannot_hold(build, interface, text):
 
 
 @pytest.mark.parametrize("target", [U55, slow("ethos-u85-256"), slow(STANDALONE)], ids=["u55", "u85", "standalone"])
-@pytest.mark.parametrize("model", ["long_count", slow("ring_buffer"), slow("fading"), slow("compared_buffers")])
+@pytest.mark.parametrize("model", ["long_count", *map(slow, COUNTING)])
 def test_a_counter_builds_right(build, model, target):
     report = build(f"counting:{model}", target)
     assert (report.passed, fired(report) - {"cpu-fallback"}) == (True, set())
     assert sqnr_on_new_inputs(report, f"counting:{model}") >= 24
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, STANDALONE], ids=["u55", "standalone"])
+def test_a_counter_that_a_method_resets(build, target):
+    report = build("counting:restarted_positions", target, methods={"reset": {}})
+    assert (report.passed, fired(report) - {"cpu-fallback"}) == (True, set())
+    assert sqnr_on_new_inputs(report, "counting:restarted_positions") >= 24
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, STANDALONE], ids=["u55", "standalone"])
+def test_a_counter_that_is_fed_back(build, target):
+    noise("steps.npy", 4, 30, 1, 8)
+    keys = {"data": {"calibration": "steps.npy"}, "interface": {"outputs": {"output_1": {"feeds": "y"}}}}
+    report, (module, *_) = build("counting:passed_position", target, **keys), zoo("counting").passed_position()
+    frames = torch.from_numpy(noise("new.npy", 200, 1, 8))
+    expected = [module(frame, torch.tensor([at]))[0].detach() for at, frame in enumerate(frames)]
+    assert decibels(np.stack(expected), run(report, [frames])[0]) >= 24
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", [U55, STANDALONE], ids=["u55", "standalone"])
+def test_a_timestamp_keeps_its_64_bits(build, target):
+    frames, times = noise("frames.npy", 64, 1, 8), 2**33 + 37 * np.arange(64)[:, None]
+    np.savez("steps.npz", x=frames, y=times)
+    report = build("counting:timestamped", target, data={"calibration": "steps.npz"})
+    expected, _ = zoo("counting").timestamped()[0](torch.from_numpy(frames), torch.from_numpy(times[..., None]))
+    results, next_times = run(report, [frames, times])
+    assert decibels(expected.detach(), results) >= 24
+    np.testing.assert_array_equal(next_times, times + 10)
 
 
 @pytest.mark.parametrize("target", [M4, slow(U55)])

@@ -2,6 +2,7 @@
 
 import torch
 from cases import Net, Net2, case
+from stateful import Resettable
 from torch import nn
 
 
@@ -133,3 +134,70 @@ def running_maximum():
 @case
 def every_other_class():
     return Net(lambda s, x: s.l(x).argmax(-1)[:, 1::2], l=nn.Linear(8, 3)), torch.randn(2, 6, 8)
+
+
+@case
+def restarted_positions():
+    def step(s, x):
+        s.count += 1
+        return s.l(x) + (s.count * 0.5).sin() + s.table[s.count % 7]
+
+    buffers = {"count": torch.tensor(0), "table": nn.Parameter(torch.randn(7, 5))}
+    return Resettable(step, l=nn.Linear(8, 5), **buffers), torch.randn(1, 8)
+
+
+@case
+def passed_position():
+    """Its second output is to feed its second input."""
+
+    def step(s, x, at):
+        return s.l(x) + (at * 0.5).sin() + s.table[at % 7], at + 1
+
+    return Net2(step, l=nn.Linear(8, 5), table=torch.randn(7, 5)), torch.randn(1, 8), torch.zeros(1, dtype=torch.int64)
+
+
+@case
+def timestamped():
+    """It takes the time in milliseconds, and gives that of the next call."""
+
+    def step(s, x, time):
+        return s.l(x) + (time % 1000 / 159).sin(), time + 10
+
+    return Net2(step, l=nn.Linear(8, 5)), torch.randn(1, 8), torch.tensor([2**33])
+
+
+@case
+def scalar_positions():
+    """Its indices have no axes, and one of them is negative."""
+
+    def step(s, x):
+        s.ring[:, s.at] = s.l(x)
+        s.at.copy_((s.at + 1) % 5)
+        return s.head(s.ring.flatten(1)) + s.ring[:, s.at - 1, :3]
+
+    buffers = {"ring": torch.zeros(1, 5, 6), "at": torch.tensor(0)}
+    return Net(step, l=nn.Linear(8, 6), head=nn.Linear(30, 3), **buffers), torch.randn(1, 8)
+
+
+@case
+def scalar_sums():
+    """It adds to a row that an index of no axes picks."""
+
+    def step(s, x):
+        s.ring[s.at].mul_(0.5).add_(s.l(x)[0])
+        s.at.copy_((s.at + 1) % 5)
+        return s.head(s.ring.flatten())
+
+    buffers = {"ring": torch.zeros(5, 6), "at": torch.tensor(0)}
+    return Net(step, l=nn.Linear(8, 6), head=nn.Linear(30, 3), **buffers), torch.randn(1, 8)
+
+
+@case
+def scalar_count():
+    """Its counter has no axes, and passes the end of 32 bits on the fourth call."""
+
+    def step(s, x):
+        s.count += 1
+        return torch.where(s.count > 2**31, s.l(x), -s.l(x)) + s.table[s.count % 7]
+
+    return Net(step, l=nn.Linear(8, 5), count=torch.tensor(2**31 - 4), table=torch.randn(7, 5)), torch.randn(1, 8)

@@ -19,13 +19,13 @@ def _read(state: Tensor) -> Tensor:
 @torch.library.custom_op("qpipe::write_state", mutates_args=())
 def _write(state: Tensor, value: Tensor, event: Tensor | None, when: int, method: str) -> Tensor:
     """A command's write counts only in an iteration that has its event."""
-    return (value if event is None or int(event) == when else state).clone()
+    return (value if event is None or int(event) == when else state).to(state.dtype, copy=True)
 
 
 @torch.library.custom_op("qpipe::fed_input", mutates_args=())
 def _feed(given: Tensor, fed: Tensor, event: Tensor | None, output: int) -> Tensor:
     """The data gives the input's value only until the output that feeds it has one."""
-    return (given if event is not None and int(event) == RESTART else fed).clone()
+    return (given if event is not None and int(event) == RESTART else fed).to(given.dtype, copy=True)
 
 
 for _operator in (_read, _write, _feed):
