@@ -17,7 +17,10 @@ from tests.worker.exporting import FRAME, exported, write
 def found(*arguments, count=60, sequence=None, offset=1, **keys):
     facts, graph = exported(*arguments, **keys)
     torch.manual_seed(0)
-    iterations = ([torch.randn(port.shape) + offset for port in facts.inputs] for _ in range(count))
+    iterations = (
+        [(torch.randn(port.shape) + offset).to(getattr(torch, port.dtype)) for port in facts.inputs]
+        for _ in range(count)
+    )
     with_event = (
         eager.with_event(x, 0 if at % (sequence or count) else eager.RESTART) for at, x in enumerate(iterations)
     )
@@ -84,6 +87,12 @@ def test_state_that_is_fed_back(decay, expected):
     more = f"def forward(self, x, total): return self.layer(total), {decay} * total + x"
     model = {"inputs": [*FRAME, {"name": "total", "shape": [1, 4]}]}
     assert found(more=more, model=model, interface={"outputs": {"output_1": {"feeds": "total"}}}) == expected
+
+
+def test_a_counter_that_is_fed_back_has_the_name_of_its_input():
+    more = "def forward(self, x, at): return self.layer(x * at), at + 1"
+    model = {"inputs": [*FRAME, {"name": "at", "shape": [1], "dtype": "int64"}]}
+    assert found(more=more, model=model, interface={"outputs": {"output_1": {"feeds": "at"}}}) == [("at", None)]
 
 
 TAKE = "y = self.layer(self.kept) + x\nself.kept.zero_()\nreturn y"

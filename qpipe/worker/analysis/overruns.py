@@ -83,7 +83,7 @@ class _Run:
                 (low, high), allowed = extent.range, margin * max(map(abs, calibrated[name]))
                 if extent.excess > allowed:
                     yield Overrun(
-                        state=name if isinstance(name, str) else names.decoded(self._counted[name]),
+                        state=name if isinstance(name, str) else self._counter_of(name),
                         through=None if isinstance(name, str) else origins.op_name(name),
                         method=method,
                         calibrated_calls=1 if method else longest,
@@ -97,6 +97,10 @@ class _Run:
                     reached[name] = min(reached[name][0], low), max(reached[name][1], high)
             if not (is_growing and calibrated):
                 return
+
+    def _counter_of(self, node: Node) -> str:
+        fed = {iterations.fed_buffer(output): self._model.inputs[at].label for output, at in self._model.feeds.items()}
+        return fed.get(buffer := self._counted[node]) or names.decoded(buffer)
 
     def _calibrate(self) -> tuple[dict[str | Node, _Range], int]:
         """Returns each state's range, and the length of the longest sequence."""

@@ -107,7 +107,7 @@ class _Joiner:
 
     def finished(self) -> GraphModule:
         for output in self._signature.feeds:
-            if (name := f"_fed_{output}") in self._stored:
+            if (name := fed_buffer(output)) in self._stored:
                 self._write(name, self._outputs[output], _FIRMWARE)
         if _EVENT in self._stored:
             self._latest[_EVENT] = self._attribute("_no_event", _event_of(0))
@@ -137,8 +137,13 @@ class _Joiner:
         given, output, port = self._inputs[index], self._feeders[index], self._signature.inputs[index]
         if output in self._outputs:
             return self._graph.call_function(handovers.FEED, (given, self._outputs[output], None, output))
-        kept = self._attribute(f"_fed_{output}", torch.zeros(port.shape, dtype=getattr(torch, port.dtype)))
+        kept = self._attribute(fed_buffer(output), torch.zeros(port.shape, dtype=getattr(torch, port.dtype)))
         return self._graph.call_function(handovers.FEED, (given, kept, self._event(), output))
+
+
+def fed_buffer(output: int) -> str:
+    """Names the buffer that carries an output to the input that it feeds."""
+    return f"_fed_{output}"
 
 
 def _event_of(value: int) -> Tensor:
