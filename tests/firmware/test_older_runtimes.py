@@ -141,8 +141,9 @@ def test_a_convolution_rounds_every_sum_as_the_average_pool_does(count):
 
 @pytest.mark.slow
 def test_1_2_pads_no_tensor_that_it_would_take_in_another_order(build):
-    assert build("older:padded_plane", on("cortex-m4", "1.3")).requires["ExecuTorch"] == "1.3.0"
-    assert build("older:padded_plane", on("cortex-m4", "1.2")).passed
+    fixes = {"disable": ["thin-padding"]}  # it gives this pad three axes for every release
+    assert build("older:padded_plane", on("cortex-m4", "1.3"), fixes=fixes).requires["ExecuTorch"] == "1.3.0"
+    assert build("older:padded_plane", on("cortex-m4", "1.2"), fixes=fixes).passed
     assert [len(x.reads[0].shape) for x in contents.describe(built()).instructions() if x.name == "pad"] == [3]
 
 
