@@ -42,7 +42,7 @@ NEEDED_BY = {
     "indexed-write": ("idioms:accumulated_rows", M55, {}),
     "initial-state": ("cases:running_state", M55, {}),
     "integer-clamp": ("cases:relu_after_view", M55, {}),
-    "integer-mask": ("idioms:valid_steps", U55, {}),
+    "integer-mask": ("idioms:valid_steps", U55, {"fixes": {"disable": ["integer-operand"]}}),
     "integer-operand": ("counting:sine_of_a_class", STANDALONE, {"quantizer": "none"}),
     "large-mask": ("cases:masked_softmax", M55, {}),
     "long-axis": ("kernel_limits:long_depthwise", M55, {}),
