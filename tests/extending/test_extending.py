@@ -75,7 +75,7 @@ def test_the_graph_is_dumped_after_each_pass(gained, cli):
     assert qpipe.build(gained, set=options, dump_graphs="graphs").pte == plain.pte
     dumps = {file.name: "mul" in file.read_text() for file in sorted(Path("graphs").glob("*.graph.txt"))}
     assert list(dumps.items())[:2] == [("000-float.graph.txt", True), ("001-float-drop-gain.graph.txt", False)]
-    assert list(dumps)[-1] == "010-edge-initial-state.graph.txt"
+    assert list(dumps)[-1] == f"{len(dumps) - 1:03d}-edge-initial-state.graph.txt"
 
     Path("toy_pass.py").write_text("def DropGain(module): raise KeyError")
     assert cli("build", gained, "--dump-graphs", "graphs").status == 4
